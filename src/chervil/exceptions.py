@@ -1,0 +1,174 @@
+"""Every error that Chervil raises. Where Celery has a name for one, it is the same name."""
+
+from __future__ import annotations
+
+import builtins
+from datetime import datetime
+from typing import ClassVar
+
+
+class ChervilError(Exception):
+    """The base of all our errors. `is_retryable` says whether the same call may work later."""
+
+    is_retryable: ClassVar[bool] = False
+
+
+CeleryError = ChervilError
+
+
+class ImproperlyConfigured(ChervilError, ValueError):
+    """A setting or URL cannot be used."""
+
+
+class MissingExtra(ImproperlyConfigured, ImportError):
+    """A feature needs a package that is not installed."""
+
+    @classmethod
+    def naming(cls, feature: str, extra: str) -> MissingExtra:
+        return cls(f"{feature} needs a package that is not installed. Run: pip install 'chervil[{extra}]'")
+
+
+class InvalidOption(ChervilError, ValueError, TypeError):
+    """An option of a call is unknown, out of range, or cannot be honoured."""
+
+
+class OperationalError(ChervilError):
+    """The store did not do what was asked."""
+
+
+class StoreError(OperationalError):
+    """The store refused, and will refuse again: a wrong password, a foreign file, a newer format."""
+
+
+class StoreUnavailable(OperationalError):
+    """The store could not be reached, or did not answer in time."""
+
+    is_retryable = True
+
+
+class StoreFull(StoreUnavailable):
+    """The store has no memory or disk left for new jobs."""
+
+
+class DuplicateJob(ChervilError):
+    """A job with this id has not ended yet."""
+
+
+class UnknownParent(ChervilError):
+    """A job depends on one that the store does not have, or whose outcome it will not keep."""
+
+
+class LeaseLost(ChervilError):
+    """The job is no longer ours: its lease ran out and it was handed on, or it was removed."""
+
+
+class EncodeError(ChervilError, TypeError):
+    """A value cannot be serialized."""
+
+
+class DecodeError(ChervilError, ValueError):
+    """Stored bytes cannot be read back."""
+
+
+class PayloadTooLarge(ChervilError, ValueError):
+    """Arguments or a result are past the size limit."""
+
+
+class ContentDisallowed(DecodeError):
+    """The content type is not in `accept_content`, so the bytes were left unread."""
+
+
+class UnknownEncoding(DecodeError):
+    """This process lacks the serializer, compression or key that a newer one may have."""
+
+    is_retryable = True
+
+
+class NotRegistered(ChervilError, KeyError):
+    """No task has this name."""
+
+    is_retryable = True
+
+    def __str__(self) -> str:
+        return f"No task is registered as {self.args[0]!r}. Import its module in the worker, or fix the name."
+
+
+class TimeoutError(ChervilError, builtins.TimeoutError):
+    """The wait ended before the job did."""
+
+    is_retryable = True
+
+
+class ResultExpired(ChervilError):
+    """The job was enqueued, but its record is no longer kept."""
+
+
+class RemoteError(ChervilError):
+    """Stands in for a task's exception whose class this process has not imported."""
+
+
+class RemoteTraceback(ChervilError):
+    """The `__cause__` of a task's exception: its traceback in the worker."""
+
+
+class TaskRevokedError(ChervilError):
+    """The job was cancelled, or expired before it could start."""
+
+
+class DependencyFailed(ChervilError):
+    """The job did not run, because one that it depends on did not succeed."""
+
+
+class ChordError(DependencyFailed):
+    """A chord's body did not run, because a member did not succeed."""
+
+
+class WorkerLostError(ChervilError):
+    """The process that ran the job died, and the job may not run again."""
+
+
+class TimeLimitExceeded(ChervilError):
+    """The job ran past its hard time limit and was stopped."""
+
+
+class SoftTimeLimitExceeded(ChervilError):
+    """Raised inside a task at its soft time limit, so that it can clean up."""
+
+
+class MaxRetriesExceededError(ChervilError):
+    """The task asked for a retry and has none left."""
+
+
+class TaskPredicate(ChervilError):
+    """Raised by a task to steer the worker; not a failure."""
+
+
+class Retry(TaskPredicate):
+    """Run this job again `when` seconds from now, or at that time."""
+
+    is_retryable = True
+
+    def __init__(
+        self,
+        message: str | None = None,
+        exc: BaseException | None = None,
+        when: float | datetime | None = None,
+    ) -> None:
+        super().__init__(message, exc, when)
+        self.message, self.exc, self.when = message, exc, when
+
+    def __str__(self) -> str:
+        timing = f"at {self.when}" if isinstance(self.when, datetime) else f"in {self.when or 0:g}s"
+        return self.message or f"Retry {timing}" + (f": {self.exc!r}" if self.exc else "")
+
+
+class Ignore(TaskPredicate):
+    """End this job without recording a result."""
+
+
+class Reject(TaskPredicate):
+    """Refuse this job: it goes back to its queue with `requeue`, and is a dead letter without."""
+
+    def __init__(self, reason: object = None, requeue: bool = False) -> None:
+        super().__init__(reason, requeue)
+        self.reason, self.requeue = reason, requeue

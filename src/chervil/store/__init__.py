@@ -1,0 +1,42 @@
+"""Stores keep job records. `open_store` picks one by its URL."""
+
+from __future__ import annotations
+
+from importlib import import_module
+
+from chervil.exceptions import ImproperlyConfigured, MissingExtra
+from chervil.store.protocol import Store, StoreOptions
+
+_SQLITE = ("chervil.store.sql.sqlite", None)
+_POSTGRES = ("chervil.store.sql.postgres", "postgres")
+_REDIS = ("chervil.store.redis", "redis")
+_MODULE_AND_EXTRA = {
+    "sqlite": _SQLITE,
+    "postgres": _POSTGRES,
+    "postgresql": _POSTGRES,
+    "redis": _REDIS,
+    "rediss": _REDIS,
+}
+
+
+def open_store(url: str, options: StoreOptions | None = None) -> Store:
+    """Checks the URL and returns its store, without connecting."""
+    scheme, separator, _ = url.partition("://")
+    family = scheme.partition("+")[0].lower()
+    if not separator or family not in _MODULE_AND_EXTRA:
+        # Only the scheme is quoted: the rest may hold a password.
+        problem = (
+            f"has the unknown scheme {scheme!r}" if separator else "has no scheme" if url else "is empty"
+        )
+        raise ImproperlyConfigured(
+            f"The store URL {problem}. Use sqlite:///jobs.db, redis://host/0 or postgresql://host/database."
+        )
+    module_name, extra = _MODULE_AND_EXTRA[family]
+    try:
+        module = import_module(module_name)
+    except ModuleNotFoundError as error:
+        if extra is None:
+            raise
+        raise MissingExtra.naming(f"A {family}:// store", extra) from error
+    store: Store = module.open_url(url, options or StoreOptions())
+    return store

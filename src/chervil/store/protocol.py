@@ -1,0 +1,188 @@
+"""What every store does. Python decides; a store applies a batch atomically.
+
+One routine in each store, `make_ready`, says where a live job goes. In this order, it is:
+
+1. blocked, while it waits for parents;
+2. delayed, until it is due;
+3. blocked in its group's line, if it has a `group_key` and the line has not let it out;
+4. waiting: in its queue's ready index, by priority and then by when it got there.
+
+A line holds jobs in the order in which they joined, and lets out as many as its concurrency: one,
+for a group with no limits set. A job keeps its place in a group until it ends, through retries. A
+line with no concurrency limit lets out a few jobs, and one more as each is claimed, which makes
+keys take turns. A task with limits has a line too. A job joins that when a claim first meets it
+(so that limits hold for jobs that are already stored) and leaves it whenever it stops being active.
+Rates are charged at the claim; a job that its line's rate refuses is delayed, and keeps its place.
+
+One routine, `end`, ends a job in any way. In one step it records the outcome, frees the job's lines
+and unique key, and fires its edges. What does not fit in one call is marked, and `tick` goes on with
+it; until then the job's id cannot be used again. A job that ends early drops its unfired edges.
+
+A record is removed `keep` (or, if failed, `keep_dead`) seconds after it ends. Jobs of a workflow go
+together, that long after the last of them ends: `keep_dead` if any is a dead letter.
+
+A store is safe across threads and forks, and connects on first use. A call that cannot reach the
+server tries again until `StoreOptions.timeout`, then raises `StoreUnavailable`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from chervil.store.changes import Change
+from chervil.store.records import (
+    Claim,
+    Entry,
+    Hints,
+    JobRecord,
+    Limits,
+    NewJob,
+    Notice,
+    Outcome,
+    Page,
+    Query,
+    Scope,
+    State,
+    Swap,
+)
+
+Topic = Literal["work", "jobs"]
+
+
+class StoreOptions(Struct, frozen=True, kw_only=True):
+    timeout: float = 8.0  # for a whole call, with its retries
+    pool_size: int = 10  # connections of one process, apart from listeners
+    backoff: float = 0.05  # before the second retry (the first is at once); doubles, with jitter
+    backoff_max: float = 1.0
+    create: bool = True  # whether a store that does not exist yet is set up, or is an error
+
+
+class Listener(Protocol):
+    """A subscription to hints, for one thread. After any error, close it and listen again."""
+
+    def fileno(self) -> int:
+        """Becomes readable when `read` has something."""
+
+    def read(self) -> Hints:
+        """All that has arrived, without blocking.
+
+        Call it every few seconds even if nothing is readable: that is how it finds out that its
+        connection has gone silent, and raises `StoreUnavailable`.
+        """
+
+    def close(self) -> None: ...
+
+
+class Source(Protocol):
+    """All that a worker needs from wherever its jobs come from."""
+
+    @property
+    def location(self) -> str:
+        """Where this is, fit for a log: no password, and a file's absolute path."""
+
+    def claim(
+        self,
+        queues: Sequence[str],
+        limit: int,
+        lease: float,
+        free_slots: int | None = None,
+        unbuffered: Collection[str] = (),
+    ) -> Claim:
+        """Leases up to `limit` jobs from the heads of `queues`, in turn, under a new random token.
+
+        Jobs that have come due are made ready first. A queue's limits shrink what it gives. A job
+        that has been lost before, or whose name is in `unbuffered`, must start at once: it is only
+        among the first `free_slots` jobs (all, if None), and further on its queue gives no more.
+        """
+
+    def settle(self, outcomes: Sequence[Outcome]) -> list[str]:
+        """Applies outcomes, and returns the ids of those whose token was stale, which change nothing.
+
+        An outcome that was applied just before its reply was lost may be reported as stale.
+        """
+
+    def renew(self, tokens: Mapping[str, int], lease: float) -> dict[str, Notice]:
+        """Extends the leases of these job ids. One that has run out but was not yet reaped is extended too."""
+
+    def listen(self, topic: Topic) -> Listener:
+        """Hints from now on: "work" has `queues` and `notices`, and "jobs" has `jobs`."""
+
+    def close(self) -> None:
+        """Closes idle connections. A later call opens new ones."""
+
+
+class Store(Source, Protocol):
+    def add(
+        self, jobs: Sequence[NewJob], swaps: Sequence[Swap] = (), connection: object = None
+    ) -> dict[int, str] | None:
+        """Commits `jobs` and `swaps` together; or nothing, returning None, if a swap's check fails.
+
+        Returns the jobs that were not added, by position, each with the id of the job in its way:
+        its own id if that is taken, or else the holder of its unique key. A resend after a lost reply
+        knows its own jobs, and reports them as added. Raises `UnknownParent`, having added nothing,
+        for a parent that is missing, or that is outside any workflow and has a `keep` of 0.
+
+        With `connection`, the write joins the caller's open transaction. SQL stores only.
+        """
+
+    def tick(self, lease: float) -> bool:
+        """Does a bounded amount of upkeep, and says whether more is left.
+
+        It makes due jobs ready, takes back jobs whose lease ran out (as `Verdict.LOSE`), fires marked
+        edges, and removes what has expired. When no tick came for half a lease, the store may have
+        been away while workers were well, so it takes nothing back for one lease.
+        """
+
+    def get(self, ids: Sequence[str], watch: bool = False) -> list[JobRecord | None]:
+        """Reads records. With `watch`, listeners to "jobs" will hear when the live ones end or log."""
+
+    def find(self, query: Query, limit: int = 100, cursor: str | None = None) -> Page:
+        """Scans a bounded number of jobs for up to `limit` matches, at most `MAX_BATCH_BYTES` of them.
+
+        With a queue and a state, waiting jobs come in claim order, delayed ones soonest first, and
+        ended ones from the last to expire to the first. Removing jobs does not disturb a scan.
+        """
+
+    def count(self, queue: str | None = None, cap: int | None = None) -> dict[str, dict[State, int]]:
+        """Jobs by queue and state, leaving out zeros. Counting a state may stop at `cap`."""
+
+    def change(self, ids: Sequence[str], change: Change) -> list[str]:
+        """Applies `change` to each job that it fits, in order, and returns their ids."""
+
+    def report(self, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry] = ()) -> bool:
+        """Sets an active job's `meta` (unless None) and appends to its log. False if the token is stale.
+
+        If the job's queue has `events` on, entries of the kind "progress" go to the queue's log too.
+        """
+
+    def read_log(
+        self, of: Literal["job", "queue"], name: str, after: int = 0, limit: int = 100
+    ) -> list[Entry]:
+        """Entries with an id above `after`, oldest first, at most `MAX_BATCH_BYTES` of them.
+
+        A job's log is whole and lasts as long as its record. A queue's keeps about the last 10,000
+        entries, goes when `events` is turned off, and is announced to "jobs" listeners in `queues`.
+        """
+
+    def set_limits(self, scope: Scope, limits: Limits | None) -> None:
+        """Replaces or removes limits. Lines that are widened let jobs out."""
+
+    def limits(self, kind: str, name: str | None = None) -> dict[Scope, Limits]:
+        """The limits that are set, of one kind of scope, and of one queue or task if named."""
+
+    def entries(self, space: str, keys: Sequence[str] | None = None) -> dict[str, bytes]:
+        """The unexpired values of one space of the shared map, or of some keys in it."""
+
+    def now(self) -> float:
+        """The store's clock."""
+
+    def check(self) -> list[Risk]:
+        """Connects, and lists the server's settings and conditions that endanger jobs or speed."""
+
+
+class Risk(Struct, frozen=True):
+    message: str  # names the cause and the fix
+    is_fatal: bool = False  # a worker refuses to start, unless told to accept it

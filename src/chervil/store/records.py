@@ -1,0 +1,243 @@
+"""What goes into a store and what comes out. Times are Unix seconds on the store's clock.
+
+A store never reads `payload`, `options`, `result`, `meta` or an entry's `data`.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum, StrEnum
+
+from msgspec import Struct
+
+FORMAT_VERSION = 1
+
+# One call touches at most this many jobs and bytes (but one job at least), so none stalls a store.
+MAX_BATCH_JOBS = 1_000
+MAX_BATCH_BYTES = 4 * 2**20
+
+MAX_PRIORITY = 2**31 - 1  # in both directions
+MAX_KEPT_PAYLOAD = 1_024  # success drops a longer payload
+MAX_HISTORY = 100  # retries and losses past this many are counted, but get no log entry
+FOREVER = 100 * 365 * 86_400.0  # finite, so that records kept this long still sort by their ending
+
+
+class State(StrEnum):
+    WAITING = "waiting"
+    DELAYED = "delayed"
+    BLOCKED = "blocked"  # on parents, or in its line
+    ACTIVE = "active"
+    COMPLETED = "completed"
+    FAILED = "failed"  # the dead letters
+    CANCELLED = "cancelled"
+
+
+ENDED = frozenset({State.COMPLETED, State.FAILED, State.CANCELLED})
+
+
+class When(IntEnum):
+    """Which ending of a parent lets the job go on.
+
+    Any other ending ends the job too: as failed if it needed a success, as cancelled if a failure.
+    A cancelled parent counts as a failure, unless it was itself cancelled for want of a failure:
+    then every job that depends on it is cancelled likewise.
+    """
+
+    SUCCESS = 0
+    FAILURE = 1
+    ALWAYS = 2
+
+
+class Edge(Struct, array_like=True, frozen=True, gc=False):
+    parent: str
+    when: When = When.SUCCESS
+
+
+class UniqueMode(IntEnum):
+    UNTIL_ENDED = 0  # held until the holder ends, or for `window` if that is set and sooner
+    THROTTLE = 1  # held for `window`, whatever becomes of the holder
+    DEBOUNCE = 2  # due `window` after the last repeat; once the holder is active, a repeat is a new job
+    RERUN = 3  # a repeat while the holder is active is a new job, which waits for the holder to end
+
+
+class Unique(Struct, array_like=True, frozen=True, gc=False):
+    """A key that one job holds at a time, within its queue and name.
+
+    Under DEBOUNCE and RERUN, a repeat gives its payload and options to a holder that is not active.
+    """
+
+    key: str
+    mode: UniqueMode = UniqueMode.UNTIL_ENDED
+    window: float | None = None
+
+
+class Links(Struct, array_like=True, frozen=True, gc=False):
+    """A job's ties to other jobs. Most jobs have none, and cost the store nothing for them."""
+
+    parents: tuple[Edge, ...] = ()  # distinct; each is stored already, or earlier in the same call
+    workflow: str | None = None
+    group_key: str | None = None
+    unique: Unique | None = None
+    tags: tuple[str, ...] = ()
+
+
+class NewJob(Struct, array_like=True, gc=False):
+    id: str
+    queue: str
+    name: str
+    payload: bytes
+    options: bytes = b""
+    priority: int = 0  # higher runs first
+    keep: float = 3_600.0  # once completed or cancelled; at 0, success removes the record
+    keep_dead: float = 14 * 86_400.0
+    delay: float = 0.0  # counted from when it is added, or from when its last parent ends
+    eta: float | None = None
+    lifo: bool = False  # goes ahead of all waiting jobs of its priority
+    rerun: bool = True  # whether it replaces an ended job with the same id
+    links: Links | None = None
+
+
+class ClaimedJob(Struct, array_like=True, gc=False):
+    id: str
+    token: int
+    queue: str
+    name: str
+    payload: bytes
+    options: bytes = b""
+    priority: int = 0
+    retries: int = 0
+    losses: int = 0
+    created_at: float = 0.0
+    links: Links | None = None
+
+
+class Claim(Struct, gc=False):
+    jobs: list[ClaimedJob]  # in the order in which to start them
+    # Set when `jobs` is short of the limit and time alone will change that: seconds until a delayed
+    # job is due or a rate allows more; 0 if the call merely stopped at one of its own bounds.
+    retry_in: float | None = None
+
+
+class Verdict(IntEnum):
+    COMPLETE = 0  # with no `result`, the record is removed, unless it is part of a workflow
+    FAIL = 1
+    CANCEL = 2
+    RETRY = 3  # counts a retry and logs `result`; the job goes to the back of its priority
+    RELEASE = 4  # counts nothing; with no delay, the job gets its old place back
+    LOSE = 5  # as RELEASE, but counts and logs a loss
+
+
+class Rewrite(Struct, array_like=True, gc=False):
+    """What a job turns into when it goes back to the store. None leaves a field as it is."""
+
+    name: str | None = None
+    payload: bytes | None = None
+    options: bytes | None = None
+    queue: str | None = None  # refused above the store for a job with a group or unique key
+    priority: int | None = None
+    parents: tuple[Edge, ...] | None = None  # replace the old ones, and are waited for
+
+
+class Outcome(Struct, array_like=True, gc=False):
+    id: str
+    token: int
+    verdict: Verdict
+    result: bytes | None = None  # the value, or the error
+    delay: float = 0.0  # for RETRY and RELEASE, as is `rewrite`
+    rewrite: Rewrite | None = None
+
+
+class Notice(IntEnum):
+    """What the holder of a lease must know."""
+
+    CANCEL = 1  # do not start it
+    TERMINATE = 2  # stop it
+    LOST = 3  # the lease is gone, and no outcome will be accepted
+
+
+class JobRecord(Struct, kw_only=True, gc=False):
+    id: str
+    queue: str
+    name: str
+    state: State
+    payload: bytes | None  # None once success has dropped it
+    options: bytes
+    priority: int
+    retries: int
+    losses: int
+    created_at: float
+    due_at: float | None = None  # while delayed
+    started_at: float | None = None  # of the latest claim
+    ended_at: float | None = None
+    result: bytes | None = None  # the value or error of its ending; before that, of its last retry
+    meta: bytes | None = None  # the latest `report`; a retry clears it
+    pending: int = 0  # parents that it still waits for
+    cause: str | None = None  # if a parent's ending ended it: the job at which that began
+    links: Links | None = None
+
+
+class Entry(Struct, array_like=True, gc=False):
+    """One line of a log. The store sets `id`, which rises within a log, and `at`.
+
+    In a job's log the store itself writes the kinds "retry" (`data` is the error) and "lost", and
+    `attempt` counts from 1. In a queue's log, the kind is the state that the job `job_id` entered.
+    """
+
+    kind: str
+    data: bytes = b""
+    job_id: str = ""
+    attempt: int = 0
+    id: int = 0
+    at: float = 0.0
+
+
+class Scope(Struct, frozen=True, gc=False):
+    """What a set of limits applies to."""
+
+    kind: str  # "queue", "task" or "group"
+    name: str  # the task's name, or else the queue's
+    key: str | None = None  # one group key; None is every key that has no limits of its own
+
+
+class Limits(Struct, array_like=True, frozen=True, gc=False):
+    """A rate is in starts a second, evenly paced, with a burst of a tenth of a second's worth, or one."""
+
+    concurrency: int | None = None
+    rate: float | None = None
+    paused: bool = False  # queues only
+    events: bool = False  # queues only: keep a log of the latest changes of state
+
+
+class Swap(Struct, gc=False):
+    """A write to the shared map. If `checked`, it needs the key to hold `expected` (None: nothing)."""
+
+    space: str
+    key: str
+    value: bytes | None  # None deletes
+    checked: bool = False
+    expected: bytes | None = None
+    ttl: float | None = None
+
+
+class Query(Struct, frozen=True, kw_only=True, gc=False):
+    """Jobs that match every field given. `queue` with `state`, `tag`, `workflow` and `cause` are indexed."""
+
+    queue: str | None = None
+    state: State | None = None
+    name: str | None = None
+    tag: str | None = None
+    workflow: str | None = None
+    cause: str | None = None
+
+
+class Page(Struct, gc=False):
+    jobs: list[JobRecord]
+    cursor: str | None  # None at the end; a short or empty page may have more after it
+
+
+class Hints(Struct, gc=False):
+    """Reasons to look at the store again. They can be lost or needless, so a slow poll backs them."""
+
+    queues: set[str] = set()  # may have a job to claim, or a new earliest delayed job
+    notices: bool = False  # `renew` may have something to say
+    jobs: dict[str, JobRecord | None] = {}  # ended or logged; with the ended record, if that was cheap
+    anything: bool = False  # the store cannot say what changed
