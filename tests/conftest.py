@@ -1,0 +1,97 @@
+"""Servers and stores for every test. Each pytest process starts its own servers, when first needed."""
+
+import os
+import uuid
+from contextlib import closing
+
+import pytest
+
+from chervil.store import open_store
+from tests.support.servers import MissingProgram, PgBouncer, PostgresServer, RedisServer
+
+_SERVER_FIXTURES = {"redis": "redis_server", "postgres": "postgres_server", "pgbouncer": "pgbouncer"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup():
+    return (yield from _skipping_if_not_installed())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    return (yield from _skipping_if_not_installed())
+
+
+def _skipping_if_not_installed():
+    try:
+        return (yield)
+    except MissingProgram as missing:
+        pytest.skip(str(missing))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _failing_a_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _failing_a_skip_in_ci((yield))
+
+
+def _failing_a_skip_in_ci(report):
+    if report.skipped and os.environ.get("CI") == "true" and not hasattr(report, "wasxfail"):
+        _, _, reason = report.longrepr
+        report.outcome = "failed"
+        report.longrepr = f"Nothing may be skipped under CI=true. {reason}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    """Shared: a test that stops or reconfigures a server starts its own."""
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(postgres_server):
+    with PgBouncer(postgres_server) as server:
+        yield server
+
+
+@pytest.fixture
+def new_store_url(request, tmp_path):
+    """Makes the URL of a fresh store: of a `store_kind`, or "memory" or "pgbouncer"."""
+
+    def new_store_url(kind):
+        name = f"test_{uuid.uuid4().hex[:12]}"
+        if kind == "memory":
+            return "sqlite:///:memory:"
+        if kind == "sqlite":
+            return f"sqlite:///{tmp_path / name}.db"
+        return f"{request.getfixturevalue(_SERVER_FIXTURES[kind]).url}?prefix={name}"
+
+    return new_store_url
+
+
+@pytest.fixture(params=["sqlite", "redis", "postgres"])
+def store_kind(request):
+    return request.param
+
+
+@pytest.fixture
+def store_url(store_kind, new_store_url):
+    return new_store_url(store_kind)
+
+
+@pytest.fixture
+def store(store_url):
+    with closing(open_store(store_url)) as store:
+        yield store
