@@ -78,6 +78,10 @@ class ContentDisallowed(DecodeError):
     """The content type is not in `accept_content`, so the bytes were left unread."""
 
 
+class SignatureInvalid(DecodeError):
+    """The payload is unsigned, was altered, or was made with another key or for another job."""
+
+
 class UnknownEncoding(DecodeError):
     """This process lacks the serializer, compression or key that a newer one may have."""
 

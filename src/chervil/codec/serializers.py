@@ -1,0 +1,154 @@
+"""Serializers by name or content type, and the list of those that a reader accepts."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from chervil.codec import formats, json
+from chervil.exceptions import (
+    ChervilError,
+    ContentDisallowed,
+    DecodeError,
+    EncodeError,
+    ImproperlyConfigured,
+    UnknownEncoding,
+)
+
+_BINARY = ("binary", "ascii-8bit")
+
+
+class Serializer(NamedTuple):
+    """One format. Its `dumps` and `loads` deal in bytes, and raise only our own errors."""
+
+    name: str
+    content_type: str
+    content_encoding: str
+    encoder: Callable[[Any], bytes | str] | None
+    decoder: Callable[[Any], Any] | None
+
+    def dumps(self, value: object) -> bytes:
+        if self.encoder is None:
+            raise UnknownEncoding(f"The serializer {self.name!r} cannot write. Register it with an encoder.")
+        try:
+            data = self.encoder(value)
+            if isinstance(data, str):
+                return data.encode("utf-8" if self.content_encoding in _BINARY else self.content_encoding)
+            return data if type(data) is bytes else memoryview(data).tobytes()
+        except ChervilError:
+            raise
+        except Exception as error:
+            raise EncodeError(f"Cannot encode the value as {self.name}: {error!s:.200}") from error
+
+    def loads(self, data: bytes) -> Any:
+        if self.decoder is None:
+            raise UnknownEncoding(f"The serializer {self.name!r} cannot read. Register it with a decoder.")
+        try:
+            takes_bytes = self.content_encoding in _BINARY or self.decoder is json.loads
+            return self.decoder(data if takes_bytes else data.decode(self.content_encoding))
+        except ChervilError:
+            raise
+        except Exception as error:
+            raise DecodeError(f"The payload is not readable as {self.name}: {error!s:.200}") from error
+
+
+# Celery would not understand the escape for a dict that looks like a tag. `Codec` writes it.
+JSON = Serializer("json", "application/json", "utf-8", lambda value: json.dumps(value, False), json.loads)
+
+_STANDARD = {
+    key: serializer
+    for serializer in (
+        JSON,
+        Serializer("msgpack", "application/x-msgpack", "binary", formats.dump_msgpack, formats.load_msgpack),
+        Serializer("yaml", "application/x-yaml", "utf-8", formats.dump_yaml, formats.load_yaml),
+        Serializer("bson", "application/bson", "binary", formats.dump_bson, formats.load_bson),
+        Serializer(
+            "protobuf", "application/x-protobuf", "binary", formats.dump_protobuf, formats.load_protobuf
+        ),
+        Serializer(
+            "pickle", "application/x-python-serialize", "binary", formats.dump_pickle, formats.load_pickle
+        ),
+    )
+    for key in (serializer.name, serializer.content_type)
+}
+_registered: dict[str, Serializer] = {}
+
+PRESETS = {
+    "strict": ("json",),
+    "safe": ("json", "msgpack"),
+    "permissive": ("json", "msgpack", "yaml", "bson", "protobuf"),
+}
+
+
+def register(
+    name: str,
+    encoder: Callable[[Any], bytes | str] | None,
+    decoder: Callable[[Any], Any] | None,
+    content_type: str,
+    content_encoding: str = "utf-8",
+) -> None:
+    """Add a serializer, as kombu's `register` does. The decoder gets text unless the encoding is `binary`."""
+    if name == "json" or name in PRESETS:
+        raise ImproperlyConfigured(f"The name {name!r} is reserved. Register the serializer under another.")
+    _registered.pop(name, None)
+    _registered[name] = Serializer(name, content_type, content_encoding, encoder, decoder)
+
+
+def unregister(name: str) -> None:
+    if _registered.pop(name, None) is None:
+        raise UnknownEncoding(f"No serializer was registered as {name!r}.")
+
+
+def find_serializer(key: str) -> Serializer:
+    """The serializer with this name or content type. The application's own come before the standard ones."""
+    if key == "json":
+        return JSON
+    for serializer in reversed(_registered.values()):
+        if key in (serializer.name, serializer.content_type):
+            return serializer
+    if found := _registered_with_kombu(key) or _STANDARD.get(key):
+        return found
+    known = ", ".join(dict.fromkeys(each.name for each in (*_STANDARD.values(), *_registered.values())))
+    raise UnknownEncoding(
+        f"No serializer is known as {key!r:.80}. Use one of {known}, or add it with chervil.codec.register()."
+    )
+
+
+def _registered_with_kombu(key: str) -> Serializer | None:
+    registry = getattr(sys.modules.get("kombu.serialization"), "registry", None)
+    if registry is None:
+        return None
+    name = registry.type_to_name.get(key, key)
+    if name == "json" or name not in registry.name_to_type:
+        return None
+    content_type = registry.name_to_type[name]
+    _, content_encoding, encoder = registry._encoders.get(name, (None, "utf-8", None))
+    decoder = registry._decoders.get(content_type)
+    # Where kombu brings a format itself, ours is the same format with limits.
+    if name in _STANDARD and str(getattr(decoder, "__module__", "")).startswith("kombu."):
+        return None
+    return Serializer(name, content_type, content_encoding, encoder, decoder)
+
+
+class AllowList:
+    """The serializers that a reader trusts, given as names, content types or presets."""
+
+    def __init__(self, accept: str | Iterable[str] = "strict") -> None:
+        entries = (accept,) if isinstance(accept, str) else accept
+        names = [name for entry in entries for name in PRESETS.get(entry, (entry,))]
+        # Other names are left as they are: the application may not have registered them yet.
+        self._allowed = {*names, *(_STANDARD[name].content_type for name in names if name in _STANDARD)}
+
+    def __contains__(self, serializer: Serializer) -> bool:
+        return serializer.content_type in self._allowed or serializer.name in self._allowed
+
+    def admit(self, content_type: str) -> Serializer:
+        """The serializer that may read this content type."""
+        serializer = find_serializer(content_type)
+        if serializer not in self:
+            raise ContentDisallowed(
+                f"The payload is {serializer.name} ({serializer.content_type}), so it was left unread. "
+                f"If you trust all who can write it, add {serializer.name!r} to accept_content."
+            )
+        return serializer
