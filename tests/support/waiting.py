@@ -18,4 +18,4 @@ def wait_until(condition, timeout=20.0, message=None):
             awaited = message() if callable(message) else message or repr(condition)
             raise AssertionError(f"Gave up after {timeout:g} s: {awaited}")
         time.sleep(pause)
-        pause = min(pause * 1.5, 0.05)
+        pause = min(pause * 1.5, 0.025)
