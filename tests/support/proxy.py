@@ -55,6 +55,10 @@ class Proxy:
         """Sends new connections to another port."""
         self._target_port = port
 
+    def refuse(self):
+        """Closes new connections at once, until `repoint`."""
+        self._target_port = None
+
     def close(self):
         if not self._is_closed:
             self._is_closed = True
@@ -71,7 +75,7 @@ class Proxy:
         while not self._is_closed:
             client, _ = self._listener.accept()
             try:
-                if self._is_closed:
+                if self._is_closed or self._target_port is None:
                     raise ConnectionAbortedError
                 link = _Link(client, socket.create_connection((HOST, self._target_port)))
             except OSError:

@@ -165,3 +165,13 @@ def test_without_rerun_an_ended_job_keeps_its_id(store):
     run(store, job("a"))
     assert store.add([job("a", rerun=False)]) == {0: "a"}
     assert states(store, "a") == [State.COMPLETED]
+
+
+def test_a_closed_store_opens_again(store):
+    add(store, job("a"))
+    store.close()
+    assert ids(claim(store)) == ["a"]
+
+
+def test_a_healthy_store_has_no_fatal_risk(store):
+    assert [risk.message for risk in store.check() if risk.is_fatal] == []

@@ -1,0 +1,120 @@
+"""A job's log is whole; a queue's keeps its latest changes of state, if asked to."""
+
+from chervil.store.changes import Cancel
+from chervil.store.records import MAX_HISTORY, Entry, Limits, Scope, Verdict
+from tests.support.stores import LONG, add, claim, drain, job, keep_up, numbered, record, run, settle, start
+
+QUEUE = Scope("queue", "q")
+
+
+def whole_log(store, of, name, limit=1_000):
+    entries = []
+    while page := store.read_log(of, name, entries[-1].id if entries else 0, limit):
+        assert len(page) <= limit
+        entries += page
+    return entries
+
+
+def events_of(store, job_id):
+    return [entry.kind for entry in whole_log(store, "queue", "q") if entry.job_id == job_id]
+
+
+def test_meta_is_the_latest_report_until_a_retry(store):
+    claimed = start(store, job("a"))
+    for meta in (b"first", b"\x00second", None):
+        assert store.report("a", claimed.token, meta) is True
+    assert record(store, "a").meta == b"\x00second"
+    settle(store, [claimed], Verdict.RETRY)
+    assert record(store, "a").meta is None
+    assert store.report("a", claimed.token, b"late") is store.report("unknown", 1, b"meta") is False
+
+
+def test_a_log_is_read_in_order_from_any_point(store):
+    claimed, other = start(store, job("a")), start(store, job("other"))
+    written, before = [Entry("chunk", bytes([number, 255])) for number in range(25)], store.now()
+    store.report("a", claimed.token, None, written[:20])
+    store.report("other", other.token, None, [Entry("log")])
+    store.report("a", claimed.token, None, written[20:])
+    settle(store, [claimed])
+    log = whole_log(store, "job", "a", limit=7)
+    assert [(entry.kind, entry.data) for entry in log] == [(entry.kind, entry.data) for entry in written]
+    assert [entry.id for entry in log] == sorted({entry.id for entry in log})
+    assert all(before - 0.002 <= entry.at <= store.now() + 0.002 for entry in log)
+    assert store.read_log("job", "a", after=log[9].id, limit=2) == log[10:12]
+    assert store.read_log("job", "unknown") == store.read_log("queue", "a") == []
+
+
+def test_retries_and_losses_are_logged_with_their_attempt(store):
+    run(store, job("a"), Verdict.RETRY, result=b"first error")
+    settle(store, claim(store), Verdict.RELEASE, None)
+    settle(store, claim(store), Verdict.LOSE, None)
+    settle(store, claim(store), Verdict.RETRY, b"second error")
+    [claimed] = claim(store)
+    store.report("a", claimed.token, None, [Entry("chunk", b"text", attempt=4)])
+    assert [(entry.kind, entry.data, entry.attempt) for entry in whole_log(store, "job", "a")] == [
+        ("retry", b"first error", 1),
+        ("lost", b"", 2),
+        ("retry", b"second error", 3),
+        ("chunk", b"text", 4),
+    ]
+
+
+def test_retries_past_the_history_are_counted_but_not_logged(store):
+    add(store, job("a"))
+    for _ in range(MAX_HISTORY + 2):
+        settle(store, claim(store), Verdict.RETRY)
+    assert record(store, "a").retries == MAX_HISTORY + 2
+    assert len(whole_log(store, "job", "a")) == MAX_HISTORY
+
+
+def test_a_jobs_log_is_never_trimmed(store):
+    claimed = start(store, job("a"))
+    for _ in range(12):
+        store.report("a", claimed.token, None, [Entry("chunk", b"x")] * 1_000)
+    assert len(whole_log(store, "job", "a")) == 12_000
+
+
+def test_a_queue_has_a_log_only_while_events_are_on(store):
+    run(store, job("before"))
+    store.set_limits(QUEUE, Limits(events=True))
+    add(store, job("during"), job("elsewhere", queue="other"))
+    assert [entry.job_id for entry in whole_log(store, "queue", "q")] == ["during"]
+    store.set_limits(QUEUE, Limits(events=True, concurrency=5))
+    assert events_of(store, "during") == ["waiting"]
+    store.set_limits(QUEUE, Limits(concurrency=5))
+    drain(store)
+    assert store.read_log("queue", "q") == store.read_log("queue", "other") == []
+
+
+def test_a_queues_log_has_each_state_that_a_job_enters(store):
+    store.set_limits(QUEUE, Limits(events=True))
+    add(store, job("a"), job("child", parents=["a"]), job("grandchild", parents=["child"]))
+    settle(store, claim(store), Verdict.RETRY)
+    settle(store, claim(store), result=None)
+    settle(store, claim(store), Verdict.FAIL)
+    add(store, job("late", delay=LONG))
+    store.change(["late"], Cancel())
+    assert events_of(store, "a") == ["waiting", "active", "waiting", "active", "completed"]
+    assert events_of(store, "child") == ["blocked", "waiting", "active", "failed"]
+    assert events_of(store, "grandchild") == ["blocked", "failed"]
+    assert events_of(store, "late") == ["delayed", "cancelled"]
+
+
+def test_only_progress_goes_from_a_jobs_log_to_its_queues(store):
+    claimed = start(store, job("a"))
+    store.report("a", claimed.token, None, [Entry("progress", b"10")])
+    store.set_limits(QUEUE, Limits(events=True))
+    store.report("a", claimed.token, None, [Entry("log", b"text"), Entry("progress", b"50")])
+    [event] = whole_log(store, "queue", "q")
+    assert (event.kind, event.data, event.job_id) == ("progress", b"50", "a")
+    assert len(whole_log(store, "job", "a")) == 3
+
+
+def test_a_queues_log_keeps_about_its_last_ten_thousand_entries(store):
+    store.set_limits(QUEUE, Limits(events=True))
+    add(store, *numbered("j", 5_000))
+    drain(store)
+    keep_up(store)
+    log = whole_log(store, "queue", "q")
+    assert 9_000 <= len(log) <= 12_000
+    assert (log[-1].kind, log[-1].job_id) == ("completed", "j4999")
