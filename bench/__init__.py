@@ -1,0 +1,1 @@
+"""Races Chervil against other task queues. See docs/benchmarks.md."""

@@ -1,0 +1,13 @@
+"""One adapter a contender. These modules run in the contender's environment, not the harness's.
+
+An adapter reads the trial's settings from `job`, registers one task that calls `job.work`, and defines:
+
+    WORKERS                     the commands to start, one process tree each
+    send(number, text)          enqueues one job and returns a handle to it
+    waiting()                   how many jobs the store holds
+    send_many(jobs, **options)  enqueues (number, text) pairs in bulk, if the contender can
+    result(handle)              waits for a job's result, if the contender keeps results
+    connect()                   optional; called once before the others
+
+The functions are all plain or all `async`. `client` calls them for the harness.
+"""

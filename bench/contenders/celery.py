@@ -1,0 +1,34 @@
+"""Celery on Redis."""
+
+from celery import Celery
+from redis import Redis
+
+from bench.contenders import job
+
+app = Celery("bench", broker=job.URL, backend=job.URL if job.KEEP_RESULTS else None)
+app.conf.update(task_acks_late=True, worker_prefetch_multiplier=64)
+
+_worker = f"celery -A {__name__} worker -l warning --without-gossip --without-mingle --without-heartbeat"
+if job.SLEEP:
+    WORKERS = [job.command(f"{_worker} -P prefork -c {job.CONCURRENCY}")]
+else:
+    WORKERS = [job.command(f"{_worker} -P solo -n worker{index}") for index in range(job.PROCESSES)]
+
+
+@app.task(ignore_result=not job.KEEP_RESULTS)
+def task(number, text):
+    return job.work(number, text)
+
+
+def send(number, text):
+    handle = task.delay(number, text)
+    # A live handle holds a subscription, which would cost the workers a message for each result.
+    return handle if job.INTERACTIVE else handle.id
+
+
+def result(handle):
+    return (handle if job.INTERACTIVE else app.AsyncResult(handle)).get(timeout=job.PATIENCE)
+
+
+def waiting():
+    return Redis.from_url(job.URL).llen(app.conf.task_default_queue)

@@ -1,0 +1,60 @@
+"""The job that every contender runs, and the settings of the trial that it runs in."""
+
+import asyncio
+import json
+import mmap
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+_trial = json.loads(os.environ["BENCH_TRIAL"])
+URL: str = _trial["url"]
+KEEP_RESULTS: bool = _trial["keep_results"]
+SLEEP: float = _trial["sleep"]
+CONCURRENCY: int = _trial["concurrency"]  # binds only jobs that sleep
+INTERACTIVE: bool = _trial["interactive"]  # a caller waits for each job, so tune for latency
+PAYLOAD_BYTES: int = _trial["payload_bytes"]
+FOLDER = Path(_trial["folder"])
+
+PROCESSES = 2
+PATIENCE = 30  # seconds to wait for a result
+POLL = 0.0002  # for contenders that cannot be woken
+
+_counter: memoryview | None = None
+_counter_lock = threading.Lock()
+
+
+def work(number: int, text: str) -> int:
+    if SLEEP:
+        time.sleep(SLEEP)
+    (_counter or _claim_counter())[0] += 1
+    return number
+
+
+async def async_work(number: int, text: str) -> int:
+    if SLEEP:
+        await asyncio.sleep(SLEEP)
+    (_counter or _claim_counter())[0] += 1
+    return number
+
+
+def command(line: str) -> list[str]:
+    """A command of this environment, from a line whose words hold no spaces."""
+    program, *arguments = line.split()
+    return [str(Path(sys.executable).with_name(program)), *arguments]
+
+
+def _claim_counter() -> memoryview:
+    """Takes a slot of the shared file for this process: the one at its place in the list of owners."""
+    global _counter
+    with _counter_lock:
+        if _counter is None:
+            with (FOLDER / "owners").open("a") as owners:
+                owners.write(f"{os.getpid()}\n")
+            slot = (FOLDER / "owners").read_text().split().index(str(os.getpid()))
+            with (FOLDER / "counters").open("r+b") as file:
+                counters = memoryview(mmap.mmap(file.fileno(), 0))
+            _counter = counters[slot * _trial["slot_bytes"] :].cast("q")
+        return _counter

@@ -1,0 +1,94 @@
+"""Who races, and the environments that they run in."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+BENCH = Path(__file__).parent
+ROOT = BENCH.parent
+PEERS = ROOT / ".venv-peers"
+
+
+@dataclass(frozen=True)
+class PythonEnvironment:
+    python: Path
+    requirements: Path | None = None
+    is_available = True
+
+    def prepare(self) -> None:
+        if self.requirements:
+            pip = [self.python, "-m", "pip", "install", "--quiet", "--no-deps", "-r", self.requirements]
+            _install(self.requirements, [sys.executable, "-m", "venv", PEERS], pip)
+
+    def client_command(self, package: str) -> list[str]:
+        return [str(self.python), "-m", "bench.contenders.client", f"bench.contenders.{package}"]
+
+    def version(self, package: str) -> str:
+        return output(self.python, "-c", f"import importlib.metadata as m; print(m.version({package!r}))")
+
+
+class NodeEnvironment:
+    modules = PEERS / "node_modules"
+
+    @property
+    def is_available(self) -> bool:
+        return all(map(shutil.which, ("node", "npm")))
+
+    def prepare(self) -> None:
+        manifest = BENCH / "package.json"
+        pins = [f"{name}@{pin}" for name, pin in json.loads(manifest.read_text())["dependencies"].items()]
+        _install(manifest, ["npm", "install", "--silent", "--no-save", "--prefix", PEERS, *pins])
+
+    def client_command(self, package: str) -> list[str]:
+        return ["node", str(BENCH / "contenders" / f"{package}.js")]
+
+    def version(self, package: str) -> str:
+        version = json.loads((self.modules / package / "package.json").read_text())["version"]
+        return f"{version} (Node {output('node', '--version').removeprefix('v')})"
+
+
+def output(*command: str | Path) -> str:
+    return subprocess.check_output(command, text=True).strip()
+
+
+def _install(pins: Path, *commands: list) -> None:
+    """Runs the commands, unless they have already succeeded for these pins."""
+    installed = PEERS / f"installed-{pins.name}"
+    if not installed.exists() or installed.read_text() != pins.read_text():
+        for command in commands:
+            subprocess.run(command, check=True)
+        shutil.copyfile(pins, installed)
+
+
+OURS = PythonEnvironment(Path(sys.executable))
+PYTHON_PEERS = PythonEnvironment(PEERS / "bin" / "python", BENCH / "requirements.txt")
+NODE = NodeEnvironment()
+
+
+@dataclass(frozen=True)
+class Contender:
+    title: str
+    package: str  # also the name of its adapter
+    stores: tuple[str, ...]
+    environment: PythonEnvironment | NodeEnvironment = PYTHON_PEERS
+    features: tuple[str, ...] = ("results",)
+
+
+CHERVIL = "chervil"
+CONTENDERS = {
+    CHERVIL: Contender("Chervil", "chervil", ("redis", "sqlite", "postgres"), OURS, ("results", "bulk")),
+    "celery": Contender("Celery", "celery", ("redis",)),
+    "huey": Contender("Huey", "huey", ("redis", "sqlite")),
+    "taskiq": Contender("Taskiq", "taskiq", ("redis",)),
+    "dramatiq": Contender("Dramatiq", "dramatiq", ("redis",)),
+    "bullmq": Contender("BullMQ", "bullmq", ("redis",), features=("results", "bulk")),
+    "bullmq-node": Contender("BullMQ on Node", "bullmq", ("redis",), NODE, ("results", "bulk")),
+    "pgqueuer": Contender("PgQueuer", "pgqueuer", ("postgres",), features=("bulk",)),
+}
+
+
+def is_python_peer(name: str) -> bool:
+    return CONTENDERS[name].environment is PYTHON_PEERS

@@ -1,0 +1,64 @@
+"""Every scenario, in the order of the report."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+from bench import footprint, races
+from bench.roster import CHERVIL, CONTENDERS
+from bench.stores import STORES
+from bench.trial import Workload
+
+
+@dataclass(frozen=True)
+class Scenario:
+    title: str
+    measure: Callable[[races.Entry], Iterator[races.Reading]]
+    workload: Workload = field(default_factory=Workload)
+    is_headline: bool = False  # repeated by default, and drawn in the chart
+    is_race: bool = True  # otherwise only Chervil runs it
+    by_default: bool = True
+    stores: tuple[str, ...] = tuple(STORES)
+    needs: str | None = None  # a feature of the contender
+    stand_in: str | None = None  # the scenario whose figure is shown for a contender without that feature
+
+    def admits(self, store: str, name: str) -> bool:
+        contender = CONTENDERS[name]
+        return (
+            store in self.stores
+            and store in contender.stores
+            and (self.is_race or name == CHERVIL)
+            and (self.needs is None or self.needs in contender.features)
+        )
+
+
+RESULTS = Workload(keep_results=True)
+KB_1 = Workload(payload_bytes=1_000)
+KB_100 = Workload(payload_bytes=100_000)
+
+_headline = partial(Scenario, is_headline=True)
+_solo = partial(Scenario, is_race=False)
+
+SCENARIOS = {
+    "enqueue": _headline("Enqueue one by one", races.enqueue),
+    "bulk": _headline("Bulk enqueue", races.enqueue_in_bulk, needs="bulk", stand_in="enqueue"),
+    "drain": _headline("Drain, no results", races.drain),
+    "results": _headline("Drain, results kept", races.drain, RESULTS, needs="results"),
+    "round-trip": _headline(
+        "Round trip", races.round_trip, Workload(keep_results=True, interactive=True), needs="results"
+    ),
+    "enqueue-1kb": Scenario("Enqueue, 1 KB", races.enqueue, KB_1),
+    "drain-1kb": Scenario("Drain, 1 KB", races.drain, KB_1),
+    "enqueue-100kb": Scenario("Enqueue, 100 KB", races.enqueue, KB_100),
+    "drain-100kb": Scenario("Drain, 100 KB", races.drain, KB_100),
+    "sleep": Scenario("Drain, 10 ms task", races.drain, Workload(sleep=0.01)),
+    "bytes": _solo("Size of a small job", footprint.redis_bytes, RESULTS, stores=("redis",)),
+    "waiting-100k": _solo("100,000 waiting", partial(footprint.backlog, waiting=100_000)),
+    "waiting-1m": _solo("A million waiting", partial(footprint.backlog, waiting=1_000_000)),
+    "delayed-1m": _solo(
+        "100,000 waiting and a million delayed",
+        partial(footprint.backlog, waiting=100_000, delayed=1_000_000),
+    ),
+    "idle": _solo("Idle worker", footprint.idle_cpu),
+    "churn": _solo("Churn", footprint.churn, stores=("postgres",), by_default=False),
+}

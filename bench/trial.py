@@ -1,0 +1,168 @@
+"""One contender on one empty store: its producer, its workers, and the count of jobs that they ran."""
+
+import contextlib
+import json
+import mmap
+import os
+import select
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from bench.roster import NODE, ROOT, Contender
+from bench.stores import Store
+
+SLOTS = 64
+SLOT_BYTES = 128  # a cache line to each process
+POLL = 0.01
+STALL = 30  # seconds without a job run, after which a trial has failed
+LONGEST_REQUEST = 300
+BULK_JOBS = 1000
+BULK_BYTES = 4_000_000
+
+
+class TrialFailed(Exception):
+    """The contender crashed, stalled or gave a wrong answer, so the trial has no figure."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    keep_results: bool = False
+    payload_bytes: int = 0
+    sleep: float = 0
+    concurrency: int = 32
+    interactive: bool = False
+
+
+class Trial(contextlib.ExitStack):
+    def __init__(self, contender: Contender, store: Store, workload: Workload) -> None:
+        super().__init__()
+        self._contender = contender
+        self._store = store
+        self._workload = workload
+        self._workers: list[psutil.Popen] = []
+        self.sent = 0
+
+    def __enter__(self) -> "Trial":
+        try:
+            self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
+            self.url = self.enter_context(self._store.fresh(self._folder))
+            self._log = self.enter_context((self._folder / "log").open("a"))
+            self._counters = self._map_counters()
+            command = self._contender.environment.client_command(self._contender.package)
+            self._client = self._start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            self.check_stored()  # also connects, so that no figure includes that
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def ask(self, request: str, **arguments: Any) -> Any:
+        """Has the producer do something. The harness sleeps meanwhile."""
+        with contextlib.suppress(BrokenPipeError):  # reported below, with the log
+            os.write(self._client.stdin.fileno(), json.dumps([request, arguments]).encode() + b"\n")
+        answered, _, _ = select.select([self._client.stdout], [], [], LONGEST_REQUEST)
+        if not answered or not (reply := self._client.stdout.readline()):
+            raise self._failure(f"the producer did not answer {request!r}")
+        return json.loads(reply)
+
+    def enqueue(self, count: int, seconds: float = LONGEST_REQUEST, bulk: bool = False, **options) -> float:
+        """Sends `count` jobs, or as many as `seconds` allow. Returns jobs a second."""
+        batch = min(BULK_JOBS if bulk else 100, BULK_BYTES // (self._workload.payload_bytes or 1))
+        done = self.ask("enqueue", count=count, seconds=seconds, batch=batch, bulk=bulk, options=options)
+        self.sent += done["count"]
+        return done["count"] / done["seconds"]
+
+    def fill(self, count: int, seconds: float = LONGEST_REQUEST, **options) -> None:
+        """Enqueues in the contender's quickest way."""
+        self.enqueue(count, seconds, bulk="bulk" in self._contender.features, **options)
+
+    def start_workers(self) -> None:
+        for command in self.ask("workers"):
+            self._workers.append(self._start(command, stdin=subprocess.DEVNULL, stdout=self._log))
+
+    def worker_processes(self) -> list[psutil.Process]:
+        return [process for worker in self._workers for process in _family(worker)]
+
+    def executed(self) -> int:
+        return sum(self._counters)
+
+    def watch(self) -> Iterator[tuple[float, int]]:
+        """Yields the time and the count of executions, every few milliseconds while that count grows."""
+        last_time, last_count = time.perf_counter(), 0
+        while True:
+            time.sleep(POLL)
+            now, count = time.perf_counter(), self.executed()
+            if count > last_count:
+                last_time, last_count = now, count
+                yield now, count
+            elif any(worker.poll() is not None for worker in self._workers):
+                raise self._failure("a worker exited")
+            elif now - last_time > STALL:
+                raise self._failure(f"the workers stalled at {count:,} of {self.sent:,} jobs")
+
+    def watch_until(self, count: int) -> list[tuple[float, int]]:
+        progress = []
+        for moment in self.watch():
+            progress.append(moment)
+            if moment[1] >= count:
+                break
+        return progress
+
+    def check_stored(self) -> None:
+        if (stored := self.ask("waiting")) != self.sent:
+            raise self._failure(f"{self.sent:,} jobs were sent but the store holds {stored:,}")
+
+    def check_executed(self) -> None:
+        time.sleep(0.05)  # room for a job that runs twice to show
+        if (executed := self.executed()) != self.sent:
+            raise self._failure(f"{self.sent:,} jobs were sent but {executed:,} ran")
+
+    def check_results(self, answers: list[list]) -> None:
+        for number, result, *_ in answers:
+            if result != number:
+                raise self._failure(f"job {number} gave the result {result!r}")
+
+    def _map_counters(self) -> memoryview:
+        path = self._folder / "counters"
+        path.write_bytes(bytes(SLOTS * SLOT_BYTES))
+        with path.open("r+b") as file:
+            return memoryview(mmap.mmap(file.fileno(), 0)).cast("q")[:: SLOT_BYTES // 8]
+
+    def _start(self, command: list[str], **streams: Any) -> psutil.Popen:
+        folder = str(self._folder)
+        settings = {**asdict(self._workload), "url": self.url, "folder": folder, "slot_bytes": SLOT_BYTES}
+        # Variables such as CELERY_BROKER_URL would send the load to someone's real server.
+        inherited = {name: os.environ[name] for name in ("PATH", "HOME", "LANG") if name in os.environ}
+        paths = {"PYTHONPATH": str(ROOT), "NODE_PATH": str(NODE.modules), "TMPDIR": folder}
+        environment = {**inherited, **paths, "BENCH_TRIAL": json.dumps(settings)}
+        process = psutil.Popen(
+            command, cwd=folder, env=environment, stderr=self._log, start_new_session=True, **streams
+        )
+        self.enter_context(process)
+        self.callback(_kill, process)
+        return process
+
+    def _failure(self, reason: str) -> TrialFailed:
+        last_lines = (self._folder / "log").read_text(errors="replace").splitlines()[-20:]
+        return TrialFailed("\n".join([reason, *last_lines]))
+
+
+def _family(process: psutil.Popen) -> list[psutil.Process]:
+    return [process, *process.children(recursive=True)] if process.poll() is None else []
+
+
+def _kill(process: psutil.Popen) -> None:
+    """The store is about to be deleted, so a clean shutdown would only take time."""
+    for member in _family(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            member.kill()
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)  # the children of a worker that has crashed
