@@ -17,19 +17,20 @@ import psutil
 from tests.support.waiting import wait_until
 
 HOST = "127.0.0.1"
+PACKAGES = {"redis-server": "redis-server", "initdb": "postgresql", "pgbouncer": "pgbouncer"}  # Debian's
 
 
 class MissingProgram(Exception):
     """A server that is not installed on this machine."""
 
 
-def find_program(name, package):
+def find_program(name):
     # Debian keeps PostgreSQL's programs off the PATH, and PgBouncer off that of ordinary users.
     postgres_folders = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
     folders = [*os.get_exec_path(), *map(str, postgres_folders), "/usr/sbin"]
     if path := shutil.which(name, path=os.pathsep.join(folders)):
         return Path(path)
-    raise MissingProgram(f"{name} is not installed (it is in the package {package})")
+    raise MissingProgram(f"{name} is not installed (it is in the package {PACKAGES[name]})")
 
 
 def free_port():
@@ -167,7 +168,7 @@ class RedisServer(Server):
 
     def __init__(self, *extra_config_args):
         super().__init__()
-        self._program = find_program("redis-server", "redis-server")
+        self._program = find_program("redis-server")
         self._extra_args = [str(argument) for argument in extra_config_args]
 
     @property
@@ -193,7 +194,7 @@ class PostgresServer(Server):
 
     def __init__(self, **settings):
         super().__init__()
-        self._initdb = find_program("initdb", "postgresql")
+        self._initdb = find_program("initdb")
         self._settings = {
             "listen_addresses": HOST,
             "port": self.port,
@@ -235,7 +236,7 @@ class PgBouncer(Server):
 
     def __init__(self, postgres):
         super().__init__()
-        self._program = find_program("pgbouncer", "pgbouncer")
+        self._program = find_program("pgbouncer")
         self._postgres = postgres
 
     @property

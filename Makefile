@@ -1,0 +1,42 @@
+# Needs only make and Python 3.11 or later. ARGS goes to the program that a target runs.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: test lint demo bench chaos servers pin
+
+# Most tests wait on other processes, so there are more runners than cores.
+test: lint servers
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -ra $(ARGS)
+
+lint: $(VENV)/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: $(VENV)/base-installed
+	$(BIN)/python examples/demo.py $(ARGS)
+
+bench chaos: servers
+	$(BIN)/python -m $@ $(ARGS)
+
+servers: $(VENV)/dev-installed
+	$(BIN)/python -m scripts.install_servers
+
+# Moves constraints.txt to the newest versions that pyproject.toml allows.
+pin: | $(BIN)/pip
+	$(BIN)/python -m scripts.pin_versions
+
+$(VENV)/base-installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP_INSTALL) --constraint constraints.txt --editable .
+	@touch $@
+
+$(VENV)/dev-installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP_INSTALL) --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Chervil needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
