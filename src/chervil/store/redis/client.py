@@ -1,0 +1,216 @@
+"""Calls into Redis: a small pool of connections, retries, and what each refusal means."""
+
+from __future__ import annotations
+
+import os
+import ssl
+import struct
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+import hiredis
+import redis
+
+from chervil.exceptions import ChervilError, StoreError, StoreFull, StoreUnavailable, UnknownParent
+from chervil.store.calls import tries
+from chervil.store.protocol import StoreOptions
+from chervil.store.records import FORMAT_VERSION
+from chervil.store.redis import library
+from chervil.store.redis.address import Address
+from chervil.store.redis.link import Command, Dialer, Link
+
+Reply = TypeVar("Reply")
+
+FAILURES = (OSError, redis.RedisError, hiredis.HiredisError)
+
+# Replies that mean "not here" or "not now". An ASK is never followed: half of the keys are still behind.
+_PASSING = frozenset(
+    {"ASK", "BUSY", "CLUSTERDOWN", "LOADING", "MASTERDOWN", "MOVED", "NOREPLICAS", "READONLY", "TRYAGAIN"}
+    | {"UNBLOCKED"}
+)
+
+
+class Client:
+    def __init__(self, address: Address, options: StoreOptions) -> None:
+        self.address = address
+        self._options = options
+        self._dialer = Dialer(address)
+        self._key_prefix = address.key_prefix.encode()
+        first, resent = (struct.pack("??", options.create, flag) for flag in (False, True))
+        database = b"%d\0" % address.database
+        self._contexts = (first + database, resent + database)
+        self._empty_pool()
+        _clients.add(self)
+
+    def call(self, verb: str, *args: Any, before: Sequence[Command] = (), replicas: int = 0) -> Any:
+        """Runs a function of the library, after the commands `before`."""
+        function = f"{library.NAME}_{verb}"
+
+        def exchange(link: Link, is_resend: bool) -> Any:
+            command = ("FCALL", function, b"1", self._key_prefix, *args, self._contexts[is_resend])
+            try:
+                reply = _last_reply(link, (*before, command))
+            except hiredis.ReplyError as error:
+                if not str(error).startswith("ERR Function not found"):
+                    raise
+                self._load_library(link)
+                reply = _last_reply(link, (*before, command))
+            if replicas:
+                self._await_replicas(link, replicas)
+            return reply
+
+        return self.attempt(exchange)
+
+    def ask(self, *command: str | bytes | int) -> Any:
+        return self.attempt(lambda link, _: link.ask(*command))
+
+    def attempt(self, exchange: Callable[[Link, bool], Reply]) -> Reply:
+        """Runs `exchange` on a pooled connection, again on new ones if need be, until the timeout."""
+        started, timeout = time.monotonic(), self._options.timeout
+        permits = self._permits
+        try:
+            permits.get(timeout=timeout)
+        except Empty:
+            raise StoreUnavailable(
+                f"All {self._options.pool_size} connections to {self.address.location} stayed busy for "
+                f"{timeout:g} s. Check the server, or raise the pool size."
+            ) from None
+        try:
+            # A try gets half of the time, which leaves some for a new connection if this one is silent.
+            return self._try(exchange, timeout / 2, is_resend=False)
+        except FAILURES as error:
+            return self._retry(error, started, lambda left: self._try(exchange, left, is_resend=True))
+        finally:
+            permits.put(None)
+
+    def dial(self, prepare: Callable[[Link], Reply]) -> Reply:
+        """Hands `prepare` a connection of its own, outside the pool."""
+
+        def connect(timeout: float) -> Reply:
+            link = self._dialer.dial(timeout)
+            try:
+                return prepare(link)
+            except BaseException:
+                link.close()
+                raise
+
+        started = time.monotonic()
+        try:
+            return connect(self._options.timeout / 2)
+        except FAILURES as error:
+            return self._retry(error, started, connect)
+
+    def close(self) -> None:
+        while link := self._take_idle():
+            link.close()
+
+    def _empty_pool(self) -> None:
+        self._idle: list[Link] = []
+        self._permits: SimpleQueue[None] = SimpleQueue()
+        for _ in range(self._options.pool_size):
+            self._permits.put(None)
+
+    def _take_idle(self) -> Link | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def _try(self, exchange: Callable[[Link, bool], Reply], timeout: float, is_resend: bool) -> Reply:
+        link = self._take_idle() or self._dialer.dial(timeout)
+        try:
+            link.set_timeout(timeout)
+            reply = exchange(link, is_resend)
+        except BaseException:
+            link.close()  # a reply may still be on its way
+            raise
+        self._idle.append(link)
+        return reply
+
+    def _retry(self, error: Exception, started: float, again: Callable[[float], Reply]) -> Reply:
+        waits = tries(self._options, started)
+        while not (refusal := self._refusal(error)):
+            self.close()  # whatever befell one connection has likely befallen the idle ones
+            left = next(waits, None)
+            if left is None:
+                raise StoreUnavailable(
+                    f"Redis at {self.address.location} could not be used for {self._options.timeout:g} s "
+                    f"({str(error).rstrip('.')}). Check that it is running, and that the URL is right."
+                ) from error
+            try:
+                return again(min(left, self._options.timeout / 2))
+            except FAILURES as next_error:
+                error = next_error
+        raise refusal from error
+
+    def _load_library(self, link: Link) -> None:
+        if not self._options.create and not link.ask("EXISTS", self._key_prefix + b"store"):
+            raise hiredis.ReplyError("CHERVIL_MISSING")
+        link.ask("FUNCTION", "LOAD", "REPLACE", library.SOURCE)
+
+    def _await_replicas(self, link: Link, wanted: int) -> None:
+        # WAIT covers only this connection's writes, and a resend that found its jobs has made none.
+        link.ask("HSET", self._key_prefix + b"store", "format", FORMAT_VERSION)
+        reached = link.ask("WAIT", wanted, max(1, int(self._options.timeout * 1000 / 4)))
+        if reached < wanted:
+            raise TimeoutError(f"the primary has the write, but only {reached} of {wanted} replicas do")
+
+    def _refusal(self, error: Exception) -> ChervilError | None:
+        """The error to raise if trying again cannot help."""
+        where, text = f"Redis at {self.address.location}", str(error)
+        code, detail, *_ = (*text.split(" "), "")
+        if isinstance(error, redis.AuthenticationError) or code in ("NOAUTH", "WRONGPASS"):
+            return StoreError(f"{where} refused the login. Check the user and password in the URL.")
+        if isinstance(error.__context__, ssl.SSLCertVerificationError):
+            return StoreError(f"{where} has a certificate that is not trusted ({text}). Set ?ssl_ca_certs=.")
+        if isinstance(error, hiredis.ProtocolError | redis.InvalidResponse):
+            return StoreError(f"{where} does not answer as Redis does. Check the host and port.")
+        if not isinstance(error, hiredis.ReplyError | redis.ResponseError):
+            return None
+        if code == "MOVED" and self.address.topology != "cluster":
+            return StoreError(f"{where} is part of a cluster. Use a redis+cluster:// URL.")
+        if code in _PASSING:
+            return None
+        if code == "CHERVIL_PARENT":
+            return UnknownParent(
+                f"The parent {unquote(detail)!r} is not in the store, or its result is not kept. "
+                "Add it first, and keep its result."
+            )
+        if code == "CHERVIL_MISSING":
+            return StoreError(f"{where} holds no store yet. Check the URL, or add a job or start a worker.")
+        if code == "CHERVIL_FORMAT":
+            return StoreError(
+                f"{where} holds a store of format {detail}, and this version of Chervil reads format "
+                f"{FORMAT_VERSION}. Upgrade Chervil."
+            )
+        if code == "OOM":
+            return StoreFull(f"{where} is out of memory. Let workers drain it, or raise its maxmemory.")
+        if code == "MISCONF":
+            return StoreFull(f"{where} cannot write to its disk, and so takes no writes. Free some space.")
+        if text.startswith("ERR unknown command") and "FCALL" in text:
+            return StoreError(f"{where} has no functions. Chervil needs Redis 7 or later.")
+        if code == "NOPERM":
+            return StoreError(f"{where} denied a command ({text}). Grant the ACL rules in docs/redis.md.")
+        return StoreError(f"{where} refused a command: {text}")
+
+
+def _last_reply(link: Link, commands: Sequence[Command]) -> Any:
+    link.send(commands)
+    replies = [link.receive() for _ in commands]
+    for reply in replies:
+        if isinstance(reply, hiredis.ReplyError):
+            raise reply
+    return replies[-1]
+
+
+def _empty_pools() -> None:
+    for client in _clients:
+        client._empty_pool()
+
+
+_clients: weakref.WeakSet[Client] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_empty_pools)

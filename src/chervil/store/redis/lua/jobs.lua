@@ -1,0 +1,253 @@
+-- Job records and the indexes of states. A call changes jobs in memory, and `flush` writes them all with
+-- one command a key.
+--
+-- A record is a MessagePack array of six byte strings whose lengths have a fixed width, so that Lua reads
+-- it with one `struct.unpack`, and Python with one decode:
+--
+--   status   state, token, place, stamp, and the times created, started and `at` (due, or ended)
+--   spec     queue, name, priority and retention; a batch mostly shares one, which is decoded once
+--   options  the caller's bytes
+--   payload  "=" and the bytes; "@" and their length, if they have a key of their own; "" once dropped
+--   result   "=" and the bytes, or ""
+--   extra    a map of all that most jobs lack: links, counts of retries, seats in lines, marks
+
+local READ_RECORD = '>xxxBddddddxI4c0xI4c0xI4c0xI4c0xI4c0'
+local WRITE_RECORD = '>c3BddddddBI4c0BI4c0BI4c0BI4c0BI4c0'
+local RECORD_OPENING, BYTES = '\150\196\49', 198 -- an array of six, then 49 bytes; a 32-bit length follows
+local ABSENT = ''
+local OUTSIDE = 64 -- "@"
+local MAX_HINTED_RECORD = 4096
+
+local spec_from = once_per_call(function(packed)
+  local fields = cmsgpack.unpack(packed)
+  return {
+    packed = packed,
+    queue = queue_named(fields[1]),
+    name = fields[2],
+    priority = fields[3],
+    keep = fields[4],
+    keep_dead = fields[5],
+    is_lifo = fields[6],
+    may_rerun = fields[7],
+  }
+end)
+
+local function altered_spec(spec, queue, name, priority)
+  return spec_from(cmsgpack.pack({
+    queue or spec.queue.name, name or spec.name, priority or spec.priority,
+    spec.keep, spec.keep_dead, spec.is_lifo, spec.may_rerun,
+  }))
+end
+
+local function unpack_extra(packed)
+  return packed == ABSENT and NONE or cmsgpack.unpack(packed)
+end
+
+local function decode(id, record)
+  local state, token, place, stamp, created, started, at, spec, options, payload, result, extra =
+    struct.unpack(READ_RECORD, record)
+  return {
+    id = id, state = state, token = token, place = place, stamp = stamp,
+    created = created, started = started, at = at,
+    spec = spec_from(spec), options = options, payload = payload, result = result, extra = unpack_extra(extra),
+    record = record, -- false while it has changes to write
+    is_filed = true, -- whether Redis has it in the index of its state
+    score = false, -- set while it has yet to be put there
+  }
+end
+
+local function encode(job)
+  local spec, options, payload, result = job.spec.packed, job.options, job.payload, job.result
+  local extra = job.extra ~= NONE and next(job.extra) and cmsgpack.pack(job.extra) or ABSENT
+  return struct.pack(
+    WRITE_RECORD, RECORD_OPENING, job.state, job.token, job.place, job.stamp, job.created, job.started, job.at,
+    BYTES, #spec, spec, BYTES, #options, options, BYTES, #payload, payload, BYTES, #result, result,
+    BYTES, #extra, extra
+  )
+end
+
+-- Reads many jobs with one command, so that `job_with` finds them in memory.
+local function preload(ids)
+  local known = call.jobs
+  for first = 1, #ids, MAX_ARGUMENTS do
+    local records = run('HMGET', 'jobs', unpack(ids, first, math.min(first + MAX_ARGUMENTS - 1, #ids)))
+    for offset = 1, #records do
+      local id, record = ids[first + offset - 1], records[offset]
+      if known[id] == nil then known[id] = record and decode(id, record) end
+    end
+  end
+end
+
+local function job_with(id)
+  if call.jobs[id] == nil then preload({ id }) end
+  return call.jobs[id]
+end
+
+local function has_ended(job)
+  return job.state > ACTIVE
+end
+
+local function save(job)
+  if job.record then
+    job.record = false
+    call.changed[#call.changed + 1] = job
+  end
+end
+
+-- The job's `extra`, for writing to.
+local function edit(job)
+  save(job)
+  if job.extra == NONE then job.extra = {} end
+  return job.extra
+end
+
+local function payload_key(job)
+  return 'payload:' .. digits(job.stamp) .. ':' .. job.id
+end
+
+local function has_outside_payload(job)
+  return job.payload:byte() == OUTSIDE
+end
+
+local function drop_outside_payload(job)
+  if has_outside_payload(job) then
+    run('DEL', payload_key(job))
+    job.payload = ABSENT
+  end
+end
+
+-- `payload` is "=" and the bytes, or "@" and the name under which Python has staged them.
+local function set_payload(job, payload)
+  drop_outside_payload(job)
+  if payload:byte() == OUTSIDE then
+    run('RENAME', 'staged:' .. payload:sub(2), prefix .. payload_key(job))
+    run('PERSIST', payload_key(job))
+    payload = '@' .. digits(run('STRLEN', payload_key(job)))
+  elseif #payload > MAX_KEPT_PAYLOAD + 1 then
+    run('SET', payload_key(job), payload:sub(2))
+    payload = '@' .. digits(#payload - 1)
+  end
+  job.payload = payload
+  save(job)
+end
+
+local function size_of(job)
+  return #job.options + #job.result + (has_outside_payload(job) and job.payload:sub(2) or #job.payload)
+end
+
+local function index_key(queue_name, state)
+  return STATE_NAMES[state] .. ':' .. queue_name
+end
+
+local function index_of(queue, state)
+  local index = queue.indexes[state]
+  if not index then
+    index = { key = index_key(queue.name, state), added = {}, removed = {} }
+    queue.indexes[state] = index
+  end
+  return index
+end
+
+-- Where jobs wait, equal scores are common, and the big-endian place before the id breaks the tie.
+local function member_of(job)
+  return job.state < ACTIVE and struct.pack('>dc0', job.place, job.id) or job.id
+end
+
+local function ids_in(members, state)
+  if state >= ACTIVE then return members end
+  local ids = {}
+  for position = 1, #members do ids[position] = members[position]:sub(9) end
+  return ids
+end
+
+local function unfile(job)
+  if job.is_filed then
+    job.is_filed = false
+    local removed = index_of(job.spec.queue, job.state).removed
+    removed[#removed + 1] = member_of(job)
+  end
+end
+
+-- Puts a job in a state, and in that state's index.
+local function move(job, state, score, place)
+  local queue = job.spec.queue
+  if queue.limits.has_events and state ~= job.state then log_event(queue, STATE_NAMES[state], '', job.id, 0) end
+  unfile(job)
+  job.state, job.score, job.place = state, score, place or job.place
+  save(job)
+end
+
+-- Has `tick` look at a queue no later than `time`.
+local function remind(queue, time)
+  if time < (queue.reminder or math.huge) then queue.reminder = time end
+end
+
+local function write_records()
+  local records, gone = {}, {}
+  local index, spec, state, score, score_text -- of the job before, which the next one mostly shares
+  for _, job in ipairs(call.changed) do
+    if job.state == GONE then
+      gone[#gone + 1] = job.id
+    else
+      job.record = encode(job)
+      local count = #records
+      records[count + 1], records[count + 2] = job.id, job.record
+      if job.score then
+        if job.spec ~= spec or job.state ~= state or job.score ~= score then
+          spec, state, score, score_text = job.spec, job.state, job.score, digits(job.score)
+          index = index_of(spec.queue, state).added
+          remind(spec.queue, (state == WAITING or state == BLOCKED) and NEVER or score)
+          spec.queue.has_work = spec.queue.has_work or state <= DELAYED
+        end
+        count = #index
+        index[count + 1], index[count + 2] = score_text, member_of(job)
+        job.is_filed, job.score = true, false
+      end
+    end
+  end
+  run_on_all('HDEL', 'jobs', gone)
+  run_on_all('HSET', 'jobs', records)
+  call.changed = {}
+end
+
+-- Must come before any reading of an index whose jobs may have moved.
+local function flush()
+  if not call.changed[1] then return end
+  write_records()
+  for _, queue in ipairs(call.queues) do
+    for _, index in pairs(queue.indexes) do
+      run_on_all('ZREM', index.key, index.removed)
+      run_on_all('ZADD', index.key, index.added)
+    end
+    queue.indexes = {}
+  end
+end
+
+local function tell_watchers(job)
+  if job.extra.is_watched then call.watched[#call.watched + 1] = job end
+end
+
+-- What Python needs besides the record to describe a job, or nil if the record is all.
+local function annex_of(job, with_contents)
+  local parents = job.extra.has_parents and run('ZRANGE', 'parents:' .. job.id, '0', '-1')
+  local meta = with_contents and job.extra.has_meta and run('HGET', 'meta', job.id)
+  local payload = with_contents and has_outside_payload(job) and run('GET', payload_key(job))
+  if parents or meta or payload then return { job.id, parents or NONE, meta or false, payload or false } end
+end
+
+local function describe(jobs, with_contents)
+  flush()
+  local ids, records, annexes = {}, {}, {}
+  for position = 1, #jobs do
+    local job = jobs[position]
+    ids[position], records[position] = job.id, job.record
+    if with_contents or job.extra ~= NONE then annexes[#annexes + 1] = annex_of(job, with_contents) end
+  end
+  return { ids, records, annexes }
+end
+
+local function announce_job(job)
+  local is_whole = job.state ~= GONE and has_ended(job) and #job.record <= MAX_HINTED_RECORD
+    and not (job.extra.has_parents or job.extra.has_meta or has_outside_payload(job))
+  publish('jobs', struct.pack('>c1I4c0', 'j', #job.id, job.id) .. (is_whole and job.record or ''))
+end

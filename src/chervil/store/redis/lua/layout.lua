@@ -1,0 +1,109 @@
+-- The Redis store. These files are joined, in the order that library.py lists them, into one library of
+-- Redis functions. Each sees the locals of those before it, but a file in verbs/ keeps its own to itself.
+--
+-- Every key begins with "{prefix}:", which puts an app in one cluster slot. A user's text comes only last
+-- in a name, after a word with no colon in it, so two names never collide. Times are microseconds.
+--
+--   store                 hash    the format version, the sequence, and when ticks came
+--   jobs                  hash    id -> record (see jobs.lua)
+--   payload:<stamp>:<id>  string  a payload too long for its record
+--   staged:<name>         string  such a payload on its way in; the only key with a TTL
+--   meta                  hash    id -> the job's latest report
+--   log:<id>              zset    a job's log, by entry id
+--
+--   waiting:<queue>       zset    place and id, by -priority: the ready index
+--   delayed:<queue>       zset    place and id, by when it is due
+--   blocked:<queue>       zset    place and id
+--   active:<queue>        zset    id, by the end of its lease
+--   completed:<queue>     zset    id, by when it expires; failed:<queue> and cancelled:<queue> likewise
+--   events:<queue>        zset    a queue's log, by entry id
+--   queues                zset    every queue with a job, by when `tick` must next look at it
+--   tag:<tag>             zset    id, by age; workflow:<workflow> and cause:<id> likewise
+--
+--   parents:<id>          zset    a job's edges, in the order given
+--   children:<id>         list    the edges that a job's ending will fire
+--   firing                hash    id -> its ending, while some of those are left for `tick`
+--   workflows             hash    workflow -> how many of its jobs are stored, live and dead
+--   workflow-expiry       zset    workflow with no live job, by when it expires
+--
+--   limits:<kind>         hash    scope -> limits, for the kinds queue, task and group
+--   lines:<family>        hash    key -> how many jobs are in and out; a family is a task or a queue's groups
+--   line:<family><key>    zset    id, by when it joined
+--   paces                 zset    queue or line, by when its rate will have been paid off
+--
+--   unique                hash    queue, name and key -> deadline and holder
+--   unique-expiry         zset    those held for a window, by its end
+--   map:<space>           hash    key -> stamp, deadline and value
+--   map-expiry            zset    space and key, by deadline
+--
+-- Hints go to the channels "{prefix}:<database>:work" and "{prefix}:<database>:jobs".
+
+local WAITING, DELAYED, BLOCKED, ACTIVE, COMPLETED, FAILED, CANCELLED, GONE = 1, 2, 3, 4, 5, 6, 7, 8
+local STATE_NAMES = { 'waiting', 'delayed', 'blocked', 'active', 'completed', 'failed', 'cancelled' }
+
+local SECOND = 1e6
+local NEVER = 2 ^ 53
+local NONE = {} -- stands for any empty table that is only read
+local MAX_ARGUMENTS = 4000 -- `unpack` fails near 8,000 values
+
+local prefix, now
+local call -- what the running call has read, and has yet to write
+
+local function later(seconds)
+  return math.min(now + math.ceil(seconds * SECOND), NEVER)
+end
+
+-- Redis would format a number itself, but as a float, and several times slower.
+local function digits(number)
+  return string.format('%d', number)
+end
+
+local function next_in_sequence()
+  call.sequence = call.sequence + 1
+  return call.sequence
+end
+
+local function run(command, key, ...)
+  return redis.call(command, prefix .. key, ...)
+end
+
+-- Runs a variadic command on a list of any length.
+local function run_on_all(command, key, values)
+  for first = 1, #values, MAX_ARGUMENTS do
+    redis.call(command, prefix .. key, unpack(values, first, math.min(first + MAX_ARGUMENTS - 1, #values)))
+  end
+end
+
+local function due_members(key, limit)
+  return run('ZRANGE', key, '-inf', digits(now), 'BYSCORE', 'LIMIT', '0', digits(limit))
+end
+
+local function lowest_score(key)
+  return tonumber(run('ZRANGE', key, '0', '0', 'WITHSCORES')[2])
+end
+
+local function publish(topic, message)
+  redis.call('PUBLISH', prefix .. call.database .. ':' .. topic, message)
+end
+
+-- Lua does not roll back, so this is only ever called before the first write.
+local function refuse(reason)
+  error({ err = reason })
+end
+
+-- A table of what `make` gives for each key, which is forgotten when the call ends.
+local function once_per_call(make)
+  return function(key)
+    local made = call[make]
+    if not made then
+      made = {}
+      call[make] = made
+    end
+    local value = made[key]
+    if value == nil then
+      value = make(key)
+      made[key] = value
+    end
+    return value
+  end
+end

@@ -1,0 +1,123 @@
+-- Lines, which hold back the jobs of one group key or one task. A job's seat in a line is in its `extra`.
+
+local IN_LINE, LET_OUT, CLAIMED = 1, 2, 3
+local WINDOW = 4 -- how many unclaimed jobs a line with no concurrency limit has out
+local ONE_AT_A_TIME, UNLIMITED = { concurrency = 1 }, { concurrency = 1 / 0 }
+
+local make_ready -- in moves.lua
+
+local function open_line(family, key, seat, limits)
+  local line = { family = family, key = key, seat = seat, limits = limits, waiting = 0, out = 0, unclaimed = 0 }
+  line.name = 'line:' .. family .. key
+  line.counts = run('HGET', 'lines:' .. family, key)
+  if line.counts then line.waiting, line.out, line.unclaimed = struct.unpack('>I4I4I4', line.counts) end
+  line.pace = limits.rate and open_pace(line.name, limits.rate)
+  call.lines[#call.lines + 1] = line
+  return line
+end
+
+local function close_line(line)
+  local counts = line.waiting + line.out > 0 and struct.pack('>I4I4I4', line.waiting, line.out, line.unclaimed)
+  if counts == line.counts then return end
+  if counts then
+    run('HSET', 'lines:' .. line.family, line.key, counts)
+  else
+    run('HDEL', 'lines:' .. line.family, line.key)
+  end
+end
+
+local function family_of(kind, name)
+  return kind .. ':' .. digits(#name) .. ':' .. name .. ':'
+end
+
+local groups_of = once_per_call(function(queue)
+  local has_limits = run('EXISTS', 'limits:group') == 1
+  return {
+    family = family_of('group', queue.name),
+    has_limits = has_limits,
+    limits = has_limits and read_limits('group', scope_of(queue.name)) or ONE_AT_A_TIME,
+    lines = {},
+  }
+end)
+
+local function group_line(queue, key)
+  local groups = groups_of(queue)
+  if not groups.lines[key] then
+    local limits = groups.has_limits and read_limits('group', scope_of(queue.name, key)) or groups.limits
+    groups.lines[key] = open_line(groups.family, key, 'group_seat', limits)
+  end
+  return groups.lines[key]
+end
+
+local task_line = once_per_call(function(name)
+  return open_line(family_of('task', name), '', 'task_seat', task_limits(name) or UNLIMITED)
+end)
+
+local function has_room(line)
+  local concurrency = line.limits.concurrency
+  if concurrency then return line.out < concurrency end
+  return line.unclaimed < WINDOW
+end
+
+local function seat_outside(line, job)
+  line.out, line.unclaimed = line.out + 1, line.unclaimed + 1
+  edit(job)[line.seat] = LET_OUT
+end
+
+-- Says whether it stopped at the call's bound. One job goes out even then, so that no line stalls.
+local function let_out(line)
+  while line.waiting > 0 and has_room(line) do
+    local job = job_with(run('ZPOPMIN', line.name)[1])
+    line.waiting = line.waiting - 1
+    seat_outside(line, job)
+    make_ready(job)
+    call.let_out = call.let_out + 1
+    if call.let_out >= MAX_BATCH_JOBS then return true end
+  end
+  return false
+end
+
+-- Has a job join a line unless it is in it already, and says whether it is out.
+local function pass(line, job)
+  if not job.extra[line.seat] then
+    if line.waiting == 0 and has_room(line) then
+      seat_outside(line, job)
+    else
+      line.waiting = line.waiting + 1
+      edit(job)[line.seat] = IN_LINE
+      run('ZADD', line.name, digits(next_in_sequence()), job.id)
+    end
+  end
+  return job.extra[line.seat] ~= IN_LINE
+end
+
+local function note_claim(line, job)
+  if not line then return end
+  charge(line.pace)
+  if job.extra[line.seat] == LET_OUT then
+    edit(job)[line.seat] = CLAIMED
+    line.unclaimed = line.unclaimed - 1
+    let_out(line)
+  end
+end
+
+local function leave(line, job)
+  local seat = job.extra[line.seat]
+  edit(job)[line.seat] = nil
+  if seat == IN_LINE then
+    line.waiting = line.waiting - 1
+    run('ZREM', line.name, job.id)
+  else
+    line.out = line.out - 1
+    if seat == LET_OUT then line.unclaimed = line.unclaimed - 1 end
+    let_out(line)
+  end
+end
+
+local function leave_task_line(job)
+  if job.extra.task_seat then leave(task_line(job.spec.name), job) end
+end
+
+local function leave_group_line(job)
+  if job.extra.group_seat then leave(group_line(job.spec.queue, job.extra.group_key), job) end
+end

@@ -1,0 +1,18 @@
+-- The logs of jobs and of queues.
+
+local MAX_EVENTS = 10000
+
+local function append_entry(key, kind, data, job_id, attempt)
+  local id = next_in_sequence()
+  run('ZADD', key, digits(id), struct.pack('>ddI4I4I4c0c0c0', id, now, attempt, #kind, #job_id, kind, job_id, data))
+end
+
+local function log_event(queue, kind, data, job_id, attempt)
+  append_entry('events:' .. queue.name, kind, data, job_id, attempt)
+  queue.has_new_events = true
+end
+
+local function announce_events(queue)
+  run('ZREMRANGEBYRANK', 'events:' .. queue.name, '0', digits(-MAX_EVENTS - 1))
+  publish('jobs', 'q' .. queue.name)
+end

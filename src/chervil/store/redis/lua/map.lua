@@ -1,0 +1,37 @@
+-- The shared map. A swap is a table of space, key, value, checked, expected and ttl.
+
+local function read_entry(space, key)
+  local entry = run('HGET', 'map:' .. space, key)
+  if not entry then return ABSENT end
+  local stamp, deadline = struct.unpack('>dd', entry)
+  return deadline > now and entry:sub(17) or ABSENT, stamp
+end
+
+-- Says whether the swaps' checks hold, and whether this very call has made them already.
+local function check_swaps(swaps, stamp)
+  local do_hold = true
+  for _, swap in ipairs(swaps) do
+    local value, written_by = read_entry(swap.space, swap.key)
+    if written_by == stamp then return true, true end
+    if swap.checked and value ~= swap.expected then do_hold = false end
+  end
+  return do_hold, false
+end
+
+local function apply_swap(swap, stamp)
+  local scope, deadline = scope_of(swap.space, swap.key), swap.ttl and later(swap.ttl) or NEVER
+  run('ZREM', 'map-expiry', scope)
+  if swap.value == ABSENT then return run('HDEL', 'map:' .. swap.space, swap.key) end
+  run('HSET', 'map:' .. swap.space, swap.key, struct.pack('>dd', stamp, deadline) .. swap.value)
+  if swap.ttl then run('ZADD', 'map-expiry', digits(deadline), scope) end
+end
+
+local function expire_entries(limit)
+  local scopes = due_members('map-expiry', limit)
+  for _, scope in ipairs(scopes) do
+    local space, key = unpack(cmsgpack.unpack(scope))
+    run('HDEL', 'map:' .. space, key)
+  end
+  run_on_all('ZREM', 'map-expiry', scopes)
+  return #scopes
+end

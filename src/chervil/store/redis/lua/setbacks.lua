@@ -1,0 +1,54 @@
+-- Active jobs that come back without having ended: retried, released or lost.
+
+local RETRY, LOSE = 3, 5
+
+local function attempts_of(job)
+  return (job.extra.retries or 0) + (job.extra.losses or 0)
+end
+
+local function log_entry(job, kind, data, job_id, attempt)
+  append_entry('log:' .. job.id, kind, data, job_id, attempt)
+  edit(job).has_log = true
+end
+
+local function count_setback(job, counter, kind, data)
+  local extra = edit(job)
+  extra[counter] = (extra[counter] or 0) + 1
+  if attempts_of(job) > MAX_HISTORY then return end
+  log_entry(job, kind, data, job.id, attempts_of(job))
+  tell_watchers(job)
+end
+
+-- Returns whether the job is still live.
+local function rewrite_job(job, packed)
+  local fields, payload, options = struct.unpack('>I4c0I4c0I4c0', packed)
+  local rewrite = cmsgpack.unpack(fields)
+  if rewrite.name and job.extra.unique then edit(job).first_name = job.extra.first_name or job.spec.name end
+  unfile(job)
+  remind(job.spec.queue, now)
+  job.spec = altered_spec(job.spec, rewrite.queue, rewrite.name, rewrite.priority)
+  if payload ~= ABSENT then set_payload(job, payload) end
+  if options ~= ABSENT then job.options = options:sub(2) end
+  if not rewrite.parents then return true end
+  run('UNLINK', 'parents:' .. job.id)
+  record_parents(job, rewrite.parents)
+  return wait_for_all(job, rewrite.parents)
+end
+
+-- Takes back an active job that has not ended.
+local function take_back(job, verdict, result, delay, rewrite)
+  if verdict == RETRY then
+    count_setback(job, 'retries', 'retry', result:sub(2))
+    job.result = result
+    clear_meta(job)
+  elseif verdict == LOSE then
+    count_setback(job, 'losses', 'lost', result:sub(2))
+  end
+  if job.extra.notice then return end_job(job, CANCELLED, job.extra.cancel_result) end
+  if job.spec.queue.limits.concurrency then job.spec.queue.has_work = true end
+  leave_task_line(job)
+  if rewrite ~= ABSENT and not rewrite_job(job, rewrite) then return end
+  job.at = 0
+  if delay > 0 then edit(job).delay = delay end
+  admit(job, verdict ~= RETRY and job.place or nil)
+end

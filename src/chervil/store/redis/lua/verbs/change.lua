@@ -1,0 +1,86 @@
+-- Changes from outside, named as in changes.py. Each says whether it fitted the job.
+
+local CANCEL, TERMINATE = 1, 2
+local CHANGES = {}
+
+function CHANGES.Cancel(job, change)
+  if has_ended(job) then return false end
+  if job.state == ACTIVE then
+    local extra = edit(job)
+    extra.notice = math.max(extra.notice or CANCEL, change.terminate and TERMINATE or CANCEL)
+    extra.cancel_result = change.bytes
+    call.has_notices = true
+  else
+    end_job(job, CANCELLED, change.bytes)
+  end
+  return true
+end
+
+function CHANGES.Delete(job, change)
+  if change.states and not change.states[STATE_NAMES[job.state]] then return false end
+  if job.state == ACTIVE then call.has_notices = true end
+  if not has_ended(job) then end_job(job, CANCELLED, ABSENT) end
+  remove(job)
+  return true
+end
+
+function CHANGES.Revive(job)
+  if job.state < FAILED or is_firing(job.id) then return false end
+  count_in_workflow(job, -1)
+  clear_cause(job)
+  clear_meta(job)
+  unfile(job)
+  local extra = edit(job)
+  job.state, job.result, job.at, extra.retries, extra.losses = 0, ABSENT, 0, nil, nil
+  count_in_workflow(job, 1)
+  if extra.unique and not key_holder(job) then take_key(job) end
+  local edges = {}
+  for position, member in ipairs(extra.has_parents and run('ZRANGE', 'parents:' .. job.id, '0', '-1') or NONE) do
+    edges[position] = { member:sub(2), tonumber(member:sub(1, 1)) }
+  end
+  if wait_for_all(job, edges) then admit(job) end
+  return true
+end
+
+function CHANGES.Reschedule(job, change)
+  if job.state > DELAYED then return false end
+  job.at = later(change.delay)
+  make_ready(job, job.state == WAITING and job.place or nil)
+  return true
+end
+
+function CHANGES.Amend(job, change)
+  if has_ended(job) or (job.state == ACTIVE and change.priority) then return false end
+  if change.bytes ~= ABSENT then set_payload(job, change.bytes) end
+  if change.priority then
+    job.spec = altered_spec(job.spec, nil, nil, change.priority)
+    save(job)
+    if job.state == WAITING then make_ready(job, job.place) end
+  end
+  return true
+end
+
+function CHANGES.AddParent(job, change)
+  if not job.extra.pending then return false end
+  local parent_id, when = unpack(change.edge)
+  for any_when = ON_SUCCESS, ALWAYS do
+    if run('ZSCORE', 'parents:' .. job.id, any_when .. parent_id) then return true end
+  end
+  require_parent(parent_id, job_with(parent_id)) -- the same for every job, so it fails before any write
+  record_parents(job, { change.edge })
+  wait_for(job, parent_id, when)
+  return true
+end
+
+-- The arguments are ids, and last the change and its bytes. Returns the ids that it fitted.
+function verbs.change(args)
+  local bytes, change = table.remove(args), cmsgpack.unpack(table.remove(args))
+  change.bytes = bytes
+  preload(args)
+  local changed = {}
+  for _, id in ipairs(args) do
+    local job = job_with(id)
+    if job and CHANGES[change.type](job, change) then changed[#changed + 1] = id end
+  end
+  return changed
+end

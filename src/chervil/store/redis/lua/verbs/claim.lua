@@ -1,0 +1,133 @@
+-- Claiming jobs. A `head` is one queue's part in a claim: the jobs read from its ready index, and its budget.
+
+local MAX_ROUNDS = 64 -- readings of one queue's index, which lines refill as their jobs are claimed
+
+local function retry_at(claim, time)
+  if time and time < (claim.retry_at or math.huge) then claim.retry_at = time end
+end
+
+local function open_head(queue, claim)
+  local limits = queue.limits
+  claim.promoted = claim.promoted + promote_due(queue, MAX_BATCH_JOBS - claim.promoted)
+  return {
+    queue = queue,
+    ids = NONE,
+    position = 1,
+    rounds = 0,
+    room = limits.concurrency and limits.concurrency - run('ZCARD', index_key(queue.name, ACTIVE)) or math.huge,
+    pace = limits.rate and open_pace('queue:' .. queue.name, limits.rate),
+  }
+end
+
+local function read_head(head, claim)
+  if head.is_drained and not call.changed[1] then return end
+  if head.rounds == MAX_ROUNDS or claim.passed_over >= MAX_BATCH_JOBS then return retry_at(claim, now) end
+  flush()
+  -- Each job passed over suggests another, so a long run of them takes few rounds.
+  local share = math.ceil((claim.limit - #claim.jobs) / claim.open_heads)
+  local count = math.min(share, head.room, head.pace and math.ceil(head.pace.credit / head.pace.interval) or share)
+    + math.min(claim.passed_over, MAX_BATCH_JOBS - claim.passed_over)
+  head.ids = ids_in(run('ZRANGE', index_key(head.queue.name, WAITING), '0', digits(count - 1)), WAITING)
+  head.position, head.rounds, head.is_drained = 1, head.rounds + 1, #head.ids < count
+  preload(head.ids)
+end
+
+-- Takes a job through its lines and charges their rates; or else sets it aside, and returns false.
+local function clear_lines(job)
+  local spec, extra = job.spec, job.extra
+  local task = (extra.task_seat or task_limits(spec.name)) and task_line(spec.name)
+  local group = extra.group_seat and group_line(spec.queue, extra.group_key)
+  if not (task or group) then return true end
+  if task and not pass(task, job) then
+    block(job)
+    return false
+  end
+  local allowed_at = math.max(task and paced_until(task.pace) or 0, group and paced_until(group.pace) or 0)
+  if allowed_at > 0 then
+    delay_until(job, allowed_at)
+    return false
+  end
+  note_claim(group, job)
+  note_claim(task, job)
+  return true
+end
+
+local function lease(job, claim)
+  job.token, job.started = claim.token, now
+  move(job, ACTIVE, claim.deadline)
+  claim.jobs[#claim.jobs + 1] = job
+end
+
+-- Leases the next job of a queue, and says whether there was one to be had.
+local function take_next(head, claim)
+  while head.room > 0 do
+    if not head.ids[head.position] then read_head(head, claim) end
+    local job = call.jobs[head.ids[head.position]]
+    if not job then return false end
+    if head.pace and paced_until(head.pace) then return retry_at(claim, paced_until(head.pace)) end
+    if #claim.jobs >= claim.free_slots and (job.extra.losses or claim.unbuffered[job.spec.name]) then return false end
+    local bytes = claim.bytes + size_of(job)
+    if bytes > MAX_BATCH_BYTES and claim.jobs[1] then return retry_at(claim, now) end
+
+    head.position = head.position + 1
+    if clear_lines(job) then
+      head.room, claim.bytes = head.room - 1, bytes
+      if head.pace then charge(head.pace) end
+      lease(job, claim)
+      return true
+    end
+    claim.passed_over = claim.passed_over + 1
+  end
+end
+
+local function take_in_turn(heads, claim)
+  local turn = 1
+  while heads[1] and #claim.jobs < claim.limit do
+    claim.open_heads = #heads
+    if take_next(heads[turn], claim) then turn = turn + 1 else table.remove(heads, turn) end
+    if turn > #heads then turn = 1 end
+  end
+end
+
+-- Finds the jobs of a claim whose reply was lost, which would otherwise count as lost themselves.
+local function reclaim(queue_names, claim)
+  for _, name in ipairs(queue_names) do
+    local ids = run('ZRANGE', index_key(name, ACTIVE), digits(-2 * MAX_BATCH_JOBS), '-1')
+    preload(ids)
+    for _, id in ipairs(ids) do
+      if job_with(id).token == claim.token then lease(job_with(id), claim) end
+    end
+  end
+  table.sort(claim.jobs, function(one, other)
+    if one.spec.priority ~= other.spec.priority then return one.spec.priority > other.spec.priority end
+    return one.place < other.place
+  end)
+end
+
+-- Returns the jobs, and the microseconds after which another claim may find more.
+function verbs.claim(args)
+  local queue_names, limit, seconds, free_slots, unbuffered, token = unpack(cmsgpack.unpack(args[1]))
+  local claim = {
+    limit = math.min(limit, MAX_BATCH_JOBS), free_slots = free_slots, unbuffered = unbuffered,
+    token = token, deadline = later(seconds),
+    jobs = {}, bytes = 0, promoted = 0, passed_over = 0, open_heads = 0,
+  }
+  if call.is_resend then reclaim(queue_names, claim) end
+  if claim.jobs[1] then return { describe(claim.jobs), #claim.jobs < limit and 0 } end
+
+  local heads, queues = {}, {}
+  for _, name in ipairs(queue_names) do
+    local queue = queue_named(name)
+    if not queue.limits.is_paused then
+      table.insert(queues, queue)
+      table.insert(heads, open_head(queue, claim))
+    end
+  end
+  take_in_turn(heads, claim)
+  local jobs = describe(claim.jobs)
+  if #claim.jobs == limit then return { jobs, false } end
+
+  if #claim.jobs == claim.limit then retry_at(claim, now) end
+  for _, queue in ipairs(queues) do retry_at(claim, lowest_score(index_key(queue.name, DELAYED))) end
+  return { jobs, claim.retry_at and math.max(0, claim.retry_at - now) or false }
+end

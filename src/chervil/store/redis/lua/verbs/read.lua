@@ -1,0 +1,110 @@
+-- Reading jobs and counts.
+
+local READ_AHEAD = 50 -- records read at once, when any of them may hold megabytes of result
+
+-- Collects the jobs that `accepts`, within the bounds of a call. Returns them, and how many ids it got through.
+local function collect(ids, limit, accepts)
+  local jobs, bytes = {}, 0
+  for position, id in ipairs(ids) do
+    if call.jobs[id] == nil then preload({ unpack(ids, position, math.min(position + READ_AHEAD, #ids)) }) end
+    local job = job_with(id)
+    if job and accepts(job) then
+      bytes = bytes + size_of(job)
+      if bytes > MAX_BATCH_BYTES and jobs[1] then return jobs, position - 1 end
+      jobs[#jobs + 1] = job
+      if #jobs == limit then return jobs, position end
+    end
+  end
+  return jobs, #ids
+end
+
+-- The arguments are ids, and last whether to watch them. Returns the jobs, and how many ids were read.
+function verbs.get(args)
+  local should_watch = table.remove(args) == '1'
+  local jobs, read = collect(args, #args, function(job)
+    if should_watch and not has_ended(job) and not job.extra.is_watched then edit(job).is_watched = true end
+    return true
+  end)
+  return { describe(jobs, true), read }
+end
+
+local function has_tag(job, wanted)
+  for _, tag in ipairs(job.extra.tags or NONE) do
+    if tag == wanted then return true end
+  end
+  return false
+end
+
+local function matches(job, query)
+  return (not query.queue or query.queue == job.spec.queue.name)
+    and (not query.state or query.state == STATE_NAMES[job.state])
+    and (not query.name or query.name == job.spec.name)
+    and (not query.workflow or query.workflow == job.extra.workflow)
+    and (not query.cause or query.cause == job.extra.cause)
+    and (not query.tag or has_tag(job, query.tag))
+end
+
+-- How many members come before a scan's next one. The last one seen may be gone, and Redis can only rank
+-- a member, so a probe briefly stands in just after it.
+local function rank_after(key, score, member, is_reversed)
+  local probe = member .. '\0\255'
+  run('ZADD', key, score, probe)
+  local rank = run(is_reversed and 'ZREVRANK' or 'ZRANK', key, probe)
+  run('ZREM', key, probe)
+  return rank + (is_reversed and run('ZSCORE', key, member) == score and 1 or 0)
+end
+
+-- Scans part of one index. Returns the matches, how many jobs it saw, and the score and member to go on
+-- after, unless it reached the end.
+function verbs.scan(args)
+  local key, state, limit, room, query = unpack(cmsgpack.unpack(args[1]))
+  local is_reversed = state > ACTIVE
+  local first = args[2] and rank_after(key, args[2], args[3], is_reversed) or 0
+  local members = run(is_reversed and 'ZREVRANGE' or 'ZRANGE', key, digits(first), digits(first + room - 1))
+  local jobs, seen = collect(ids_in(members, state), limit, function(job) return matches(job, query) end)
+  local last = first + seen < run('ZCARD', key) and members[seen]
+  return { describe(jobs, true), seen, last and { run('ZSCORE', key, last), last } }
+end
+
+-- The arguments are queues. Returns for each the number of jobs in every state.
+function verbs.count(args)
+  local counts = {}
+  for position, name in ipairs(args) do
+    counts[position] = {}
+    for state = WAITING, CANCELLED do counts[position][state] = run('ZCARD', index_key(name, state)) end
+  end
+  return counts
+end
+
+-- The arguments are a key and a cursor. Returns the time, the next cursor, and some fields with their values.
+function verbs.scan_hash(args)
+  return { now, unpack(run('HSCAN', args[1], args[2], 'COUNT', digits(MAX_BATCH_JOBS))) }
+end
+
+function verbs.read_entries(args)
+  local space, values = table.remove(args), {}
+  for position, key in ipairs(args) do values[position] = read_entry(space, key) end
+  return values
+end
+
+function verbs.list_queues(args)
+  return run('ZSCAN', 'queues', args[1], 'COUNT', digits(MAX_BATCH_JOBS))
+end
+
+function verbs.read_log(args)
+  local key, after, limit = args[1], args[2], math.min(tonumber(args[3]), MAX_BATCH_JOBS)
+  local first = run('ZCOUNT', key, '-inf', after)
+  local entries, bytes = {}, 0
+  for rank = first, first + limit - 1 do -- one by one, since any may be megabytes long
+    local entry = run('ZRANGE', key, digits(rank), digits(rank))[1]
+    if not entry then break end
+    bytes = bytes + #entry
+    if bytes > MAX_BATCH_BYTES and #entries > 0 then break end
+    entries[#entries + 1] = entry
+  end
+  return entries
+end
+
+function verbs.now()
+  return now
+end

@@ -1,0 +1,74 @@
+-- What the holder of a lease does: settle, renew and report.
+
+local STATE_AFTER = { [0] = COMPLETED, [1] = FAILED, [2] = CANCELLED }
+local LOST = 3
+
+local function leased_job(id, token)
+  local job = job_with(id)
+  return job and job.state == ACTIVE and job.token == token and job
+end
+
+local function preload_every(step, args)
+  local ids = {}
+  for position = 1, #args / step do ids[position] = args[(position - 1) * step + 1] end
+  preload(ids)
+end
+
+-- The arguments are three for each outcome. Returns the ids whose token was stale.
+function verbs.settle(args)
+  preload_every(3, args)
+  local stale = {}
+  for at = 1, #args, 3 do
+    local id, terms, result = args[at], args[at + 1], args[at + 2]
+    local token, verdict, delay, rewrite_at = struct.unpack('>dBd', terms)
+    local job = leased_job(id, token)
+    if not job then
+      stale[#stale + 1] = id
+    elseif STATE_AFTER[verdict] then
+      end_job(job, STATE_AFTER[verdict], result)
+    else
+      take_back(job, verdict, result, delay, terms:sub(rewrite_at))
+    end
+  end
+  return stale
+end
+
+-- The arguments are ids and tokens, and last the lease. Returns ids, each followed by its notice.
+function verbs.renew(args)
+  local deadline = digits(later(tonumber(table.remove(args))))
+  preload_every(2, args)
+  local notices = {}
+  for at = 1, #args, 2 do
+    local job = leased_job(args[at], tonumber(args[at + 1]))
+    if job then
+      run('ZADD', index_key(job.spec.queue.name, ACTIVE), deadline, job.id)
+      remind(job.spec.queue, tonumber(deadline))
+    end
+    local notice = not job and LOST or job.extra.notice
+    if notice then
+      table.insert(notices, args[at])
+      table.insert(notices, notice)
+    end
+  end
+  return notices
+end
+
+-- The arguments are the id, the token, a stamp and the meta, and then two for each entry.
+function verbs.report(args)
+  local job, stamp, meta = leased_job(args[1], tonumber(args[2])), tonumber(args[3]), args[4]
+  if not job then return 0 end
+  if job.extra.last_report == stamp then return 1 end
+  edit(job).last_report = stamp
+  if meta ~= ABSENT then
+    run('HSET', 'meta', job.id, meta:sub(2))
+    job.extra.has_meta = true
+  end
+  local queue, attempt = job.spec.queue, attempts_of(job) + 1
+  for at = 5, #args, 2 do
+    local kind, data = args[at], args[at + 1]
+    log_entry(job, kind, data, job.id, attempt)
+    if kind == 'progress' and queue.limits.has_events then log_event(queue, kind, data, job.id, attempt) end
+  end
+  tell_watchers(job)
+  return 1
+end

@@ -1,0 +1,106 @@
+-- Upkeep. Each chore is given the room that is left in the call, and returns how much of it was used.
+
+local TIMED_STATES = { DELAYED, ACTIVE, COMPLETED, FAILED, CANCELLED }
+local QUEUE_COST = 5 -- looking at a queue is about as much work as this many jobs
+
+-- Notes this tick, and returns the time before which no lease is taken back.
+local function note_tick(lease_seconds)
+  local times = run('HMGET', 'store', 'ticked_at', 'reap_from')
+  local reap_from = tonumber(times[2]) or 0
+  if now - (tonumber(times[1]) or 0) > lease_seconds * SECOND / 2 then reap_from = later(lease_seconds) end
+  run('HSET', 'store', 'ticked_at', digits(now), 'reap_from', digits(reap_from))
+  return reap_from
+end
+
+local function for_each_due(queue, state, room, action)
+  flush()
+  local ids = due_members(index_key(queue.name, state), room)
+  preload(ids)
+  for _, id in ipairs(ids) do action(job_with(id)) end
+  return #ids
+end
+
+local function reap(job)
+  take_back(job, LOSE, ABSENT, 0, ABSENT)
+  call.has_notices = true
+end
+
+local function expire(job)
+  if job.extra.workflow then move(job, job.state, NEVER) else remove(job) end
+end
+
+-- Says when `tick` must come back to a queue, or forgets the queue if it has no jobs.
+local function reschedule_queue(queue)
+  flush()
+  queue.reminder = nil
+  local earliest
+  for _, state in ipairs(TIMED_STATES) do
+    local score = lowest_score(index_key(queue.name, state))
+    if score then earliest = math.min(score, earliest or NEVER) end
+  end
+  if earliest or run('EXISTS', index_key(queue.name, WAITING), prefix .. index_key(queue.name, BLOCKED)) > 0 then
+    -- One that is still behind goes after the others, so that it cannot starve them.
+    run('ZADD', 'queues', digits(math.max(earliest or NEVER, now)), queue.name)
+  else
+    run('ZREM', 'queues', queue.name)
+  end
+end
+
+local function tend_queues(room, may_reap)
+  local used = 0
+  for _, name in ipairs(due_members('queues', math.ceil(room / QUEUE_COST))) do
+    if used >= room then break end
+    local queue = queue_named(name)
+    flush()
+    used = used + promote_due(queue, room - used)
+    if may_reap then used = used + for_each_due(queue, ACTIVE, room - used, reap) end
+    for state = COMPLETED, CANCELLED do used = used + for_each_due(queue, state, room - used, expire) end
+    reschedule_queue(queue)
+    used = used + (may_reap and QUEUE_COST or 0)
+  end
+  return used
+end
+
+local function fire_marked()
+  local marks = run('HRANDFIELD', 'firing', digits(MAX_BATCH_JOBS), 'WITHVALUES')
+  for at = 2, #marks, 2 do
+    if call.fired == MAX_BATCH_JOBS then break end
+    local ending = cmsgpack.unpack(marks[at])
+    ending.is_marked = true
+    fire_edges(ending)
+  end
+end
+
+local function expire_workflows(room)
+  local used = 0
+  for _, name in ipairs(due_members('workflow-expiry', room)) do
+    if used == room then break end
+    local ids = run('ZRANGE', 'workflow:' .. name, '0', digits(room - used - 1))
+    preload(ids)
+    for _, id in ipairs(ids) do remove(job_with(id)) end
+    used = used + #ids
+  end
+  return used
+end
+
+local function expire_paces(room)
+  local names = due_members('paces', room)
+  run_on_all('ZREM', 'paces', names)
+  return #names
+end
+
+-- Returns 1 if there is more to do.
+function verbs.tick(args)
+  local may_reap = now >= note_tick(tonumber(args[1]))
+  local room = MAX_BATCH_JOBS
+  -- Workflows go first, so that the queues they empty are forgotten in the same tick.
+  room = room - expire_workflows(room / 2)
+  local has_more = room == MAX_BATCH_JOBS / 2
+  for _, queue in ipairs(call.queues) do run('ZADD', 'queues', digits(now), queue.name) end
+  has_more = tend_queues(room, may_reap) >= room or has_more
+  fire_marked()
+  for _, chore in ipairs({ expire_keys, expire_entries, expire_paces }) do
+    has_more = chore(MAX_BATCH_JOBS) == MAX_BATCH_JOBS or has_more
+  end
+  return (has_more or run('EXISTS', 'firing') == 1) and 1 or 0
+end

@@ -1,0 +1,38 @@
+-- The jobs of a workflow expire together, so each workflow keeps a tally of them.
+
+local workflow_named = once_per_call(function(name)
+  local packed = run('HGET', 'workflows', name)
+  local tally = packed and cmsgpack.unpack(packed)
+    or { stored = 0, live = 0, dead = 0, kept_until = 0, dead_kept_until = 0, keep = 0, keep_dead = 0 }
+  call.workflows[name] = tally
+  return tally
+end)
+
+-- Counts a job in (1) or out (-1) of its workflow, as it is now.
+local function count_in_workflow(job, change)
+  if not job.extra.workflow then return end
+  local tally = workflow_named(job.extra.workflow)
+  tally.stored = tally.stored + change
+  if not has_ended(job) then
+    tally.live = tally.live + change
+    return
+  end
+  if job.state == FAILED then tally.dead = tally.dead + change end
+  if change > 0 then
+    tally.keep, tally.keep_dead = math.max(tally.keep, job.spec.keep), math.max(tally.keep_dead, job.spec.keep_dead)
+    tally.kept_until, tally.dead_kept_until = later(tally.keep), later(tally.keep_dead)
+  end
+end
+
+local function close_workflow(name, tally)
+  if tally.stored > 0 then
+    run('HSET', 'workflows', name, cmsgpack.pack(tally))
+  else
+    run('HDEL', 'workflows', name)
+  end
+  if tally.stored > 0 and tally.live == 0 then
+    run('ZADD', 'workflow-expiry', digits(tally.dead > 0 and tally.dead_kept_until or tally.kept_until), name)
+  else
+    run('ZREM', 'workflow-expiry', name)
+  end
+end

@@ -1,0 +1,221 @@
+"""The store's methods. Each is a call to a Lua function of the same name; lua/layout.lua is the way in."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any, Literal
+
+from msgspec import msgpack
+
+from chervil.exceptions import InvalidOption
+from chervil.store.calls import batches, new_token, pages
+from chervil.store.changes import Change
+from chervil.store.protocol import Listener, Risk, StoreOptions, Topic
+from chervil.store.records import (
+    Claim,
+    ClaimedJob,
+    Entry,
+    JobRecord,
+    Limits,
+    NewJob,
+    Notice,
+    Outcome,
+    Page,
+    Query,
+    Scope,
+    State,
+    Swap,
+)
+from chervil.store.redis import risks, search, wire
+from chervil.store.redis.address import Address
+from chervil.store.redis.client import Client
+from chervil.store.redis.listener import RedisListener
+
+_NO_TRANSACTIONS = "A Redis store cannot join your transaction. Drop connection=, or use a SQL store."
+
+
+class RedisStore:
+    def __init__(self, address: Address, options: StoreOptions) -> None:
+        self._address = address
+        self._options = options
+        self._client = Client(address, options)
+        self._call = self._client.call
+
+    @property
+    def location(self) -> str:
+        return self._address.location
+
+    def add(
+        self, jobs: Sequence[NewJob], swaps: Sequence[Swap] = (), connection: object = None
+    ) -> dict[int, str] | None:
+        if connection is not None:
+            raise InvalidOption(_NO_TRANSACTIONS)
+        stamp = new_token()
+        arguments, staged = wire.job_arguments(jobs, stamp)
+        staging = [
+            ("SET", f"{self._address.key_prefix}staged:{name}", payload, "EX", self._staging_seconds())
+            for name, payload in staged.items()
+        ]
+        # Swaps alone are how workers register, which they must be able to do on a full or lone primary.
+        verb, replicas = ("add", self._address.replicas) if jobs else ("swap", 0)
+        reply = self._call(
+            verb, stamp, *wire.swap_arguments(swaps), *arguments, before=staging, replicas=replicas
+        )
+        return None if reply is None else {position: job_id.decode() for position, job_id in _pairs(reply)}
+
+    async def add_within(self, jobs: Sequence[NewJob], connection: object) -> dict[int, str]:
+        raise InvalidOption(_NO_TRANSACTIONS)
+
+    def claim(
+        self,
+        queues: Sequence[str],
+        limit: int,
+        lease: float,
+        free_slots: int | None = None,
+        unbuffered: Collection[str] = (),
+    ) -> Claim:
+        token = new_token()
+        slots = limit if free_slots is None else free_slots
+        terms = (list(dict.fromkeys(queues)), limit, lease, slots, dict.fromkeys(unbuffered, True), token)
+        described, retry_in = self._call("claim", wire.pack(terms))
+        jobs, outside = wire.claimed_jobs(described, token)
+        if outside and (gone := self._read_payloads(outside)):
+            jobs = [job for job in jobs if job.id not in gone]
+        return Claim(jobs, None if retry_in is None else retry_in / wire.SECOND)
+
+    def settle(self, outcomes: Sequence[Outcome]) -> list[str]:
+        return [
+            job_id.decode()
+            for batch in batches(outcomes, lambda outcome: len(outcome.result or b""))
+            for job_id in self._call("settle", *wire.outcome_arguments(batch))
+        ]
+
+    def renew(self, tokens: Mapping[str, int], lease: float) -> dict[str, Notice]:
+        return {
+            job_id.decode(): Notice(notice)
+            for batch in pages(list(tokens.items()))
+            for job_id, notice in _pairs(self._call("renew", *chain.from_iterable(batch), lease))
+        }
+
+    def listen(self, topic: Topic) -> Listener:
+        return self._client.dial(
+            lambda link: RedisListener(link, self._address, topic, self._options.timeout)
+        )
+
+    def close(self) -> None:
+        self._client.close()
+
+    def tick(self, lease: float) -> bool:
+        return bool(self._call("tick", lease))
+
+    def get(self, ids: Sequence[str], watch: bool = False) -> list[JobRecord | None]:
+        found: dict[str, JobRecord] = {}
+        for unread in pages(ids):
+            while unread:
+                described, read = self._call("get", *unread, int(watch))
+                found.update((record.id, record) for record in wire.job_records(described))
+                unread = unread[read:]
+        return [found.get(job_id) for job_id in ids]
+
+    def find(self, query: Query, limit: int = 100, cursor: str | None = None) -> Page:
+        return search.find(self._client, self.count, query, limit, cursor)
+
+    def count(self, queue: str | None = None, cap: int | None = None) -> dict[str, dict[State, int]]:
+        return {
+            name: {state: number for state, number in zip(wire.STATES, numbers, strict=True) if number}
+            for batch in pages(self._queues() if queue is None else [queue])
+            for name, numbers in zip(batch, self._call("count", *batch), strict=True)
+            if any(numbers)
+        }
+
+    def change(self, ids: Sequence[str], change: Change) -> list[str]:
+        arguments = wire.change_arguments(change)
+        return [
+            job_id.decode() for batch in pages(ids) for job_id in self._call("change", *batch, *arguments)
+        ]
+
+    def report(self, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry] = ()) -> bool:
+        lines = chain.from_iterable((entry.kind, entry.data) for entry in entries)
+        return bool(self._call("report", job_id, token, new_token(), wire.optional(meta), *lines))
+
+    def read_log(
+        self, of: Literal["job", "queue"], name: str, after: int = 0, limit: int = 100
+    ) -> list[Entry]:
+        key = f"log:{name}" if of == "job" else f"events:{name}"
+        return [wire.log_entry(packed) for packed in self._call("read_log", key, after, limit)]
+
+    def set_limits(self, scope: Scope, limits: Limits | None) -> None:
+        packed_scope = wire.pack((scope.kind, scope.name, scope.key))
+        self._call("set_limits", packed_scope, b"" if limits is None else wire.pack(limits))
+        cursor = None if scope.kind == "queue" else b"0"
+        while cursor is not None:
+            cursor = self._call("widen", packed_scope, cursor)
+
+    def limits(self, kind: str, name: str | None = None) -> dict[Scope, Limits]:
+        found = {
+            Scope(kind, *msgpack.decode(scope)): msgpack.decode(limits, type=Limits)
+            for scope, limits, _ in self._scan_hash(f"limits:{kind}")
+        }
+        return {scope: limits for scope, limits in found.items() if name in (None, scope.name)}
+
+    def entries(self, space: str, keys: Sequence[str] | None = None) -> dict[str, bytes]:
+        if keys is None:
+            return {
+                key.decode(): value
+                for key, entry, now in self._scan_hash(f"map:{space}")
+                if (value := wire.map_value(entry, now)) is not None
+            }
+        return {
+            key: value[1:]
+            for batch in pages(keys)
+            for key, value in zip(batch, self._call("read_entries", *batch, space), strict=True)
+            if value
+        }
+
+    def now(self) -> float:
+        return float(self._call("now") / wire.SECOND)
+
+    def check(self) -> list[Risk]:
+        info = self._client.attempt(lambda link, _: risks.read_info(link))
+        if too_old := risks.version_risk(info):
+            return [too_old]
+        self.now()  # proves the login, the permissions and the format
+        return list(risks.setting_risks(info))
+
+    def _staging_seconds(self) -> int:
+        return math.ceil(self._options.timeout) + 1
+
+    def _read_payloads(self, jobs: dict[str, ClaimedJob]) -> set[str]:
+        """Fills in long payloads, which Lua would be slow to copy. Returns the ids of jobs now gone."""
+        payloads = self._client.ask("MGET", *(self._address.key_prefix + key for key in jobs))
+        gone = set()
+        for job, payload in zip(jobs.values(), payloads, strict=True):
+            if payload is None:
+                (record,) = self.get([job.id])
+                payload = record.payload if record and record.created_at == job.created_at else None
+            if payload is None:
+                gone.add(job.id)
+            else:
+                job.payload = payload
+        return gone
+
+    def _queues(self) -> list[str]:
+        names: set[str] = set()
+        cursor = None
+        while cursor != b"0":
+            cursor, found = self._call("list_queues", cursor or b"0")
+            names.update(name.decode() for name, _ in _pairs(found))
+        return sorted(names)
+
+    def _scan_hash(self, key: str) -> Iterator[tuple[bytes, bytes, int]]:
+        """Each field, its value, and the store's time when it was read."""
+        cursor = None
+        while cursor != b"0":
+            now, cursor, found = self._call("scan_hash", key, cursor or b"0")
+            yield from ((field, value, now) for field, value in _pairs(found))
+
+
+def _pairs(flat: list[Any]) -> Iterator[tuple[Any, Any]]:
+    return zip(flat[::2], flat[1::2], strict=True)

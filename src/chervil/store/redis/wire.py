@@ -1,0 +1,232 @@
+"""How jobs and the rest travel to and from Lua. lua/jobs.lua describes a record.
+
+Lua's MessagePack has no type for bytes, so those go as arguments of their own. Where they may be None,
+they go with "=" before them, and None goes as nothing.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from msgspec import Struct, msgpack, structs
+
+from chervil.store.changes import Amend, Cancel, Change, Delete
+from chervil.store.records import (
+    ENDED,
+    MAX_KEPT_PAYLOAD,
+    ClaimedJob,
+    Edge,
+    Entry,
+    Hints,
+    JobRecord,
+    Links,
+    NewJob,
+    Outcome,
+    Rewrite,
+    State,
+    Swap,
+    Unique,
+    When,
+)
+
+SECOND = 1e6
+STATES = tuple(State)  # Lua numbers them from 1
+
+Arguments = list[str | bytes | int]
+Described = tuple[list[bytes], list[bytes], list[Any]]  # ids, records, and annexes for those with more
+
+_STATUS = struct.Struct(">B16xdddd")  # state, stamp, created, started, at
+_TERMS = struct.Struct(">dBd")  # token, verdict, delay
+_ENTRY = struct.Struct(">ddIII")  # id, at, attempt, and the lengths of kind and job id
+_MAP_ENTRY = struct.Struct(">8xd")  # deadline
+_LENGTH = struct.Struct(">I")
+
+
+class _Spec(Struct, array_like=True, frozen=True, gc=False):
+    queue: str
+    name: str
+    priority: int
+
+
+class _Extra(Struct, omit_defaults=True, gc=False):
+    """Python's part of a record's `extra`. The first three are only on their way in."""
+
+    parents: tuple[Edge, ...] = ()
+    delay: float | None = None
+    eta: float | None = None
+    workflow: str | None = None
+    group_key: str | None = None
+    unique: Unique | None = None
+    tags: tuple[str, ...] = ()
+    has_links: bool = False
+    retries: int = 0
+    losses: int = 0
+    pending: int = 0
+    cause: str | None = None
+
+
+pack = msgpack.Encoder().encode
+_split_record = msgpack.Decoder(tuple[bytes, bytes, bytes, bytes, bytes, bytes]).decode
+_decode_spec = lru_cache(maxsize=1_024)(msgpack.Decoder(_Spec).decode)
+_decode_extra = msgpack.Decoder(_Extra).decode
+_NO_EXTRA = _Extra()
+_NO_ANNEX: tuple[Any, ...] = ((), None, None)
+
+
+def optional(value: bytes | None) -> bytes:
+    return b"" if value is None else b"=" + value
+
+
+def job_arguments(jobs: Sequence[NewJob], stamp: int) -> tuple[Arguments, dict[str, bytes]]:
+    """Five arguments for each job, and by name the payloads to stage, which are too long to pass Lua."""
+    arguments: Arguments = []
+    staged: dict[str, bytes] = {}
+    for job in jobs:
+        if len(job.payload) <= MAX_KEPT_PAYLOAD:
+            payload = b"=" + job.payload
+        else:
+            name = f"{stamp}:{len(staged)}"
+            staged[name], payload = job.payload, f"@{name}".encode()
+        spec = pack((job.queue, job.name, job.priority, job.keep, job.keep_dead, job.lifo, job.rerun))
+        extra = _new_extra(job) if job.links or job.delay or job.eta is not None else b""
+        arguments += (job.id, spec, job.options, payload, extra)
+    return arguments, staged
+
+
+def _new_extra(job: NewJob) -> bytes:
+    extra = _Extra(delay=job.delay or None, eta=job.eta)
+    if links := job.links:
+        extra.parents, extra.workflow, extra.group_key, extra.unique, extra.tags = structs.astuple(links)
+        extra.has_links = True
+    return pack(extra)
+
+
+def swap_arguments(swaps: Sequence[Swap]) -> Arguments:
+    arguments: Arguments = [len(swaps)]
+    for swap in swaps:
+        terms = {"space": swap.space, "key": swap.key, "checked": swap.checked, "ttl": swap.ttl}
+        arguments += (pack(terms), optional(swap.value), optional(swap.expected))
+    return arguments
+
+
+def outcome_arguments(outcomes: Sequence[Outcome]) -> Arguments:
+    arguments: Arguments = []
+    for outcome in outcomes:
+        terms = _TERMS.pack(outcome.token, outcome.verdict, outcome.delay)
+        if outcome.rewrite:
+            terms += _pack_rewrite(outcome.rewrite)
+        arguments += (outcome.id, terms, optional(outcome.result))
+    return arguments
+
+
+def _pack_rewrite(rewrite: Rewrite) -> bytes:
+    fields = structs.asdict(rewrite)
+    payload, options = optional(fields.pop("payload")), optional(fields.pop("options"))
+    return b"".join(_LENGTH.pack(len(part)) + part for part in (pack(fields), payload, options))
+
+
+def change_arguments(change: Change) -> Arguments:
+    fields: dict[str, Any] = structs.asdict(change) | {"type": type(change).__name__}
+    data = None
+    match change:
+        case Cancel():
+            data = fields.pop("result")
+        case Amend():
+            data = fields.pop("payload")
+        case Delete():
+            fields["states"] = dict.fromkeys(change.states, True) or None
+    return [pack(fields), optional(data)]
+
+
+def claimed_jobs(described: Described, token: int) -> tuple[list[ClaimedJob], dict[str, ClaimedJob]]:
+    """The jobs, and by key those whose payload has yet to be read."""
+    ids, records, annexes = described
+    parents = {annex[0]: annex[1] for annex in annexes}
+    jobs, outside = [], {}
+    for raw_id, record in zip(ids, records, strict=True):
+        status, packed_spec, options, payload, _, packed_extra = _split_record(record)
+        spec = _decode_spec(packed_spec)
+        _, stamp, created, _, _ = _STATUS.unpack(status)
+        job = ClaimedJob(raw_id.decode(), token, spec.queue, spec.name, payload[1:], options, spec.priority)
+        job.created_at = created / SECOND
+        if packed_extra:
+            extra = _decode_extra(packed_extra)
+            job.retries, job.losses = extra.retries, extra.losses
+            job.links = _links(extra, parents.get(raw_id, ()))
+        if payload[:1] == b"@":
+            outside[f"payload:{stamp:.0f}:{job.id}"] = job
+        jobs.append(job)
+    return jobs, outside
+
+
+def job_records(described: Described) -> list[JobRecord]:
+    ids, records, annexes = described
+    annex_of = {annex[0]: annex[1:] for annex in annexes}
+    return [
+        _job_record(raw_id.decode(), record, *annex_of.get(raw_id, _NO_ANNEX))
+        for raw_id, record in zip(ids, records, strict=True)
+    ]
+
+
+def _job_record(
+    job_id: str, record: bytes, parents: Sequence[bytes], meta: bytes | None, outside_payload: bytes | None
+) -> JobRecord:
+    status, packed_spec, options, payload, result, packed_extra = _split_record(record)
+    state_number, _, created, started, at = _STATUS.unpack(status)
+    state, spec = STATES[state_number - 1], _decode_spec(packed_spec)
+    extra = _decode_extra(packed_extra) if packed_extra else _NO_EXTRA
+    return JobRecord(
+        id=job_id,
+        queue=spec.queue,
+        name=spec.name,
+        state=state,
+        payload=outside_payload or (payload[1:] if payload else None),
+        options=options,
+        priority=spec.priority,
+        retries=extra.retries,
+        losses=extra.losses,
+        created_at=created / SECOND,
+        due_at=at / SECOND if state is State.DELAYED else None,
+        started_at=started / SECOND or None,
+        ended_at=at / SECOND if state in ENDED else None,
+        result=result[1:] if result else None,
+        meta=meta,
+        pending=extra.pending,
+        cause=extra.cause,
+        links=_links(extra, parents),
+    )
+
+
+def _links(extra: _Extra, parents: Sequence[bytes]) -> Links | None:
+    if not (extra.has_links or parents):
+        return None
+    edges = tuple(Edge(member[1:].decode(), When(int(member[:1]))) for member in parents)
+    return Links(edges, extra.workflow, extra.group_key, extra.unique, extra.tags)
+
+
+def log_entry(packed: bytes) -> Entry:
+    entry_id, at, attempt, kind_length, id_length = _ENTRY.unpack_from(packed)
+    id_start = _ENTRY.size + kind_length
+    data_start = id_start + id_length
+    kind, job_id = packed[_ENTRY.size : id_start].decode(), packed[id_start:data_start].decode()
+    return Entry(kind, packed[data_start:], job_id, attempt, int(entry_id), at / SECOND)
+
+
+def map_value(entry: bytes, now: int) -> bytes | None:
+    (deadline,) = _MAP_ENTRY.unpack_from(entry)
+    return entry[_MAP_ENTRY.size + 1 :] if deadline > now else None
+
+
+def add_hint(hints: Hints, message: bytes) -> None:
+    kind, body = message[:1], message[1:]
+    if kind == b"q":
+        hints.queues.add(body.decode())
+    elif kind == b"n":
+        hints.notices = True
+    else:
+        id_end = _LENGTH.size + _LENGTH.unpack_from(body)[0]
+        job_id, record = body[_LENGTH.size : id_end].decode(), body[id_end:]
+        hints.jobs[job_id] = _job_record(job_id, record, *_NO_ANNEX) if record else None
