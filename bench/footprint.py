@@ -24,7 +24,7 @@ def redis_bytes(entry: Entry) -> Iterator[Reading]:
         trial.fill(TIMED_JOBS)
         yield Reading((used() - empty) / trial.sent, "bytes", "waiting")
         run_all(trial)
-        trial.check_results(trial.ask("results", most=50))
+        trial.check_kept()
         yield Reading((used() - empty) / trial.sent, "bytes", "completed")
 
 

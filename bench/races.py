@@ -61,7 +61,7 @@ def drain(entry: Entry) -> Iterator[Reading]:
         trial.fill(min(round(expected_rate * entry.seconds), entry.most_jobs))
         entry.expected_rate = steady_rate(run_all(trial), trial.sent)
         if entry.workload.keep_results:
-            trial.check_results(trial.ask("results", most=50))
+            trial.check_kept()
     yield Reading(entry.expected_rate, RATE)
 
 

@@ -24,6 +24,7 @@ SLOT_BYTES = 128  # a cache line to each process
 POLL = 0.01
 STALL = 30  # seconds without a job run, after which a trial has failed
 LONGEST_REQUEST = 300
+LONGEST_RESULT_LAG = 1
 BULK_JOBS = 1000
 BULK_BYTES = 4_000_000
 
@@ -124,6 +125,13 @@ class Trial(contextlib.ExitStack):
         time.sleep(0.05)  # room for a job that runs twice to show
         if (executed := self.executed()) != self.sent:
             raise self._failure(f"{self.sent:,} jobs were sent but {executed:,} ran")
+
+    def check_kept(self) -> None:
+        """Reads a sample of the results. They must be there already, not trail behind the executions."""
+        start = time.perf_counter()
+        self.check_results(self.ask("results", most=50))
+        if (lag := time.perf_counter() - start) > LONGEST_RESULT_LAG:
+            raise self._failure(f"the results came {lag:.1f} s after the last job ran")
 
     def check_results(self, answers: list[list]) -> None:
         for number, result, *_ in answers:

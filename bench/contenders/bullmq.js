@@ -1,11 +1,10 @@
-// BullMQ on Node. With no argument it answers the requests of client.py; with `worker` it is one worker.
+// BullMQ on Node. With no argument it answers the requests of client.py; with `worker` it is the worker.
 const { randomBytes } = require("node:crypto");
 const fs = require("node:fs");
 const readline = require("node:readline");
 const { setTimeout: sleep } = require("node:timers/promises");
 const { Queue, Worker } = require("bullmq");
 
-const PROCESSES = 2;
 const PATIENCE = 30;
 const trial = JSON.parse(process.env.BENCH_TRIAL);
 const { hostname: host, port } = new URL(trial.url);
@@ -37,7 +36,7 @@ function serve() {
     count();
     return number;
   };
-  new Worker("bench", work, { connection, concurrency: trial.sleep ? trial.concurrency / PROCESSES : 64 });
+  new Worker("bench", work, { connection, concurrency: trial.sleep ? trial.concurrency : 64 });
 }
 
 class Client {
@@ -47,7 +46,7 @@ class Client {
   sample = [];
 
   workers() {
-    return Array(PROCESSES).fill([process.execPath, __filename, "worker"]);
+    return [[process.execPath, __filename, "worker"]];
   }
 
   waiting() {

@@ -38,7 +38,7 @@ async def _process(claimed, token):
 
 
 async def _serve():
-    concurrency = job.CONCURRENCY // job.PROCESSES if job.SLEEP else 64
+    concurrency = job.CONCURRENCY // job.PROCESSES if job.SLEEP else 4
     options = {"connection": job.URL, "concurrency": concurrency, "autorun": False}
     await Worker(queue.name, _process, options).run()
 

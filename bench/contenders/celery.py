@@ -9,10 +9,8 @@ app = Celery("bench", broker=job.URL, backend=job.URL if job.KEEP_RESULTS else N
 app.conf.update(task_acks_late=True, worker_prefetch_multiplier=64)
 
 _worker = f"celery -A {__name__} worker -l warning --without-gossip --without-mingle --without-heartbeat"
-if job.SLEEP:
-    WORKERS = [job.command(f"{_worker} -P prefork -c {job.CONCURRENCY}")]
-else:
-    WORKERS = [job.command(f"{_worker} -P solo -n worker{index}") for index in range(job.PROCESSES)]
+_pool = f"-P threads -c {job.CONCURRENCY // job.PROCESSES}" if job.SLEEP else "-P solo"
+WORKERS = [job.command(f"{_worker} {_pool} -n worker{index}") for index in range(job.PROCESSES)]
 
 
 @app.task(ignore_result=not job.KEEP_RESULTS)

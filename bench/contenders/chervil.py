@@ -23,4 +23,4 @@ def result(handle):
 
 
 def waiting():
-    raise NotImplementedError
+    return sum(sum(states.values()) for states in app.counts().values())

@@ -14,7 +14,10 @@ dramatiq.set_broker(broker)
 
 _threads = job.CONCURRENCY // job.PROCESSES if job.SLEEP else 1
 _worker = job.command(f"dramatiq {__name__} --processes {job.PROCESSES} --threads {_threads}")
-WORKERS = [["env", "dramatiq_queue_prefetch=500", *_worker]]
+_prefetch = 100 if job.SLEEP or job.PAYLOAD_BYTES > 10_000 else 1000
+_longest_poll_ms = 1 if job.INTERACTIVE else 1000
+_settings = [f"dramatiq_queue_prefetch={_prefetch}", f"dramatiq_worker_timeout={_longest_poll_ms}"]
+WORKERS = [["env", *_settings, *_worker]]
 
 
 @dramatiq.actor

@@ -13,7 +13,9 @@ if _on_sqlite:
 else:
     huey = RedisHuey(url=job.URL, results=job.KEEP_RESULTS, notify_result=job.INTERACTIVE)
 
-_pool = f"-k thread -w {job.CONCURRENCY}" if job.SLEEP else f"-k process -w {job.PROCESSES}"
+# A Huey process idles through each call to Redis, so two share a core. SQLite has one writer at a time.
+_processes = 1 if _on_sqlite or job.INTERACTIVE else 2 * job.PROCESSES
+_pool = f"-k thread -w {job.CONCURRENCY}" if job.SLEEP else f"-k process -w {_processes}"
 WORKERS = [job.command(f"huey_consumer {__name__}.huey {_pool} -q -n -d 0.001 -m 0.001")]
 
 

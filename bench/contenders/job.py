@@ -18,7 +18,7 @@ INTERACTIVE: bool = _trial["interactive"]  # a caller waits for each job, so tun
 PAYLOAD_BYTES: int = _trial["payload_bytes"]
 FOLDER = Path(_trial["folder"])
 
-PROCESSES = 2
+PROCESSES = 1 if INTERACTIVE else 2  # a second one only gets in the way of a lone job
 PATIENCE = 30  # seconds to wait for a result
 POLL = 0.0002  # for contenders that cannot be woken
 

@@ -11,7 +11,8 @@ from pgqueuer import AsyncpgDriver, Queries, QueueManager
 from bench.contenders import job
 
 BATCH = 200
-WORKERS = [job.command(f"python -m {__name__}")] * job.PROCESSES
+# It claims without limit, so of two processes one would take all the slow jobs.
+WORKERS = [job.command(f"python -m {__name__}")] * (1 if job.SLEEP else job.PROCESSES)
 
 queries: Queries
 
@@ -42,7 +43,7 @@ async def _open():
 async def _serve():
     manager = QueueManager(await _open())
     # Its own concurrency limit would also shrink its batches.
-    slots = asyncio.Semaphore(job.CONCURRENCY // job.PROCESSES) if job.SLEEP else contextlib.nullcontext()
+    slots = asyncio.Semaphore(job.CONCURRENCY) if job.SLEEP else contextlib.nullcontext()
 
     @manager.entrypoint("task")
     async def task(claimed):

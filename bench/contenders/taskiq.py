@@ -9,7 +9,7 @@ broker = RedisStreamBroker(job.URL)
 if job.KEEP_RESULTS:
     broker = broker.with_result_backend(RedisAsyncResultBackend(job.URL))
 
-_at_once = job.CONCURRENCY // job.PROCESSES if job.SLEEP else 100
+_at_once = job.CONCURRENCY // job.PROCESSES if job.SLEEP else 10
 _options = f"--workers {job.PROCESSES} --max-async-tasks {_at_once} --max-prefetch 100 --no-parse"
 WORKERS = [job.command(f"taskiq worker {__name__}:broker {_options} --log-level WARNING")]
 
