@@ -114,8 +114,10 @@ class Runner:
 def _machine() -> str:
     if sys.platform == "darwin":
         processor = output("sysctl", "-n", "machdep.cpu.brand_string")
+        cores = os.cpu_count()
     else:
         processor = re.search(r"Model name:\s*(.*)", output("env", "LC_ALL=C", "lscpu"))[1]
+        cores = len(os.sched_getaffinity(0))
     memory = psutil.virtual_memory().total / 2**30
     system = f"{platform.system()} {platform.machine()}"
-    return f"{os.cpu_count()} cores ({processor}), {memory:.0f} GiB of memory, {system}"
+    return f"{cores} cores ({processor}), {memory:.0f} GiB of memory, {system}"
