@@ -1,0 +1,148 @@
+"""Adding jobs on the general path: ids, unique keys, parents, and swaps of the shared map."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from chervil.exceptions import UnknownParent
+from chervil.store.records import Edge, NewJob, Swap, Unique, UniqueMode, When
+from chervil.store.sql import lines, moves
+from chervil.store.sql.rows import ACTIVE, COMPLETED, DELAYED, GONE, WAITING, Job, Ties, hold_id
+from chervil.store.sql.work import Work, Writes
+
+_ENTRY = """
+    SELECT value, stamp FROM {entries}
+    WHERE space = :space AND key = :key AND (visit_at IS NULL OR visit_at > :now)"""
+
+
+def add(work: Work, jobs: Sequence[NewJob], swaps: Sequence[Swap], stamp: int) -> dict[int, str] | None:
+    """`stamp` is this call's own. Finding it in the store means that an earlier try committed."""
+    all_ties = [Ties(new.links, delay=new.delay, eta=new.eta, lifo=new.lifo) for new in jobs]
+    parents = [edge.parent for new in jobs if new.links for edge in new.links.parents]
+    work.load([new.id for new in jobs] + parents)
+    own = {new.id for new in jobs if (stored := work.jobs[new.id]) and stored.stamp == stamp}
+    if swaps and not own and not _swap(work, swaps, stamp):
+        return None
+    for new, ties in zip(jobs, all_ties, strict=True):
+        work.expect(new, ties)
+    if keys := list(work.holds.wanted):
+        work.load([hold.holder for key in keys if (hold := work.holds.get(key))])
+
+    is_resend = bool(own)
+    refused: dict[int, str] = {}
+    for position, (new, ties) in enumerate(zip(jobs, all_ties, strict=True)):
+        if new.id in own:
+            own.remove(new.id)
+            continue
+        if new.links and new.links.parents and not is_resend:
+            _check_parents(work, new, new.links.parents)
+        if (in_the_way := admit(work, new, ties, stamp)) is not None:
+            refused[position] = in_the_way
+    return refused
+
+
+def _check_parents(work: Work, new: NewJob, edges: Sequence[Edge]) -> None:
+    for edge in edges:
+        check_parent(work.find(edge.parent), edge.parent, new.id)
+
+
+def check_parent(parent: Job | None, parent_id: str, child_id: str) -> None:
+    if parent is None or parent_id == child_id:
+        raise UnknownParent(
+            f"Job {child_id!r} depends on {parent_id!r}, which the store does not have. "
+            "Add the parent first, and keep its result until its dependants are added."
+        )
+    if not parent.keep and parent.links.workflow is None:
+        raise UnknownParent(
+            f"Job {child_id!r} depends on {parent_id!r}, whose outcome is not kept. "
+            "Send the parent without ignore_result."
+        )
+
+
+def admit(work: Work, new: NewJob, ties: Ties, stamp: int) -> str | None:
+    """Stores a job and makes it ready, or returns the id of the job in its way."""
+    old = work.jobs[new.id]
+    if old and not (new.rerun and COMPLETED <= old.state < GONE and not old.ties.has_dependants):
+        return new.id
+    edges = new.links.parents if new.links else ()
+    if new.links and new.links.unique:
+        if (holder := _contest(work, new, ties, new.links.unique)) is not None:
+            return holder
+        if ties.follows and all(edge.parent != ties.follows for edge in edges):
+            edges += (Edge(ties.follows, When.ALWAYS),)
+    if old:
+        moves.remove(work, old)
+    job = Job(ties, new.id, new.queue, new.name, GONE, 0, 0.0, new.priority, 0)
+    job.keep, job.keep_dead, job.stamp, job.watched = new.keep, new.keep_dead, stamp, False
+    work.insert(job, new.payload, new.options)
+    if job.links.workflow is not None:
+        moves.count_member(work, job, members=1, live=1)
+    moves.await_parents(work, job, edges)
+    return None
+
+
+def holder_of(work: Work, key: str) -> str | None:
+    hold = work.holds.get(key)
+    return hold.holder if hold and (hold.visit_at is None or hold.visit_at > work.now) else None
+
+
+def take_key(work: Work, key: str, job_id: str, unique: Unique) -> None:
+    hold = work.holds.edit(key)
+    hold.holder, hold.visit_at = job_id, None
+    if unique.mode == UniqueMode.THROTTLE or (unique.mode == UniqueMode.UNTIL_ENDED and unique.window):
+        hold.visit_at = work.now + (unique.window or 0.0)
+
+
+def _contest(work: Work, new: NewJob, ties: Ties, unique: Unique) -> str | None:
+    """Gives the new job its unique key, or returns the holder that keeps it."""
+    key = hold_id(new, ties, unique.key)
+    if (holder_id := holder_of(work, key)) is not None:
+        if unique.mode in (UniqueMode.UNTIL_ENDED, UniqueMode.THROTTLE):
+            return holder_id
+        holder = work.find(holder_id)
+        if holder and holder.state < ACTIVE:
+            work.set_payload(holder, new.payload)
+            work.set_column(holder, "options", new.options)
+            if unique.mode == UniqueMode.DEBOUNCE:
+                _put_off(work, holder, unique.window or 0.0)
+            return holder_id
+        if holder and holder.state == ACTIVE and unique.mode == UniqueMode.RERUN:
+            ties.follows = holder_id
+    if unique.mode == UniqueMode.DEBOUNCE:
+        ties.delay = max(ties.delay, unique.window or 0.0)
+    take_key(work, key, new.id, unique)
+    return None
+
+
+def _put_off(work: Work, job: Job, delay: float) -> None:
+    if job.state not in (WAITING, DELAYED) and job.line is not None:
+        lines.leave_task(work, job)
+        if job.line is not None:
+            lines.leave_group(work, job)
+    reschedule(work, job, delay)
+
+
+def reschedule(work: Work, job: Job, delay: float) -> None:
+    lines.leave_task(work, job)
+    job.place = None
+    moves.make_ready(work, job, work.now + delay)
+
+
+def _swap(work: Work, swaps: Sequence[Swap], stamp: int) -> bool:
+    checked = [swap for swap in swaps if swap.checked]
+    found = work.session.read_each(_ENTRY, [{"space": swap.space, "key": swap.key} for swap in checked])
+    if any(rows and rows[0][1] == stamp for rows in found):
+        return True
+    if any(
+        (rows[0][0] if rows else None) != swap.expected for swap, rows in zip(checked, found, strict=True)
+    ):
+        return False
+    writes = Writes("entries", ("space", "key", "stamp", "visit_at", "value"), ("space", "key"))
+    for swap in swaps:
+        if swap.value is None:
+            writes.drop(swap.space, swap.key)
+        else:
+            expiry = None if swap.ttl is None else work.now + swap.ttl
+            writes.put[swap.space, swap.key] = (swap.space, swap.key, stamp, expiry, swap.value)
+    writes.save(work.session)
+    return True

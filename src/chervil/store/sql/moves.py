@@ -1,0 +1,255 @@
+"""The moves that every call is made of. `chervil.store.protocol` states their rules."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from operator import attrgetter
+
+from chervil.store.records import MAX_BATCH_JOBS, Edge, UniqueMode, When
+from chervil.store.sql import lines
+from chervil.store.sql.rows import (
+    ACTIVE,
+    AVERTED,
+    BLOCKED,
+    CANCELLED,
+    COMPLETED,
+    DELAYED,
+    FAILED,
+    FIRING,
+    GONE,
+    IN_LINE,
+    JOB_COLUMNS,
+    LET_OUT,
+    MISCARRIED,
+    SUCCEEDED,
+    WAITING,
+    Job,
+    group_id,
+    hold_id,
+    queue_id,
+)
+from chervil.store.sql.work import Work
+
+_HEADS_OF_LINES = f"""
+    SELECT {JOB_COLUMNS} FROM EACH(:lines) AS lines CROSS JOIN {{jobs}} AS job
+    WHERE job.HANDLE AMONG [SELECT HANDLE FROM {{jobs}} WHERE line = lines.value ORDER BY at, seq LIMIT :count]
+    FOR UPDATE OF job"""
+_EDGES = "SELECT parent, child, needs FROM {edges} WHERE parent AMONG :parents LIMIT :count"
+
+
+def make_ready(work: Work, job: Job, due: float = 0.0) -> None:
+    """Sends a live job to wait for its parents, its time, its line or a worker."""
+    ties = job.ties
+    if ties.pending:
+        work.enter(job, BLOCKED, work.now)
+        return
+    if ties.delay or ties.eta:
+        due = max(due, work.now + ties.delay, ties.eta or 0.0)
+        ties.delay, ties.eta = 0.0, None
+    if due > work.now:
+        work.enter(job, DELAYED, due)
+        work.woken.add(job.queue)
+        return
+    if not ties.in_group and ties.links and ties.links.group_key is not None:
+        line_id = group_id(job.queue, ties.links.group_key)
+        ties.in_group = lines.join(work, job, line_id, lines.group_limit(work, line_id, job.queue))
+        if ties.in_group == IN_LINE:
+            return
+    if job.place is None:
+        job.place = work.next_place(work.now) * (-1 if ties.lifo else 1)
+        ties.lifo = False
+    work.enter(job, WAITING, job.place, -job.priority)
+    work.woken.add(job.queue)
+
+
+def await_parents(work: Work, job: Job, edges: Iterable[Edge]) -> None:
+    """Ties a job to its parents and makes it ready, unless one has ended in a way that ends it too."""
+    for edge in edges:
+        parent = work.find(edge.parent)
+        if parent is None:
+            continue
+        if parent.state < COMPLETED:
+            parent.ties.has_dependants = True
+            work.changed[parent.id] = parent
+            work.edges.put[parent.id, job.id] = (parent.id, job.id, int(edge.when))
+            job.ties.pending += 1
+        elif not _lets_on(work, parent, job, edge.when):
+            return
+    make_ready(work, job)
+
+
+def _lets_on(work: Work, parent: Job, child: Job, when: int) -> bool:
+    """Whether an ended parent lets its child go on. If not, the child is ended."""
+    ending = parent.ending
+    if ending == AVERTED or (ending == SUCCEEDED and when == When.FAILURE):
+        state, child.ties.ending = CANCELLED, AVERTED
+    elif ending == MISCARRIED and when == When.SUCCESS:
+        state = FAILED
+    else:
+        return True
+    child.cause = parent.cause or parent.id
+    end(work, child, state, None)
+    return False
+
+
+def put_down(work: Work, job: Job) -> None:
+    """Frees what a job holds only while it runs, or is about to."""
+    lines.leave_task(work, job)
+    if job.state == ACTIVE:
+        job.token = None
+        if (limit := work.limits.get(queue_id(job.queue))) and limit.concurrency is not None:
+            work.woken.add(job.queue)
+
+
+def end(work: Work, job: Job, state: int, result: bytes | None) -> None:
+    ties, links = job.ties, job.links
+    put_down(work, job)
+    lines.leave_group(work, job)
+    if ties.pending:
+        for parent in (*(edge.parent for edge in links.parents), ties.follows):
+            if parent is not None:
+                work.edges.drop(parent, job.id)
+    ties.pending = ties.notice = 0
+    ties.follows = ties.cancel_result = None
+    if links.unique and links.unique.mode != UniqueMode.THROTTLE:
+        key = hold_id(job, ties, links.unique.key)
+        if (hold := work.holds.get(key)) and hold.holder == job.id:
+            work.holds.drop(key)
+
+    job.result, job.ended_at, job.place = result, work.now, None
+    if result is None and job.retries:
+        work.set_column(job, "result", None)
+    keep = job.keep_dead if state == FAILED else job.keep
+    work.enter(job, state, work.now + keep, int(links.workflow is not None or ties.has_dependants))
+    work.announce(job)
+    if ties.has_dependants:
+        ties.ending = job.ending
+        work.firing[job.id] = job
+    if links.workflow is not None:
+        count_member(work, job, live=-1, dead=int(state == FAILED))
+    if state == COMPLETED:
+        work.drop_long_payload(job)
+        if links.workflow is None and (result is None or not job.keep):
+            remove(work, job)
+
+
+def remove(work: Work, job: Job) -> None:
+    """Removes an ended job. Its row stays, unseen, while it has edges to fire."""
+    work.drop_contents(job)
+    if job.links.workflow is not None:
+        count_member(work, job, members=-1, dead=-(job.state == FAILED))
+    if job.ties.has_dependants:
+        job.state, job.result = GONE, None
+        work.changed[job.id] = job
+    else:
+        work.delete(job)
+
+
+def count_member(work: Work, job: Job, members: int = 0, live: int = 0, dead: int = 0) -> None:
+    """Keeps the counts from which a workflow's expiry follows."""
+    assert job.links.workflow is not None
+    workflow = work.workflows.edit(job.links.workflow)
+    workflow.members += members
+    workflow.live += live
+    workflow.dead += dead
+    workflow.keep = max(workflow.keep, job.keep)
+    workflow.keep_dead = max(workflow.keep_dead, job.keep_dead)
+    if live < 0:
+        workflow.ended_at = work.now
+    keep = workflow.keep_dead if workflow.dead else workflow.keep
+    if not workflow.members:
+        work.workflows.drop(workflow.id)
+    elif workflow.live:
+        workflow.visit_at = None
+    else:
+        workflow.visit_at = workflow.ended_at + keep
+
+
+def fire_edges(work: Work) -> bool:
+    """Tells dependants of the endings so far, and of those that follow. True if it left some for `tick`."""
+    while work.firing and (budget := work.edge_budget):
+        parents = list(work.firing.values())
+        work.edges.save(work.session)
+        edges = work.session.read(_EDGES, parents=list(work.firing), count=budget + 1)
+        by_child = defaultdict(list)
+        for parent_id, child_id, when in edges[:budget]:
+            by_child[child_id].append((work.firing[parent_id], when))
+            work.edges.drop(parent_id, child_id)
+        work.load(by_child)
+        for child in sorted(filter(None, map(work.find, by_child)), key=attrgetter("seq")):
+            if all(_lets_on(work, parent, child, when) for parent, when in by_child[child.id]):
+                child.ties.pending -= len(by_child[child.id])
+                make_ready(work, child)
+        if len(edges) <= budget:
+            for parent in parents:
+                _finish_firing(work, parent)
+        work.edge_budget = max(0, budget - len(edges))
+    for parent in work.firing.values():
+        parent.line = FIRING
+        work.changed[parent.id] = parent
+    is_more, work.firing = bool(work.firing), {}
+    return is_more
+
+
+def _finish_firing(work: Work, parent: Job) -> None:
+    del work.firing[parent.id]
+    if parent.state == GONE:
+        work.delete(parent)
+        return
+    parent.ties.has_dependants, parent.line = False, None
+    parent.rank = int(parent.links.workflow is not None)
+    work.changed[parent.id] = parent
+
+
+def let_out(work: Work) -> bool:
+    """Lets jobs out of the lines that have room, and drops empty lines. True if it left some for `tick`."""
+    budget, is_more = MAX_BATCH_JOBS, False
+    by_count = defaultdict(list)
+    work.lines.wanted |= work.stirred
+    work.limits.wanted |= work.stirred
+    for line_id in work.stirred:
+        line = work.lines.edit(line_id)
+        line.visit_at = None
+        if line.blocked:
+            count = max(0, min(line.blocked, lines.room(line, lines.limit_of(work, line_id))))
+            if count > budget:
+                count, line.visit_at, is_more = budget, 0.0, True
+            if count:
+                by_count[count].append(line_id)
+                budget -= count
+        elif not line.let_out:
+            if line.paid_until > work.now:
+                line.visit_at = line.paid_until
+            else:
+                work.lines.drop(line_id)
+    work.stirred.clear()
+    if by_count:
+        work.save()
+        each: list[dict[str, object]] = [{"lines": ids, "count": count} for count, ids in by_count.items()]
+        heads = [job for rows in work.session.read_each(_HEADS_OF_LINES, each) for job in work.adopt(rows)]
+        for job in sorted(heads, key=attrgetter("at", "seq")):
+            _step_out(work, job)
+    return is_more
+
+
+def _step_out(work: Work, job: Job) -> None:
+    assert job.line is not None
+    line = work.lines.edit(job.line)
+    line.blocked -= 1
+    line.let_out += 1
+    line.unclaimed += 1
+    job.line = None
+    if job.ties.in_task == IN_LINE:
+        job.ties.in_task = LET_OUT
+    else:
+        job.ties.in_group = LET_OUT
+    make_ready(work, job)
+
+
+def finish(work: Work) -> bool:
+    """Follows the moves so far through, and writes everything. True if it left some for `tick`."""
+    is_more = fire_edges(work)
+    is_more |= let_out(work)
+    work.close()
+    return is_more

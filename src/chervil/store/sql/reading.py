@@ -1,0 +1,196 @@
+"""Reads, none of which takes a lock."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from msgspec import DecodeError, json
+
+from chervil.exceptions import InvalidOption
+from chervil.store.records import (
+    MAX_BATCH_BYTES,
+    MAX_BATCH_JOBS,
+    Entry,
+    JobRecord,
+    Limits,
+    Page,
+    Query,
+    Scope,
+    State,
+)
+from chervil.store.sql.rows import (
+    COMPLETED,
+    DELAYED,
+    GONE,
+    NO_TIES,
+    STATES,
+    decode_ties,
+    scope_of,
+)
+from chervil.store.sql.session import Row, Session
+
+# The queues that have jobs, found with one step through the index for each.
+QUEUES = """
+    WITH RECURSIVE queues(name) AS (
+        SELECT (SELECT queue FROM {jobs} ORDER BY queue LIMIT 1)
+        UNION ALL
+        SELECT (SELECT queue FROM {jobs} WHERE queue > queues.name ORDER BY queue LIMIT 1)
+        FROM queues WHERE name IS NOT NULL)
+"""
+_RECORDS = """
+    SELECT id, queue, name, state,
+        coalesce(payload, (SELECT payload FROM {payloads} AS long WHERE long.id = job.id)),
+        options, priority, retries, losses, created_at, at, started_at, ended_at, result, meta, cause, ties
+    FROM {jobs} AS job WHERE id AMONG :ids"""
+_WEIGHT = f"""
+    CASE WHEN state = {COMPLETED} THEN coalesce(length(payload), 0) ELSE size END
+    + length(options) + coalesce(length(result), 0) + coalesce(length(meta), 0)"""
+_ALL_STATES = " UNION ALL ".join(f"SELECT {state} AS state" for state in range(len(STATES)))
+_NO_CAP = 2**62
+
+
+def get(session: Session, ids: Sequence[str]) -> list[JobRecord | None]:
+    records = {row[0]: _record(row) for row in session.read(_RECORDS, ids=ids) if row[3] != GONE}
+    return list(map(records.get, ids))
+
+
+def _record(row: Row) -> JobRecord:
+    ties = NO_TIES if row[16] is None else decode_ties(row[16])
+    return JobRecord(
+        id=row[0],
+        queue=row[1],
+        name=row[2],
+        state=STATES[row[3]],
+        payload=row[4],
+        options=row[5],
+        priority=row[6],
+        retries=row[7],
+        losses=row[8],
+        created_at=row[9],
+        due_at=row[10] if row[3] == DELAYED else None,
+        started_at=row[11],
+        ended_at=row[12],
+        result=row[13],
+        meta=row[14],
+        cause=row[15],
+        pending=ties.pending,
+        links=ties.links,
+    )
+
+
+def _scan(query: Query) -> tuple[str, str, tuple[str, ...], bool]:
+    """The narrowest index for a query: its tables, condition and order, and whether to go backwards."""
+    jobs = "{jobs} AS job"
+    if query.tag is not None:
+        return f"{{tags}} AS tags CROSS JOIN {jobs}", "tag = :tag AND job.id = tags.id", ("tags.id",), False
+    if query.cause is not None:
+        return jobs, "cause = :cause", ("seq",), False
+    if query.workflow is not None:
+        return jobs, "workflow = :workflow", ("seq",), False
+    if query.queue is None:
+        return jobs, "true", ("id",), False
+    if query.state is None:
+        return jobs, "queue = :queue", ("state", "rank", "at", "seq"), False
+    has_ended = STATES.index(query.state) >= COMPLETED
+    return jobs, "queue = :queue AND state = :state", ("rank", "at", "seq"), has_ended
+
+
+def find(session: Session, query: Query, limit: int, cursor: str | None) -> Page:
+    """The cursor is a position in an index, so it outlives the job that was there."""
+    tables, condition, order, backwards = _scan(query)
+    state = None if query.state is None else STATES.index(query.state)
+    wanted = {"queue": query.queue, "state": state, "name": query.name, "workflow": query.workflow}
+    params: dict[str, Any] = {**wanted, "cause": query.cause, "tag": query.tag}
+    filters = [f"{column} = :{column}" for column in (*wanted, "cause") if params[column] is not None]
+    if cursor is not None:
+        after = {f"after{index}": value for index, value in enumerate(_position(cursor, len(order)))}
+        params |= after
+        condition += f" AND ({', '.join(order)}) {'<' if backwards else '>'} (:{', :'.join(after)})"
+    # Where the index alone decides, there is no need to look further than one page.
+    is_exact = all(test in condition for test in filters)
+    scanned = min(limit + 1, MAX_BATCH_JOBS) if is_exact else MAX_BATCH_JOBS
+    rows = session.read(
+        f"""SELECT job.id, {" AND ".join([f"state <> {GONE}", *filters])}, {_WEIGHT}, {", ".join(order)}
+        FROM {tables} WHERE {condition}
+        ORDER BY {", ".join(f"{column} DESC" if backwards else column for column in order)} LIMIT :count""",
+        count=scanned,
+        **params,
+    )
+    ids: list[str] = []
+    room, seen = MAX_BATCH_BYTES, 0
+    for job_id, matches, weight, *_ in rows:
+        if matches:
+            room -= weight
+            if ids and (room < 0 or len(ids) == limit):
+                break
+            ids.append(job_id)
+        seen += 1
+    is_last = seen == len(rows) < scanned
+    # A job may have moved on between the two reads.
+    jobs = [job for job in get(session, ids) if job and query.state in (None, job.state)]
+    return Page(jobs, None if is_last else json.encode(rows[seen - 1][3:]).decode())
+
+
+def _position(cursor: str, length: int) -> list[int | float | str]:
+    try:
+        position = json.decode(cursor, type=list[int | float | str])
+    except DecodeError:
+        position = []
+    if len(position) != length:
+        raise InvalidOption("This cursor is not from a page of the same search. Start again without one.")
+    return position
+
+
+def count(session: Session, queue: str | None, cap: int | None) -> dict[str, dict[State, int]]:
+    rows = session.read(
+        f"""{QUEUES if queue is None else "WITH queues(name) AS (SELECT :queue)"}
+        SELECT name, state, (
+            SELECT count(*) FROM (
+                SELECT 1 FROM {{jobs}} WHERE queue = queues.name AND state = states.state LIMIT :cap
+            ) AS found)
+        FROM queues CROSS JOIN ({_ALL_STATES}) AS states""",
+        queue=queue,
+        cap=_NO_CAP if cap is None else cap,
+    )
+    counts: dict[str, dict[State, int]] = {}
+    for name, state, number in rows:
+        if number:
+            counts.setdefault(name, {})[STATES[state]] = number
+    return counts
+
+
+def read_log(session: Session, log: str, after: int, limit: int) -> list[Entry]:
+    page = "FROM {logs} WHERE log = :log AND number > :after ORDER BY number LIMIT :count"
+    sizes = session.read(f"SELECT length(data) {page}", log=log, after=after, count=limit)
+    if not sizes:
+        return []
+    fitting = sum(total <= MAX_BATCH_BYTES for total in accumulate(size for (size,) in sizes))
+    rows = session.read(
+        f"SELECT kind, data, job_id, attempt, number, at {page}", log=log, after=after, count=max(1, fitting)
+    )
+    return [Entry(*row) for row in rows]
+
+
+def limits(session: Session, kind: str, name: str | None) -> dict[Scope, Limits]:
+    first = (
+        f"{kind}:" if name is None else f"{kind}:{len(name)}:{name}" if kind == "group" else f"{kind}:{name}"
+    )
+    rows = session.read(
+        "SELECT id, concurrency, rate, paused, events FROM {limits} WHERE id >= :first AND id < :past",
+        first=first,
+        past=f"{kind};" if name is None else f"{first};",
+    )
+    return {
+        scope: Limits(concurrency, rate, bool(paused), bool(events))
+        for scope_id, concurrency, rate, paused, events in rows
+        if name in (None, (scope := scope_of(scope_id)).name)
+    }
+
+
+def entries(session: Session, space: str, keys: Sequence[str] | None) -> dict[str, bytes]:
+    sql = "SELECT key, value FROM {entries} WHERE space = :space AND (visit_at IS NULL OR visit_at > :now)"
+    if keys is None:
+        return dict(session.read(sql, space=space))
+    return dict(session.read(f"{sql} AND key AMONG :keys", space=space, keys=list(keys)))

@@ -1,0 +1,174 @@
+"""Rows as the general path holds them. Each class lists its table's columns."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from msgspec import Struct, msgpack
+
+from chervil.store.records import Links, NewJob, Scope, State
+
+# GONE is a removed job whose edges have not all fired. Nothing shows it, but its id stays taken.
+WAITING, DELAYED, BLOCKED, ACTIVE, COMPLETED, FAILED, CANCELLED, GONE = range(8)
+STATES = tuple(State)
+
+# How an ending looks to dependants. AVERTED is a cancel for want of a failure.
+SUCCEEDED, MISCARRIED, AVERTED = range(3)
+
+# Where a job stands with one of its lines. Before it joins, and after it leaves, it is OUTSIDE.
+OUTSIDE, IN_LINE, LET_OUT, CLAIMED = range(4)
+
+# Two lines that belong to the store, where jobs wait for work that an earlier call left undone.
+FIRING = "firing"
+STAGED = "staged"
+
+
+class Ties(Struct, array_like=True, gc=False):
+    """What only Python reads. A job with none of it has NULL instead, and is called plain."""
+
+    links: Links | None = None
+    pending: int = 0
+    has_dependants: bool = False
+    in_group: int = OUTSIDE
+    in_task: int = OUTSIDE
+    ending: int | None = None  # kept while it has dependants, or if AVERTED
+    notice: int = 0
+    cancel_result: bytes | None = None  # what it ends with, if it comes back with a notice
+    logged: int = 0
+    report_stamp: int = 0  # of the latest call that logged, so that its resend logs nothing
+    key_name: str | None = None  # the name under which it holds its unique key, if it has changed since
+    follows: str | None = None  # the holder of its unique key that it waits for
+    # These three last until the job is first ready.
+    delay: float = 0.0
+    eta: float | None = None
+    lifo: bool = False
+
+    @property
+    def is_in_lines(self) -> bool:
+        return self.in_group != OUTSIDE or self.in_task != OUTSIDE
+
+
+NO_TIES = Ties()
+NO_LINKS = Links()
+encode = msgpack.Encoder().encode
+decode_ties = msgpack.Decoder(Ties).decode
+
+
+class Job(Struct, gc=False, eq=False):
+    """A job without its bulky columns. `result` is only ever written."""
+
+    ties: Ties
+    id: str
+    queue: str
+    name: str
+    state: int
+    rank: int
+    at: float
+    priority: int
+    size: int
+    place: float | None = None  # in its queue; None sends it to the back
+    retries: int = 0
+    losses: int = 0
+    ended_at: float | None = None
+    started_at: float | None = None
+    token: int | None = None
+    line: str | None = None
+    cause: str | None = None
+    keep: float = 0.0
+    keep_dead: float = 0.0
+    stamp: int = 0
+    seq: int = 0
+    watched: bool = True
+    result: bytes | None = None
+
+    @property
+    def links(self) -> Links:
+        return self.ties.links or NO_LINKS
+
+    @property
+    def ending(self) -> int:
+        if self.ties.ending is not None:
+            return self.ties.ending
+        return SUCCEEDED if self.state == COMPLETED else MISCARRIED
+
+
+JOB_COLUMNS = ", ".join(f"job.{column}" for column in Job.__struct_fields__[:-1])
+
+
+class Keyed(Struct, gc=False):
+    table: ClassVar[str]
+    id: str
+
+
+class Line(Keyed):
+    """A group's or a task's line. A queue with a rate has one too, for `paid_until` alone."""
+
+    table = "lines"
+    blocked: int = 0
+    let_out: int = 0
+    unclaimed: int = 0  # of those let out
+    paid_until: float = 0.0  # when the rate has caught up with the starts so far
+    visit_at: float | None = None
+
+
+class Hold(Keyed):
+    """A unique key, held until `visit_at` at the latest."""
+
+    table = "holds"
+    holder: str = ""
+    visit_at: float | None = None
+
+
+class Workflow(Keyed):
+    table = "workflows"
+    members: int = 0
+    live: int = 0
+    dead: int = 0
+    keep: float = 0.0
+    keep_dead: float = 0.0
+    ended_at: float = 0.0
+    visit_at: float | None = None
+
+
+class Limit(Keyed):
+    table = "limits"
+    concurrency: int | None = None
+    rate: float | None = None
+    paused: bool = False
+    events: bool = False
+
+
+def queue_id(queue: str) -> str:
+    return f"queue:{queue}"
+
+
+def task_id(name: str) -> str:
+    return f"task:{name}"
+
+
+def group_id(queue: str, key: str | None) -> str:
+    """A group's id starts with that of its queue's default, which the length keeps unambiguous."""
+    return f"group:{len(queue)}:{queue}" if key is None else f"group:{len(queue)}:{queue}:{key}"
+
+
+def hold_id(job: Job | NewJob, ties: Ties, key: str) -> str:
+    name = ties.key_name or job.name
+    return f"{len(job.queue)}:{job.queue}:{len(name)}:{name}:{key}"
+
+
+def id_of(scope: Scope) -> str:
+    return group_id(scope.name, scope.key) if scope.kind == "group" else f"{scope.kind}:{scope.name}"
+
+
+def scope_of(scope_id: str) -> Scope:
+    kind, _, rest = scope_id.partition(":")
+    if kind != "group":
+        return Scope(kind, rest)
+    digits, _, rest = rest.partition(":")
+    length = int(digits)
+    return Scope(kind, rest[:length], rest[length + 1 :] if len(rest) > length else None)
+
+
+def anyone_in(line: str) -> str:
+    """SQL for whether any job waits in one of the store's own lines."""
+    return f"EXISTS (SELECT 1 FROM {{jobs}} WHERE line = '{line}')"

@@ -1,0 +1,148 @@
+"""What the engine needs from a database, and the SQL that it speaks to one.
+
+Statements are written once, with `:name` parameters and these additions, which a dialect rewrites:
+
+    {jobs}              a table or index, with the app's prefix
+    :now                the store's clock
+    x AMONG :list       x is in a list parameter
+    x AMONG [SELECT …]  x is in a subquery, which runs first
+    EACH(:list) AS t    a list parameter as a table with the column `value`
+    HANDLE              the column by which a job's row is found soonest
+    FOR UPDATE …        row locks, where the database has them
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from enum import Enum
+from typing import Any, Literal, Protocol, TypeVar
+
+from msgspec import Struct
+
+from chervil.exceptions import ImproperlyConfigured
+from chervil.store.protocol import Listener, Risk, Topic
+from chervil.store.records import NewJob, Outcome
+
+Result = TypeVar("Result")
+Row = tuple[Any, ...]
+
+
+class Mode(Enum):
+    SINGLE = 1  # each statement stands alone
+    PLAIN = 2  # a transaction that skips locked rows, and so runs beside others
+    GENERAL = 3  # a transaction under the app's one lock
+
+
+class Declined(Exception):
+    """Rolls back a plain call that has met something for the general path."""
+
+
+class Bulk(Struct, frozen=True, eq=False):
+    """One write for many rows, each of which has a value for every one of `columns`."""
+
+    verb: Literal["insert", "upsert", "update", "delete"]
+    table: str
+    columns: tuple[str, ...]
+    key: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()  # in an update, None leaves these as they are
+
+    def assignments(self, source: Callable[[str], str]) -> str:
+        return ", ".join(
+            f"{column} = coalesce({source(column)}, target.{column})"
+            if column in self.optional
+            else f"{column} = {source(column)}"
+            for column in self.columns
+            if column not in self.key
+        )
+
+    def render(self, source: Callable[[str], str], given: str = "", match: str = "") -> str:
+        """The statement, which takes each column's value from `source`, in the table `given` if any."""
+        target = f"{{{self.table}}} AS target"
+        match = match or " AND ".join(f"target.{column} = {source(column)}" for column in self.key)
+        if self.verb == "update":
+            return f"UPDATE {target} SET {self.assignments(source)} {given and 'FROM'} {given} WHERE {match}"
+        if self.verb == "delete":
+            return f"DELETE FROM {target} {given and 'USING'} {given} WHERE {match}"
+        values = ", ".join(map(source, self.columns))
+        rows = f"SELECT {values} FROM {given}" if given else f"VALUES ({values})"
+        insert = f"INSERT INTO {target} ({', '.join(self.columns)}) {rows}"
+        if self.verb == "insert":
+            return insert
+        changes = self.assignments("excluded.{}".format)
+        return f"{insert} ON CONFLICT ({', '.join(self.key)}) DO UPDATE SET {changes}"
+
+
+class Session(Protocol):
+    """One try at one call. Writes may be held back until the next read or the commit."""
+
+    @property
+    def now(self) -> float: ...
+
+    @property
+    def has_staged(self) -> bool:
+        """On the general path, whether a caller's transaction has left jobs to be admitted."""
+
+    def read(self, sql: str, **params: object) -> list[Row]: ...
+
+    def read_each(self, sql: str, each: Sequence[dict[str, object]]) -> list[list[Row]]: ...
+
+    def write(self, sql: str, **params: object) -> None: ...
+
+    def write_many(self, bulk: Bulk, rows: Sequence[Row]) -> None: ...
+
+    def announce(self, topic: Topic, queues: Collection[str], jobs: Collection[str], notices: bool) -> None:
+        """Sends hints if the call commits."""
+
+
+class Database(Protocol):
+    @property
+    def location(self) -> str: ...
+
+    def run(self, mode: Mode, call: Callable[[Session], Result]) -> Result:
+        """Runs `call` and commits. After a passing fault it runs it again, until the deadline."""
+
+    def add_plain(self, jobs: Sequence[NewJob], stamp: int) -> bool:
+        """Inserts all these jobs, or none if an id is taken or one of their queues logs events."""
+
+    def complete_plain(self, outcomes: Sequence[Outcome]) -> Sequence[Outcome]:
+        """Completes the jobs that are tied to nothing, and returns the outcomes of the others."""
+
+    def watch(self, ids: Sequence[str]) -> None: ...
+
+    def next_place(self, now: float) -> float:
+        """A position at the back of a queue or line."""
+
+    def listen(self, topic: Topic) -> Listener: ...
+
+    def check(self) -> list[Risk]: ...
+
+    def close(self) -> None: ...
+
+
+class Places:
+    """Positions are times, nudged so that no two from one process are equal."""
+
+    STEP = 2.0**-21
+
+    def __init__(self) -> None:
+        self._last = 0.0
+
+    def next(self, now: float) -> float:
+        self._last = place = now if now > self._last else self._last + self.STEP
+        return place
+
+
+def with_prefix(sql: str, prefix: str) -> str:
+    return re.sub(r"\{(\w+)\}", rf"{prefix}_\1", sql)
+
+
+def prefix_from(parameters: Mapping[str, str]) -> str:
+    """The `prefix` of a URL. It becomes part of table names, which are short and ignore case."""
+    prefix = parameters.get("prefix", "chervil")
+    if not re.fullmatch(r"[a-z][a-z0-9_]{0,39}", prefix) or f"{prefix}_".startswith(("sqlite_", "pg_")):
+        raise ImproperlyConfigured(
+            f"The store's prefix {prefix!r} cannot name tables. Use up to 40 lower-case letters, digits "
+            "and underscores, starting with a letter, and not with the word sqlite or pg."
+        )
+    return prefix

@@ -1,0 +1,231 @@
+"""One SQLite connection, shared by a process's threads and never carried across a fork."""
+
+from __future__ import annotations
+
+import os
+import random
+import shutil
+import sqlite3
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from urllib.parse import quote
+
+from chervil.exceptions import ChervilError, StoreError, StoreFull, StoreUnavailable
+from chervil.store.protocol import Listener, Risk, StoreOptions, Topic
+from chervil.store.records import FORMAT_VERSION, MAX_KEPT_PAYLOAD, NewJob, Outcome
+from chervil.store.sql import schema
+from chervil.store.sql.session import Declined, Mode, Places, Result
+from chervil.store.sql.sqlite import fifo
+from chervil.store.sql.sqlite.session import Announcement, SqliteSession
+
+MEMORY = ":memory:"
+
+_WORDS = {
+    "SERIAL": "INTEGER PRIMARY KEY",
+    "KEY": "UNIQUE",
+    "TEXT": "TEXT",
+    "BYTES": "BLOB",
+    "THEN_SEQ": "",  # every index ends with the row's number anyway
+    "WATCHED": "true",  # a hint costs less than the commit that would mark a job
+    "BUSY": "",
+    "NARROW": "WITHOUT ROWID",
+}
+_EXISTS = "SELECT 1 FROM sqlite_master WHERE name = '{status}'"
+_CONTENDED = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
+# SQLite's own busy handler sleeps for 1 ms at least, which is longer than most of our transactions.
+_FIRST_PAUSE, _LONGEST_PAUSE = 50e-6, 0.004
+
+
+def code_of(error: sqlite3.Error) -> int:
+    return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
+
+
+class SqliteDatabase:
+    def __init__(self, path: str, prefix: str, options: StoreOptions) -> None:
+        self.path, self.prefix, self._options = path, prefix, options
+        self.location = f"sqlite:///{path}" + ("" if prefix == "chervil" else f"?prefix={prefix}")
+        self.clock: Callable[[], float] = time.time
+        self.next_place = Places().next
+        self.lock = threading.Lock()
+        self._cursor: sqlite3.Cursor | None = None
+        self._has_listened = False
+        with _registry_lock:
+            _registry.add(self)
+
+    def run(self, mode: Mode, call: Callable[[SqliteSession], Result]) -> Result:
+        deadline, pause = time.monotonic() + self._options.timeout, _FIRST_PAUSE
+        while True:
+            try:
+                with self.lock:
+                    result, announcements = self._try(self._cursor or self._connect(), mode, call)
+            except sqlite3.IntegrityError as error:
+                if mode is Mode.GENERAL:
+                    raise self.explain(error) from error
+                raise Declined from error
+            except sqlite3.Error as error:
+                if code_of(error) not in _CONTENDED or time.monotonic() >= deadline:
+                    raise self.explain(error) from error
+                time.sleep(pause * random.uniform(0.5, 1.0))
+                pause = min(pause * 1.25, _LONGEST_PAUSE)
+            else:
+                if announcements:
+                    self.publish(announcements)
+                return result
+
+    def _try(
+        self, cursor: sqlite3.Cursor, mode: Mode, call: Callable[[SqliteSession], Result]
+    ) -> tuple[Result, list[Announcement]]:
+        if mode is Mode.SINGLE:
+            session = SqliteSession(cursor, self.prefix, self.clock())
+            return call(session), session.announcements
+        try:
+            cursor.execute("BEGIN IMMEDIATE")
+            session = SqliteSession(cursor, self.prefix, self.clock())
+            result = call(session)
+            cursor.execute("COMMIT")
+        except BaseException:
+            cursor.connection.rollback()
+            raise
+        return result, session.announcements
+
+    def _connect(self) -> sqlite3.Cursor:
+        create = self._options.create or self.path == MEMORY
+        if not create and not os.path.exists(self.path):
+            raise schema.not_set_up(self.location)
+        connection = sqlite3.connect(
+            f"file:{quote(self.path)}?mode={'rwc' if create else 'rw'}" if self.path != MEMORY else MEMORY,
+            uri=True,
+            timeout=0,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=256,
+        )
+        try:
+            cursor = connection.cursor()
+            is_current = self.format_of(SqliteSession(cursor, self.prefix, 0.0)) == FORMAT_VERSION
+            if not is_current and not create:
+                raise schema.not_set_up(self.location)
+            if create:
+                cursor.execute("PRAGMA journal_mode = WAL").fetchall()
+            cursor.executescript(
+                """PRAGMA synchronous = FULL; PRAGMA secure_delete = FAST; PRAGMA temp_store = MEMORY;
+                PRAGMA cache_size = -8192; PRAGMA journal_size_limit = 67108864"""
+            )
+            if not is_current:
+                self._try(cursor, Mode.GENERAL, self.set_up)
+        except BaseException:
+            connection.close()
+            raise
+        self._cursor = cursor
+        return cursor
+
+    def format_of(self, session: SqliteSession) -> int:
+        return schema.stored_format(session, _EXISTS, self.location)
+
+    def set_up(self, session: SqliteSession) -> None:
+        schema.migrate(session, self.format_of(session), _WORDS)
+
+    def explain(self, error: sqlite3.Error) -> ChervilError:
+        code = code_of(error)
+        if code in _CONTENDED:
+            return StoreUnavailable(
+                f"Another connection kept {self.path} locked for {self._options.timeout:g} s. "
+                "End its transaction, or pass it as connection= if it is your own."
+            )
+        if code == sqlite3.SQLITE_FULL:
+            return StoreFull(f"The disk that holds {self.path} is full. Free some space; no job was lost.")
+        if code == sqlite3.SQLITE_IOERR:
+            return StoreUnavailable(
+                f"Cannot read or write {self.path}: {error}. Check the disk and its quota."
+            )
+        advice = {
+            sqlite3.SQLITE_NOTADB: "It is not a SQLite database, and was left as it is. Name another file.",
+            sqlite3.SQLITE_CANTOPEN: "Check that its folder exists, and that this user can write to it.",
+            sqlite3.SQLITE_READONLY: "Let this user write to the file and to its folder.",
+            sqlite3.SQLITE_CORRUPT: "Restore it from a backup, or try sqlite3's .recover command.",
+        }.get(code, f"If other tables are named {self.prefix}_…, choose another ?prefix= in the URL.")
+        return StoreError(f"Cannot use {self.path}: {error}. {advice}")
+
+    def add_plain(self, jobs: Sequence[NewJob], stamp: int) -> bool:
+        try:
+            if len(jobs) == 1 and len(jobs[0].payload) <= MAX_KEPT_PAYLOAD:
+                self.run(Mode.SINGLE, lambda it: it.add_alone(jobs[0], stamp, self.next_place(it.now)))
+            else:
+                self.run(Mode.PLAIN, lambda it: it.add_plain(jobs, stamp, self.next_place(it.now)))
+        except Declined:
+            return False
+        return True
+
+    def complete_plain(self, outcomes: Sequence[Outcome]) -> Sequence[Outcome]:
+        return self.run(Mode.PLAIN, lambda session: session.complete_plain(outcomes))
+
+    def watch(self, ids: Sequence[str]) -> None:
+        """Every job is watched already."""
+
+    @cached_property
+    def _hints_folder(self) -> str:
+        if self.path != MEMORY:
+            return f"{os.path.realpath(self.path)}-hints"
+        folder = tempfile.mkdtemp(prefix="chervil-")
+        weakref.finalize(self, _remove_own_folder, folder, os.getpid())
+        return folder
+
+    def publish(self, announcements: Iterable[Announcement]) -> None:
+        if self.path != MEMORY or self._has_listened:
+            for topic, queues, jobs, notices in announcements:
+                fifo.send(f"{self._hints_folder}/{self.prefix}-{topic}", queues, jobs, notices)
+
+    def listen(self, topic: Topic) -> Listener:
+        folder = self.run(Mode.SINGLE, lambda _: self._hints_folder)
+        self._has_listened = True
+        mode = 0o600 if self.path == MEMORY else os.stat(self.path).st_mode
+        return fifo.FifoListener(f"{folder}/{self.prefix}-{topic}", mode)
+
+    def check(self) -> list[Risk]:
+        ((journal,),) = self.run(Mode.SINGLE, lambda session: session.read("PRAGMA journal_mode"))
+        if journal == "wal" or self.path == MEMORY:
+            return []
+        return [Risk(f"{self.path} is not in WAL mode, so readers stall writers. Move it to a local disk.")]
+
+    def close(self) -> None:
+        with self.lock:
+            self.disconnect()
+
+    def disconnect(self) -> None:
+        """Needs `lock`. A database in memory stays open, since its connection is all there is of it."""
+        if self._cursor is not None and self.path != MEMORY:
+            self._cursor.connection.close()
+            self._cursor = None
+
+
+def _remove_own_folder(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+# A child that inherits an open connection believes that it holds its parent's file locks, and then
+# even a new connection of its own can corrupt the file.
+_registry: weakref.WeakSet[SqliteDatabase] = weakref.WeakSet()
+_registry_lock = threading.Lock()
+_paused: list[SqliteDatabase] = []
+
+
+def _before_fork() -> None:
+    _registry_lock.acquire()
+    for database in list(_registry):
+        database.lock.acquire()
+        _paused.append(database)
+        database.disconnect()
+
+
+def _after_fork() -> None:
+    while _paused:
+        _paused.pop().lock.release()
+    _registry_lock.release()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

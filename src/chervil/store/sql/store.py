@@ -1,0 +1,179 @@
+"""The `Store` protocol over a SQL database: each call picks the plain path or the general one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import Generic, Literal, TypeVar
+
+from chervil.store.calls import new_token
+from chervil.store.changes import Change
+from chervil.store.protocol import Listener, Risk, Topic
+from chervil.store.records import (
+    MAX_BATCH_JOBS,
+    Claim,
+    Entry,
+    JobRecord,
+    Limits,
+    NewJob,
+    Notice,
+    Outcome,
+    Page,
+    Query,
+    Scope,
+    State,
+    Swap,
+    Verdict,
+)
+from chervil.store.sql import adding, changing, claiming, moves, reading, settling, upkeep
+from chervil.store.sql.session import Database, Declined, Mode, Result, Session
+from chervil.store.sql.work import Work
+
+Dialect = TypeVar("Dialect", bound=Database)
+
+
+def are_plain(jobs: Sequence[NewJob]) -> bool:
+    return not [job for job in jobs if job.links is not None or job.lifo]
+
+
+class SqlStore(Generic[Dialect]):
+    """A dialect's subclass supplies the two ways of adding within a caller's transaction."""
+
+    def __init__(self, database: Dialect) -> None:
+        self._database = database
+
+    @property
+    def location(self) -> str:
+        return self._database.location
+
+    def _begin(self, session: Session) -> Work:
+        return Work(session, self._database.next_place)
+
+    def _apply(self, session: Session, move: Callable[[Work], Result]) -> Result:
+        work = self._begin(session)
+        result = move(work)
+        moves.finish(work)
+        return result
+
+    def _general(self, move: Callable[[Work], Result]) -> Result:
+        return self._database.run(Mode.GENERAL, lambda session: self._apply(session, move))
+
+    def _read(self, read: Callable[[Session], Result]) -> Result:
+        return self._database.run(Mode.SINGLE, read)
+
+    def add(
+        self, jobs: Sequence[NewJob], swaps: Sequence[Swap] = (), connection: object = None
+    ) -> dict[int, str] | None:
+        if connection is not None:
+            return self._add_on(connection, jobs, swaps)
+        stamp = new_token()
+        if not swaps and (not jobs or (are_plain(jobs) and self._database.add_plain(jobs, stamp))):
+            return {}
+        return self._general(lambda work: adding.add(work, jobs, swaps, stamp))
+
+    def _add_on(
+        self, connection: object, jobs: Sequence[NewJob], swaps: Sequence[Swap]
+    ) -> dict[int, str] | None:
+        raise NotImplementedError
+
+    def claim(
+        self,
+        queues: Sequence[str],
+        limit: int,
+        lease: float,
+        free_slots: int | None = None,
+        unbuffered: Collection[str] = (),
+    ) -> Claim:
+        queues = list(dict.fromkeys(queues))
+        wanted = min(limit, MAX_BATCH_JOBS)
+        found = self._read(lambda session: claiming.survey(session, queues))
+        if wanted <= 0 or not (found.ready or found.due or found.has_staged):
+            return Claim([], found.next_due)
+        slots = wanted if free_slots is None else max(0, free_slots)
+        request = claiming.Request(wanted, lease, new_token(), slots, unbuffered)
+        claim = self._lease(request, queues, found)
+        if len(claim.jobs) == wanted < limit:
+            claim.retry_in = 0.0
+        return claim
+
+    def _lease(self, request: claiming.Request, queues: Sequence[str], found: claiming.Survey) -> Claim:
+        if not (found.due or found.has_limits or found.has_lines or found.has_staged):
+            with suppress(Declined):
+                return self._database.run(
+                    Mode.PLAIN, lambda session: claiming.claim_plain(session, request, found)
+                )
+        return self._database.run(
+            Mode.GENERAL,
+            lambda session: claiming.GeneralClaim(self._begin(session), request, queues).run(found.due),
+        )
+
+    def settle(self, outcomes: Sequence[Outcome]) -> list[str]:
+        rest = [outcome for outcome in outcomes if outcome.verdict != Verdict.COMPLETE]
+        if not rest:
+            rest = list(self._database.complete_plain(outcomes)) if outcomes else []
+        elif len(rest) < len(outcomes) == len({outcome.id for outcome in outcomes}):
+            completions = [outcome for outcome in outcomes if outcome.verdict == Verdict.COMPLETE]
+            declined = {outcome.id for outcome in (*rest, *self._database.complete_plain(completions))}
+            rest = [outcome for outcome in outcomes if outcome.id in declined]
+        else:
+            rest = list(outcomes)
+        return self._general(lambda work: settling.settle(work, rest)) if rest else []
+
+    def renew(self, tokens: Mapping[str, int], lease: float) -> dict[str, Notice]:
+        if not tokens:
+            return {}
+        return self._database.run(Mode.PLAIN, lambda session: settling.renew(session, tokens, lease))
+
+    def tick(self, lease: float) -> bool:
+        chores = self._read(lambda session: upkeep.find_chores(session, lease))
+
+        def do_chores(session: Session) -> bool:
+            work = self._begin(session)
+            return upkeep.tick(work, chores) | moves.finish(work)
+
+        return bool(chores) and self._database.run(Mode.GENERAL, do_chores)
+
+    def get(self, ids: Sequence[str], watch: bool = False) -> list[JobRecord | None]:
+        ids = list(ids)
+        if watch:
+            self._database.watch(ids)
+        return self._read(lambda session: reading.get(session, ids))
+
+    def find(self, query: Query, limit: int = 100, cursor: str | None = None) -> Page:
+        return self._read(lambda session: reading.find(session, query, max(1, limit), cursor))
+
+    def count(self, queue: str | None = None, cap: int | None = None) -> dict[str, dict[State, int]]:
+        return self._read(lambda session: reading.count(session, queue, cap))
+
+    def change(self, ids: Sequence[str], change: Change) -> list[str]:
+        return self._general(lambda work: changing.change(work, ids, change))
+
+    def report(self, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry] = ()) -> bool:
+        stamp = new_token()
+        return self._general(lambda work: settling.report(work, job_id, token, meta, entries, stamp))
+
+    def read_log(
+        self, of: Literal["job", "queue"], name: str, after: int = 0, limit: int = 100
+    ) -> list[Entry]:
+        return self._read(lambda session: reading.read_log(session, f"{of}:{name}", after, max(0, limit)))
+
+    def set_limits(self, scope: Scope, limits: Limits | None) -> None:
+        self._general(lambda work: changing.set_limits(work, scope, limits))
+
+    def limits(self, kind: str, name: str | None = None) -> dict[Scope, Limits]:
+        return self._read(lambda session: reading.limits(session, kind, name))
+
+    def entries(self, space: str, keys: Sequence[str] | None = None) -> dict[str, bytes]:
+        return self._read(lambda session: reading.entries(session, space, keys))
+
+    def now(self) -> float:
+        return self._read(lambda session: session.now)
+
+    def listen(self, topic: Topic) -> Listener:
+        return self._database.listen(topic)
+
+    def check(self) -> list[Risk]:
+        return self._database.check()
+
+    def close(self) -> None:
+        self._database.close()

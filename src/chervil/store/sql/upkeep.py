@@ -1,0 +1,143 @@
+"""What time makes necessary. One read finds the chores, so an idle tick takes no lock."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from chervil.store.records import MAX_BATCH_JOBS, MAX_KEPT_PAYLOAD, Outcome, Verdict
+from chervil.store.sql import claiming, moves, settling
+from chervil.store.sql.reading import QUEUES
+from chervil.store.sql.rows import (
+    ACTIVE,
+    CANCELLED,
+    COMPLETED,
+    DELAYED,
+    FAILED,
+    FIRING,
+    GONE,
+    JOB_COLUMNS,
+    STAGED,
+    anyone_in,
+)
+from chervil.store.sql.session import Session
+from chervil.store.sql.work import Work
+
+_TIMED_STATES = " UNION ALL ".join(
+    f"SELECT {state} AS state" for state in (DELAYED, ACTIVE, COMPLETED, FAILED, CANCELLED)
+)
+_OVERDUE_QUEUES = f"""
+    {QUEUES} SELECT name, state FROM queues CROSS JOIN ({_TIMED_STATES}) AS states
+    WHERE (
+        SELECT at FROM {{jobs}} WHERE queue = queues.name AND state = states.state AND rank = 0
+        ORDER BY at LIMIT 1) <= :now"""
+_VISITS = ", ".join(
+    f"(SELECT visit_at FROM {{{table}}} WHERE visit_at IS NOT NULL ORDER BY visit_at LIMIT 1) <= :now"
+    for table in ("lines", "workflows", "holds", "entries")
+)
+_STATUS = f"""
+    SELECT :now - ticked_at, reap_from <= :now, {anyone_in(FIRING)}, {anyone_in(STAGED)}, {_VISITS}
+    FROM {{status}}"""
+_NOTE_TICK = """
+    UPDATE {status} SET ticked_at = :now,
+        reap_from = CASE WHEN :now - ticked_at > :lease / 2 THEN :now + :lease ELSE reap_from END"""
+_EXPIRE_PLAIN = f"""
+    DELETE FROM {{jobs}} WHERE HANDLE AMONG [
+        SELECT HANDLE FROM {{jobs}} WHERE queue = :queue AND state = :state AND rank = 0 AND at <= :now
+        ORDER BY at, seq LIMIT :count FOR UPDATE SKIP LOCKED]
+    AND ties IS NULL AND (state = {COMPLETED} OR size <= {MAX_KEPT_PAYLOAD}) RETURNING seq"""
+_FIRING = f"""
+    SELECT {JOB_COLUMNS} FROM {{jobs}} AS job WHERE line = '{FIRING}'
+    ORDER BY at, seq LIMIT {MAX_BATCH_JOBS} FOR UPDATE"""
+_MEMBERS = f"""
+    SELECT {JOB_COLUMNS} FROM {{jobs}} AS job WHERE workflow AMONG :workflows AND state <> {GONE}
+    LIMIT {MAX_BATCH_JOBS} FOR UPDATE SKIP LOCKED"""
+
+
+def _to_visit(table: str, key: str = "id") -> str:
+    return f"SELECT {key} FROM {{{table}}} WHERE visit_at <= :now ORDER BY visit_at LIMIT {MAX_BATCH_JOBS}"
+
+
+class Chores(Struct):
+    overdue: list[tuple[str, int]]  # queues, each with a state in which some job's time has come
+    silence: float  # seconds since a tick was last noted
+    may_reap: bool
+    firing: bool
+    staged: bool
+    lines: bool
+    workflows: bool
+    holds: bool
+    entries: bool
+
+    def __bool__(self) -> bool:
+        marked = (self.firing, self.staged, self.lines, self.workflows, self.holds, self.entries)
+        return bool(self.overdue) or any(marked)
+
+
+def find_chores(session: Session, lease: float) -> Chores:
+    chores = Chores(session.read(_OVERDUE_QUEUES), *session.read(_STATUS)[0])
+    # Noting every tick would make each of a fleet's idle workers write all the time.
+    if chores.silence > lease / 20:
+        session.write(_NOTE_TICK, lease=float(lease))
+    if chores.silence > lease / 2 or not chores.may_reap:
+        chores.overdue = [(queue, state) for queue, state in chores.overdue if state != ACTIVE]
+    return chores
+
+
+def tick(work: Work, chores: Chores) -> bool:
+    """Does a batch of each kind of chore, and says whether any may have more."""
+    more = [_mind(work, state, chores) for state in (DELAYED, ACTIVE, COMPLETED, FAILED, CANCELLED)]
+    if chores.workflows:
+        work.save()
+        more.append(_expire_workflows(work))
+    if chores.firing:
+        work.save()
+        firing = work.adopt(work.session.read(_FIRING))
+        work.firing.update((job.id, job) for job in firing)
+        more.append(len(firing) == MAX_BATCH_JOBS)
+    if chores.lines:
+        more.append(visit_lines(work))
+    for is_due, table, key in ((chores.holds, "holds", "id"), (chores.entries, "entries", "space, key")):
+        if is_due:
+            sql = f"DELETE FROM {{{table}}} WHERE ({key}) IN ({_to_visit(table, key)}) RETURNING 1"
+            more.append(len(work.session.read(sql)) == MAX_BATCH_JOBS)
+    return any(more)
+
+
+def _mind(work: Work, state: int, chores: Chores) -> bool:
+    """Moves on the jobs whose time in `state` is up."""
+    queues = [queue for queue, overdue in chores.overdue if overdue == state]
+    if not queues:
+        return False
+    work.save()
+    if state == DELAYED:
+        return claiming.promote(work, queues)
+    count = max(1, MAX_BATCH_JOBS // len(queues))
+    each: list[dict[str, object]] = [{"queue": queue, "state": state, "count": count} for queue in queues]
+    if state != ACTIVE:
+        for params, removed in zip(each, work.session.read_each(_EXPIRE_PLAIN, each), strict=True):
+            params["count"] = count - len(removed)
+    found = work.session.read_each(claiming.OVERDUE, each)
+    for job in [job for rows in found for job in work.adopt(rows)]:
+        if state == ACTIVE:
+            settling.hand_back(work, job, Outcome(job.id, 0, Verdict.LOSE))
+            work.has_notices = True
+        else:
+            moves.remove(work, job)
+    return any(len(rows) == params["count"] for params, rows in zip(each, found, strict=True))
+
+
+def _expire_workflows(work: Work) -> bool:
+    due = [workflow for (workflow,) in work.session.read(_to_visit("workflows"))]
+    work.workflows.wanted.update(due)
+    # This call may already have given one a new member.
+    due = [key for key in due if (workflow := work.workflows.get(key)) and not workflow.live]
+    members = work.adopt(work.session.read(_MEMBERS, workflows=due))
+    for job in members:
+        moves.remove(work, job)
+    return len(members) == MAX_BATCH_JOBS
+
+
+def visit_lines(work: Work) -> bool:
+    due = work.session.read(_to_visit("lines"))
+    work.stirred.update(line_id for (line_id,) in due)
+    return len(due) == MAX_BATCH_JOBS

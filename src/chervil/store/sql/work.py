@@ -1,0 +1,321 @@
+"""The general path's unit of work: it loads rows in bulk, and writes what changed in bulk."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import cache
+from operator import attrgetter
+from typing import Generic, TypeVar
+
+from msgspec.structs import astuple
+
+from chervil.store.records import MAX_BATCH_JOBS, MAX_KEPT_PAYLOAD, Entry, NewJob
+from chervil.store.sql.rows import (
+    GONE,
+    JOB_COLUMNS,
+    NO_TIES,
+    STATES,
+    WAITING,
+    Hold,
+    Job,
+    Keyed,
+    Limit,
+    Line,
+    Ties,
+    Workflow,
+    decode_ties,
+    encode,
+    group_id,
+    hold_id,
+    queue_id,
+    task_id,
+)
+from chervil.store.sql.session import Bulk, Row, Session
+
+Kept = TypeVar("Kept", bound=Keyed)
+
+QUEUE_LOG_LENGTH = 10_000
+
+_CHANGING = Job.__struct_fields__[: Job.__struct_fields__.index("keep")]
+_changing = attrgetter(*_CHANGING[1:])
+_FIXED = ("keep", "keep_dead", "stamp", "created_at", "workflow", "options", "payload")
+_INSERT_JOBS = Bulk("insert", "jobs", (*_CHANGING, *_FIXED))
+_UPDATE_JOBS = Bulk("update", "jobs", (*_CHANGING, "result"), key=("id",), optional=("result",))
+_DELETE_JOBS = Bulk("delete", "jobs", ("id",), key=("id",))
+_LOAD_JOBS = f"SELECT {JOB_COLUMNS} FROM {{jobs}} AS job WHERE id AMONG :ids FOR UPDATE"
+_SET = {
+    column: Bulk("update", "jobs", ("id", column), key=("id",))
+    for column in ("payload", "options", "result", "meta")
+}
+_INSERT_LOGS = Bulk("insert", "logs", ("log", "number", "at", "attempt", "kind", "job_id", "data"))
+_DELETE_LOGS = Bulk("delete", "logs", ("log",), key=("log",))
+_LOG_ENDS = """
+    SELECT logs.value, (SELECT number FROM {logs} WHERE log = logs.value ORDER BY number DESC LIMIT 1)
+    FROM EACH(:logs) AS logs"""
+
+
+@cache
+def _statements(table: str, columns: tuple[str, ...], key: tuple[str, ...]) -> tuple[Bulk, Bulk]:
+    verb = "insert" if columns == key else "upsert"
+    return Bulk(verb, table, columns, key), Bulk("delete", table, key, key)  # type: ignore[arg-type]
+
+
+class Writes:
+    """Rows to put in a table or drop from it, by key. The last word on a key stands."""
+
+    def __init__(self, table: str, columns: tuple[str, ...], key: tuple[str, ...]) -> None:
+        self._put, self._drop = _statements(table, columns, key)
+        self.put: dict[Row, Row] = {}
+        self.dropped: list[Row] = []
+
+    def drop(self, *key: object) -> None:
+        self.put.pop(key, None)
+        self.dropped.append(key)
+
+    def save(self, session: Session) -> None:
+        if self.dropped:
+            session.write_many(self._drop, self.dropped)
+            self.dropped = []
+        if self.put:
+            session.write_many(self._put, list(self.put.values()))
+            self.put = {}
+
+
+class Cache(Generic[Kept]):
+    """Rows of one small table. The first miss loads everything that is `wanted` with it."""
+
+    def __init__(self, session: Session, kind: type[Kept]) -> None:
+        self._session, self._kind = session, kind
+        self._rows: dict[str, Kept | None] = {}
+        self.wanted: set[str] = set()
+        self.changed: dict[str, Kept | None] = {}
+
+    def get(self, key: str) -> Kept | None:
+        if key not in self._rows:
+            self.wanted.add(key)
+            keys = [wanted for wanted in self.wanted if wanted not in self._rows]
+            self.wanted.clear()
+            self._rows.update(dict.fromkeys(keys))
+            columns = ", ".join(self._kind.__struct_fields__)
+            sql = f"SELECT {columns} FROM {{{self._kind.table}}} WHERE id AMONG :ids"
+            for row in self._session.read(sql, ids=keys):
+                self._rows[row[0]] = self._kind(*row)
+        return self._rows[key]
+
+    def edit(self, key: str) -> Kept:
+        """The row, new if need be, marked for saving."""
+        row = self._rows[key] = self.changed[key] = self.get(key) or self._kind(key)
+        return row
+
+    def drop(self, key: str) -> None:
+        self._rows[key] = self.changed[key] = None
+
+    def save(self) -> None:
+        if not self.changed:
+            return
+        put, drop = _statements(self._kind.table, self._kind.__struct_fields__, ("id",))
+        if dropped := [(key,) for key, row in self.changed.items() if row is None]:
+            self._session.write_many(drop, dropped)
+        if kept := [astuple(row) for row in self.changed.values() if row is not None]:
+            self._session.write_many(put, kept)
+        self.changed = {}
+
+
+class Work:
+    """Call `save` before a query that must see the changes so far, and `close` at the end."""
+
+    def __init__(self, session: Session, next_place: Callable[[float], float]) -> None:
+        self.session = session
+        self.now = session.now
+        self.next_place = next_place
+        self.jobs: dict[str, Job | None] = {}
+        self.changed: dict[str, Job] = {}
+        self.lines = Cache(session, Line)
+        self.holds = Cache(session, Hold)
+        self.limits = Cache(session, Limit)
+        self.workflows = Cache(session, Workflow)
+        self.edges = Writes("edges", ("parent", "child", "needs"), ("parent", "child"))
+        self.firing: dict[str, Job] = {}  # ended, with edges yet to fire
+        self.edge_budget = MAX_BATCH_JOBS
+        self.stirred: set[str] = set()  # lines that may have room, or be empty
+        self.woken: set[str] = set()  # queues that may have more to claim
+        self.has_notices = False
+        self._tags = Writes("tags", ("tag", "id"), ("tag", "id"))
+        self._payloads = Writes("payloads", ("id", "payload"), ("id",))
+        self._new: dict[str, Row] = {}
+        self._deleted: list[Row] = []
+        self._columns: defaultdict[str, dict[str, bytes | None]] = defaultdict(dict)
+        self._entries: defaultdict[str, list[Row]] = defaultdict(list)
+        self._dropped_logs: list[Row] = []
+        self._events: list[tuple[str, int, str]] = []
+        self._queue_entries: defaultdict[str, list[Entry]] = defaultdict(list)
+        self._announced: set[str] = set()
+
+    def load(self, ids: Iterable[str]) -> None:
+        """Puts these jobs in `jobs`, locked; None stands for one that is not stored."""
+        if missing := [job_id for job_id in ids if job_id not in self.jobs]:
+            rows = self.session.read(_LOAD_JOBS, ids=missing)
+            self.adopt(rows)
+            for job_id in missing:
+                self.jobs.setdefault(job_id, None)
+
+    def find(self, job_id: str) -> Job | None:
+        """The job, unless it has been removed."""
+        if job_id not in self.jobs:
+            self.load([job_id])
+        job = self.jobs[job_id]
+        return None if job is None or job.state == GONE else job
+
+    def adopt(self, rows: Iterable[Row]) -> list[Job]:
+        """The jobs for rows of `JOB_COLUMNS`. One that is already held keeps its changes."""
+        jobs = []
+        for row in rows:
+            job = self.jobs.get(row[1])
+            if job is None:
+                job = self.jobs[row[1]] = Job(*row)
+                job.ties = Ties() if row[0] is None else decode_ties(row[0])
+                if job.state == WAITING:
+                    job.place = job.at
+                self.expect(job, job.ties)
+            jobs.append(job)
+        return jobs
+
+    def expect(self, job: Job | NewJob, ties: Ties) -> None:
+        """Notes the rows that moving this job may need, so that they are loaded together."""
+        if ties.in_task:
+            self.lines.wanted.add(task_id(job.name))
+        if (links := ties.links) is None:
+            return
+        if links.group_key is not None:
+            line = group_id(job.queue, links.group_key)
+            self.lines.wanted.add(line)
+            self.limits.wanted.add(line)
+        if links.unique is not None:
+            self.holds.wanted.add(hold_id(job, ties, links.unique.key))
+        if links.workflow is not None:
+            self.workflows.wanted.add(links.workflow)
+
+    def insert(self, job: Job, payload: bytes, options: bytes) -> None:
+        self.jobs[job.id] = self.changed[job.id] = job
+        links = job.links
+        fixed = (job.keep, job.keep_dead, job.stamp, self.now, links.workflow, options)
+        self._new[job.id] = (*fixed, self._place_payload(job, payload))
+        for tag in links.tags:
+            self._tags.put[tag, job.id] = (tag, job.id)
+
+    def delete(self, job: Job) -> None:
+        self.jobs[job.id] = None
+        self.changed.pop(job.id, None)
+        for values in self._columns.values():
+            values.pop(job.id, None)
+        if self._new.pop(job.id, None) is None:
+            self._deleted.append((job.id,))
+
+    def drop_contents(self, job: Job) -> None:
+        """Drops what other tables hold for a job."""
+        self.drop_long_payload(job)
+        for tag in job.links.tags:
+            self._tags.drop(tag, job.id)
+        if job.ties.logged:
+            self._entries.pop(job.id, None)
+            self._dropped_logs.append((f"job:{job.id}",))
+
+    def drop_long_payload(self, job: Job) -> None:
+        if job.size > MAX_KEPT_PAYLOAD:
+            self._payloads.drop(job.id)
+
+    def set_payload(self, job: Job, payload: bytes) -> None:
+        self.drop_long_payload(job)
+        self.set_column(job, "payload", self._place_payload(job, payload))
+
+    def _place_payload(self, job: Job, payload: bytes) -> bytes | None:
+        """What the job's own row holds. A long payload lives apart, where no move rewrites it."""
+        job.size = len(payload)
+        if job.size <= MAX_KEPT_PAYLOAD:
+            return payload
+        self._payloads.put[job.id,] = (job.id, payload)
+        return None
+
+    def set_column(self, job: Job, column: str, value: bytes | None) -> None:
+        self.changed[job.id] = job
+        self._columns[column][job.id] = value
+
+    def enter(self, job: Job, state: int, at: float, rank: int = 0) -> None:
+        if state != job.state:
+            self._events.append((job.queue, state, job.id))
+        job.state, job.rank, job.at = state, rank, at
+        self.changed[job.id] = job
+
+    def log(self, job: Job, kind: str, data: bytes, attempt: int) -> None:
+        job.ties.logged += 1
+        self.changed[job.id] = job
+        self._entries[job.id].append((job.ties.logged, self.now, attempt, kind, job.id, data))
+        self.announce(job)
+
+    def log_event(self, queue: str, entry: Entry) -> None:
+        if (limit := self.limits.get(queue_id(queue))) and limit.events:
+            self._queue_entries[queue].append(entry)
+
+    def announce(self, job: Job) -> None:
+        if job.watched:
+            self._announced.add(job.id)
+
+    def save(self) -> None:
+        session = self.session
+        if self._deleted:
+            session.write_many(_DELETE_JOBS, self._deleted)
+            self._deleted = []
+        if self.changed:
+            self._save_jobs()
+        for column, values in self._columns.items():
+            session.write_many(_SET[column], list(values.items()))
+        self._columns.clear()
+        for writes in (self.edges, self._tags, self._payloads):
+            writes.save(session)
+
+    def _save_jobs(self) -> None:
+        inserts, updates = [], []
+        for job in self.changed.values():
+            ties = None if job.ties == NO_TIES else encode(job.ties)
+            if fixed := self._new.get(job.id):
+                inserts.append((ties, *_changing(job), *fixed))
+            else:
+                updates.append((ties, *_changing(job), job.result))
+                job.result = None
+        self.changed, self._new = {}, {}
+        self.session.write_many(_INSERT_JOBS, inserts)
+        self.session.write_many(_UPDATE_JOBS, updates)
+
+    def close(self) -> None:
+        logged_queues = self._save_logs()
+        self.save()
+        for rows in (self.lines, self.holds, self.limits, self.workflows):
+            rows.save()
+        self.session.announce("work", self.woken, (), self.has_notices)
+        self.session.announce("jobs", logged_queues, self._announced, False)
+
+    def _save_logs(self) -> list[str]:
+        queues = {queue for queue, _, _ in self._events}
+        self.limits.wanted.update(map(queue_id, queues))
+        if any((limit := self.limits.get(queue_id(queue))) and limit.events for queue in queues):
+            for queue, state, job_id in self._events:
+                self.log_event(queue, Entry(STATES[state].value, job_id=job_id))
+        rows = [(f"job:{job_id}", *row) for job_id, entries in self._entries.items() for row in entries]
+        if self._queue_entries:
+            ends = dict(self.session.read(_LOG_ENDS, logs=list(map(queue_id, self._queue_entries))))
+            for queue, entries in self._queue_entries.items():
+                log = queue_id(queue)
+                last = ends[log] or 0
+                rows += [
+                    (log, number, self.now, entry.attempt, entry.kind, entry.job_id, entry.data)
+                    for number, entry in enumerate(entries, last + 1)
+                ]
+                self.session.write(
+                    "DELETE FROM {logs} WHERE log = :log AND number <= :oldest",
+                    log=log,
+                    oldest=last + len(entries) - QUEUE_LOG_LENGTH,
+                )
+        self.session.write_many(_DELETE_LOGS, self._dropped_logs)
+        self.session.write_many(_INSERT_LOGS, rows)
+        return list(self._queue_entries)
