@@ -23,6 +23,7 @@ _SHARED = (
     "moves",
     "setbacks",
     "map",
+    "plain",
     "calls",
 )
 _VERBS = ("add", "claim", "settle", "change", "tick", "limits", "read")

@@ -137,7 +137,7 @@ class RedisStore:
         ]
 
     def report(self, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry] = ()) -> bool:
-        lines = chain.from_iterable((entry.kind, entry.data) for entry in entries)
+        lines = chain.from_iterable((entry.kind, wire.pack(entry.data), entry.attempt) for entry in entries)
         return bool(self._call("report", job_id, token, new_token(), wire.optional(meta), *lines))
 
     def read_log(

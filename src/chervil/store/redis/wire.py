@@ -1,7 +1,7 @@
 """How jobs and the rest travel to and from Lua. lua/jobs.lua describes a record.
 
-Lua's MessagePack has no type for bytes, so those go as arguments of their own. Where they may be None,
-they go with "=" before them, and None goes as nothing.
+Lua's MessagePack has no type for bytes, so those go as arguments of their own. Results go packed. Other
+bytes that may be None go with "=" before them, and None goes as nothing.
 """
 
 from __future__ import annotations
@@ -38,7 +38,11 @@ STATES = tuple(State)  # Lua numbers them from 1
 Arguments = list[str | bytes | int]
 Described = tuple[list[bytes], list[bytes], list[Any]]  # ids, records, and annexes for those with more
 
-_STATUS = struct.Struct(">B16xdddd")  # state, stamp, created, started, at
+_STATUS = struct.Struct(">B8xdd16xdI")  # state, at, started, created, outside
+_CLAIMED_STATUS = struct.Struct(">41xdI")  # created, outside
+_FIELD = struct.Struct(">BI")  # opens a byte string
+_OPENING = struct.Struct(">IBI")  # outside, and the spec's field
+_BYTES, _NO_RESULT = 0xC6, b"\xc0"
 _TERMS = struct.Struct(">dBd")  # token, verdict, delay
 _ENTRY = struct.Struct(">ddIII")  # id, at, attempt, and the lengths of kind and job id
 _MAP_ENTRY = struct.Struct(">8xd")  # deadline
@@ -52,11 +56,12 @@ class _Spec(Struct, array_like=True, frozen=True, gc=False):
 
 
 class _Extra(Struct, omit_defaults=True, gc=False):
-    """Python's part of a record's `extra`. The first three are only on their way in."""
+    """Python's part of a record's `extra`. The first four are only on their way in."""
 
     parents: tuple[Edge, ...] = ()
     delay: float | None = None
     eta: float | None = None
+    lifo: bool = False
     workflow: str | None = None
     group_key: str | None = None
     unique: Unique | None = None
@@ -69,9 +74,10 @@ class _Extra(Struct, omit_defaults=True, gc=False):
 
 
 pack = msgpack.Encoder().encode
-_split_record = msgpack.Decoder(tuple[bytes, bytes, bytes, bytes, bytes, bytes]).decode
+_split_record = msgpack.Decoder(tuple[bytes, bytes, bytes, bytes, bytes, bytes | None]).decode
 _decode_spec = lru_cache(maxsize=1_024)(msgpack.Decoder(_Spec).decode)
 _decode_extra = msgpack.Decoder(_Extra).decode
+_decode_data = msgpack.Decoder(bytes | None).decode
 _NO_EXTRA = _Extra()
 _NO_ANNEX: tuple[Any, ...] = ((), None, None)
 
@@ -81,23 +87,29 @@ def optional(value: bytes | None) -> bytes:
 
 
 def job_arguments(jobs: Sequence[NewJob], stamp: int) -> tuple[Arguments, dict[str, bytes]]:
-    """Five arguments for each job, and by name the payloads to stage, which are too long to pass Lua."""
+    """Each job's id and the end of its record, and by name the payloads that are too long to pass Lua."""
     arguments: Arguments = []
     staged: dict[str, bytes] = {}
     for job in jobs:
-        if len(job.payload) <= MAX_KEPT_PAYLOAD:
-            payload = b"=" + job.payload
-        else:
+        payload, outside = job.payload, 0
+        if len(payload) > MAX_KEPT_PAYLOAD:
             name = f"{stamp}:{len(staged)}"
-            staged[name], payload = job.payload, f"@{name}".encode()
-        spec = pack((job.queue, job.name, job.priority, job.keep, job.keep_dead, job.lifo, job.rerun))
-        extra = _new_extra(job) if job.links or job.delay or job.eta is not None else b""
-        arguments += (job.id, spec, job.options, payload, extra)
+            staged[name], payload, outside = payload, name.encode(), len(payload)
+        extra = _new_extra(job) if job.links or job.delay or job.lifo or job.eta is not None else b""
+        spec = pack((job.queue, job.name, job.priority, job.keep, job.keep_dead, job.rerun))
+        body = b"".join((
+            _OPENING.pack(outside, _BYTES, len(spec)), spec,
+            _FIELD.pack(_BYTES, len(extra)), extra,
+            _FIELD.pack(_BYTES, len(job.options)), job.options,
+            _FIELD.pack(_BYTES, len(payload)), payload,
+            _NO_RESULT,
+        ))  # fmt: skip
+        arguments += job.id, body
     return arguments, staged
 
 
 def _new_extra(job: NewJob) -> bytes:
-    extra = _Extra(delay=job.delay or None, eta=job.eta)
+    extra = _Extra(delay=job.delay or None, eta=job.eta, lifo=job.lifo)
     if links := job.links:
         extra.parents, extra.workflow, extra.group_key, extra.unique, extra.tags = structs.astuple(links)
         extra.has_links = True
@@ -118,7 +130,7 @@ def outcome_arguments(outcomes: Sequence[Outcome]) -> Arguments:
         terms = _TERMS.pack(outcome.token, outcome.verdict, outcome.delay)
         if outcome.rewrite:
             terms += _pack_rewrite(outcome.rewrite)
-        arguments += (outcome.id, terms, optional(outcome.result))
+        arguments += (outcome.id, terms, pack(outcome.result))
     return arguments
 
 
@@ -130,15 +142,15 @@ def _pack_rewrite(rewrite: Rewrite) -> bytes:
 
 def change_arguments(change: Change) -> Arguments:
     fields: dict[str, Any] = structs.asdict(change) | {"type": type(change).__name__}
-    data = None
+    data = b""
     match change:
         case Cancel():
-            data = fields.pop("result")
+            data = pack(fields.pop("result"))
         case Amend():
-            data = fields.pop("payload")
+            data = optional(fields.pop("payload"))
         case Delete():
             fields["states"] = dict.fromkeys(change.states, True) or None
-    return [pack(fields), optional(data)]
+    return [pack(fields), data]
 
 
 def claimed_jobs(described: Described, token: int) -> tuple[list[ClaimedJob], dict[str, ClaimedJob]]:
@@ -147,17 +159,17 @@ def claimed_jobs(described: Described, token: int) -> tuple[list[ClaimedJob], di
     parents = {annex[0]: annex[1] for annex in annexes}
     jobs, outside = [], {}
     for raw_id, record in zip(ids, records, strict=True):
-        status, packed_spec, options, payload, _, packed_extra = _split_record(record)
+        status, packed_spec, packed_extra, options, payload, _ = _split_record(record)
         spec = _decode_spec(packed_spec)
-        _, stamp, created, _, _ = _STATUS.unpack(status)
-        job = ClaimedJob(raw_id.decode(), token, spec.queue, spec.name, payload[1:], options, spec.priority)
+        created, is_outside = _CLAIMED_STATUS.unpack(status)
+        job = ClaimedJob(raw_id.decode(), token, spec.queue, spec.name, payload, options, spec.priority)
         job.created_at = created / SECOND
         if packed_extra:
             extra = _decode_extra(packed_extra)
             job.retries, job.losses = extra.retries, extra.losses
             job.links = _links(extra, parents.get(raw_id, ()))
-        if payload[:1] == b"@":
-            outside[f"payload:{stamp:.0f}:{job.id}"] = job
+        if is_outside:
+            outside[f"payload:{payload.decode()}"] = job
         jobs.append(job)
     return jobs, outside
 
@@ -174,8 +186,8 @@ def job_records(described: Described) -> list[JobRecord]:
 def _job_record(
     job_id: str, record: bytes, parents: Sequence[bytes], meta: bytes | None, outside_payload: bytes | None
 ) -> JobRecord:
-    status, packed_spec, options, payload, result, packed_extra = _split_record(record)
-    state_number, _, created, started, at = _STATUS.unpack(status)
+    status, packed_spec, packed_extra, options, payload, result = _split_record(record)
+    state_number, at, started, created, is_outside = _STATUS.unpack(status)
     state, spec = STATES[state_number - 1], _decode_spec(packed_spec)
     extra = _decode_extra(packed_extra) if packed_extra else _NO_EXTRA
     return JobRecord(
@@ -183,7 +195,7 @@ def _job_record(
         queue=spec.queue,
         name=spec.name,
         state=state,
-        payload=outside_payload or (payload[1:] if payload else None),
+        payload=outside_payload if is_outside else payload,
         options=options,
         priority=spec.priority,
         retries=extra.retries,
@@ -192,7 +204,7 @@ def _job_record(
         due_at=at / SECOND if state is State.DELAYED else None,
         started_at=started / SECOND or None,
         ended_at=at / SECOND if state in ENDED else None,
-        result=result[1:] if result else None,
+        result=result,
         meta=meta,
         pending=extra.pending,
         cause=extra.cause,
@@ -212,7 +224,7 @@ def log_entry(packed: bytes) -> Entry:
     id_start = _ENTRY.size + kind_length
     data_start = id_start + id_length
     kind, job_id = packed[_ENTRY.size : id_start].decode(), packed[id_start:data_start].decode()
-    return Entry(kind, packed[data_start:], job_id, attempt, int(entry_id), at / SECOND)
+    return Entry(kind, _decode_data(packed[data_start:]) or b"", job_id, attempt, int(entry_id), at / SECOND)
 
 
 def map_value(entry: bytes, now: int) -> bytes | None:

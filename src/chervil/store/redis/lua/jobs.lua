@@ -1,21 +1,21 @@
 -- Job records and the indexes of states. A call changes jobs in memory, and `flush` writes them all with
 -- one command a key.
 --
--- A record is a MessagePack array of six byte strings whose lengths have a fixed width, so that Lua reads
--- it with one `struct.unpack`, and Python with one decode:
+-- A record is a MessagePack array of byte strings whose lengths have a fixed width, so that Lua reads it
+-- with one `struct.unpack`, and Python with one decode:
 --
---   status   state, token, place, stamp, and the times created, started and `at` (due, or ended)
+--   status   state, token, `at` (when due, or ended), started, place, stamp, created, and `outside`
 --   spec     queue, name, priority and retention; a batch mostly shares one, which is decoded once
---   options  the caller's bytes
---   payload  "=" and the bytes; "@" and their length, if they have a key of their own; "" once dropped
---   result   "=" and the bytes, or ""
 --   extra    a map of all that most jobs lack: links, counts of retries, seats in lines, marks
+--   options  the caller's bytes
+--   payload  likewise; or, if `outside` gives their length, the name under which they are kept
+--   result   as Python packed it
 
-local READ_RECORD = '>xxxBddddddxI4c0xI4c0xI4c0xI4c0xI4c0'
-local WRITE_RECORD = '>c3BddddddBI4c0BI4c0BI4c0BI4c0BI4c0'
-local RECORD_OPENING, BYTES = '\150\196\49', 198 -- an array of six, then 49 bytes; a 32-bit length follows
-local ABSENT = ''
-local OUTSIDE = 64 -- "@"
+local READ_RECORD = '>xxxBddddddI4xI4c0xI4c0xI4c0xI4c0'
+local WRITE_RECORD = '>c3BddddddI4BI4c0BI4c0BI4c0BI4c0c0'
+local RECORD_OPENING, BYTES = '\150\196\53', 198 -- an array of six, then 53 bytes; a 32-bit length follows
+local NO_RESULT = '\192'
+local FILED, UNFILED = true, false
 local MAX_HINTED_RECORD = 4096
 
 local spec_from = once_per_call(function(packed)
@@ -27,59 +27,69 @@ local spec_from = once_per_call(function(packed)
     priority = fields[3],
     keep = fields[4],
     keep_dead = fields[5],
-    is_lifo = fields[6],
-    may_rerun = fields[7],
+    may_rerun = fields[6],
   }
 end)
 
 local function altered_spec(spec, queue, name, priority)
   return spec_from(cmsgpack.pack({
-    queue or spec.queue.name, name or spec.name, priority or spec.priority,
-    spec.keep, spec.keep_dead, spec.is_lifo, spec.may_rerun,
+    queue or spec.queue.name, name or spec.name, priority or spec.priority, spec.keep, spec.keep_dead, spec.may_rerun,
   }))
 end
 
-local function unpack_extra(packed)
-  return packed == ABSENT and NONE or cmsgpack.unpack(packed)
-end
-
 local function decode(id, record)
-  local state, token, place, stamp, created, started, at, spec, options, payload, result, extra =
+  local state, token, at, started, place, stamp, created, outside, spec, extra, options, payload, result_at =
     struct.unpack(READ_RECORD, record)
   return {
-    id = id, state = state, token = token, place = place, stamp = stamp,
-    created = created, started = started, at = at,
-    spec = spec_from(spec), options = options, payload = payload, result = result, extra = unpack_extra(extra),
+    id = id, state = state, token = token, at = at, started = started, place = place, stamp = stamp,
+    created = created, outside = outside, spec = spec_from(spec),
+    extra = extra == ABSENT and NONE or cmsgpack.unpack(extra),
+    options = options, payload = payload, result = record:sub(result_at),
     record = record, -- false while it has changes to write
-    is_filed = true, -- whether Redis has it in the index of its state
-    score = false, -- set while it has yet to be put there
+    filing = FILED, -- or the score with which it has yet to go into the index of its state; or UNFILED
   }
 end
 
 local function encode(job)
-  local spec, options, payload, result = job.spec.packed, job.options, job.payload, job.result
+  local spec, options, payload = job.spec.packed, job.options, job.payload
   local extra = job.extra ~= NONE and next(job.extra) and cmsgpack.pack(job.extra) or ABSENT
   return struct.pack(
-    WRITE_RECORD, RECORD_OPENING, job.state, job.token, job.place, job.stamp, job.created, job.started, job.at,
-    BYTES, #spec, spec, BYTES, #options, options, BYTES, #payload, payload, BYTES, #result, result,
-    BYTES, #extra, extra
+    WRITE_RECORD, RECORD_OPENING,
+    job.state, job.token, job.at, job.started, job.place, job.stamp, job.created, job.outside,
+    BYTES, #spec, spec, BYTES, #extra, extra, BYTES, #options, options, BYTES, #payload, payload, job.result
   )
+end
+
+-- All that comes before `outside`, which is where Python's part of a new record begins.
+local function new_status(state, place, stamp)
+  return struct.pack('>c3Bdddddd', RECORD_OPENING, state, 0, 0, 0, place, stamp, now)
+end
+
+local function remember(ids, records)
+  local known = call.jobs
+  for position = 1, #ids do
+    local id, record = ids[position], records[position]
+    if known[id] == nil then known[id] = record and decode(id, record) end
+  end
 end
 
 -- Reads many jobs with one command, so that `job_with` finds them in memory.
 local function preload(ids)
-  local known = call.jobs
-  for first = 1, #ids, MAX_ARGUMENTS do
-    local records = run('HMGET', 'jobs', unpack(ids, first, math.min(first + MAX_ARGUMENTS - 1, #ids)))
-    for offset = 1, #records do
-      local id, record = ids[first + offset - 1], records[offset]
-      if known[id] == nil then known[id] = record and decode(id, record) end
+  local known, unread = call.jobs, {}
+  for position = 1, #ids do
+    if known[ids[position]] == nil then unread[#unread + 1] = ids[position] end
+    if #unread == MAX_ARGUMENTS or (position == #ids and unread[1]) then
+      remember(unread, run('HMGET', 'jobs', unpack(unread)))
+      unread = {}
     end
   end
 end
 
 local function job_with(id)
-  if call.jobs[id] == nil then preload({ id }) end
+  if call.jobs[id] == nil then
+    local record = run('HGET', 'jobs', id)
+    call.jobs[id] = record and decode(id, record)
+  end
   return call.jobs[id]
 end
 
@@ -101,38 +111,37 @@ local function edit(job)
   return job.extra
 end
 
-local function payload_key(job)
-  return 'payload:' .. digits(job.stamp) .. ':' .. job.id
-end
-
 local function has_outside_payload(job)
-  return job.payload:byte() == OUTSIDE
+  return job.outside > 0 and job.state ~= COMPLETED
 end
 
 local function drop_outside_payload(job)
-  if has_outside_payload(job) then
-    run('DEL', payload_key(job))
-    job.payload = ABSENT
+  if has_outside_payload(job) then run('DEL', 'payload:' .. job.payload) end
+end
+
+local function require_staged(names)
+  for _, name in ipairs(names) do
+    if run('EXISTS', 'staged:' .. name) == 0 then refuse('OOM a payload was evicted on its way in') end
   end
 end
 
--- `payload` is "=" and the bytes, or "@" and the name under which Python has staged them.
+local function keep_staged(name)
+  run('RENAME', 'staged:' .. name, prefix .. 'payload:' .. name)
+  run('PERSIST', 'payload:' .. name)
+end
+
 local function set_payload(job, payload)
   drop_outside_payload(job)
-  if payload:byte() == OUTSIDE then
-    run('RENAME', 'staged:' .. payload:sub(2), prefix .. payload_key(job))
-    run('PERSIST', payload_key(job))
-    payload = '@' .. digits(run('STRLEN', payload_key(job)))
-  elseif #payload > MAX_KEPT_PAYLOAD + 1 then
-    run('SET', payload_key(job), payload:sub(2))
-    payload = '@' .. digits(#payload - 1)
+  job.payload, job.outside = payload, 0
+  if #payload > MAX_KEPT_PAYLOAD then
+    job.payload, job.outside = digits(next_in_sequence()), #payload
+    run('SET', 'payload:' .. job.payload, payload)
   end
-  job.payload = payload
   save(job)
 end
 
 local function size_of(job)
-  return #job.options + #job.result + (has_outside_payload(job) and job.payload:sub(2) or #job.payload)
+  return #job.options + #job.result - 1 + (has_outside_payload(job) and job.outside or #job.payload)
 end
 
 local function index_key(queue_name, state)
@@ -161,19 +170,19 @@ local function ids_in(members, state)
 end
 
 local function unfile(job)
-  if job.is_filed then
-    job.is_filed = false
+  if job.filing == FILED then
     local removed = index_of(job.spec.queue, job.state).removed
     removed[#removed + 1] = member_of(job)
   end
+  job.filing = UNFILED
 end
 
 -- Puts a job in a state, and in that state's index.
 local function move(job, state, score, place)
   local queue = job.spec.queue
-  if queue.limits.has_events and state ~= job.state then log_event(queue, STATE_NAMES[state], '', job.id, 0) end
+  if queue.limits.has_events and state ~= job.state then log_event(queue, STATE_NAMES[state], NO_RESULT, job.id, 0) end
   unfile(job)
-  job.state, job.score, job.place = state, score, place or job.place
+  job.state, job.filing, job.place = state, score, place or job.place
   save(job)
 end
 
@@ -192,16 +201,16 @@ local function write_records()
       job.record = encode(job)
       local count = #records
       records[count + 1], records[count + 2] = job.id, job.record
-      if job.score then
-        if job.spec ~= spec or job.state ~= state or job.score ~= score then
-          spec, state, score, score_text = job.spec, job.state, job.score, digits(job.score)
+      if job.filing ~= FILED then
+        if job.spec ~= spec or job.state ~= state or job.filing ~= score then
+          spec, state, score, score_text = job.spec, job.state, job.filing, digits(job.filing)
           index = index_of(spec.queue, state).added
           remind(spec.queue, (state == WAITING or state == BLOCKED) and NEVER or score)
           spec.queue.has_work = spec.queue.has_work or state <= DELAYED
         end
         count = #index
         index[count + 1], index[count + 2] = score_text, member_of(job)
-        job.is_filed, job.score = true, false
+        job.filing = FILED
       end
     end
   end
@@ -231,7 +240,7 @@ end
 local function annex_of(job, with_contents)
   local parents = job.extra.has_parents and run('ZRANGE', 'parents:' .. job.id, '0', '-1')
   local meta = with_contents and job.extra.has_meta and run('HGET', 'meta', job.id)
-  local payload = with_contents and has_outside_payload(job) and run('GET', payload_key(job))
+  local payload = with_contents and has_outside_payload(job) and run('GET', 'payload:' .. job.payload)
   if parents or meta or payload then return { job.id, parents or NONE, meta or false, payload or false } end
 end
 

@@ -6,7 +6,7 @@
 --
 --   store                 hash    the format version, the sequence, and when ticks came
 --   jobs                  hash    id -> record (see jobs.lua)
---   payload:<stamp>:<id>  string  a payload too long for its record
+--   payload:<name>        string  a payload too long for its record
 --   staged:<name>         string  such a payload on its way in; the only key with a TTL
 --   meta                  hash    id -> the job's latest report
 --   log:<id>              zset    a job's log, by entry id
@@ -44,6 +44,7 @@ local STATE_NAMES = { 'waiting', 'delayed', 'blocked', 'active', 'completed', 'f
 local SECOND = 1e6
 local NEVER = 2 ^ 53
 local NONE = {} -- stands for any empty table that is only read
+local ABSENT = '' -- bytes that are not there; those that are, where both can be, have "=" before them
 local MAX_ARGUMENTS = 4000 -- `unpack` fails near 8,000 values
 
 local prefix, now

@@ -24,7 +24,7 @@ end)
 -- A pace runs up a debt of one interval for each start, and allows starts while that is within its burst.
 local function open_pace(name, rate)
   local interval = SECOND / rate
-  local credit = math.max(1, math.floor(rate / 10)) * interval
+  local credit = math.max(1, rate / 10) * interval
   local debt = (tonumber(run('ZSCORE', 'paces', name)) or 0) - now
   -- The upper bound forgives what was run up under a slower rate.
   return { name = name, interval = interval, credit = credit, debt = math.max(0, math.min(debt, credit)) }

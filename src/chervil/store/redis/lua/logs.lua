@@ -1,4 +1,4 @@
--- The logs of jobs and of queues.
+-- The logs of jobs and of queues. An entry's data is packed as a result is.
 
 local MAX_EVENTS = 10000
 

@@ -7,13 +7,18 @@ local function last_place()
   return MIDDLE + next_in_sequence()
 end
 
+-- A job that a claim set aside comes back to the place that it had.
+local function set_aside(job, state, score)
+  move(job, state, score, not job.extra.keeps_place and last_place())
+end
+
 local function delay_until(job, time)
   job.at = time
-  move(job, DELAYED, time, last_place())
+  set_aside(job, DELAYED, time)
 end
 
 local function block(job)
-  if job.state ~= BLOCKED or not (job.is_filed or job.score) then move(job, BLOCKED, 0, last_place()) end
+  if job.state ~= BLOCKED then set_aside(job, BLOCKED, 0) end
 end
 
 -- Says where a live job goes. `job.at` is when it is due.
@@ -22,8 +27,17 @@ function make_ready(job, place)
   if extra.pending then return block(job) end
   if job.at > now then return delay_until(job, job.at) end
   if extra.group_key and not pass(group_line(spec.queue, extra.group_key), job) then return block(job) end
-  place = place or spec.is_lifo and not extra.retries and MIDDLE - next_in_sequence() or last_place()
-  move(job, WAITING, -spec.priority, place)
+  if extra.lifo or extra.keeps_place then
+    place = extra.lifo and MIDDLE - next_in_sequence() or job.place
+    extra.lifo, extra.keeps_place = nil, nil
+  end
+  move(job, WAITING, -spec.priority, place or last_place())
+end
+
+local function reschedule(job, delay)
+  leave_task_line(job)
+  job.at, edit(job).keeps_place = later(delay), nil
+  make_ready(job)
 end
 
 -- Starts the job's delay, if it has no parents left to wait for, and makes it ready.
@@ -84,10 +98,15 @@ local function release_ties(job)
   tell_watchers(job)
   -- With no `wait`, the edges that lead to this job are void.
   extra.pending, extra.wait, extra.delay, extra.notice, extra.cancel_result, extra.is_watched = nil
+  extra.keeps_place = nil
   if extra.has_children then
     extra.has_children = nil
     fire_edges(ending_of(job))
   end
+end
+
+local function is_kept(spec, result)
+  return result ~= NO_RESULT and spec.keep > 0
 end
 
 -- Ends a job in any way.
@@ -95,13 +114,11 @@ local function end_job(job, state, result)
   local spec, has_ties = job.spec, job.extra ~= NONE
   if has_ties then count_in_workflow(job, -1) end
   if spec.queue.limits.concurrency then spec.queue.has_work = true end
+  if state == COMPLETED then drop_outside_payload(job) end
   job.result, job.at = result, now
   move(job, state, later(state == FAILED and spec.keep_dead or spec.keep))
   if has_ties then release_ties(job) end
-  if state == COMPLETED then
-    drop_outside_payload(job)
-    if (result == ABSENT or spec.keep == 0) and not job.extra.workflow then remove(job) end
-  end
+  if state == COMPLETED and not (is_kept(spec, result) or job.extra.workflow) then remove(job) end
 end
 
 -- Ends a job if its parent's ending rules it out, and says whether it may go on.
@@ -112,7 +129,7 @@ local function survives(job, when, ending)
   local extra = edit(job)
   extra.cause, extra.is_unneeded = ending.cause, is_unneeded or nil
   run('ZADD', 'cause:' .. ending.cause, digits(next_in_sequence()), job.id)
-  end_job(job, is_unneeded and CANCELLED or FAILED, ABSENT)
+  end_job(job, is_unneeded and CANCELLED or FAILED, NO_RESULT)
   return false
 end
 
@@ -154,9 +171,13 @@ function fire_edges(first_ending)
   call.endings = nil
 end
 
-local function is_firing(id)
+local function has_marks()
   if call.has_marks == nil then call.has_marks = run('EXISTS', 'firing') == 1 end
-  return call.has_marks and run('HEXISTS', 'firing', id) == 1
+  return call.has_marks
+end
+
+local function is_firing(id)
+  return has_marks() and run('HEXISTS', 'firing', id) == 1
 end
 
 -- Makes a job wait for a parent, unless that has ended or is gone. Says whether the job is still live.
@@ -184,9 +205,7 @@ end
 
 local function preload_parents(edges)
   local ids = {}
-  for _, edge in ipairs(edges) do
-    if call.jobs[edge[1]] == nil then ids[#ids + 1] = edge[1] end
-  end
+  for position, edge in ipairs(edges) do ids[position] = edge[1] end
   preload(ids)
 end
 

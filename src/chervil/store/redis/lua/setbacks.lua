@@ -27,7 +27,7 @@ local function rewrite_job(job, packed)
   unfile(job)
   remind(job.spec.queue, now)
   job.spec = altered_spec(job.spec, rewrite.queue, rewrite.name, rewrite.priority)
-  if payload ~= ABSENT then set_payload(job, payload) end
+  if payload ~= ABSENT then set_payload(job, payload:sub(2)) end
   if options ~= ABSENT then job.options = options:sub(2) end
   if not rewrite.parents then return true end
   run('UNLINK', 'parents:' .. job.id)
@@ -38,11 +38,11 @@ end
 -- Takes back an active job that has not ended.
 local function take_back(job, verdict, result, delay, rewrite)
   if verdict == RETRY then
-    count_setback(job, 'retries', 'retry', result:sub(2))
+    count_setback(job, 'retries', 'retry', result)
     job.result = result
     clear_meta(job)
   elseif verdict == LOSE then
-    count_setback(job, 'losses', 'lost', result:sub(2))
+    count_setback(job, 'losses', 'lost', result)
   end
   if job.extra.notice then return end_job(job, CANCELLED, job.extra.cancel_result) end
   if job.spec.queue.limits.concurrency then job.spec.queue.has_work = true end

@@ -1,23 +1,15 @@
--- Adding jobs. The arguments are a stamp, the swaps, and then five for each job.
-
-local function new_job(id, spec, options, payload, extra, stamp)
-  return {
-    id = id, state = 0, token = 0, place = 0, stamp = stamp, created = now, started = 0, at = 0,
-    spec = spec_from(spec), options = options, payload = payload, result = ABSENT, extra = unpack_extra(extra),
-    record = ABSENT, is_filed = false, score = false,
-  }
-end
+-- Adding jobs.
 
 local function is_replaceable(old, job)
   return has_ended(old) and job.spec.may_rerun and old.stamp ~= job.stamp
 end
 
--- The id of the job whose unique key keeps `job` out; or else the active holder that it takes the key from.
+-- Returns the id of the job whose unique key keeps `job` out, if any; and the live holder, if `job` repeats it.
 local function contest_key(job)
   local holder_id = key_holder(job)
-  local holder = holder_id and job.extra.unique[2] >= DEBOUNCE and job_with(holder_id)
-  if holder and holder.state == ACTIVE then return nil, holder end
-  return holder_id
+  if not holder_id or job.extra.unique[2] < DEBOUNCE then return holder_id end
+  local holder = job_with(holder_id)
+  if holder and not has_ended(holder) then return holder.state ~= ACTIVE and holder_id, holder end
 end
 
 -- Refuses the call unless each parent is stored, or will be by the time that its child is added.
@@ -42,13 +34,14 @@ local function debounce_delay(job)
 end
 
 local function absorb_repeat(holder, job)
-  holder.options = job.options
-  set_payload(holder, job.payload)
+  drop_outside_payload(holder)
+  holder.options, holder.payload, holder.outside = job.options, job.payload, job.outside
+  if job.outside > 0 then keep_staged(job.payload) end
+  save(holder)
   local delay = debounce_delay(job)
-  if delay and holder.state <= DELAYED then
-    holder.at = later(delay)
-    make_ready(holder)
-  end
+  if not delay then return end
+  if holder.extra.group_seat == IN_LINE then leave_group_line(holder) end
+  reschedule(holder, delay)
 end
 
 -- Returns whether the job is still live.
@@ -63,6 +56,7 @@ local function tie(job, running_holder)
   if extra.workflow then run('ZADD', 'workflow:' .. extra.workflow, digits(next_in_sequence()), job.id) end
   count_in_workflow(job, 1)
   if running_holder and extra.unique[2] == RERUN then wait_for(job, running_holder.id, ALWAYS) end
+  if edges == NONE then return true end
   record_parents(job, edges)
   return wait_for_all(job, edges)
 end
@@ -76,22 +70,17 @@ local function add_job(job)
   end
   if (old and not is_replaceable(old, job)) or is_firing(job.id) then return job.id end
 
-  local holder_id, running_holder
-  if job.extra.unique then holder_id, running_holder = contest_key(job) end
+  local holder_id, holder
+  if job.extra.unique then holder_id, holder = contest_key(job) end
   if holder_id then
-    local holder = job.extra.unique[2] >= DEBOUNCE and job_with(holder_id)
-    if holder and not has_ended(holder) then absorb_repeat(holder, job) end
+    if holder then absorb_repeat(holder, job) end
     return holder_id
   end
 
   if old then remove(old) end
-  call.jobs[job.id] = job
-  if has_outside_payload(job) then
-    local staged = job.payload
-    job.payload = ABSENT
-    set_payload(job, staged)
-  end
-  if job.extra == NONE or tie(job, running_holder) then admit(job) end
+  call.jobs[job.id], job.filing = job, UNFILED
+  if job.outside > 0 then keep_staged(job.payload) end
+  if job.extra == NONE or tie(job, holder) then admit(job) end
 end
 
 local function read_swaps(args, first, count)
@@ -104,23 +93,23 @@ local function read_swaps(args, first, count)
   return swaps
 end
 
--- Returns the positions of the jobs that were not added, each followed by the id in its way; or nothing,
--- if a swap's check fails.
+-- The arguments are the stamp, the number of swaps, three for each swap, and for each job its id and the end
+-- of its record. Returns the positions of the jobs that were not added, each followed by the id in its way;
+-- or nothing, if a swap's check fails.
 function verbs.add(args)
-  local stamp, swaps = tonumber(args[1]), read_swaps(args, 3, tonumber(args[2]))
+  local stamp = tonumber(args[1])
+  if args[2] == '0' and add_plain(args, stamp) then return NONE end
+  local swaps, status = read_swaps(args, 3, tonumber(args[2])), new_status(0, 0, stamp)
   local jobs, ids, staged, has_parents = {}, {}, {}, false
-  for at = 3 + 3 * #swaps, #args, 5 do
-    local job = new_job(args[at], args[at + 1], args[at + 2], args[at + 3], args[at + 4], stamp)
-    local position = #jobs + 1
+  for at = 3 + 3 * #swaps, #args, 2 do
+    local job, position = decode(args[at], status .. args[at + 1]), #jobs + 1
     jobs[position], ids[position] = job, job.id
     has_parents = has_parents or job.extra.parents
-    if has_outside_payload(job) then staged[#staged + 1] = 'staged:' .. job.payload:sub(2) end
+    if job.outside > 0 then staged[#staged + 1] = job.payload end
   end
   preload(ids)
 
-  for _, key in ipairs(staged) do
-    if run('EXISTS', key) == 0 then refuse('OOM a payload was evicted on its way in') end
-  end
+  require_staged(staged)
   local do_hold, are_made = check_swaps(swaps, stamp)
   for _, id in ipairs(swaps[1] and ids or NONE) do
     are_made = are_made or (job_with(id) and job_with(id).stamp == stamp)
@@ -137,7 +126,7 @@ function verbs.add(args)
       table.insert(turned_away, obstacle)
     end
   end
-  for _, key in ipairs(turned_away[1] and staged or NONE) do run('DEL', key) end
+  for _, name in ipairs(staged) do run('DEL', 'staged:' .. name) end
   return turned_away
 end
 

@@ -19,7 +19,7 @@ end
 function CHANGES.Delete(job, change)
   if change.states and not change.states[STATE_NAMES[job.state]] then return false end
   if job.state == ACTIVE then call.has_notices = true end
-  if not has_ended(job) then end_job(job, CANCELLED, ABSENT) end
+  if not has_ended(job) then end_job(job, CANCELLED, NO_RESULT) end
   remove(job)
   return true
 end
@@ -31,7 +31,7 @@ function CHANGES.Revive(job)
   clear_meta(job)
   unfile(job)
   local extra = edit(job)
-  job.state, job.result, job.at, extra.retries, extra.losses = 0, ABSENT, 0, nil, nil
+  job.state, job.result, job.at, extra.retries, extra.losses = 0, NO_RESULT, 0, nil, nil
   count_in_workflow(job, 1)
   if extra.unique and not key_holder(job) then take_key(job) end
   local edges = {}
@@ -44,14 +44,13 @@ end
 
 function CHANGES.Reschedule(job, change)
   if job.state > DELAYED then return false end
-  job.at = later(change.delay)
-  make_ready(job, job.state == WAITING and job.place or nil)
+  reschedule(job, change.delay)
   return true
 end
 
 function CHANGES.Amend(job, change)
   if has_ended(job) or (job.state == ACTIVE and change.priority) then return false end
-  if change.bytes ~= ABSENT then set_payload(job, change.bytes) end
+  if change.bytes ~= ABSENT then set_payload(job, change.bytes:sub(2)) end
   if change.priority then
     job.spec = altered_spec(job.spec, nil, nil, change.priority)
     save(job)
@@ -67,6 +66,7 @@ function CHANGES.AddParent(job, change)
     if run('ZSCORE', 'parents:' .. job.id, any_when .. parent_id) then return true end
   end
   require_parent(parent_id, job_with(parent_id)) -- the same for every job, so it fails before any write
+  if parent_id == job.id then return false end
   record_parents(job, { change.edge })
   wait_for(job, parent_id, when)
   return true

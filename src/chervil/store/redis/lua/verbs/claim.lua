@@ -6,9 +6,8 @@ local function retry_at(claim, time)
   if time and time < (claim.retry_at or math.huge) then claim.retry_at = time end
 end
 
-local function open_head(queue, claim)
+local function open_head(queue)
   local limits = queue.limits
-  claim.promoted = claim.promoted + promote_due(queue, MAX_BATCH_JOBS - claim.promoted)
   return {
     queue = queue,
     ids = NONE,
@@ -39,11 +38,13 @@ local function clear_lines(job)
   local group = extra.group_seat and group_line(spec.queue, extra.group_key)
   if not (task or group) then return true end
   if task and not pass(task, job) then
+    edit(job).keeps_place = true
     block(job)
     return false
   end
   local allowed_at = math.max(task and paced_until(task.pace) or 0, group and paced_until(group.pace) or 0)
   if allowed_at > 0 then
+    edit(job).keeps_place = true
     delay_until(job, allowed_at)
     return false
   end
@@ -89,6 +90,17 @@ local function take_in_turn(heads, claim)
   end
 end
 
+local function take_jobs(queues, claim)
+  local heads = {}
+  for _, queue in ipairs(queues) do
+    if #queues == 1 or run('EXISTS', index_key(queue.name, WAITING)) == 1 then heads[#heads + 1] = open_head(queue) end
+  end
+  local plain = #heads == 1 and lease_plain(heads[1].queue, claim)
+  if plain then return plain end
+  take_in_turn(heads, claim)
+  return describe(claim.jobs)
+end
+
 -- Finds the jobs of a claim whose reply was lost, which would otherwise count as lost themselves.
 local function reclaim(queue_names, claim)
   for _, name in ipairs(queue_names) do
@@ -110,24 +122,25 @@ function verbs.claim(args)
   local claim = {
     limit = math.min(limit, MAX_BATCH_JOBS), free_slots = free_slots, unbuffered = unbuffered,
     token = token, deadline = later(seconds),
-    jobs = {}, bytes = 0, promoted = 0, passed_over = 0, open_heads = 0,
+    jobs = {}, bytes = 0, passed_over = 0,
   }
   if call.is_resend then reclaim(queue_names, claim) end
   if claim.jobs[1] then return { describe(claim.jobs), #claim.jobs < limit and 0 } end
 
-  local heads, queues = {}, {}
+  local queues, promoted = {}, 0
   for _, name in ipairs(queue_names) do
     local queue = queue_named(name)
     if not queue.limits.is_paused then
-      table.insert(queues, queue)
-      table.insert(heads, open_head(queue, claim))
+      queues[#queues + 1] = queue
+      promoted = promoted + promote_due(queue, MAX_BATCH_JOBS - promoted)
     end
   end
-  take_in_turn(heads, claim)
-  local jobs = describe(claim.jobs)
-  if #claim.jobs == limit then return { jobs, false } end
+  flush()
+  local jobs = take_jobs(queues, claim)
+  local count = #jobs[1]
+  if count == limit then return { jobs, false } end
 
-  if #claim.jobs == claim.limit then retry_at(claim, now) end
+  if count == claim.limit then retry_at(claim, now) end
   for _, queue in ipairs(queues) do retry_at(claim, lowest_score(index_key(queue.name, DELAYED))) end
   return { jobs, claim.retry_at and math.max(0, claim.retry_at - now) or false }
 end

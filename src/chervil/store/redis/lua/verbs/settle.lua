@@ -16,11 +16,12 @@ end
 
 -- The arguments are three for each outcome. Returns the ids whose token was stale.
 function verbs.settle(args)
+  if complete_plain(args) then return NONE end
   preload_every(3, args)
   local stale = {}
   for at = 1, #args, 3 do
     local id, terms, result = args[at], args[at + 1], args[at + 2]
-    local token, verdict, delay, rewrite_at = struct.unpack('>dBd', terms)
+    local token, verdict, delay, rewrite_at = struct.unpack(TERMS, terms)
     local job = leased_job(id, token)
     if not job then
       stale[#stale + 1] = id
@@ -53,7 +54,7 @@ function verbs.renew(args)
   return notices
 end
 
--- The arguments are the id, the token, a stamp and the meta, and then two for each entry.
+-- The arguments are the id, the token, a stamp and the meta, and then three for each entry.
 function verbs.report(args)
   local job, stamp, meta = leased_job(args[1], tonumber(args[2])), tonumber(args[3]), args[4]
   if not job then return 0 end
@@ -63,9 +64,10 @@ function verbs.report(args)
     run('HSET', 'meta', job.id, meta:sub(2))
     job.extra.has_meta = true
   end
-  local queue, attempt = job.spec.queue, attempts_of(job) + 1
-  for at = 5, #args, 2 do
-    local kind, data = args[at], args[at + 1]
+  local queue = job.spec.queue
+  for at = 5, #args, 3 do
+    local kind, data, attempt = args[at], args[at + 1], tonumber(args[at + 2])
+    if attempt == 0 then attempt = attempts_of(job) + 1 end
     log_entry(job, kind, data, job.id, attempt)
     if kind == 'progress' and queue.limits.has_events then log_event(queue, kind, data, job.id, attempt) end
   end

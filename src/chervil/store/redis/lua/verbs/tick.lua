@@ -21,7 +21,7 @@ local function for_each_due(queue, state, room, action)
 end
 
 local function reap(job)
-  take_back(job, LOSE, ABSENT, 0, ABSENT)
+  take_back(job, LOSE, NO_RESULT, 0, ABSENT)
   call.has_notices = true
 end
 
