@@ -54,6 +54,11 @@ class Address(Struct, frozen=True, kw_only=True):
     def key_prefix(self) -> str:
         return f"{{{self.prefix}}}:"
 
+    @property
+    def channel_prefix(self) -> str:
+        """Channels are shared by all of a server's databases."""
+        return f"{self.key_prefix}{self.database}:"
+
 
 def parse_url(url: str) -> Address:
     scheme, _, rest = url.partition("://")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
 import ssl
 import struct
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 from urllib.parse import unquote
@@ -40,25 +41,25 @@ class Client:
         self._options = options
         self._dialer = Dialer(address)
         self._key_prefix = address.key_prefix.encode()
-        first, resent = (struct.pack("??", options.create, flag) for flag in (False, True))
-        database = b"%d\0" % address.database
-        self._contexts = (first + database, resent + database)
+        channels = address.channel_prefix.encode() + b"\0"
+        self._contexts = [struct.pack("??", options.create, flag) + channels for flag in (False, True)]
         self._empty_pool()
         _clients.add(self)
 
-    def call(self, verb: str, *args: Any, before: Sequence[Command] = (), replicas: int = 0) -> Any:
-        """Runs a function of the library, after the commands `before`."""
-        function = f"{library.NAME}_{verb}"
+    def call(self, verb: str, *args: Any) -> Any:
+        """Runs a function of the library."""
+        return self.attempt(self._call, verb, args)
+
+    def call_to_add(self, verb: str, args: Sequence[Any], staged: Mapping[str, bytes], replicas: int) -> Any:
+        """As `call`, after staging long payloads, and then waits for `replicas` to have it all."""
 
         def exchange(link: Link, is_resend: bool) -> Any:
-            command = ("FCALL", function, b"1", self._key_prefix, *args, self._contexts[is_resend])
-            try:
-                reply = _last_reply(link, (*before, command))
-            except hiredis.ReplyError as error:
-                if not str(error).startswith("ERR Function not found"):
-                    raise
-                self._load_library(link)
-                reply = _last_reply(link, (*before, command))
+            seconds = math.ceil(self._options.timeout) + 1
+            staging = [
+                ("SET", f"{self.address.key_prefix}staged:{name}", payload, "EX", seconds)
+                for name, payload in staged.items()
+            ]
+            reply = self._call(link, is_resend, verb, args, staging)
             if replicas:
                 self._await_replicas(link, replicas)
             return reply
@@ -66,14 +67,14 @@ class Client:
         return self.attempt(exchange)
 
     def ask(self, *command: str | bytes | int) -> Any:
-        return self.attempt(lambda link, _: link.ask(*command))
+        return self.attempt(lambda link, _: link.ask(command))
 
-    def attempt(self, exchange: Callable[[Link, bool], Reply]) -> Reply:
-        """Runs `exchange` on a pooled connection, again on new ones if need be, until the timeout."""
+    def attempt(self, exchange: Callable[..., Reply], *args: Any) -> Reply:
+        """Runs `exchange(link, is_resend, *args)`, again on new connections if need be, until the timeout."""
         started, timeout = time.monotonic(), self._options.timeout
         permits = self._permits
         try:
-            permits.get(timeout=timeout)
+            permits.get(True, timeout)
         except Empty:
             raise StoreUnavailable(
                 f"All {self._options.pool_size} connections to {self.address.location} stayed busy for "
@@ -81,9 +82,9 @@ class Client:
             ) from None
         try:
             # A try gets half of the time, which leaves some for a new connection if this one is silent.
-            return self._try(exchange, timeout / 2, is_resend=False)
+            return self._try(timeout / 2, exchange, False, args)
         except FAILURES as error:
-            return self._retry(error, started, lambda left: self._try(exchange, left, is_resend=True))
+            return self._retry(error, started, lambda left: self._try(left, exchange, True, args))
         finally:
             permits.put(None)
 
@@ -120,11 +121,13 @@ class Client:
         except IndexError:
             return None
 
-    def _try(self, exchange: Callable[[Link, bool], Reply], timeout: float, is_resend: bool) -> Reply:
+    def _try(
+        self, timeout: float, exchange: Callable[..., Reply], is_resend: bool, args: Sequence[Any]
+    ) -> Reply:
         link = self._take_idle() or self._dialer.dial(timeout)
         try:
             link.set_timeout(timeout)
-            reply = exchange(link, is_resend)
+            reply = exchange(link, is_resend, *args)
         except BaseException:
             link.close()  # a reply may still be on its way
             raise
@@ -147,15 +150,31 @@ class Client:
                 error = next_error
         raise refusal from error
 
-    def _load_library(self, link: Link) -> None:
-        if not self._options.create and not link.ask("EXISTS", self._key_prefix + b"store"):
+    def _call(
+        self, link: Link, is_resend: bool, verb: str, args: Sequence[Any], before: Sequence[Command] = ()
+    ) -> Any:
+        keys_and_args = (b"1", self._key_prefix, *args, self._contexts[is_resend])
+        command = (b"FCALL", library.FUNCTIONS[verb], *keys_and_args)
+        try:
+            return link.ask_after(before, command) if before else link.ask(command)
+        except hiredis.ReplyError as error:
+            if not str(error).startswith("ERR Function not found"):
+                raise
+        if not self._options.create and not link.ask(("EXISTS", self._key_prefix + b"store")):
             raise hiredis.ReplyError("CHERVIL_MISSING")
-        link.ask("FUNCTION", "LOAD", "REPLACE", library.SOURCE)
+        try:
+            link.ask(("FUNCTION", "LOAD", "REPLACE", library.SOURCE))
+        except hiredis.ReplyError as error:
+            # A full Redis loads no library, and would stay full if workers could not drain it.
+            if verb == "add" or not str(error).startswith("OOM"):
+                raise
+            command = ("EVAL", library.as_script(verb), *keys_and_args)
+        return link.ask(command)
 
     def _await_replicas(self, link: Link, wanted: int) -> None:
         # WAIT covers only this connection's writes, and a resend that found its jobs has made none.
-        link.ask("HSET", self._key_prefix + b"store", "format", FORMAT_VERSION)
-        reached = link.ask("WAIT", wanted, max(1, int(self._options.timeout * 1000 / 4)))
+        link.ask(("HSET", self._key_prefix + b"store", "format", FORMAT_VERSION))
+        reached = link.ask(("WAIT", wanted, max(1, int(self._options.timeout * 1000 / 4))))
         if reached < wanted:
             raise TimeoutError(f"the primary has the write, but only {reached} of {wanted} replicas do")
 
@@ -196,15 +215,6 @@ class Client:
         if code == "NOPERM":
             return StoreError(f"{where} denied a command ({text}). Grant the ACL rules in docs/redis.md.")
         return StoreError(f"{where} refused a command: {text}")
-
-
-def _last_reply(link: Link, commands: Sequence[Command]) -> Any:
-    link.send(commands)
-    replies = [link.receive() for _ in commands]
-    for reply in replies:
-        if isinstance(reply, hiredis.ReplyError):
-            raise reply
-    return replies[-1]
 
 
 def _empty_pools() -> None:

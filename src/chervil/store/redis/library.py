@@ -36,14 +36,25 @@ def _read(name: str) -> str:
 
 def _join() -> str:
     constants = "".join(f"local {name} = {getattr(records, name)}\n" for name in _CONSTANTS)
-    verbs = "".join(f"do\n{_read(f'verbs/{name}')}end\n" for name in _VERBS)
-    # While a library loads it has no `pairs`, with which to register the verbs itself.
-    names = re.findall(r"^(?:function )?verbs\.(\w+)", verbs, re.MULTILINE)
     return (
-        constants + "".join(map(_read, _SHARED)) + verbs + "".join(f"register('{name}')\n" for name in names)
+        constants
+        + "".join(map(_read, _SHARED))
+        + "".join(f"do\n{_read(f'verbs/{name}')}end\n" for name in _VERBS)
     )
 
 
 _BODY = _join()
-NAME = f"chervil_{sha256(_BODY.encode()).hexdigest()[:12]}"
-SOURCE = f"#!lua name={NAME}\nlocal LIBRARY = '{NAME}'\n{_BODY}"
+_NAME = f"chervil_{sha256(_BODY.encode()).hexdigest()[:12]}"
+
+# While a library loads it has no `pairs`, with which to go through the verbs itself.
+FUNCTIONS = {
+    verb: f"{_NAME}_{verb}" for verb in re.findall(r"^(?:function )?verbs\.(\w+)", _BODY, re.MULTILINE)
+}
+SOURCE = f"#!lua name={_NAME}\n{_BODY}" + "".join(
+    f"register('{name}', '{verb}')\n" for verb, name in FUNCTIONS.items()
+)
+
+
+def as_script(verb: str) -> str:
+    """One verb for EVAL, which is slower but needs nothing loaded."""
+    return f"#!lua flags=allow-oom\n{_BODY}return perform(verbs.{verb}, KEYS, ARGV)"

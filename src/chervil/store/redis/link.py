@@ -48,8 +48,8 @@ class Link:
             self._timeout = seconds
             self.socket.settimeout(seconds)
 
-    def send(self, commands: Sequence[Command]) -> None:
-        self.socket.sendall(b"".join(map(hiredis.pack_command, commands)))
+    def send(self, command: Command) -> None:
+        self.socket.sendall(hiredis.pack_command(command))
 
     def receive(self) -> Any:
         """The next reply. An error is returned, not raised, so that the replies after it are still read."""
@@ -60,12 +60,21 @@ class Link:
             self._reader.feed(data)
         return reply
 
-    def ask(self, *command: str | bytes | int) -> Any:
-        self.send([command])
+    def ask(self, command: Command) -> Any:
+        self.send(command)
         reply = self.receive()
         if isinstance(reply, hiredis.ReplyError):
             raise reply
         return reply
+
+    def ask_after(self, before: Sequence[Command], command: Command) -> Any:
+        """Sends several commands in one round trip. Returns the last reply, or raises the first error."""
+        self.socket.sendall(b"".join(map(hiredis.pack_command, (*before, command))))
+        replies = [self.receive() for _ in range(len(before) + 1)]
+        for reply in replies:
+            if isinstance(reply, hiredis.ReplyError):
+                raise reply
+        return replies[-1]
 
     def close(self) -> None:
         self._connection.disconnect()
@@ -105,11 +114,11 @@ class Dialer:
         link = Link(address, guide, address.sentinel_login if is_sentinel else address.login, 0, timeout)
         try:
             if is_sentinel:
-                found = link.ask("SENTINEL", "GET-MASTER-ADDR-BY-NAME", address.service)
+                found = link.ask(("SENTINEL", "GET-MASTER-ADDR-BY-NAME", address.service))
             else:
-                slot = link.ask("CLUSTER", "KEYSLOT", address.key_prefix)
+                slot = link.ask(("CLUSTER", "KEYSLOT", address.key_prefix))
                 owners = (
-                    owner for low, high, owner, *_ in link.ask("CLUSTER", "SLOTS") if low <= slot <= high
+                    owner for low, high, owner, *_ in link.ask(("CLUSTER", "SLOTS")) if low <= slot <= high
                 )
                 found = next(owners, None)
         finally:

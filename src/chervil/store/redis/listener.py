@@ -17,7 +17,7 @@ from chervil.store.redis.link import Link
 
 class RedisListener:
     def __init__(self, link: Link, address: Address, topic: Topic, timeout: float) -> None:
-        link.ask("SUBSCRIBE", f"{address.key_prefix}{address.database}:{topic}")
+        link.ask(("SUBSCRIBE", address.channel_prefix + topic))
         link.set_timeout(0)
         self._link = link
         self._location = address.location
@@ -60,5 +60,5 @@ class RedisListener:
             if now - self._pinged_at > self._patience:
                 raise TimeoutError("it has gone silent")
         elif now - self._heard_at > self._patience:
-            self._link.send([("PING",)])
+            self._link.send(("PING",))
             self._pinged_at = now

@@ -13,7 +13,7 @@ from chervil.store.redis.link import Link
 def read_info(link: Link) -> dict[str, str]:
     """Empty if this user may not ask."""
     try:
-        text: str = link.ask("INFO").decode(errors="replace")
+        text: str = link.ask(("INFO",)).decode(errors="replace")
     except hiredis.ReplyError as error:
         if not str(error).startswith(("NOPERM", "ERR unknown command")):
             raise

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, Literal
@@ -54,16 +53,16 @@ class RedisStore:
             raise InvalidOption(_NO_TRANSACTIONS)
         stamp = new_token()
         arguments, staged = wire.job_arguments(jobs, stamp)
-        staging = [
-            ("SET", f"{self._address.key_prefix}staged:{name}", payload, "EX", self._staging_seconds())
-            for name, payload in staged.items()
-        ]
+        swap_arguments = wire.swap_arguments(swaps) if swaps else (b"0",)
         # Swaps alone are how workers register, which they must be able to do on a full or lone primary.
         verb, replicas = ("add", self._address.replicas) if jobs else ("swap", 0)
-        reply = self._call(
-            verb, stamp, *wire.swap_arguments(swaps), *arguments, before=staging, replicas=replicas
-        )
-        return None if reply is None else {position: job_id.decode() for position, job_id in _pairs(reply)}
+        if staged or replicas:
+            reply = self._client.call_to_add(verb, (stamp, *swap_arguments, *arguments), staged, replicas)
+        else:
+            reply = self._call(verb, stamp, *swap_arguments, *arguments)
+        if not reply:
+            return None if reply is None else {}
+        return {position: job_id.decode() for position, job_id in _pairs(reply)}
 
     async def add_within(self, jobs: Sequence[NewJob], connection: object) -> dict[int, str]:
         raise InvalidOption(_NO_TRANSACTIONS)
@@ -183,9 +182,6 @@ class RedisStore:
             return [too_old]
         self.now()  # proves the login, the permissions and the format
         return list(risks.setting_risks(info))
-
-    def _staging_seconds(self) -> int:
-        return math.ceil(self._options.timeout) + 1
 
     def _read_payloads(self, jobs: dict[str, ClaimedJob]) -> set[str]:
         """Fills in long payloads, which Lua would be slow to copy. Returns the ids of jobs now gone."""

@@ -149,6 +149,7 @@ local function index_key(queue_name, state)
 end
 
 local function index_of(queue, state)
+  queue.indexes = queue.indexes or {}
   local index = queue.indexes[state]
   if not index then
     index = { key = index_key(queue.name, state), added = {}, removed = {} }
@@ -224,16 +225,16 @@ local function flush()
   if not call.changed[1] then return end
   write_records()
   for _, queue in ipairs(call.queues) do
-    for _, index in pairs(queue.indexes) do
+    for _, index in pairs(queue.indexes or NONE) do
       run_on_all('ZREM', index.key, index.removed)
       run_on_all('ZADD', index.key, index.added)
     end
-    queue.indexes = {}
+    queue.indexes = nil
   end
 end
 
 local function tell_watchers(job)
-  if job.extra.is_watched then call.watched[#call.watched + 1] = job end
+  if job.extra.is_watched then note('watched', job) end
 end
 
 -- What Python needs besides the record to describe a job, or nil if the record is all.
@@ -255,8 +256,11 @@ local function describe(jobs, with_contents)
   return { ids, records, annexes }
 end
 
-local function announce_job(job)
-  local is_whole = job.state ~= GONE and has_ended(job) and #job.record <= MAX_HINTED_RECORD
-    and not (job.extra.has_parents or job.extra.has_meta or has_outside_payload(job))
-  publish('jobs', struct.pack('>c1I4c0', 'j', #job.id, job.id) .. (is_whole and job.record or ''))
+-- A hint carries the record of an ended job, if that is small and says all there is.
+local function announce_jobs()
+  for _, job in ipairs(call.watched) do
+    local is_whole = job.state ~= GONE and has_ended(job) and #job.record <= MAX_HINTED_RECORD
+      and not (job.extra.has_parents or job.extra.has_meta or has_outside_payload(job))
+    publish('jobs', struct.pack('>c1I4c0', 'j', #job.id, job.id) .. (is_whole and job.record or ''))
+  end
 end

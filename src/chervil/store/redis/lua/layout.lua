@@ -4,7 +4,7 @@
 -- Every key begins with "{prefix}:", which puts an app in one cluster slot. A user's text comes only last
 -- in a name, after a word with no colon in it, so two names never collide. Times are microseconds.
 --
---   store                 hash    the format version, the sequence, and when ticks came
+--   store                 hash    the format, the sequence, when ticks came, and whether there are limits or marks
 --   jobs                  hash    id -> record (see jobs.lua)
 --   payload:<name>        string  a payload too long for its record
 --   staged:<name>         string  such a payload on its way in; the only key with a TTL
@@ -84,12 +84,19 @@ local function lowest_score(key)
 end
 
 local function publish(topic, message)
-  redis.call('PUBLISH', prefix .. call.database .. ':' .. topic, message)
+  redis.call('PUBLISH', call.channels .. topic, message)
 end
 
 -- Lua does not roll back, so this is only ever called before the first write.
 local function refuse(reason)
   error({ err = reason })
+end
+
+-- Appends to one of the call's lists, most of which it never needs.
+local function note(list, value)
+  call[list] = call[list] or {}
+  table.insert(call[list], value)
+  return value
 end
 
 -- A table of what `make` gives for each key, which is forgotten when the call ends.

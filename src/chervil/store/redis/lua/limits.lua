@@ -4,19 +4,19 @@ local function scope_of(name, key)
   return cmsgpack.pack({ name, key })
 end
 
-local function read_limits(kind, scope)
-  local packed = run('HGET', 'limits:' .. kind, scope)
+local function read_limits(kind, name, key)
+  local packed = call.has_limits and run('HGET', 'limits:' .. kind, scope_of(name, key))
   if not packed then return false end
   local fields = cmsgpack.unpack(packed)
   return { concurrency = fields[1], rate = fields[2], is_paused = fields[3], has_events = fields[4] }
 end
 
 local task_limits = once_per_call(function(name)
-  return read_limits('task', scope_of(name))
+  return read_limits('task', name)
 end)
 
 local queue_named = once_per_call(function(name)
-  local queue = { name = name, limits = read_limits('queue', scope_of(name)) or NONE, indexes = {} }
+  local queue = { name = name, limits = read_limits('queue', name) or NONE }
   call.queues[#call.queues + 1] = queue
   return queue
 end)

@@ -1,28 +1,30 @@
 -- Lines, which hold back the jobs of one group key or one task. A job's seat in a line is in its `extra`.
 
 local IN_LINE, LET_OUT, CLAIMED = 1, 2, 3
+local COUNTS = '>I4I4I4' -- of a line's jobs: waiting in it, let out, and let out but not yet claimed
 local WINDOW = 4 -- how many unclaimed jobs a line with no concurrency limit has out
 local ONE_AT_A_TIME, UNLIMITED = { concurrency = 1 }, { concurrency = 1 / 0 }
 
 local make_ready -- in moves.lua
 
 local function open_line(family, key, seat, limits)
-  local line = { family = family, key = key, seat = seat, limits = limits, waiting = 0, out = 0, unclaimed = 0 }
-  line.name = 'line:' .. family .. key
-  line.counts = run('HGET', 'lines:' .. family, key)
-  if line.counts then line.waiting, line.out, line.unclaimed = struct.unpack('>I4I4I4', line.counts) end
-  line.pace = limits.rate and open_pace(line.name, limits.rate)
-  call.lines[#call.lines + 1] = line
-  return line
+  local name, counts = 'line:' .. family .. key, run('HGET', 'lines:' .. family, key)
+  local waiting, out, unclaimed = 0, 0, 0
+  if counts then waiting, out, unclaimed = struct.unpack(COUNTS, counts) end
+  return note('lines', {
+    name = name, family = family, key = key, seat = seat, limits = limits,
+    pace = limits.rate and open_pace(name, limits.rate),
+    waiting = waiting, out = out, unclaimed = unclaimed,
+  })
 end
 
-local function close_line(line)
-  local counts = line.waiting + line.out > 0 and struct.pack('>I4I4I4', line.waiting, line.out, line.unclaimed)
-  if counts == line.counts then return end
-  if counts then
-    run('HSET', 'lines:' .. line.family, line.key, counts)
-  else
-    run('HDEL', 'lines:' .. line.family, line.key)
+local function close_lines()
+  for _, line in ipairs(call.lines) do
+    if line.waiting + line.out > 0 then
+      run('HSET', 'lines:' .. line.family, line.key, struct.pack(COUNTS, line.waiting, line.out, line.unclaimed))
+    else
+      run('HDEL', 'lines:' .. line.family, line.key)
+    end
   end
 end
 
@@ -31,11 +33,9 @@ local function family_of(kind, name)
 end
 
 local groups_of = once_per_call(function(queue)
-  local has_limits = run('EXISTS', 'limits:group') == 1
   return {
     family = family_of('group', queue.name),
-    has_limits = has_limits,
-    limits = has_limits and read_limits('group', scope_of(queue.name)) or ONE_AT_A_TIME,
+    limits = read_limits('group', queue.name) or ONE_AT_A_TIME,
     lines = {},
   }
 end)
@@ -43,7 +43,7 @@ end)
 local function group_line(queue, key)
   local groups = groups_of(queue)
   if not groups.lines[key] then
-    local limits = groups.has_limits and read_limits('group', scope_of(queue.name, key)) or groups.limits
+    local limits = read_limits('group', queue.name, key) or groups.limits
     groups.lines[key] = open_line(groups.family, key, 'group_seat', limits)
   end
   return groups.lines[key]

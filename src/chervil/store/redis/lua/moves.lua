@@ -162,7 +162,7 @@ function fire_edges(first_ending)
     call.fired = call.fired + #edges
     if #edges == room and run('EXISTS', key) == 1 then
       run('HSET', 'firing', ending.id, cmsgpack.pack(ending))
-      call.has_marks = true
+      if not call.has_marks then call.has_marks = run('HSET', 'store', 'has_marks', '1') end
     elseif ending.is_marked then
       run('HDEL', 'firing', ending.id)
     end
@@ -171,13 +171,8 @@ function fire_edges(first_ending)
   call.endings = nil
 end
 
-local function has_marks()
-  if call.has_marks == nil then call.has_marks = run('EXISTS', 'firing') == 1 end
-  return call.has_marks
-end
-
 local function is_firing(id)
-  return has_marks() and run('HEXISTS', 'firing', id) == 1
+  return call.has_marks and run('HEXISTS', 'firing', id) == 1
 end
 
 -- Makes a job wait for a parent, unless that has ended or is gone. Says whether the job is still live.

@@ -22,7 +22,7 @@ end
 -- The arguments are those of `verbs.add`, with no swaps.
 local function add_plain(args, stamp)
   local count = #args / 2 - 1
-  if count > MAX_BATCH_JOBS or count == 0 then return end
+  if count > MAX_BATCH_JOBS or count == 0 or call.has_marks then return end
   local status = new_status(WAITING, 0, stamp)
   local before_place, after_place = status:sub(1, PLACE_AT - 1), status:sub(PLACE_AT + 8)
   local ids, is_taken, records, members, staged, spec, score = {}, {}, {}, {}, {}
@@ -41,7 +41,6 @@ local function add_plain(args, stamp)
   for position = 1, count do
     if stored[position] then return end
   end
-  if has_marks() then return end
   require_staged(staged)
 
   for _, name in ipairs(staged) do keep_staged(name) end

@@ -4,7 +4,7 @@ local workflow_named = once_per_call(function(name)
   local packed = run('HGET', 'workflows', name)
   local tally = packed and cmsgpack.unpack(packed)
     or { stored = 0, live = 0, dead = 0, kept_until = 0, dead_kept_until = 0, keep = 0, keep_dead = 0 }
-  call.workflows[name] = tally
+  note('workflows', name)
   return tally
 end)
 
@@ -24,15 +24,18 @@ local function count_in_workflow(job, change)
   end
 end
 
-local function close_workflow(name, tally)
-  if tally.stored > 0 then
-    run('HSET', 'workflows', name, cmsgpack.pack(tally))
-  else
-    run('HDEL', 'workflows', name)
-  end
-  if tally.stored > 0 and tally.live == 0 then
-    run('ZADD', 'workflow-expiry', digits(tally.dead > 0 and tally.dead_kept_until or tally.kept_until), name)
-  else
-    run('ZREM', 'workflow-expiry', name)
+local function close_workflows()
+  for _, name in ipairs(call.workflows) do
+    local tally = workflow_named(name)
+    if tally.stored > 0 then
+      run('HSET', 'workflows', name, cmsgpack.pack(tally))
+    else
+      run('HDEL', 'workflows', name)
+    end
+    if tally.stored > 0 and tally.live == 0 then
+      run('ZADD', 'workflow-expiry', digits(tally.dead > 0 and tally.dead_kept_until or tally.kept_until), name)
+    else
+      run('ZREM', 'workflow-expiry', name)
+    end
   end
 end

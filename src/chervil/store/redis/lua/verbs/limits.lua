@@ -7,6 +7,7 @@ function verbs.set_limits(args)
     run('HDEL', 'limits:' .. kind, scope_of(name, key))
   else
     run('HSET', 'limits:' .. kind, scope_of(name, key), args[2])
+    call.has_limits = run('HSET', 'store', 'has_limits', '1')
   end
   if kind == 'queue' then
     local queue = queue_named(name)

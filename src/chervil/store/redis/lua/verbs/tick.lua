@@ -1,4 +1,4 @@
--- Upkeep. Each chore is given the room that is left in the call, and returns how much of it was used.
+-- Upkeep. A chore that is given `room`, in jobs, returns how much of it was used.
 
 local TIMED_STATES = { DELAYED, ACTIVE, COMPLETED, FAILED, CANCELLED }
 local QUEUE_COST = 5 -- looking at a queue is about as much work as this many jobs
@@ -61,7 +61,9 @@ local function tend_queues(room, may_reap)
   return used
 end
 
+-- Says whether some are left.
 local function fire_marked()
+  if not call.has_marks then return false end
   local marks = run('HRANDFIELD', 'firing', digits(MAX_BATCH_JOBS), 'WITHVALUES')
   for at = 2, #marks, 2 do
     if call.fired == MAX_BATCH_JOBS then break end
@@ -69,6 +71,8 @@ local function fire_marked()
     ending.is_marked = true
     fire_edges(ending)
   end
+  if run('EXISTS', 'firing') == 1 then return true end
+  run('HDEL', 'store', 'has_marks')
 end
 
 local function expire_workflows(room)
@@ -98,9 +102,9 @@ function verbs.tick(args)
   local has_more = room == MAX_BATCH_JOBS / 2
   for _, queue in ipairs(call.queues) do run('ZADD', 'queues', digits(now), queue.name) end
   has_more = tend_queues(room, may_reap) >= room or has_more
-  fire_marked()
+  has_more = fire_marked() or has_more
   for _, chore in ipairs({ expire_keys, expire_entries, expire_paces }) do
     has_more = chore(MAX_BATCH_JOBS) == MAX_BATCH_JOBS or has_more
   end
-  return (has_more or run('EXISTS', 'firing') == 1) and 1 or 0
+  return has_more and 1 or 0
 end
