@@ -37,7 +37,7 @@ def _choice(flag: str, name: str, choices: dict) -> Callable:
     type=click.IntRange(1),
     help="Trials for every figure.  [default: 3 for the figures behind a headline ratio, otherwise 1]",
 )
-@click.option("--seconds", type=click.FloatRange(0.2, 60), default=2.0, help="The length of a trial.")
+@click.option("--seconds", type=click.FloatRange(0.2, 60), default=1.5, help="The length of a trial.")
 @click.option("--churn-minutes", type=click.IntRange(1), default=10, help="The length of `-t churn`.")
 @click.option(
     "--from",

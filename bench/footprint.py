@@ -10,6 +10,7 @@ from bench.trial import Trial
 
 TIMED_JOBS = 100_000
 CHURN_BACKLOG = 20_000
+IDLE_SECONDS = 5
 A_DAY = 86_400
 
 
@@ -45,9 +46,9 @@ def idle_cpu(entry: Entry) -> Iterator[Reading]:
         trial.fill(100)
         run_all(trial)
         time.sleep(1)  # lets the last child finish starting
-        before, seconds = _cpu_seconds(trial), 2.5 * entry.seconds
-        time.sleep(seconds)
-        yield Reading(100 * (_cpu_seconds(trial) - before) / seconds, "% of a core")
+        before = _cpu_seconds(trial)
+        time.sleep(IDLE_SECONDS)
+        yield Reading(100 * (_cpu_seconds(trial) - before) / IDLE_SECONDS, "% of a core")
 
 
 def churn(entry: Entry) -> Iterator[Reading]:

@@ -14,6 +14,7 @@ MILLISECONDS = "ms"
 MOST_JOBS = 2_000_000
 MOST_BYTES = 500_000_000
 PILOT_SECONDS = 0.2
+SHORTEST = 0.7  # of the wanted length
 STEADY = (0.2, 0.95)  # the part of a drain that is timed: before it workers start, after it some run dry
 
 
@@ -56,12 +57,16 @@ def enqueue_in_bulk(entry: Entry) -> Iterator[Reading]:
 
 
 def drain(entry: Entry) -> Iterator[Reading]:
-    expected_rate = entry.expected_rate or _pilot(entry)
-    with entry.trial() as trial:
-        trial.fill(min(round(expected_rate * entry.seconds), entry.most_jobs))
-        entry.expected_rate = steady_rate(run_all(trial), trial.sent)
-        if entry.workload.keep_results:
-            trial.check_kept()
+    entry.expected_rate = entry.expected_rate or _pilot(entry)
+    count = 0
+    # A pilot underrates a contender that warms up slowly. If the trial shows that, a longer one replaces it.
+    while count < SHORTEST * (wanted := min(round(entry.expected_rate * entry.seconds), entry.most_jobs)):
+        count = wanted
+        with entry.trial() as trial:
+            trial.fill(count)
+            entry.expected_rate = steady_rate(run_all(trial), count)
+            if entry.workload.keep_results:
+                trial.check_kept()
     yield Reading(entry.expected_rate, RATE)
 
 

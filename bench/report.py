@@ -15,7 +15,7 @@ from bench.stores import STORES
 
 START, END = "<!-- figures: start -->", "<!-- figures: end -->"
 STAND_IN = "†"
-STAND_IN_NOTE = f"{STAND_IN} It has no bulk call, so this is its rate one by one."
+STAND_IN_NOTE = f"{STAND_IN} One by one: it has no bulk call."
 NOTHING = "-"
 
 
