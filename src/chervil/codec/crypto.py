@@ -81,7 +81,7 @@ class Signer(_KeyRing[bytes]):
 
         if key_id is None or signature is None:
             raise SignatureInvalid(
-                "The payload is not signed. Give its sender a signing key, or turn verification off until then."
+                "The payload is not signed. Give its sender a signing key, or turn verification off."
             )
         if not hmac.compare_digest(signature, self._digest(key_id, data, context)):
             raise SignatureInvalid(

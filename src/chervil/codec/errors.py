@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from chervil import exceptions
+from chervil.codec.limits import brief
 from chervil.codec.serializers import find_serializer
 from chervil.exceptions import ChervilError, RemoteError
 
@@ -35,16 +36,17 @@ def describe_error(exc: BaseException, serializer: str = "json", for_celery: boo
 def rebuild_error(described: object) -> Exception:
     """The exception described. This imports nothing, and calls nothing but an `Exception` subclass."""
     if not isinstance(described, dict) or not isinstance(name := described.get("exc_type"), str):
-        return RemoteError(f"The job failed, and its error cannot be read: {_repr(described):.200}")
+        return RemoteError(f"The job failed, and its error cannot be read: {brief(described, repr)}")
     module = described.get("exc_module")
     module = module if isinstance(module, str) else "builtins"
     message = described.get("exc_message", ())
     args = tuple(message) if isinstance(message, list | tuple) else (message,)
-    if kind := _find_class(module, name):
+    kind: Any = _find_class(module, name)
+    if kind is not None:
         with suppress(Exception):
             if issubclass(kind, BaseExceptionGroup):
                 members = [rebuild_error(member) for member in described["exc_members"]]
-                error = ExceptionGroup.__new__(kind, args[0], members)
+                error: Exception = ExceptionGroup.__new__(kind, args[0], members)
             else:
                 error = _construct(kind, args) or _allocate(kind, args)
             _restore_attributes(error, described.get("exc_attributes"))
@@ -69,14 +71,18 @@ class _Describer:
         name, module = type(exc).__qualname__, str(type(exc).__module__)
         if self._for_celery and module == exceptions.__name__:
             module = "billiard.exceptions" if name in _FROM_BILLIARD else "celery.exceptions"
-        described = {"exc_type": name, "exc_message": self._arguments(exc), "exc_module": module}
+        described: dict[str, Any] = {
+            "exc_type": name,
+            "exc_message": self._arguments(exc),
+            "exc_module": module,
+        }
         with suppress(Exception):
             if attributes := self._attributes(exc):
-                described["exc_attributes"] = attributes  # type: ignore[assignment]
+                described["exc_attributes"] = attributes
         if isinstance(exc, BaseExceptionGroup):
             taken = exc.exceptions[: self._member_room]
             self._member_room -= len(taken)
-            described["exc_members"] = [self.describe(member) for member in taken]  # type: ignore[misc]
+            described["exc_members"] = [self.describe(member) for member in taken]
         return described
 
     def _arguments(self, exc: BaseException) -> list[Any]:
@@ -85,16 +91,13 @@ class _Describer:
         for arg in vars(BaseException)["args"].__get__(exc):
             size = self._size(arg)
             if size is None or size > self._message_room:
-                text = (arg if type(arg) is str else _repr(arg)).encode("utf-8", "backslashreplace")
-                arg = text[: self._message_room].decode("utf-8", "ignore")
-                size = self._size(arg) or len(text)
-                if len(text) > self._message_room or size > self._message_room:
-                    # Escapes can make text several times longer when it is encoded.
-                    kept.append(
-                        arg[: len(arg) * self._message_room // max(size, self._message_room, 1)] + _CUT
-                    )
-                    self._message_room = 0
-                    break
+                arg = _as_text(arg, self._message_room)
+                size = self._size(arg) or len(arg)
+            if size > self._message_room:
+                # In proportion, as escapes can make text several times longer when it is encoded.
+                kept.append(arg[: len(arg) * self._message_room // size] + _CUT)
+                self._message_room = 0
+                break
             kept.append(arg)
             self._message_room -= size
         return kept
@@ -126,11 +129,10 @@ class _Describer:
         return len(data)
 
 
-def _repr(value: object) -> str:
-    try:
-        return repr(value)
-    except Exception:
-        return f"<{type(value).__qualname__} with no repr>"
+def _as_text(value: object, limit: int) -> str:
+    """Text that every serializer takes, cut just past the limit."""
+    text = brief(value, str if type(value) is str else repr, limit + 1)
+    return text.encode("utf-8", "backslashreplace").decode()
 
 
 def _find_class(module: str, name: str) -> type[Exception] | None:

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
 
 import msgspec
 
 from chervil.codec import tags
-from chervil.codec.limits import MAX_DEPTH, too_deep
+from chervil.codec.limits import MAX_DEPTH, brief, too_deep
+from chervil.codec.plain import all_plain
 from chervil.exceptions import ChervilError, DecodeError, EncodeError
 
 _encode_plain = msgspec.json.Encoder().encode
@@ -24,21 +24,18 @@ _encode_tagged = json.JSONEncoder(ensure_ascii=False, check_circular=False, sepa
 _decode_tagged = json.JSONDecoder(object_hook=tags.restore).decode
 
 _UNDERSCORE = ord("_")
-# Parsers recurse in C. This many levels fit any thread's stack, and a recursion limit that is
-# no higher stops them in time.
+_TAG_KEY = b'"__type__"'
+_BYTES_A_HOP = 2048
+# Parsers recurse in C, and are stopped in time by a recursion limit up to this, which is the default.
 _SAFE_RECURSION = 1000
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # As signed bytes: one level in, one level out.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 
 
 def dumps(value: object, escape: bool = True) -> bytes:
     """Encode a value. Without `escape`, as for Celery, a dict that looks like a tag is written as one."""
     try:
-        kind = type(value)
-        if (
-            kind is int
-            or kind is str
-            or _all_plain(value if kind is tuple else (value,), MAX_DEPTH - (kind is tuple))
-        ):  # type: ignore[arg-type]
+        if type(value) is int or all_plain((value,), MAX_DEPTH):
             try:
                 return _encode_plain(value)
             except UnicodeEncodeError:
@@ -49,7 +46,7 @@ def dumps(value: object, escape: bool = True) -> bytes:
         raise
     except Exception as error:
         raise EncodeError(
-            f"Cannot encode a value of type {type(value).__qualname__} as JSON: {error}"
+            f"Cannot encode a value of type {type(value).__qualname__} as JSON: {brief(error)}"
         ) from error
 
 
@@ -57,8 +54,7 @@ def loads(data: bytes) -> Any:
     """Decode UTF-8 JSON, with its tags."""
     if len(data) > _SAFE_RECURSION and sys.getrecursionlimit() > _SAFE_RECURSION:
         check_depth(data, _SAFE_RECURSION)
-    # Looking for one byte is many times quicker than looking for a word, and often settles it.
-    if _UNDERSCORE not in data or data.find(b'"__type__"') < 0:
+    if _UNDERSCORE not in data or not _may_hold_tags(data):
         try:
             return _decode_plain(data)
         except (ValueError, msgspec.DecodeError, RecursionError):
@@ -68,41 +64,27 @@ def loads(data: bytes) -> Any:
     except ChervilError:
         raise
     except Exception as error:
-        raise DecodeError(f"The payload is not readable JSON: {error!s:.200}") from error
+        raise DecodeError(f"The payload is not readable JSON: {brief(error)}") from error
 
 
 def check_depth(data: bytes, max_depth: int) -> None:
     """Refuse JSON text that is nested more than `max_depth` levels deep, without parsing it."""
-    structure = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    brackets = b"".join(structure.split(b'"')[::2])
-    if any(depth > max_depth for depth in accumulate(1 if byte in b"[{" else -1 for byte in brackets)):
+    structure = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _NOT_STRUCTURE)
+    outside_strings = b"".join(structure.replace(b'""', b"").split(b'"')[::2])
+    if max(accumulate(memoryview(outside_strings).cast("b")), default=0) > max_depth:
         raise DecodeError(f"The payload is nested more than {max_depth} levels deep.")
 
 
-def _all_plain(items: Iterable[Any], room: int) -> bool:
-    """Whether msgspec writes these just as Celery would. Types must be exact: a subclass can be anything."""
-    for item in items:
-        kind = type(item)
-        if kind is str or kind is int:
-            continue
-        if kind is dict:
-            if not room:
-                return False
-            if item:
-                for key in item:
-                    if type(key) is not str:
-                        return False
-                if "__type__" in item or not _all_plain(item.values(), room - 1):
-                    return False
-        elif kind is tuple or kind is list:
-            if not room or not _all_plain(item, room - 1):
-                return False
-        elif kind is float:
-            if item - item:  # Zero, but for NaN and the infinities.
-                return False
-        elif kind is not bool and item is not None:
-            return False
-    return True
+def _may_hold_tags(data: bytes) -> bool:
+    # Finding one byte is many times quicker than finding a word, so long strings are crossed by
+    # going from quote to quote. Where quotes are dense, the hops soon run out.
+    start = 0
+    for _ in range(len(data) // _BYTES_A_HOP):
+        start = data.find(b'"', start)
+        if start < 0 or data.startswith(_TAG_KEY, start):
+            return start >= 0
+        start += 1
+    return data.find(_TAG_KEY, start) >= 0
 
 
 def _tagged(value: Any, room: int, escape: bool) -> Any:

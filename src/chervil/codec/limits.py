@@ -1,6 +1,8 @@
-"""How large and how deep a payload may be."""
+"""How large and how deep a payload may be, and how much of one a message may quote."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 from chervil.exceptions import EncodeError, PayloadTooLarge
 
@@ -31,3 +33,11 @@ def check_nesting(value: object, room: int = MAX_DEPTH) -> None:
             raise too_deep(value)
         for item in value.values() if isinstance(value, dict) else value:
             check_nesting(item, room - 1)
+
+
+def brief(value: object, render: Callable[[object], str] = str, length: int = 200) -> str:
+    """The start of a foreign error or value, for a message of ours. Its own code may fail to show it."""
+    try:
+        return render(value)[:length]
+    except Exception:
+        return f"<unprintable {type(value).__qualname__}>"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from chervil.codec import formats, json
+from chervil.codec.limits import brief
 from chervil.exceptions import (
     ChervilError,
     ContentDisallowed,
@@ -39,7 +40,7 @@ class Serializer(NamedTuple):
         except ChervilError:
             raise
         except Exception as error:
-            raise EncodeError(f"Cannot encode the value as {self.name}: {error!s:.200}") from error
+            raise EncodeError(f"Cannot encode the value as {self.name}: {brief(error)}") from error
 
     def loads(self, data: bytes) -> Any:
         if self.decoder is None:
@@ -50,7 +51,7 @@ class Serializer(NamedTuple):
         except ChervilError:
             raise
         except Exception as error:
-            raise DecodeError(f"The payload is not readable as {self.name}: {error!s:.200}") from error
+            raise DecodeError(f"The payload is not readable as {self.name}: {brief(error)}") from error
 
 
 # Celery would not understand the escape for a dict that looks like a tag. `Codec` writes it.

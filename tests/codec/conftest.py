@@ -1,0 +1,19 @@
+import sys
+
+import pytest
+
+from chervil.codec import serializers, tags
+
+
+@pytest.fixture(autouse=True)
+def own_registries(monkeypatch):
+    """Registrations end with the test that made them."""
+    monkeypatch.setattr(serializers, "_registered", {})
+    monkeypatch.setattr(tags, "_encoders", {})
+    monkeypatch.setattr(tags, "_decoders", {})
+
+
+@pytest.fixture
+def without_kombu(monkeypatch):
+    """Once kombu is imported its tags are used, and ours would go untested."""
+    monkeypatch.delitem(sys.modules, "kombu.utils.json", raising=False)
