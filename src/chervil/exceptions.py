@@ -107,6 +107,10 @@ class ResultExpired(ChervilError):
     """The job was enqueued, but its record is no longer kept."""
 
 
+class WaitInsideTask(ChervilError, RuntimeError):
+    """A task blocked on another job's result, which can leave no worker free to run that job."""
+
+
 class RemoteError(ChervilError):
     """Stands in for a task's exception whose class this process has not imported."""
 

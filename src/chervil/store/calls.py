@@ -47,11 +47,15 @@ def tries(options: StoreOptions, started: float) -> Iterator[float]:
         yield left
 
 
+def pages(items: Sequence[Item]) -> list[Sequence[Item]]:
+    """Splits small `items`, in order, into runs that one call may carry."""
+    return [items[start : start + MAX_BATCH_JOBS] for start in range(0, len(items), MAX_BATCH_JOBS)]
+
+
 def batches(items: Sequence[Item], size_of: Callable[[Item], int]) -> Iterator[Sequence[Item]]:
-    """Splits `items`, in order, into runs that one call may carry."""
-    for start in range(0, len(items), MAX_BATCH_JOBS):
-        run = items[start : start + MAX_BATCH_JOBS]
-        parts = [run]
+    """As `pages`, for items that may be large."""
+    for page in pages(items):
+        parts = [page]
         while parts:
             part = parts.pop()
             if len(part) == 1 or sum(map(size_of, part)) <= MAX_BATCH_BYTES:

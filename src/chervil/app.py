@@ -1,0 +1,238 @@
+"""The application: its settings, its tasks and its store."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, ClassVar, Self, cast
+
+from chervil import current, units
+from chervil.client import setup
+from chervil.client.client import Client
+from chervil.control import Control
+from chervil.job import Job
+from chervil.loading import import_related
+from chervil.registry import MAIN_MODULES, TaskDecorator, TaskRegistry, import_name, make_task
+from chervil.result import AsyncResult as Result
+from chervil.routes import Router
+from chervil.sending import Sender, read_arguments
+from chervil.settings import CELERY_DEFAULTS, DEFAULTS, Settings, read_object
+from chervil.store import open_store
+from chervil.store.records import Query, State
+from chervil.task import Task as BaseTask
+
+Packages = Iterable[str] | Callable[[], Iterable[str]]
+
+
+class Chervil:
+    """Makes no connection and reads no configuration until it is first used."""
+
+    defaults: ClassVar[Mapping[str, Any]] = DEFAULTS
+
+    def __init__(
+        self,
+        main: str | None = None,
+        *,
+        store: str | None = None,
+        broker: str | None = None,
+        backend: str | None = None,
+        include: Sequence[str] | None = None,
+        task_cls: type[BaseTask] | str | None = None,
+        config_source: object = None,
+        namespace: str | None = None,
+        set_as_current: bool = True,
+        **settings: Any,
+    ) -> None:
+        self.main = main
+        self.conf = Settings(self.defaults)
+        named = {"store_url": store, "broker_url": broker, "result_backend": backend, "include": include}
+        self.conf.update({key: value for key, value in named.items() if value is not None}, **settings)
+        self.control = Control(self)
+        base = resolve_name(task_cls) if isinstance(task_cls, str) else task_cls or BaseTask
+        self.Task: type[BaseTask] = type(base.__name__, (base,), {"app": self})
+        self.task = cast(TaskDecorator, self._task)
+        self.module, self._home = _defining_module(self)
+        self._tasks = TaskRegistry()
+        self._shared: list[BaseTask] = []
+        self._discoveries: list[tuple[Packages, str | None]] = []
+        self._lock = threading.RLock()
+        self._client: Client | None = None
+        self._derived = (-1, Router(None), False)
+        if config_source is not None:
+            self.config_from_object(config_source, namespace=namespace)
+        if set_as_current:
+            self.set_current()
+
+    # Configuration
+
+    def config_from_object(self, source: object, namespace: str | None = None) -> None:
+        """Takes a mapping, class, module or instance, or its import name, and reads it on first use."""
+        self.conf.load_from(
+            lambda: read_object(resolve_name(source) if isinstance(source, str) else source, namespace)
+        )
+
+    def set_current(self) -> None:
+        current.set_current_app(self)
+
+    set_default = set_current
+
+    @property
+    def router(self) -> Router:
+        return self._derive()[1]
+
+    @property
+    def is_eager(self) -> bool:
+        return self._derive()[2]
+
+    def _derive(self) -> tuple[int, Router, bool]:
+        """Every call needs these, and settings are too slow to read each time."""
+        conf = self.conf
+        if self._derived[0] != conf.revision:
+            self._derived = conf.revision, Router(conf.task_routes), bool(conf.task_always_eager)
+        return self._derived
+
+    # Tasks
+
+    def _task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+        if function is None:
+            return lambda function: self._task(function, **options)
+        return self.register_task(make_task(self, function, options))
+
+    def register_task(self, task: BaseTask | type[BaseTask]) -> BaseTask:
+        task = task() if isinstance(task, type) else task
+        task.name = task.name or self.gen_task_name(type(task).__name__, type(task).__module__)
+        task.app = self
+        self._tasks[task.name] = task
+        return task
+
+    def gen_task_name(self, name: str, module: str) -> str:
+        if module in MAIN_MODULES and self.defaults["name_main_after_app"]:
+            return f"{self.main or '__main__'}.{name}"
+        return f"{import_name(module)}.{name}"
+
+    @property
+    def tasks(self) -> TaskRegistry:
+        if len(self._shared) < len(current.shared_definitions):
+            self.shared_task_at(len(current.shared_definitions) - 1)
+        return self._tasks
+
+    def shared_task_at(self, index: int) -> BaseTask:
+        if index >= len(self._shared):
+            with self._lock:
+                for function, options in current.shared_definitions[len(self._shared) : index + 1]:
+                    self._shared.append(self._task(function, **options))
+        return self._shared[index]
+
+    def autodiscover_tasks(
+        self, packages: Packages = (), related_name: str | None = "tasks", force: bool = False
+    ) -> None:
+        """Has workers import each package's `tasks` module; with `force`, imports them now."""
+        self._discoveries.append((packages, related_name))
+        if force:
+            self.import_tasks()
+
+    def import_tasks(self) -> None:
+        for setting in (self.conf.imports, self.conf.include):
+            for module in [setting] if isinstance(setting, str) else setting:
+                import_module(module)
+        for packages, related_name in self._discoveries:
+            import_related(packages() if callable(packages) else packages, related_name)
+
+    # Jobs
+
+    def send_task(
+        self,
+        name: str,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Result:
+        """Sends a task by its name, which this process need not have."""
+        return Sender(self, name, None).send(*read_arguments(args, kwargs), options)
+
+    async def asend_task(
+        self,
+        name: str,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Result:
+        return await Sender(self, name, None).asend(*read_arguments(args, kwargs), options)
+
+    def AsyncResult(self, task_id: str) -> Result:
+        return Result(task_id, self)
+
+    def job(self, job_id: str) -> Job | None:
+        [record] = self.client.records([units.name("A job's id", job_id)])
+        return Job(self, record) if record else None
+
+    def jobs(
+        self, state: str | None = None, queue: str | None = None, name: str | None = None
+    ) -> Iterator[Job]:
+        """Every job that matches, read a page at a time."""
+        query = Query(queue=queue, name=name, state=units.member("state", state, State) if state else None)
+        return (Job(self, record) for record in self.client.scan(query))
+
+    def dead_letters(self, queue: str | None = None) -> Iterator[Job]:
+        return self.jobs(State.FAILED, queue)
+
+    def counts(self) -> dict[str, dict[State, int]]:
+        """The number of jobs, by queue and state."""
+        return self.client.store.count()
+
+    # The store
+
+    @property
+    def client(self) -> Client:
+        return self._client or self._connect()
+
+    def _connect(self) -> Client:
+        with self._lock:
+            if self._client is None:
+                conf = self.conf
+                self.store_url = setup.store_url(conf, self._home)
+                store = open_store(self.store_url, setup.store_options(conf))
+                codecs = setup.payload_codec(conf), setup.status_codec(conf)
+                self._client = Client(store, *codecs, import_name(self.module))
+            return self._client
+
+    def close(self) -> None:
+        """Closes connections. The app can be used again, and then reads its settings anew."""
+        with self._lock:
+            client, self._client = self._client, None
+        if client is not None:
+            client.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def worker_main(self, argv: Sequence[str] | None = None) -> None:
+        """Runs the command line for this app, as in `app.worker_main(["worker", "-l", "info"])`."""
+        import_module("chervil.cli").main(argv, obj=self)
+
+    start = worker_main
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.main or self.module}>"
+
+
+class Celery(Chervil):
+    """Chervil with Celery's defaults."""
+
+    defaults = CELERY_DEFAULTS
+
+
+def _defining_module(app: Chervil) -> tuple[str, Path]:
+    """The name and folder of the module that is making `app`, looking past the `__init__` of subclasses."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is app:
+        frame = frame.f_back
+    file = frame.f_globals.get("__file__")
+    return frame.f_globals.get("__name__", "__main__"), Path(file).resolve().parent if file else Path.cwd()

@@ -1,0 +1,51 @@
+"""The app that a command works on."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+from chervil.app import Chervil
+from chervil.exceptions import ChervilError
+from chervil.loading import load_app
+
+_MACHINERY = ("chervil.", "importlib", "contextlib", "_frozen_importlib")
+
+
+class Target:
+    def __init__(self, app_name: str | None, store_url: str | None, app: Chervil | None) -> None:
+        self.app_name = app_name or (app and app.module)
+        self._store_url = store_url
+        self._app = app
+
+    def app_with_tasks(self) -> Chervil:
+        if not self.app_name:
+            raise click.UsageError("Name the app's module before the command, as in: chervil -A tasks worker")
+        with _explaining_failed_import(self.app_name):
+            app = self._app or load_app(self.app_name)
+            if self._store_url is not None:
+                app.conf.store_url = self._store_url
+                app.close()
+            app.import_tasks()
+        return app
+
+
+@contextmanager
+def _explaining_failed_import(app_name: str) -> Iterator[None]:
+    try:
+        yield
+    except ChervilError:
+        raise
+    except Exception as error:
+        theirs = [
+            (frame, line)
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if not frame.f_globals.get("__name__", "").startswith(_MACHINERY)
+        ]
+        story = traceback.StackSummary.extract(iter(theirs)).format() + traceback.format_exception_only(error)
+        raise click.ClickException(
+            f"Importing {app_name} failed. Fix this:\n{''.join(story).rstrip()}"
+        ) from error

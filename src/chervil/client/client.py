@@ -1,0 +1,148 @@
+"""An app's connection to its store: adds jobs, reads records and waits for endings."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shlex
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from chervil.client.roster import live_workers
+from chervil.client.status import Status, StatusCodec
+from chervil.client.waiter import Records, Waiter, Watch
+from chervil.codec import Codec
+from chervil.store.calls import batches, pages
+from chervil.store.changes import Change
+from chervil.store.protocol import Store
+from chervil.store.records import MAX_BATCH_JOBS, JobRecord, NewJob, Query
+
+if TYPE_CHECKING:
+    from chervil.client.merger import Merger, Refusals
+
+log = logging.getLogger("chervil")
+
+# A wait's own thread enforces its timeout. If the store hangs that thread, the caller stops this much later.
+_BACKSTOP_SECONDS = 0.5
+
+
+class Client:
+    """Safe across threads and forks. Takes any number of jobs, and splits them into the store's batches."""
+
+    def __init__(self, store: Store, codec: Codec, statuses: StatusCodec, app_module: str) -> None:
+        self.store = store
+        self.codec = codec
+        self.statuses = statuses
+        self._app_module = app_module
+        self._unserved_queues: set[str] = set()
+        _clients.add(self)
+
+    def add(self, jobs: Sequence[NewJob], connection: object = None) -> Refusals:
+        """Returns the jobs that were not added, by position, each with the id of the job in its way."""
+        if len(jobs) == 1:
+            return self.store.add(jobs, (), connection) or {}
+        refused: Refusals = {}
+        start = 0
+        for batch in batches(jobs, _size):
+            refused |= _shifted(self.store.add(batch, (), connection), start)
+            start += len(batch)
+        return refused
+
+    async def aadd(self, jobs: Sequence[NewJob], connection: object = None) -> Refusals:
+        if connection is None:
+            return await self._merger.add(jobs)
+        refused: Refusals = {}
+        start = 0
+        for batch in batches(jobs, _size):
+            refused |= _shifted(await self.store.add_within(batch, connection), start)
+            start += len(batch)
+        return refused
+
+    def records(self, ids: Sequence[str]) -> list[JobRecord | None]:
+        return [record for page in pages(ids) for record in self.store.get(page)]
+
+    def scan(self, query: Query) -> Iterator[JobRecord]:
+        page = self.store.find(query, MAX_BATCH_JOBS)
+        yield from page.jobs
+        while page.cursor is not None:
+            page = self.store.find(query, MAX_BATCH_JOBS, page.cursor)
+            yield from page.jobs
+
+    def change(self, ids: Sequence[str], change: Change) -> list[str]:
+        return [job_id for page in pages(ids) for job_id in self.store.change(page, change)]
+
+    def status(self, record: JobRecord) -> Status:
+        cause = self.store.get([record.cause])[0] if record.cause else None
+        return self.statuses.read(record, cause)
+
+    def wait(self, watch: Watch) -> Records:
+        self._waiter.submit(watch)
+        try:
+            return watch.future.result(_backstop(watch))
+        except TimeoutError as error:
+            raise watch.timed_out() from error.__cause__
+        finally:
+            watch.future.cancel()
+
+    async def await_(self, watch: Watch) -> Records:
+        import asyncio
+
+        self._waiter.submit(watch)
+        try:
+            async with asyncio.timeout(_backstop(watch)):
+                return await asyncio.wrap_future(watch.future)
+        except TimeoutError as error:
+            raise watch.timed_out() from (error.__cause__ if isinstance(error.__cause__, Exception) else None)
+
+    def close(self) -> None:
+        if waiter := vars(self).pop("_waiter", None):
+            waiter.close()
+        self.store.close()
+
+    @cached_property
+    def _waiter(self) -> Waiter:
+        return Waiter(self.store, self._say_if_unserved)
+
+    @cached_property
+    def _merger(self) -> Merger:
+        from chervil.client.merger import Merger  # asyncio is slow to import
+
+        return Merger(self.add)
+
+    def _say_if_unserved(self, record: JobRecord) -> None:
+        queue = record.queue
+        if queue in self._unserved_queues or any(queue in each.queues for each in live_workers(self.store)):
+            return
+        self._unserved_queues.add(queue)
+        log.warning(
+            "Still waiting: no live worker serves the queue %r in %s. Start one with: %s",
+            queue,
+            self.store.location,
+            shlex.join(["chervil", "-A", self._app_module, "worker", "-Q", queue]),
+        )
+
+
+def _size(job: NewJob) -> int:
+    return len(job.payload) + len(job.options)
+
+
+def _shifted(refused: Refusals | None, start: int) -> Refusals:
+    return {start + index: holder for index, holder in (refused or {}).items()}
+
+
+def _backstop(watch: Watch) -> float | None:
+    return None if watch.timeout is None else max(watch.deadline - time.monotonic(), 0) + _BACKSTOP_SECONDS
+
+
+def _forget_threads() -> None:
+    """Threads do not survive a fork."""
+    for client in _clients:
+        vars(client).pop("_waiter", None)
+        vars(client).pop("_merger", None)
+
+
+_clients: weakref.WeakSet[Client] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_forget_threads)

@@ -1,0 +1,52 @@
+"""The options of a call that travel with its job, for the worker to read. This is a stored format."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from chervil.codec import json
+from chervil.exceptions import DecodeError
+from chervil.store.records import Links, UniqueMode
+
+
+class JobOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """Stored as a JSON object of the fields that are set; for most jobs, as no bytes at all."""
+
+    eta: float | None = None
+    expires: float | None = None
+    priority: int | None = None  # as the caller gave it; a record has it in the store's direction
+    time_limit: float | None = None
+    soft_time_limit: float | None = None
+    ignore_result: bool | None = None
+    root_id: str | None = None
+    parent_id: str | None = None
+    shadow: str | None = None
+    headers: dict[str, Any] | None = None
+    properties: dict[str, Any] | None = None
+
+    def encode(self) -> bytes:
+        fields = {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
+        return json.dumps(fields) if fields else b""
+
+    @classmethod
+    def decode(cls, data: bytes) -> JobOptions:
+        if not data:
+            return NO_OPTIONS
+        try:
+            return msgspec.convert(json.loads(data), cls)
+        except msgspec.ValidationError as error:
+            raise DecodeError(f"The job's options are malformed: {error}") from error
+
+
+NO_OPTIONS = JobOptions()
+
+_PASSES_PAYLOAD_ON = (UniqueMode.DEBOUNCE, UniqueMode.RERUN)
+
+
+def payload_context(name: str, job_id: str, options: bytes, links: Links | None) -> tuple[str | bytes, ...]:
+    """What a payload's signature binds it to. One that may pass to its key's holder is bound to the key."""
+    if links is not None and links.unique is not None and links.unique.mode in _PASSES_PAYLOAD_ON:
+        return "unique", name, links.unique.key, options
+    return "job", name, job_id, options

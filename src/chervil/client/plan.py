@@ -1,0 +1,172 @@
+"""Checks a call's options, and turns them into all of a job record but its id and arguments."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from difflib import get_close_matches
+from typing import Any
+
+from msgspec import Struct
+from uuid_utils import uuid7
+
+from chervil import units
+from chervil.client.links import LINK_OPTIONS, read_links
+from chervil.client.options import JobOptions, payload_context
+from chervil.codec import Codec
+from chervil.exceptions import ImproperlyConfigured, InvalidOption
+from chervil.routes import queue_name
+from chervil.settings import Settings
+from chervil.store.records import FOREVER, MAX_PRIORITY, Links, NewJob
+
+CALL_OPTIONS = LINK_OPTIONS | {
+    *("countdown", "eta", "expires", "priority", "queue", "lifo", "headers", "shadow"),
+    *("time_limit", "soft_time_limit", "ignore_result", "serializer", "compression"),
+    *("task_id", "root_id", "parent_id", "connection"),
+}
+
+
+class Plan(Struct, kw_only=True):
+    name: str
+    queue: str
+    options: bytes
+    priority: int
+    keep: float
+    keep_dead: float
+    delay: float
+    eta: float | None
+    lifo: bool
+    links: Links | None
+    serializer: str
+    compression: str | None
+
+    @property
+    def ignores_result(self) -> bool:
+        return self.keep == 0
+
+    def job(self, codec: Codec, job_id: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> NewJob:
+        context = payload_context(self.name, job_id, self.options, self.links)
+        payload = codec.seal((args, kwargs), context, self.serializer, self.compression)
+        return NewJob(
+            job_id,
+            self.queue,
+            self.name,
+            payload,
+            self.options,
+            self.priority,
+            self.keep,
+            self.keep_dead,
+            self.delay,
+            self.eta,
+            self.lifo,
+            True,
+            self.links,
+        )
+
+
+def new_id() -> str:
+    """Ids rise with time, which keeps the stores' indexes compact."""
+    return str(uuid7())
+
+
+def make_plan(conf: Settings, name: str, options: Mapping[str, Any]) -> Plan:
+    """`options` is what the call, its route and its task have said; settings fill in the rest."""
+    get = options.get
+    if get("countdown") is not None and get("eta") is not None:
+        raise InvalidOption("Give countdown or eta, not both.")
+    job_options = read_job_options(conf, options)
+    ignore_result = get("ignore_result", conf.task_ignore_result) or not keeps_results(conf)
+    priority = get("priority", conf.task_default_priority)
+    return Plan(
+        name=units.name("A task's name", name),
+        queue=units.name("queue", queue_name(get("queue") or conf.task_default_queue)),
+        options=job_options.encode(),
+        priority=0 if priority is None else store_priority(conf, priority),
+        keep=0.0 if ignore_result else _retention("result_expires", conf.result_expires),
+        keep_dead=_retention("dead_letter_expires", conf.dead_letter_expires),
+        delay=min(max(units.seconds("countdown", get("countdown", 0)), 0.0), FOREVER),
+        eta=job_options.eta if "eta" in options else None,
+        lifo=bool(get("lifo")),
+        links=read_links(options),
+        serializer=get("serializer", conf.task_serializer),
+        compression=get("compression", conf.task_compression),
+    )
+
+
+def read_job_options(conf: Settings, options: Mapping[str, Any]) -> JobOptions:
+    get = options.get
+    headers = get("headers")
+    if headers is not None and not (
+        isinstance(headers, Mapping) and all(isinstance(k, str) for k in headers)
+    ):
+        raise InvalidOption(f"headers takes a mapping with text keys, not {headers!r:.80}.")
+    return JobOptions(
+        eta=_eta(conf, options),
+        expires=_expiry(conf, get("expires")),
+        priority=get("priority"),
+        time_limit=units.time_limit("time_limit", get("time_limit")),
+        soft_time_limit=units.time_limit("soft_time_limit", get("soft_time_limit")),
+        ignore_result=bool(options["ignore_result"]) if "ignore_result" in options else None,
+        root_id=_name_or_none(options, "root_id"),
+        parent_id=_name_or_none(options, "parent_id"),
+        shadow=_name_or_none(options, "shadow"),
+        headers=dict(headers) if headers else None,
+        properties=_unknown_options(conf, options),
+    )
+
+
+def keeps_results(conf: Settings) -> bool:
+    return not conf.result_needs_backend or bool(conf.result_backend)
+
+
+def store_priority(conf: Settings, priority: object) -> int:
+    """A store runs higher numbers first; Celery on Redis runs lower ones first."""
+    number = units.whole_number("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
+    order = conf.priority_order
+    if order is None and conf.broker_url:
+        order = "lower_first" if str(conf.broker_url).startswith(("redis", "sentinel")) else "higher_first"
+    if order not in ("higher_first", "lower_first"):
+        raise ImproperlyConfigured(
+            "Celery's brokers differ in which priority runs first. "
+            f"Set priority_order to 'higher_first' or 'lower_first'; it is {order!r}."
+        )
+    return number if order == "higher_first" else -number
+
+
+def _retention(setting: str, value: object) -> float:
+    return min(units.time_limit(setting, value) or FOREVER, FOREVER)
+
+
+def _name_or_none(options: Mapping[str, Any], option: str) -> str | None:
+    return units.name(option, options[option]) if option in options else None
+
+
+def _eta(conf: Settings, options: Mapping[str, Any]) -> float | None:
+    if "eta" in options:
+        return units.timestamp("eta", options["eta"], conf.zone)
+    countdown = units.seconds("countdown", options.get("countdown", 0))
+    return time.time() + min(countdown, FOREVER) if countdown > 0 else None
+
+
+def _expiry(conf: Settings, expires: object) -> float | None:
+    if expires is None:
+        return None
+    if isinstance(expires, datetime | str):
+        return units.timestamp("expires", expires, conf.zone)
+    return time.time() + min(units.seconds("expires", expires), FOREVER)
+
+
+def _unknown_options(conf: Settings, options: Mapping[str, Any]) -> dict[str, Any] | None:
+    if "group_id" in options:
+        raise InvalidOption("group_id belongs to workflows. To run jobs of one key in order, use group_key.")
+    unknown = {option: value for option, value in options.items() if option not in CALL_OPTIONS}
+    for option in unknown:
+        nearest = get_close_matches(option, CALL_OPTIONS, n=1, cutoff=0)[0]
+        problem = f"There is no call option {option!r}; the nearest is {nearest!r}."
+        if conf.unknown_call_options == "raise":
+            raise InvalidOption(problem)
+        # Python shows a warning from one place once for each text.
+        warnings.warn(f"{problem} It is passed on in request.properties.", stacklevel=1)
+    return unknown or None

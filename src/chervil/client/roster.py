@@ -1,0 +1,38 @@
+"""The workers that are alive, as each announces itself in the store's shared map."""
+
+from __future__ import annotations
+
+import msgspec
+
+from chervil.store.protocol import Store
+from chervil.store.records import Swap
+
+_SPACE = "workers"
+
+
+class WorkerInfo(msgspec.Struct, kw_only=True):
+    name: str
+    host: str
+    pid: int
+    queues: list[str]
+    concurrency: int
+    started_at: float
+    active: int = 0
+    processed: int = 0
+
+    @property
+    def key(self) -> str:
+        # Names need not be unique: a restarted worker may overlap with its predecessor.
+        return f"{self.name} {self.host} {self.pid}"
+
+
+def announce(store: Store, worker: WorkerInfo, ttl: float) -> None:
+    store.add([], [Swap(_SPACE, worker.key, msgspec.json.encode(worker), ttl=ttl)])
+
+
+def withdraw(store: Store, worker: WorkerInfo) -> None:
+    store.add([], [Swap(_SPACE, worker.key, None)])
+
+
+def live_workers(store: Store) -> list[WorkerInfo]:
+    return [msgspec.json.decode(entry, type=WorkerInfo) for _, entry in sorted(store.entries(_SPACE).items())]

@@ -1,0 +1,100 @@
+"""How results, errors and reported states are written into a record, and read back in Celery's terms."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec import Struct
+
+from chervil import states
+from chervil.codec import Codec
+from chervil.codec.errors import describe_error, rebuild_error
+from chervil.exceptions import DependencyFailed, TaskRevokedError
+from chervil.store.records import JobRecord, State
+
+# The result of a task that raised `Ignore`. No sealed value looks like it.
+IGNORED = b"ignored"
+
+# An error must always fit, so a traceback keeps only its last part.
+_MAX_TRACEBACK_CHARACTERS = 50_000
+
+
+class Status(Struct, frozen=True):
+    state: str
+    value: Any = None  # the result, the exception, or what `update_state` gave
+    traceback: str | None = None
+
+
+PENDING = Status(states.PENDING)
+
+
+class StatusCodec:
+    """Everything here is signed with the job's id, so that one job's result cannot pass for another's."""
+
+    def __init__(self, codec: Codec, error_codec: Codec, serializer: str, compression: str | None) -> None:
+        self._codec = codec
+        self._error_codec = error_codec
+        self._serializer = serializer
+        self._compression = compression
+
+    def seal_value(self, job_id: str, value: Any) -> bytes:
+        return self._codec.seal(value, ("result", job_id), self._serializer, self._compression)
+
+    def seal_error(self, job_id: str, error: BaseException, traceback: str | None = None) -> bytes:
+        described = describe_error(error) | {
+            "traceback": traceback and traceback[-_MAX_TRACEBACK_CHARACTERS:]
+        }
+        return self._error_codec.seal(described, ("error", job_id))
+
+    def seal_meta(self, job_id: str, state: str, info: Any, **notes: Any) -> bytes:
+        if isinstance(info, BaseException):
+            info, notes = None, notes | {"error": describe_error(info)}
+        return self._error_codec.seal({"state": state, "info": info, **notes}, ("meta", job_id))
+
+    def open_value(self, job_id: str, sealed: bytes) -> Any:
+        return self._codec.open(sealed, ("result", job_id))
+
+    def open_error(self, job_id: str, sealed: bytes, state: str = states.FAILURE) -> Status:
+        described = self._error_codec.open(sealed, ("error", job_id))
+        traceback = described.get("traceback") if isinstance(described, dict) else None
+        return Status(state, rebuild_error(described), traceback)
+
+    def open_meta(self, record: JobRecord) -> dict[str, Any]:
+        return dict(self._error_codec.open(record.meta, ("meta", record.id))) if record.meta else {}
+
+    def read(self, record: JobRecord, cause: JobRecord | None = None) -> Status:
+        """`cause` is the record that `record.cause` names, whose error then stands for this job's."""
+        match record.state:
+            case State.COMPLETED if record.result == IGNORED:
+                return self._reported(record) or Status(states.IGNORED)
+            case State.COMPLETED:
+                return Status(states.SUCCESS, record.result and self.open_value(record.id, record.result))
+            case State.FAILED if record.cause:
+                return self._inherited(record, cause)
+            case State.CANCELLED if record.cause or not record.result:
+                return Status(states.REVOKED, TaskRevokedError("revoked"))
+            case State.CANCELLED if record.result:
+                return self.open_error(record.id, record.result, states.REVOKED)
+            case State.FAILED:
+                return self.open_error(record.id, record.result or b"")
+        if reported := self._reported(record):
+            return reported
+        return self.open_error(record.id, record.result, states.RETRY) if record.result else PENDING
+
+    def _reported(self, record: JobRecord) -> Status | None:
+        if not (meta := self.open_meta(record)):
+            return None
+        state, info = meta["state"], meta["info"]
+        if "error" in meta or state in states.EXCEPTION_STATES:
+            return Status(state, rebuild_error(meta.get("error", info)))
+        return Status(state, info)
+
+    def _inherited(self, record: JobRecord, cause: JobRecord | None) -> Status:
+        if cause is not None and cause.state in (State.FAILED, State.CANCELLED) and not cause.cause:
+            status = self.read(cause)
+            status.value.add_note(
+                f"Job {record.id} did not run, because it depends on {cause.name}[{cause.id}]."
+            )
+            return Status(states.FAILURE, status.value, status.traceback)
+        error = DependencyFailed(f"Job {record.id} did not run, because job {record.cause} did not succeed.")
+        return Status(states.FAILURE, error)

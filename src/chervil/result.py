@@ -1,0 +1,296 @@
+"""Handles on the results of jobs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+
+from chervil import states, units
+from chervil.client.plan import keeps_results
+from chervil.client.status import PENDING, Status
+from chervil.client.waiter import Records, Watch
+from chervil.current import get_current_app
+from chervil.exceptions import ImproperlyConfigured, RemoteTraceback, ResultExpired, WaitInsideTask
+from chervil.request import running_request
+from chervil.store.calls import pages
+from chervil.store.changes import Delete
+from chervil.store.records import ENDED, JobRecord
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    from chervil.app import Chervil
+
+    R = typing_extensions.TypeVar("R", default=Any)
+else:
+    R = TypeVar("R")
+
+_may_wait_in_task: ContextVar[bool] = ContextVar("may_wait_in_task", default=False)
+
+
+class AsyncResult(Generic[R]):
+    """The result of one job. Reading its state costs a call to the store, until the job has ended."""
+
+    parent: AsyncResult[Any] | None = None
+    is_duplicate = False  # whether a `unique_key` made this the result of an earlier job
+    ignored = False
+    # Whether the job is known to have been stored, so that a missing record means it is gone.
+    was_stored = False
+    _final: Status | None = None
+
+    def __init__(self, id: str, app: Chervil | None = None, parent: AsyncResult[Any] | None = None) -> None:
+        self.id = id if type(id) is str else units.name("A result's id", id)
+        self.app = app or get_current_app()
+        if parent is not None:
+            self.parent = parent
+
+    @property
+    def task_id(self) -> str:
+        return self.id
+
+    def get(
+        self,
+        timeout: units.Duration | None = None,
+        propagate: bool = True,
+        interval: float | None = None,
+        *,
+        callback: Callable[[str, Any], object] | None = None,
+        disable_sync_subtasks: bool = True,
+    ) -> R:
+        """Waits for the job to end, then returns its value or raises its exception.
+
+        The store wakes the wait, so Celery's polling `interval` has nothing to do.
+        """
+        if self._needs_wait():
+            if disable_sync_subtasks:
+                refuse_wait_in_task()
+            self._accept(self.app.client.wait(self._watch(timeout)))
+        value: R = self._value(propagate)
+        if callback:
+            callback(self.id, value)
+        return value
+
+    wait = get
+
+    async def aget(self, timeout: units.Duration | None = None, propagate: bool = True) -> R:
+        if self._needs_wait():
+            self._accept(await self.app.client.await_(self._watch(timeout)))
+        value: R = self._value(propagate)
+        return value
+
+    @property
+    def state(self) -> str:
+        return self._status().state
+
+    @property
+    def result(self) -> Any:
+        """The value, the exception, or what the task last gave `update_state`."""
+        return self._status().value
+
+    status = state
+    info = result
+
+    @property
+    def traceback(self) -> str | None:
+        return self._status().traceback
+
+    def ready(self) -> bool:
+        return self.state in states.READY_STATES
+
+    def successful(self) -> bool:
+        return self.state == states.SUCCESS
+
+    def failed(self) -> bool:
+        return self.state == states.FAILURE
+
+    def maybe_throw(self) -> None:
+        _throw_if_failed(self._status())
+
+    maybe_reraise = maybe_throw
+
+    @property
+    def date_done(self) -> datetime | None:
+        return self._of_job("ended_at")  # type: ignore[no-any-return]
+
+    name = property(lambda self: self._of_job("name"))
+    args = property(lambda self: self._of_job("args"))
+    kwargs = property(lambda self: self._of_job("kwargs"))
+    queue = property(lambda self: self._of_job("queue"))
+    retries = property(lambda self: self._of_job("retries"))
+
+    def revoke(self, terminate: bool = False, signal: str | int | None = None) -> None:
+        self.app.control.revoke(self.id, terminate=terminate, signal=signal)
+
+    def forget(self) -> None:
+        """Removes the record of a job that has ended."""
+        self._final = None
+        self.app.client.change([self.id], Delete(tuple(ENDED)))
+
+    def as_tuple(self) -> tuple[tuple[str, Any], None]:
+        return (self.id, self.parent and self.parent.as_tuple()), None
+
+    def _of_job(self, field: str) -> Any:
+        job = self.app.job(self.id)
+        return job and getattr(job, field)
+
+    def _status(self) -> Status:
+        if self._final is not None:
+            return self._final
+        [record] = self.app.client.records([self.id])
+        return PENDING if record is None else self._read(record)
+
+    def _read(self, record: JobRecord) -> Status:
+        status = self.app.client.status(record)
+        if record.state in ENDED:
+            self._final = status
+        return status
+
+    def _needs_wait(self) -> bool:
+        if self._final is not None:
+            return False
+        if self.ignored and not keeps_results(self.app.conf):
+            raise ImproperlyConfigured("This app keeps no results. Set result_backend to keep them.")
+        return not self.ignored
+
+    def _watch(self, timeout: units.Duration | None) -> Watch:
+        return Watch([self.id], _seconds(timeout), exist=self.was_stored, until_failure=False)
+
+    def _accept(self, records: Records) -> None:
+        if (record := records[self.id]) is None:
+            raise ResultExpired(
+                f"The record of job {self.id} is gone: it expired, was removed, or its task ignores results. "
+                "Read results sooner, or raise result_expires."
+            )
+        self._read(record)
+
+    def _value(self, propagate: bool) -> Any:
+        if self._final is None:
+            return None
+        if propagate:
+            _throw_if_failed(self._final)
+        return self._final.value
+
+    def __eq__(self, other: object) -> bool:
+        return self.id == (other.id if isinstance(other, AsyncResult) else other)
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __str__(self) -> str:
+        return self.id
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {self.id}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AsyncResult, (self.id, None, self.parent)
+
+
+class EagerResult(AsyncResult[R]):
+    """The result of a task that ran in the caller."""
+
+    def __init__(
+        self, id: str, ret_value: Any, state: str, traceback: str | None = None, app: Chervil | None = None
+    ) -> None:
+        super().__init__(id, app)
+        self._final = Status(state, ret_value, traceback)
+
+    def revoke(self, terminate: bool = False, signal: str | int | None = None) -> None:
+        """It has already ended."""
+
+    def forget(self) -> None:
+        """Nothing was stored."""
+
+    def _of_job(self, field: str) -> None:
+        return None
+
+
+class Results(Sequence[AsyncResult[R]]):
+    """The results of `delay_many`, in order. Handles are made when asked for, since there may be millions."""
+
+    def __init__(self, ids: Sequence[str], result_at: Callable[[int], AsyncResult[R]]) -> None:
+        self.ids = ids
+        self._result_at = result_at
+
+    def get(self, timeout: units.Duration | None = None, propagate: bool = True) -> list[R]:
+        """Waits for all the jobs, for `timeout` in all, and returns their values."""
+        results = list(self)
+        for page, watch in _watches(results, timeout, propagate):
+            refuse_wait_in_task()
+            _accept_all(page, page[0].app.client.wait(watch), propagate)
+        return [result._value(propagate) for result in results]
+
+    async def aget(self, timeout: units.Duration | None = None, propagate: bool = True) -> list[R]:
+        results = list(self)
+        for page, watch in _watches(results, timeout, propagate):
+            _accept_all(page, await page[0].app.client.await_(watch), propagate)
+        return [result._value(propagate) for result in results]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @overload
+    def __getitem__(self, index: int) -> AsyncResult[R]: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[AsyncResult[R]]: ...
+
+    def __getitem__(self, index: int | slice) -> AsyncResult[R] | list[AsyncResult[R]]:
+        found = range(len(self))[index]
+        return self._result_at(found) if isinstance(found, int) else [self._result_at(each) for each in found]
+
+
+@contextmanager
+def allow_join_result() -> Iterator[None]:
+    """Lets a task wait for other jobs, for those who know that a worker is free to run them."""
+    token = _may_wait_in_task.set(True)
+    try:
+        yield
+    finally:
+        _may_wait_in_task.reset(token)
+
+
+def refuse_wait_in_task() -> None:
+    request = running_request()
+    if request is not None and not request.is_eager and not _may_wait_in_task.get():
+        raise WaitInsideTask(
+            "Never call result.get() within a task: it can deadlock the workers. "
+            "Use a chain or a chord, or wrap the call in allow_join_result()."
+        )
+
+
+def _watches(
+    results: Sequence[AsyncResult[Any]], timeout: units.Duration | None, until_failure: bool
+) -> Iterator[tuple[Sequence[AsyncResult[Any]], Watch]]:
+    """One wait after another, each for as many jobs as one call can read, under one deadline."""
+    watch = None
+    for page in pages([result for result in results if result._needs_wait()]):
+        deadline = watch and watch.deadline
+        ids = [result.id for result in page]
+        watch = Watch(ids, _seconds(timeout), all(result.was_stored for result in page), until_failure)
+        watch.deadline = deadline or watch.deadline
+        yield page, watch
+
+
+def _accept_all(results: Sequence[AsyncResult[Any]], records: Records, propagate: bool) -> None:
+    for result in results:
+        if result.id in records:
+            result._accept(records)
+            result._value(propagate)
+
+
+def _seconds(timeout: units.Duration | None) -> float | None:
+    return None if timeout is None else units.seconds("timeout", timeout)
+
+
+def _throw_if_failed(status: Status) -> None:
+    if status.state not in states.PROPAGATE_STATES:
+        return
+    error = status.value
+    # An eager task's exception has a traceback of its own.
+    if status.traceback and error.__traceback__ is None:
+        raise error from RemoteTraceback(f"\n\n{status.traceback}")
+    raise error

@@ -1,0 +1,102 @@
+"""Whether a task gets another attempt, when, and with what changed."""
+
+from __future__ import annotations
+
+import random
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from chervil import units
+from chervil.client.plan import read_job_options, store_priority
+from chervil.exceptions import InvalidOption, MaxRetriesExceededError, Retry
+from chervil.sending import read_arguments
+
+if TYPE_CHECKING:
+    from chervil.task import Task
+
+CARRIED_OPTIONS = ("expires", "headers", "priority", "time_limit", "soft_time_limit", "shadow")
+
+# Not the shared generator: tasks seed that one, and retries would then march in step.
+_jitter = random.SystemRandom()
+
+
+class PlannedRetry(Retry):
+    """A `Retry` with what the next attempt does differently."""
+
+    new_args: Sequence[Any] | None = None
+    new_kwargs: Mapping[str, Any] | None = None
+    options: Mapping[str, Any] = {}
+
+
+def ask(
+    task: Task,
+    args: Sequence[Any] | None,
+    kwargs: Mapping[str, Any] | None,
+    exc: BaseException | None,
+    eta: datetime | None,
+    countdown: units.Duration | None,
+    max_retries: int | None,
+    options: Mapping[str, Any],
+) -> Retry:
+    request = task.request
+    if request.called_directly:
+        raise exc or Retry("The task was called directly, so it cannot be retried.")
+    limit = task.max_retries if max_retries is None else max_retries
+    if limit is not None and request.retries >= limit:
+        raise exc or MaxRetriesExceededError(f"{task.name}[{request.id}] has used its {limit} retries.")
+    wait = task.default_retry_delay if countdown is None else countdown
+    when = (
+        units.moment(units.timestamp("eta", eta, task.app.conf.zone))
+        if eta
+        else units.seconds("countdown", wait)
+    )
+    retry = PlannedRetry(exc=exc or sys.exception(), when=when)
+    read_arguments(args, kwargs)
+    retry.new_args, retry.new_kwargs, retry.options = args, kwargs, _checked(task, options)
+    request.retrying = retry
+    return retry
+
+
+def automatic(task: Task, error: Exception) -> Retry | None:
+    """The retry that `autoretry_for` asks for, if any is left."""
+    if not isinstance(error, tuple(task.autoretry_for)) or isinstance(error, tuple(task.dont_autoretry_for)):
+        return None
+    options = dict(task.retry_kwargs or {})
+    if task.retry_backoff:
+        first = 1.0 if task.retry_backoff is True else units.seconds("retry_backoff", task.retry_backoff)
+        longest = units.seconds("retry_backoff_max", task.retry_backoff_max)
+        options["countdown"] = backoff(task.request.retries, first, longest, task.retry_jitter)
+    try:
+        return task.retry(**options, exc=error, throw=False)
+    except Exception as raised:
+        if raised is error:
+            return None
+        raise
+
+
+def backoff(retries: int, first: float, longest: float, jitter: bool) -> float:
+    delay = min(first * 2.0 ** min(retries, 64), longest)
+    return _jitter.uniform(0, delay) if jitter else delay
+
+
+def seconds_until(retry: Retry) -> float:
+    when = retry.when
+    return max(when.timestamp() - time.time() if isinstance(when, datetime) else when or 0.0, 0.0)
+
+
+def _checked(task: Task, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Mistakes are raised inside the task, which is where they were made."""
+    given = {option: value for option, value in options.items() if value is not None}
+    if unknown := given.keys() - {"queue", *CARRIED_OPTIONS}:
+        raise InvalidOption(f"A retry cannot change {', '.join(sorted(unknown))}.")
+    read_job_options(task.app.conf, given)
+    if "priority" in given:
+        store_priority(task.app.conf, given["priority"])
+    job = task.request.job
+    is_moving = "queue" in given and job is not None and units.name("queue", given["queue"]) != job.queue
+    if is_moving and job and job.links and (job.links.group_key or job.links.unique):
+        raise InvalidOption("A retry cannot change the queue of a job with a key, since keys are per queue.")
+    return given

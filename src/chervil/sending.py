@@ -1,0 +1,108 @@
+"""The way from a call to stored jobs, shared by `delay`, `delay_many`, `send_task` and their twins."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from chervil import units
+from chervil.client.plan import Plan, make_plan, new_id
+from chervil.exceptions import DuplicateJob, InvalidOption
+from chervil.request import running_request
+from chervil.result import AsyncResult
+from chervil.store.records import NewJob
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+    from chervil.task import Task
+
+Arguments = tuple[Sequence[Any], Mapping[str, Any]]
+
+# Attributes of a task that are defaults for its calls.
+_TASK_OPTIONS = ("queue", "priority", "expires", "serializer", "compression", "ignore_result")
+
+
+def read_arguments(args: object, kwargs: object) -> Arguments:
+    if not isinstance(args, tuple | list | None):
+        raise InvalidOption(f"args takes a tuple or a list, such as (value,), not {args!r:.80}.")
+    if not isinstance(kwargs, Mapping | None):
+        raise InvalidOption(f"kwargs takes a dict, not {kwargs!r:.80}.")
+    return args or (), dict(kwargs) if kwargs else {}
+
+
+class Sender:
+    """Sends calls of one task name. `task` is None if this process does not have it."""
+
+    def __init__(self, app: Chervil, name: str, task: Task | None) -> None:
+        self._app = app
+        self._name = name
+        self._task = task
+        self._plain_plan: tuple[int, Plan] | None = None
+
+    def send(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> AsyncResult:
+        job = self.job(args, kwargs, options)
+        connection = options.get("connection")
+        return self.result(job, self._app.client.add([job], connection).get(0), connection)
+
+    async def asend(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> AsyncResult:
+        job = self.job(args, kwargs, options)
+        connection = options.get("connection")
+        return self.result(job, (await self._app.client.aadd([job], connection)).get(0), connection)
+
+    def job(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> NewJob:
+        given_id = options.get("task_id")
+        job_id = new_id() if given_id is None else units.name("task_id", given_id)
+        return self.plan(args, kwargs, options).job(self._app.client.codec, job_id, args, kwargs)
+
+    def jobs(self, calls: Iterable[Arguments], options: Mapping[str, Any]) -> list[NewJob]:
+        """All are built before any is sent, so that a bad call in the middle adds nothing."""
+        if options.get("task_id") is not None:
+            raise InvalidOption("task_id names one job, and cannot be given for many.")
+        if self._app.router.reads_arguments:
+            return [self.job(args, kwargs, options) for args, kwargs in calls]
+        build, codec = self.plan((), {}, options).job, self._app.client.codec
+        return [build(codec, new_id(), args, kwargs) for args, kwargs in calls]
+
+    def plan(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> Plan:
+        conf, parent = self._app.conf, running_request()
+        is_plain = not options and parent is None
+        if is_plain and self._plain_plan and self._plain_plan[0] == conf.revision:
+            return self._plain_plan[1]
+        # As in Celery: the call wins over the task, and the task over its route.
+        chosen = _given(self._task_options()) | _given(options)
+        router = self._app.router
+        merged = _given(router.route(self._name, args, kwargs, chosen, self._task)) | chosen
+        if parent is not None:
+            merged = _given({"root_id": parent.root_id, "parent_id": parent.id}) | merged
+        plan = make_plan(conf, self._name, merged)
+        if is_plain and not router.reads_arguments and "expires" not in merged and "countdown" not in merged:
+            self._plain_plan = conf.revision, plan
+        return plan
+
+    def result(self, job: NewJob, in_its_way: str | None, connection: object) -> AsyncResult:
+        return self.result_for(job.id, job.keep == 0, in_its_way, connection)
+
+    def result_for(
+        self, job_id: str, ignored: bool, in_its_way: str | None, connection: object
+    ) -> AsyncResult:
+        if in_its_way == job_id:
+            raise DuplicateJob(f"Job {job_id} has not ended. Wait for it, revoke it, or use another task_id.")
+        result: AsyncResult = AsyncResult(in_its_way or job_id, self._app)
+        # Inside a transaction the job does not exist until the commit.
+        result.was_stored = connection is None
+        result.ignored = ignored
+        result.is_duplicate = in_its_way is not None
+        return result
+
+    def _task_options(self) -> dict[str, Any]:
+        task = self._task
+        if task is None:
+            return {}
+        # What merely repeats a setting is left out, so that it neither hides a route nor takes up room.
+        return {option: getattr(task, option) for option in _TASK_OPTIONS if task.overrides(option)}
+
+
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {option: value for option, value in options.items() if value is not None}

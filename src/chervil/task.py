@@ -1,0 +1,259 @@
+"""A task: a function that can be called here, or sent to run in a worker."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+
+from chervil import eager, retrying, units
+from chervil.arguments import accept_any, checker_for
+from chervil.current import get_current_app
+from chervil.exceptions import InvalidOption, Retry
+from chervil.request import Request, current_request
+from chervil.result import AsyncResult, EagerResult, Results
+from chervil.sending import Arguments, Sender, read_arguments
+from chervil.store.records import NewJob
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    from chervil.app import Chervil
+    from chervil.attempt import ExceptionInfo
+
+    P = typing_extensions.ParamSpec("P", default=...)
+    R = typing_extensions.TypeVar("R", default=Any)
+else:
+    P = ParamSpec("P")
+    R = TypeVar("R")
+
+Args = Sequence[Any] | None
+Kwargs = Mapping[str, Any] | None
+
+
+class _FromSetting:
+    """A task attribute that follows the app's setting, unless the task sets its own."""
+
+    def __init__(self, setting: str) -> None:
+        self.setting = setting
+
+    def __get__(self, task: Task | None, owner: type) -> Any:
+        return self if task is None else task.app.conf[self.setting]
+
+
+def _setting(name: str) -> Any:
+    return _FromSetting(name)
+
+
+class Task(Generic[P, R]):
+    """Options are attributes: give them to the decorator, or set them in a subclass."""
+
+    name: str = ""
+    typing = True  # whether calls are checked against the function's parameters
+    queue: str | None = None
+    expires: units.Duration | datetime | None = None
+    priority: int | None = _setting("task_default_priority")
+    serializer: str = _setting("task_serializer")
+    compression: str | None = _setting("task_compression")
+    ignore_result: bool = _setting("task_ignore_result")
+    track_started: bool = _setting("task_track_started")
+    acks_late: bool = _setting("task_acks_late")
+    time_limit: units.Duration | None = _setting("task_time_limit")
+    soft_time_limit: units.Duration | None = _setting("task_soft_time_limit")
+    rate_limit: float | str | None = _setting("task_default_rate_limit")
+    concurrency_limit: int | None = None
+    throws: tuple[type[BaseException], ...] = ()  # expected errors, logged without a traceback
+
+    max_retries: int | None = 3
+    default_retry_delay: units.Duration = 180
+    autoretry_for: Sequence[type[BaseException]] = ()
+    dont_autoretry_for: Sequence[type[BaseException]] = ()
+    retry_kwargs: Mapping[str, Any] | None = None
+    retry_backoff: bool | units.Duration = False
+    retry_backoff_max: units.Duration = 600
+    retry_jitter = True
+
+    def run(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        raise NotImplementedError(f"{type(self).__name__} must define run().")
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Runs the function here. A subclass may wrap this, and workers then go through it too."""
+        request = current_request.get()
+        if request is None or request.task != self.name:
+            return self.run(*args, **kwargs)
+        if not request.is_entered:
+            request.is_entered = True
+            return self.run(*args, **kwargs)
+        self.push_request(args=args, kwargs=kwargs, called_directly=True)
+        try:
+            return self.run(*args, **kwargs)
+        finally:
+            self.pop_request()
+
+    # Sending
+
+    def delay(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncResult[R]:
+        return self.apply_async(args, kwargs)
+
+    async def adelay(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncResult[R]:
+        return await self.aapply_async(args, kwargs)
+
+    def apply_async(self, args: Args = None, kwargs: Kwargs = None, **options: Any) -> AsyncResult[R]:
+        """Returns once the store has committed the job."""
+        args, kwargs = self._checked(args, kwargs)
+        if self.app.is_eager:
+            return eager.run_as_if_sent(self, args, kwargs, options)
+        return self.sender.send(args, kwargs, options)
+
+    async def aapply_async(self, args: Args = None, kwargs: Kwargs = None, **options: Any) -> AsyncResult[R]:
+        args, kwargs = self._checked(args, kwargs)
+        if self.app.is_eager:
+            return await eager.arun_as_if_sent(self, args, kwargs, options)
+        return await self.sender.asend(args, kwargs, options)
+
+    def delay_many(self, calls: Iterable[Sequence[Any] | Mapping[str, Any]], **options: Any) -> Results[R]:
+        """Sends a job for each tuple of arguments, or dict of keywords, all with the same options."""
+        if self.app.is_eager:
+            return _all_of([self.apply_async(*call, **options) for call in self._checked_all(calls)])
+        jobs = self.sender.jobs(self._checked_all(calls), options)
+        return self._results(jobs, self.app.client.add(jobs, options.get("connection")), options)
+
+    async def adelay_many(
+        self, calls: Iterable[Sequence[Any] | Mapping[str, Any]], **options: Any
+    ) -> Results[R]:
+        if self.app.is_eager:
+            return _all_of([await self.aapply_async(*call, **options) for call in self._checked_all(calls)])
+        jobs = self.sender.jobs(self._checked_all(calls), options)
+        return self._results(jobs, await self.app.client.aadd(jobs, options.get("connection")), options)
+
+    def apply(self, args: Args = None, kwargs: Kwargs = None, **options: Any) -> EagerResult[R]:
+        """Runs the task here as a worker would, with its hooks, and with its retries at once."""
+        return eager.run(self, *read_arguments(args, kwargs), options)
+
+    # Inside a task
+
+    @property
+    def request(self) -> Request:
+        request = current_request.get()
+        while request is not None and request.task != self.name:
+            request = request.outer
+        if request is None:
+            request = Request(self.name)
+            request.called_directly = True
+        return request
+
+    def push_request(self, **fields: Any) -> None:
+        """Sets `request` until `pop_request`, as tests of bound tasks do."""
+        request = Request(self.name)
+        request.update({"called_directly": True, **fields}, outer=current_request.get())
+        current_request.set(request)
+
+    def pop_request(self) -> None:
+        current_request.set(self.request.outer)
+
+    def retry(
+        self,
+        args: Args = None,
+        kwargs: Kwargs = None,
+        exc: BaseException | None = None,
+        throw: bool = True,
+        eta: datetime | None = None,
+        countdown: units.Duration | None = None,
+        max_retries: int | None = None,
+        **options: Any,
+    ) -> Retry:
+        """Asks for another attempt. With none left, or in a direct call, it raises `exc` instead."""
+        retry = retrying.ask(self, args, kwargs, exc, eta, countdown, max_retries, options)
+        if throw:
+            raise retry
+        return retry
+
+    def update_state(self, task_id: str | None = None, state: str | None = None, meta: Any = None) -> None:
+        """Shows `state` and `meta` to `AsyncResult` while the job runs. Costs a call to the store."""
+        request = self.request
+        if task_id not in (None, request.id):
+            raise InvalidOption(
+                "On a store, update_state reaches only the job that is running. Omit task_id."
+            )
+        if job := request.job:
+            client = self.app.client
+            client.store.report(
+                job.id, job.token, client.statuses.seal_meta(job.id, state or "PROGRESS", meta)
+            )
+
+    # Hooks, which run in the child before the outcome is stored
+
+    def before_start(self, task_id: str, args: Any, kwargs: Any) -> None:
+        """An exception here fails the job; one in any other hook is only logged."""
+
+    def on_success(self, retval: Any, task_id: str, args: Any, kwargs: Any) -> None: ...
+
+    def on_retry(self, exc: Any, task_id: str, args: Any, kwargs: Any, einfo: ExceptionInfo) -> None: ...
+
+    def on_failure(self, exc: Any, task_id: str, args: Any, kwargs: Any, einfo: ExceptionInfo) -> None: ...
+
+    def after_return(
+        self, status: str, retval: Any, task_id: str, args: Any, kwargs: Any, einfo: ExceptionInfo | None
+    ) -> None: ...
+
+    # Plumbing
+
+    @cached_property
+    def app(self) -> Chervil:
+        return get_current_app()
+
+    @cached_property
+    def sender(self) -> Sender:
+        return Sender(self.app, self.name, self)
+
+    @cached_property
+    def is_async(self) -> bool:
+        return inspect.iscoroutinefunction(self.run)
+
+    def overrides(self, attribute: str) -> bool:
+        return inspect.getattr_static(self, attribute) is not vars(Task)[attribute]
+
+    @cached_property
+    def _check(self) -> Callable[..., None]:
+        return checker_for(self.run) if self.typing else accept_any
+
+    def _checked(self, args: Args, kwargs: Kwargs) -> Arguments:
+        if type(args) is not tuple or type(kwargs) is not dict:
+            args, kwargs = read_arguments(args, kwargs)
+        self._check(*args, **kwargs)
+        return args, kwargs
+
+    def _checked_all(self, calls: Iterable[Any]) -> Iterator[Arguments]:
+        no_keywords: dict[str, Any] = {}
+        for call in calls:
+            is_keywords = type(call) is not tuple and isinstance(call, Mapping)
+            yield self._checked((), call) if is_keywords else self._checked(call, no_keywords)
+
+    def _results(self, jobs: list[NewJob], refused: dict[int, str], options: Mapping[str, Any]) -> Results[R]:
+        ids, ignored = [job.id for job in jobs], [job.keep == 0 for job in jobs]
+        result_for, connection = self.sender.result_for, options.get("connection")
+        return Results(
+            [refused.get(index, job_id) for index, job_id in enumerate(ids)] if refused else ids,
+            lambda index: result_for(ids[index], ignored[index], refused.get(index), connection),
+        )
+
+    def __repr__(self) -> str:
+        return f"<@task: {self.name}>"
+
+    # Last, since below here this name would hide the class from annotations.
+    def AsyncResult(self, task_id: str) -> AsyncResult[R]:
+        return self.app.AsyncResult(task_id)
+
+
+class AsyncTask(Task[P, R]):
+    """How a type checker sees an `async def` task: a direct call is awaited, and `get()` gives `R`."""
+
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...  # type: ignore[override]
+
+
+def _all_of(results: list[AsyncResult[R]]) -> Results[R]:
+    return Results([result.id for result in results], results.__getitem__)

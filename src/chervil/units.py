@@ -1,0 +1,84 @@
+"""Reads durations, moments, rates and names as users give them, or says which option is wrong."""
+
+from __future__ import annotations
+
+import math
+import re
+from datetime import UTC, datetime, timedelta, tzinfo
+from enum import StrEnum
+from typing import TypeVar
+from uuid import UUID
+
+from chervil.exceptions import InvalidOption
+
+Duration = float | timedelta
+Choice = TypeVar("Choice", bound=StrEnum)
+
+MAX_NAME_BYTES = 1_000  # PostgreSQL indexes at most 2,700 bytes, and an entry may hold two names
+
+_RATE = re.compile(r"\s*(\d*\.?\d+)\s*(?:/\s*([smhd]))?\s*")
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_SECONDS_IN = {None: 1, "s": 1, "m": 60, "h": 3_600, "d": 86_400}
+
+
+def seconds(option: str, value: object) -> float:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
+        return float(value)
+    raise InvalidOption(f"{option} takes seconds or a timedelta, not {value!r}.")
+
+
+def time_limit(option: str, value: object) -> float | None:
+    """As in Celery, None and 0 both mean no limit."""
+    limit = 0.0 if value is None else seconds(option, value)
+    if limit < 0:
+        raise InvalidOption(f"{option} cannot be negative, and is {value!r}.")
+    return limit or None
+
+
+def timestamp(option: str, value: object, naive_zone: tzinfo = UTC) -> float:
+    try:
+        moment = datetime.fromisoformat(value) if isinstance(value, str) else value
+    except ValueError:
+        moment = None
+    if not isinstance(moment, datetime):
+        raise InvalidOption(f"{option} takes a datetime or an ISO 8601 string, not {value!r}.")
+    return moment.replace(tzinfo=moment.tzinfo or naive_zone).timestamp()
+
+
+def moment(unix_seconds: float | None) -> datetime | None:
+    return None if unix_seconds is None else datetime.fromtimestamp(unix_seconds, UTC)
+
+
+def per_second(option: str, value: object) -> float | None:
+    """As in Celery, None and 0 both mean no limit."""
+    if value is None:
+        return None
+    if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf:
+        return float(value) or None
+    if isinstance(value, str) and (match := _RATE.fullmatch(value)):
+        return float(match[1]) / _SECONDS_IN[match[2]] or None
+    raise InvalidOption(f"{option} takes a number a second, or a string such as '60/m', not {value!r}.")
+
+
+def whole_number(option: str, value: object, lowest: int, highest: int = 2**31 - 1) -> int:
+    if isinstance(value, int) and not isinstance(value, bool) and lowest <= value <= highest:
+        return int(value)
+    raise InvalidOption(f"{option} takes a whole number from {lowest:,} to {highest:,}, not {value!r}.")
+
+
+def member(option: str, value: object, choices: type[Choice]) -> Choice:
+    if value not in list(choices):
+        raise InvalidOption(f"{option} takes one of {', '.join(choices)}, not {value!r}.")
+    return choices(str(value))
+
+
+def name(option: str, value: object) -> str:
+    """An id, key, tag or queue name, in a form that every store keeps unchanged."""
+    text = str(value) if isinstance(value, UUID | int) and not isinstance(value, bool) else value
+    if isinstance(text, str) and not _UNSTORABLE.search(text) and 0 < len(text.encode()) <= MAX_NAME_BYTES:
+        return str.__str__(text)  # a plain str, also for a member of an enum
+    raise InvalidOption(
+        f"{option} takes text of 1 to {MAX_NAME_BYTES:,} bytes with no NUL, not {value!r:.80}."
+    )

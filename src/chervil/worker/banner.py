@@ -1,0 +1,51 @@
+"""What a worker says about itself when it starts."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from chervil.routes import queue_name
+from chervil.worker.config import WorkerConfig
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+
+
+def banner(app: Chervil, config: WorkerConfig, location: str) -> str:
+    rows = {
+        "store": [location],
+        "pool": [_pool(app, config)],
+        "queues": [", ".join(config.queues)],
+        "not served": [
+            f"{queue} (add it to -Q here, or start another worker)" for queue in _unserved(app, config)
+        ],
+        "tasks": sorted(app.tasks) or ["none: import the modules that define them, or list them in include="],
+    }
+    lines = [
+        f"  {label if index == 0 else '':<12}{value}"
+        for label, values in rows.items()
+        for index, value in enumerate(values)
+    ]
+    return "\n".join([f"Chervil worker {config.name}", *lines])
+
+
+def _pool(app: Chervil, config: WorkerConfig) -> str:
+    children, slots = len(config.slots), sum(config.slots)
+    at_once = f"{slots} at once"
+    if config.pool == "threads":
+        at_once += "; to stop one, the child is killed, and its other jobs run again"
+    elif slots > children:
+        has_sync = any(not task.is_async for task in app.tasks.values())
+        at_once = f"up to {slots} coroutines at once" + (", or one sync task a child" if has_sync else "")
+    return f"{config.pool}, {children} {'child' if children == 1 else 'children'} ({config.start_method}), {at_once}"
+
+
+def _unserved(app: Chervil, config: WorkerConfig) -> list[str]:
+    queues = {
+        str(queue_name(route.get("queue"))) for route in app.router.fixed_routes() if route.get("queue")
+    }
+    for task in app.tasks.values():
+        with suppress(Exception):  # a routing function may need a real call's arguments
+            queues.add(task.sender.plan((), {}, {}).queue)
+    return sorted(queues.difference(config.queues))

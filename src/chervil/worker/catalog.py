@@ -1,0 +1,68 @@
+"""What the supervisor knows about tasks by their names, so that it need never open a payload."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from chervil import units
+from chervil.client.options import JobOptions
+from chervil.exceptions import ChervilError, WorkerLostError
+from chervil.store.records import ClaimedJob, Limits
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+    from chervil.task import Task
+
+LOSSES_BEFORE_ISOLATION = 2
+MAX_LOSSES = 3
+
+
+class Catalog:
+    """Making one checks every task's options, so that a mistake stops the worker at its start."""
+
+    def __init__(self, app: Chervil) -> None:
+        tasks = app.tasks
+        self.coroutines = frozenset(name for name, task in tasks.items() if task.is_async)
+        self.at_most_once = frozenset(name for name, task in tasks.items() if task.acks_late is False)
+        self.limits = {name: _fleet_limits(task) for name, task in tasks.items()}
+        self._time_limits = {name: time_limits(task)[0] for name, task in tasks.items()}
+
+    def time_limit(self, job: ClaimedJob) -> float | None:
+        with suppress(ChervilError):  # the child reports options that cannot be read
+            if own := JobOptions.decode(job.options).time_limit:
+                return own
+        return self._time_limits.get(job.name)
+
+    def may_wait_in_buffer(self, job: ClaimedJob) -> bool:
+        """A crash counts against every job that the worker holds, started or not."""
+        return not job.losses and job.name not in self.at_most_once
+
+    def refusal(self, job: ClaimedJob) -> WorkerLostError | None:
+        """Why a job that was lost may not run again."""
+        if job.losses >= MAX_LOSSES:
+            return WorkerLostError(
+                f"The process running this job died {job.losses} times, so the job is taken for the cause. "
+                "Look for a crash or a memory limit in the worker's log, then retry the job."
+            )
+        if job.losses and job.name in self.at_most_once:
+            return WorkerLostError(
+                "The job was interrupted, and has acks_late=False, so it is not run again."
+            )
+        return None
+
+
+def time_limits(task: Task) -> tuple[float | None, float | None]:
+    """Hard, then soft."""
+    return (
+        units.time_limit(f"time_limit of {task.name}", task.time_limit),
+        units.time_limit(f"soft_time_limit of {task.name}", task.soft_time_limit),
+    )
+
+
+def _fleet_limits(task: Task) -> Limits | None:
+    rate = units.per_second(f"rate_limit of {task.name}", task.rate_limit)
+    concurrency = task.concurrency_limit
+    if concurrency is not None:
+        concurrency = units.whole_number(f"concurrency_limit of {task.name}", concurrency, 1)
+    return Limits(concurrency, rate) if concurrency or rate else None

@@ -1,0 +1,246 @@
+"""The pipes between the supervisor and one child.
+
+A child may hold the GIL for an hour, so nothing here ever needs it to answer:
+
+- Jobs go down a socket in batches, numbered in order.
+- Each job's number is also put in a pipe, as a ticket. The child takes a job's ticket just before it
+  starts the job. The supervisor takes jobs back by reading their tickets itself, and so also knows
+  which jobs had started when a child dies.
+- The child writes each outcome to a pipe before it goes on. Nobody sleeps on that pipe, which keeps the
+  write cheap: the child rings on the socket when it wants attention, and the supervisor also looks
+  while there are outcomes that a slow job could be holding up.
+- A last pipe names coroutines to cancel.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import select
+import socket
+import struct
+import termios
+import threading
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+
+from chervil.store.records import ClaimedJob, Outcome
+
+Lease = tuple[str, int]  # a job's id and its token
+
+_TICKET = struct.Struct("Q")
+_LENGTH = struct.Struct("Q")
+_RING = struct.Struct("Qd")
+_READ_SIZE = 2**16
+
+
+class Batch(msgspec.Struct, array_like=True):
+    first_ticket: int
+    start_by: float  # on the monotonic clock; later, the lease may be gone
+    jobs: list[ClaimedJob]
+
+
+class Work(NamedTuple):
+    """What a child has done since it last rang."""
+
+    jobs: int
+    seconds: float
+
+
+_encode_batch = msgspec.msgpack.Encoder().encode
+_decode_batch = msgspec.msgpack.Decoder(Batch).decode
+# JSON lines, because a whole run of them is decoded in one call.
+_encode_line = msgspec.json.Encoder().encode
+_decode_outcomes = msgspec.json.Decoder(Outcome).decode_lines
+_decode_leases = msgspec.json.Decoder(Lease).decode_lines
+
+
+class _LineReader:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._unfinished = bytearray()
+
+    def read(self) -> bytes | bytearray:
+        """The whole lines that have arrived."""
+        data = _read_available(self._descriptor)
+        end = data.rfind(b"\n") + 1
+        if not end:
+            self._unfinished += data
+            return b""
+        lines = self._unfinished + data[:end] if self._unfinished else data[:end]
+        self._unfinished = bytearray(data[end:])
+        return lines
+
+
+class SupervisorEnd:
+    """No method blocks."""
+
+    def __init__(self, on_sent: Callable[[], None]) -> None:
+        self._on_sent = on_sent
+        self._socket, theirs = socket.socketpair()
+        self._tickets, self._ticket_slot = os.pipe()
+        self._outcome_pipe, their_outcomes = os.pipe()
+        their_stops, self._stops = os.pipe()
+        self.child_descriptors = [theirs.detach(), os.dup(self._tickets), their_outcomes, their_stops]
+        for descriptor in (self._tickets, self._outcome_pipe, their_outcomes, their_stops, self._stops):
+            os.set_blocking(descriptor, False)
+        self._outcomes = _LineReader(self._outcome_pipe)
+        self.next_ticket = 0
+        self.is_sending = False
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, jobs: list[ClaimedJob], start_by: float) -> None:
+        first, self.next_ticket = self.next_ticket, self.next_ticket + len(jobs)
+        # Tickets first: a child that has a batch and finds no ticket knows that it was taken back.
+        os.write(self._ticket_slot, array("Q", range(first, self.next_ticket)))
+        body = _encode_batch(Batch(first, start_by, jobs))
+        frame = _LENGTH.pack(len(body)) + body
+        try:
+            sent = self._socket.send(frame, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            sent = 0
+        except ConnectionError:  # the child is dead, and its tickets will say that these never started
+            return
+        if sent < len(frame):
+            self.is_sending = True
+            threading.Thread(target=self._send_rest, args=(memoryview(frame)[sent:],), daemon=True).start()
+
+    def _send_rest(self, rest: memoryview) -> None:
+        with suppress(OSError):
+            self._socket.sendall(rest)
+        self.is_sending = False
+        self._on_sent()
+
+    def unstarted(self) -> int:
+        """How many tickets are left. They are always the last ones issued."""
+        waiting = array("i", [0])
+        fcntl.ioctl(self._tickets, termios.FIONREAD, waiting)
+        return waiting[0] // _TICKET.size
+
+    def take_back(self) -> Sequence[int]:
+        return array("Q", _read_available(self._tickets))
+
+    def read_outcomes(self) -> list[Outcome]:
+        outcomes: list[Outcome] = _decode_outcomes(self._outcomes.read())
+        return outcomes
+
+    def read_rings(self) -> Work | None:
+        """None once the child has closed its end."""
+        try:
+            data = self._socket.recv(_RING.size * 1_024, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return Work(0, 0.0)
+        except ConnectionError:
+            return None
+        jobs, seconds = 0, 0.0
+        for more_jobs, more_seconds in _RING.iter_unpack(data):
+            jobs, seconds = jobs + more_jobs, seconds + more_seconds
+        return Work(jobs, seconds) if data else None
+
+    def stop(self, lease: Lease) -> None:
+        with suppress(BlockingIOError, BrokenPipeError):  # then the child is killed instead
+            os.write(self._stops, _encode_line(lease) + b"\n")
+
+    def dismiss(self) -> None:
+        """Tells the child that no more jobs will come."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self.dismiss()
+        self._socket.close()
+        for descriptor in (self._tickets, self._ticket_slot, self._outcome_pipe, self._stops):
+            os.close(descriptor)
+
+
+class ChildEnd:
+    """One thread takes jobs; any may report."""
+
+    def __init__(self, descriptors: Sequence[int]) -> None:
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        jobs, self._tickets, self._outcomes, self.stop_pipe = descriptors
+        self._socket = socket.socket(fileno=jobs)
+        self._socket.setblocking(True)  # whatever default timeout the application has set
+        self._stream = self._socket.makefile("rb")
+        self._stops = _LineReader(self.stop_pipe)
+        self._lock = threading.RLock()
+        self._jobs_done, self._seconds = 0, 0.0
+        self._position = 0
+        self.batch = Batch(0, 0.0, [])
+
+    def next_job(self) -> ClaimedJob | None:
+        """Blocks until it holds a job's ticket. None when no more will come."""
+        ticket = None
+        while True:
+            jobs = self.batch.jobs
+            if self._position < len(jobs):
+                if ticket is None:
+                    ticket = self._take_ticket()
+                if ticket is not None and (index := ticket - self.batch.first_ticket) < len(jobs):
+                    self._position = index + 1
+                    return jobs[index]
+            if not self._receive():
+                return None
+
+    def _take_ticket(self) -> int | None:
+        try:
+            data = os.read(self._tickets, _TICKET.size)
+        except BlockingIOError:
+            return None
+        return _TICKET.unpack(data)[0] if data else None
+
+    def _receive(self) -> bool:
+        self.batch.jobs = []  # so that an idle child holds no payloads
+        self.ring()
+        try:
+            (length,) = _LENGTH.unpack(self._stream.read(_LENGTH.size))
+            self.batch, self._position = _decode_batch(self._stream.read(length)), 0
+        except (struct.error, msgspec.DecodeError, ConnectionError):  # the stream has ended
+            return False
+        return True
+
+    def report(self, outcome: Outcome, seconds: float) -> None:
+        line: bytes | memoryview = _encode_line(outcome) + b"\n"
+        with self._lock:
+            while (written := _write_some(self._outcomes, line)) < len(line):
+                line = memoryview(line)[written:]
+                self.ring()
+                _wait_until_writable(self._outcomes)
+            self._jobs_done += 1
+            self._seconds += seconds
+
+    def ring(self) -> None:
+        with self._lock, suppress(BlockingIOError, ConnectionError):
+            self._socket.send(_RING.pack(self._jobs_done, self._seconds), socket.MSG_DONTWAIT)
+            self._jobs_done, self._seconds = 0, 0.0
+
+    def read_stops(self) -> list[Lease]:
+        leases: list[Lease] = _decode_leases(self._stops.read())
+        return leases
+
+
+def _read_available(descriptor: int) -> bytes:
+    try:
+        return os.read(descriptor, _READ_SIZE)  # as much as a pipe holds
+    except BlockingIOError:
+        return b""
+
+
+def _write_some(descriptor: int, data: bytes | memoryview) -> int:
+    try:
+        return os.write(descriptor, data)
+    except BlockingIOError:
+        return 0
+
+
+def _wait_until_writable(descriptor: int) -> None:
+    poll = select.poll()
+    poll.register(descriptor, select.POLLOUT)
+    poll.poll()

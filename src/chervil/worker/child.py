@@ -1,0 +1,120 @@
+"""The life of a child: start-up hooks, then one ticket and one job after another."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from functools import cached_property
+from io import TextIOWrapper
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+from chervil import signals
+from chervil.loading import load_app
+from chervil.store.records import ClaimedJob, Outcome
+from chervil.worker import soft_limits
+from chervil.worker.catalog import Catalog
+from chervil.worker.channel import ChildEnd
+from chervil.worker.config import WorkerConfig
+from chervil.worker.logs import set_up_logging
+from chervil.worker.runner import Runner
+from chervil.worker.verdicts import released
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+    from chervil.worker.coroutines import CoroutineLane
+
+log = logging.getLogger("chervil.worker")
+
+
+class ChildProgram:
+    """A forked child inherits the app. A spawned one is sent only its name, and loads it again."""
+
+    def __init__(self, app: Chervil, app_name: str, config: WorkerConfig, catalog: Catalog) -> None:
+        self._app: Chervil | None = app
+        self._app_name = app_name
+        self._config = config
+        self._catalog = catalog
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_app": None}
+
+    def __call__(self, slots: int, descriptors: Sequence[int]) -> None:
+        if isinstance(sys.stdout, TextIOWrapper):
+            sys.stdout.reconfigure(line_buffering=True)  # a task's prints show at once, also through a pipe
+        app = self._app
+        if app is None:
+            app = load_app(self._app_name)
+            set_up_logging(app.conf, self._config.loglevel)
+            app.import_tasks()
+        app.set_current()
+        Child(app, self._config, self._catalog, ChildEnd(descriptors), slots).serve()
+
+
+class Child:
+    def __init__(
+        self, app: Chervil, config: WorkerConfig, catalog: Catalog, channel: ChildEnd, slots: int
+    ) -> None:
+        self._runner = Runner(app, config.name)
+        self._catalog = catalog
+        self._channel = channel
+        self._slots = slots
+        self._has_threads = config.pool == "threads"
+        # A queue is the fastest semaphore that Python has.
+        self._free_slots: SimpleQueue[None] = SimpleQueue()
+        self._for_threads: SimpleQueue[ClaimedJob] = SimpleQueue()
+
+    def serve(self) -> None:
+        self._send(signals.worker_process_init)
+        for _ in range(self._slots):
+            self._free_slots.put(None)
+            if self._has_threads:
+                threading.Thread(target=self._serve_on_thread, daemon=True).start()
+        self._dispatch()
+        self._send(signals.worker_process_shutdown)
+
+    def _dispatch(self) -> None:
+        channel, coroutines = self._channel, self._catalog.coroutines
+        while True:
+            self._free_slots.get()
+            job = channel.next_job()
+            if job is None:
+                return
+            started = time.monotonic()
+            if started > channel.batch.start_by:
+                self._finish(released(job), 0.0)
+            elif job.name in coroutines:
+                self._coroutines.start(job)
+            elif self._has_threads:
+                self._for_threads.put(job)
+            else:
+                self._finish(self._runner.run(job, soft_limits.on_main_thread), time.monotonic() - started)
+
+    def _serve_on_thread(self) -> None:
+        while True:
+            job = self._for_threads.get()
+            started = time.monotonic()
+            self._finish(self._runner.run(job, soft_limits.on_any_thread), time.monotonic() - started)
+            self._channel.ring()
+
+    def _finish(self, outcome: Outcome, seconds: float) -> None:
+        self._channel.report(outcome, seconds)
+        self._free_slots.put(None)
+
+    @cached_property
+    def _coroutines(self) -> CoroutineLane:
+        from chervil.worker.coroutines import CoroutineLane  # asyncio is slow to import
+
+        return CoroutineLane(self._runner, self._catalog, self._channel, self._finish)
+
+    def _send(self, signal: signals.Signal) -> None:
+        for _, response in signal.send(None):
+            if inspect.isawaitable(response):
+                try:
+                    self._coroutines.wait_for(response)
+                except Exception as error:
+                    log.exception("A receiver of %s raised %r", signal.name, error)

@@ -1,0 +1,100 @@
+"""The event loop on which a child runs all of its coroutines, on a thread of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from chervil.store.records import ClaimedJob, Outcome
+from chervil.worker.catalog import Catalog
+from chervil.worker.channel import ChildEnd, Lease
+from chervil.worker.runner import Runner
+
+_CLOCK_SLACK_SECONDS = 1.0  # the system gives a process's start only about this exactly
+
+
+class CoroutineLane:
+    def __init__(
+        self, runner: Runner, catalog: Catalog, channel: ChildEnd, finish: Callable[[Outcome, float], None]
+    ) -> None:
+        self._runner = runner
+        self._catalog = catalog
+        self._channel = channel
+        self._finish = finish
+        self._arrivals: deque[ClaimedJob] = deque()
+        self._running: dict[Lease, asyncio.Task[None]] = {}
+        self._stopped: dict[Lease, Callable[[ClaimedJob], Outcome]] = {}
+        self._is_starting = self._is_ringing = False
+        self._loop = asyncio.new_event_loop()
+        self._loop.add_reader(channel.stop_pipe, self._obey_stops)
+        threading.Thread(target=self._loop.run_forever, name="chervil-loop", daemon=True).start()
+
+    def wait_for(self, awaitable: Awaitable[Any]) -> Any:
+        return asyncio.run_coroutine_threadsafe(asyncio.wait_for(awaitable, None), self._loop).result()
+
+    def start(self, job: ClaimedJob) -> None:
+        self._arrivals.append(job)
+        if not self._is_starting:
+            self._is_starting = True
+            self._loop.call_soon_threadsafe(self._start_arrivals)
+
+    def _start_arrivals(self) -> None:
+        self._is_starting = False
+        while self._arrivals:
+            job = self._arrivals.popleft()
+            self._running[job.id, job.token] = self._loop.create_task(self._run(job))
+
+    async def _run(self, job: ClaimedJob) -> None:
+        lease, started = (job.id, job.token), time.monotonic()
+        limit = self._catalog.time_limit(job)
+        timer = limit and self._loop.call_later(
+            limit, self._stop, lease, lambda job: self._runner.verdicts.timed_out(job, limit)
+        )
+        try:
+            outcome = await self._runner.arun(job)
+        except BaseException as error:
+            verdict = self._stopped.get(lease)
+            if verdict and _has_subprocess_younger_than(time.monotonic() - started):
+                return  # cancelling was not enough, so the supervisor will kill this child and its family
+            outcome = verdict(job) if verdict else self._runner.verdicts.failed(job, error)
+        finally:
+            if timer:
+                timer.cancel()
+            del self._running[lease]
+            self._stopped.pop(lease, None)
+        self._finish(outcome, time.monotonic() - started)
+        if not self._is_ringing:
+            self._is_ringing = True
+            self._loop.call_soon(self._ring)
+
+    def _ring(self) -> None:
+        """Once for all the coroutines that ended in one turn of the loop."""
+        self._is_ringing = False
+        self._channel.ring()
+
+    def _obey_stops(self) -> None:
+        self._start_arrivals()
+        for lease in self._channel.read_stops():
+            # After the task's first step: one that is cancelled before it never runs, and so never reports.
+            self._loop.call_soon(self._stop, lease, self._runner.verdicts.cancelled)
+
+    def _stop(self, lease: Lease, verdict: Callable[[ClaimedJob], Outcome]) -> None:
+        if task := self._running.get(lease):
+            self._stopped[lease] = verdict
+            task.cancel()
+
+
+def _has_subprocess_younger_than(seconds: float) -> bool:
+    since = time.time() - seconds - _CLOCK_SLACK_SECONDS
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if process.create_time() >= since and process.status() != psutil.STATUS_ZOMBIE:
+                return True
+    return False

@@ -1,0 +1,188 @@
+"""Keeps the worker's children alive, stops those that must be stopped, and accounts for what they held."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import math
+import selectors
+import signal
+import time
+from collections.abc import Callable
+from functools import partial
+
+from chervil.exceptions import WorkerLostError
+from chervil.store.records import ClaimedJob, Notice, Outcome
+from chervil.worker.catalog import Catalog
+from chervil.worker.channel import Lease
+from chervil.worker.config import WorkerConfig
+from chervil.worker.handle import ChildHandle
+from chervil.worker.nursery import Nursery, kill_tree
+from chervil.worker.verdicts import Verdicts, lost, released
+
+log = logging.getLogger("chervil.worker")
+
+_RESTART_PAUSE_SECONDS = 1.0  # after a child that died before it was ready
+
+
+class Crew:
+    """Every job that it is given comes back, exactly once, through `take_outcomes`."""
+
+    def __init__(
+        self,
+        config: WorkerConfig,
+        catalog: Catalog,
+        verdicts: Verdicts,
+        nursery: Nursery,
+        selector: selectors.BaseSelector,
+        wake: Callable[[], None],
+    ) -> None:
+        self.children: dict[int, ChildHandle] = {}
+        self.outcomes: list[Outcome] = []
+        self.isolated: ChildHandle | None = None
+        self._config = config
+        self._catalog = catalog
+        self._verdicts = verdicts
+        self._nursery = nursery
+        self._selector = selector
+        self._wake = wake
+        self._numbers = itertools.count(1)
+        self._vacancies = [(0.0, slots) for slots in config.slots]
+        self._is_disbanding = False
+        selector.register(nursery, selectors.EVENT_READ, self._read_news)
+
+    @property
+    def is_idle(self) -> bool:
+        return not any(child.held for child in self.children.values())
+
+    def take_outcomes(self) -> list[Outcome]:
+        outcomes, self.outcomes = self.outcomes, []
+        return outcomes
+
+    def tend(self, now: float) -> None:
+        for child in list(self.children.values()):
+            if child.needs_watching and not child.is_killed:
+                self.outcomes += child.collect()
+                self.outcomes += map(released, child.audit(now))
+                if child.is_overdue(now):
+                    self._enforce_deadlines(child, now)
+            if not child.held and not child.is_dismissed and (child.quota <= 0 or self._is_disbanding):
+                self._dismiss(child)
+        if self._vacancies and not self._is_disbanding:
+            for _, slots in [vacancy for vacancy in self._vacancies if vacancy[0] <= now]:
+                self._hire(slots, self._config.max_tasks_per_child or math.inf)
+            self._vacancies = [vacancy for vacancy in self._vacancies if vacancy[0] > now]
+
+    def wake_at(self, now: float) -> float:
+        times = [child.wake_at(now) for child in self.children.values() if child.needs_watching]
+        if not self._is_disbanding:
+            times += [at for at, _ in self._vacancies]
+        return min(times, default=math.inf)
+
+    def isolate(self, job: ClaimedJob, lender: ChildHandle) -> None:
+        """Runs a job in a process of its own, in place of one of `lender`'s."""
+        lender.lent_slots += 1
+        self.isolated = self._hire(slots=1, quota=1)
+        # It may take any time to start, so it is not held to the lease as it stood at the claim.
+        self.isolated.give([job], math.inf)
+
+    def heed(self, lease: Lease, notice: Notice) -> None:
+        for child in self.children.values():
+            if lease in child.held and not child.is_killed:
+                self.outcomes += map(released, child.take_back())
+                if lease in child.held and notice is not Notice.CANCEL:
+                    child.terminate(lease)
+
+    def disband(self) -> None:
+        """Starts nothing more, and lets each child go when its running jobs have ended."""
+        self._is_disbanding = True
+        for child in self.children.values():
+            self.outcomes += map(released, child.take_back())
+
+    def kill_all(self) -> None:
+        for child in self.children.values():
+            self._kill(child)
+
+    def _hire(self, slots: int, quota: float) -> ChildHandle:
+        has_threads = self._config.pool == "threads"
+        child = ChildHandle(next(self._numbers), slots, quota, has_threads, self._catalog, self._wake)
+        self.children[child.number] = child
+        self._selector.register(child.channel, selectors.EVENT_READ, partial(self._hear, child))
+        self._nursery.start_child(child.number, slots, child.channel.child_descriptors)
+        return child
+
+    def _dismiss(self, child: ChildHandle) -> None:
+        child.is_dismissed = True
+        child.channel.dismiss()
+        if child is not self.isolated:
+            self._vacancies.append((0.0, child.slots))
+
+    def _hear(self, child: ChildHandle) -> None:
+        if child.number not in self.children:  # it was buried in this same turn
+            return
+        if (work := child.channel.read_rings()) is None:
+            self._selector.unregister(child.channel)
+            return
+        child.hear(work)
+        self.outcomes += child.collect()
+
+    def _enforce_deadlines(self, child: ChildHandle, now: float) -> None:
+        # Close the door first, so that the kill cannot hit a job that starts just as the late one ends.
+        self.outcomes += map(released, child.take_back())
+        self.outcomes += child.collect()
+        if child.is_overdue(now):
+            self._kill(child)
+
+    def _kill(self, child: ChildHandle) -> None:
+        if not child.is_killed and child.pid:
+            kill_tree(child.pid)
+        child.is_killed = True
+
+    def _read_news(self) -> None:
+        news = self._nursery.read_news()
+        if news is None:
+            self.kill_all()
+            for child in list(self.children.values()):
+                self._bury(child, -signal.SIGKILL)
+            raise WorkerLostError("The process that starts this worker's children died. Restart the worker.")
+        for item in news:
+            child = self.children[item.number]
+            child.pid = item.pid
+            if item.has_exited:
+                self._bury(child, item.exit_code)
+            elif child.is_killed:  # before its pid was known
+                kill_tree(item.pid)
+
+    def _bury(self, child: ChildHandle, exit_code: int) -> None:
+        self.outcomes += child.collect()
+        self.outcomes += map(released, child.take_back())
+        if not child.is_killed and not child.is_dismissed:
+            jobs = ", ".join(f"{job.name}[{job.id}]" for job in itertools.islice(child.held.values(), 10))
+            log.error("Child %s %s while it ran %s", child.pid, _how_it_ended(exit_code), jobs or "no job")
+        self.outcomes += [self._interrupted(child, lease, job) for lease, job in child.held.items()]
+        del self.children[child.number]
+        if child.channel in self._selector.get_map():
+            self._selector.unregister(child.channel)
+        child.channel.close()
+        if child is self.isolated:
+            self.isolated = None
+            for lender in self.children.values():
+                lender.lent_slots = 0
+        elif not child.is_dismissed:
+            pause = 0.0 if child.has_started else _RESTART_PAUSE_SECONDS
+            self._vacancies.append((time.monotonic() + pause, child.slots))
+
+    def _interrupted(self, child: ChildHandle, lease: Lease, job: ClaimedJob) -> Outcome:
+        deadline = child.deadlines.get(lease)
+        if deadline and deadline.time_limit is None:
+            return self._verdicts.cancelled(job)
+        if deadline and deadline.time_limit and deadline.at <= time.monotonic():
+            return self._verdicts.timed_out(job, deadline.time_limit)
+        # When we did the killing, the job is not to blame. But it did start, which at-most-once must count.
+        return released(job) if child.is_killed and job.name not in self._catalog.at_most_once else lost(job)
+
+
+def _how_it_ended(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"exited with status {exit_code}"
+    return f"was ended by signal {-exit_code} ({signal.strsignal(-exit_code)})"

@@ -1,0 +1,148 @@
+"""The worker's link to one source of jobs: claims, settles, listens, and rides out an outage."""
+
+from __future__ import annotations
+
+import logging
+import selectors
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+
+from chervil.exceptions import OperationalError
+from chervil.store.calls import batches
+from chervil.store.protocol import Listener, Source
+from chervil.store.records import ClaimedJob, Outcome
+from chervil.threads import Repeater
+from chervil.worker.keeper import LeaseKeeper
+
+log = logging.getLogger("chervil.worker")
+
+POLL_SECONDS = 1.0  # hints can be lost
+_RECONNECT_PAUSE_SECONDS = 0.5
+
+
+class Feed:
+    """Its calls block the supervisor, but a source that fails is left alone until a thread finds it well."""
+
+    def __init__(
+        self,
+        source: Source,
+        keeper: LeaseKeeper,
+        queues: Sequence[str],
+        selector: selectors.BaseSelector,
+        wake: Callable[[], None],
+    ) -> None:
+        self.source = source
+        self.keeper = keeper
+        self.unsettled: list[Outcome] = []
+        self.claim_at = 0.0  # when there may next be something to claim
+        self.is_drained = False  # whether the last claim found all that there was
+        self.settled_count = 0
+        self._queues = deque(queues)
+        self._selector = selector
+        self._wake = wake
+        self._listener: Listener | None = None
+        self._check_listener_at = 0.0
+        self._prober: Repeater | None = None
+        self._new_listener: Listener | None = None
+        self._listen(source.listen("work"))
+
+    @property
+    def is_up(self) -> bool:
+        return self._listener is not None
+
+    def claim(self, limit: int, free_slots: int, unbuffered: Collection[str]) -> list[ClaimedJob]:
+        self._queues.rotate(-1)  # each queue in turn is served first
+        try:
+            claim = self.source.claim(list(self._queues), limit, self.keeper.lease, free_slots, unbuffered)
+        except OperationalError as error:
+            self._lose(error)
+            return []
+        self.keeper.hold(claim.jobs)
+        wait = 0.0 if len(claim.jobs) == limit else POLL_SECONDS if claim.retry_in is None else claim.retry_in
+        # The head of the queue may be a job that waits for a free slot. The next outcome brings us back.
+        if not claim.jobs and not free_slots and not wait:
+            wait = POLL_SECONDS
+        self.claim_at = time.monotonic() + min(wait, POLL_SECONDS)
+        self.is_drained = not claim.jobs and bool(free_slots) and bool(wait)
+        return claim.jobs
+
+    def flush(self) -> None:
+        if not self.unsettled or not self.is_up:
+            return
+        for batch in list(batches(self.unsettled, _size)):
+            try:
+                stale = self.source.settle(batch)
+            except OperationalError as error:
+                self._lose(error)
+                return
+            self.keeper.let_go(batch)
+            self.unsettled = self.unsettled[len(batch) :]
+            self.settled_count += len(batch)
+            if stale:
+                log.warning(
+                    "%d outcomes came after their leases had ended, such as job %s's", len(stale), stale[0]
+                )
+        self.look_again()  # an ending can make other jobs ready
+
+    def look_again(self) -> None:
+        self.claim_at, self.is_drained = 0.0, False
+
+    def tend(self, now: float) -> None:
+        if self._prober and (listener := self._new_listener):
+            self._prober.close()
+            self._prober = self._new_listener = None
+            self._listen(listener)
+            self.keeper.hurry()
+            log.warning("Connected to %s again", self.source.location)
+        elif now >= self._check_listener_at:
+            self._read_hints()
+
+    def close(self) -> None:
+        if self._prober:
+            self._prober.close()
+        self._stop_listening()
+        self.keeper.close()
+
+    def _read_hints(self) -> None:
+        if self._listener is None:
+            return
+        self._check_listener_at = time.monotonic() + POLL_SECONDS
+        try:
+            hints = self._listener.read()
+        except OperationalError as error:
+            self._lose(error)
+            return
+        if hints.anything or not hints.queues.isdisjoint(self._queues):
+            self.look_again()
+        if hints.notices:
+            self.keeper.hurry()
+
+    def _listen(self, listener: Listener) -> None:
+        self._listener = listener
+        self._selector.register(listener, selectors.EVENT_READ, self._read_hints)
+        self.look_again()
+
+    def _stop_listening(self) -> None:
+        if listener := self._listener:
+            self._listener = None
+            self._selector.unregister(listener)
+            listener.close()
+
+    def _lose(self, error: OperationalError) -> None:
+        log.warning("Lost the connection, and will keep trying. %s", error)
+        self._stop_listening()
+        self._prober = Repeater("reconnect", self._probe, _RECONNECT_PAUSE_SECONDS)
+
+    def _probe(self) -> float:
+        # The pause comes first, or a source that listens but refuses writes would be hammered.
+        time.sleep(_RECONNECT_PAUSE_SECONDS / 5)
+        if self._new_listener is None:
+            self._new_listener = self.source.listen("work")
+            self._wake()
+        return POLL_SECONDS
+
+
+def _size(outcome: Outcome) -> int:
+    size = len(outcome.result or b"")
+    return size + len(outcome.rewrite.payload or b"") if outcome.rewrite else size

@@ -1,0 +1,176 @@
+"""The supervisor's view of one child: which jobs it holds, how many more it should have, and for how long."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Outcome
+from chervil.worker.catalog import Catalog
+from chervil.worker.channel import Lease, SupervisorEnd, Work
+
+# A child is given about this much work beyond its slots, which covers a trip to the store.
+BUFFER_SECONDS = 0.02
+# What has not started by then is taken back, and what has not ended gets its time limit.
+AUDIT_SECONDS = 0.05
+# How often outcomes are fetched while a slow job could be holding them up.
+LOOK_SECONDS = 0.01
+# How long a coroutine has to obey a cancellation before its child is killed.
+CANCEL_GRACE_SECONDS = 1.0
+
+
+class _Sent(NamedTuple):
+    first_ticket: int
+    jobs: list[ClaimedJob]
+    audit_at: float
+
+
+class Deadline(NamedTuple):
+    at: float
+    time_limit: float | None  # None if the job is being terminated
+
+
+class ChildHandle:
+    def __init__(
+        self,
+        number: int,
+        slots: int,
+        quota: float,
+        has_threads: bool,
+        catalog: Catalog,
+        wake: Callable[[], None],
+    ) -> None:
+        self.number = number
+        self.slots = slots
+        self.channel = SupervisorEnd(wake)
+        self.pid: int | None = None
+        self.held: dict[Lease, ClaimedJob] = {}
+        self.deadlines: dict[Lease, Deadline] = {}
+        self.quota = quota  # the jobs that it may still be given
+        self.lent_slots = 0  # to a job that runs in a process of its own
+        self.has_started = False
+        self.is_dismissed = False
+        self.is_killed = False
+        self._has_threads = has_threads
+        self._catalog = catalog
+        self._unaudited: deque[_Sent] = deque()
+        self._is_responsive = False
+        self._buffer = 0
+
+    def is_filled_by(self, job: ClaimedJob) -> bool:
+        """A sync job takes the main thread, which is also the one that starts jobs."""
+        return not self._has_threads and job.name not in self._catalog.coroutines
+
+    def free_slots(self) -> int:
+        free = min(self.slots - self.lent_slots - len(self.held), self._most())
+        return 0 if free <= 0 or any(map(self.is_filled_by, self.held.values())) else free
+
+    def buffer_room(self) -> int:
+        """Half of the buffer at a time, so that one batch is there to start on when another ends."""
+        if not self._buffer or self.lent_slots:
+            return 0
+        waiting = max(len(self.held) - self._width(), 0)
+        return max(min(self._buffer - waiting, (self._buffer + 1) // 2, self._most() - self.free_slots()), 0)
+
+    def _most(self) -> int:
+        if not self._is_responsive or self.channel.is_sending or self.is_dismissed or self.is_killed:
+            return 0
+        # More tickets than this might not fit in their pipe.
+        unstarted = self.channel.unstarted() if len(self.held) > MAX_BATCH_JOBS else 0
+        return int(min(self.quota, MAX_BATCH_JOBS - unstarted))
+
+    def _width(self) -> int:
+        newest = next(reversed(self.held.values()), None)
+        return 1 if newest is None or self.is_filled_by(newest) else self.slots
+
+    def give(self, jobs: list[ClaimedJob], start_by: float) -> None:
+        self._unaudited.append(_Sent(self.channel.next_ticket, jobs, time.monotonic() + AUDIT_SECONDS))
+        self.held.update({(job.id, job.token): job for job in jobs})
+        self.quota -= len(jobs)
+        self.channel.send(jobs, start_by)
+
+    def hear(self, work: Work) -> None:
+        """The first ring says that the start-up hooks have ended."""
+        self.has_started = self._is_responsive = True
+        if work.jobs:
+            per_slot = int(BUFFER_SECONDS * work.jobs / max(work.seconds, 1e-9))
+            # It grows by steps, since one fast job says little about the next thousand.
+            self._buffer = min(per_slot * self._width(), 4 * self._buffer + 4, MAX_BATCH_JOBS)
+
+    def collect(self) -> list[Outcome]:
+        outcomes = self.channel.read_outcomes()
+        held = self.held
+        for outcome in outcomes:
+            held.pop((outcome.id, outcome.token), None)
+        if not held:
+            self._unaudited.clear()
+        if self.deadlines:
+            self.deadlines = {lease: deadline for lease, deadline in self.deadlines.items() if lease in held}
+        return outcomes
+
+    def take_back(self) -> list[ClaimedJob]:
+        """The jobs that have not started, and now never will here."""
+        tickets = self.channel.take_back()
+        if not tickets:
+            return []
+        first = tickets[0]
+        jobs = [job for sent in self._unaudited for job in sent.jobs[max(first - sent.first_ticket, 0) :]]
+        for sent in self._unaudited:
+            del sent.jobs[max(first - sent.first_ticket, 0) :]
+        for job in jobs:
+            del self.held[job.id, job.token]
+        self.quota += len(jobs)
+        self._is_responsive = False  # until it finds the tickets gone, and rings
+        return jobs
+
+    def audit(self, now: float) -> list[ClaimedJob]:
+        """Returns the jobs that were waiting behind a slow one, and starts the clock on those that run."""
+        taken_back: list[ClaimedJob] = []
+        while self._unaudited and self._unaudited[0].audit_at <= now:
+            sent = self._unaudited[0]
+            unstarted = self.channel.unstarted()
+            if self.channel.next_ticket - unstarted < sent.first_ticket + len(sent.jobs):
+                if unstarted >= len(self.held):  # nothing is in their way: they are still on theirs
+                    self._unaudited[0] = sent._replace(audit_at=now + LOOK_SECONDS)
+                    break
+                taken_back += self.take_back()
+                self._buffer = 0
+            self._unaudited.popleft()
+            for job in sent.jobs:
+                if (job.id, job.token) in self.held:
+                    self._watch(job, now)
+        return taken_back
+
+    def _watch(self, job: ClaimedJob, now: float) -> None:
+        self._buffer = 0
+        if limit := self._catalog.time_limit(job):
+            self.deadlines.setdefault((job.id, job.token), Deadline(now + limit + self._grace(job), limit))
+
+    def terminate(self, lease: Lease) -> None:
+        known = self.deadlines.get(lease)
+        if known is None or known.time_limit is not None:
+            grace = self._grace(self.held[lease])
+            self.deadlines[lease] = Deadline(time.monotonic() + grace, None)
+            if grace:
+                self.channel.stop(lease)
+
+    def _grace(self, job: ClaimedJob) -> float:
+        return CANCEL_GRACE_SECONDS if job.name in self._catalog.coroutines else 0.0
+
+    def is_overdue(self, now: float) -> bool:
+        return any(deadline.at <= now for deadline in self.deadlines.values())
+
+    def wake_at(self, now: float) -> float:
+        if self.is_killed:
+            return math.inf
+        wake_at = min((deadline.at for deadline in self.deadlines.values()), default=math.inf)
+        if self._unaudited:
+            wake_at = min(wake_at, now + LOOK_SECONDS if len(self.held) > 1 else self._unaudited[0].audit_at)
+        return wake_at
+
+    @property
+    def needs_watching(self) -> bool:
+        return bool(self._unaudited or self.deadlines)

@@ -1,0 +1,51 @@
+"""Renews the leases on claimed jobs, from a thread and a connection of its own."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from chervil.store.calls import pages
+from chervil.store.protocol import Source
+from chervil.store.records import ClaimedJob, Notice, Outcome
+from chervil.threads import Repeater
+from chervil.worker.channel import Lease
+
+RENEWALS_PER_LEASE = 3
+
+
+class LeaseKeeper:
+    """`source` should give up on a call within a third of the lease, which leaves time for another."""
+
+    def __init__(self, source: Source, lease: float, on_notice: Callable[[], None]) -> None:
+        self.lease = lease
+        self.held: set[Lease] = set()
+        self.notices: deque[tuple[Lease, Notice]] = deque()
+        self._source = source
+        self._on_notice = on_notice
+        self._repeater = Repeater("leases", self._renew, pause_after_error=lease / 30)
+
+    def hold(self, jobs: Iterable[ClaimedJob]) -> None:
+        self.held.update([(job.id, job.token) for job in jobs])
+
+    def let_go(self, outcomes: Iterable[Outcome]) -> None:
+        self.held.difference_update([(outcome.id, outcome.token) for outcome in outcomes])
+
+    def hurry(self) -> None:
+        self._repeater.hurry()
+
+    def close(self) -> None:
+        self._repeater.close()
+        self._source.close()
+
+    def _renew(self) -> float:
+        unrenewed = self.held.copy()
+        while unrenewed:  # more than once only if a job was lost and then claimed here again
+            leases = dict(unrenewed)
+            unrenewed.difference_update(leases.items())
+            for page in pages(list(leases.items())):
+                notices = self._source.renew(dict(page), self.lease)
+                self.notices += [((job_id, leases[job_id]), notice) for job_id, notice in notices.items()]
+        if self.notices:
+            self._on_notice()
+        return self.lease / RENEWALS_PER_LEASE

@@ -1,0 +1,168 @@
+"""A small process that starts the children, reports their deaths, and kills them if the supervisor dies.
+
+It is made before the supervisor has threads or connections, so forking from it stays safe. It runs no
+user code, so it can act while a child is stuck, and it needs nothing that only Linux has.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import socket
+import struct
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, NamedTuple
+
+import psutil
+
+from chervil.threads import Bell
+
+# Called in each new child, with its number of slots and its ends of the channel.
+Program = Callable[[int, Sequence[int]], None]
+
+_ORDER = struct.Struct("qq")
+_NEWS = struct.Struct("qq?q")
+_MAX_DESCRIPTORS = 8
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class News(NamedTuple):
+    number: int
+    pid: int
+    has_exited: bool
+    exit_code: int  # negative for a signal
+
+
+class Nursery:
+    def __init__(self, start_method: str, program: Program) -> None:
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(True)
+        context: Any = multiprocessing.get_context(start_method)
+        self._process = context.Process(
+            target=_serve, args=(theirs, self._socket, start_method, program), name="Nursery"
+        )
+        self._process.start()
+        theirs.close()
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def start_child(self, number: int, slots: int, descriptors: Sequence[int]) -> None:
+        """Takes over `descriptors`."""
+        with suppress(ConnectionError):  # `read_news` reports it
+            socket.send_fds(self._socket, [_ORDER.pack(number, slots)], descriptors)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+    def read_news(self) -> list[News] | None:
+        """None if the nursery itself has died."""
+        with suppress(ConnectionError):
+            if data := self._socket.recv(_NEWS.size * 256):
+                return [News(*fields) for fields in _NEWS.iter_unpack(data)]
+        return None
+
+    def close(self) -> None:
+        """Kills any child that is left."""
+        self._socket.close()
+        self._process.join()
+
+
+def kill_tree(pid: int) -> None:
+    """Kills a child and all that its tasks started, also what has left its process group."""
+    family: list[psutil.Process] = []
+    with suppress(psutil.Error):
+        child = psutil.Process(pid)
+        child.suspend()  # so that it starts nothing while its family is listed
+        family = [child, *child.children(recursive=True)]
+    _kill_group(pid)
+    for process in family:
+        with suppress(psutil.Error):
+            process.kill()
+
+
+def _kill_group(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _serve(
+    orders: socket.socket, supervisors_end: socket.socket, start_method: str, program: Program
+) -> None:
+    supervisors_end.close()
+    orders.setblocking(True)
+    os.register_at_fork(after_in_child=orders.close)
+    _step_aside()
+    bell = Bell()
+    signal.signal(signal.SIGCHLD, lambda *_: bell.ring())
+    context: Any = multiprocessing.get_context(start_method)
+    children: dict[int, BaseProcess] = {}
+    try:
+        while True:
+            if orders in wait([orders, bell], timeout=1.0):  # type: ignore[list-item]
+                order, descriptors, *_ = socket.recv_fds(orders, _ORDER.size, _MAX_DESCRIPTORS)
+                if not order:
+                    return
+                number, slots = _ORDER.unpack(order)
+                children[number] = _start(context, program, number, slots, descriptors)
+                orders.sendall(_NEWS.pack(number, children[number].pid, False, 0))
+            bell.clear()
+            for number in [number for number, child in children.items() if child.exitcode is not None]:
+                orders.sendall(_bury(number, children.pop(number)))
+    except ConnectionError:
+        return
+    finally:
+        for child in children.values():
+            if child.pid and child.exitcode is None:
+                kill_tree(child.pid)
+
+
+def _start(context: Any, program: Program, number: int, slots: int, descriptors: list[int]) -> BaseProcess:
+    # Wrapped as connections, which is how `multiprocessing` passes descriptors under every start method.
+    ends = [Connection(descriptor) for descriptor in descriptors]
+    child: BaseProcess = context.Process(
+        target=_become_child, args=(program, slots, ends), name=f"Child-{number}"
+    )
+    child.start()
+    for end in ends:
+        end.close()
+    return child
+
+
+def _bury(number: int, child: BaseProcess) -> bytes:
+    news = _NEWS.pack(number, child.pid, True, child.exitcode)
+    if child.pid and child.exitcode:
+        _kill_group(child.pid)  # its jobs will run again, and must not meet their own subprocesses
+    child.close()
+    return news
+
+
+def _become_child(program: Program, slots: int, ends: list[Connection]) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    _step_aside()
+    os.register_at_fork(after_in_child=_obey_stop_signals)
+    descriptors = [os.dup(end.fileno()) for end in ends]
+    for end in ends:
+        end.close()
+    program(slots, descriptors)
+
+
+def _step_aside() -> None:
+    """Only the supervisor decides when to stop, also when a terminal or systemd signals every process."""
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # a background group may still write to the terminal
+    for number in _STOP_SIGNALS:
+        signal.signal(number, _shrug)
+
+
+def _shrug(*_: object) -> None:
+    """Unlike SIG_IGN, a handler is not handed down to the programs that tasks run."""
+
+
+def _obey_stop_signals() -> None:
+    for number in _STOP_SIGNALS:
+        if signal.getsignal(number) is _shrug:
+            signal.signal(number, signal.SIG_DFL)

@@ -1,0 +1,126 @@
+"""Turns one claimed job into its outcome. This is where a child opens payloads and runs user code."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from typing import TYPE_CHECKING
+
+from chervil import states
+from chervil.attempt import Ending, Performer, Seal
+from chervil.client.options import JobOptions, payload_context
+from chervil.exceptions import ChervilError, DecodeError, NotRegistered, TaskRevokedError
+from chervil.request import Request
+from chervil.store.records import ClaimedJob, Outcome, Verdict
+from chervil.worker import soft_limits
+from chervil.worker.catalog import time_limits
+from chervil.worker.verdicts import Verdicts
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+    from chervil.task import Task
+
+log = logging.getLogger("chervil.worker")
+
+SoftLimit = Callable[[float], AbstractContextManager[None]]
+
+
+class _Routine:
+    """A task with its options read once, since most come from settings, which are slow."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.performer = Performer(task)
+        self.soft_limit = time_limits(task)[1]
+        self.ignore_result = task.ignore_result
+        self.track_started = task.track_started
+
+
+class Runner:
+    def __init__(self, app: Chervil, hostname: str) -> None:
+        self._app = app
+        self._hostname = hostname
+        self._client = app.client
+        self._routines: dict[str, _Routine] = {}
+        self.verdicts = Verdicts(app)
+
+    def run(self, job: ClaimedJob, soft_limit: SoftLimit) -> Outcome:
+        try:
+            routine, request = self._open(job)
+        except Exception as error:
+            return self.verdicts.unrunnable(job, error)
+        seconds = request.options.soft_time_limit or routine.soft_limit
+        started = time.monotonic()
+        try:
+            ending = routine.performer.run(
+                request, self._seal(job, routine, request), soft_limit(seconds) if seconds else None
+            )
+            return self._close(job, routine, request, ending, started)
+        except BaseException as error:  # such as a call of sys.exit
+            return self.verdicts.failed(job, error)
+
+    async def arun(self, job: ClaimedJob) -> Outcome:
+        """Lets through whatever is not an `Exception`, since only the caller knows if it cancelled."""
+        try:
+            routine, request = self._open(job)
+        except Exception as error:
+            return self.verdicts.unrunnable(job, error)
+        seconds = request.options.soft_time_limit or routine.soft_limit
+        started = time.monotonic()
+        ending = await routine.performer.arun(
+            request, self._seal(job, routine, request), soft_limits.in_coroutine(seconds) if seconds else None
+        )
+        return self._close(job, routine, request, ending, started)
+
+    def _open(self, job: ClaimedJob) -> tuple[_Routine, Request]:
+        name = job.name
+        routine = self._routines.get(name) or self._learn(name)
+        call = self._client.codec.open(job.payload, payload_context(name, job.id, job.options, job.links))
+        match call:
+            case [list() | tuple() as args, dict() as kwargs]:
+                pass
+            case _:
+                raise DecodeError("The job's payload is not a pair of arguments and keywords.")
+        options = JobOptions.decode(job.options)
+        if options.expires is not None and options.expires <= time.time():
+            raise TaskRevokedError("expired")
+        request = Request(name, job.id, args, kwargs, job.retries, options, job)
+        request.hostname = self._hostname
+        if routine.track_started:
+            self._say_started(job)
+        return routine, request
+
+    def _learn(self, name: str) -> _Routine:
+        if name not in self._app.tasks:
+            raise NotRegistered(name)
+        self._routines[name] = _Routine(self._app.tasks[name])
+        return self._routines[name]
+
+    def _say_started(self, job: ClaimedJob) -> None:
+        meta = self._client.statuses.seal_meta(
+            job.id, states.STARTED, {"pid": os.getpid(), "hostname": self._hostname}
+        )
+        with suppress(ChervilError):  # a state that could not be shown is no reason to fail the job
+            self._client.store.report(job.id, job.token, meta)
+
+    def _seal(self, job: ClaimedJob, routine: _Routine, request: Request) -> Seal | None:
+        """None if nobody will read the result. The later steps of a workflow always may."""
+        is_ignored = request.options.ignore_result
+        if is_ignored is None:
+            is_ignored = routine.ignore_result
+        if is_ignored and not (job.links and job.links.workflow):
+            return None
+        return self._client.statuses.seal_value
+
+    def _close(
+        self, job: ClaimedJob, routine: _Routine, request: Request, ending: Ending, started: float
+    ) -> Outcome:
+        if ending.state != states.SUCCESS:
+            return self.verdicts.unsuccessful(job, routine.task, request, ending)
+        if log.isEnabledFor(logging.INFO):
+            # Not the value: logs travel further than results do.
+            log.info("Task %s[%s] succeeded in %.3f s", job.name, job.id, time.monotonic() - started)
+        return Outcome(job.id, job.token, Verdict.COMPLETE, ending.sealed)

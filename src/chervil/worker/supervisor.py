@@ -1,0 +1,139 @@
+"""The worker's main loop: settle what has ended, claim what there is room for, and wait."""
+
+from __future__ import annotations
+
+import logging
+import math
+import selectors
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from chervil.threads import Bell
+from chervil.worker.catalog import Catalog
+from chervil.worker.config import WorkerConfig
+from chervil.worker.crew import Crew
+from chervil.worker.dealer import Dealer
+from chervil.worker.feed import POLL_SECONDS, Feed
+from chervil.worker.verdicts import released
+
+log = logging.getLogger("chervil.worker")
+
+_FAREWELL_SECONDS = 5.0  # for children's shutdown hooks, and for a store that is away, after the last job
+
+
+class Supervisor:
+    def __init__(
+        self,
+        config: WorkerConfig,
+        catalog: Catalog,
+        crew: Crew,
+        dealer: Dealer,
+        feeds: Sequence[Feed],
+        selector: selectors.BaseSelector,
+        bell: Bell,
+    ) -> None:
+        self._config = config
+        self._catalog = catalog
+        self._crew = crew
+        self._dealer = dealer
+        self._feeds = deque(feeds)
+        self._selector = selector
+        self._bell = bell
+        self._stop_requests = 0
+        selector.register(bell, selectors.EVENT_READ, bell.clear)
+
+    def stop(self) -> None:
+        """The first call lets running jobs finish, and the second does not. Safe in a signal handler."""
+        self._stop_requests += 1
+        self._bell.ring()
+
+    def run(self, on_ready: Callable[[], None]) -> None:
+        try:
+            self._run_until(lambda: self._stop_requests > 0 or self._is_any_child_ready())
+            if not self._stop_requests:
+                on_ready()
+            self._run_until(lambda: self._stop_requests > 0 or self._is_burst_over())
+            self._drain()
+        finally:
+            self._settle()
+
+    def _drain(self) -> None:
+        self._stop_requests = max(self._stop_requests, 1)
+        crew, timeout = self._crew, self._config.shutdown_timeout
+        crew.disband()
+        if not crew.is_idle:
+            log.warning("Stopping when the running jobs have ended. Signal again to stop at once.")
+        self._run_until(
+            lambda: crew.is_idle or self._stop_requests > 1, math.inf if timeout is None else timeout
+        )
+        if crew.is_idle:
+            self._run_until(lambda: not crew.children or self._stop_requests > 1, _FAREWELL_SECONDS)
+        else:
+            log.warning("Stopping now. The jobs that were running go back to their queues.")
+        crew.kill_all()
+        self._run_until(lambda: not crew.children, _FAREWELL_SECONDS)
+        self._run_until(lambda: self._is_settled() or self._stop_requests > 1, _FAREWELL_SECONDS)
+
+    def _run_until(self, is_done: Callable[[], bool], timeout: float = math.inf) -> None:
+        deadline = time.monotonic() + timeout
+        while True:
+            self._turn()
+            if is_done() or time.monotonic() >= deadline:
+                return
+            self._wait(deadline)
+
+    def _turn(self) -> None:
+        now = time.monotonic()
+        for feed in self._feeds:
+            feed.tend(now)
+            while feed.keeper.notices:
+                self._crew.heed(*feed.keeper.notices.popleft())
+        self._crew.tend(now)
+        self._settle()
+        self._feeds.rotate()
+        for feed in self._feeds:
+            if self._may_claim(feed) and feed.claim_at <= now:
+                self._claim(feed)
+
+    def _settle(self) -> None:
+        outcomes = self._crew.take_outcomes()
+        for feed in self._feeds:
+            held = feed.keeper.held
+            is_only = len(self._feeds) == 1
+            feed.unsettled += (
+                outcomes if is_only else [each for each in outcomes if (each.id, each.token) in held]
+            )
+            feed.flush()
+
+    def _claim(self, feed: Feed) -> None:
+        appetite = self._dealer.appetite()
+        if not appetite.jobs:
+            return
+        start_by = time.monotonic() + self._config.lease
+        jobs = feed.claim(appetite.jobs, appetite.free_slots, self._catalog.at_most_once)
+        if self._stop_requests:
+            self._crew.outcomes += map(released, jobs)
+        elif jobs:
+            self._dealer.deal(jobs, start_by)
+
+    def _may_claim(self, feed: Feed) -> bool:
+        return feed.is_up and not self._stop_requests
+
+    def _wait(self, deadline: float) -> None:
+        now = time.monotonic()
+        wake_at = min(deadline, now + POLL_SECONDS, now if self._crew.outcomes else self._crew.wake_at(now))
+        claim_at = min((feed.claim_at for feed in self._feeds if self._may_claim(feed)), default=math.inf)
+        if claim_at < wake_at and (claim_at > now or self._dealer.appetite().jobs):
+            wake_at = claim_at
+        for key, _ in self._selector.select(wake_at - now):
+            key.data()
+
+    def _is_any_child_ready(self) -> bool:
+        return any(child.has_started for child in self._crew.children.values())
+
+    def _is_settled(self) -> bool:
+        return not any(feed.keeper.held for feed in self._feeds)
+
+    def _is_burst_over(self) -> bool:
+        return self._config.burst and self._is_settled() and all(feed.is_drained for feed in self._feeds)

@@ -1,0 +1,138 @@
+"""The outcome, and the line in the log, for each way in which a job does not simply succeed."""
+
+from __future__ import annotations
+
+import logging
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from chervil import retrying, states, units
+from chervil.attempt import Ending, ExceptionInfo
+from chervil.client.options import payload_context
+from chervil.client.plan import read_job_options, store_priority
+from chervil.client.status import IGNORED
+from chervil.exceptions import (
+    ChervilError,
+    NotRegistered,
+    OperationalError,
+    TaskRevokedError,
+    TimeLimitExceeded,
+    UnknownEncoding,
+)
+from chervil.request import Request
+from chervil.retrying import CARRIED_OPTIONS, PlannedRetry
+from chervil.store.records import FOREVER, ClaimedJob, Outcome, Rewrite, Verdict
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+    from chervil.task import Task
+
+log = logging.getLogger("chervil.worker")
+
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.5, 30.0  # between offers of a job that this worker cannot read
+
+
+def released(job: ClaimedJob, delay: float = 0.0) -> Outcome:
+    return Outcome(job.id, job.token, Verdict.RELEASE, None, delay)
+
+
+def lost(job: ClaimedJob) -> Outcome:
+    return Outcome(job.id, job.token, Verdict.LOSE)
+
+
+class Verdicts:
+    def __init__(self, app: Chervil) -> None:
+        self._conf = app.conf
+        self._client = app.client
+        self._seal_error = app.client.statuses.seal_error
+
+    def failed(self, job: ClaimedJob, error: BaseException, traceback: str | None = None) -> Outcome:
+        traceback = traceback or ExceptionInfo(error).traceback
+        log.error("Task %s[%s] failed:\n%s", job.name, job.id, traceback.rstrip())
+        return Outcome(job.id, job.token, Verdict.FAIL, self._seal_error(job.id, error, traceback))
+
+    def timed_out(self, job: ClaimedJob, limit: float) -> Outcome:
+        return self.failed(job, TimeLimitExceeded(f"The task ran past its time limit of {limit:g} s."))
+
+    def cancelled(self, job: ClaimedJob, why: str = "terminated") -> Outcome:
+        log.warning("Task %s[%s] %s", job.name, job.id, why)
+        return Outcome(job.id, job.token, Verdict.CANCEL, self._seal_error(job.id, TaskRevokedError(why)))
+
+    def unrunnable(self, job: ClaimedJob, error: Exception) -> Outcome:
+        if isinstance(error, TaskRevokedError):
+            return self.cancelled(job, str(error))
+        if isinstance(error, NotRegistered | UnknownEncoding) and (delay := self._wait_for_newer(job, error)):
+            return released(job, delay)
+        return self.failed(job, error.with_traceback(None))
+
+    def unsuccessful(self, job: ClaimedJob, task: Task, request: Request, ending: Ending) -> Outcome:
+        error, traceback = ending.value, ending.traceback
+        if ending.state == states.IGNORED:
+            return Outcome(job.id, job.token, Verdict.COMPLETE, IGNORED)
+        if ending.state == states.REJECTED and error.requeue:
+            return released(job)
+        if ending.state == states.RETRY:
+            return self._retried(job, task, request, ending)
+        if issubclass(type(error), tuple(task.throws)):
+            log.info("Task %s[%s] raised the expected %r", job.name, job.id, error)
+            return Outcome(job.id, job.token, Verdict.FAIL, self._seal_error(job.id, error, traceback))
+        return self.failed(job, error, traceback)
+
+    def _retried(self, job: ClaimedJob, task: Task, request: Request, ending: Ending) -> Outcome:
+        retry = ending.value
+        try:
+            rewrite = self._rewrite(job, task, request, retry) if isinstance(retry, PlannedRetry) else None
+        except ChervilError as error:
+            return self.failed(job, error)
+        log.info("Task %s[%s]: %s", job.name, job.id, retry)
+        sealed = self._seal_error(job.id, retry.exc or retry, ending.traceback)
+        delay = min(retrying.seconds_until(retry), FOREVER)
+        return Outcome(job.id, job.token, Verdict.RETRY, sealed, delay, rewrite)
+
+    def _rewrite(self, job: ClaimedJob, task: Task, request: Request, retry: PlannedRetry) -> Rewrite | None:
+        changes = retry.options
+        if retry.new_args is None and retry.new_kwargs is None and not changes:
+            return None
+        read = read_job_options(self._conf, changes)
+        carried: dict[str, Any] = {
+            option: getattr(read, option) for option in CARRIED_OPTIONS if option in changes
+        }
+        options = replace(request.options, **carried).encode()
+        args = request.args if retry.new_args is None else retry.new_args
+        kwargs = request.kwargs if retry.new_kwargs is None else retry.new_kwargs
+        context = payload_context(job.name, job.id, options, job.links)
+        return Rewrite(
+            payload=self._client.codec.seal((args, kwargs), context, task.serializer, task.compression),
+            options=options,
+            queue=units.name("queue", changes["queue"]) if "queue" in changes else None,
+            priority=store_priority(self._conf, changes["priority"]) if "priority" in changes else None,
+        )
+
+    def _wait_for_newer(self, job: ClaimedJob, error: Exception) -> float | None:
+        """During a deploy, a newer worker may know this task or key. None once it has had its chance."""
+        try:
+            waited = self._time_unknown(job)
+        except OperationalError:
+            return _LONGEST_WAIT
+        left = units.seconds("unknown_task_grace", self._conf.unknown_task_grace) - waited
+        if left <= 0:
+            return None
+        if not waited:
+            log.warning("Job %s[%s] waits up to %.0f s for a newer worker. %s", job.name, job.id, left, error)
+        return min(max(waited / 2, _SHORTEST_WAIT), _LONGEST_WAIT, left)
+
+    def _time_unknown(self, job: ClaimedJob) -> float:
+        store, statuses = self._client.store, self._client.statuses
+        [record] = store.get([job.id])
+        if record is None or record.started_at is None:
+            return 0.0
+        with suppress(ChervilError, KeyError):
+            return record.started_at - float(statuses.open_meta(record)["unknown_since"])
+        store.report(
+            job.id,
+            job.token,
+            statuses.seal_meta(job.id, states.PENDING, None, unknown_since=record.started_at),
+        )
+        return 0.0
