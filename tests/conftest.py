@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from chervil.store import open_store
+from tests.support.project import Project
 from tests.support.servers import MissingProgram, PgBouncer, PostgresServer, RedisServer
 
 _SERVER_FIXTURES = {"redis": "redis_server", "postgres": "postgres_server", "pgbouncer": "pgbouncer"}
@@ -95,3 +96,21 @@ def store_url(store_kind, new_store_url):
 def store(store_url):
     with closing(open_store(store_url)) as store:
         yield store
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    with closing(Project(tmp_path, monkeypatch)) as project:
+        yield project
+
+
+@pytest.fixture
+def core(project, store_url):
+    """The app in tests/apps/core.py, on each store in turn."""
+    return project.load("core", store_url)
+
+
+@pytest.fixture
+def sqlite_url(new_store_url):
+    """For tests of what no store has a part in."""
+    return new_store_url("sqlite")
