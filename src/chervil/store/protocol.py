@@ -128,6 +128,9 @@ class Store(Source, Protocol):
         With `connection`, the write joins the caller's open transaction. SQL stores only.
         """
 
+    async def add_within(self, jobs: Sequence[NewJob], connection: object) -> dict[int, str]:
+        """As `add` with `connection`, for a connection that is asynchronous."""
+
     def tick(self, lease: float) -> bool:
         """Does a bounded amount of upkeep, and says whether more is left.
 
