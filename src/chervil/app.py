@@ -15,7 +15,7 @@ from chervil.client import setup
 from chervil.client.client import Client
 from chervil.control import Control
 from chervil.job import Job
-from chervil.loading import import_related
+from chervil.loading import import_related, module_of
 from chervil.registry import MAIN_MODULES, TaskDecorator, TaskRegistry, import_name, make_task
 from chervil.result import AsyncResult as Result
 from chervil.routes import Router
@@ -197,7 +197,7 @@ class Chervil:
                 self.store_url = setup.store_url(conf, self._home)
                 store = open_store(self.store_url, setup.store_options(conf))
                 codecs = setup.payload_codec(conf), setup.status_codec(conf)
-                self._client = Client(store, *codecs, import_name(self.module))
+                self._client = Client(store, *codecs, lambda: import_name(module_of(self)))
             return self._client
 
     def close(self) -> None:

@@ -38,6 +38,14 @@ def load_app(name: str) -> Chervil:
     raise ImproperlyConfigured(f"{wanted}. Make one with Chervil(...), and name it as -A module:attribute.")
 
 
+def module_of(app: Chervil) -> str:
+    """A name by which `load_app` finds `app`. One made by a factory is not in the module that made it."""
+    for name in [app.module, *(task.__module__ for task in app.tasks.values()), *list(sys.modules)]:
+        if any(value is app for value in list(getattr(sys.modules.get(name), "__dict__", {}).values())):
+            return name
+    return app.module
+
+
 def import_related(packages: Iterable[str], related_name: str | None) -> None:
     for package in packages:
         import_module(package)

@@ -10,14 +10,14 @@ import click
 
 from chervil.app import Chervil
 from chervil.exceptions import ChervilError
-from chervil.loading import load_app
+from chervil.loading import load_app, module_of
 
 _MACHINERY = ("chervil.", "importlib", "contextlib", "_frozen_importlib")
 
 
 class Target:
     def __init__(self, app_name: str | None, store_url: str | None, app: Chervil | None) -> None:
-        self.app_name = app_name or (app and app.module)
+        self.app_name = app_name or (app and module_of(app))
         self._store_url = store_url
         self._app = app
 

@@ -7,7 +7,7 @@ import os
 import shlex
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -32,7 +32,9 @@ _BACKSTOP_SECONDS = 0.5
 class Client:
     """Safe across threads and forks. Takes any number of jobs, and splits them into the store's batches."""
 
-    def __init__(self, store: Store, codec: Codec, statuses: StatusCodec, app_module: str) -> None:
+    def __init__(
+        self, store: Store, codec: Codec, statuses: StatusCodec, app_module: Callable[[], str]
+    ) -> None:
         self.store = store
         self.codec = codec
         self.statuses = statuses
@@ -121,7 +123,7 @@ class Client:
             "Still waiting: no live worker serves the queue %r in %s. Start one with: %s",
             queue,
             self.store.location,
-            shlex.join(["chervil", "-A", self._app_module, "worker", "-Q", queue]),
+            shlex.join(["chervil", "-A", self._app_module(), "worker", "-Q", queue]),
         )
 
 

@@ -7,8 +7,10 @@ from typing import Any
 import msgspec
 
 from chervil.codec import json
-from chervil.exceptions import DecodeError
+from chervil.exceptions import DecodeError, PayloadTooLarge
 from chervil.store.records import Links, UniqueMode
+
+MAX_OPTIONS_BYTES = 128 * 2**10
 
 
 class JobOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -28,7 +30,13 @@ class JobOptions(msgspec.Struct, frozen=True, kw_only=True):
 
     def encode(self) -> bytes:
         fields = {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
-        return json.dumps(fields) if fields else b""
+        data = json.dumps(fields) if fields else b""
+        if len(data) > MAX_OPTIONS_BYTES:
+            raise PayloadTooLarge(
+                f"The headers and options take {len(data):,} bytes, over the limit of {MAX_OPTIONS_BYTES:,}. "
+                "Pass large values as arguments."
+            )
+        return data
 
     @classmethod
     def decode(cls, data: bytes) -> JobOptions:

@@ -81,7 +81,7 @@ def make_plan(conf: Settings, name: str, options: Mapping[str, Any]) -> Plan:
     priority = get("priority", conf.task_default_priority)
     return Plan(
         name=units.name("A task's name", name),
-        queue=units.name("queue", queue_name(get("queue") or conf.task_default_queue)),
+        queue=units.name("queue", queue_name(get("queue", conf.task_default_queue))),
         options=job_options.encode(),
         priority=0 if priority is None else store_priority(conf, priority),
         keep=0.0 if ignore_result else _retention("result_expires", conf.result_expires),

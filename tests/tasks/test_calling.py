@@ -1,0 +1,142 @@
+"""What a call stores, and what it refuses."""
+
+import re
+import time
+import uuid
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from chervil import Chervil, Task, current_app, shared_task
+from chervil.exceptions import EncodeError, InvalidOption, PayloadTooLarge, UnknownParent
+
+
+@pytest.mark.parametrize(("args", "kwargs"), [((), {}), ((1, 2, 3), {}), ((1,), {"z": 1}), ((1,), {"x": 1})])
+def test_wrong_arguments_raise_in_the_caller(app, add, args, kwargs):
+    with pytest.raises(TypeError, match=r"add\(\)"):
+        add.delay(*args, **kwargs)
+    assert app.counts() == {}
+
+
+def test_every_kind_of_parameter_is_checked(app):
+    @app.task(bind=True)
+    def picky(self, a, /, b=object(), *rest, key: "Unresolvable", **more): ...  # noqa: B008, F821
+
+    assert app.job(picky.delay(1, 2, 3, key=4, a=5, self=6).id).kwargs == {"key": 4, "a": 5, "self": 6}
+    with pytest.raises(TypeError, match="key"):
+        picky.delay(1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"countdwn": 1}, "nearest is 'countdown'"),
+        ({"countdown": "soon"}, "countdown takes seconds"),
+        ({"countdown": float("nan")}, "countdown takes seconds"),
+        ({"countdown": 1, "eta": datetime.now(UTC)}, "not both"),
+        ({"eta": "tomorrow"}, "eta takes a datetime"),
+        ({"priority": 1.5}, "priority takes a whole number"),
+        ({"priority": 2**40}, "priority takes a whole number"),
+        ({"queue": "a\0b"}, "queue takes text"),
+        ({"queue": ""}, "queue takes text"),
+        ({"task_id": "x" * 2000}, "task_id takes text"),
+        ({"headers": [1]}, "headers takes a mapping"),
+        ({"time_limit": -1}, "cannot be negative"),
+        ({"group_id": "g"}, "group_key"),
+        ({"unique_for": 5}, "need a unique_key"),
+        ({"unique_key": "k", "unique_mode": "throttle"}, "needs a window"),
+    ],
+)
+def test_a_bad_option_is_refused_by_name(app, add, options, message):
+    with pytest.raises(InvalidOption, match=message):
+        add.apply_async((1, 2), **options)
+    assert app.counts() == {}
+
+
+def test_arguments_that_cannot_be_stored_raise_in_the_caller(app, add):
+    with pytest.raises(InvalidOption, match="tuple"):
+        add.apply_async("12")
+    with pytest.raises(EncodeError, match="set"):
+        add.delay({1})
+    with pytest.raises(PayloadTooLarge):
+        add.delay("x" * (10 * 2**20))
+    with pytest.raises(PayloadTooLarge):
+        add.apply_async([1], headers={"big": "x" * 2**20})
+    with pytest.raises(UnknownParent):
+        add.apply_async([1], depends_on=["nobody"])
+    with pytest.raises(TypeError):
+        add.delay_many([(1, 2)] * 1500 + [()])
+    assert app.counts() == {}
+
+
+def test_queued_delayed_and_unknown_jobs_can_be_told_apart(project, core):
+    queued, delayed = core.add.delay(1, 2), core.add.apply_async((1, 2), countdown=timedelta(hours=1))
+    unknown = core.app.AsyncResult(uuid.uuid4())
+    assert [result.state for result in (queued, delayed, unknown)] == ["PENDING"] * 3
+    assert (core.app.job(queued.id).state, core.app.job(delayed.id).state) == ("waiting", "delayed")
+    assert core.app.job(unknown.id) is None
+    assert {job.id for job in core.app.jobs()} == {queued.id, delayed.id}
+
+
+def test_a_naive_eta_is_in_the_apps_time_zone(app, add):
+    app.conf.timezone = "Asia/Tokyo"
+    result = add.apply_async((1, 2), eta=datetime(2100, 1, 1, 9))
+    assert app.job(result.id).due_at == datetime(2100, 1, 1, tzinfo=UTC)
+
+
+def by_argument(name, args, kwargs, options, task=None):
+    return {"queue": f"shard-{args[0]}"} if args[0] else None
+
+
+@pytest.mark.parametrize(
+    ("routes", "queues"),
+    [
+        ({"shop.add": "exact", "shop.*": "glob"}, ["exact", "exact"]),
+        ({"shop.*": {"queue": "glob"}}, ["glob", "glob"]),
+        ([[(re.compile(r"sh.p\."), {"queue": "regex"})]], ["regex", "regex"]),
+        ([by_argument, {"other.*": "other"}], ["default", "shard-1"]),
+    ],
+)
+def test_routes(app, add, routes, queues):
+    add.delay(0)  # a route set later must still apply
+    app.conf.task_routes = routes
+    assert [app.job(add.delay(number).id).queue for number in (0, 1)] == queues
+    assert [app.job(job_id).queue for job_id in add.delay_many([(0,), (1,)]).ids] == queues
+    assert app.job(add.apply_async([1], queue="chosen").id).queue == "chosen"
+
+
+def test_a_tasks_options_are_defaults_for_its_calls(app):
+    app.conf.task_routes = {"*": {"queue": "routed", "priority": 1}}
+    task = app.task(lambda: None, name="t", queue="own", expires=60, colour="green")
+    first = app.job(task.delay().id).record
+    time.sleep(0.002)
+    assert (first.queue, first.priority, task.colour) == ("own", 1, "green")
+    assert app.job(task.delay().id).record.options != first.options, "each call expires in its own time"
+
+
+def test_a_direct_call_runs_here(app, add):
+    @app.task(bind=True)
+    def look(self, depth):
+        return [self.request.called_directly, *(look(depth - 1) if depth else [])]
+
+    assert add(1, 2) == 3
+    assert look(0) == [True]
+    assert look.apply([1]).get() == [False, True]
+    assert app.counts() == {}
+
+
+def test_a_shared_task_belongs_to_the_current_app_and_takes_its_base():
+    class Doubling(Task):
+        def __call__(self, *args):
+            return 2 * self.run(*args)
+
+    @shared_task(name="shared.one")
+    def one():
+        return 1
+
+    plain = Chervil("plain", store="sqlite:///:memory:")
+    assert (one(), one.app, isinstance(one, Task)) == (1, plain, True)
+    doubling = Chervil("doubling", store="sqlite:///:memory:", task_cls=Doubling)
+    assert (one.apply().get(), current_app.main) == (2, "doubling")
+    assert doubling.job(one.delay().id).name == "shared.one"
+    assert "shared.one" in plain.tasks
