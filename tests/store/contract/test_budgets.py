@@ -137,3 +137,14 @@ def test_a_queues_rate_is_charged_only_for_jobs_that_start(store):
     add(store, job("once", name="once"))
     assert store.claim(["q"], 10, LONG, free_slots=0, unbuffered={"once"}).jobs == []
     assert ids(claim(store)) == ["once"]
+
+
+@pytest.mark.parametrize("has_waited_for_its_task", [False, True])
+def test_a_job_that_waits_for_its_keys_rate_takes_no_place_in_its_task(store, has_waited_for_its_task):
+    store.set_limits(TASK, Limits(concurrency=1))
+    store.set_limits(EVERY_KEY, Limits(concurrency=2, rate=HOURLY.rate))
+    add(store, job("first"))
+    if not has_waited_for_its_task:
+        drain(store)
+    add(store, job("a0", group_key="a"), job("a1", group_key="a"), job("b0", group_key="b"))
+    assert drain(store)[-2:] == ["a0", "b0"]

@@ -214,3 +214,8 @@ def test_a_failure_reaches_the_end_of_a_chain_of_thousands(store):
     keep_up(store)
     assert store.count() == {"q": {State.FAILED: len(steps)}}
     assert record(store, steps[-1]).cause == steps[0]
+
+
+def test_a_job_that_ends_as_it_is_added_is_not_replaced_by_the_same_call(store):
+    run(store, job("failed"), Verdict.FAIL)
+    assert store.add([job("a", parents=["failed"]), job("a")]) == {1: "a"}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from chervil.store.changes import Cancel, Delete
+from chervil.store.changes import Cancel, Delete, Reschedule
 from chervil.store.records import MAX_BATCH_JOBS, Limits, Rewrite, Scope, State, Verdict
 from tests.support.stores import (
     LONG,
@@ -216,3 +216,11 @@ def test_a_job_held_by_its_group_takes_no_place_in_its_task(store):
     store.set_limits(TASK, Limits(concurrency=2))
     add(store, *keyed("k", 3), job("plain"))
     assert ids(claim(store)) == ["k0", "plain"]
+
+
+def test_a_job_that_is_put_off_gives_up_its_place_in_its_task(store):
+    store.set_limits(TASK, Limits(concurrency=1))
+    add(store, *numbered("j", 3))
+    settle(store, claim(store))
+    store.change(["j1"], Reschedule(LONG))
+    assert ids(claim(store)) == ["j2"]

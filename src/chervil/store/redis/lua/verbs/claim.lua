@@ -37,13 +37,16 @@ local function clear_lines(job)
   local task = (extra.task_seat or task_limits(spec.name)) and task_line(spec.name)
   local group = extra.group_seat and group_line(spec.queue, extra.group_key)
   if not (task or group) then return true end
-  if task and not pass(task, job) then
+  local allowed_at = group and paced_until(group.pace)
+  if allowed_at then
+    leave_task_line(job) -- while its group holds it back, it must not hold back other keys
+  elseif task and not pass(task, job) then
     edit(job).keeps_place = true
     block(job)
     return false
   end
-  local allowed_at = math.max(task and paced_until(task.pace) or 0, group and paced_until(group.pace) or 0)
-  if allowed_at > 0 then
+  allowed_at = allowed_at or task and paced_until(task.pace)
+  if allowed_at then
     edit(job).keeps_place = true
     delay_until(job, allowed_at)
     return false
