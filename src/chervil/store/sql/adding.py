@@ -4,20 +4,45 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from chervil.exceptions import UnknownParent
+from chervil.exceptions import InvalidOption, UnknownParent
 from chervil.store.records import Edge, NewJob, Swap, Unique, UniqueMode, When
 from chervil.store.sql import lines, moves
-from chervil.store.sql.rows import ACTIVE, COMPLETED, DELAYED, GONE, WAITING, Job, Ties, hold_id
+from chervil.store.sql.rows import ACTIVE, COMPLETED, GONE, IN_LINE, Job, Ties, hold_id
 from chervil.store.sql.work import Work, Writes
 
 _ENTRY = """
     SELECT value, stamp FROM {entries}
     WHERE space = :space AND key = :key AND (visit_at IS NULL OR visit_at > :now)"""
 
+# Three of these must fit in one entry of a PostgreSQL index.
+MAX_NAME_BYTES = 800
+
+
+def check_names(jobs: Sequence[NewJob]) -> None:
+    """Refuses text that an index could not hold. Some is only indexed later, when that would be too late."""
+    names = [name for job in jobs for name in (job.id, job.queue, job.name)]
+    for links in [job.links for job in jobs if job.links]:
+        names += links.workflow or "", links.group_key or "", links.unique.key if links.unique else ""
+        names += links.tags
+    text = "".join(names)
+    if (
+        text.isascii()
+        and "\0" not in text
+        and (len(text) <= MAX_NAME_BYTES or max(map(len, names)) <= MAX_NAME_BYTES)
+    ):
+        return
+    for name in names:
+        encoded = name.encode(errors="replace")
+        if "\0" in name or len(encoded) > MAX_NAME_BYTES or encoded.decode() != name:
+            raise InvalidOption(
+                f"{name[:60]!r} cannot be an id, name, key or tag. "
+                f"Use valid Unicode of at most {MAX_NAME_BYTES} bytes, with no NUL character."
+            )
+
 
 def add(work: Work, jobs: Sequence[NewJob], swaps: Sequence[Swap], stamp: int) -> dict[int, str] | None:
     """`stamp` is this call's own. Finding it in the store means that an earlier try committed."""
-    all_ties = [Ties(new.links, delay=new.delay, eta=new.eta, lifo=new.lifo) for new in jobs]
+    all_ties = list(map(ties_of, jobs))
     parents = [edge.parent for new in jobs if new.links for edge in new.links.parents]
     work.load([new.id for new in jobs] + parents)
     own = {new.id for new in jobs if (stored := work.jobs[new.id]) and stored.stamp == stamp}
@@ -25,8 +50,7 @@ def add(work: Work, jobs: Sequence[NewJob], swaps: Sequence[Swap], stamp: int) -
         return None
     for new, ties in zip(jobs, all_ties, strict=True):
         work.expect(new, ties)
-    if keys := list(work.holds.wanted):
-        work.load([hold.holder for key in keys if (hold := work.holds.get(key))])
+    load_holders(work)
 
     is_resend = bool(own)
     refused: dict[int, str] = {}
@@ -34,35 +58,46 @@ def add(work: Work, jobs: Sequence[NewJob], swaps: Sequence[Swap], stamp: int) -
         if new.id in own:
             own.remove(new.id)
             continue
-        if new.links and new.links.parents and not is_resend:
-            _check_parents(work, new, new.links.parents)
-        if (in_the_way := admit(work, new, ties, stamp)) is not None:
+        if new.links and not is_resend:
+            for edge in new.links.parents:
+                check_parent(is_kept(work.find(edge.parent)), edge.parent, new.id)
+        if (in_the_way := admit(work, new, ties, stamp, work.now)) is not None:
             refused[position] = in_the_way
     return refused
 
 
-def _check_parents(work: Work, new: NewJob, edges: Sequence[Edge]) -> None:
-    for edge in edges:
-        check_parent(work.find(edge.parent), edge.parent, new.id)
+def ties_of(new: NewJob) -> Ties:
+    return Ties(new.links, delay=new.delay, eta=new.eta, lifo=new.lifo)
 
 
-def check_parent(parent: Job | None, parent_id: str, child_id: str) -> None:
-    if parent is None or parent_id == child_id:
+def load_holders(work: Work) -> None:
+    """Loads the jobs that hold the unique keys which the work expects."""
+    work.load([hold.holder for key in list(work.holds.wanted) if (hold := work.holds.get(key))])
+
+
+def is_kept(job: Job | None) -> bool | None:
+    return None if job is None else bool(job.keep or job.links.workflow is not None)
+
+
+def check_parent(is_kept: bool | None, parent_id: str, child_id: str) -> None:
+    """`is_kept` says whether the parent's outcome will be kept, and is None if there is no such job."""
+    if is_kept is None or parent_id == child_id:
         raise UnknownParent(
             f"Job {child_id!r} depends on {parent_id!r}, which the store does not have. "
             "Add the parent first, and keep its result until its dependants are added."
         )
-    if not parent.keep and parent.links.workflow is None:
+    if not is_kept:
         raise UnknownParent(
             f"Job {child_id!r} depends on {parent_id!r}, whose outcome is not kept. "
             "Send the parent without ignore_result."
         )
 
 
-def admit(work: Work, new: NewJob, ties: Ties, stamp: int) -> str | None:
+def admit(work: Work, new: NewJob, ties: Ties, stamp: int, created_at: float) -> str | None:
     """Stores a job and makes it ready, or returns the id of the job in its way."""
     old = work.jobs[new.id]
-    if old and not (new.rerun and COMPLETED <= old.state < GONE and not old.ties.has_dependants):
+    is_replaceable = old and COMPLETED <= old.state < GONE and not old.ties.has_dependants
+    if old and not (new.rerun and is_replaceable and old.stamp != stamp):
         return new.id
     edges = new.links.parents if new.links else ()
     if new.links and new.links.unique:
@@ -74,7 +109,7 @@ def admit(work: Work, new: NewJob, ties: Ties, stamp: int) -> str | None:
         moves.remove(work, old)
     job = Job(ties, new.id, new.queue, new.name, GONE, 0, 0.0, new.priority, 0)
     job.keep, job.keep_dead, job.stamp, job.watched = new.keep, new.keep_dead, stamp, False
-    work.insert(job, new.payload, new.options)
+    work.insert(job, new.payload, new.options, created_at)
     if job.links.workflow is not None:
         moves.count_member(work, job, members=1, live=1)
     moves.await_parents(work, job, edges)
@@ -115,10 +150,10 @@ def _contest(work: Work, new: NewJob, ties: Ties, unique: Unique) -> str | None:
 
 
 def _put_off(work: Work, job: Job, delay: float) -> None:
-    if job.state not in (WAITING, DELAYED) and job.line is not None:
-        lines.leave_task(work, job)
-        if job.line is not None:
-            lines.leave_group(work, job)
+    if job.ties.in_group == IN_LINE:
+        lines.leave_group(work, job)
+    if job.ties.pending:
+        job.ties.eta = work.now + delay
     reschedule(work, job, delay)
 
 

@@ -91,7 +91,7 @@ def _add_parent(work: Work, job: Job, change: AddParent) -> None:
     edge = change.edge
     if any(old.parent == edge.parent for old in job.links.parents):
         return
-    adding.check_parent(work.find(edge.parent), edge.parent, job.id)
+    adding.check_parent(adding.is_kept(work.find(edge.parent)), edge.parent, job.id)
     job.ties.links = replace(job.links, parents=(*job.links.parents, edge))
     moves.await_parents(work, job, [edge] if edge.parent != job.ties.follows else [])
 

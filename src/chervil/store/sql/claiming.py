@@ -154,6 +154,10 @@ def claim_plain(session: Session, request: Request, found: Survey) -> Claim:
     return Claim(jobs, retry_in if len(jobs) < request.limit else None)
 
 
+def is_leased(session: Session, job: ClaimedJob) -> bool:
+    return session.read("SELECT token FROM {jobs} WHERE id = :id", id=job.id) == [(job.token,)]
+
+
 def promote(work: Work, queues: Sequence[str]) -> bool:
     """Makes the due jobs of these queues ready, and says whether there may be more."""
     count = _share(MAX_BATCH_JOBS, queues)
@@ -198,6 +202,8 @@ class GeneralClaim:
         after = survey(work.session, self._queues)
         if any(self._budgets[queue] > 0 for queue in after.ready):
             self._retry_in = _sooner(self._retry_in, _AFTER_A_SKIP)
+        if after.has_staged:
+            self._retry_in = 0.0
         if after.next_due is not None:
             self._retry_in = _sooner(self._retry_in, after.next_due)
         return Claim(self._jobs, self._retry_in)
@@ -276,6 +282,7 @@ class GeneralClaim:
             group = group_id(job.queue, job.links.group_key)
             group_limit = lines.group_limit(work, group, job.queue)
             if self._must_wait(job, group, group_limit):
+                lines.leave_task(work, job)
                 return False
         if task_limit:
             ties.in_task = ties.in_task or lines.join(work, job, task_limit.id, task_limit)

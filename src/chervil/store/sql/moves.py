@@ -22,6 +22,7 @@ from chervil.store.sql.rows import (
     JOB_COLUMNS,
     LET_OUT,
     MISCARRIED,
+    STAGED,
     SUCCEEDED,
     WAITING,
     Job,
@@ -33,7 +34,8 @@ from chervil.store.sql.work import Work
 
 _HEADS_OF_LINES = f"""
     SELECT {JOB_COLUMNS} FROM EACH(:lines) AS lines CROSS JOIN {{jobs}} AS job
-    WHERE job.HANDLE AMONG [SELECT HANDLE FROM {{jobs}} WHERE line = lines.value ORDER BY at, seq LIMIT :count]
+    WHERE job.HANDLE AMONG [
+        SELECT HANDLE FROM {{jobs}} WHERE line = lines.value ORDER BY at, seq LIMIT :count]
     FOR UPDATE OF job"""
 _EDGES = "SELECT parent, child, needs FROM {edges} WHERE parent AMONG :parents LIMIT :count"
 
@@ -104,6 +106,10 @@ def put_down(work: Work, job: Job) -> None:
 
 def end(work: Work, job: Job, state: int, result: bytes | None) -> None:
     ties, links = job.ties, job.links
+    if job.line == STAGED:
+        job.line = None
+        if links.workflow is not None:
+            count_member(work, job, members=1, live=1)
     put_down(work, job)
     lines.leave_group(work, job)
     if ties.pending:

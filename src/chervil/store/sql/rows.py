@@ -38,6 +38,7 @@ class Ties(Struct, array_like=True, gc=False):
     report_stamp: int = 0  # of the latest call that logged, so that its resend logs nothing
     key_name: str | None = None  # the name under which it holds its unique key, if it has changed since
     follows: str | None = None  # the holder of its unique key that it waits for
+    replaces: str | None = None  # while staged under another id, its own
     # These three last until the job is first ready.
     delay: float = 0.0
     eta: float | None = None

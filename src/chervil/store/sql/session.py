@@ -31,7 +31,8 @@ Row = tuple[Any, ...]
 class Mode(Enum):
     SINGLE = 1  # each statement stands alone
     PLAIN = 2  # a transaction that skips locked rows, and so runs beside others
-    GENERAL = 3  # a transaction under the app's one lock
+    RENEWAL = 3  # the same, on a connection that nothing else can tie up
+    GENERAL = 4  # a transaction under the app's one lock
 
 
 class Declined(Exception):

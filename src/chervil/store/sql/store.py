@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
+from chervil.exceptions import InvalidOption
 from chervil.store.calls import new_token
 from chervil.store.changes import Change
 from chervil.store.protocol import Listener, Risk, Topic
@@ -25,7 +27,7 @@ from chervil.store.records import (
     Swap,
     Verdict,
 )
-from chervil.store.sql import adding, changing, claiming, moves, reading, settling, upkeep
+from chervil.store.sql import adding, callers, changing, claiming, moves, reading, settling, staging, upkeep
 from chervil.store.sql.session import Database, Declined, Mode, Result, Session
 from chervil.store.sql.work import Work
 
@@ -36,9 +38,7 @@ def are_plain(jobs: Sequence[NewJob]) -> bool:
     return not [job for job in jobs if job.links is not None or job.lifo]
 
 
-class SqlStore(Generic[Dialect]):
-    """A dialect's subclass supplies the two ways of adding within a caller's transaction."""
-
+class SqlStore(ABC, Generic[Dialect]):
     def __init__(self, database: Dialect) -> None:
         self._database = database
 
@@ -47,7 +47,10 @@ class SqlStore(Generic[Dialect]):
         return self._database.location
 
     def _begin(self, session: Session) -> Work:
-        return Work(session, self._database.next_place)
+        work = Work(session, self._database.next_place)
+        if session.has_staged:
+            staging.admit_staged(work)
+        return work
 
     def _apply(self, session: Session, move: Callable[[Work], Result]) -> Result:
         work = self._begin(session)
@@ -64,17 +67,38 @@ class SqlStore(Generic[Dialect]):
     def add(
         self, jobs: Sequence[NewJob], swaps: Sequence[Swap] = (), connection: object = None
     ) -> dict[int, str] | None:
+        adding.check_names(jobs)
         if connection is not None:
+            if callers.is_async(connection):
+                raise InvalidOption(
+                    "connection= is asynchronous, so the enqueue must be awaited too: use aapply_async, "
+                    "adelay_many or an async queue (on a store, add_within)."
+                )
             return self._add_on(connection, jobs, swaps)
         stamp = new_token()
         if not swaps and (not jobs or (are_plain(jobs) and self._database.add_plain(jobs, stamp))):
             return {}
         return self._general(lambda work: adding.add(work, jobs, swaps, stamp))
 
+    async def add_within(self, jobs: Sequence[NewJob], connection: object) -> dict[int, str]:
+        adding.check_names(jobs)
+        if not callers.is_async(connection):
+            raise InvalidOption(
+                f"An awaited enqueue needs an asynchronous connection=, not a {type(connection).__name__}. "
+                "Pass one from asyncpg, psycopg or SQLAlchemy, or use apply_async."
+            )
+        return await self._add_on_async(connection, jobs)
+
+    async def _add_on_async(self, connection: Any, jobs: Sequence[NewJob]) -> dict[int, str]:
+        if not hasattr(connection, "run_sync"):
+            raise callers.other_database(self.location)
+        return dict(await connection.run_sync(self._add_on, jobs, ()))
+
+    @abstractmethod
     def _add_on(
         self, connection: object, jobs: Sequence[NewJob], swaps: Sequence[Swap]
     ) -> dict[int, str] | None:
-        raise NotImplementedError
+        """Adds within the transaction of a synchronous connection."""
 
     def claim(
         self,
@@ -97,15 +121,25 @@ class SqlStore(Generic[Dialect]):
         return claim
 
     def _lease(self, request: claiming.Request, queues: Sequence[str], found: claiming.Survey) -> Claim:
+        tried = Claim([])
+
+        def unless_made(session: Session, lease: Callable[[Session], Claim]) -> Claim:
+            # If only the reply to the last try's commit was lost, its jobs are ours already.
+            nonlocal tried
+            if not (tried.jobs and claiming.is_leased(session, tried.jobs[0])):
+                tried = lease(session)
+            return tried
+
+        def plainly(session: Session) -> Claim:
+            return claiming.claim_plain(session, request, found)
+
+        def generally(session: Session) -> Claim:
+            return claiming.GeneralClaim(self._begin(session), request, queues).run(found.due)
+
         if not (found.due or found.has_limits or found.has_lines or found.has_staged):
             with suppress(Declined):
-                return self._database.run(
-                    Mode.PLAIN, lambda session: claiming.claim_plain(session, request, found)
-                )
-        return self._database.run(
-            Mode.GENERAL,
-            lambda session: claiming.GeneralClaim(self._begin(session), request, queues).run(found.due),
-        )
+                return self._database.run(Mode.PLAIN, lambda session: unless_made(session, plainly))
+        return self._database.run(Mode.GENERAL, lambda session: unless_made(session, generally))
 
     def settle(self, outcomes: Sequence[Outcome]) -> list[str]:
         rest = [outcome for outcome in outcomes if outcome.verdict != Verdict.COMPLETE]
@@ -122,14 +156,14 @@ class SqlStore(Generic[Dialect]):
     def renew(self, tokens: Mapping[str, int], lease: float) -> dict[str, Notice]:
         if not tokens:
             return {}
-        return self._database.run(Mode.PLAIN, lambda session: settling.renew(session, tokens, lease))
+        return self._database.run(Mode.RENEWAL, lambda session: settling.renew(session, tokens, lease))
 
     def tick(self, lease: float) -> bool:
         chores = self._read(lambda session: upkeep.find_chores(session, lease))
 
         def do_chores(session: Session) -> bool:
             work = self._begin(session)
-            return upkeep.tick(work, chores) | moves.finish(work)
+            return upkeep.tick(work, chores) | moves.finish(work) | session.has_staged
 
         return bool(chores) and self._database.run(Mode.GENERAL, do_chores)
 

@@ -196,10 +196,10 @@ class Work:
         if links.workflow is not None:
             self.workflows.wanted.add(links.workflow)
 
-    def insert(self, job: Job, payload: bytes, options: bytes) -> None:
+    def insert(self, job: Job, payload: bytes, options: bytes, created_at: float) -> None:
         self.jobs[job.id] = self.changed[job.id] = job
         links = job.links
-        fixed = (job.keep, job.keep_dead, job.stamp, self.now, links.workflow, options)
+        fixed = (job.keep, job.keep_dead, job.stamp, created_at, links.workflow, options)
         self._new[job.id] = (*fixed, self._place_payload(job, payload))
         for tag in links.tags:
             self._tags.put[tag, job.id] = (tag, job.id)
@@ -303,7 +303,8 @@ class Work:
                 self.log_event(queue, Entry(STATES[state].value, job_id=job_id))
         rows = [(f"job:{job_id}", *row) for job_id, entries in self._entries.items() for row in entries]
         if self._queue_entries:
-            ends = dict(self.session.read(_LOG_ENDS, logs=list(map(queue_id, self._queue_entries))))
+            logs = list(map(queue_id, self._queue_entries))
+            ends: dict[str, int | None] = dict(self.session.read(_LOG_ENDS, logs=logs))
             for queue, entries in self._queue_entries.items():
                 log = queue_id(queue)
                 last = ends[log] or 0

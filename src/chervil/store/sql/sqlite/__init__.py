@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from urllib.parse import parse_qsl, unquote
 
 from chervil.exceptions import ImproperlyConfigured
+from chervil.store.calls import new_token
 from chervil.store.protocol import StoreOptions
+from chervil.store.records import NewJob, Swap
+from chervil.store.sql import adding
 from chervil.store.sql.session import prefix_from
+from chervil.store.sql.sqlite import joining
 from chervil.store.sql.sqlite.database import MEMORY, SqliteDatabase
 from chervil.store.sql.store import SqlStore
 
 
 class SqliteStore(SqlStore[SqliteDatabase]):
+    def __init__(self, database: SqliteDatabase) -> None:
+        super().__init__(database)
+        self._herald = joining.Herald(database)
+
     @property
     def clock(self) -> Callable[[], float]:
         """Gives Unix seconds. Replace it to move time in a test."""
@@ -22,6 +30,17 @@ class SqliteStore(SqlStore[SqliteDatabase]):
     @clock.setter
     def clock(self, clock: Callable[[], float]) -> None:
         self._database.clock = clock
+
+    def _add_on(
+        self, connection: object, jobs: Sequence[NewJob], swaps: Sequence[Swap]
+    ) -> dict[int, str] | None:
+        refused, announcements = joining.run_within(
+            self._database,
+            connection,
+            lambda session: self._apply(session, lambda work: adding.add(work, jobs, swaps, new_token())),
+        )
+        self._herald.announce_later(announcements)
+        return refused
 
 
 def open_url(url: str, options: StoreOptions) -> SqliteStore:

@@ -56,8 +56,8 @@ class SqliteDatabase:
         with _registry_lock:
             _registry.add(self)
 
-    def run(self, mode: Mode, call: Callable[[SqliteSession], Result]) -> Result:
-        deadline, pause = time.monotonic() + self._options.timeout, _FIRST_PAUSE
+    def run(self, mode: Mode, call: Callable[[SqliteSession], Result], timeout: float = 0.0) -> Result:
+        deadline, pause = time.monotonic() + (timeout or self._options.timeout), _FIRST_PAUSE
         while True:
             try:
                 with self.lock:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 import sqlite3
-from collections.abc import Collection, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Collection, Sequence
+from functools import cache, lru_cache
+from operator import itemgetter
 from typing import Any
 
 from msgspec import json
@@ -38,12 +39,17 @@ _DROP = f"DELETE FROM {{jobs}} WHERE {_HELD} AND (? OR keep = 0)"
 @lru_cache(maxsize=1024)
 def translate(statement: str | Bulk, prefix: str) -> str:
     if isinstance(statement, Bulk):
-        columns = statement.columns
-        return with_prefix(statement.render(lambda column: f"?{columns.index(column) + 1}"), prefix)
+        return with_prefix(statement.render(lambda _: "?"), prefix)
     sql = re.sub(r"FOR UPDATE( OF \w+)?( SKIP LOCKED)?", "", statement)
     sql = re.sub(r"AMONG (:\w+)", r"IN (SELECT value FROM json_each(\1))", sql)
     sql = re.sub(r"AMONG \[(.*?)\]", r"IN (\1)", sql, flags=re.DOTALL)
     return with_prefix(sql.replace("EACH(", "json_each(").replace("HANDLE", "seq"), prefix)
+
+
+@cache
+def _key_last(bulk: Bulk) -> Callable[[Row], Row]:
+    """Puts a row's values in the order in which an UPDATE names them."""
+    return itemgetter(*sorted(range(len(bulk.columns)), key=lambda index: bulk.columns[index] in bulk.key))
 
 
 class SqliteSession:
@@ -59,7 +65,8 @@ class SqliteSession:
             if type(value) is list:
                 params[name] = json.encode(value).decode()
         params["now"] = self.now
-        return self._cursor.execute(translate(sql, self._prefix), params).fetchall()
+        self._cursor.execute(translate(sql, self._prefix), params)
+        return self._cursor.fetchall()
 
     def read_each(self, sql: str, each: Sequence[dict[str, object]]) -> list[list[Row]]:
         return [self.read(sql, **params) for params in each]
@@ -68,6 +75,8 @@ class SqliteSession:
         self.read(sql, **params)
 
     def write_many(self, bulk: Bulk, rows: Sequence[Row]) -> None:
+        if rows and bulk.verb == "update":
+            rows = list(map(_key_last(bulk), rows))
         if rows:
             self._cursor.executemany(translate(bulk, self._prefix), rows)
 

@@ -1,0 +1,80 @@
+"""The store in a PostgreSQL database."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Any
+from urllib.parse import unquote
+
+import psycopg
+from psycopg import pq
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
+from chervil.exceptions import ImproperlyConfigured, InvalidOption
+from chervil.store.calls import redact
+from chervil.store.protocol import StoreOptions
+from chervil.store.records import Claim, NewJob, Swap
+from chervil.store.sql.postgres import joining
+from chervil.store.sql.postgres.database import PostgresDatabase
+from chervil.store.sql.session import Mode, prefix_from
+from chervil.store.sql.store import SqlStore
+
+
+class PostgresStore(SqlStore[PostgresDatabase]):
+    def claim(
+        self,
+        queues: Sequence[str],
+        limit: int,
+        lease: float,
+        free_slots: int | None = None,
+        unbuffered: Collection[str] = (),
+    ) -> Claim:
+        claim = super().claim(queues, limit, lease, free_slots, unbuffered)
+        self._database.sweeper.note_claimed(len(claim.jobs))
+        return claim
+
+    @cached_property
+    def _whereabouts(self) -> joining.Whereabouts:
+        return self._database.run(Mode.SINGLE, joining.locate)
+
+    def _dialogue(self, jobs: Sequence[NewJob]) -> joining.Dialogue:
+        return joining.dialogue(jobs, self._whereabouts, self._database.prefix, self.location)
+
+    def _add_on(self, connection: object, jobs: Sequence[NewJob], swaps: Sequence[Swap]) -> dict[int, str]:
+        if swaps:
+            raise InvalidOption("On PostgreSQL the shared map cannot be written within connection=.")
+        return joining.converse(self._dialogue(jobs), connection, self.location)
+
+    async def _add_on_async(self, connection: Any, jobs: Sequence[NewJob]) -> dict[int, str]:
+        if "_whereabouts" not in vars(self):
+            await asyncio.to_thread(lambda: self._whereabouts)
+        if hasattr(connection, "run_sync"):
+            return await super()._add_on_async(connection, jobs)
+        return await joining.converse_async(self._dialogue(jobs), connection)
+
+
+def open_url(url: str, options: StoreOptions) -> PostgresStore:
+    address, _, query = url.partition("://")[2].partition("?")
+    pairs = [pair.partition("=") for pair in query.split("&") if pair]
+    known = {option.keyword.decode() for option in pq.Conninfo.get_defaults()} | {"prefix", "ssl"}
+    # A pair with no value may be the tail of a password that holds a question mark.
+    if unknown := [name for name, equals, _ in pairs if equals and name not in known and "@" not in query]:
+        raise ImproperlyConfigured(
+            f"The PostgreSQL URL has the unknown parameter {unknown[0]!r}. It takes prefix, and libpq's own."
+        )
+    prefix = prefix_from({name: unquote(value) for name, _, value in pairs})
+    rest = "&".join("".join(pair) for pair in pairs if pair[0] != "prefix")
+    try:
+        settings = conninfo_to_dict(f"postgresql://{address}?{rest}")
+    except psycopg.ProgrammingError:
+        settings = None  # its message quotes the URL
+    if settings is None or "@" in str(settings.get("host")) + str(settings.get("dbname")):
+        raise ImproperlyConfigured(
+            "The PostgreSQL URL is malformed. Write postgresql://user:password@host:port/database, "
+            "and percent-encode any of @ / ? % in the password."
+        )
+    conninfo = make_conninfo("", **{"application_name": "chervil", **settings, "client_encoding": "UTF8"})
+    location = redact(f"postgresql://{address}{query and '?'}{query}")
+    return PostgresStore(PostgresDatabase(conninfo, location, prefix, options))

@@ -1,0 +1,210 @@
+"""Calls on PostgreSQL: their locks, deadlines and retries.
+
+The lock order is short. The general path first takes the app's one advisory lock, and only its
+holder waits for a row while holding another. Everything else skips locked rows.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import chain
+
+from chervil.exceptions import ChervilError, InvalidOption, StoreError, StoreFull, StoreUnavailable
+from chervil.store.calls import redact, tries
+from chervil.store.protocol import Listener, Risk, StoreOptions, Topic
+from chervil.store.records import FORMAT_VERSION, NewJob, Outcome
+from chervil.store.sql import schema
+from chervil.store.sql.postgres import health, plain
+from chervil.store.sql.postgres.listener import PostgresListener
+from chervil.store.sql.postgres.pool import Pool
+from chervil.store.sql.postgres.session import STALL_SECONDS, PostgresSession, configure, lock_number
+from chervil.store.sql.postgres.wire import Fault, Wire
+from chervil.store.sql.rows import COMPLETED
+from chervil.store.sql.session import Declined, Mode, Places, Result
+
+_VACUUM_OFTEN = (
+    "WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_cost_delay = 0, vacuum_truncate = off)"
+)
+_WORDS = {
+    "SERIAL": "bigint GENERATED ALWAYS AS IDENTITY",
+    "KEY": "PRIMARY KEY",
+    "TEXT": 'text COLLATE "C"',
+    "BYTES": "bytea",
+    "THEN_SEQ": ", seq",
+    "WATCHED": "false",
+    "BUSY": _VACUUM_OFTEN,
+    "NARROW": _VACUUM_OFTEN,
+}
+# Unlike to_regclass, this sees a table that was made while we waited for the lock.
+_EXISTS = """
+    SELECT 1 FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+    WHERE relname = '{status}' AND nspname = ANY(current_schemas(false))"""
+_UNWATCHED = f"SELECT id FROM {{jobs}} WHERE id AMONG :ids AND state < {COMPLETED} AND NOT watched"
+_WATCH = f"UPDATE {{jobs}} SET watched = true WHERE id AMONG [{_UNWATCHED} FOR UPDATE"
+# The server's own timeout misses a client that froze halfway through sending.
+_END_STALLED_HOLDER = f"""
+    SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
+    WHERE locktype = 'advisory' AND granted AND objsubid = 1
+        AND (classid::bigint << 32 | objid::bigint) = :lock
+        AND datname = current_database() AND usename = current_user AND wait_event = 'ClientRead'
+        AND state_change < clock_timestamp() - interval '{STALL_SECONDS} seconds'"""
+
+_UNIQUE_VIOLATION, _LOCK_TIMEOUT, _DISK_FULL, _READ_ONLY = "23505", "55P03", "53100", "25006"
+# Classes of SQLSTATE after which the same call can work, on a new connection or on this one.
+_BROKEN = ("08", "25P03", _READ_ONLY, "53", "57", "58")
+_CONTENDED = ("40", _LOCK_TIMEOUT, _UNIQUE_VIOLATION)
+# libpq gives no SQLSTATE for a refused connection.
+_REFUSALS = ("authentication failed", "no password supplied", "does not exist", "pg_hba.conf", "invalid ")
+
+
+class PostgresDatabase:
+    def __init__(self, conninfo: str, location: str, prefix: str, options: StoreOptions) -> None:
+        self.location, self.prefix = location, prefix
+        self._conninfo, self._options = conninfo, options
+        self.next_place = Places().next
+        self._pool = Pool(options.pool_size, self._connect)
+        # Renewals have a connection of their own, which no wait for the lock can tie up.
+        self._renewals = Pool(1, self._connect)
+        self.sweeper = health.Sweeper(prefix, self._connect)
+
+    def _connect(self, deadline: float) -> Wire:
+        connection = Wire(self._conninfo, deadline)
+        try:
+            if connection.is_direct:
+                connection.exchange([configure(is_local=False)], deadline)
+            self._set_up(connection, deadline)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _set_up(self, connection: Wire, deadline: float) -> None:
+        session = PostgresSession(connection, self.prefix, Mode.SINGLE, lambda: deadline)
+        if schema.stored_format(session, _EXISTS, self.location) == FORMAT_VERSION:
+            return
+        if not self._options.create:
+            raise schema.not_set_up(self.location)
+        session = PostgresSession(connection, self.prefix, Mode.GENERAL, lambda: deadline)
+        session.take_lock()
+        schema.migrate(session, schema.stored_format(session, _EXISTS, self.location), _WORDS)
+        session.commit()
+
+    def _retrying(self, attempt: Callable[[Callable[[], float]], Result]) -> Result:
+        """Gives `attempt` a function for the deadline of each wait."""
+        started, timeout = time.monotonic(), self._options.timeout
+        end = started + timeout
+
+        def deadline() -> float:
+            # Half the time at most, so that a silent connection leaves time for a new one.
+            return min(end, time.monotonic() + timeout / 2)
+
+        for _ in chain([timeout], tries(self._options, started)):
+            try:
+                return attempt(deadline)
+            except Fault as fault:
+                last = fault
+                if not _may_pass(fault):
+                    break
+        raise self.explain(last) from last
+
+    def run(self, mode: Mode, call: Callable[[PostgresSession], Result]) -> Result:
+        pool = self._renewals if mode is Mode.RENEWAL else self._pool
+        return self._retrying(lambda deadline: self._try(pool, mode, call, deadline))
+
+    def _try(
+        self, pool: Pool, mode: Mode, call: Callable[[PostgresSession], Result], deadline: Callable[[], float]
+    ) -> Result:
+        connection, is_sound = pool.take(deadline()), False
+        try:
+            session = PostgresSession(connection, self.prefix, mode, deadline)
+            if mode is Mode.GENERAL:
+                session.take_lock()
+                session.look_around()
+            result = call(session)
+            session.commit()
+            is_sound = True
+            return result
+        except (Fault, Declined, ChervilError) as error:
+            if isinstance(error, Fault) and (not error.code or error.code.startswith(_BROKEN)):
+                self.close()  # the idle ones have probably met the same fate
+            else:
+                is_sound = self._recover(connection, error, deadline)
+            raise
+        finally:
+            if not is_sound:
+                connection.close()
+            pool.give_back(connection if is_sound else None)
+
+    def _recover(self, connection: Wire, error: Exception, deadline: Callable[[], float]) -> bool:
+        with suppress(Fault):
+            connection.exchange([(b"ROLLBACK", ())], deadline())
+            if isinstance(error, Fault) and error.code == _LOCK_TIMEOUT:
+                session = PostgresSession(connection, self.prefix, Mode.SINGLE, deadline)
+                session.read(_END_STALLED_HOLDER, lock=lock_number(self.prefix))
+            return True
+        return False
+
+    def explain(self, fault: Fault) -> ChervilError:
+        reason = redact(str(fault)).rstrip(".")
+        if fault.code == _DISK_FULL:
+            return StoreFull(f"The disk of {self.location} is full: {reason}. Free some space.")
+        if fault.code == _LOCK_TIMEOUT:
+            return StoreUnavailable(
+                f"Another transaction on {self.location} held a lock for {self._options.timeout:g} s. "
+                "Find it in pg_stat_activity, and end it."
+            )
+        if _may_pass(fault):
+            return StoreUnavailable(f"Cannot reach {self.location}: {reason}. Check the server and the URL.")
+        if fault.code.startswith(("22", "54")):
+            return InvalidOption(f"PostgreSQL cannot store a value of this call: {reason}.")
+        return StoreError(f"{self.location} refused: {reason}. Check the URL, and the user's rights.")
+
+    def add_plain(self, jobs: Sequence[NewJob], stamp: int) -> bool:
+        def add(session: PostgresSession) -> bool:
+            try:
+                return plain.add(session, self.prefix, jobs, stamp)
+            except Fault as fault:
+                if fault.code == _UNIQUE_VIOLATION:
+                    return False
+                raise
+
+        return self.run(Mode.SINGLE, add)
+
+    def complete_plain(self, outcomes: Sequence[Outcome]) -> Sequence[Outcome]:
+        return self.run(Mode.SINGLE, lambda session: plain.complete(session, self.prefix, outcomes))
+
+    def watch(self, ids: Sequence[str]) -> None:
+        def mark(session: PostgresSession) -> None:
+            # A mark is only for hints, so it need not wait for the disk.
+            session.write("SELECT set_config('synchronous_commit', 'off', true)")
+            session.write(f"{_WATCH} SKIP LOCKED]", ids=ids)
+            # To wait for one row, while holding no other, cannot deadlock.
+            for (job_id,) in session.read(_UNWATCHED, ids=ids):
+                session.read(f"{_WATCH}]", ids=[job_id])
+
+        self.run(Mode.SINGLE, mark)
+
+    def listen(self, topic: Topic) -> Listener:
+        def subscribe(deadline: Callable[[], float]) -> Listener:
+            connection = self._connect(deadline())
+            # Behind a pooler, LISTEN would stay with a server connection that others go on to use.
+            if connection.is_direct:
+                connection.exchange([(f"LISTEN {self.prefix}_{topic}".encode(), ())], deadline())
+            return PostgresListener(connection, self.location, self._options.timeout)
+
+        return self._retrying(subscribe)
+
+    def check(self) -> list[Risk]:
+        return self.run(Mode.SINGLE, health.risks)
+
+    def close(self) -> None:
+        self._pool.close_idle()
+        self._renewals.close_idle()
+
+
+def _may_pass(fault: Fault) -> bool:
+    if fault.code:
+        return fault.code.startswith(_BROKEN + _CONTENDED)
+    return not ("connection" in str(fault) and any(refusal in str(fault) for refusal in _REFUSALS))

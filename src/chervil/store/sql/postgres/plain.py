@@ -1,0 +1,100 @@
+"""The statements for plain jobs. Each is a whole call, and none waits for a locked row."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from chervil.store.records import MAX_KEPT_PAYLOAD, NewJob, Outcome
+from chervil.store.sql import hints
+from chervil.store.sql.postgres import wire
+from chervil.store.sql.postgres.session import NOTIFY_SIZE, PostgresSession, columns_of, given, rewrite
+from chervil.store.sql.rows import COMPLETED, DELAYED, WAITING
+
+NEW = ("id", "queue", "name", "payload", "options", "priority", "keep", "keep_dead", "delay", "eta")
+_OUTCOME = ("id", "token", "result")
+
+_IS_DELAYED = "greatest(:now + delay, eta) > :now"
+# These and `created_at` follow from a row of `given`, for a job with no ties.
+PLACING = f"""
+    CASE WHEN {_IS_DELAYED} THEN {DELAYED} ELSE {WAITING} END,
+    CASE WHEN {_IS_DELAYED} THEN 0 ELSE -priority END,
+    greatest(:now + delay, eta, :now)"""
+INSERT = """INSERT INTO {jobs} (
+    id, queue, name, options, priority, keep, keep_dead, created_at, size, payload, stamp, state, rank, at"""
+COPIED = f"""id, queue, name, options, priority, keep, keep_dead, :now, length(payload),
+    CASE WHEN length(payload) <= {MAX_KEPT_PAYLOAD} THEN payload END"""
+
+
+@lru_cache(maxsize=256)
+def _add(prefix: str, is_one_row: bool, has_long: bool) -> bytes:
+    among = "$1" if is_one_row else "ANY($1)"
+    rows = given(NEW, is_one_row)
+    long = f""", long AS (
+        INSERT INTO {{payloads}} SELECT id, payload FROM {rows}
+        WHERE length(payload) > {MAX_KEPT_PAYLOAD} AND (SELECT is_clear FROM way))"""
+    sql = f"""
+        WITH way AS (
+            SELECT NOT EXISTS (SELECT FROM {{jobs}} WHERE id = {among})
+                AND NOT EXISTS (SELECT FROM {{limits}} WHERE id = ANY($12) AND events) AS is_clear),
+        added AS ({INSERT}) SELECT {COPIED}, $11, {PLACING} FROM {rows} WHERE (SELECT is_clear FROM way))
+        {long if has_long else ""}
+        SELECT pg_notify('{{work}}', message) IS NULL FROM unnest($13) AS message
+        WHERE (SELECT is_clear FROM way)"""
+    return rewrite(sql, prefix).encode()
+
+
+def new_rows(jobs: Sequence[NewJob]) -> list[tuple[object, ...]]:
+    return [
+        (j.id, j.queue, j.name, j.payload, j.options, j.priority, j.keep, j.keep_dead, j.delay, j.eta)
+        for j in jobs
+    ]
+
+
+def add(session: PostgresSession, prefix: str, jobs: Sequence[NewJob], stamp: int) -> bool:
+    queues = {job.queue for job in jobs}
+    has_long = max([len(job.payload) for job in jobs]) > MAX_KEPT_PAYLOAD
+    parameters = [
+        *columns_of(NEW, new_rows(jobs)),
+        wire.scalar(stamp),
+        wire.array([f"queue:{queue}" for queue in queues], wire.TEXT),
+        wire.array([message.decode() for message in hints.pack(queues, (), False, NOTIFY_SIZE)], wire.TEXT),
+    ]
+    return bool(session.exchange([(_add(prefix, len(jobs) == 1, has_long), parameters)])[0])
+
+
+@lru_cache(maxsize=256)
+def _complete(prefix: str, is_one_row: bool) -> bytes:
+    # A row that changed after this statement began is locked here but not seen, and so is declined.
+    sql = f"""
+        WITH held AS MATERIALIZED (
+            SELECT job.*, given.result, given.result IS NOT NULL AND job.keep > 0 AS is_kept
+            FROM {given(_OUTCOME, is_one_row)}, LATERAL (
+                SELECT ctid AS address, keep FROM {{jobs}}
+                WHERE id = given.id AND token = given.token AND ties IS NULL AND queue <> ALL(ARRAY(
+                    SELECT substr(id, 7) FROM {{limits}} WHERE id >= 'queue:' AND id < 'queue;'))
+                FOR UPDATE SKIP LOCKED) AS job),
+        kept AS (
+            UPDATE {{jobs}} AS target
+            SET state = {COMPLETED}, result = held.result, ended_at = :now, at = :now + held.keep,
+                token = NULL, place = NULL
+            FROM held WHERE is_kept AND target.ctid = address RETURNING id, size, watched),
+        dropped AS (
+            DELETE FROM {{jobs}} WHERE ctid = ANY(ARRAY(SELECT address FROM held WHERE NOT is_kept))
+            RETURNING id, size, watched),
+        done AS (SELECT * FROM kept UNION ALL SELECT * FROM dropped),
+        shortened AS (
+            DELETE FROM {{payloads}} WHERE id AMONG [SELECT id FROM done WHERE size > {MAX_KEPT_PAYLOAD}])
+        SELECT id, watched FROM done"""
+    return rewrite(sql, prefix).encode()
+
+
+def complete(session: PostgresSession, prefix: str, outcomes: Sequence[Outcome]) -> list[Outcome]:
+    firsts = {outcome.id: outcome for outcome in reversed(outcomes)}
+    rows = [(outcome.id, outcome.token, outcome.result) for outcome in firsts.values()]
+    [done] = session.exchange([(_complete(prefix, len(rows) == 1), columns_of(_OUTCOME, rows))])
+    session.announce("jobs", (), [job_id for job_id, is_watched in done if is_watched], False)
+    if len(done) == len(outcomes):
+        return []
+    applied = {id(firsts[job_id]) for job_id, _ in done}
+    return [outcome for outcome in outcomes if id(outcome) not in applied]

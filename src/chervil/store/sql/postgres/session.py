@@ -1,0 +1,163 @@
+"""The engine's SQL on one PostgreSQL connection."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import lru_cache
+
+from chervil.store.protocol import Topic
+from chervil.store.sql import hints
+from chervil.store.sql.postgres import wire
+from chervil.store.sql.postgres.wire import Parameter, Statement, Wire
+from chervil.store.sql.rows import STAGED, anyone_in
+from chervil.store.sql.session import Bulk, Mode, Row, with_prefix
+
+NOW = "date_part('epoch', statement_timestamp())"
+NOTIFY_SIZE = 8_000
+# A client that leaves a transaction open for this long is cut off, so that its locks are freed.
+STALL_SECONDS = 2
+
+_SETTINGS = {
+    "idle_in_transaction_session_timeout": f"{STALL_SECONDS}s",
+    "lock_timeout": "1s",
+    # A queue's tables swing between empty and huge, so statistics mislead. Each of our statements
+    # has one good plan, which follows an index; these leave the planner no other.
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "enable_hashjoin": "off",
+    "enable_mergejoin": "off",
+    "enable_sort": "off",
+    "jit": "off",
+    "max_parallel_workers_per_gather": "0",
+    "plan_cache_mode": "force_generic_plan",
+    "client_min_messages": "error",
+}
+_TYPES = {
+    wire.TEXT: "id queue name line cause workflow parent child tag holder log kind job_id space key",
+    wire.BYTEA: "ties options payload result meta data value",
+    wire.FLOAT8: "at place keep keep_dead created_at started_at ended_at visit_at paid_until rate delay eta",
+    wire.BOOL: "paused events",
+}
+_TYPE_OF_COLUMN = {column: kind for kind, columns in _TYPES.items() for column in columns.split()}
+
+
+def configure(is_local: bool) -> Statement:
+    calls = ", ".join(f"set_config('{name}', '{value}', {is_local})" for name, value in _SETTINGS.items())
+    return f"SELECT {calls}".encode(), ()
+
+
+_CONFIGURE_LOCALLY = configure(is_local=True)
+
+
+def lock_number(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"chervil:{name}".encode()).digest()[:8]) >> 1
+
+
+def rewrite(sql: str, prefix: str) -> str:
+    sql = re.sub(r"AMONG (:\w+)", r"= ANY(\1)", sql)
+    sql = re.sub(r"AMONG \[(.*?)\]", r"= ANY(ARRAY(\1))", sql, flags=re.DOTALL)
+    sql = re.sub(r"EACH\((:\w+)\) AS (\w+)", r"unnest(\1) AS \2(value)", sql)
+    return with_prefix(re.sub(r":now\b", NOW, sql).replace("HANDLE", "id"), prefix)
+
+
+@lru_cache(maxsize=1024)
+def _translate(sql: str, prefix: str) -> tuple[bytes, list[str]]:
+    """The statement with numbered parameters, and their names in that order."""
+    numbers: dict[str, int] = {}
+    sql = re.sub(
+        r"(?<![:\w]):(\w+)",
+        lambda found: f"${numbers.setdefault(found[1], len(numbers) + 1)}",
+        rewrite(sql, prefix),
+    )
+    return sql.encode(), list(numbers)
+
+
+def given(columns: Sequence[str], is_one_row: bool) -> str:
+    """Parameters as the table `given`: an array for each column, or for one row just its values."""
+    values = ", ".join(f"${number}" for number in range(1, len(columns) + 1))
+    return f"{f'(VALUES ({values}))' if is_one_row else f'unnest({values})'} AS given({', '.join(columns)})"
+
+
+def columns_of(columns: Sequence[str], rows: Sequence[Row]) -> list[Parameter]:
+    """The parameters for `given`."""
+    kinds = [_TYPE_OF_COLUMN.get(column, wire.INT8) for column in columns]
+    if len(rows) == 1:
+        return list(map(wire.scalar, rows[0], kinds))
+    return list(map(wire.array, zip(*rows, strict=True), kinds))
+
+
+@lru_cache(maxsize=1024)
+def _render(bulk: Bulk, prefix: str, is_one_row: bool) -> bytes:
+    rows = given(bulk.columns, is_one_row)
+    if bulk.verb in ("update", "delete"):
+        # Looking each row up by itself rules out a plan that starts from the whole table.
+        key = " AND ".join(f"{column} = given.{column}" for column in bulk.key)
+        address = f"(SELECT ctid FROM {{{bulk.table}}} WHERE {key})"
+        rows = f"(SELECT *, {address} AS address FROM {rows} OFFSET 0) AS given"
+    return with_prefix(bulk.render("given.{}".format, rows, "target.ctid = given.address"), prefix).encode()
+
+
+class PostgresSession:
+    """Holds writes back and sends them with the next read, or with the commit."""
+
+    def __init__(self, connection: Wire, prefix: str, mode: Mode, deadline: Callable[[], float]) -> None:
+        self._connection, self._prefix, self._mode, self._deadline = connection, prefix, mode, deadline
+        self._held: list[Statement] = []
+        self._now: float | None = None
+        self.has_staged = False
+        if mode is not Mode.SINGLE:
+            self._held.append((b"BEGIN ISOLATION LEVEL READ COMMITTED", ()))
+            if not connection.is_direct:
+                self._held.append(_CONFIGURE_LOCALLY)
+
+    def take_lock(self) -> None:
+        # The holder waits only briefly for a row, since everyone else on the general path waits for it.
+        self.write(
+            "SELECT pg_advisory_xact_lock(:lock), set_config('lock_timeout', '250ms', true)",
+            lock=lock_number(self._prefix),
+        )
+
+    def look_around(self) -> None:
+        [(self._now, self.has_staged)] = self.read(f"SELECT :now, {anyone_in(STAGED)}")
+
+    @property
+    def now(self) -> float:
+        if self._now is None:
+            self._now = float(self.read("SELECT :now")[0][0])
+        return self._now
+
+    def _statement(self, sql: str, params: Mapping[str, object]) -> Statement:
+        text, names = _translate(sql, self._prefix)
+        return text, [wire.scalar(params[name]) for name in names]
+
+    def exchange(self, statements: list[Statement]) -> list[list[Row]]:
+        held, self._held = self._held, []
+        if self._mode is Mode.SINGLE and not self._connection.is_direct:
+            held.insert(0, _CONFIGURE_LOCALLY)
+        return self._connection.exchange(held + statements, self._deadline())[len(held) :]
+
+    def read(self, sql: str, **params: object) -> list[Row]:
+        return self.exchange([self._statement(sql, params)])[0]
+
+    def read_each(self, sql: str, each: Sequence[dict[str, object]]) -> list[list[Row]]:
+        return self.exchange([self._statement(sql, params) for params in each]) if each else []
+
+    def write(self, sql: str, **params: object) -> None:
+        self._held.append(self._statement(sql, params))
+
+    def write_many(self, bulk: Bulk, rows: Sequence[Row]) -> None:
+        if rows:
+            self._held.append((_render(bulk, self._prefix, len(rows) == 1), columns_of(bulk.columns, rows)))
+
+    def announce(self, topic: Topic, queues: Collection[str], jobs: Collection[str], notices: bool) -> None:
+        if queues or jobs or notices:
+            for message in hints.pack(queues, jobs, notices, NOTIFY_SIZE):
+                self.write(f"SELECT pg_notify('{{{topic}}}', :message)", message=message.decode())
+
+    def commit(self) -> None:
+        if self._mode is not Mode.SINGLE:
+            self.exchange([(b"COMMIT", ())])
+        elif self._held:
+            self.exchange([])

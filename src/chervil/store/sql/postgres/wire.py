@@ -1,0 +1,178 @@
+"""One connection to PostgreSQL, driven through psycopg's binding of libpq.
+
+Going below psycopg's cursors gives every wait a deadline, and sends many statements in one trip.
+"""
+
+from __future__ import annotations
+
+import select
+import struct
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import psycopg
+from psycopg import pq
+from psycopg.adapt import Transformer
+from psycopg.pq.abc import PGresult
+
+from chervil.store.sql.session import Row
+
+# A parameter in binary form, with the number of its type.
+Parameter = tuple[int, bytes | None]
+Statement = tuple[bytes, Sequence[Parameter]]
+_Signature = tuple[bytes, tuple[int, ...]]
+
+BOOL, BYTEA, INT8, TEXT, FLOAT8 = 16, 17, 20, 25, 701
+_ARRAY_OF = {BOOL: 1000, BYTEA: 1001, INT8: 1016, TEXT: 1009, FLOAT8: 1022}
+_TYPE_OF = {bool: BOOL, bytes: BYTEA, int: INT8, str: TEXT, float: FLOAT8}
+_FIXED = {BOOL: struct.Struct("!?"), INT8: struct.Struct("!q"), FLOAT8: struct.Struct("!d")}
+_SIZED = {kind: struct.Struct(f"!i{form.format[1:]}").pack for kind, form in _FIXED.items()}
+_length = struct.Struct("!i").pack
+_array_header = struct.Struct("!5i").pack
+_NULL = _length(-1)
+_MAX_PREPARED = 500
+
+
+class Fault(Exception):
+    """An error from the server, with its SQLSTATE; or, with none, a connection that failed."""
+
+    def __init__(self, message: str, code: str = "") -> None:
+        super().__init__(" ".join(message.split()))
+        self.code = code
+
+
+def scalar(value: Any, kind: int = 0) -> Parameter:
+    if value is None:
+        return kind or TEXT, None
+    if type(value) is list:
+        return array(value, TEXT)
+    kind = kind or _TYPE_OF.get(type(value), TEXT)
+    return kind, value.encode() if kind == TEXT else value if kind == BYTEA else _FIXED[kind].pack(value)
+
+
+def array(values: Sequence[Any], kind: int) -> Parameter:
+    count = len(values)
+    is_uniform = count > 1 and values[0] == values[-1] and values.count(values[0]) == count
+    body = _elements(values[:1], kind) * count if is_uniform else _elements(values, kind)
+    return _ARRAY_OF[kind], _array_header(1, 1, kind, count, 1) + body
+
+
+def _elements(values: Sequence[Any], kind: int) -> bytes:
+    if kind in _FIXED:
+        pack, size = _SIZED[kind], _FIXED[kind].size
+        return b"".join([_NULL if value is None else pack(size, value) for value in values])
+    if kind == TEXT:
+        values = [None if value is None else value.encode() for value in values]
+    return b"".join([_NULL if value is None else _length(len(value)) + value for value in values])
+
+
+class Wire:
+    def __init__(self, conninfo: str, deadline: float) -> None:
+        self.libpq = libpq = pq.PGconn.connect_start(conninfo.encode())
+        self._prepared: dict[_Signature, bytes] = {}
+        self._names = 0
+        self._loader = Transformer()
+        self.is_direct = False
+        try:
+            status: int = pq.PollingStatus.WRITING
+            while status != pq.PollingStatus.OK:
+                if status == pq.PollingStatus.FAILED or libpq.status == pq.ConnStatus.BAD:
+                    raise Fault(libpq.get_error_message())
+                self._wait(select.POLLIN if status == pq.PollingStatus.READING else select.POLLOUT, deadline)
+                status = libpq.connect_poll()
+            libpq.nonblocking = 1
+            libpq.enter_pipeline_mode()
+            # A pooler gives its clients a process id of its own making.
+            [[(backend,)]] = self.exchange([(b"SELECT pg_backend_pid()", ())], deadline)
+            self.is_direct = backend == libpq.backend_pid
+        except BaseException:
+            self.close()
+            raise
+
+    def _wait(self, events: int, deadline: float) -> None:
+        poller = select.poll()
+        poller.register(self.libpq.socket, events)
+        if not poller.poll(max(0.0, deadline - time.monotonic()) * 1000):
+            raise Fault("the server did not answer in time")
+
+    def exchange(self, statements: Sequence[Statement], deadline: float) -> list[list[Row]]:
+        """Runs statements in one trip and, outside BEGIN, as one transaction. Returns the rows of each."""
+        try:
+            preparing = self.send(statements)
+            results = self._receive(deadline)
+        except psycopg.OperationalError as error:
+            raise Fault(str(error)) from error
+        rows, failure = [], None
+        for result, key in zip(results, preparing, strict=False):
+            status = result.status
+            if status == pq.ExecStatus.FATAL_ERROR:
+                failure = failure or result
+            if key is None:
+                rows.append(self._rows(result) if status == pq.ExecStatus.TUPLES_OK else [])
+            elif status != pq.ExecStatus.COMMAND_OK:
+                del self._prepared[key]
+        # An error at the commit that ends the trip comes after every statement's own result.
+        if failure := failure or next(iter(results[len(preparing) :]), None):
+            raise _fault(failure)
+        return rows
+
+    def send(self, statements: Sequence[Statement]) -> list[_Signature | None]:
+        """Returns, for each result to come, the statement that it prepares, or None if it runs one."""
+        libpq = self.libpq
+        preparing: list[_Signature | None] = []
+        for sql, parameters in statements:
+            kinds, values = zip(*parameters, strict=True) if parameters else ((), ())
+            formats, key = [1] * len(values), (sql, kinds)
+            name = self._prepared.get(key)
+            if name is None and self.is_direct and len(self._prepared) < _MAX_PREPARED:
+                self._names += 1
+                name = self._prepared[key] = b"chervil%d" % self._names
+                libpq.send_prepare(name, sql, kinds)
+                preparing.append(key)
+            if name is None:
+                libpq.send_query_params(sql, values, kinds, formats, 1)
+            else:
+                libpq.send_query_prepared(name, values, formats, 1)
+            preparing.append(None)
+        libpq.pipeline_sync()
+        return preparing
+
+    def _receive(self, deadline: float) -> list[PGresult]:
+        libpq = self.libpq
+        results: list[PGresult] = []
+        while libpq.flush():
+            self._wait(select.POLLIN | select.POLLOUT, deadline)
+            libpq.consume_input()
+        while not self.collect(results):
+            self._wait(select.POLLIN, deadline)
+            libpq.consume_input()
+        return results
+
+    def collect(self, results: list[PGresult]) -> bool:
+        """Takes the results that have arrived, and says whether the trip is over."""
+        libpq = self.libpq
+        while not libpq.is_busy():
+            if (result := libpq.get_result()) is None:
+                if libpq.status == pq.ConnStatus.BAD:
+                    raise Fault(libpq.get_error_message())
+            elif result.status == pq.ExecStatus.PIPELINE_SYNC:
+                return True
+            else:
+                results.append(result)
+        return False
+
+    def _rows(self, result: PGresult) -> list[Row]:
+        if not result.ntuples:
+            return []
+        self._loader.set_pgresult(result)
+        return self._loader.load_rows(0, result.ntuples, tuple)
+
+    def close(self) -> None:
+        self.libpq.finish()
+
+
+def _fault(result: PGresult) -> Fault:
+    message = result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message
+    code = result.error_field(pq.DiagnosticField.SQLSTATE) or b""
+    return Fault(message.decode(errors="replace"), code.decode())

@@ -1,0 +1,55 @@
+"""Admitting the jobs that callers' transactions have left staged."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from chervil.store.records import MAX_BATCH_BYTES, MAX_BATCH_JOBS, JobRecord, NewJob
+from chervil.store.sql import adding, moves, reading
+from chervil.store.sql.rows import CANCELLED, JOB_COLUMNS, STAGED, Job
+from chervil.store.sql.work import Work
+
+_STAGED = f"""
+    SELECT {JOB_COLUMNS} FROM {{jobs}} AS job WHERE line = '{STAGED}'
+    ORDER BY at, seq LIMIT {MAX_BATCH_JOBS} FOR UPDATE"""
+
+
+def admit_staged(work: Work) -> None:
+    """Admits a batch of them, in order, each as if it were added now."""
+    staged, room = [], MAX_BATCH_BYTES
+    for job in work.adopt(work.session.read(_STAGED)):
+        if room > 0:
+            staged.append(job)
+            room -= job.size
+    records = reading.get(work.session, [job.id for job in staged])
+    work.load([job.ties.replaces for job in staged if job.ties.replaces])
+    work.load([edge.parent for job in staged for edge in job.links.parents])
+    adding.load_holders(work)
+    for job, record in zip(staged, records, strict=True):
+        assert record is not None
+        _admit(work, job, record)
+    moves.fire_edges(work)
+    work.save()
+
+
+def _admit(work: Work, staged: Job, record: JobRecord) -> None:
+    ties = staged.ties
+    job_id, ties.replaces = ties.replaces or staged.id, None
+    new = NewJob(job_id, staged.queue, staged.name, record.payload or b"", record.options, staged.priority)
+    new.keep, new.keep_dead, new.links = staged.keep, staged.keep_dead, ties.links
+    work.drop_contents(staged)
+    work.delete(staged)
+    in_the_way = adding.admit(work, new, ties, staged.stamp, record.created_at)
+    if in_the_way == job_id:
+        return
+    if in_the_way is not None:
+        # Its caller was given its id, so a job that has lost its unique key leaves a record.
+        new.links = ties.links = replace(staged.links, unique=None, parents=())
+        adding.admit(work, new, ties, staged.stamp, record.created_at)
+    if job := work.find(job_id):
+        job.watched = staged.watched
+        if in_the_way is not None:
+            job.cause = in_the_way
+            moves.end(work, job, CANCELLED, None)
+        elif job.ended_at is not None:
+            work.announce(job)
