@@ -56,6 +56,7 @@ OVERDUE = f"""
     SELECT {JOB_COLUMNS} FROM {{jobs}} AS job
     WHERE queue = :queue AND state = :state AND rank = 0 AND at <= :now
     ORDER BY at, seq LIMIT :count FOR UPDATE SKIP LOCKED"""
+_LIMITED = "SELECT 1 FROM {limits} WHERE id AMONG :scopes AND (rate > 0 OR substr(id, 1, 5) = 'task:')"
 _COUNT_ACTIVE = f"SELECT count(*) FROM {{jobs}} WHERE queue = :queue AND state = {ACTIVE}"
 
 
@@ -87,7 +88,7 @@ def survey(session: Session, queues: Sequence[str]) -> Survey:
         if ties is not None:
             found.ready.append(queue)
             found.has_limits |= paused is not None
-            found.has_lines |= bool(ties) and decode_ties(ties).is_in_lines
+            found.has_lines |= bool(ties) and decode_ties(ties).concerns_lines
         if due_in is not None:
             if due_in <= 0:
                 found.due.append(queue)
@@ -118,7 +119,7 @@ def _load_long_payloads(session: Session, jobs: list[ClaimedJob]) -> None:
 
 
 def claim_plain(session: Session, request: Request, found: Survey) -> Claim:
-    """Leases jobs that no line holds and that may wait in a buffer. Declines on meeting another."""
+    """Leases jobs with one statement. Declines if one concerns a line, or may not wait in a buffer."""
     jobs: list[ClaimedJob] = []
     queues, room, retry_in = found.ready, MAX_BATCH_BYTES, found.next_due
     while queues and len(jobs) < request.limit:
@@ -138,7 +139,7 @@ def claim_plain(session: Session, request: Request, found: Survey) -> Claim:
             job = ClaimedJob(*row[:10])
             if row[10] is not None:
                 ties = decode_ties(row[10])
-                if ties.is_in_lines:
+                if ties.concerns_lines:
                     raise Declined
                 job.links = ties.links
             jobs.append(job)
@@ -147,11 +148,19 @@ def claim_plain(session: Session, request: Request, found: Survey) -> Claim:
             session.write(_LEASE, handles=handles, lease=float(request.lease), token=request.token)
     if any(job.losses or job.name in request.unbuffered for job in jobs[request.free_slots :]):
         raise Declined
-    tasks = [task_id(name) for name in {job.name for job in jobs}]
-    if tasks and session.read("SELECT 1 FROM {limits} WHERE id AMONG :tasks", tasks=tasks):
+    if jobs and _are_limited(session, jobs):
         raise Declined
     _load_long_payloads(session, jobs)
     return Claim(jobs, retry_in if len(jobs) < request.limit else None)
+
+
+def _are_limited(session: Session, jobs: Sequence[ClaimedJob]) -> bool:
+    """Whether one of these jobs has a task with limits, or a group that has gained a rate."""
+    scopes = [task_id(name) for name in {job.name for job in jobs}]
+    groups = {(job.queue, job.links.group_key) for job in jobs if job.links}
+    if groups := {(queue, key) for queue, key in groups if key is not None}:
+        scopes += [group_id(*group) for group in groups | {(queue, None) for queue, _ in groups}]
+    return bool(session.read(_LIMITED, scopes=scopes))
 
 
 def is_leased(session: Session, job: ClaimedJob) -> bool:

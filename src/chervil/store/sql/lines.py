@@ -6,15 +6,15 @@ import math
 
 from chervil.store.sql.rows import (
     BLOCKED,
-    CLAIMED,
     IN_LINE,
     LET_OUT,
     OUTSIDE,
+    PASSED,
     Job,
     Limit,
     Line,
+    default_of,
     group_id,
-    scope_of,
     task_id,
 )
 from chervil.store.sql.work import Work
@@ -24,13 +24,17 @@ _ONE_AT_A_TIME = Limit("", concurrency=1)
 
 
 def group_limit(work: Work, line_id: str, queue: str) -> Limit:
-    return work.limits.get(line_id) or work.limits.get(group_id(queue, None)) or _ONE_AT_A_TIME
+    return work.limits.get(line_id) or _default_limit(work, group_id(queue, None))
+
+
+def _default_limit(work: Work, default_id: str) -> Limit:
+    return work.limits.get(default_id) or _ONE_AT_A_TIME
 
 
 def limit_of(work: Work, line_id: str) -> Limit | None:
     """None for a task whose limits have been removed."""
     if line_id.startswith("group:"):
-        return group_limit(work, line_id, scope_of(line_id).name)
+        return work.limits.get(line_id) or _default_limit(work, default_of(line_id))
     return work.limits.get(line_id)
 
 
@@ -41,13 +45,20 @@ def room(line: Line, limit: Limit | None) -> int:
     return WINDOW - line.unclaimed if limit.concurrency is None else limit.concurrency - line.let_out
 
 
+def let_one_out(line: Line, limit: Limit | None) -> int:
+    """Returns where that job stands. A line that only limits concurrency need not hear of its claim."""
+    line.let_out += 1
+    if limit and limit.concurrency is not None and not limit.rate:
+        return PASSED
+    line.unclaimed += 1
+    return LET_OUT
+
+
 def join(work: Work, job: Job, line_id: str, limit: Limit) -> int:
     """Puts a job at the back of a line, which may let it straight out. Returns where it stands."""
     line = work.lines.edit(line_id)
     if not line.blocked and room(line, limit) > 0:
-        line.let_out += 1
-        line.unclaimed += 1
-        return LET_OUT
+        return let_one_out(line, limit)
     line.blocked += 1
     job.line = line_id
     work.enter(job, BLOCKED, work.next_place(work.now))
@@ -63,7 +74,7 @@ def start(work: Work, line_id: str, standing: int, limit: Limit | None) -> int:
             work.stirred.add(line_id)
     if limit and limit.rate:
         charge(line, limit.rate, work.now, 1)
-    return CLAIMED
+    return PASSED
 
 
 def leave_group(work: Work, job: Job) -> None:

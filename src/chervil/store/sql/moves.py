@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from operator import attrgetter
 
 from chervil.store.records import MAX_BATCH_JOBS, Edge, UniqueMode, When
@@ -20,12 +20,12 @@ from chervil.store.sql.rows import (
     GONE,
     IN_LINE,
     JOB_COLUMNS,
-    LET_OUT,
     MISCARRIED,
     STAGED,
     SUCCEEDED,
     WAITING,
     Job,
+    Limit,
     group_id,
     hold_id,
     queue_id,
@@ -34,8 +34,8 @@ from chervil.store.sql.work import Work
 
 _HEADS_OF_LINES = f"""
     SELECT {JOB_COLUMNS} FROM EACH(:lines) AS lines CROSS JOIN {{jobs}} AS job
-    WHERE job.HANDLE AMONG [
-        SELECT HANDLE FROM {{jobs}} WHERE line = lines.value ORDER BY at, seq LIMIT :count]
+    WHERE job.id AMONG [
+        SELECT id FROM {{jobs}} WHERE line = lines.value ORDER BY at, seq LIMIT :count]
     FOR UPDATE OF job"""
 _EDGES = "SELECT parent, child, needs FROM {edges} WHERE parent AMONG :parents LIMIT :count"
 
@@ -211,14 +211,15 @@ def _finish_firing(work: Work, parent: Job) -> None:
 def let_out(work: Work) -> bool:
     """Lets jobs out of the lines that have room, and drops empty lines. True if it left some for `tick`."""
     budget, is_more = MAX_BATCH_JOBS, False
-    by_count = defaultdict(list)
+    by_count, limits = defaultdict(list), {}
     work.lines.wanted |= work.stirred
     work.limits.wanted |= work.stirred
     for line_id in work.stirred:
         line = work.lines.edit(line_id)
         line.visit_at = None
         if line.blocked:
-            count = max(0, min(line.blocked, lines.room(line, lines.limit_of(work, line_id))))
+            limit = limits[line_id] = lines.limit_of(work, line_id)
+            count = max(0, min(line.blocked, lines.room(line, limit)))
             if count > budget:
                 count, line.visit_at, is_more = budget, 0.0, True
             if count:
@@ -235,21 +236,21 @@ def let_out(work: Work) -> bool:
         each: list[dict[str, object]] = [{"lines": ids, "count": count} for count, ids in by_count.items()]
         heads = [job for rows in work.session.read_each(_HEADS_OF_LINES, each) for job in work.adopt(rows)]
         for job in sorted(heads, key=attrgetter("at", "seq")):
-            _step_out(work, job)
+            _step_out(work, job, limits)
     return is_more
 
 
-def _step_out(work: Work, job: Job) -> None:
+def _step_out(work: Work, job: Job, limits: Mapping[str, Limit | None]) -> None:
     assert job.line is not None
+    limit = limits[job.line]
     line = work.lines.edit(job.line)
     line.blocked -= 1
-    line.let_out += 1
-    line.unclaimed += 1
+    standing = lines.let_one_out(line, limit)
     job.line = None
     if job.ties.in_task == IN_LINE:
-        job.ties.in_task = LET_OUT
+        job.ties.in_task = standing
     else:
-        job.ties.in_group = LET_OUT
+        job.ties.in_group = standing
     make_ready(work, job)
 
 

@@ -16,7 +16,8 @@ STATES = tuple(State)
 SUCCEEDED, MISCARRIED, AVERTED = range(3)
 
 # Where a job stands with one of its lines. Before it joins, and after it leaves, it is OUTSIDE.
-OUTSIDE, IN_LINE, LET_OUT, CLAIMED = range(4)
+# Once out, it is LET_OUT while the line waits to hear of its claim, and otherwise PASSED.
+OUTSIDE, IN_LINE, LET_OUT, PASSED = range(4)
 
 # Two lines that belong to the store, where jobs wait for work that an earlier call left undone.
 FIRING = "firing"
@@ -45,8 +46,9 @@ class Ties(Struct, array_like=True, gc=False):
     lifo: bool = False
 
     @property
-    def is_in_lines(self) -> bool:
-        return self.in_group != OUTSIDE or self.in_task != OUTSIDE
+    def concerns_lines(self) -> bool:
+        """Whether a line must hear of the job's claim."""
+        return self.in_group == LET_OUT or self.in_task != OUTSIDE
 
 
 NO_TIES = Ties()
@@ -150,6 +152,12 @@ def task_id(name: str) -> str:
 def group_id(queue: str, key: str | None) -> str:
     """A group's id starts with that of its queue's default, which the length keeps unambiguous."""
     return f"group:{len(queue)}:{queue}" if key is None else f"group:{len(queue)}:{queue}:{key}"
+
+
+def default_of(line_id: str) -> str:
+    """The id of the limits for a group that has none of its own."""
+    length = line_id.split(":", 2)[1]
+    return line_id[: len("group::") + len(length) + int(length)]
 
 
 def hold_id(job: Job | NewJob, ties: Ties, key: str) -> str:

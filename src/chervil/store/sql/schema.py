@@ -15,7 +15,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from chervil.exceptions import StoreError
-from chervil.store.records import FORMAT_VERSION
 from chervil.store.sql.session import Session
 
 # Capitals in angle brackets are the dialect's to fill in.
@@ -84,7 +83,7 @@ _FIRST = (
     "CREATE INDEX {entries_to_visit} ON {entries} (visit_at) WHERE visit_at IS NOT NULL",
 )
 
-# The statements at index n take a store from format n to format n + 1.
+# The statements at index n take a store from format n to n + 1, so there are `FORMAT_VERSION` of them.
 MIGRATIONS: list[tuple[str, ...]] = [_FIRST]
 
 
@@ -93,10 +92,10 @@ def stored_format(session: Session, exists: str, location: str) -> int:
     if not session.read(exists):
         return 0
     found: int = session.read("SELECT format FROM {status}")[0][0]
-    if found > FORMAT_VERSION:
+    if found > len(MIGRATIONS):
         raise StoreError(
             f"The store at {location} has format {found}, and this version of Chervil reads up to "
-            f"{FORMAT_VERSION}. Upgrade Chervil: pip install --upgrade chervil"
+            f"{len(MIGRATIONS)}. Upgrade Chervil: pip install --upgrade chervil"
         )
     return found
 

@@ -7,7 +7,7 @@ Statements are written once, with `:name` parameters and these additions, which 
     x AMONG :list       x is in a list parameter
     x AMONG [SELECT …]  x is in a subquery, which runs first
     EACH(:list) AS t    a list parameter as a table with the column `value`
-    HANDLE              the column by which a job's row is found soonest
+    HANDLE              the quickest way back to a job's row, while it is locked
     FOR UPDATE …        row locks, where the database has them
 """
 

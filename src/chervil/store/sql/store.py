@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Generic, Literal, TypeVar
@@ -41,6 +42,8 @@ def are_plain(jobs: Sequence[NewJob]) -> bool:
 class SqlStore(ABC, Generic[Dialect]):
     def __init__(self, database: Dialect) -> None:
         self._database = database
+        # Of recent claims with no plain job in them, which a plain settle would only decline.
+        self._tied_tokens: deque[int] = deque(maxlen=16)
 
     @property
     def location(self) -> str:
@@ -116,6 +119,8 @@ class SqlStore(ABC, Generic[Dialect]):
         slots = wanted if free_slots is None else max(0, free_slots)
         request = claiming.Request(wanted, lease, new_token(), slots, unbuffered)
         claim = self._lease(request, queues, found)
+        if claim.jobs and all(job.links for job in claim.jobs):
+            self._tied_tokens.append(request.token)
         if len(claim.jobs) == wanted < limit:
             claim.retry_in = 0.0
         return claim
@@ -142,16 +147,14 @@ class SqlStore(ABC, Generic[Dialect]):
         return self._database.run(Mode.GENERAL, lambda session: unless_made(session, generally))
 
     def settle(self, outcomes: Sequence[Outcome]) -> list[str]:
-        rest = [outcome for outcome in outcomes if outcome.verdict != Verdict.COMPLETE]
-        if not rest:
-            rest = list(self._database.complete_plain(outcomes)) if outcomes else []
-        elif len(rest) < len(outcomes) == len({outcome.id for outcome in outcomes}):
-            completions = [outcome for outcome in outcomes if outcome.verdict == Verdict.COMPLETE]
-            declined = {outcome.id for outcome in (*rest, *self._database.complete_plain(completions))}
-            rest = [outcome for outcome in outcomes if outcome.id in declined]
-        else:
-            rest = list(outcomes)
-        return self._general(lambda work: settling.settle(work, rest)) if rest else []
+        tied = self._tied_tokens.copy()
+        plain = [each for each in outcomes if each.verdict == Verdict.COMPLETE and each.token not in tied]
+        if plain and len(plain) == len(outcomes):
+            outcomes = self._database.complete_plain(plain)
+        elif plain and len({each.id for each in outcomes}) == len(outcomes):
+            done = {each.id for each in plain} - {each.id for each in self._database.complete_plain(plain)}
+            outcomes = [each for each in outcomes if each.id not in done]
+        return self._general(lambda work: settling.settle(work, outcomes)) if outcomes else []
 
     def renew(self, tokens: Mapping[str, int], lease: float) -> dict[str, Notice]:
         if not tokens:

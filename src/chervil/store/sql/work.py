@@ -49,7 +49,6 @@ _SET = {
     for column in ("payload", "options", "result", "meta")
 }
 _INSERT_LOGS = Bulk("insert", "logs", ("log", "number", "at", "attempt", "kind", "job_id", "data"))
-_DELETE_LOGS = Bulk("delete", "logs", ("log",), key=("log",))
 _LOG_ENDS = """
     SELECT logs.value, (SELECT number FROM {logs} WHERE log = logs.value ORDER BY number DESC LIMIT 1)
     FROM EACH(:logs) AS logs"""
@@ -147,7 +146,7 @@ class Work:
         self._deleted: list[Row] = []
         self._columns: defaultdict[str, dict[str, bytes | None]] = defaultdict(dict)
         self._entries: defaultdict[str, list[Row]] = defaultdict(list)
-        self._dropped_logs: list[Row] = []
+        self._dropped_logs: list[str] = []
         self._events: list[tuple[str, int, str]] = []
         self._queue_entries: defaultdict[str, list[Entry]] = defaultdict(list)
         self._announced: set[str] = set()
@@ -219,7 +218,7 @@ class Work:
             self._tags.drop(tag, job.id)
         if job.ties.logged:
             self._entries.pop(job.id, None)
-            self._dropped_logs.append((f"job:{job.id}",))
+            self._dropped_logs.append(f"job:{job.id}")
 
     def drop_long_payload(self, job: Job) -> None:
         if job.size > MAX_KEPT_PAYLOAD:
@@ -317,6 +316,7 @@ class Work:
                     log=log,
                     oldest=last + len(entries) - QUEUE_LOG_LENGTH,
                 )
-        self.session.write_many(_DELETE_LOGS, self._dropped_logs)
+        if self._dropped_logs:
+            self.session.write("DELETE FROM {logs} WHERE log AMONG :logs", logs=self._dropped_logs)
         self.session.write_many(_INSERT_LOGS, rows)
         return list(self._queue_entries)

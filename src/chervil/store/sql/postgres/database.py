@@ -14,14 +14,13 @@ from itertools import chain
 from chervil.exceptions import ChervilError, InvalidOption, StoreError, StoreFull, StoreUnavailable
 from chervil.store.calls import redact, tries
 from chervil.store.protocol import Listener, Risk, StoreOptions, Topic
-from chervil.store.records import FORMAT_VERSION, NewJob, Outcome
+from chervil.store.records import NewJob, Outcome
 from chervil.store.sql import schema
 from chervil.store.sql.postgres import health, plain
 from chervil.store.sql.postgres.listener import PostgresListener
 from chervil.store.sql.postgres.pool import Pool
 from chervil.store.sql.postgres.session import STALL_SECONDS, PostgresSession, configure, lock_number
 from chervil.store.sql.postgres.wire import Fault, Wire
-from chervil.store.sql.rows import COMPLETED
 from chervil.store.sql.session import Declined, Mode, Places, Result
 
 _VACUUM_OFTEN = (
@@ -41,7 +40,7 @@ _WORDS = {
 _EXISTS = """
     SELECT 1 FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
     WHERE relname = '{status}' AND nspname = ANY(current_schemas(false))"""
-_UNWATCHED = f"SELECT id FROM {{jobs}} WHERE id AMONG :ids AND state < {COMPLETED} AND NOT watched"
+_UNWATCHED = "SELECT id FROM {jobs} WHERE id AMONG :ids AND ended_at IS NULL AND NOT watched"
 _WATCH = f"UPDATE {{jobs}} SET watched = true WHERE id AMONG [{_UNWATCHED} FOR UPDATE"
 # The server's own timeout misses a client that froze halfway through sending.
 _END_STALLED_HOLDER = f"""
@@ -82,7 +81,7 @@ class PostgresDatabase:
 
     def _set_up(self, connection: Wire, deadline: float) -> None:
         session = PostgresSession(connection, self.prefix, Mode.SINGLE, lambda: deadline)
-        if schema.stored_format(session, _EXISTS, self.location) == FORMAT_VERSION:
+        if schema.stored_format(session, _EXISTS, self.location) == len(schema.MIGRATIONS):
             return
         if not self._options.create:
             raise schema.not_set_up(self.location)

@@ -59,7 +59,7 @@ def rewrite(sql: str, prefix: str) -> str:
     sql = re.sub(r"AMONG (:\w+)", r"= ANY(\1)", sql)
     sql = re.sub(r"AMONG \[(.*?)\]", r"= ANY(ARRAY(\1))", sql, flags=re.DOTALL)
     sql = re.sub(r"EACH\((:\w+)\) AS (\w+)", r"unnest(\1) AS \2(value)", sql)
-    return with_prefix(re.sub(r":now\b", NOW, sql).replace("HANDLE", "id"), prefix)
+    return with_prefix(re.sub(r":now\b", NOW, sql).replace("HANDLE", "ctid"), prefix)
 
 
 @lru_cache(maxsize=1024)

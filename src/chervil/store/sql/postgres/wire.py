@@ -23,8 +23,8 @@ Parameter = tuple[int, bytes | None]
 Statement = tuple[bytes, Sequence[Parameter]]
 _Signature = tuple[bytes, tuple[int, ...]]
 
-BOOL, BYTEA, INT8, TEXT, FLOAT8 = 16, 17, 20, 25, 701
-_ARRAY_OF = {BOOL: 1000, BYTEA: 1001, INT8: 1016, TEXT: 1009, FLOAT8: 1022}
+BOOL, BYTEA, INT8, TEXT, TID, FLOAT8 = 16, 17, 20, 25, 27, 701
+_ARRAY_OF = {BOOL: 1000, BYTEA: 1001, INT8: 1016, TEXT: 1009, TID: 1010, FLOAT8: 1022}
 _TYPE_OF = {bool: BOOL, bytes: BYTEA, int: INT8, str: TEXT, float: FLOAT8}
 _FIXED = {BOOL: struct.Struct("!?"), INT8: struct.Struct("!q"), FLOAT8: struct.Struct("!d")}
 _SIZED = {kind: struct.Struct(f"!i{form.format[1:]}").pack for kind, form in _FIXED.items()}
@@ -46,7 +46,8 @@ def scalar(value: Any, kind: int = 0) -> Parameter:
     if value is None:
         return kind or TEXT, None
     if type(value) is list:
-        return array(value, TEXT)
+        # The only lists of bytes are of row addresses, which psycopg hands over undecoded.
+        return array(value, TID if value and type(value[0]) is bytes else TEXT)
     kind = kind or _TYPE_OF.get(type(value), TEXT)
     return kind, value.encode() if kind == TEXT else value if kind == BYTEA else _FIXED[kind].pack(value)
 

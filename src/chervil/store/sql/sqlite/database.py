@@ -16,7 +16,7 @@ from urllib.parse import quote
 
 from chervil.exceptions import ChervilError, StoreError, StoreFull, StoreUnavailable
 from chervil.store.protocol import Listener, Risk, StoreOptions, Topic
-from chervil.store.records import FORMAT_VERSION, MAX_KEPT_PAYLOAD, NewJob, Outcome
+from chervil.store.records import MAX_KEPT_PAYLOAD, NewJob, Outcome
 from chervil.store.sql import schema
 from chervil.store.sql.session import Declined, Mode, Places, Result
 from chervil.store.sql.sqlite import fifo
@@ -104,9 +104,9 @@ class SqliteDatabase:
             check_same_thread=False,
             cached_statements=256,
         )
+        cursor = connection.cursor()
         try:
-            cursor = connection.cursor()
-            is_current = self.format_of(SqliteSession(cursor, self.prefix, 0.0)) == FORMAT_VERSION
+            is_current = self.format_of(SqliteSession(cursor, self.prefix, 0.0)) == len(schema.MIGRATIONS)
             if not is_current and not create:
                 raise schema.not_set_up(self.location)
             if create:
@@ -118,7 +118,7 @@ class SqliteDatabase:
             if not is_current:
                 self._try(cursor, Mode.GENERAL, self.set_up)
         except BaseException:
-            connection.close()
+            _hang_up(cursor)
             raise
         self._cursor = cursor
         return cursor
@@ -198,8 +198,14 @@ class SqliteDatabase:
     def disconnect(self) -> None:
         """Needs `lock`. A database in memory stays open, since its connection is all there is of it."""
         if self._cursor is not None and self.path != MEMORY:
-            self._cursor.connection.close()
+            _hang_up(self._cursor)
             self._cursor = None
+
+
+def _hang_up(cursor: sqlite3.Cursor) -> None:
+    # SQLite keeps a closed connection's files open for as long as a cursor holds a statement.
+    cursor.close()
+    cursor.connection.close()
 
 
 def _remove_own_folder(folder: str, owner: int) -> None:
