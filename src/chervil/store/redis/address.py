@@ -69,8 +69,9 @@ def parse_url(url: str) -> Address:
     # `urlsplit` cannot read a list of hosts, so it only gets what follows them.
     authority = re.split("[/?#]", rest, maxsplit=1)[0]
     parts = urlsplit(f"//host{rest[len(authority) :]}")
-    if parts.fragment or (topology != "unix" and "@" in parts.path):
-        raise _invalid("has a '#' or '/' out of place", "Percent-encode the password")
+    ends_in_password = "@" not in authority and ":" in authority and "@" in parts.query
+    if parts.fragment or ends_in_password or (topology != "unix" and "@" in parts.path):
+        raise _invalid("has a '#', '?', '/' or '@' out of place", "Percent-encode the password")
     userinfo, _, hosts = authority.rpartition("@")
     username, _, password = userinfo.partition(":")
     query = dict(parse_qsl(parts.query, keep_blank_values=True))
@@ -109,8 +110,6 @@ def parse_url(url: str) -> Address:
 def _check_parameters(query: dict[str, str], topology: Topology, uses_tls: bool) -> None:
     known = ("prefix", "replicas", *_PARAMETERS[topology], *(_TLS_PARAMETERS if uses_tls else ()))
     for name in query:
-        if "@" in name:
-            raise _invalid("has a '?' out of place", "Percent-encode the password")
         if name not in known:
             raise _invalid(f"has the unknown parameter {name!r}", f"This scheme takes: {', '.join(known)}")
     if not re.fullmatch(r"[\w.:-]+", query.get("prefix", "chervil"), re.ASCII):

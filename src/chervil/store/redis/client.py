@@ -174,7 +174,7 @@ class Client:
     def _await_replicas(self, link: Link, wanted: int) -> None:
         # WAIT covers only this connection's writes, and a resend that found its jobs has made none.
         link.ask(("HSET", self._key_prefix + b"store", "format", FORMAT_VERSION))
-        reached = link.ask(("WAIT", wanted, max(1, int(self._options.timeout * 1000 / 4))))
+        reached = link.ask(("WAIT", wanted, math.ceil(1000 * min(self._options.timeout / 4, 1))))
         if reached < wanted:
             raise TimeoutError(f"the primary has the write, but only {reached} of {wanted} replicas do")
 

@@ -44,6 +44,13 @@ local function absorb_repeat(holder, job)
   reschedule(holder, delay)
 end
 
+local function follow(job, holder, edges)
+  for _, edge in ipairs(edges) do
+    if edge[1] == holder.id then return end
+  end
+  wait_for(job, holder.id, ALWAYS)
+end
+
 -- Returns whether the job is still live.
 local function tie(job, running_holder)
   local extra = job.extra
@@ -55,7 +62,7 @@ local function tie(job, running_holder)
   for _, tag in ipairs(extra.tags or NONE) do run('ZADD', 'tag:' .. tag, digits(next_in_sequence()), job.id) end
   if extra.workflow then run('ZADD', 'workflow:' .. extra.workflow, digits(next_in_sequence()), job.id) end
   count_in_workflow(job, 1)
-  if running_holder and extra.unique[2] == RERUN then wait_for(job, running_holder.id, ALWAYS) end
+  if running_holder and extra.unique[2] == RERUN then follow(job, running_holder, edges) end
   if edges == NONE then return true end
   record_parents(job, edges)
   return wait_for_all(job, edges)
@@ -81,6 +88,10 @@ local function add_job(job)
   call.jobs[job.id], job.filing = job, UNFILED
   if job.outside > 0 then keep_staged(job.payload) end
   if job.extra == NONE or tie(job, holder) then admit(job) end
+end
+
+local function drop_staged(names)
+  for _, name in ipairs(names) do run('DEL', 'staged:' .. name) end
 end
 
 local function read_swaps(args, first, count)
@@ -114,7 +125,10 @@ function verbs.add(args)
   for _, id in ipairs(swaps[1] and ids or NONE) do
     are_made = are_made or (job_with(id) and job_with(id).stamp == stamp)
   end
-  if not (do_hold or are_made) then return false end
+  if not (do_hold or are_made) then
+    drop_staged(staged)
+    return false
+  end
   if has_parents then check_parents(jobs) end
 
   for _, swap in ipairs(are_made and NONE or swaps) do apply_swap(swap, stamp) end
@@ -126,7 +140,7 @@ function verbs.add(args)
       table.insert(turned_away, obstacle)
     end
   end
-  for _, name in ipairs(staged) do run('DEL', 'staged:' .. name) end
+  drop_staged(staged)
   return turned_away
 end
 
