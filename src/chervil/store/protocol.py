@@ -17,6 +17,8 @@ Rates are charged at the claim; a job that its line's rate refuses is delayed, a
 One routine, `end`, ends a job in any way. In one step it records the outcome, frees the job's lines
 and unique key, and fires its edges. What does not fit in one call is marked, and `tick` goes on with
 it; until then the job's id cannot be used again. A job that ends early drops its unfired edges.
+Where one call frees several jobs for different reasons, or ends several parents of one job, a store
+may take them in any order; and a line may move up at once or when the call ends.
 
 A record is removed `keep` (or, if failed, `keep_dead`) seconds after it ends. Jobs of a workflow go
 together, that long after the last of them ends: `keep_dead` if any is a dead letter.
@@ -171,7 +173,7 @@ class Store(Source, Protocol):
         """
 
     def set_limits(self, scope: Scope, limits: Limits | None) -> None:
-        """Replaces or removes limits. Lines that are widened let jobs out."""
+        """Replaces or removes limits. A widened line lets jobs out; a narrowed one calls none back."""
 
     def limits(self, kind: str, name: str | None = None) -> dict[Scope, Limits]:
         """The limits that are set, of one kind of scope, and of one queue or task if named."""
