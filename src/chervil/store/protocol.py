@@ -107,7 +107,7 @@ class Source(Protocol):
         """
 
     def renew(self, tokens: Mapping[str, int], lease: float) -> dict[str, Notice]:
-        """Extends the leases of these job ids. One that has run out but was not yet reaped is extended too."""
+        """Extends the leases of these job ids. One that has run out but is not yet reaped counts too."""
 
     def listen(self, topic: Topic) -> Listener:
         """Hints from now on: "work" has `queues` and `notices`, and "jobs" has `jobs`."""
