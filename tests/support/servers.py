@@ -30,7 +30,7 @@ def find_program(name):
     folders = [*os.get_exec_path(), *map(str, postgres_folders), "/usr/sbin"]
     if path := shutil.which(name, path=os.pathsep.join(folders)):
         return Path(path)
-    raise MissingProgram(f"{name} is not installed (it is in the package {PACKAGES[name]})")
+    raise MissingProgram(f"{name} is not installed (it is in the package {PACKAGES.get(name, name)})")
 
 
 def free_port():

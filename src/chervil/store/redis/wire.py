@@ -66,7 +66,6 @@ class _Extra(Struct, omit_defaults=True, gc=False):
     group_key: str | None = None
     unique: Unique | None = None
     tags: tuple[str, ...] = ()
-    has_links: bool = False
     retries: int = 0
     losses: int = 0
     pending: int = 0
@@ -78,6 +77,7 @@ _split_record = msgpack.Decoder(tuple[bytes, bytes, bytes, bytes, bytes, bytes |
 _decode_spec = lru_cache(maxsize=1_024)(msgpack.Decoder(_Spec).decode)
 _decode_extra = msgpack.Decoder(_Extra).decode
 _decode_data = msgpack.Decoder(bytes | None).decode
+_NO_LINKS = Links()
 _NO_EXTRA = _Extra()
 _NO_ANNEX: tuple[Any, ...] = ((), None, None)
 
@@ -112,7 +112,6 @@ def _new_extra(job: NewJob) -> bytes:
     extra = _Extra(delay=job.delay or None, eta=job.eta, lifo=job.lifo)
     if links := job.links:
         extra.parents, extra.workflow, extra.group_key, extra.unique, extra.tags = structs.astuple(links)
-        extra.has_links = True
     return pack(extra)
 
 
@@ -213,10 +212,9 @@ def _job_record(
 
 
 def _links(extra: _Extra, parents: Sequence[bytes]) -> Links | None:
-    if not (extra.has_links or parents):
-        return None
-    edges = tuple(Edge(member[1:].decode(), When(int(member[:1]))) for member in parents)
-    return Links(edges, extra.workflow, extra.group_key, extra.unique, extra.tags)
+    edges = tuple(Edge(member[1:].decode(), When(int(member[:1]))) for member in parents) if parents else ()
+    links = Links(edges, extra.workflow, extra.group_key, extra.unique, extra.tags)
+    return None if links == _NO_LINKS else links
 
 
 def log_entry(packed: bytes) -> Entry:

@@ -33,7 +33,8 @@ end)
 
 local function altered_spec(spec, queue, name, priority)
   return spec_from(cmsgpack.pack({
-    queue or spec.queue.name, name or spec.name, priority or spec.priority, spec.keep, spec.keep_dead, spec.may_rerun,
+    queue or spec.queue.name, name or spec.name, priority or spec.priority,
+    spec.keep, spec.keep_dead, spec.may_rerun,
   }))
 end
 
@@ -61,8 +62,8 @@ local function encode(job)
 end
 
 -- All that comes before `outside`, which is where Python's part of a new record begins.
-local function new_status(state, place, stamp)
-  return struct.pack('>c3Bdddddd', RECORD_OPENING, state, 0, 0, 0, place, stamp, now)
+local function new_status(stamp)
+  return struct.pack('>c3Bdddddd', RECORD_OPENING, UNBORN, 0, 0, 0, 0, stamp, now)
 end
 
 local function remember(ids, records)
@@ -181,7 +182,9 @@ end
 -- Puts a job in a state, and in that state's index.
 local function move(job, state, score, place)
   local queue = job.spec.queue
-  if queue.limits.has_events and state ~= job.state then log_event(queue, STATE_NAMES[state], NO_RESULT, job.id, 0) end
+  if queue.limits.has_events and state ~= job.state then
+    log_event(queue, STATE_NAMES[state], NO_RESULT, job.id, 0)
+  end
   unfile(job)
   job.state, job.filing, job.place = state, score, place or job.place
   save(job)
@@ -237,9 +240,14 @@ local function tell_watchers(job)
   if job.extra.is_watched then note('watched', job) end
 end
 
+-- Each is a digit for when the edge fires, and then the parent's id.
+local function parents_of(job)
+  return job.extra.has_parents and run('ZRANGE', 'parents:' .. job.id, '0', '-1')
+end
+
 -- What Python needs besides the record to describe a job, or nil if the record is all.
 local function annex_of(job, with_contents)
-  local parents = job.extra.has_parents and run('ZRANGE', 'parents:' .. job.id, '0', '-1')
+  local parents = parents_of(job)
   local meta = with_contents and job.extra.has_meta and run('HGET', 'meta', job.id)
   local payload = with_contents and has_outside_payload(job) and run('GET', 'payload:' .. job.payload)
   if parents or meta or payload then return { job.id, parents or NONE, meta or false, payload or false } end

@@ -4,7 +4,7 @@
 -- Every key begins with "{prefix}:", which puts an app in one cluster slot. A user's text comes only last
 -- in a name, after a word with no colon in it, so two names never collide. Times are microseconds.
 --
---   store                 hash    the format, the sequence, when ticks came, and whether there are limits or marks
+--   store                 hash    format, sequence, when ticks came, and whether there are limits or marks
 --   jobs                  hash    id -> record (see jobs.lua)
 --   payload:<name>        string  a payload too long for its record
 --   staged:<name>         string  such a payload on its way in; the only key with a TTL
@@ -38,7 +38,8 @@
 --
 -- Hints go to the channels "{prefix}:<database>:work" and "{prefix}:<database>:jobs".
 
-local WAITING, DELAYED, BLOCKED, ACTIVE, COMPLETED, FAILED, CANCELLED, GONE = 1, 2, 3, 4, 5, 6, 7, 8
+local WAITING, DELAYED, BLOCKED, ACTIVE, COMPLETED, FAILED, CANCELLED = 1, 2, 3, 4, 5, 6, 7
+local UNBORN, GONE = 0, 8 -- only within a call
 local STATE_NAMES = { 'waiting', 'delayed', 'blocked', 'active', 'completed', 'failed', 'cancelled' }
 
 local SECOND = 1e6

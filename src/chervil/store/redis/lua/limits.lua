@@ -16,7 +16,8 @@ local task_limits = once_per_call(function(name)
 end)
 
 local queue_named = once_per_call(function(name)
-  local queue = { name = name, limits = read_limits('queue', name) or NONE }
+  local limits = read_limits('queue', name) or NONE
+  local queue = { name = name, limits = limits, has_work = false, reminder = false }
   call.queues[#call.queues + 1] = queue
   return queue
 end)

@@ -19,13 +19,17 @@ local function open_line(family, key, seat, limits)
 end
 
 local function close_lines()
+  local counts = {} -- by family
   for _, line in ipairs(call.lines) do
     if line.waiting + line.out > 0 then
-      run('HSET', 'lines:' .. line.family, line.key, struct.pack(COUNTS, line.waiting, line.out, line.unclaimed))
+      local fields = counts[line.family] or {}
+      counts[line.family], fields[#fields + 1] = fields, line.key
+      fields[#fields + 1] = struct.pack(COUNTS, line.waiting, line.out, line.unclaimed)
     else
       run('HDEL', 'lines:' .. line.family, line.key)
     end
   end
+  for family, fields in pairs(counts) do run_on_all('HSET', 'lines:' .. family, fields) end
 end
 
 local function family_of(kind, name)
@@ -42,10 +46,8 @@ end)
 
 local function group_line(queue, key)
   local groups = groups_of(queue)
-  if not groups.lines[key] then
-    local limits = read_limits('group', queue.name, key) or groups.limits
-    groups.lines[key] = open_line(groups.family, key, 'group_seat', limits)
-  end
+  groups.lines[key] = groups.lines[key]
+    or open_line(groups.family, key, 'group_seat', read_limits('group', queue.name, key) or groups.limits)
   return groups.lines[key]
 end
 

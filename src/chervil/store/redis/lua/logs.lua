@@ -4,7 +4,8 @@ local MAX_EVENTS = 10000
 
 local function append_entry(key, kind, data, job_id, attempt)
   local id = next_in_sequence()
-  run('ZADD', key, digits(id), struct.pack('>ddI4I4I4c0c0c0', id, now, attempt, #kind, #job_id, kind, job_id, data))
+  local heading = struct.pack('>ddI4I4I4', id, now, attempt, #kind, #job_id)
+  run('ZADD', key, digits(id), heading .. kind .. job_id .. data)
 end
 
 local function log_event(queue, kind, data, job_id, attempt)

@@ -84,7 +84,8 @@ end
 
 -- What a job's dependants need to know of how it ended.
 local function ending_of(job)
-  return { id = job.id, state = job.state, cause = job.extra.cause or job.id, is_unneeded = job.extra.is_unneeded }
+  local extra = job.extra
+  return { id = job.id, state = job.state, cause = extra.cause or job.id, is_unneeded = extra.is_unneeded }
 end
 
 local fire_edges

@@ -5,26 +5,31 @@
 local TERMS = '>dBd' -- of an outcome: token, verdict and delay
 local COMPLETE = 0
 local STATE_AT, STARTED_AT, PLACE_AT, OUTSIDE_AT = 4, 21, 29, 53 -- where these fields begin in a record
+local ZERO = '\0\0\0\0\0\0\0\0'
+local NEWLY_WAITING = RECORD_OPENING .. '\1' .. ZERO .. ZERO .. ZERO -- all that comes before the place
 
--- Returns a record's spec and `outside`, if the job is plain.
-local function plain_spec(record, outside_at, previous)
-  local outside, packed, extra_length = struct.unpack('>I4xI4c0xI4', record, outside_at)
-  if extra_length > 0 then return nil end
+-- Returns a record's spec and `outside`, if its queue is plain and its `extra` is empty or `is_harmless`.
+local function plain_spec(record, outside_at, previous, is_harmless)
+  local outside, packed, extra = struct.unpack('>I4xI4c0xI4c0', record, outside_at)
+  if extra ~= ABSENT and not (is_harmless and is_harmless(cmsgpack.unpack(extra))) then return nil end
   if previous and previous.packed == packed then return previous, outside end
   local spec = spec_from(packed)
   if spec.queue.limits == NONE and (not previous or previous.queue == spec.queue) then return spec, outside end
 end
 
+local function leaves_claim_plain(extra)
+  return not (extra.group_seat or extra.task_seat or extra.losses or extra.has_parents)
+end
+
 local function payload_name(record, outside_at)
-  return (select(3, struct.unpack('>xxxxxI4c0xxxxxxI4c0xI4c0', record, outside_at)))
+  return (select(4, struct.unpack('>xxxxxI4c0xI4c0xI4c0xI4c0', record, outside_at)))
 end
 
 -- The arguments are those of `verbs.add`, with no swaps.
 local function add_plain(args, stamp)
   local count = #args / 2 - 1
   if count > MAX_BATCH_JOBS or count == 0 or call.has_marks then return end
-  local status = new_status(WAITING, 0, stamp)
-  local before_place, after_place = status:sub(1, PLACE_AT - 1), status:sub(PLACE_AT + 8)
+  local after_place = struct.pack('>dd', stamp, now)
   local ids, is_taken, records, members, staged, spec, score = {}, {}, {}, {}, {}
   for position = 1, count do
     local id, body = args[2 * position + 1], args[2 * position + 2]
@@ -34,7 +39,7 @@ local function add_plain(args, stamp)
     if outside > 0 then staged[#staged + 1] = payload_name(body, 1) end
     local place = struct.pack('>d', MIDDLE + call.sequence + position)
     ids[position], is_taken[id] = id, true
-    records[2 * position - 1], records[2 * position] = id, before_place .. place .. after_place .. body
+    records[2 * position - 1], records[2 * position] = id, NEWLY_WAITING .. place .. after_place .. body
     members[2 * position - 1], members[2 * position] = score, place .. id
   end
   local stored = run('HMGET', 'jobs', unpack(ids))
@@ -62,7 +67,7 @@ local function lease_plain(queue, claim)
   local records, members, deadline, bytes, spec = {}, {}, digits(claim.deadline), 0
   for position = 1, #ids do
     local id, record = ids[position], found[position]
-    local next_spec, outside = plain_spec(record, OUTSIDE_AT, spec)
+    local next_spec, outside = plain_spec(record, OUTSIDE_AT, spec, leaves_claim_plain)
     if not next_spec then return remember(ids, found) end
     if next_spec ~= spec and (task_limits(next_spec.name) or claim.unbuffered[next_spec.name]) then
       return remember(ids, found)
@@ -98,9 +103,7 @@ local function complete_plain(args)
     local state, holder = struct.unpack('>Bd', record, STATE_AT)
     local next_spec, outside = plain_spec(record, OUTSIDE_AT, spec)
     if not next_spec or state ~= ACTIVE or holder ~= token then return remember(ids, found) end
-    if next_spec ~= spec then
-      spec, expiry = next_spec, digits(later(next_spec.keep))
-    end
+    if next_spec ~= spec then spec, expiry = next_spec, digits(later(next_spec.keep)) end
     is_settled[id] = true
     if outside > 0 then dropped[#dropped + 1] = payload_name(record, OUTSIDE_AT) end
     if is_kept(spec, result) then

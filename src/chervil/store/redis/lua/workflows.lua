@@ -19,7 +19,8 @@ local function count_in_workflow(job, change)
   end
   if job.state == FAILED then tally.dead = tally.dead + change end
   if change > 0 then
-    tally.keep, tally.keep_dead = math.max(tally.keep, job.spec.keep), math.max(tally.keep_dead, job.spec.keep_dead)
+    tally.keep = math.max(tally.keep, job.spec.keep)
+    tally.keep_dead = math.max(tally.keep_dead, job.spec.keep_dead)
     tally.kept_until, tally.dead_kept_until = later(tally.keep), later(tally.keep_dead)
   end
 end

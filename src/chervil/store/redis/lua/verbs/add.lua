@@ -110,7 +110,7 @@ end
 function verbs.add(args)
   local stamp = tonumber(args[1])
   if args[2] == '0' and add_plain(args, stamp) then return NONE end
-  local swaps, status = read_swaps(args, 3, tonumber(args[2])), new_status(0, 0, stamp)
+  local swaps, status = read_swaps(args, 3, tonumber(args[2])), new_status(stamp)
   local jobs, ids, staged, has_parents = {}, {}, {}, false
   for at = 3 + 3 * #swaps, #args, 2 do
     local job, position = decode(args[at], status .. args[at + 1]), #jobs + 1

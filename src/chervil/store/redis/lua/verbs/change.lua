@@ -31,11 +31,11 @@ function CHANGES.Revive(job)
   clear_meta(job)
   unfile(job)
   local extra = edit(job)
-  job.state, job.result, job.at, extra.retries, extra.losses = 0, NO_RESULT, 0, nil, nil
+  job.state, job.result, job.at, extra.retries, extra.losses = UNBORN, NO_RESULT, 0, nil, nil
   count_in_workflow(job, 1)
   if extra.unique and not key_holder(job) then take_key(job) end
   local edges = {}
-  for position, member in ipairs(extra.has_parents and run('ZRANGE', 'parents:' .. job.id, '0', '-1') or NONE) do
+  for position, member in ipairs(parents_of(job) or NONE) do
     edges[position] = { member:sub(2), tonumber(member:sub(1, 1)) }
   end
   if wait_for_all(job, edges) then admit(job) end

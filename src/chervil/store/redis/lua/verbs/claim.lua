@@ -22,10 +22,11 @@ local function read_head(head, claim)
   if head.is_drained and not call.changed[1] then return end
   if head.rounds == MAX_ROUNDS or claim.passed_over >= MAX_BATCH_JOBS then return retry_at(claim, now) end
   flush()
-  -- Each job passed over suggests another, so a long run of them takes few rounds.
   local share = math.ceil((claim.limit - #claim.jobs) / claim.open_heads)
-  local count = math.min(share, head.room, head.pace and math.ceil(head.pace.credit / head.pace.interval) or share)
-    + math.min(claim.passed_over, MAX_BATCH_JOBS - claim.passed_over)
+  local burst = head.pace and math.ceil(head.pace.credit / head.pace.interval) or share
+  -- Each job passed over suggests another, so a long run of them takes few rounds.
+  local spare = math.min(claim.passed_over, MAX_BATCH_JOBS - claim.passed_over)
+  local count = math.min(share, burst, head.room) + spare
   head.ids = ids_in(run('ZRANGE', index_key(head.queue.name, WAITING), '0', digits(count - 1)), WAITING)
   head.position, head.rounds, head.is_drained = 1, head.rounds + 1, #head.ids < count
   preload(head.ids)
@@ -69,7 +70,8 @@ local function take_next(head, claim)
     local job = call.jobs[head.ids[head.position]]
     if not job then return false end
     if head.pace and paced_until(head.pace) then return retry_at(claim, paced_until(head.pace)) end
-    if #claim.jobs >= claim.free_slots and (job.extra.losses or claim.unbuffered[job.spec.name]) then return false end
+    local must_start_at_once = job.extra.losses or claim.unbuffered[job.spec.name]
+    if must_start_at_once and #claim.jobs >= claim.free_slots then return false end
     local bytes = claim.bytes + size_of(job)
     if bytes > MAX_BATCH_BYTES and claim.jobs[1] then return retry_at(claim, now) end
 
@@ -96,7 +98,9 @@ end
 local function take_jobs(queues, claim)
   local heads = {}
   for _, queue in ipairs(queues) do
-    if #queues == 1 or run('EXISTS', index_key(queue.name, WAITING)) == 1 then heads[#heads + 1] = open_head(queue) end
+    if #queues == 1 or run('EXISTS', index_key(queue.name, WAITING)) == 1 then
+      heads[#heads + 1] = open_head(queue)
+    end
   end
   local plain = #heads == 1 and lease_plain(heads[1].queue, claim)
   if plain then return plain end

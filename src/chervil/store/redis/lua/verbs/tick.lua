@@ -38,7 +38,8 @@ local function reschedule_queue(queue)
     local score = lowest_score(index_key(queue.name, state))
     if score then earliest = math.min(score, earliest or NEVER) end
   end
-  if earliest or run('EXISTS', index_key(queue.name, WAITING), prefix .. index_key(queue.name, BLOCKED)) > 0 then
+  local waiting, blocked = index_key(queue.name, WAITING), index_key(queue.name, BLOCKED)
+  if earliest or run('EXISTS', waiting) + run('EXISTS', blocked) > 0 then
     -- One that is still behind goes after the others, so that it cannot starve them.
     run('ZADD', 'queues', digits(math.max(earliest or NEVER, now)), queue.name)
   else
