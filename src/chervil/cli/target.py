@@ -30,6 +30,7 @@ class Target:
                 app.conf.store_url = self._store_url
                 app.close()
             app.import_tasks()
+            app.finalize()
         return app
 
 

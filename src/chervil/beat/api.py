@@ -1,0 +1,172 @@
+"""The app's methods for schedules, and the signals in whose receivers they are often declared."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
+
+from msgspec.structs import replace
+
+from chervil.beat.entries import RULE_FIELDS, read_entry
+from chervil.beat.jobs import JobMaker
+from chervil.beat.registry import Registry, ScheduleInfo
+from chervil.beat.rules import digest
+from chervil.beat.sealing import Sealer
+from chervil.client.plan import new_id
+from chervil.sending import Sender, read_arguments
+from chervil.signals import Signal
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+
+log = logging.getLogger("chervil.beat")
+
+_LONGEST_NAME = 150
+
+
+class Scheduling:
+    """A mixin of `Chervil`."""
+
+    configured = False
+    finalized = False
+
+    @cached_property
+    def on_configure(self) -> Signal:
+        return Signal("on_configure")
+
+    @cached_property
+    def on_after_configure(self) -> Signal:
+        return Signal("on_after_configure")
+
+    @cached_property
+    def on_after_finalize(self) -> Signal:
+        return Signal("on_after_finalize")
+
+    def finalize(self) -> None:
+        """Sends the three signals, once. Workers and schedulers call it when their imports are done."""
+        if self.finalized:
+            return
+        self.finalized = True
+        self._configure()
+        self._declare(self._periodic)
+        self._announce(self.on_after_configure, source=self._as_app.conf)
+        self._announce(self.on_after_finalize)
+
+    def add_periodic_task(
+        self,
+        schedule: object,
+        sig: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        name: str | None = None,
+        **options: Any,
+    ) -> str:
+        """Adds an entry to `beat_schedule`, and returns its name. `sig` is a signature or a task."""
+        fields = _fields(schedule, sig, args, kwargs or None, options)
+        key = name or _call_text(fields)
+        # With no zone of its own yet, so that an import does not load the settings.
+        entry = read_entry(self._as_app, key, {"timezone": "UTC"} | fields)
+        if name is None and key in self._periodic:
+            log.warning("add_periodic_task replaces the entry %s. To keep both, give each a name.", key)
+        self._periodic[key] = fields | {"schedule": entry.schedule}
+        if self.finalized:
+            self._declare({key: self._periodic[key]})
+        return key
+
+    def add_cron(
+        self,
+        name: str,
+        schedule: object,
+        task: object = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        job: str | None = None,
+        data: Any = None,
+        **options: Any,
+    ) -> None:
+        """Stores a schedule, or replaces the one of that name. Adding it again unchanged does nothing.
+
+        It sends `task` (a task, its name or a signature), or the queue job `job` with `data` to `queue`.
+        `timezone`, `missed` and `overlap` are its rules, and other options go to each job.
+        """
+        app = self._as_app
+        fields = _fields(schedule, task, args, kwargs, options) | {"job": job, "data": data}
+        entry = read_entry(app, name, fields)
+        if not entry.is_queue_job:  # the scheduler may lack the task, and so its queue and other defaults
+            defaults = Sender(app, entry.task, app.tasks.get(entry.task)).task_options()
+            entry = replace(entry, options={**defaults, **entry.options})
+        JobMaker(app)(entry, new_id(), 0.0)  # refuses now what could not be sent later
+        sealer = Sealer(app.conf)
+        version, sealed = sealer.seal(entry)
+        sealer.open(entry.name, version, sealed)  # and what could not be read back
+        self._registry.put(entry, version, sealed)
+
+    def remove_cron(self, name: str) -> bool:
+        """Says whether there was such a schedule. Jobs that it has already sent stay."""
+        return self._registry.remove(name)
+
+    def list_crons(self) -> list[ScheduleInfo]:
+        """Those added at run time, and those that a scheduler has published from its code."""
+        return self._registry.schedules()
+
+    def run_cron(self, name: str) -> str:
+        """Has a scheduler send one job for this schedule now, and returns the job's id."""
+        return self._registry.run_now(name)
+
+    @property
+    def _as_app(self) -> Chervil:
+        return cast("Chervil", self)
+
+    @property
+    def _registry(self) -> Registry:
+        return Registry(self._as_app.client.store)
+
+    @cached_property
+    def _periodic(self) -> dict[str, dict[str, Any]]:
+        return {}
+
+    def _declare(self, entries: Mapping[str, Any]) -> None:
+        conf = self._as_app.conf
+        if entries:
+            conf.beat_schedule = {**(conf.beat_schedule or {}), **entries}
+
+    def _configure(self) -> None:
+        if not self.configured:
+            self.configured = True
+            self._announce(self.on_configure)
+
+    def _announce(self, signal: Signal, **named: Any) -> None:
+        """A receiver's error is raised, since going on would silently lose the schedules that it declares."""
+        for _, response in signal.send(self, **named):
+            if isinstance(response, Exception):
+                raise response
+
+
+def _fields(
+    schedule: object, target: object, args: object, kwargs: object, options: Mapping[str, Any]
+) -> dict[str, Any]:
+    """An item of `beat_schedule`. As in any call of a signature, `args` go before its own."""
+    call: Mapping[str, Any] = target if isinstance(target, Mapping) else {"task": target}
+    more_args, more_kwargs = ((), {}) if call.get("immutable") else read_arguments(args, kwargs)
+    return {
+        "schedule": schedule,
+        "task": getattr(call.get("task"), "name", call.get("task")),
+        "subtask_type": call.get("subtask_type"),
+        "args": (*more_args, *(call.get("args") or ())),
+        "kwargs": {**(call.get("kwargs") or {}), **more_kwargs},
+        "options": {
+            option: value
+            for option, value in {**(call.get("options") or {}), **options}.items()
+            if option not in RULE_FIELDS
+        },
+        **{field: options[field] for field in RULE_FIELDS if field in options},
+    }
+
+
+def _call_text(fields: Mapping[str, Any]) -> str:
+    arguments = [*map(repr, fields["args"]), *(f"{key}={value!r}" for key, value in fields["kwargs"].items())]
+    text = f"{fields['task']}({', '.join(arguments)})"
+    return text if len(text) <= _LONGEST_NAME else f"{text[:_LONGEST_NAME]}... {digest(text)}"

@@ -1,0 +1,169 @@
+"""Schedules and schedulers as a store holds them. Listing, removing and running need no app and no keys."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from chervil import units
+from chervil.beat.entries import Entry
+from chervil.beat.rules import Standing, adopt
+from chervil.client.plan import new_id
+from chervil.exceptions import ScheduleError
+from chervil.store.calls import pages
+from chervil.store.protocol import Store
+from chervil.store.records import Swap
+
+log = logging.getLogger("chervil.beat")
+
+_STANDINGS = "schedules"
+_ENTRIES = "schedule-entries"  # sealed, and only of those added at run time
+_REVISION = "schedule-revision"  # one key, which changes with all but ticks: it is all that idlers read
+_SCHEDULERS = "schedulers"
+
+
+class SchedulerInfo(msgspec.Struct, kw_only=True):
+    id: str
+    host: str
+    pid: int
+    versions: list[str]  # of the entries in its code
+
+
+class ScheduleInfo(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    task: str
+    schedule: str
+    timezone: str
+    is_from_code: bool
+    has_scheduler: bool  # whether one that would fire it is alive
+    next_tick: datetime | None
+    last_tick: datetime | None
+    last_job_id: str | None
+    fired: int
+    skipped: int
+    last_skipped_tick: datetime | None
+    error: str | None  # why its due tick could not be sent
+
+
+class Row(NamedTuple):
+    """A standing with the bytes that it was read from, which a swap must name."""
+
+    standing: Standing | None = None
+    stored: bytes | None = None
+
+    def swap(self, name: str, new: Standing | None) -> Swap:
+        value = None if new is None else msgspec.json.encode(new)
+        return Swap(_STANDINGS, name, value, checked=True, expected=self.stored)
+
+
+def new_revision() -> Swap:
+    return Swap(_REVISION, "revision", os.urandom(8))
+
+
+class Registry:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def schedules(self) -> list[ScheduleInfo]:
+        """All of them by name, those that schedulers have in their code too."""
+        is_served = self._serving()
+        return [
+            ScheduleInfo(
+                name=name,
+                task=standing.task,
+                schedule=standing.schedule,
+                timezone=standing.timezone,
+                is_from_code=standing.is_from_code,
+                has_scheduler=is_served(standing),
+                next_tick=units.moment(standing.next_tick),
+                last_tick=units.moment(standing.last_tick),
+                last_job_id=standing.last_job_id,
+                fired=standing.fired,
+                skipped=standing.skipped,
+                last_skipped_tick=units.moment(standing.last_skipped_tick),
+                error=standing.error,
+            )
+            for name, (standing, _) in sorted(self.rows().items())
+            if standing
+        ]
+
+    def put(self, entry: Entry, version: str, sealed: bytes) -> None:
+        def change(old: Standing | None) -> Standing | None:
+            self._refuse_if_in_code(entry.name, old)
+            if old and old.version == version:
+                return old
+            return adopt(old, entry, version, False, self.store.now())
+
+        self.update(entry.name, change, Swap(_ENTRIES, entry.name, sealed))
+
+    def remove(self, name: str) -> bool:
+        """Says whether there was such a schedule."""
+        removal = Swap(_ENTRIES, units.name("A schedule's name", name), None)
+        return self.update(name, lambda old: self._refuse_if_in_code(name, old), removal).stored is not None
+
+    def run_now(self, name: str) -> str:
+        """Has a scheduler send one extra job, and returns its id. Until it has, a repeat changes nothing."""
+        job_id = new_id()
+
+        def change(old: Standing | None) -> Standing:
+            if old is None:
+                raise ScheduleError(f"There is no schedule {name!r}. List them to see their names.")
+            if not self._serving()(old):
+                raise ScheduleError(f"No scheduler for {name!r} is running. Start one with: chervil beat")
+            return replace(old, requested_job_id=old.requested_job_id or job_id)
+
+        old = self.update(units.name("A schedule's name", name), change).standing
+        return (old and old.requested_job_id) or job_id
+
+    def update(self, name: str, change: Callable[[Standing | None], Standing | None], *also: Swap) -> Row:
+        """Applies `change` until no other writer gets in between, and returns what it was applied to."""
+        while True:
+            row = self.rows([name]).get(name, Row())
+            swap = row.swap(name, change(row.standing))
+            if swap.value == row.stored or self.store.add([], [swap, *also, new_revision()]) is not None:
+                return row
+
+    def rows(self, names: Sequence[str] | None = None) -> dict[str, Row]:
+        parts = [None] if names is None else pages(names)
+        found = (item for part in parts for item in self.store.entries(_STANDINGS, part).items())
+        return {name: Row(_decode(name, stored), stored) for name, stored in found}
+
+    def sealed_entries(self, names: Sequence[str]) -> dict[str, bytes]:
+        return self.store.entries(_ENTRIES, names) if names else {}
+
+    def revision(self) -> bytes | None:
+        return self.store.entries(_REVISION, ["revision"]).get("revision")
+
+    def announce(self, scheduler: SchedulerInfo, ttl: float) -> None:
+        self.store.add([], [Swap(_SCHEDULERS, scheduler.id, msgspec.json.encode(scheduler), ttl=ttl)])
+
+    def withdraw(self, scheduler: SchedulerInfo) -> None:
+        self.store.add([], [Swap(_SCHEDULERS, scheduler.id, None), new_revision()])
+
+    def schedulers(self) -> list[SchedulerInfo]:
+        """Those whose loop has made progress within one lease."""
+        found = self.store.entries(_SCHEDULERS).values()
+        return [msgspec.json.decode(stored, type=SchedulerInfo) for stored in found]
+
+    def _serving(self) -> Callable[[Standing], bool]:
+        alive = self.schedulers()
+        held = {version for scheduler in alive for version in scheduler.versions}
+        return lambda standing: standing.version in held if standing.is_from_code else bool(alive)
+
+    def _refuse_if_in_code(self, name: str, standing: Standing | None) -> None:
+        if standing and standing.is_from_code and self._serving()(standing):
+            raise ScheduleError(f"The schedule {name!r} is in a running scheduler's code. Change it there.")
+
+
+def _decode(name: str, stored: bytes) -> Standing | None:
+    try:
+        return msgspec.json.decode(stored, type=Standing)
+    except ValueError as error:
+        log.error("The stored state of the schedule %r is damaged (%s). Add it again.", name, error)
+        return None

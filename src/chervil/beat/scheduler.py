@@ -1,0 +1,236 @@
+"""The loop that fires ticks. Any number may run: of those that race for a tick, one swap succeeds."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec.structs import replace
+
+from chervil import signals, units
+from chervil.beat import rules
+from chervil.beat.entries import CodeEntries, Entry
+from chervil.beat.holdings import Holdings, Source
+from chervil.beat.jobs import JobMaker
+from chervil.beat.registry import Registry, Row, SchedulerInfo
+from chervil.beat.rules import Decision, Leeway, Standing
+from chervil.beat.sealing import Sealer
+from chervil.client.plan import new_id
+from chervil.exceptions import OperationalError, StoreUnavailable
+from chervil.store.calls import batches
+from chervil.store.protocol import Store
+from chervil.store.records import ENDED, MAX_BATCH_BYTES, MAX_BATCH_JOBS, NewJob
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+
+log = logging.getLogger("chervil.beat")
+
+# Takes an entry, a job id and a tick, and returns the jobs to commit with that tick. One that delivers
+# by other means returns none; its ticks then fire at least once, and only one scheduler may run.
+Send = Callable[[Entry, str, float], Sequence[NewJob]]
+
+POLL_SECONDS = 1.0
+RETRY_SECONDS = 5.0  # for an entry that could not be sent
+_ENTRIES_AT_ONCE = 200
+_SOONEST_ASKING = 0.1
+
+
+class _Firing(NamedTuple):
+    name: str
+    row: Row
+    standing: Standing
+    jobs: list[NewJob]
+
+
+class Scheduler:
+    def __init__(
+        self, app: Chervil, source: Source | None = None, send: Send | None = None, store: Store | None = None
+    ) -> None:
+        source = source or CodeEntries(app)
+        self.app, conf = app, app.conf
+        self._store = store or app.client.store
+        self._registry = Registry(self._store)
+        self._holdings = Holdings(self._registry, Sealer(conf), source)
+        self._send = send or JobMaker(app)
+        self._leeway = Leeway(
+            units.seconds("beat_grace", conf.beat_grace),
+            units.time_limit("beat_cron_starting_deadline", conf.beat_cron_starting_deadline),
+        )
+        self._latest_asking = units.time_limit("beat_max_loop_interval", conf.beat_max_loop_interval) or 300.0
+        self._lease = units.seconds("worker_lease", conf.worker_lease)
+        self._info = SchedulerInfo(id=new_id(), host=socket.gethostname(), pid=os.getpid(), versions=[])
+        self._announced_at = -math.inf
+        self._revision: bytes | None = None
+        self._is_stale = True
+        self._is_standing_by = False  # whether another version of an entry of ours is in force
+        self._due_at: dict[str, float] = {}
+        self._complaints: dict[str, str] = {}  # the versions that the log has said cannot be sent
+        self.progressed_at: float | None = None  # `time.monotonic()` at the end of the last whole pass
+
+    def run(self, wait_for_stop: Callable[[float], object]) -> None:
+        """`wait_for_stop` sleeps for up to some seconds, and returns something true to end the loop."""
+        signals.beat_init.send(self)
+        pause, trouble = 0.0, None
+        while not wait_for_stop(pause):
+            try:
+                pause, trouble = self.step(), None
+            except Exception as error:
+                if trouble is not type(error):
+                    is_expected = isinstance(error, OperationalError)
+                    log.warning(
+                        "Schedules are on hold, and will catch up. %s", error, exc_info=not is_expected
+                    )
+                pause, trouble = POLL_SECONDS, type(error)
+        if trouble is None:
+            self.close()
+
+    def close(self) -> None:
+        with suppress(OperationalError):  # the announcement expires by itself
+            self._registry.withdraw(self._info)
+
+    def step(self) -> float:
+        """Fires a bounded part of what is due, and returns the seconds until the next call."""
+        now, started = self._store.now(), time.monotonic()
+        self._refresh(now)
+        due = sorted((at, name) for name, at in self._due_at.items() if at <= now)
+        if due:
+            self._fire([name for _, name in due[:_ENTRIES_AT_ONCE]], now)
+        self.progressed_at = time.monotonic()
+        until_next = min(self._due_at.values(), default=math.inf) - now - (self.progressed_at - started)
+        return max(0.0, min(until_next, POLL_SECONDS, self._lease / 3))
+
+    def _refresh(self, now: float) -> None:
+        if self._holdings.read_source():
+            self._info.versions = list(self._holdings.versions.values())
+            self._announced_at, self._is_stale = -math.inf, True
+        if not 0 <= now - self._announced_at < self._lease / 3:
+            self._registry.announce(self._info, self._lease)
+            self._announced_at = now
+            self._is_stale |= self._is_standing_by  # the other version's schedulers may have died
+        revision = self._registry.revision()
+        if self._is_stale or revision != self._revision:
+            standings = self._holdings.publish(now)
+            self._due_at = {
+                name: each.due_at
+                for name, each in standings.items()
+                if self._holdings.answers_for(name, each)
+            }
+            self._is_standing_by = not self._holdings.versions.keys() <= self._due_at.keys()
+            self._revision, self._is_stale = revision, False
+
+    def _fire(self, names: list[str], now: float) -> None:
+        rows = self._registry.rows(names)
+        due: dict[str, Standing] = {}
+        for name in names:
+            standing = rows.get(name, Row()).standing
+            if standing is None or not self._holdings.answers_for(name, standing):
+                del self._due_at[name]
+                self._is_stale = True
+            elif standing.due_at > now:  # another scheduler was quicker
+                self._due_at[name] = standing.due_at
+            else:
+                due[name] = standing
+        sealed = self._holdings.fetch(due)
+        firings, weight = [], 0
+        for name, standing in due.items():
+            try:
+                firings.append(self._prepare(self._holdings.entry(name, standing, sealed), rows[name], now))
+            except StoreUnavailable:
+                raise
+            except Exception as error:
+                self._postpone(name, rows[name], error, now)
+            else:
+                if (weight := weight + _weight(firings[-1].jobs)) >= MAX_BATCH_BYTES:
+                    break
+        for batch in batches(firings, lambda firing: _weight(firing.jobs)):
+            self._commit(batch, now)
+
+    def _prepare(self, entry: Entry, row: Row, now: float) -> _Firing:
+        standing = row.standing
+        assert standing is not None
+        if job_id := standing.requested_job_id:
+            jobs = list(self._send(entry, job_id, now))
+            return _Firing(
+                entry.name, row, rules.advance(standing, Decision([], standing.next_tick), job_id), jobs
+            )
+        decision, jobs = self._decide(entry, standing, now), []
+        for index, tick in enumerate(decision.ticks):
+            if _weight(jobs) >= MAX_BATCH_BYTES:
+                decision = Decision(decision.ticks[:index], tick)
+                break
+            job_id = new_id()
+            jobs += self._send(entry, job_id, tick)
+        return _Firing(entry.name, row, rules.advance(standing, decision, job_id), jobs)
+
+    def _decide(self, entry: Entry, standing: Standing, now: float) -> Decision:
+        if timetable := entry.timetable:
+            decision = rules.due_ticks(entry, timetable, standing.due_at, now, self._leeway)
+        else:
+            last_run = max(standing.since, standing.last_tick or 0, standing.last_skipped_tick or 0)
+            is_due, wait = entry.schedule.is_due(datetime.fromtimestamp(last_run, entry.zone))
+            wait = self._latest_asking if wait is None else units.seconds("is_due's second value", wait)
+            ask_at = now + max(_SOONEST_ASKING, min(wait, self._latest_asking))
+            decision = Decision([now] if is_due else [], ask_at)
+        if entry.overlap or not decision.ticks:
+            return decision
+        previous = self._store.get([standing.last_job_id])[0] if standing.last_job_id else None
+        return rules.without_overlap(decision, previous is not None and previous.state not in ENDED)
+
+    def _commit(self, firings: Sequence[_Firing], now: float) -> None:
+        jobs = [job for firing in firings for job in firing.jobs]
+        try:
+            refused = self._store.add(jobs, [each.row.swap(each.name, each.standing) for each in firings])
+        except StoreUnavailable:
+            raise
+        except Exception as error:
+            if len(firings) == 1:
+                return self._postpone(firings[0].name, firings[0].row, error, now)
+            for firing in firings:
+                self._commit([firing], now)
+            return None
+        if refused is None:
+            return None  # they are still due, so the next pass reads what the winner wrote
+        holders = {jobs[index].id: holder for index, holder in refused.items()}
+        for firing in firings:
+            self._due_at[firing.name] = firing.standing.due_at
+            self._complaints.pop(firing.name, None)
+            self._account_for(firing, holders)
+        return None
+
+    def _account_for(self, firing: _Firing, holders: Mapping[str, str]) -> None:
+        before, after = firing.row.standing, firing.standing
+        assert before is not None
+        if after.last_job_id != before.last_job_id:
+            log.info("Schedule %r sent %s[%s]", firing.name, after.task, after.last_job_id)
+        if skipped := after.skipped - before.skipped:
+            log.warning("Schedule %r skipped %d of its ticks: missed, or overlapping.", firing.name, skipped)
+        if holder := holders.get(after.last_job_id or ""):  # its unique key was taken, by this job
+            written = Row().swap(firing.name, after).value
+            self._store.add([], [Row(after, written).swap(firing.name, replace(after, last_job_id=holder))])
+
+    def _postpone(self, name: str, row: Row, error: Exception, now: float) -> None:
+        """The tick stays due, for a scheduler that can send it, or for this one later."""
+        assert row.standing is not None
+        self._due_at[name] = now + RETRY_SECONDS
+        # Only the kind is stored: the message may quote arguments that are meant to be encrypted.
+        problem = f"{type(error).__name__}: see the scheduler's log"
+        if row.standing.error != problem:
+            self._store.add([], [row.swap(name, replace(row.standing, error=problem))])
+        if self._complaints.get(name) != row.standing.version:
+            self._complaints[name] = row.standing.version
+            log.error("Schedule %r cannot be sent, and will be tried again: %r", name, error)
+
+
+def _weight(jobs: Sequence[NewJob]) -> int:
+    """Bytes, with a floor for each job that keeps a batch within the limit on jobs too."""
+    return sum(
+        max(len(job.payload) + len(job.options), MAX_BATCH_BYTES // MAX_BATCH_JOBS + 1) for job in jobs
+    )
