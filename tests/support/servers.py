@@ -47,6 +47,7 @@ class Server:
 
     ready_line = ""  # a pattern that the server logs once it takes connections
     stop_signal = signal.SIGTERM
+    discard_signal = None  # a quicker way to stop, for when the data is not needed
     refuses_root = False
 
     def __init__(self):
@@ -79,8 +80,11 @@ class Server:
 
     def stop(self):
         """Shuts down cleanly."""
+        self._stop_with(self.stop_signal)
+
+    def _stop_with(self, signal_number):
         if self.process is not None:
-            self.process.send_signal(self.stop_signal)
+            self.process.send_signal(signal_number)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(30)
             self.kill()
@@ -107,7 +111,7 @@ class Server:
 
     def close(self):
         """Stops the server and deletes its data."""
-        self.stop()
+        self._stop_with(self.discard_signal or self.stop_signal)
         if self.folder is not None:
             shutil.rmtree(self.folder)
             self.folder = None
@@ -187,6 +191,7 @@ class PostgresServer(Server):
 
     ready_line = "database system is ready to accept connections"
     stop_signal = signal.SIGINT  # SIGTERM would wait for every client to leave
+    discard_signal = signal.SIGQUIT  # skips the checkpoint, but frees shared memory as SIGKILL would not
     refuses_root = True
     user = "chervil"
     password = "hunter2-pg"

@@ -10,8 +10,8 @@ from tests.support.proxy import Proxy
 from tests.support.servers import PostgresServer, RedisServer
 
 
-def connect(url, timeout=20):
-    client = redis.Redis.from_url(url, socket_timeout=timeout, retry=Retry(NoBackoff(), 0))
+def connect(url):
+    client = redis.Redis.from_url(url, socket_timeout=20, retry=Retry(NoBackoff(), 0))
     client.ping()
     return client
 
@@ -58,11 +58,12 @@ def test_a_swallowed_reply_follows_a_request_that_arrived(proxy, redis_server):
 
 
 def test_a_black_hole_silences_only_open_connections(proxy, redis_server):
-    client = connect(proxy.url_for(redis_server.url), timeout=1)
+    client = connect(proxy.url_for(redis_server.url))
+    silenced = client.connection_pool.get_connection()
     proxy.black_hole()
-    with pytest.raises(redis.TimeoutError):
-        client.ping()
+    silenced.send_command("PING")
     assert client.ping()
+    assert not silenced.can_read(timeout=0.1)
 
 
 def test_after_a_reset_clients_reach_the_new_target(proxy, redis_server):
