@@ -5,12 +5,15 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, ClassVar, Self, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
-from chervil import current, units
+from chervil import canvas, current, units
+from chervil.beat.api import Scheduling
+from chervil.canvas.workflow import Workflow
 from chervil.client import setup
 from chervil.client.client import Client
 from chervil.control import Control
@@ -18,6 +21,7 @@ from chervil.job import Job
 from chervil.loading import import_related, module_of
 from chervil.registry import MAIN_MODULES, TaskDecorator, TaskRegistry, import_name, make_task
 from chervil.result import AsyncResult as Result
+from chervil.result import GroupResult as Group
 from chervil.routes import Router
 from chervil.sending import Sender, read_arguments
 from chervil.settings import CELERY_DEFAULTS, DEFAULTS, Settings, read_object
@@ -25,10 +29,14 @@ from chervil.store import open_store
 from chervil.store.records import Query, State
 from chervil.task import Task as BaseTask
 
+if TYPE_CHECKING:
+    from chervil.queues import AsyncQueue, Queue
+    from chervil.queues.handlers import Handler
+
 Packages = Iterable[str] | Callable[[], Iterable[str]]
 
 
-class Chervil:
+class Chervil(Scheduling):
     """Makes no connection and reads no configuration until it is first used."""
 
     defaults: ClassVar[Mapping[str, Any]] = DEFAULTS
@@ -56,6 +64,7 @@ class Chervil:
         self.Task: type[BaseTask] = type(base.__name__, (base,), {"app": self})
         self.task = cast(TaskDecorator, self._task)
         self.module, self._home = _defining_module(self)
+        self.handlers: dict[str, Handler] = {}  # by queue
         self._tasks = TaskRegistry()
         self._shared: list[BaseTask] = []
         self._discoveries: list[tuple[Packages, str | None]] = []
@@ -142,6 +151,14 @@ class Chervil:
         for packages, related_name in self._discoveries:
             import_related(packages() if callable(packages) else packages, related_name)
 
+    # Queues, whose code is loaded on first use, since it brings much of the worker's with it
+
+    def queue(self, name: str) -> Queue:
+        return cast("Queue", import_module("chervil.queues").Queue(self, name))
+
+    def async_queue(self, name: str) -> AsyncQueue:
+        return cast("AsyncQueue", import_module("chervil.queues").AsyncQueue(self, name))
+
     # Jobs
 
     def send_task(
@@ -165,6 +182,18 @@ class Chervil:
 
     def AsyncResult(self, task_id: str) -> Result:
         return Result(task_id, self)
+
+    def signature(self, varies: Any, *args: Any, **options: Any) -> canvas.Signature:
+        return canvas.signature(varies, *args, app=self, **options)
+
+    @cached_property
+    def GroupResult(self) -> type[Group]:
+        """The class, with `restore` reading this app's store."""
+        return type("GroupResult", (Group,), {"bound_app": self})
+
+    def workflow(self, workflow_id: str) -> Workflow:
+        """A workflow has the id of the result that sending it gave."""
+        return Workflow(self, units.name("A workflow's id", workflow_id))
 
     def job(self, job_id: str) -> Job | None:
         [record] = self.client.records([units.name("A job's id", job_id)])
@@ -192,12 +221,14 @@ class Chervil:
 
     def _connect(self) -> Client:
         with self._lock:
+            self._configure()
             if self._client is None:
                 conf = self.conf
                 self.store_url = setup.store_url(conf, self._home)
                 store = open_store(self.store_url, setup.store_options(conf))
                 codecs = setup.payload_codec(conf), setup.status_codec(conf)
-                self._client = Client(store, *codecs, lambda: import_name(module_of(self)))
+                stream_bytes = units.whole_number("max_stream_bytes", conf.max_stream_bytes, 1, 2**40)
+                self._client = Client(store, *codecs, lambda: import_name(module_of(self)), stream_bytes)
             return self._client
 
     def close(self) -> None:

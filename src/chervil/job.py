@@ -1,19 +1,32 @@
-"""A job's record as users see it: `app.job(id)`."""
+"""A job as users see it, whether a task's or a queue's: `app.job(id)`, and what `Queue.add` returns."""
 
 from __future__ import annotations
 
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from chervil import states, units
-from chervil.client.options import payload_context
-from chervil.store.changes import Delete, Revive
-from chervil.store.records import MAX_HISTORY, Entry, JobRecord, State
+from chervil.client import streams
+from chervil.client.flavours import Awaited, Blocking, Flavoured, operation
+from chervil.client.options import JobOptions, payload_context, shared_options
+from chervil.client.plan import store_priority
+from chervil.client.reports import PROGRESS_STATE, whole_log
+from chervil.client.streams import Event
+from chervil.client.waiter import Watch
+from chervil.exceptions import DecodeError, InvalidOption
+from chervil.store.changes import Amend, Cancel, Change, Delete, Reschedule
+from chervil.store.records import ENDED, FOREVER, ClaimedJob, Entry, JobRecord, NewJob, State
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
+
+Stored = JobRecord | NewJob | ClaimedJob
 
 
 class PastAttempt(Struct, frozen=True):
@@ -25,52 +38,69 @@ class PastAttempt(Struct, frozen=True):
     traceback: str | None = None
 
 
-class Job:
+class BaseJob(Flavoured):
     """A snapshot of one job. `refresh` reads it again, as does each method that changes it."""
 
-    def __init__(self, app: Chervil, record: JobRecord) -> None:
+    is_duplicate = False  # whether `add` found this job in the way, and added none
+
+    def __init__(self, app: Chervil, stored: Stored) -> None:
         self.app = app
-        self.record = record
+        self.id = stored.id
+        self._stored = stored
 
     @property
-    def id(self) -> str:
-        return self.record.id
+    def record(self) -> JobRecord:
+        """A job that was just added or claimed is read from the store when this is first needed."""
+        if not isinstance(self._stored, JobRecord):
+            self._refresh()
+        if not isinstance(self._stored, JobRecord):
+            raise streams.record_gone(self.id)
+        return self._stored
 
     @property
     def name(self) -> str:
-        return self.record.name
+        return self._stored.name
 
     @property
     def queue(self) -> str:
-        return self.record.queue
+        return self._stored.queue
 
     @property
-    def state(self) -> State:
-        return self.record.state
+    def options(self) -> JobOptions:
+        return shared_options(self._stored.options)
 
     @property
-    def retries(self) -> int:
-        return self.record.retries
+    def priority(self) -> int:
+        """In the store's direction: higher runs first."""
+        return self._stored.priority
 
     @property
-    def losses(self) -> int:
-        return self.record.losses
+    def tags(self) -> tuple[str, ...]:
+        return self._stored.links.tags if self._stored.links else ()
 
     @property
-    def created_at(self) -> datetime | None:
-        return units.moment(self.record.created_at)
+    def group_key(self) -> str | None:
+        return self._stored.links.group_key if self._stored.links else None
 
     @property
-    def due_at(self) -> datetime | None:
-        return units.moment(self.record.due_at)
+    def max_attempts(self) -> int | None:
+        """None for a task's job, whose task decides."""
+        return self.options.max_attempts
 
-    @property
-    def started_at(self) -> datetime | None:
-        return units.moment(self.record.started_at)
+    @cached_property
+    def data(self) -> Any:
+        """For a task's job, a dict of "args" and "kwargs". None once success has dropped over 1 KB."""
+        return self._read_data()
 
-    @property
-    def ended_at(self) -> datetime | None:
-        return units.moment(self.record.ended_at)
+    def _read_data(self) -> Any:
+        args, kwargs = self._arguments()
+        if args is None:
+            return None
+        return (
+            args[0]
+            if shared_options(self._stored.options).max_attempts and args
+            else {"args": args, "kwargs": kwargs}
+        )
 
     @property
     def args(self) -> list[Any] | None:
@@ -80,6 +110,44 @@ class Job:
     @property
     def kwargs(self) -> dict[str, Any] | None:
         return self._arguments()[1]
+
+    @property
+    def state(self) -> State:
+        return State.ACTIVE if self._is_held else self.record.state
+
+    @property
+    def retries(self) -> int:
+        return self._counted.retries
+
+    @property
+    def losses(self) -> int:
+        return self._counted.losses
+
+    @property
+    def attempts(self) -> int:
+        """How many have started, with the one that is running. Lost ones are counted in `losses`."""
+        has_run = self.state in ENDED and self.record.started_at is not None
+        return self.retries + (has_run or self.state is State.ACTIVE)
+
+    @property
+    def created_at(self) -> datetime | None:
+        return units.moment(self._counted.created_at)
+
+    @property
+    def due_at(self) -> datetime | None:
+        return units.moment(self.record.due_at)
+
+    @property
+    def next_retry_at(self) -> datetime | None:
+        return self.due_at if self.retries and self.state is State.DELAYED else None
+
+    @property
+    def started_at(self) -> datetime | None:
+        return units.moment(self.record.started_at)
+
+    @property
+    def ended_at(self) -> datetime | None:
+        return units.moment(self.record.ended_at)
 
     @property
     def result(self) -> Any:
@@ -96,43 +164,145 @@ class Job:
     def traceback(self) -> str | None:
         return self.app.client.status(self.record).traceback
 
-    def history(self) -> list[PastAttempt]:
-        """Its retries and lost attempts, oldest first. The store keeps the first hundred."""
-        attempts: list[PastAttempt] = []
-        after = 0
-        while entries := self.app.client.store.read_log("job", self.id, after, MAX_HISTORY):
-            attempts += [self._attempt(entry) for entry in entries if entry.kind in ("retry", "lost")]
-            after = entries[-1].id
-        return attempts
+    @property
+    def last_progress(self) -> Any:
+        meta = self.app.client.statuses.open_meta(self.record)
+        return meta["info"] if meta.get("state") == PROGRESS_STATE else None
 
+    # Reading
+
+    @operation
     def refresh(self) -> bool:
         """False if the record is gone; the snapshot then stays as it was."""
-        [record] = self.app.client.records([self.id])
-        self.record = record or self.record
-        return record is not None
+        return self._refresh()
 
+    @operation
+    async def finished(self, timeout: units.Duration | None = None) -> Any:
+        """Waits for the job to end, then returns its result or raises its error."""
+        client = self.app.client
+        seconds = None if timeout is None else units.seconds("timeout", timeout)
+        records = await self._calls.watch(client, Watch([self.id], seconds, exist=True, until_failure=False))
+        if (record := records[self.id]) is None:
+            raise streams.record_gone(self.id)
+        self._stored = record
+        status = await self._calls.run(client.status, record) if record.cause else client.status(record)
+        status.throw_if_failed()
+        return status.value
+
+    @operation
+    async def stream(
+        self, after: int = 0, timeout: units.Duration | None = None
+    ) -> AsyncGenerator[Event, None]:
+        """Its chunks, from the first or `after` an id, then its error. `timeout` is the longest silence."""
+        async with aclosing(streams.chunks(self.app.client, self._calls, self.id, after, timeout)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    @operation
+    async def events(
+        self, after: int = 0, timeout: units.Duration | None = None
+    ) -> AsyncGenerator[Event, None]:
+        """Its progress, logs, chunks, retries and losses, and last its ending, with the result or error."""
+        events = streams.job_events(self.app.client, self._calls, self.id, after, timeout)
+        async with aclosing(events):
+            async for event in events:
+                yield replace(event, data=event.data.value) if event.kind in ENDED else event
+
+    @operation
+    def logs(self) -> list[Event]:
+        return [streams.read_event(self.app.client, entry, self.id) for entry in self._entries("log")]
+
+    @operation
+    def history(self) -> list[PastAttempt]:
+        """Its retries and lost attempts, oldest first. The store keeps the first hundred."""
+        return [self._attempt(entry) for entry in self._entries("retry", "lost")]
+
+    @operation
+    def children(self) -> list[Self]:
+        """The jobs that it waits for, in order: its children in a flow, and its `depends_on`."""
+        ids = [edge.parent for edge in self._stored.links.parents] if self._stored.links else []
+        records = self.app.client.records(ids)
+        for job_id, record in zip(ids, records, strict=True):
+            if record is None:
+                raise streams.record_gone(job_id)
+        return [type(self)(self.app, record) for record in records if record]
+
+    # Changing. Each returns whether the job was in a state that allowed it.
+
+    @operation
     def retry(self) -> bool:
-        """Runs a failed or cancelled job again. False if it is neither."""
-        return self._refreshed(self.app.client.change([self.id], Revive()))
+        """Runs a failed or cancelled job again, with all of its attempts, then the jobs that it held up."""
+        from chervil.canvas.workflow import revive
 
+        is_revived = bool(revive(self.app, self.id))
+        self._refresh()
+        return is_revived
+
+    @operation
     def cancel(self, terminate: bool = False) -> bool:
-        """As `control.revoke`. False if the job has already ended."""
-        return self._refreshed(self.app.control.revoke(self.id, terminate=terminate))
+        """A running job goes on, but is not retried; with `terminate` it is stopped."""
+        return self._change(Cancel(None, terminate))
 
+    @operation
     def delete(self) -> bool:
         return bool(self.app.client.change([self.id], Delete()))
 
-    def _refreshed(self, changed: list[str]) -> bool:
-        self.refresh()
+    @operation
+    def promote(self) -> bool:
+        """Makes a delayed job due now."""
+        return self._change(Reschedule(0.0))
+
+    @operation
+    def change_delay(self, delay: units.Duration) -> bool:
+        return self._change(Reschedule(min(max(units.seconds("delay", delay), 0.0), FOREVER)))
+
+    @operation
+    def change_priority(self, priority: int) -> bool:
+        return self._change(Amend(priority=store_priority(self.app.conf, priority)))
+
+    @operation
+    def change_data(self, data: Any) -> bool:
+        """Takes what `data` gives. A running job sees the change on its next attempt."""
+        self._refresh()  # a retry may have changed the options, to which the payload is bound
+        conf, call = self.app.conf, ((data,), {}) if self.max_attempts else _task_call(data)
+        payload = self.app.client.codec.seal(call, self._context, conf.task_serializer, conf.task_compression)
+        return self._change(Amend(payload=payload))
+
+    def _change(self, change: Change) -> bool:
+        changed = self.app.client.change([self.id], change)
+        self._refresh()
         return bool(changed)
 
+    def _refresh(self) -> bool:
+        [record] = self.app.client.records([self.id])
+        if record is not None:
+            self._stored = record
+            vars(self).pop("data", None)
+        return record is not None
+
+    @property
+    def _counted(self) -> JobRecord | ClaimedJob:
+        return self._stored if isinstance(self._stored, ClaimedJob) and self._is_held else self.record
+
+    @property
+    def _is_held(self) -> bool:
+        return False
+
+    @property
+    def _context(self) -> tuple[str | bytes, ...]:
+        stored = self._stored
+        return payload_context(stored.name, stored.id, stored.options, stored.links)
+
     def _arguments(self) -> tuple[list[Any] | None, dict[str, Any] | None]:
-        record = self.record
-        if record.payload is None:
+        if (payload := self._stored.payload) is None:
             return None, None
-        context = payload_context(record.name, record.id, record.options, record.links)
-        args, kwargs = self.app.client.codec.open(record.payload, context)
-        return list(args), kwargs
+        match self.app.client.codec.open(payload, self._context):
+            case [list() | tuple() as args, dict() as kwargs]:
+                return list(args), kwargs
+        raise DecodeError(f"The payload of job {self.id} holds neither data nor a task's arguments.")
+
+    def _entries(self, *kinds: str) -> list[Entry]:
+        return [entry for entry in whole_log(self.app.client.store, "job", self.id) if entry.kind in kinds]
 
     def _attempt(self, entry: Entry) -> PastAttempt:
         ended_at, was_lost = units.moment(entry.at), entry.kind == "lost"
@@ -142,4 +312,20 @@ class Job:
         return PastAttempt(ended_at, was_lost, status.value, status.traceback)
 
     def __repr__(self) -> str:
-        return f"<Job {self.name}[{self.id}] {self.state}>"
+        state = f" {self._stored.state}" if isinstance(self._stored, JobRecord) else ""
+        return f"<{type(self).__name__} {self.name}[{self.id}]{state}>"
+
+
+class Job(BaseJob, Blocking):
+    """A job whose methods block."""
+
+
+class AsyncJob(BaseJob, Awaited):
+    """A job whose methods are awaited."""
+
+
+def _task_call(data: Any) -> tuple[Any, Any]:
+    match data:
+        case {"args": list() | tuple() as args, "kwargs": Mapping() as kwargs}:
+            return args, dict(kwargs)
+    raise InvalidOption(f"A task's job takes {{'args': [...], 'kwargs': {{...}}}} as data, not {data!r:.80}.")

@@ -5,25 +5,30 @@ from __future__ import annotations
 import logging
 import os
 import shlex
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from chervil.client.alarms import Alarms
+from chervil.client.reports import Reporter
 from chervil.client.roster import live_workers
 from chervil.client.status import Status, StatusCodec
 from chervil.client.waiter import Records, Waiter, Watch
 from chervil.codec import Codec
 from chervil.store.calls import batches, pages
 from chervil.store.changes import Change
-from chervil.store.protocol import Store
+from chervil.store.protocol import Store, Topic
 from chervil.store.records import MAX_BATCH_JOBS, JobRecord, NewJob, Query
 
 if TYPE_CHECKING:
     from chervil.client.merger import Merger, Refusals
 
 log = logging.getLogger("chervil")
+
+Part = TypeVar("Part")
 
 # A wait's own thread enforces its timeout. If the store hangs that thread, the caller stops this much later.
 _BACKSTOP_SECONDS = 0.5
@@ -33,12 +38,20 @@ class Client:
     """Safe across threads and forks. Takes any number of jobs, and splits them into the store's batches."""
 
     def __init__(
-        self, store: Store, codec: Codec, statuses: StatusCodec, app_module: Callable[[], str]
+        self,
+        store: Store,
+        codec: Codec,
+        statuses: StatusCodec,
+        app_module: Callable[[], str],
+        max_stream_bytes: int,
     ) -> None:
         self.store = store
         self.codec = codec
         self.statuses = statuses
+        self.reporter = Reporter(store, statuses, max_stream_bytes)
         self._app_module = app_module
+        self._attached: dict[object, Any] = {}
+        self._attaching = threading.RLock()
         self._unserved_queues: set[str] = set()
         _clients.add(self)
 
@@ -99,7 +112,20 @@ class Client:
         except TimeoutError as error:
             raise watch.timed_out() from (error.__cause__ if isinstance(error.__cause__, Exception) else None)
 
+    def alarms(self, topic: Topic) -> Alarms:
+        return self.attached(topic, lambda: Alarms(self.store, topic))
+
+    def attached(self, key: object, make: Callable[[], Part]) -> Part:
+        """Something with threads of its own, made once in each process, and closed with the client."""
+        with self._attaching:
+            if key not in self._attached:
+                self._attached[key] = make()
+            part: Part = self._attached[key]
+            return part
+
     def close(self) -> None:
+        while self._attached:
+            self._attached.popitem()[1].close()
         if waiter := vars(self).pop("_waiter", None):
             waiter.close()
         self.store.close()
@@ -144,6 +170,7 @@ def _forget_threads() -> None:
     for client in _clients:
         vars(client).pop("_waiter", None)
         vars(client).pop("_merger", None)
+        vars(client).update(_attached={}, _attaching=threading.RLock())
 
 
 _clients: weakref.WeakSet[Client] = weakref.WeakSet()

@@ -24,7 +24,7 @@ Records = dict[str, JobRecord | None]
 
 POLL_SECONDS = 1.0  # hints can be lost
 PATIENCE_SECONDS = 5.0  # before a wait is worth a word
-_LINGER_SECONDS = 30.0  # before an unused thread gives up its connection
+LINGER_SECONDS = 30.0  # before an unused thread gives up its connection
 
 
 class Watch:
@@ -110,7 +110,7 @@ class Waiter:
                 self._sweep()
 
     def _retire(self, selector: selectors.BaseSelector, used_at: float) -> bool:
-        if self._watches or not (self._is_closing or time.monotonic() - used_at > _LINGER_SECONDS):
+        if self._watches or not (self._is_closing or time.monotonic() - used_at > LINGER_SECONDS):
             return False
         with self._lock:
             if not self._arrivals.empty():

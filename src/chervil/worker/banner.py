@@ -11,6 +11,8 @@ from chervil.worker.config import WorkerConfig
 if TYPE_CHECKING:
     from chervil.app import Chervil
 
+_NO_TASKS = "none: import the modules that define them, or list them in include="
+
 
 def banner(app: Chervil, config: WorkerConfig, location: str) -> str:
     rows = {
@@ -20,7 +22,8 @@ def banner(app: Chervil, config: WorkerConfig, location: str) -> str:
         "not served": [
             f"{queue} (add it to -Q here, or start another worker)" for queue in _unserved(app, config)
         ],
-        "tasks": sorted(app.tasks) or ["none: import the modules that define them, or list them in include="],
+        "tasks": sorted(app.tasks) or ([] if app.handlers else [_NO_TASKS]),
+        "handlers": sorted(app.handlers),
     }
     lines = [
         f"  {label if index == 0 else '':<12}{value}"
@@ -38,13 +41,15 @@ def _pool(app: Chervil, config: WorkerConfig) -> str:
     elif slots > children:
         has_sync = any(not task.is_async for task in app.tasks.values())
         at_once = f"up to {slots} coroutines at once" + (", or one sync task a child" if has_sync else "")
-    return f"{config.pool}, {children} {'child' if children == 1 else 'children'} ({config.start_method}), {at_once}"
+    noun = "child" if children == 1 else "children"
+    return f"{config.pool}, {children} {noun} ({config.start_method}), {at_once}"
 
 
 def _unserved(app: Chervil, config: WorkerConfig) -> list[str]:
     queues = {
         str(queue_name(route.get("queue"))) for route in app.router.fixed_routes() if route.get("queue")
     }
+    queues.update(app.handlers)
     for task in app.tasks.values():
         with suppress(Exception):  # a routing function may need a real call's arguments
             queues.add(task.sender.plan((), {}, {}).queue)

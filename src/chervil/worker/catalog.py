@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from chervil import units
-from chervil.client.options import JobOptions
-from chervil.exceptions import ChervilError, WorkerLostError
+from chervil.exceptions import WorkerLostError
 from chervil.store.records import ClaimedJob, Limits
+from chervil.worker.allowance import Allowance
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
 
 LOSSES_BEFORE_ISOLATION = 2
 MAX_LOSSES = 3
+_BUILT_IN = ("chervil.", "celery.")  # the steps that hold workflows together
 
 
 class Catalog:
@@ -23,16 +23,26 @@ class Catalog:
 
     def __init__(self, app: Chervil) -> None:
         tasks = app.tasks
-        self.coroutines = frozenset(name for name, task in tasks.items() if task.is_async)
+        self._coroutines = frozenset(name for name, task in tasks.items() if task.is_async)
         self.at_most_once = frozenset(name for name, task in tasks.items() if task.acks_late is False)
         self.limits = {name: _fleet_limits(task) for name, task in tasks.items()}
         self._time_limits = {name: time_limits(task)[0] for name, task in tasks.items()}
+        self._handled = frozenset(app.handlers)
+        self._handled_on_loop = frozenset(queue for queue, each in app.handlers.items() if each.needs_loop)
 
-    def time_limit(self, job: ClaimedJob) -> float | None:
-        with suppress(ChervilError):  # the child reports options that cannot be read
-            if own := JobOptions.decode(job.options).time_limit:
-                return own
-        return self._time_limits.get(job.name)
+    def is_for_handler(self, job: ClaimedJob) -> bool:
+        """A queue's handler gets every job that is not named after a task."""
+        return (
+            job.queue in self._handled and job.name not in self.limits and not job.name.startswith(_BUILT_IN)
+        )
+
+    def is_coroutine(self, job: ClaimedJob) -> bool:
+        return job.name in self._coroutines or (
+            job.queue in self._handled_on_loop and self.is_for_handler(job)
+        )
+
+    def allowance(self, job: ClaimedJob, now: float) -> Allowance | None:
+        return Allowance.of(job, now, self._time_limits.get(job.name))
 
     def may_wait_in_buffer(self, job: ClaimedJob) -> bool:
         """A crash counts against every job that the worker holds, started or not."""

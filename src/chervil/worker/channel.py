@@ -9,7 +9,7 @@ A child may hold the GIL for an hour, so nothing here ever needs it to answer:
 - The child writes each outcome to a pipe before it goes on. Nobody sleeps on that pipe, which keeps the
   write cheap: the child rings on the socket when it wants attention, and the supervisor also looks
   while there are outcomes that a slow job could be holding up.
-- A last pipe names coroutines to cancel.
+- One more pipe names coroutines to cancel, and a last one the jobs that show signs of life.
 """
 
 from __future__ import annotations
@@ -85,8 +85,18 @@ class SupervisorEnd:
         self._tickets, self._ticket_slot = os.pipe()
         self._outcome_pipe, their_outcomes = os.pipe()
         their_stops, self._stops = os.pipe()
-        self.child_descriptors = [theirs.detach(), os.dup(self._tickets), their_outcomes, their_stops]
-        for descriptor in (self._tickets, self._outcome_pipe, their_outcomes, their_stops, self._stops):
+        # We keep the writing end open too, or the pipe would be readable for ever once the child is dead.
+        self.beat_pipe, self._beat_slot = os.pipe()
+        their_beats = os.dup(self._beat_slot)
+        self.child_descriptors = [
+            theirs.detach(),
+            os.dup(self._tickets),
+            their_outcomes,
+            their_stops,
+            their_beats,
+        ]
+        self._beats: _LineReader | None = _LineReader(self.beat_pipe)
+        for descriptor in (*self.child_descriptors[1:], self._outcome_pipe, self._stops, self.beat_pipe):
             os.set_blocking(descriptor, False)
         self._outcomes = _LineReader(self._outcome_pipe)
         self.next_ticket = 0
@@ -130,6 +140,10 @@ class SupervisorEnd:
         outcomes: list[Outcome] = _decode_outcomes(self._outcomes.read())
         return outcomes
 
+    def read_beats(self) -> list[Lease]:
+        """Nothing once closed: the selector may have seen the pipe readable just before."""
+        return _decode_leases(self._beats.read()) if self._beats else []
+
     def read_rings(self) -> Work | None:
         """None once the child has closed its end."""
         try:
@@ -155,7 +169,16 @@ class SupervisorEnd:
     def close(self) -> None:
         self.dismiss()
         self._socket.close()
-        for descriptor in (self._tickets, self._ticket_slot, self._outcome_pipe, self._stops):
+        self._beats = None
+        pipes = (
+            self._tickets,
+            self._ticket_slot,
+            self._outcome_pipe,
+            self._stops,
+            self.beat_pipe,
+            self._beat_slot,
+        )
+        for descriptor in pipes:
             os.close(descriptor)
 
 
@@ -165,7 +188,7 @@ class ChildEnd:
     def __init__(self, descriptors: Sequence[int]) -> None:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
-        jobs, self._tickets, self._outcomes, self.stop_pipe = descriptors
+        jobs, self._tickets, self._outcomes, self.stop_pipe, self._beats = descriptors
         self._socket = socket.socket(fileno=jobs)
         self._socket.setblocking(True)  # whatever default timeout the application has set
         self._stream = self._socket.makefile("rb")
@@ -220,6 +243,9 @@ class ChildEnd:
         with self._lock, suppress(BlockingIOError, ConnectionError):
             self._socket.send(_RING.pack(self._jobs_done, self._seconds), socket.MSG_DONTWAIT)
             self._jobs_done, self._seconds = 0, 0.0
+
+    def beat(self, job: ClaimedJob) -> None:
+        _write_some(self._beats, _encode_line((job.id, job.token)) + b"\n")
 
     def read_stops(self) -> list[Lease]:
         leases: list[Lease] = _decode_leases(self._stops.read())

@@ -20,6 +20,7 @@ from chervil.worker import soft_limits
 from chervil.worker.catalog import Catalog
 from chervil.worker.channel import ChildEnd
 from chervil.worker.config import WorkerConfig
+from chervil.worker.handling import HandlingRunner
 from chervil.worker.logs import set_up_logging
 from chervil.worker.runner import Runner
 from chervil.worker.verdicts import released
@@ -31,19 +32,18 @@ if TYPE_CHECKING:
 log = logging.getLogger("chervil.worker")
 
 
-class ChildProgram:
+class AppCarrier:
     """A forked child inherits the app. A spawned one is sent only its name, and loads it again."""
 
-    def __init__(self, app: Chervil, app_name: str, config: WorkerConfig, catalog: Catalog) -> None:
+    def __init__(self, app: Chervil, app_name: str, config: WorkerConfig) -> None:
         self._app: Chervil | None = app
         self._app_name = app_name
         self._config = config
-        self._catalog = catalog
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_app": None}
 
-    def __call__(self, slots: int, descriptors: Sequence[int]) -> None:
+    def load(self) -> Chervil:
         if isinstance(sys.stdout, TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)  # a task's prints show at once, also through a pipe
         app = self._app
@@ -51,15 +51,27 @@ class ChildProgram:
             app = load_app(self._app_name)
             set_up_logging(app.conf, self._config.loglevel)
             app.import_tasks()
+            app.finalize()
         app.set_current()
-        Child(app, self._config, self._catalog, ChildEnd(descriptors), slots).serve()
+        return app
+
+
+class ChildProgram(AppCarrier):
+    def __init__(self, app: Chervil, app_name: str, config: WorkerConfig, catalog: Catalog) -> None:
+        super().__init__(app, app_name, config)
+        self._catalog = catalog
+
+    def __call__(self, slots: int, descriptors: Sequence[int]) -> None:
+        Child(self.load(), self._config, self._catalog, ChildEnd(descriptors), slots).serve()
 
 
 class Child:
     def __init__(
         self, app: Chervil, config: WorkerConfig, catalog: Catalog, channel: ChildEnd, slots: int
     ) -> None:
-        self._runner = Runner(app, config.name)
+        self._runner = HandlingRunner(app, config.name, catalog) if app.handlers else Runner(app, config.name)
+        self._reporter = app.client.reporter
+        self._reporter.beat_listeners.append(channel.beat)
         self._catalog = catalog
         self._channel = channel
         self._slots = slots
@@ -78,7 +90,7 @@ class Child:
         self._send(signals.worker_process_shutdown)
 
     def _dispatch(self) -> None:
-        channel, coroutines = self._channel, self._catalog.coroutines
+        channel, is_coroutine = self._channel, self._catalog.is_coroutine
         while True:
             self._free_slots.get()
             job = channel.next_job()
@@ -87,7 +99,7 @@ class Child:
             started = time.monotonic()
             if started > channel.batch.start_by:
                 self._finish(released(job), 0.0)
-            elif job.name in coroutines:
+            elif is_coroutine(job):
                 self._coroutines.start(job)
             elif self._has_threads:
                 self._for_threads.put(job)
@@ -109,7 +121,9 @@ class Child:
     def _coroutines(self) -> CoroutineLane:
         from chervil.worker.coroutines import CoroutineLane  # asyncio is slow to import
 
-        return CoroutineLane(self._runner, self._catalog, self._channel, self._finish)
+        lane = CoroutineLane(self._runner, self._catalog, self._channel, self._finish)
+        self._reporter.beat_listeners.append(lane.beat)
+        return lane
 
     def _send(self, signal: signals.Signal) -> None:
         for _, response in signal.send(None):

@@ -13,6 +13,7 @@ from msgspec import Struct
 from chervil import units
 from chervil.exceptions import ImproperlyConfigured
 from chervil.routes import queue_name
+from chervil.settings import Settings
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -34,6 +35,7 @@ class Flags(Struct, kw_only=True):
     shutdown_timeout: float | None = None
     max_tasks_per_child: int | None = None
     burst: bool = False
+    beat: bool = False
     accept_store_risks: bool = False
     loglevel: str = "WARNING"
 
@@ -59,11 +61,6 @@ def configure(app: Chervil, flags: Flags) -> WorkerConfig:
     shutdown_timeout = (
         conf.worker_shutdown_timeout if flags.shutdown_timeout is None else flags.shutdown_timeout
     )
-    lease = units.seconds("worker_lease", conf.worker_lease)
-    if lease < 1:
-        raise ImproperlyConfigured(
-            f"worker_lease must be 1 s or more, to outlast a hiccup. It is {lease:g} s."
-        )
     return WorkerConfig(
         name=_node_name(flags.hostname),
         queues=_queues(app, flags.queues),
@@ -80,7 +77,7 @@ def configure(app: Chervil, flags: Flags) -> WorkerConfig:
             start_method or ("fork" if sys.platform == "linux" else "spawn"),
             START_METHODS,
         ),
-        lease=lease,
+        lease=lease_seconds(conf),
         shutdown_timeout=None if shutdown_timeout is None else units.seconds("The timeout", shutdown_timeout),
         max_tasks_per_child=_count(
             "max_tasks_per_child", flags.max_tasks_per_child or conf.worker_max_tasks_per_child
@@ -91,13 +88,24 @@ def configure(app: Chervil, flags: Flags) -> WorkerConfig:
     )
 
 
+def lease_seconds(conf: Settings) -> float:
+    lease = units.seconds("worker_lease", conf.worker_lease)
+    if lease < 1:
+        raise ImproperlyConfigured(
+            f"worker_lease must be 1 s or more, to outlast a hiccup. It is {lease:g} s."
+        )
+    return lease
+
+
 def _queues(app: Chervil, asked: Sequence[str]) -> tuple[str, ...]:
-    queues = asked or [app.conf.task_default_queue, *(app.conf.task_queues or ())]
+    queues = asked or [app.conf.task_default_queue, *(app.conf.task_queues or ()), *app.handlers]
     return tuple(dict.fromkeys(units.name("A queue's name", queue_name(queue)) for queue in queues))
 
 
 def _slots(app: Chervil, pool: str, concurrency: int | None, processes: int | None) -> tuple[int, ...]:
     kinds = {task.is_async for task in app.tasks.values()}
+    kinds |= {handler.needs_loop for handler in app.handlers.values()}
+    coroutines = max([COROUTINES_PER_CHILD, *(handler.batch_size for handler in app.handlers.values())])
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if pool == "solo":
         if (concurrency or 1) > 1 or (processes or 1) > 1:
@@ -109,7 +117,7 @@ def _slots(app: Chervil, pool: str, concurrency: int | None, processes: int | No
         processes = processes or 1
         concurrency = concurrency or max(cores, processes)
     elif concurrency is None:
-        return (COROUTINES_PER_CHILD if True in kinds else 1,) * (processes or cores)
+        return (coroutines if True in kinds else 1,) * (processes or cores)
     elif processes is None:
         processes = min(cores, concurrency) if kinds == {True} else concurrency
     elif True not in kinds:

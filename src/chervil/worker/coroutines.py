@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from chervil.store.records import ClaimedJob, Outcome
+from chervil.worker.allowance import Allowance
 from chervil.worker.catalog import Catalog
 from chervil.worker.channel import ChildEnd, Lease
 from chervil.worker.runner import Runner
@@ -31,6 +32,7 @@ class CoroutineLane:
         self._arrivals: deque[ClaimedJob] = deque()
         self._running: dict[Lease, asyncio.Task[None]] = {}
         self._stopped: dict[Lease, Callable[[ClaimedJob], Outcome]] = {}
+        self._timed: dict[Lease, tuple[Allowance, asyncio.TimerHandle]] = {}
         self._is_starting = self._is_ringing = False
         self._loop = asyncio.new_event_loop()
         self._loop.add_reader(channel.stop_pipe, self._obey_stops)
@@ -53,10 +55,8 @@ class CoroutineLane:
 
     async def _run(self, job: ClaimedJob) -> None:
         lease, started = (job.id, job.token), time.monotonic()
-        limit = self._catalog.time_limit(job)
-        timer = limit and self._loop.call_later(
-            limit, self._stop, lease, lambda job: self._runner.verdicts.timed_out(job, limit)
-        )
+        if allowance := self._catalog.allowance(job, started):
+            self._keep_time(lease, allowance)
         try:
             outcome = await self._runner.arun(job)
         except BaseException as error:
@@ -65,14 +65,31 @@ class CoroutineLane:
                 return  # cancelling was not enough, so the supervisor will kill this child and its family
             outcome = verdict(job) if verdict else self._runner.verdicts.failed(job, error)
         finally:
-            if timer:
-                timer.cancel()
+            if allowance:
+                self._timed.pop(lease)[1].cancel()
             del self._running[lease]
             self._stopped.pop(lease, None)
         self._finish(outcome, time.monotonic() - started)
         if not self._is_ringing:
             self._is_ringing = True
             self._loop.call_soon(self._ring)
+
+    def beat(self, job: ClaimedJob) -> None:
+        if timed := self._timed.get((job.id, job.token)):
+            timed[0].beat(time.monotonic())
+
+    def _keep_time(self, lease: Lease, allowance: Allowance) -> None:
+        self._timed[lease] = (
+            allowance,
+            self._loop.call_at(allowance.ends_at, self._check_time, lease, allowance),
+        )
+
+    def _check_time(self, lease: Lease, allowance: Allowance) -> None:
+        if allowance.ends_at > time.monotonic():
+            self._keep_time(lease, allowance)
+        else:
+            error = allowance.error()
+            self._stop(lease, lambda job: self._runner.verdicts.attempt_failed(job, error))
 
     def _ring(self) -> None:
         """Once for all the coroutines that ended in one turn of the loop."""

@@ -108,6 +108,7 @@ class Crew:
         child = ChildHandle(next(self._numbers), slots, quota, has_threads, self._catalog, self._wake)
         self.children[child.number] = child
         self._selector.register(child.channel, selectors.EVENT_READ, partial(self._hear, child))
+        self._selector.register(child.channel.beat_pipe, selectors.EVENT_READ, child.hear_beats)
         self._nursery.start_child(child.number, slots, child.channel.child_descriptors)
         return child
 
@@ -127,6 +128,7 @@ class Crew:
         self.outcomes += child.collect()
 
     def _enforce_deadlines(self, child: ChildHandle, now: float) -> None:
+        child.hear_beats()
         # Close the door first, so that the kill cannot hit a job that starts just as the late one ends.
         self.outcomes += map(released, child.take_back())
         self.outcomes += child.collect()
@@ -163,6 +165,7 @@ class Crew:
         del self.children[child.number]
         if child.channel in self._selector.get_map():
             self._selector.unregister(child.channel)
+        self._selector.unregister(child.channel.beat_pipe)
         child.channel.close()
         if child is self.isolated:
             self.isolated = None
@@ -174,10 +177,10 @@ class Crew:
 
     def _interrupted(self, child: ChildHandle, lease: Lease, job: ClaimedJob) -> Outcome:
         deadline = child.deadlines.get(lease)
-        if deadline and deadline.time_limit is None:
+        if deadline and deadline.allowance is None:
             return self._verdicts.cancelled(job)
-        if deadline and deadline.time_limit and deadline.at <= time.monotonic():
-            return self._verdicts.timed_out(job, deadline.time_limit)
+        if deadline and deadline.allowance and deadline.at <= time.monotonic():
+            return self._verdicts.attempt_failed(job, deadline.allowance.error())
         # When we did the killing, the job is not to blame. But it did start, which at-most-once must count.
         return released(job) if child.is_killed and job.name not in self._catalog.at_most_once else lost(job)
 

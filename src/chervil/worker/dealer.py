@@ -38,7 +38,7 @@ class Dealer:
         return Appetite(free, min(free + sum(child.buffer_room() for child in children), MAX_BATCH_JOBS))
 
     def deal(self, jobs: list[ClaimedJob], start_by: float) -> None:
-        self._expects_sync = any(job.name not in self._catalog.coroutines for job in jobs)
+        self._expects_sync = not all(map(self._catalog.is_coroutine, jobs))
         hands: Hands = {child: [] for child in self._crew.children.values()}
         undealt = deque(jobs)
         self._fill_slots(hands, undealt)

@@ -38,6 +38,9 @@ class Feed:
         self.claim_at = 0.0  # when there may next be something to claim
         self.is_drained = False  # whether the last claim found all that there was
         self.settled_count = 0
+        self.on_claimed: list[Callable[[list[ClaimedJob]], None]] = []
+        self.on_settled: list[Callable[[Sequence[Outcome], list[str]], None]] = []  # with the stale ids
+        self.on_outage: list[Callable[[OperationalError], None]] = []
         self._queues = deque(queues)
         self._selector = selector
         self._wake = wake
@@ -59,6 +62,8 @@ class Feed:
             self._lose(error)
             return []
         self.keeper.hold(claim.jobs)
+        for on_claimed in self.on_claimed:
+            on_claimed(claim.jobs)
         wait = 0.0 if len(claim.jobs) == limit else POLL_SECONDS if claim.retry_in is None else claim.retry_in
         # The head of the queue may be a job that waits for a free slot. The next outcome brings us back.
         if not claim.jobs and not free_slots and not wait:
@@ -70,7 +75,7 @@ class Feed:
     def flush(self) -> None:
         if not self.unsettled or not self.is_up:
             return
-        for batch in list(batches(self.unsettled, _size)):
+        for batch in list(batches(self.unsettled, outcome_size)):
             try:
                 stale = self.source.settle(batch)
             except OperationalError as error:
@@ -79,6 +84,8 @@ class Feed:
             self.keeper.let_go(batch)
             self.unsettled = self.unsettled[len(batch) :]
             self.settled_count += len(batch)
+            for on_settled in self.on_settled:
+                on_settled(batch, stale)
             if stale:
                 log.warning(
                     "%d outcomes came after their leases had ended, such as job %s's", len(stale), stale[0]
@@ -133,6 +140,8 @@ class Feed:
         log.warning("Lost the connection, and will keep trying. %s", error)
         self._stop_listening()
         self._prober = Repeater("reconnect", self._probe, _RECONNECT_PAUSE_SECONDS)
+        for on_outage in self.on_outage:
+            on_outage(error)
 
     def _probe(self) -> float:
         # The pause comes first, or a source that listens but refuses writes would be hammered.
@@ -143,6 +152,6 @@ class Feed:
         return POLL_SECONDS
 
 
-def _size(outcome: Outcome) -> int:
+def outcome_size(outcome: Outcome) -> int:
     size = len(outcome.result or b"")
     return size + len(outcome.rewrite.payload or b"") if outcome.rewrite else size

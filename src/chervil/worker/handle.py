@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Outcome
+from chervil.worker.allowance import Allowance
 from chervil.worker.catalog import Catalog
 from chervil.worker.channel import Lease, SupervisorEnd, Work
 
@@ -30,7 +31,14 @@ class _Sent(NamedTuple):
 
 class Deadline(NamedTuple):
     at: float
-    time_limit: float | None  # None if the job is being terminated
+    allowance: Allowance | None  # None if the job is being terminated
+
+
+def next_buffer(last: int, work: Work, width: int) -> int:
+    """How many jobs may wait for `width` slots that have just done `work`."""
+    per_slot = int(BUFFER_SECONDS * work.jobs / max(work.seconds, 1e-9))
+    # It grows by steps, since one fast job says little about the next thousand.
+    return min(per_slot * width, 4 * last + 4, MAX_BATCH_JOBS)
 
 
 class ChildHandle:
@@ -62,7 +70,7 @@ class ChildHandle:
 
     def is_filled_by(self, job: ClaimedJob) -> bool:
         """A sync job takes the main thread, which is also the one that starts jobs."""
-        return not self._has_threads and job.name not in self._catalog.coroutines
+        return not self._has_threads and not self._catalog.is_coroutine(job)
 
     def free_slots(self) -> int:
         free = min(self.slots - self.lent_slots - len(self.held), self._most())
@@ -96,9 +104,13 @@ class ChildHandle:
         """The first ring says that the start-up hooks have ended."""
         self.has_started = self._is_responsive = True
         if work.jobs:
-            per_slot = int(BUFFER_SECONDS * work.jobs / max(work.seconds, 1e-9))
-            # It grows by steps, since one fast job says little about the next thousand.
-            self._buffer = min(per_slot * self._width(), 4 * self._buffer + 4, MAX_BATCH_JOBS)
+            self._buffer = next_buffer(self._buffer, work, self._width())
+
+    def hear_beats(self) -> None:
+        for lease in self.channel.read_beats():
+            if (deadline := self.deadlines.get(lease)) and (allowance := deadline.allowance):
+                allowance.beat(time.monotonic())
+                self.deadlines[lease] = self._deadline(allowance)
 
     def collect(self) -> list[Outcome]:
         outcomes = self.channel.read_outcomes()
@@ -146,19 +158,22 @@ class ChildHandle:
 
     def _watch(self, job: ClaimedJob, now: float) -> None:
         self._buffer = 0
-        if limit := self._catalog.time_limit(job):
-            self.deadlines.setdefault((job.id, job.token), Deadline(now + limit + self._grace(job), limit))
+        if allowance := self._catalog.allowance(job, now):
+            self.deadlines.setdefault((job.id, job.token), self._deadline(allowance))
+
+    def _deadline(self, allowance: Allowance) -> Deadline:
+        return Deadline(allowance.ends_at + self._grace(allowance.job), allowance)
 
     def terminate(self, lease: Lease) -> None:
         known = self.deadlines.get(lease)
-        if known is None or known.time_limit is not None:
+        if known is None or known.allowance is not None:
             grace = self._grace(self.held[lease])
             self.deadlines[lease] = Deadline(time.monotonic() + grace, None)
             if grace:
                 self.channel.stop(lease)
 
     def _grace(self, job: ClaimedJob) -> float:
-        return CANCEL_GRACE_SECONDS if job.name in self._catalog.coroutines else 0.0
+        return CANCEL_GRACE_SECONDS if self._catalog.is_coroutine(job) else 0.0
 
     def is_overdue(self, now: float) -> bool:
         return any(deadline.at <= now for deadline in self.deadlines.values())

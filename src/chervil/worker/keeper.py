@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
+from chervil.client.setup import store_options
+from chervil.store import open_store
 from chervil.store.calls import pages
 from chervil.store.protocol import Source
 from chervil.store.records import ClaimedJob, Notice, Outcome
 from chervil.threads import Repeater
 from chervil.worker.channel import Lease
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
 
 RENEWALS_PER_LEASE = 3
 
@@ -17,7 +25,10 @@ RENEWALS_PER_LEASE = 3
 class LeaseKeeper:
     """`source` should give up on a call within a third of the lease, which leaves time for another."""
 
-    def __init__(self, source: Source, lease: float, on_notice: Callable[[], None]) -> None:
+    def __init__(
+        self, source: Source, lease: float, on_notice: Callable[[], None], owns_source: bool = True
+    ) -> None:
+        self._owns_source = owns_source
         self.lease = lease
         self.held: set[Lease] = set()
         self.notices: deque[tuple[Lease, Notice]] = deque()
@@ -36,7 +47,8 @@ class LeaseKeeper:
 
     def close(self) -> None:
         self._repeater.close()
-        self._source.close()
+        if self._owns_source:
+            self._source.close()
 
     def _renew(self) -> float:
         unrenewed = self.held.copy()
@@ -49,3 +61,10 @@ class LeaseKeeper:
         if self.notices:
             self._on_notice()
         return self.lease / RENEWALS_PER_LEASE
+
+
+def open_keeper(app: Chervil, lease: float, on_notice: Callable[[], None]) -> LeaseKeeper:
+    if ":memory:" in (store := app.client.store).location:  # another connection would be another store
+        return LeaseKeeper(store, lease, on_notice, owns_source=False)
+    options = replace(store_options(app.conf), timeout=lease / RENEWALS_PER_LEASE, pool_size=1)
+    return LeaseKeeper(open_store(app.store_url, options), lease, on_notice)

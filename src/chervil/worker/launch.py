@@ -3,37 +3,32 @@
 from __future__ import annotations
 
 import logging
-import os
 import selectors
 import signal
-import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
 from chervil import signals
-from chervil.client.roster import WorkerInfo
-from chervil.client.setup import store_options
+from chervil.client.trimmer import Trimmer
 from chervil.exceptions import ImproperlyConfigured
-from chervil.store import open_store
 from chervil.store.protocol import Store
 from chervil.threads import Bell
 from chervil.worker.banner import banner
+from chervil.worker.beat import EmbeddedBeat, Lookout
 from chervil.worker.catalog import Catalog
 from chervil.worker.child import ChildProgram
 from chervil.worker.config import Flags, WorkerConfig, configure
 from chervil.worker.crew import Crew
 from chervil.worker.dealer import Dealer
 from chervil.worker.feed import Feed
-from chervil.worker.keeper import RENEWALS_PER_LEASE, LeaseKeeper
+from chervil.worker.keeper import open_keeper
 from chervil.worker.logs import set_up_logging
 from chervil.worker.nursery import Nursery
 from chervil.worker.supervisor import Supervisor
-from chervil.worker.upkeep import Upkeep, publish_task_limits
+from chervil.worker.upkeep import Upkeep, describe_this_process, describer, publish_task_limits
 from chervil.worker.verdicts import Verdicts
 
 if TYPE_CHECKING:
@@ -46,6 +41,7 @@ def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
     """`app_name` is how a spawned child finds the app. Returns when the worker has stopped."""
     set_up_logging(app.conf, flags.loglevel)
     app.import_tasks()
+    app.finalize()
     config, catalog, verdicts = configure(app, flags), Catalog(app), Verdicts(app)
     store = app.client.store
     _check(store, config)
@@ -56,13 +52,18 @@ def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
     with ExitStack() as stack:
         program = ChildProgram(app, app_name, config, catalog)
         nursery = stack.enter_context(closing(Nursery(config.start_method, program)))
+        beat = EmbeddedBeat(app, app_name, config) if flags.beat else Lookout(app, app_name, config.lease)
+        stack.callback(beat.close)
         selector, bell = stack.enter_context(selectors.DefaultSelector()), Bell()
         crew = Crew(config, catalog, verdicts, nursery, selector, bell.ring)
         crew.tend(time.monotonic())  # children start while the rest connects
-        feed = stack.enter_context(
-            closing(Feed(store, _keeper(app, config, bell), config.queues, selector, bell.ring))
-        )
-        upkeep = Upkeep(store, config.lease, _describer(config, feed))
+        trimmer = stack.enter_context(closing(Trimmer(store)))
+        keeper = open_keeper(app, config.lease, bell.ring)
+        feed = stack.enter_context(closing(Feed(store, keeper, config.queues, selector, bell.ring)))
+        feed.on_claimed.append(trimmer.claimed)
+        feed.on_settled.append(trimmer.settled)
+        info = describe_this_process(config.name, config.queues, sum(config.slots))
+        upkeep = Upkeep(store, config.lease, describer(info, feed))
         stack.callback(lambda: upkeep.close(feed.is_up))
         dealer = Dealer(crew, catalog, verdicts, has_threads=config.pool == "threads")
         supervisor = Supervisor(config, catalog, crew, dealer, [feed], selector, bell)
@@ -78,23 +79,6 @@ def _check(store: Store, config: WorkerConfig) -> None:
         if risk.is_fatal and not config.accept_store_risks:
             raise ImproperlyConfigured(f"{risk.message} To run anyway, pass --accept-store-risks.")
         log.warning(risk.message)
-
-
-def _keeper(app: Chervil, config: WorkerConfig, bell: Bell) -> LeaseKeeper:
-    options = replace(store_options(app.conf), timeout=config.lease / RENEWALS_PER_LEASE, pool_size=1)
-    return LeaseKeeper(open_store(app.store_url, options), config.lease, bell.ring)
-
-
-def _describer(config: WorkerConfig, feed: Feed) -> Callable[[], WorkerInfo]:
-    worker = WorkerInfo(
-        name=config.name,
-        host=socket.gethostname(),
-        pid=os.getpid(),
-        queues=list(config.queues),
-        concurrency=sum(config.slots),
-        started_at=time.time(),
-    )
-    return lambda: replace(worker, active=len(feed.keeper.held), processed=feed.settled_count)
 
 
 def _say_ready(config: WorkerConfig) -> None:

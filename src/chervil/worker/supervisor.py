@@ -19,7 +19,7 @@ from chervil.worker.verdicts import released
 
 log = logging.getLogger("chervil.worker")
 
-_FAREWELL_SECONDS = 5.0  # for children's shutdown hooks, and for a store that is away, after the last job
+FAREWELL_SECONDS = 5.0  # for children's shutdown hooks, and for a store that is away, after the last job
 
 
 class Supervisor:
@@ -68,12 +68,12 @@ class Supervisor:
             lambda: crew.is_idle or self._stop_requests > 1, math.inf if timeout is None else timeout
         )
         if crew.is_idle:
-            self._run_until(lambda: not crew.children or self._stop_requests > 1, _FAREWELL_SECONDS)
+            self._run_until(lambda: not crew.children or self._stop_requests > 1, FAREWELL_SECONDS)
         else:
             log.warning("Stopping now. The jobs that were running go back to their queues.")
         crew.kill_all()
-        self._run_until(lambda: not crew.children, _FAREWELL_SECONDS)
-        self._run_until(lambda: self._is_settled() or self._stop_requests > 1, _FAREWELL_SECONDS)
+        self._run_until(lambda: not crew.children, FAREWELL_SECONDS)
+        self._run_until(lambda: self._is_settled() or self._stop_requests > 1, FAREWELL_SECONDS)
 
     def _run_until(self, is_done: Callable[[], bool], timeout: float = math.inf) -> None:
         deadline = time.monotonic() + timeout

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import os
+import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from chervil.client import roster
+from chervil.client.limits import stop_unwanted_events
 from chervil.client.roster import WorkerInfo
+from chervil.client.staging import Rescuer
 from chervil.exceptions import OperationalError
 from chervil.store.protocol import Store
 from chervil.store.records import Limits, Scope
 from chervil.threads import Repeater
+from chervil.worker.feed import Feed
 
 _BREATH_SECONDS = 0.002  # between calls that work off a backlog, so that others get their turn
 
@@ -22,6 +29,7 @@ class Upkeep:
         self._lease = lease
         self._describe = describe
         self._announce_at = 0.0
+        self._rescuer = Rescuer(store)
         # Well under half a lease: after that much silence, a store suspects that it was away itself.
         self._interval = min(1.0, lease / 5)
         self._repeater = Repeater("upkeep", self._do_chores, self._interval)
@@ -36,7 +44,25 @@ class Upkeep:
         if time.monotonic() >= self._announce_at:
             roster.announce(self._store, self._describe(), ttl=self._lease)
             self._announce_at = time.monotonic() + self._lease / 4
-        return _BREATH_SECONDS if self._store.tick(self._lease) else self._interval
+            stop_unwanted_events(self._store)
+            self._rescuer.look()
+        is_more = self._store.tick(self._lease) | self._rescuer.work()
+        return _BREATH_SECONDS if is_more else self._interval
+
+
+def describe_this_process(name: str, queues: Sequence[str], concurrency: int) -> WorkerInfo:
+    return WorkerInfo(
+        name=name,
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        queues=list(queues),
+        concurrency=concurrency,
+        started_at=time.time(),
+    )
+
+
+def describer(worker: WorkerInfo, feed: Feed) -> Callable[[], WorkerInfo]:
+    return lambda: replace(worker, active=len(feed.keeper.held), processed=feed.settled_count)
 
 
 def publish_task_limits(store: Store, limits: Mapping[str, Limits | None]) -> None:

@@ -1,0 +1,144 @@
+"""Follows the log of a job or a queue. A reader that comes back with the last id it saw misses nothing."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from chervil import units
+from chervil.client.flavours import Calls
+from chervil.client.limits import want_events
+from chervil.client.waiter import POLL_SECONDS
+from chervil.exceptions import ResultExpired, StoreUnavailable, TimeoutError
+from chervil.store.records import ENDED, MAX_BATCH_JOBS, Entry, JobRecord, State
+
+if TYPE_CHECKING:
+    from chervil.client.alarms import Subject
+    from chervil.client.client import Client
+
+log = logging.getLogger("chervil")
+
+
+class Event(Struct, frozen=True):
+    """`kind` is a state that the job entered, or "progress", "log", "chunk", "retry" or "lost"."""
+
+    id: int  # pass it as `after` to go on from here
+    kind: str
+    job_id: str
+    attempt: int
+    at: datetime | None
+    data: Any = None
+
+
+def deadline_in(timeout: units.Duration | None) -> float:
+    return math.inf if timeout is None else time.monotonic() + units.seconds("timeout", timeout)
+
+
+def record_gone(job_id: str) -> ResultExpired:
+    return ResultExpired(
+        f"The record of job {job_id} is gone: it expired, was removed, or was not to be kept. "
+        "Read it sooner, or raise keep_completed_age or result_expires."
+    )
+
+
+def read_event(client: Client, entry: Entry, job_id: str) -> Event:
+    data = None
+    if entry.data and entry.kind == "retry":
+        data = client.statuses.open_error(job_id, entry.data).value
+    elif entry.data:
+        data = client.statuses.open_entry(job_id, entry.kind, entry.data)
+    return Event(entry.id, entry.kind, job_id, entry.attempt, units.moment(entry.at), data)
+
+
+async def job_events(
+    client: Client, calls: Calls, job_id: str, after: int, timeout: units.Duration | None, exists: bool = True
+) -> AsyncGenerator[Event, None]:
+    """The last event is the job's ending, with its `Status`. It repeats the id of the event before it."""
+    after = units.whole_number("after", after, 0, 2**62)
+
+    def read() -> list[Event]:
+        nonlocal exists
+        # The record first: if it has ended, its log is complete.
+        [record] = client.store.get([job_id], watch=True)
+        if record is None:
+            if exists:
+                raise record_gone(job_id)
+            return []
+        exists = True
+        entries = client.store.read_log("job", job_id, after, MAX_BATCH_JOBS)
+        if entries or record.state not in ENDED:
+            return [read_event(client, entry, job_id) for entry in entries]
+        return [_ending(client, record, after)]
+
+    while events := await _next(client, calls, ("job", job_id), read, timeout):
+        for event in events:
+            after = event.id
+            yield event
+            if event.kind in ENDED:
+                return
+    raise TimeoutError(f"Job {job_id} has been silent for the whole timeout. Read again, with after={after}.")
+
+
+async def chunks(
+    client: Client, calls: Calls, job_id: str, after: int, timeout: units.Duration | None, exists: bool = True
+) -> AsyncGenerator[Event, None]:
+    async with aclosing(job_events(client, calls, job_id, after, timeout, exists)) as events:
+        async for event in events:
+            if event.kind == "chunk":
+                yield event
+            elif event.kind in (State.FAILED, State.CANCELLED):
+                event.data.throw_if_failed()
+
+
+async def queue_events(
+    client: Client, calls: Calls, queue: str, after: int, timeout: units.Duration | None, linger: float
+) -> AsyncGenerator[Event, None]:
+    after, renew_at = units.whole_number("after", after, 0, 2**62), 0.0
+
+    def read() -> list[Event]:
+        nonlocal renew_at
+        if time.monotonic() >= renew_at:
+            want_events(client.store, queue, 1.25 * linger + POLL_SECONDS)
+            renew_at = time.monotonic() + linger / 4
+        entries = client.store.read_log("queue", queue, after, MAX_BATCH_JOBS)
+        return [read_event(client, entry, entry.job_id) for entry in entries]
+
+    while events := await _next(client, calls, ("queue", queue), read, timeout):
+        after = events[-1].id
+        for event in events:
+            yield event
+
+
+async def _next(
+    client: Client,
+    calls: Calls,
+    subject: Subject,
+    read: Callable[[], list[Event]],
+    timeout: units.Duration | None,
+) -> list[Event]:
+    """Nothing, if the time runs out. A reader outlasts an outage, since the log does."""
+    deadline = deadline_in(timeout)
+    while True:
+        with client.alarms("jobs").on(subject) as alarm:
+            try:
+                if events := await calls.run(read):
+                    return events
+            except StoreUnavailable as error:
+                if time.monotonic() >= deadline:
+                    raise
+                log.warning("Still waiting for events. %s", error)
+            if (left := deadline - time.monotonic()) <= 0:
+                return []
+            await calls.sleep(alarm, min(left, POLL_SECONDS))
+
+
+def _ending(client: Client, record: JobRecord, after: int) -> Event:
+    attempt, at = record.retries + record.losses + 1, units.moment(record.ended_at)
+    return Event(after, record.state.value, record.id, attempt, at, client.status(record))

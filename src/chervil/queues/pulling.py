@@ -1,0 +1,158 @@
+"""Looks after the jobs that a process has pulled: their leases, their time limits and the store's upkeep."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from chervil.client.reports import lease_lost
+from chervil.client.trimmer import Trimmer
+from chervil.client.waiter import POLL_SECONDS
+from chervil.queues.held import BaseHeldJob, Held, hold, open_job
+from chervil.queues.watchdog import Watchdog
+from chervil.store.calls import batches
+from chervil.store.records import ClaimedJob, Notice, Outcome, State
+from chervil.threads import Repeater
+from chervil.worker.allowance import Allowance
+from chervil.worker.catalog import Catalog
+from chervil.worker.channel import Lease
+from chervil.worker.config import lease_seconds
+from chervil.worker.feed import outcome_size
+from chervil.worker.keeper import open_keeper
+from chervil.worker.upkeep import Upkeep, describe_this_process
+from chervil.worker.verdicts import Verdicts, released
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+
+
+class Puller:
+    """One to an app and process. It holds jobs weakly, so that one which is dropped loses its lease."""
+
+    def __init__(self, app: Chervil) -> None:
+        self.verdicts = Verdicts(app)
+        self._app = app
+        self._store = app.client.store
+        self._catalog = Catalog(app)
+        self._lease = lease_seconds(app.conf)
+        self._jobs: weakref.WeakValueDictionary[Lease, BaseHeldJob] = weakref.WeakValueDictionary()
+        self._queues: set[str] = set()
+        self._watchdog = Watchdog(app.client.reporter)
+        self._trimmer = Trimmer(self._store)
+        self._keeper = open_keeper(app, self._lease, lambda: self._minder.hurry())
+        self._minder: Repeater = Repeater("pulled", self._mind, POLL_SECONDS)
+        info = describe_this_process("puller", [], 0)
+        self._upkeep = Upkeep(
+            self._store,
+            self._lease,
+            lambda: replace(info, queues=sorted(self._queues.copy()), active=len(self._jobs)),
+        )
+
+    def pull(self, kind: type[Held], queue: str, limit: int, lease: float | None) -> tuple[list[Held], float]:
+        """Also says how soon to try again. A job with a `lease` of its own is not renewed."""
+        self._queues.add(queue)
+        claim = self._store.claim([queue], limit, lease or self._lease)
+        jobs: list[Held] = []
+        refused: list[Outcome] = []
+        for claimed in claim.jobs:
+            refusal = self._catalog.refusal(claimed)
+            job = (
+                self.verdicts.failed(claimed, refusal)
+                if refusal
+                else open_job(kind, self._app, claimed, self)
+            )
+            if isinstance(job, Outcome):
+                refused.append(job)
+            else:
+                jobs.append(job)
+        self._settle(refused)
+        for job in jobs:
+            job.is_shared = lease is not None
+            if lease is None:
+                self._keep(job)
+        return jobs, 0.0 if refused else POLL_SECONDS if claim.retry_in is None else claim.retry_in
+
+    def attach(self, kind: type[Held], queue: str, job_id: str, token: int) -> Held:
+        [record] = self._store.get([job_id])
+        if not record or record.state is not State.ACTIVE or record.queue != queue:
+            raise lease_lost(job_id)
+        claim = ClaimedJob(
+            *(job_id, token, queue, record.name, record.payload or b"", record.options, record.priority),
+            *(record.retries, record.losses, record.created_at, record.links),
+        )
+        job = hold(kind, self._app, claim, self)
+        job.is_shared = True
+        if (limit := job.options.time_limit) and record.started_at:
+            allowance = Allowance(claim, record.started_at, limit, None)
+            if allowance.ends_at <= self._store.now():
+                self._settle([self.verdicts.attempt_failed(claim, allowance.error())])
+                raise lease_lost(job_id)
+        return job
+
+    def give_back(self, jobs: Sequence[BaseHeldJob]) -> None:
+        self._settle([released(job.claim) for job in jobs])
+
+    def settle(self, job: BaseHeldJob, outcome: Outcome) -> None:
+        if self._settle([outcome]):
+            raise lease_lost(job.id)
+        self._trimmer.claimed([job.claim])
+        self._trimmer.settled([outcome])
+        job.outcome = outcome
+        job.forget_state()
+
+    def extend(self, job: BaseHeldJob, lease: float | None) -> None:
+        if job.is_shared:  # nobody keeps its time, so its lease must
+            lease = lease or job.options.stall_timeout
+        notice = self._store.renew({job.id: job.token}, lease or self._lease).get(job.id)
+        if notice is Notice.TERMINATE:
+            self._settle([self.verdicts.cancelled(job.claim)])
+        job.is_cancelled |= notice in (Notice.CANCEL, Notice.TERMINATE)
+        if notice in (Notice.LOST, Notice.TERMINATE):
+            raise lease_lost(job.id)
+
+    def close(self) -> None:
+        self._keeper.close()
+        self._minder.close()
+        self._watchdog.close()
+        self._trimmer.close()
+        self._upkeep.close(is_store_up=True)
+
+    def _keep(self, job: BaseHeldJob) -> None:
+        lease = job.id, job.token
+        self._jobs[lease] = job
+        self._keeper.held.add(lease)
+        weakref.finalize(job, self._let_go, lease)
+        if self._watchdog.watch(job.claim, time.monotonic()):
+            self._minder.hurry()
+
+    def _let_go(self, lease: Lease) -> None:
+        self._keeper.held.discard(lease)
+        self._watchdog.forget(lease)
+
+    def _settle(self, outcomes: list[Outcome]) -> list[str]:
+        stale: list[str] = []
+        for batch in batches(outcomes, outcome_size):
+            stale += self._store.settle(batch)
+            for outcome in batch:
+                self._let_go((outcome.id, outcome.token))
+                self._jobs.pop((outcome.id, outcome.token), None)
+        return stale
+
+    def _mind(self) -> float:
+        overdue = self._watchdog.take_overdue(time.monotonic())
+        outcomes = [self.verdicts.attempt_failed(each.job, each.error()) for each in overdue]
+        while self._keeper.notices:
+            lease, notice = self._keeper.notices.popleft()
+            if notice is Notice.LOST:
+                self._let_go(lease)
+            elif job := self._jobs.get(lease):
+                job.is_cancelled = True
+                if notice is Notice.TERMINATE:
+                    outcomes.append(self.verdicts.cancelled(job.claim))
+        self._keeper.let_go(outcomes)  # so that they run out, even if the store is away just now
+        self._settle(outcomes)
+        return min(max(self._watchdog.wake_at() - time.monotonic(), 0.0), self._lease)

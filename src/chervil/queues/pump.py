@@ -1,0 +1,256 @@
+"""The thread of an in-process worker that claims jobs for its slots, and settles what they have done."""
+
+from __future__ import annotations
+
+import math
+import selectors
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Any
+
+from chervil.client.trimmer import Trimmer
+from chervil.queues.handlers import Handler, Processor
+from chervil.queues.held import BaseHeldJob
+from chervil.queues.slots import Hand, LoopSlots, Slots, ThreadSlots
+from chervil.queues.watchdog import Watchdog
+from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Notice, Outcome, Verdict
+from chervil.threads import Bell
+from chervil.worker.catalog import Catalog
+from chervil.worker.channel import Lease, Work
+from chervil.worker.config import lease_seconds
+from chervil.worker.feed import POLL_SECONDS, Feed
+from chervil.worker.handle import AUDIT_SECONDS, LOOK_SECONDS, next_buffer
+from chervil.worker.keeper import open_keeper
+from chervil.worker.supervisor import FAREWELL_SECONDS
+from chervil.worker.upkeep import Upkeep, describe_this_process, describer
+from chervil.worker.verdicts import Verdicts, released
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+
+_EVENTS = {Verdict.COMPLETE: "completed", Verdict.RETRY: "failed", Verdict.FAIL: "failed"}
+
+
+class Pump:
+    """`listeners` has only the events that somebody wants, which `tell` then announces."""
+
+    def __init__(
+        self,
+        app: Chervil,
+        queues: Sequence[str],
+        handler: Handler,
+        concurrency: int,
+        listeners: dict[str, Any],
+        tell: Callable[..., None],
+    ) -> None:
+        self._app = app
+        self._queues = queues
+        self._handler = handler
+        self._listeners = listeners
+        self._tell = tell
+        self._lease = lease_seconds(app.conf)
+        self._verdicts = Verdicts(app)
+        self._catalog = Catalog(app)
+        self._bell = Bell()
+        self._is_rung = False
+        self._stop_at: float | None = None
+        self._out: set[Hand] = set()  # dealt, and not yet back
+        self._gathering: list[ClaimedJob] = []
+        self._gathered_at = 0.0
+        self._buffer = 0
+        self._has_worked = False
+        self._untold: dict[Lease, BaseHeldJob] = {}
+        kind = LoopSlots if handler.is_async else ThreadSlots
+        processor = Processor(app, handler, self._verdicts)
+        self.slots: Slots = kind(processor, concurrency, self._lease, self._on_start, self._wake)
+
+    def stop(self, timeout: float) -> None:
+        self._stop_at = min(time.monotonic() + timeout, self._stop_at or math.inf)
+        self._bell.ring()
+
+    def run(self, on_ready: Callable[[], None]) -> None:
+        client = self._app.client
+        with ExitStack() as stack:
+            stack.callback(self.slots.close)
+            selector = stack.enter_context(selectors.DefaultSelector())
+            selector.register(self._bell, selectors.EVENT_READ, self._bell.clear)
+            self._watchdog = stack.enter_context(closing(Watchdog(client.reporter)))
+            trimmer = stack.enter_context(closing(Trimmer(client.store)))
+            keeper = stack.enter_context(closing(open_keeper(self._app, self._lease, self._bell.ring)))
+            feed = self._feed = Feed(client.store, keeper, self._queues, selector, self._bell.ring)
+            stack.callback(feed.close)
+            feed.on_claimed.append(trimmer.claimed)
+            feed.on_settled += [trimmer.settled, self._on_settled]
+            feed.on_outage.append(lambda error: self._tell("error", error))
+            info = describe_this_process(f"in-process-{id(self):x}", self._queues, self.slots.count)
+            upkeep = Upkeep(client.store, self._lease, describer(info, feed))
+            stack.callback(lambda: upkeep.close(feed.is_up))
+            on_ready()
+            while not self._turn():
+                for key, _ in selector.select(self._wake_at() - time.monotonic()):
+                    key.data()
+
+    def _turn(self) -> bool:
+        """Returns whether the worker has stopped."""
+        self._is_rung = False
+        now, feed = time.monotonic(), self._feed
+        feed.tend(now)
+        self._collect()
+        self._enforce(now)
+        feed.flush()
+        if self._stop_at is not None:
+            return not self._out and (not feed.unsettled or now >= self._stop_at + FAREWELL_SECONDS)
+        if feed.is_up and feed.claim_at <= now:
+            self._claim(now)
+        if self._gathering and now >= self._gathered_at + self._handler.batch_wait:
+            self._deal([self._gathering], now)
+            self._gathering = []
+        if self._has_worked and feed.is_drained and not self._out and not self._gathering:
+            self._has_worked = False
+            self._tell("drained")
+        return False
+
+    def _wake_at(self) -> float:
+        now, feed = time.monotonic(), self._feed
+        times = [now + (LOOK_SECONDS if self.slots.waiting else POLL_SECONDS), self._watchdog.wake_at()]
+        if self.slots.done or (feed.unsettled and feed.is_up):
+            return now
+        if self._stop_at is not None:
+            times.append(self._stop_at if self._out else math.inf)
+        elif feed.is_up and self._appetite()[1]:
+            times.append(feed.claim_at)
+        if self._gathering:
+            times.append(self._gathered_at + self._handler.batch_wait)
+        return min(times)
+
+    # Claiming
+
+    def _appetite(self) -> tuple[int, int]:
+        """How many jobs would start at once, and how many to claim."""
+        free = (self.slots.count - len(self._out)) * self._handler.batch_size - len(self._gathering)
+        # A buffer is topped up by halves, and not a job at a time.
+        room = free + self._buffer if free > 0 or -free <= self._buffer // 2 else 0
+        return min(max(free, 0), MAX_BATCH_JOBS), min(max(room, 0), MAX_BATCH_JOBS)
+
+    def _claim(self, now: float) -> None:
+        free, wanted = self._appetite()
+        claims = self._feed.claim(wanted, free, ()) if wanted else []
+        hands: list[list[ClaimedJob]] = []
+        for claim in claims:
+            if claim.losses and (refusal := self._catalog.refusal(claim)):
+                self._feed.unsettled.append(self._verdicts.failed(claim, refusal))
+            elif claim.losses or not self._handler.takes_batches:  # a suspect takes no others with it
+                hands.append([claim])
+            else:
+                self._gathered_at = self._gathered_at if self._gathering else now
+                self._gathering.append(claim)
+                if len(self._gathering) == self._handler.batch_size:
+                    hands.append(self._gathering)
+                    self._gathering = []
+        self._has_worked |= bool(claims)
+        if hands:
+            self._deal(hands, now)
+
+    def _deal(self, claims: list[list[ClaimedJob]], now: float) -> None:
+        hands = [Hand(each, now) for each in claims]
+        self._out.update(hands)
+        self.slots.waiting.extend(hands)
+        self.slots.staff()
+
+    # Settling
+
+    def _collect(self) -> None:
+        done, unsettled = self.slots.done, self._feed.unsettled
+        hands = [done.popleft() for _ in range(len(done))]
+        self._out.difference_update(hands)
+        is_heard = "completed" in self._listeners or "failed" in self._listeners
+        for hand in hands:
+            if hand.taken_away:
+                unsettled += [outcome for outcome in hand.outcomes if outcome.id not in hand.taken_away]
+            else:
+                unsettled += hand.outcomes
+            if is_heard:
+                self._untold.update(
+                    {(job.id, job.token): job for job in hand.jobs if job.id not in hand.taken_away}
+                )
+        if self._watchdog.wake_at() < math.inf:
+            for claim in (claim for hand in hands for claim in hand.claims):
+                self._watchdog.forget((claim.id, claim.token))
+        if hands and not self._handler.takes_batches:
+            work = Work(len(hands), sum([hand.seconds for hand in hands]))
+            self._buffer = next_buffer(self._buffer, work, self.slots.count)
+
+    def _on_settled(self, outcomes: Sequence[Outcome], stale: list[str]) -> None:
+        for outcome in outcomes if self._untold else ():
+            job = self._untold.pop((outcome.id, outcome.token), None)
+            if job and outcome.id not in stale and outcome.verdict in _EVENTS:
+                job.forget_state()
+                self._tell(_EVENTS[outcome.verdict], job, job.value)
+
+    def _enforce(self, now: float) -> None:
+        notices, is_stopping = self._feed.keeper.notices, self._stop_at is not None
+        if notices or is_stopping:
+            self._feed.unsettled += map(released, self._gathering)
+            self._gathering = []
+        if notices or is_stopping or self._is_held_up(now):
+            self._take_back()
+        while notices:
+            self._heed(*notices.popleft())
+        for allowance in self._watchdog.take_overdue(now):
+            error = allowance.error()
+            self._take_away((allowance.job.id, allowance.job.token), lambda job, why=error: job.failed(why))
+        if self._stop_at is not None and now >= self._stop_at:
+            for hand in list(self._out):
+                for claim in hand.claims:
+                    self._take_away((claim.id, claim.token), lambda job: released(job.claim))
+            self._out.clear()
+
+    def _is_held_up(self, now: float) -> bool:
+        """Whether jobs have waited behind slow ones, while another worker might have run them."""
+        waiting = self.slots.waiting.copy()
+        is_full = len(self._out) - len(waiting) - len(self.slots.done) >= self.slots.count
+        return bool(waiting) and is_full and now > waiting[0].dealt_at + AUDIT_SECONDS
+
+    def _take_back(self) -> None:
+        while hand := self.slots.take():
+            self._out.discard(hand)
+            self._feed.unsettled += map(released, hand.claims)
+            self._buffer = 0
+
+    def _heed(self, lease: Lease, notice: Notice) -> None:
+        if notice is Notice.LOST:  # its outcome will be refused, which is what ends its renewal
+            self._take_away(lease, lambda job: released(job.claim))
+        elif found := self._running(lease):
+            found[1].is_cancelled = True
+            if notice is Notice.TERMINATE:
+                self._take_away(lease, lambda job: self._verdicts.cancelled(job.claim))
+
+    def _take_away(self, lease: Lease, verdict: Callable[..., Outcome]) -> None:
+        """Settles a job that is still running. A thread cannot be stopped, and keeps its slot."""
+        if (found := self._running(lease)) is None:
+            return
+        hand, job = found
+        job.outcome = job.outcome or verdict(job)
+        hand.taken_away |= {job.id}
+        self._feed.unsettled.append(job.outcome)
+        self._untold[lease] = job
+        if len(hand.taken_away) == len(hand.jobs):
+            self.slots.interrupt(hand)
+
+    def _running(self, lease: Lease) -> tuple[Hand, BaseHeldJob] | None:
+        jobs = ((hand, job) for hand in self._out for job in hand.jobs if job.id not in hand.taken_away)
+        return next(((hand, job) for hand, job in jobs if (job.id, job.token) == lease), None)
+
+    # Called by the slots
+
+    def _on_start(self, job: BaseHeldJob, now: float) -> None:
+        if self._watchdog.watch(job.claim, now):
+            self._wake()
+        if "active" in self._listeners:
+            self._tell("active", job)
+
+    def _wake(self) -> None:
+        if not self._is_rung:
+            self._is_rung = True
+            self._bell.ring()

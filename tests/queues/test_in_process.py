@@ -1,0 +1,127 @@
+"""The worker that runs inside its program."""
+
+import asyncio
+import threading
+
+import pytest
+
+from chervil import AsyncWorker, Chervil, Worker
+from chervil.exceptions import InvalidOption, Reject, TaskRevokedError, TimeLimitExceeded
+from tests.support.waiting import wait_until
+
+
+def double(job):
+    return job.data * 2
+
+
+async def double_awaited(job):
+    return job.data * 2
+
+
+@pytest.mark.parametrize("handler", [double, double_awaited])
+def test_each_job_of_several_queues_runs_once(app, handler):
+    queues, results = [app.queue("a"), app.queue("b")], []
+    for start, queue in enumerate(queues):
+        queue.add_bulk([("n", n) for n in range(start, 1000, 2)])
+    worker, drained = Worker(queues, handler, concurrency=4), threading.Event()
+    worker.on("completed", lambda job, result: results.append(result))
+    worker.on("drained", drained.set)
+    with worker:
+        assert drained.wait(30)
+    assert sorted(results) == list(range(0, 2000, 2))
+    assert app.counts() == {"a": {"completed": 500}, "b": {"completed": 500}}
+
+
+def test_events_follow_a_job_through_a_retry():
+    def flaky(job):
+        if job.attempts == 1:
+            raise OSError("no luck")
+        return "fine"
+
+    with Chervil("test", store="sqlite:///:memory:") as app:
+        queue, seen = app.queue("work"), []
+        worker = Worker(queue, flaky)
+        for event in ("ready", "active", "failed", "completed"):
+            worker.on(event, lambda *about, event=event: seen.append((event, *map(str, about[1:]))))
+        with worker:
+            assert queue.add("a", backoff=0.01).finished(timeout=10) == "fine"
+    assert seen == [("ready",), ("active",), ("failed", "no luck"), ("active",), ("completed", "fine")]
+
+
+def test_a_batch_handler_gets_full_batches_then_the_rest_and_fails_single_jobs(queue):
+    sizes = []
+
+    def handle(jobs):
+        sizes.append(len(jobs))
+        for job in jobs:
+            if job.data == 1:
+                job.fail("one", retry=False)
+        return [Reject("two") if job.data == 2 else job.data for job in jobs]
+
+    jobs = queue.add_bulk([("a", n) for n in range(10)])
+    with Worker(queue, handle, batch_size=4, batch_wait=0.1):
+        assert jobs[-1].finished(timeout=10) == 9
+    assert sizes == [4, 4, 2]
+    assert sorted(job.data for job in queue.dead_letters()) == [1, 2]
+
+
+def test_jobs_behind_a_slow_one_are_handed_back(queue):
+    gate = threading.Event()
+    fast = queue.add_bulk([("fast", n) for n in range(300)])
+    queue.add("slow")
+    queue.add_bulk([("behind", n) for n in range(10)])
+    with Worker(queue, lambda job: job.name == "slow" and gate.wait(30)):
+        fast[-1].finished(timeout=10)
+        wait_until(lambda: (counts := queue.get_job_counts())["waiting"] == 10 and counts["active"] == 1)
+        gate.set()
+
+
+def test_a_job_outlasts_its_lease_and_is_handed_back_at_the_close_timeout(one_app):
+    queue, gate = one_app.queue("work"), threading.Event()
+    job = queue.add("a")
+    with Worker(queue, lambda job: gate.wait(30), close_timeout=0.05):
+        wait_until(lambda: job.refresh() and job.state == "active")
+        assert queue.pull(timeout=2.5) is None
+    held = queue.pull()
+    gate.set()
+    assert (held.id, held.attempts, held.losses) == (job.id, 1, 0)
+
+
+def test_a_coroutine_is_cancelled_by_a_timeout_or_terminate_and_its_slot_goes_on(app):
+    async def main():
+        queue, started, cancelled = app.async_queue("work"), asyncio.Queue(), []
+
+        async def handle(job):
+            started.put_nowait(job.name)
+            try:
+                await asyncio.sleep(job.data)
+            except asyncio.CancelledError:
+                cancelled.append(job.name)
+                raise
+            return "woke"
+
+        async with AsyncWorker(queue, handle):
+            late = await queue.add("late", 60, timeout=0.05, max_attempts=2, backoff=0)
+            with pytest.raises(TimeLimitExceeded):
+                await late.finished(timeout=10)
+            unwanted = await queue.add("unwanted", 60)
+            while await started.get() != "unwanted":
+                pass
+            await unwanted.cancel(terminate=True)
+            with pytest.raises(TaskRevokedError):
+                await unwanted.finished(timeout=10)
+            assert await (await queue.add("quick", 0)).finished(timeout=10) == "woke"
+        assert cancelled == ["late", "late", "unwanted"]
+
+    asyncio.run(main())
+
+
+def test_mistakes_are_refused_where_they_are_made(one_app):
+    queue = one_app.queue("work")
+    with pytest.raises(InvalidOption, match=r"app\.queue"):
+        Worker("work", double)
+    with pytest.raises(InvalidOption, match="events are"):
+        Worker(queue, double).on("done", print)
+    queue.process(double)
+    with pytest.raises(InvalidOption, match="already has a handler"):
+        queue.process(double_awaited)
