@@ -158,3 +158,12 @@ def test_dead_rows_are_swept_without_waiting_for_autovacuum(store, prefix, outsi
         return outsider.execute(swept, [f"{prefix}_jobs"]).fetchone()[0]
 
     wait_until(is_swept)
+
+
+def test_a_user_needs_no_right_but_to_create_tables(postgres_server, prefix, outsider):
+    outsider.execute(f"CREATE ROLE {prefix} LOGIN PASSWORD 'pw'; CREATE SCHEMA AUTHORIZATION {prefix}")
+    url = f"postgresql://{prefix}:pw@{HOST}:{postgres_server.port}/{postgres_server.database}"
+    with closing(open_store(f"{url}?prefix={prefix}")) as store:
+        with psycopg.connect(url) as connection:
+            store.add([job("a", group_key="k")], connection=connection)
+        assert (drain(store), store.check()) == (["a"], [])

@@ -20,10 +20,12 @@ MAX_NAME_BYTES = 800
 
 def check_names(jobs: Sequence[NewJob]) -> None:
     """Refuses text that an index could not hold. Some is only indexed later, when that would be too late."""
-    names = [name for job in jobs for name in (job.id, job.queue, job.name)]
-    for links in [job.links for job in jobs if job.links]:
-        names += links.workflow or "", links.group_key or "", links.unique.key if links.unique else ""
-        names += links.tags
+    names: list[str] = []
+    for job in jobs:
+        names += job.id, job.queue, job.name
+        if links := job.links:
+            names += links.workflow or "", links.group_key or "", links.unique.key if links.unique else ""
+            names += links.tags
     text = "".join(names)
     if (
         text.isascii()

@@ -49,8 +49,8 @@ _FIRING = f"""
     SELECT {JOB_COLUMNS} FROM {{jobs}} AS job WHERE line = '{FIRING}'
     ORDER BY at, seq LIMIT {MAX_BATCH_JOBS} FOR UPDATE"""
 _MEMBERS = f"""
-    SELECT {JOB_COLUMNS} FROM {{jobs}} AS job WHERE workflow AMONG :workflows AND state <> {GONE}
-    LIMIT {MAX_BATCH_JOBS} FOR UPDATE SKIP LOCKED"""
+    SELECT {JOB_COLUMNS} FROM {{jobs}} AS job WHERE workflow AMONG :workflows
+        AND ended_at IS NOT NULL AND state <> {GONE} LIMIT {MAX_BATCH_JOBS} FOR UPDATE SKIP LOCKED"""
 
 
 def _to_visit(table: str, key: str = "id") -> str:

@@ -55,7 +55,7 @@ _UNIQUE_VIOLATION, _LOCK_TIMEOUT, _DISK_FULL, _READ_ONLY = "23505", "55P03", "53
 _BROKEN = ("08", "25P03", _READ_ONLY, "53", "57", "58")
 _CONTENDED = ("40", _LOCK_TIMEOUT, _UNIQUE_VIOLATION)
 # libpq gives no SQLSTATE for a refused connection.
-_REFUSALS = ("authentication failed", "no password supplied", "does not exist", "pg_hba.conf", "invalid ")
+_REFUSALS = ("authentication failed", "no password supplied", "does not exist", "pg_hba.conf")
 
 
 class PostgresDatabase:
@@ -99,13 +99,16 @@ class PostgresDatabase:
             # Half the time at most, so that a silent connection leaves time for a new one.
             return min(end, time.monotonic() + timeout / 2)
 
+        last = None
         for _ in chain([timeout], tries(self._options, started)):
             try:
                 return attempt(deadline)
             except Fault as fault:
-                last = fault
+                # A try that the deadline cut short says less about the cause than the one before it.
+                last = last if last and time.monotonic() >= end else fault
                 if not _may_pass(fault):
                     break
+        assert last is not None
         raise self.explain(last) from last
 
     def run(self, mode: Mode, call: Callable[[PostgresSession], Result]) -> Result:

@@ -4,12 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import attrgetter
 
 from chervil.store.records import MAX_KEPT_PAYLOAD, NewJob, Outcome
 from chervil.store.sql import hints
 from chervil.store.sql.postgres import wire
-from chervil.store.sql.postgres.session import NOTIFY_SIZE, PostgresSession, columns_of, given, rewrite
-from chervil.store.sql.rows import COMPLETED, DELAYED, WAITING
+from chervil.store.sql.postgres.session import (
+    NOTIFY_SIZE,
+    PostgresSession,
+    arrays_of,
+    columns_of,
+    given,
+    rewrite,
+)
+from chervil.store.sql.postgres.wire import Parameter
+from chervil.store.sql.rows import COMPLETED, DELAYED, WAITING, queue_id
+from chervil.store.sql.session import Row
 
 NEW = ("id", "queue", "name", "payload", "options", "priority", "keep", "keep_dead", "delay", "eta")
 _OUTCOME = ("id", "token", "result")
@@ -26,41 +36,61 @@ COPIED = f"""id, queue, name, options, priority, keep, keep_dead, :now, length(p
     CASE WHEN length(payload) <= {MAX_KEPT_PAYLOAD} THEN payload END"""
 
 
+_LOGS_EVENTS = "EXISTS (SELECT FROM {limits} WHERE id = ANY($12) AND events)"
+_ADD_MANY = f"""
+    WITH way AS (
+        SELECT NOT EXISTS (SELECT FROM {{jobs}} WHERE id = ANY($1)) AND NOT {_LOGS_EVENTS} AS is_clear),
+    added AS (
+        {INSERT}) SELECT {COPIED}, $11, {PLACING} FROM {given(NEW, False)} WHERE (SELECT is_clear FROM way)),
+    long AS (
+        INSERT INTO {{payloads}} SELECT id, payload FROM {given(NEW, False)}
+        WHERE length(payload) > {MAX_KEPT_PAYLOAD} AND $14 AND (SELECT is_clear FROM way))
+    SELECT pg_notify('{{work}}', message) IS NULL FROM unnest($13) AS message
+    WHERE (SELECT is_clear FROM way)"""
+# Setting a statement up costs more than one row does, so a short job that is due now has a smaller one.
+_ADD_ONE = f"""
+    {INSERT}) SELECT $1, $2, $3, $4, $5, $6, $7, :now, length($8), $8, $9, {WAITING}, -$5, :now
+    WHERE NOT EXISTS (SELECT FROM {{limits}} WHERE id = 'queue:' || $2 AND events)
+    ON CONFLICT (id) DO NOTHING RETURNING pg_notify('{{work}}', $10) IS NULL"""
+
+
 @lru_cache(maxsize=256)
-def _add(prefix: str, is_one_row: bool, has_long: bool) -> bytes:
-    among = "$1" if is_one_row else "ANY($1)"
-    rows = given(NEW, is_one_row)
-    long = f""", long AS (
-        INSERT INTO {{payloads}} SELECT id, payload FROM {rows}
-        WHERE length(payload) > {MAX_KEPT_PAYLOAD} AND (SELECT is_clear FROM way))"""
-    sql = f"""
-        WITH way AS (
-            SELECT NOT EXISTS (SELECT FROM {{jobs}} WHERE id = {among})
-                AND NOT EXISTS (SELECT FROM {{limits}} WHERE id = ANY($12) AND events) AS is_clear),
-        added AS ({INSERT}) SELECT {COPIED}, $11, {PLACING} FROM {rows} WHERE (SELECT is_clear FROM way))
-        {long if has_long else ""}
-        SELECT pg_notify('{{work}}', message) IS NULL FROM unnest($13) AS message
-        WHERE (SELECT is_clear FROM way)"""
+def _encoded(sql: str, prefix: str) -> bytes:
     return rewrite(sql, prefix).encode()
 
 
-def new_rows(jobs: Sequence[NewJob]) -> list[tuple[object, ...]]:
-    return [
-        (j.id, j.queue, j.name, j.payload, j.options, j.priority, j.keep, j.keep_dead, j.delay, j.eta)
-        for j in jobs
-    ]
+@lru_cache(maxsize=1024)
+def _shared(queue: str, name: str, priority: int, keep: float, keep_dead: float) -> tuple[Parameter, ...]:
+    """The parameters that one task's jobs have in common, and then their hint."""
+    [hint] = hints.pack([queue], (), False, NOTIFY_SIZE)
+    return tuple(map(wire.scalar, (queue, name, int(priority), float(keep), float(keep_dead), hint.decode())))
+
+
+def new_rows(jobs: Sequence[NewJob]) -> list[Row]:
+    return list(map(attrgetter(*NEW), jobs))
 
 
 def add(session: PostgresSession, prefix: str, jobs: Sequence[NewJob], stamp: int) -> bool:
-    queues = {job.queue for job in jobs}
-    has_long = max([len(job.payload) for job in jobs]) > MAX_KEPT_PAYLOAD
-    parameters = [
-        *columns_of(NEW, new_rows(jobs)),
-        wire.scalar(stamp),
-        wire.array([f"queue:{queue}" for queue in queues], wire.TEXT),
-        wire.array([message.decode() for message in hints.pack(queues, (), False, NOTIFY_SIZE)], wire.TEXT),
-    ]
-    return bool(session.exchange([(_add(prefix, len(jobs) == 1, has_long), parameters)])[0])
+    job = jobs[0]
+    if len(jobs) == 1 and not (job.delay or job.eta) and len(job.payload) <= MAX_KEPT_PAYLOAD:
+        sql = _ADD_ONE
+        queue, name, priority, keep, keep_dead, hint = _shared(
+            job.queue, job.name, job.priority, job.keep, job.keep_dead
+        )
+        parameters = [
+            (wire.TEXT, job.id.encode()), queue, name, (wire.BYTEA, job.options), priority, keep, keep_dead,
+            (wire.BYTEA, job.payload), wire.scalar(stamp), hint,
+        ]  # fmt: skip
+    else:
+        sql, queues = _ADD_MANY, {job.queue for job in jobs}
+        parameters = [
+            *arrays_of(NEW, new_rows(jobs)),
+            wire.scalar(stamp),
+            wire.scalar(list(map(queue_id, queues))),
+            wire.scalar([message.decode() for message in hints.pack(queues, (), False, NOTIFY_SIZE)]),
+            wire.scalar(max([len(job.payload) for job in jobs]) > MAX_KEPT_PAYLOAD),
+        ]
+    return bool(session.exchange([(_encoded(sql, prefix), parameters)])[0])
 
 
 @lru_cache(maxsize=256)

@@ -21,10 +21,11 @@ class Pool:
         # In a forked child, psycopg drops the parent's connections without a word to the server.
         self._idle: list[Wire] = []
         self._lent = 0
-        self._returned = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._returned = threading.Condition(self._lock)
 
     def take(self, deadline: float) -> Wire:
-        with self._returned:
+        with self._lock:
             while self._lent >= self._size:
                 if not self._returned.wait(deadline - time.monotonic()):
                     raise Fault(f"all {self._size} connections of this process are busy")
@@ -39,14 +40,14 @@ class Pool:
 
     def give_back(self, connection: Wire | None) -> None:
         """None stands for one that has been closed."""
-        with self._returned:
+        with self._lock:
             self._lent -= 1
             if connection is not None:
                 self._idle.append(connection)
             self._returned.notify()
 
     def close_idle(self) -> None:
-        with self._returned:
+        with self._lock:
             idle, self._idle = self._idle, []
         for connection in idle:
             connection.close()

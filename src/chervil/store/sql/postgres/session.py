@@ -82,10 +82,15 @@ def given(columns: Sequence[str], is_one_row: bool) -> str:
 
 def columns_of(columns: Sequence[str], rows: Sequence[Row]) -> list[Parameter]:
     """The parameters for `given`."""
-    kinds = [_TYPE_OF_COLUMN.get(column, wire.INT8) for column in columns]
-    if len(rows) == 1:
-        return list(map(wire.scalar, rows[0], kinds))
-    return list(map(wire.array, zip(*rows, strict=True), kinds))
+    return list(map(wire.scalar, rows[0], _kinds(columns))) if len(rows) == 1 else arrays_of(columns, rows)
+
+
+def arrays_of(columns: Sequence[str], rows: Sequence[Row]) -> list[Parameter]:
+    return list(map(wire.array, zip(*rows, strict=True), _kinds(columns)))
+
+
+def _kinds(columns: Sequence[str]) -> list[int]:
+    return [_TYPE_OF_COLUMN.get(column, wire.INT8) for column in columns]
 
 
 @lru_cache(maxsize=1024)

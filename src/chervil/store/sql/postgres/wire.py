@@ -5,6 +5,7 @@ Going below psycopg's cursors gives every wait a deadline, and sends many statem
 
 from __future__ import annotations
 
+import os
 import select
 import struct
 import time
@@ -32,6 +33,9 @@ _length = struct.Struct("!i").pack
 _array_header = struct.Struct("!5i").pack
 _NULL = _length(-1)
 _MAX_PREPARED = 500
+_FAILED, _HAS_ROWS = pq.ExecStatus.FATAL_ERROR, pq.ExecStatus.TUPLES_OK
+_DONE, _TRIP_OVER = pq.ExecStatus.COMMAND_OK, pq.ExecStatus.PIPELINE_SYNC
+_BROKEN = pq.ConnStatus.BAD
 
 
 class Fault(Exception):
@@ -73,12 +77,13 @@ class Wire:
         self.libpq = libpq = pq.PGconn.connect_start(conninfo.encode())
         self._prepared: dict[_Signature, bytes] = {}
         self._names = 0
+        self._owner = os.getpid()
         self._loader = Transformer()
         self.is_direct = False
         try:
             status: int = pq.PollingStatus.WRITING
             while status != pq.PollingStatus.OK:
-                if status == pq.PollingStatus.FAILED or libpq.status == pq.ConnStatus.BAD:
+                if status == pq.PollingStatus.FAILED or libpq.status == _BROKEN:
                     raise Fault(libpq.get_error_message())
                 self._wait(select.POLLIN if status == pq.PollingStatus.READING else select.POLLOUT, deadline)
                 status = libpq.connect_poll()
@@ -107,11 +112,11 @@ class Wire:
         rows, failure = [], None
         for result, key in zip(results, preparing, strict=False):
             status = result.status
-            if status == pq.ExecStatus.FATAL_ERROR:
+            if status == _FAILED:
                 failure = failure or result
             if key is None:
-                rows.append(self._rows(result) if status == pq.ExecStatus.TUPLES_OK else [])
-            elif status != pq.ExecStatus.COMMAND_OK:
+                rows.append(self._rows(result) if status == _HAS_ROWS else [])
+            elif status != _DONE:
                 del self._prepared[key]
         # An error at the commit that ends the trip comes after every statement's own result.
         if failure := failure or next(iter(results[len(preparing) :]), None):
@@ -155,9 +160,9 @@ class Wire:
         libpq = self.libpq
         while not libpq.is_busy():
             if (result := libpq.get_result()) is None:
-                if libpq.status == pq.ConnStatus.BAD:
+                if libpq.status == _BROKEN:
                     raise Fault(libpq.get_error_message())
-            elif result.status == pq.ExecStatus.PIPELINE_SYNC:
+            elif result.status == _TRIP_OVER:
                 return True
             else:
                 results.append(result)
@@ -170,7 +175,9 @@ class Wire:
         return self._loader.load_rows(0, result.ntuples, tuple)
 
     def close(self) -> None:
-        self.libpq.finish()
+        # In a forked child, this would end the parent's session.
+        if os.getpid() == self._owner:
+            self.libpq.finish()
 
 
 def _fault(result: PGresult) -> Fault:

@@ -20,7 +20,7 @@ _CROWDED = 8 * select.PIPE_BUF
 def send(folder: str, queues: Collection[str], jobs: Collection[str], notices: bool) -> None:
     """Tells every listener in `folder`. It never blocks or fails, since hints may be lost."""
     try:
-        names = os.listdir(folder)
+        names = os.listdir(folder) if os.access(folder, os.R_OK) else []
     except OSError:
         return
     if not names:

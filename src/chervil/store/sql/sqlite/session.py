@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sqlite3
 from collections.abc import Callable, Collection, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
@@ -37,19 +37,22 @@ _DROP = f"DELETE FROM {{jobs}} WHERE {_HELD} AND (? OR keep = 0)"
 
 
 @lru_cache(maxsize=1024)
-def translate(statement: str | Bulk, prefix: str) -> str:
-    if isinstance(statement, Bulk):
-        return with_prefix(statement.render(lambda _: "?"), prefix)
+def translate(statement: str, prefix: str) -> str:
     sql = re.sub(r"FOR UPDATE( OF \w+)?( SKIP LOCKED)?", "", statement)
     sql = re.sub(r"AMONG (:\w+)", r"IN (SELECT value FROM json_each(\1))", sql)
     sql = re.sub(r"AMONG \[(.*?)\]", r"IN (\1)", sql, flags=re.DOTALL)
     return with_prefix(sql.replace("EACH(", "json_each(").replace("HANDLE", "seq"), prefix)
 
 
-@cache
-def _key_last(bulk: Bulk) -> Callable[[Row], Row]:
-    """Puts a row's values in the order in which an UPDATE names them."""
-    return itemgetter(*sorted(range(len(bulk.columns)), key=lambda index: bulk.columns[index] in bulk.key))
+@lru_cache(maxsize=1024)
+def _render(bulk: Bulk, prefix: str, nulls: tuple[int, ...]) -> tuple[str, Callable[[Row], Row]]:
+    """The statement with NULL for the columns at `nulls`, and what picks its parameters from a row."""
+    numbered = bulk.render(
+        lambda column: "NULL" if (index := bulk.columns.index(column)) in nulls else f"?{index}"
+    )
+    indexes = [int(index) for index in re.findall(r"\?(\d+)", numbered)]
+    pick = itemgetter(*indexes) if len(indexes) > 1 else itemgetter(slice(indexes[0], indexes[0] + 1))
+    return with_prefix(re.sub(r"\?\d+", "?", numbered), prefix), pick
 
 
 class SqliteSession:
@@ -75,10 +78,16 @@ class SqliteSession:
         self.read(sql, **params)
 
     def write_many(self, bulk: Bulk, rows: Sequence[Row]) -> None:
-        if rows and bulk.verb == "update":
-            rows = list(map(_key_last(bulk), rows))
-        if rows:
-            self._cursor.executemany(translate(bulk, self._prefix), rows)
+        if not rows:
+            return
+        # sqlite3 takes several times as long to bind None as a number, since it looks for an adapter.
+        nulls = tuple(
+            index
+            for index, value in enumerate(rows[0])
+            if value is None and all(row[index] is None for row in rows)
+        )
+        sql, pick = _render(bulk, self._prefix, nulls)
+        self._cursor.executemany(sql, list(map(pick, rows)))
 
     def announce(self, topic: Topic, queues: Collection[str], jobs: Collection[str], notices: bool) -> None:
         if queues or jobs or notices:
