@@ -6,15 +6,17 @@ import contextvars
 import socket
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from msgspec.structs import replace
 
 from chervil import states, units
 from chervil.attempt import Ending, Performer
+from chervil.canvas.signatures import has_callbacks
 from chervil.client.options import JobOptions
 from chervil.client.plan import new_id
 from chervil.client.setup import payload_codec
+from chervil.exceptions import Replaced
 from chervil.request import Request, current_request
 from chervil.result import EagerResult
 from chervil.retrying import PlannedRetry
@@ -26,19 +28,26 @@ if TYPE_CHECKING:
 Options = Mapping[str, Any]
 
 
-def run(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options) -> EagerResult:
+def run(
+    task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, place: Options | None = None
+) -> EagerResult:
+    """`place` has the fields of `JobOptions` that a step gets from its workflow."""
+    if has_callbacks(options):
+        return cast("EagerResult", task.signature(args, kwargs, options).apply())
     if task.is_async:
-        return _wait_for(arun(task, args, kwargs, options))
-    performer, request = Performer(task), _first_request(task, args, kwargs, options)
+        return _wait_for(arun(task, args, kwargs, options, place))
+    performer, request = Performer(task), _first_request(task, args, kwargs, options, place)
     while (ending := performer.run(request)).state == states.RETRY:
         request = _next_request(request, ending)
     return _result(task, request, ending, options)
 
 
-async def arun(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options) -> EagerResult:
-    if not task.is_async:
-        return run(task, args, kwargs, options)
-    performer, request = Performer(task), _first_request(task, args, kwargs, options)
+async def arun(
+    task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, place: Options | None = None
+) -> EagerResult:
+    if not task.is_async or has_callbacks(options):
+        return run(task, args, kwargs, options, place)
+    performer, request = Performer(task), _first_request(task, args, kwargs, options, place)
     while (ending := await performer.arun(request)).state == states.RETRY:
         request = _next_request(request, ending)
     return _result(task, request, ending, options)
@@ -47,16 +56,16 @@ async def arun(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], optio
 def run_as_if_sent(
     task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options
 ) -> EagerResult:
-    return task.apply(*_round_trip(task, args, kwargs, options), **options)
+    return task.apply(*round_trip(task, args, kwargs, options), **options)
 
 
 async def arun_as_if_sent(
     task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options
 ) -> EagerResult:
-    return await arun(task, *_round_trip(task, args, kwargs, options), options)
+    return await arun(task, *round_trip(task, args, kwargs, options), options)
 
 
-def _round_trip(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options) -> Arguments:
+def round_trip(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options) -> Arguments:
     """Tests that run eagerly should see what a worker would: a tuple as a list, and a set as an error."""
     codec, serializer = payload_codec(task.app.conf), options.get("serializer") or task.serializer
     args, kwargs = codec.open(codec.seal((args, kwargs), (), serializer), ())
@@ -72,9 +81,13 @@ def _wait_for(coroutine: Any) -> EagerResult:
     return result
 
 
-def _first_request(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options) -> Request:
+def _first_request(
+    task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, place: Options | None
+) -> Request:
     call_options = {key: value for key, value in options.items() if key not in ("retries", "throw")}
     job_options = JobOptions.decode(task.sender.plan(args, kwargs, call_options).options)
+    if place:
+        job_options = replace(job_options, **{**place, "root_id": job_options.root_id or place["root_id"]})
     job_id = units.name("task_id", options.get("task_id") or new_id())
     return _eager(Request(task.name, job_id, args, dict(kwargs), options.get("retries") or 0, job_options))
 
@@ -94,6 +107,11 @@ def _eager(request: Request) -> Request:
 
 
 def _result(task: Task, request: Request, ending: Ending, options: Options) -> EagerResult:
+    if isinstance(ending.value, Replaced) and ending.state == states.IGNORED:
+        from chervil.canvas.eager import run_as
+
+        replacement = run_as(ending.value.signature, request)
+        ending = Ending(replacement.state, replacement.result)
     throw = options.get("throw")
     if ending.state == states.FAILURE and (task.app.conf.task_eager_propagates if throw is None else throw):
         raise ending.value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 from datetime import datetime
-from typing import ClassVar
+from typing import Any, ClassVar
 
 
 class ChervilError(Exception):
@@ -50,12 +50,20 @@ class StoreFull(StoreUnavailable):
     """The store has no memory or disk left for new jobs."""
 
 
+class MessageRefused(OperationalError):
+    """The broker did not take a message: no queue is bound to its route, or its queue is full."""
+
+
 class DuplicateJob(ChervilError):
     """A job with this id has not ended yet."""
 
 
 class UnknownParent(ChervilError):
     """A job depends on one that the store does not have, or whose outcome it will not keep."""
+
+
+class ScheduleError(ChervilError):
+    """A stored schedule does not exist, belongs to running code, or has no scheduler."""
 
 
 class LeaseLost(ChervilError):
@@ -131,6 +139,10 @@ class ChordError(DependencyFailed):
     """A chord's body did not run, because a member did not succeed."""
 
 
+class JobFailed(ChervilError):
+    """The reason that was given to `job.fail` as text."""
+
+
 class WorkerLostError(ChervilError):
     """The process that ran the job died, and the job may not run again."""
 
@@ -172,6 +184,14 @@ class Retry(TaskPredicate):
 
 class Ignore(TaskPredicate):
     """End this job without recording a result."""
+
+
+class Replaced(Ignore):
+    """Raised by `Task.replace`: the job ends as `signature` does."""
+
+    def __init__(self, signature: Any) -> None:
+        super().__init__("Replaced by another signature.")
+        self.signature = signature
 
 
 class Reject(TaskPredicate):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
@@ -24,6 +24,9 @@ class Request:
     # Set by `Task.retry`. The job is retried even if the task swallows the exception, as in Celery.
     retrying: Retry | None = None
     outer: Request | None = None
+    children: list[str] | None = None  # the ids of the jobs that the task has sent
+    chord_additions = 0
+    own_args: Sequence[Any] | None = None  # `args` without the input from its parents, if it has one
 
     def __init__(
         self,
@@ -58,6 +61,26 @@ class Request:
     @cached_property
     def parent_id(self) -> str | None:
         return self.options.parent_id
+
+    @cached_property
+    def group(self) -> str | None:
+        return self.options.group
+
+    @cached_property
+    def group_index(self) -> int | None:
+        return self.options.group_index
+
+    @cached_property
+    def chord(self) -> str | None:
+        return self.options.chord
+
+    @cached_property
+    def stamps(self) -> dict[str, Any] | None:
+        return self.options.stamps
+
+    @cached_property
+    def stamped_headers(self) -> list[str] | None:
+        return list(self.stamps) if self.stamps else None
 
     @cached_property
     def correlation_id(self) -> str | None:
@@ -112,6 +135,12 @@ def running_request() -> Request | None:
     while request is not None and request.called_directly:
         request = request.outer
     return request
+
+
+def note_children(ids: Iterable[str]) -> None:
+    if (request := running_request()) is not None:
+        request.children = request.children or []
+        request.children += ids
 
 
 def _iso(unix_seconds: float | None) -> str | None:

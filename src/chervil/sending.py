@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from chervil import units
+from chervil.canvas.signatures import Signature, has_callbacks
 from chervil.client.plan import Plan, make_plan, new_id
 from chervil.exceptions import DuplicateJob, InvalidOption
-from chervil.request import running_request
+from chervil.request import current_request, note_children, running_request
 from chervil.result import AsyncResult
 from chervil.store.records import NewJob
 
@@ -40,6 +41,8 @@ class Sender:
         self._plain_plan: tuple[int, Plan] | None = None
 
     def send(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> AsyncResult:
+        if options and has_callbacks(options):
+            return cast("AsyncResult", self.signature(args, kwargs, options).apply_async())
         job = self.job(args, kwargs, options)
         connection = options.get("connection")
         return self.result(job, self._app.client.add([job], connection).get(0), connection)
@@ -47,9 +50,16 @@ class Sender:
     async def asend(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
     ) -> AsyncResult:
+        if options and has_callbacks(options):
+            return cast("AsyncResult", await self.signature(args, kwargs, options).aapply_async())
         job = self.job(args, kwargs, options)
         connection = options.get("connection")
         return self.result(job, (await self._app.client.aadd([job], connection)).get(0), connection)
+
+    def signature(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> Signature:
+        return Signature(self._name, args, kwargs, options, app=self._app)
 
     def job(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> NewJob:
         given_id = options.get("task_id")
@@ -71,7 +81,7 @@ class Sender:
         if is_plain and self._plain_plan and self._plain_plan[0] == conf.revision:
             return self._plain_plan[1]
         # As in Celery: the call wins over the task, and the task over its route.
-        chosen = _given(self._task_options()) | _given(options)
+        chosen = _given(self.task_options()) | _given(options)
         router = self._app.router
         merged = _given(router.route(self._name, args, kwargs, chosen, self._task)) | chosen
         if parent is not None:
@@ -82,6 +92,8 @@ class Sender:
         return plan
 
     def result(self, job: NewJob, in_its_way: str | None, connection: object) -> AsyncResult:
+        if current_request.get() is not None:
+            note_children([in_its_way or job.id])
         return self.result_for(job.id, job.keep == 0, in_its_way, connection)
 
     def result_for(
@@ -96,7 +108,7 @@ class Sender:
         result.is_duplicate = in_its_way is not None
         return result
 
-    def _task_options(self) -> dict[str, Any]:
+    def task_options(self) -> dict[str, Any]:
         task = self._task
         if task is None:
             return {}

@@ -6,13 +6,16 @@ import inspect
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar
 
 from chervil import eager, retrying, units
 from chervil.arguments import accept_any, checker_for
+from chervil.canvas import shapes
+from chervil.canvas.signatures import Signature
 from chervil.current import get_current_app
-from chervil.exceptions import InvalidOption, Retry
-from chervil.request import Request, current_request
+from chervil.exceptions import InvalidOption, Replaced, Retry
+from chervil.reporting import Reporting
+from chervil.request import Request, current_request, note_children
 from chervil.result import AsyncResult, EagerResult, Results
 from chervil.sending import Arguments, Sender, read_arguments
 from chervil.store.records import NewJob
@@ -47,7 +50,7 @@ def _setting(name: str) -> Any:
     return _FromSetting(name)
 
 
-class Task(Generic[P, R]):
+class Task(Reporting, Generic[P, R]):
     """Options are attributes: give them to the decorator, or set them in a subclass."""
 
     name: str = ""
@@ -132,6 +135,31 @@ class Task(Generic[P, R]):
         """Runs the task here as a worker would, with its hooks, and with its retries at once."""
         return eager.run(self, *read_arguments(args, kwargs), options)
 
+    # Workflows
+
+    def signature(
+        self, args: Args = None, kwargs: Kwargs = None, options: Kwargs = None, **more_options: Any
+    ) -> Signature:
+        return Signature(self.name, args, kwargs, options, app=self.app, **more_options)
+
+    subtask = signature
+
+    def s(self, /, *args: Any, **kwargs: Any) -> Signature:
+        return Signature(self.name, args, kwargs, app=self.app)
+
+    def si(self, /, *args: Any, **kwargs: Any) -> Signature:
+        """A signature that is not given the result of the step before it."""
+        return Signature(self.name, args, kwargs, immutable=True, app=self.app)
+
+    def map(self, it: Iterable[Any]) -> shapes.xmap:
+        return shapes.xmap(self.s(), it)
+
+    def starmap(self, it: Iterable[Sequence[Any]]) -> shapes.xstarmap:
+        return shapes.xstarmap(self.s(), it)
+
+    def chunks(self, it: Iterable[Sequence[Any]], n: int) -> shapes.chunks:
+        return shapes.chunks(self.s(), it, n)
+
     # Inside a task
 
     @property
@@ -169,6 +197,23 @@ class Task(Generic[P, R]):
         if throw:
             raise retry
         return retry
+
+    def replace(self, sig: Signature) -> NoReturn:
+        """Ends this attempt. The job keeps its id and its place in any workflow, and ends as `sig` does."""
+        if self.request.called_directly:
+            raise InvalidOption("The task was called directly, so it has no job to replace. Use apply().")
+        raise Replaced(shapes.signature(sig, app=self.app))
+
+    def add_to_chord(self, sig: Signature) -> AsyncResult[Any]:
+        """Adds a member to the header that this job is in. Its result comes after the others."""
+        from chervil.canvas.growing import add_to_chord
+
+        return add_to_chord(self.app, self.request, shapes.signature(sig, app=self.app))
+
+    def parent_results(self) -> list[AsyncResult[Any]]:
+        """The results of the jobs that this one waited for, in order, such as those in `depends_on`."""
+        job = self.request.job
+        return [self.app.AsyncResult(edge.parent) for edge in job.links.parents] if job and job.links else []
 
     def update_state(self, task_id: str | None = None, state: str | None = None, meta: Any = None) -> None:
         """Shows `state` and `meta` to `AsyncResult` while the job runs. Costs a call to the store."""
@@ -233,6 +278,7 @@ class Task(Generic[P, R]):
 
     def _results(self, jobs: list[NewJob], refused: dict[int, str], options: Mapping[str, Any]) -> Results[R]:
         ids, ignored = [job.id for job in jobs], [job.keep == 0 for job in jobs]
+        note_children(refused.get(index, job_id) for index, job_id in enumerate(ids))
         result_for, connection = self.sender.result_for, options.get("connection")
         return Results(
             [refused.get(index, job_id) for index, job_id in enumerate(ids)] if refused else ids,

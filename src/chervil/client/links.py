@@ -21,7 +21,7 @@ _MODES = {mode.name.lower(): mode for mode in UniqueMode}
 def read_links(options: Mapping[str, Any]) -> Links | None:
     if LINK_OPTIONS.isdisjoint(options):
         return None
-    when = _WHEN[_choice(options, "on_parent_failure", _WHEN)]
+    when = read_when(options)
     links = Links(
         parents=tuple(Edge(parent, when) for parent in _names(options, "depends_on", MAX_BATCH_JOBS)),
         group_key=units.name("group_key", options["group_key"]) if "group_key" in options else None,
@@ -29,6 +29,10 @@ def read_links(options: Mapping[str, Any]) -> Links | None:
         tags=_names(options, "tags", MAX_TAGS),
     )
     return None if links == Links() else links
+
+
+def read_when(options: Mapping[str, Any]) -> When:
+    return _WHEN[_choice(options, "on_parent_failure", _WHEN)]
 
 
 def _unique(options: Mapping[str, Any]) -> Unique | None:

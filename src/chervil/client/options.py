@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -21,12 +22,28 @@ class JobOptions(msgspec.Struct, frozen=True, kw_only=True):
     priority: int | None = None  # as the caller gave it; a record has it in the store's direction
     time_limit: float | None = None
     soft_time_limit: float | None = None
+    stall_timeout: float | None = None
     ignore_result: bool | None = None
+    keep_completed_count: int | None = None
+    max_attempts: int | None = None  # set for every job that a queue added, and for no task's
+    backoff: float | None = None
     root_id: str | None = None
     parent_id: str | None = None
     shadow: str | None = None
     headers: dict[str, Any] | None = None
     properties: dict[str, Any] | None = None
+    # Where a step stands in its workflow.
+    input: str | None = None  # a `canvas.graph.Input`
+    input_from: int | None = None  # how many of its first parents are only waited for
+    needs_own_failure: bool | None = None
+    group: str | None = None
+    group_index: int | None = None
+    chord: str | None = None  # the step that waits for this one's group
+    stamps: dict[str, Any] | None = None
+
+    @property
+    def reads_parents(self) -> bool:
+        return bool(self.input or self.needs_own_failure)
 
     def encode(self) -> bytes:
         fields = {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
@@ -49,6 +66,9 @@ class JobOptions(msgspec.Struct, frozen=True, kw_only=True):
 
 
 NO_OPTIONS = JobOptions()
+
+# For readers that change nothing, not even a header. Most jobs of a queue have the same options.
+shared_options = lru_cache(128)(JobOptions.decode)
 
 _PASSES_PAYLOAD_ON = (UniqueMode.DEBOUNCE, UniqueMode.RERUN)
 

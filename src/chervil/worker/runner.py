@@ -7,14 +7,17 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from chervil import states
 from chervil.attempt import Ending, Performer, Seal
+from chervil.canvas import inputs
+from chervil.canvas.builtin import find_task
+from chervil.client import children
 from chervil.client.options import JobOptions, payload_context
-from chervil.exceptions import ChervilError, DecodeError, NotRegistered, TaskRevokedError
+from chervil.exceptions import ChervilError, DecodeError, Replaced, TaskRevokedError
 from chervil.request import Request
-from chervil.store.records import ClaimedJob, Outcome, Verdict
+from chervil.store.records import ClaimedJob, Links, Outcome, Verdict
 from chervil.worker import soft_limits
 from chervil.worker.catalog import time_limits
 from chervil.worker.verdicts import Verdicts
@@ -26,6 +29,16 @@ if TYPE_CHECKING:
 log = logging.getLogger("chervil.worker")
 
 SoftLimit = Callable[[float], AbstractContextManager[None]]
+
+
+T = TypeVar("T")
+
+
+async def _off_the_loop(call: Callable[..., T], *arguments: Any) -> T:
+    """For calls to the store, which would hold up every other coroutine."""
+    import asyncio
+
+    return await asyncio.to_thread(call, *arguments)
 
 
 class _Routine:
@@ -50,6 +63,8 @@ class Runner:
     def run(self, job: ClaimedJob, soft_limit: SoftLimit) -> Outcome:
         try:
             routine, request = self._open(job)
+            if job.links and request.options.reads_parents:
+                self._read_parents(routine, request, job.links)
         except Exception as error:
             return self.verdicts.unrunnable(job, error)
         seconds = request.options.soft_time_limit or routine.soft_limit
@@ -66,6 +81,8 @@ class Runner:
         """Lets through whatever is not an `Exception`, since only the caller knows if it cancelled."""
         try:
             routine, request = self._open(job)
+            if job.links and request.options.reads_parents:
+                await _off_the_loop(self._read_parents, routine, request, job.links)
         except Exception as error:
             return self.verdicts.unrunnable(job, error)
         seconds = request.options.soft_time_limit or routine.soft_limit
@@ -73,6 +90,8 @@ class Runner:
         ending = await routine.performer.arun(
             request, self._seal(job, routine, request), soft_limits.in_coroutine(seconds) if seconds else None
         )
+        if request.children or isinstance(ending.value, Replaced):
+            return await _off_the_loop(self._close, job, routine, request, ending, started)
         return self._close(job, routine, request, ending, started)
 
     def _open(self, job: ClaimedJob) -> tuple[_Routine, Request]:
@@ -93,10 +112,12 @@ class Runner:
             self._say_started(job)
         return routine, request
 
+    def _read_parents(self, routine: _Routine, request: Request, links: Links) -> None:
+        request.own_args = request.args
+        request.args = inputs.arguments(routine.task, request, links.parents, inputs.read_from(self._client))
+
     def _learn(self, name: str) -> _Routine:
-        if name not in self._app.tasks:
-            raise NotRegistered(name)
-        self._routines[name] = _Routine(self._app.tasks[name])
+        self._routines[name] = _Routine(find_task(self._app, name))
         return self._routines[name]
 
     def _say_started(self, job: ClaimedJob) -> None:
@@ -120,6 +141,9 @@ class Runner:
     ) -> Outcome:
         if ending.state != states.SUCCESS:
             return self.verdicts.unsuccessful(job, routine.task, request, ending)
+        if request.children and ending.sealed is not None:
+            with suppress(ChervilError):  # the work is done, and this list is no reason to repeat it
+                children.write(self._client, job, request.children)
         if log.isEnabledFor(logging.INFO):
             # Not the value: logs travel further than results do.
             log.info("Task %s[%s] succeeded in %.3f s", job.name, job.id, time.monotonic() - started)

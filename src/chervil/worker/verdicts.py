@@ -10,15 +10,17 @@ from msgspec.structs import replace
 
 from chervil import retrying, states, units
 from chervil.attempt import Ending, ExceptionInfo
-from chervil.client.options import payload_context
+from chervil.canvas import growing
+from chervil.client.options import NO_OPTIONS, payload_context, shared_options
 from chervil.client.plan import read_job_options, store_priority
 from chervil.client.status import IGNORED
 from chervil.exceptions import (
     ChervilError,
     NotRegistered,
     OperationalError,
+    Replaced,
+    StoreUnavailable,
     TaskRevokedError,
-    TimeLimitExceeded,
     UnknownEncoding,
 )
 from chervil.request import Request
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("chervil.worker")
 
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 1.0, 60.0
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.5, 30.0  # between offers of a job that this worker cannot read
 
 
@@ -53,8 +56,20 @@ class Verdicts:
         log.error("Task %s[%s] failed:\n%s", job.name, job.id, traceback.rstrip())
         return Outcome(job.id, job.token, Verdict.FAIL, self._seal_error(job.id, error, traceback))
 
-    def timed_out(self, job: ClaimedJob, limit: float) -> Outcome:
-        return self.failed(job, TimeLimitExceeded(f"The task ran past its time limit of {limit:g} s."))
+    def attempt_failed(self, job: ClaimedJob, error: BaseException) -> Outcome:
+        """A queue's job is retried while it has attempts left. A task's is retried only if it asks."""
+        options = NO_OPTIONS
+        with suppress(ChervilError):
+            options = shared_options(job.options)
+        if job.retries + 1 >= (options.max_attempts or 1):
+            return self.failed(job, error)
+        first = _FIRST_BACKOFF if options.backoff is None else min(options.backoff, FOREVER)
+        # Half is jitter, so that a retry never comes at once.
+        longest = max(first, _LONGEST_BACKOFF)
+        delay = sum(retrying.backoff(job.retries, first, longest, jitter) for jitter in (False, True)) / 2
+        log.info("Job %s[%s] is retried in %.1f s: %r", job.name, job.id, delay, error)
+        sealed = self._seal_error(job.id, error, ExceptionInfo(error).traceback)
+        return Outcome(job.id, job.token, Verdict.RETRY, sealed, delay)
 
     def cancelled(self, job: ClaimedJob, why: str = "terminated") -> Outcome:
         log.warning("Task %s[%s] %s", job.name, job.id, why)
@@ -63,12 +78,17 @@ class Verdicts:
     def unrunnable(self, job: ClaimedJob, error: Exception) -> Outcome:
         if isinstance(error, TaskRevokedError):
             return self.cancelled(job, str(error))
+        if isinstance(error, StoreUnavailable):
+            log.warning("Job %s[%s] goes back to its queue. %s", job.name, job.id, error)
+            return released(job, _SHORTEST_WAIT)
         if isinstance(error, NotRegistered | UnknownEncoding) and (delay := self._wait_for_newer(job, error)):
             return released(job, delay)
         return self.failed(job, error.with_traceback(None))
 
     def unsuccessful(self, job: ClaimedJob, task: Task, request: Request, ending: Ending) -> Outcome:
         error, traceback = ending.value, ending.traceback
+        if isinstance(error, Replaced):
+            return self._replaced(job, task, request, error)
         if ending.state == states.IGNORED:
             return Outcome(job.id, job.token, Verdict.COMPLETE, IGNORED)
         if ending.state == states.REJECTED and error.requeue:
@@ -79,6 +99,14 @@ class Verdicts:
             log.info("Task %s[%s] raised the expected %r", job.name, job.id, error)
             return Outcome(job.id, job.token, Verdict.FAIL, self._seal_error(job.id, error, traceback))
         return self.failed(job, error, traceback)
+
+    def _replaced(self, job: ClaimedJob, task: Task, request: Request, replaced: Replaced) -> Outcome:
+        try:
+            rewrite = growing.replace(task, request, job, replaced.signature)
+        except Exception as error:
+            return self.unrunnable(job, error)
+        log.info("Task %s[%s] was replaced", job.name, job.id)
+        return Outcome(job.id, job.token, Verdict.RELEASE, None, 0.0, rewrite)
 
     def _retried(self, job: ClaimedJob, task: Task, request: Request, ending: Ending) -> Outcome:
         retry = ending.value
@@ -99,8 +127,10 @@ class Verdicts:
         carried: dict[str, Any] = {
             option: getattr(read, option) for option in CARRIED_OPTIONS if option in changes
         }
+        args = request.args if request.own_args is None else request.own_args
+        if retry.new_args is not None:  # these stand for a step's input too
+            args, carried["input"] = retry.new_args, None
         options = replace(request.options, **carried).encode()
-        args = request.args if retry.new_args is None else retry.new_args
         kwargs = request.kwargs if retry.new_kwargs is None else retry.new_kwargs
         context = payload_context(job.name, job.id, options, job.links)
         return Rewrite(

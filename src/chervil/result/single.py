@@ -1,4 +1,4 @@
-"""Handles on the results of jobs."""
+"""The handle on one job's result, and on those of one bulk call."""
 
 from __future__ import annotations
 
@@ -9,20 +9,23 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from chervil import states, units
+from chervil.client import children
 from chervil.client.plan import keeps_results
 from chervil.client.status import PENDING, Status
 from chervil.client.waiter import Records, Watch
 from chervil.current import get_current_app
-from chervil.exceptions import ImproperlyConfigured, RemoteTraceback, ResultExpired, WaitInsideTask
+from chervil.exceptions import ImproperlyConfigured, ResultExpired, WaitInsideTask
+from chervil.reporting import Streaming
 from chervil.request import running_request
 from chervil.store.calls import pages
 from chervil.store.changes import Delete
-from chervil.store.records import ENDED, JobRecord
+from chervil.store.records import ENDED, JobRecord, Query, State, When
 
 if TYPE_CHECKING:
     import typing_extensions
 
     from chervil.app import Chervil
+    from chervil.canvas.workflow import Workflow
 
     R = typing_extensions.TypeVar("R", default=Any)
 else:
@@ -31,17 +34,17 @@ else:
 _may_wait_in_task: ContextVar[bool] = ContextVar("may_wait_in_task", default=False)
 
 
-class AsyncResult(Generic[R]):
+class AsyncResult(Streaming, Generic[R]):
     """The result of one job. Reading its state costs a call to the store, until the job has ended."""
 
-    parent: AsyncResult[Any] | None = None
+    parent: Any = None  # in a workflow, the result of the step or group before this one
     is_duplicate = False  # whether a `unique_key` made this the result of an earlier job
     ignored = False
     # Whether the job is known to have been stored, so that a missing record means it is gone.
     was_stored = False
     _final: Status | None = None
 
-    def __init__(self, id: str, app: Chervil | None = None, parent: AsyncResult[Any] | None = None) -> None:
+    def __init__(self, id: str, app: Chervil | None = None, parent: Any = None) -> None:
         self.id = id if type(id) is str else units.name("A result's id", id)
         self.app = app or get_current_app()
         if parent is not None:
@@ -107,7 +110,7 @@ class AsyncResult(Generic[R]):
         return self.state == states.FAILURE
 
     def maybe_throw(self) -> None:
-        _throw_if_failed(self._status())
+        self._status().throw_if_failed()
 
     maybe_reraise = maybe_throw
 
@@ -129,8 +132,44 @@ class AsyncResult(Generic[R]):
         self._final = None
         self.app.client.change([self.id], Delete(tuple(ENDED)))
 
-    def as_tuple(self) -> tuple[tuple[str, Any], None]:
-        return (self.id, self.parent and self.parent.as_tuple()), None
+    @property
+    def workflow(self) -> Workflow:
+        [record] = self.app.client.records([self.id])
+        if record is None:
+            raise ResultExpired(f"The store has no record of job {self.id}, so its workflow is not known.")
+        return self.app.workflow((record.links and record.links.workflow) or self.id)
+
+    @property
+    def children(self) -> list[AsyncResult[Any]]:
+        """What the task sent, then the steps that follow it. Reads the whole of its workflow, if any."""
+        client = self.app.client
+        [record] = client.records([self.id])
+        if record is None or record.state is not State.COMPLETED:
+            return []
+        ids = children.read(client, self.id)
+        if workflow := record.links and record.links.workflow:
+            ids += sorted(
+                step.id
+                for step in client.scan(Query(workflow=workflow))
+                if step.links
+                and any(e.parent == self.id and e.when is not When.FAILURE for e in step.links.parents)
+            )
+        return [AsyncResult(child, self.app) for child in ids]
+
+    def collect(self, **waiting: Any) -> Iterator[tuple[AsyncResult[Any], Any]]:
+        """Waits for this job, its children and theirs, and yields each with its value."""
+        found: list[AsyncResult[Any]] = [self]
+        seen = {self.id}
+        for result in found:
+            yield result, result.get(**waiting)
+            found += (new := [child for child in result.children if child.id not in seen])
+            seen.update(child.id for child in new)
+
+    def as_tuple(self) -> tuple[Any, ...]:
+        return ancestry_as_tuple(self)
+
+    def _members_as_tuples(self) -> None:
+        return None
 
     def _of_job(self, field: str) -> Any:
         job = self.app.job(self.id)
@@ -170,7 +209,7 @@ class AsyncResult(Generic[R]):
         if self._final is None:
             return None
         if propagate:
-            _throw_if_failed(self._final)
+            self._final.throw_if_failed()
         return self._final.value
 
     def __eq__(self, other: object) -> bool:
@@ -203,6 +242,10 @@ class EagerResult(AsyncResult[R]):
 
     def forget(self) -> None:
         """Nothing was stored."""
+
+    @property
+    def children(self) -> list[AsyncResult[Any]]:
+        return []
 
     def _of_job(self, field: str) -> None:
         return None
@@ -253,6 +296,17 @@ def allow_join_result() -> Iterator[None]:
         _may_wait_in_task.reset(token)
 
 
+def ancestry_as_tuple(result: Any) -> tuple[Any, ...]:
+    """Celery's nested form of a result and its parents, built without recursion along a chain."""
+    ancestry = [result]
+    while ancestry[-1].parent is not None:
+        ancestry.append(ancestry[-1].parent)
+    form: Any = None
+    for each in reversed(ancestry):
+        form = (each.id, form), each._members_as_tuples()
+    return tuple(form)
+
+
 def refuse_wait_in_task() -> None:
     request = running_request()
     if request is not None and not request.is_eager and not _may_wait_in_task.get():
@@ -284,13 +338,3 @@ def _accept_all(results: Sequence[AsyncResult[Any]], records: Records, propagate
 
 def _seconds(timeout: units.Duration | None) -> float | None:
     return None if timeout is None else units.seconds("timeout", timeout)
-
-
-def _throw_if_failed(status: Status) -> None:
-    if status.state not in states.PROPAGATE_STATES:
-        return
-    error = status.value
-    # An eager task's exception has a traceback of its own.
-    if status.traceback and error.__traceback__ is None:
-        raise error from RemoteTraceback(f"\n\n{status.traceback}")
-    raise error

@@ -1,0 +1,29 @@
+"""Workflows. `signatures` and `shapes` describe one, `compiling` makes it a graph, `sending` stores it."""
+
+from chervil.canvas.shapes import (
+    chain,
+    chord,
+    chunks,
+    group,
+    maybe_signature,
+    signature,
+    subtask,
+    xmap,
+    xstarmap,
+)
+from chervil.canvas.signatures import Signature
+from chervil.canvas.stamping import StampingVisitor
+
+__all__ = [
+    "Signature",
+    "StampingVisitor",
+    "chain",
+    "chord",
+    "chunks",
+    "group",
+    "maybe_signature",
+    "signature",
+    "subtask",
+    "xmap",
+    "xstarmap",
+]

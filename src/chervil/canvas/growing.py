@@ -1,0 +1,83 @@
+"""How a running job adds to its workflow: `Task.replace` and `Task.add_to_chord`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import count
+from typing import TYPE_CHECKING, Any
+from uuid import NAMESPACE_OID, uuid5
+
+from msgspec.structs import replace as changed
+
+from chervil.canvas import eager
+from chervil.canvas.compiling import compile_onto
+from chervil.canvas.graph import COLLECT, Graph
+from chervil.canvas.sending import build_jobs
+from chervil.canvas.signatures import Signature
+from chervil.client import staging
+from chervil.client.options import JobOptions, payload_context
+from chervil.exceptions import InvalidOption
+from chervil.request import Request
+from chervil.result import AsyncResult
+from chervil.store.changes import AddParent
+from chervil.store.records import ClaimedJob, Edge, Rewrite
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+    from chervil.task import Task
+
+# A job outside any workflow does not keep its replacement's results alive, so they wait this long for it.
+_LEAST_KEEP_SECONDS = 86_400.0
+
+
+def replace(task: Task, request: Request, job: ClaimedJob, canvas: Signature) -> Rewrite:
+    """Stores the replacement, and returns what turns the job into a step that forwards its value."""
+    options = request.options
+    graph, last = compile_onto(canvas, _derived_ids(job, "replace"), job.id)
+    _store(task.app, request, job, graph)
+    ignore_result = task.ignore_result if options.ignore_result is None else options.ignore_result
+    kept = JobOptions(root_id=options.root_id, ignore_result=ignore_result or None, **last.place).encode()
+    payload = task.app.client.codec.seal(
+        ((), {}), payload_context(COLLECT, job.id, kept, job.links), task.serializer
+    )
+    return Rewrite(name=COLLECT, payload=payload, options=kept, parents=last.parents)
+
+
+def add_to_chord(app: Chervil, request: Request, canvas: Signature) -> AsyncResult[Any]:
+    body_id, job = request.options.chord, request.job
+    if body_id is None:
+        raise InvalidOption("add_to_chord works only in a task that is a member of a chord's header.")
+    if job is None:
+        return eager.add_to_chord(canvas, request, body_id)
+    request.chord_additions += 1
+    next_id = _derived_ids(job, f"chord {request.chord_additions}")
+    graph, last = compile_onto(canvas, next_id, next_id())
+    if graph.result.members is None:
+        last = graph.steps[graph.result.id]
+    graph.steps[last.id] = last
+    _store(app, request, job, graph)
+    staging.finish(app.client.store, _workflow_of(job))  # the body may be in a chunk that is yet to come
+    [body] = app.client.records([body_id])
+    if body and body.links:
+        app.client.change([body_id], AddParent(Edge(last.id, body.links.parents[-1].when)))
+    return AsyncResult(last.id, app)
+
+
+def _store(app: Chervil, request: Request, job: ClaimedJob, graph: Graph) -> None:
+    graph.descend_from(request)
+    least_keep = 0.0 if job.links and job.links.workflow else _LEAST_KEEP_SECONDS
+    jobs = build_jobs(app, graph, _workflow_of(job), job.queue)
+    staging.add_whole(
+        app.client.store, [changed(each, rerun=False, keep=max(each.keep, least_keep)) for each in jobs]
+    )
+
+
+def _workflow_of(job: ClaimedJob) -> str:
+    return (job.links and job.links.workflow) or job.id
+
+
+def _derived_ids(job: ClaimedJob, purpose: str) -> Callable[[], str]:
+    """A job that runs again after a crash gets the same ids, and so adds nothing twice."""
+    numbers = count()
+    seed = f"{job.id} {job.created_at:.3f} {job.retries} {purpose}"
+    return lambda: str(uuid5(NAMESPACE_OID, f"{seed} {next(numbers)}"))

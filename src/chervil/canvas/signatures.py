@@ -1,0 +1,230 @@
+"""A call that has not been sent yet. It is plain data, and reads as Celery's dict form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from chervil.client.plan import new_id
+from chervil.current import get_current_app
+from chervil.exceptions import InvalidOption
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+    from chervil.canvas.stamping import StampingVisitor
+    from chervil.task import Args, Kwargs, Task
+
+CALLBACK_OPTIONS = ("link", "link_error")
+_FIELDS = ("task", "args", "kwargs", "options", "subtask_type", "immutable")
+
+
+def has_callbacks(options: Mapping[str, Any]) -> bool:
+    return options.get("link") is not None or options.get("link_error") is not None
+
+
+class Signature(MutableMapping[str, Any]):
+    subtask_type: ClassVar[str | None] = None
+
+    def __init__(
+        self,
+        task: Task | str | Mapping[str, Any],
+        args: Args = None,
+        kwargs: Kwargs = None,
+        options: Kwargs = None,
+        immutable: bool = False,
+        app: Chervil | None = None,
+        **more_options: Any,
+    ) -> None:
+        if type(task) is not str and isinstance(task, Mapping):
+            args, kwargs, options = task.get("args"), task.get("kwargs"), task.get("options")
+            task, immutable = task.get("task", ""), bool(task.get("immutable"))
+        name = getattr(task, "name", task)
+        if not isinstance(name, str) or not name:
+            raise InvalidOption(f"A signature needs a task or its name, not {task!r:.80}.")
+        if not isinstance(args, tuple | list | None):
+            raise InvalidOption(f"args takes a tuple or a list, such as (value,), not {args!r:.80}.")
+        self.task = name
+        self.args = tuple(args or ())
+        self.keywords = dict(kwargs or ())
+        self.options = {**(options or {}), **more_options}
+        self.immutable = immutable
+        self._app = app or getattr(task, "app", None)
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        """In the dict form, a workflow keeps its parts here too."""
+        return self.keywords
+
+    @kwargs.setter
+    def kwargs(self, kwargs: Mapping[str, Any]) -> None:
+        self.keywords = dict(kwargs)
+
+    @property
+    def app(self) -> Chervil:
+        return self._app or get_current_app()
+
+    @property
+    def name(self) -> str:
+        return self.task
+
+    @property
+    def id(self) -> str | None:
+        return self.options.get("task_id")
+
+    @property
+    def parts(self) -> Sequence[Signature]:
+        return ()
+
+    # Building
+
+    def clone(self, args: Args = None, kwargs: Kwargs = None, **options: Any) -> Self:
+        """A copy with `args` put first, unless it is immutable."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), keywords=dict(self.keywords), options=self.options | options)
+        if not self.immutable:
+            twin.args = (*(args or ()), *self.args)
+            twin.keywords.update(kwargs or ())
+        twin._copy_parts()
+        return twin
+
+    partial = clone
+
+    def replace(self, args: Args = None, kwargs: Kwargs = None, options: Kwargs = None) -> Self:
+        twin = self.clone()
+        twin.args = twin.args if args is None else tuple(args)
+        twin.keywords = twin.keywords if kwargs is None else dict(kwargs)
+        twin.options = twin.options if options is None else dict(options)
+        return twin
+
+    def set(self, immutable: bool | None = None, **options: Any) -> Self:
+        self.immutable = self.immutable if immutable is None else immutable
+        self.options.update(options)
+        return self
+
+    def set_immutable(self, immutable: bool) -> None:
+        self.immutable = immutable
+
+    def link(self, callback: Signature) -> Signature:
+        self.options["link"] = [*self.callbacks("link"), callback]
+        return callback
+
+    def link_error(self, errback: Signature) -> Signature:
+        self.options["link_error"] = [*self.callbacks("link_error"), errback]
+        return errback
+
+    def on_error(self, errback: Signature) -> Self:
+        self.link_error(errback)
+        return self
+
+    def callbacks(self, option: str) -> list[Signature]:
+        from chervil.canvas.shapes import signatures_in
+
+        return signatures_in(self.options.get(option) or (), self._app)
+
+    def stamp(
+        self, visitor: StampingVisitor | None = None, append_stamps: bool = False, **stamps: Any
+    ) -> Self:
+        from chervil.canvas.stamping import stamp
+
+        stamp(self, visitor, append_stamps, stamps)
+        return self
+
+    def freeze(self, _id: str | None = None) -> Any:
+        """Fixes the id of every step, and returns the result that sending will give."""
+        from chervil.canvas.sending import preview
+
+        self._copy_parts()  # one signature may stand in several places, and each needs its own id
+        self._fix_ids(_id)
+        return preview(self)
+
+    def __or__(self, other: Signature) -> Signature:
+        from chervil.canvas.shapes import chain
+
+        return chain(self, other) if isinstance(other, Mapping) else NotImplemented
+
+    def _copy_parts(self) -> None:
+        """A single call has none."""
+
+    def _fix_ids(self, own_id: str | None = None) -> None:
+        self.options["task_id"] = self.id or own_id or new_id()
+        for part in self.parts:
+            part._fix_ids()
+
+    # Running
+
+    def delay(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.apply_async(args, kwargs)
+
+    async def adelay(self, /, *args: Any, **kwargs: Any) -> Any:
+        return await self.aapply_async(args, kwargs)
+
+    def apply_async(self, args: Args = None, kwargs: Kwargs = None, **options: Any) -> Any:
+        """Returns once the store has committed every step."""
+        from chervil.canvas.sending import send
+
+        return send(self._called(args, kwargs, options))
+
+    async def aapply_async(self, args: Args = None, kwargs: Kwargs = None, **options: Any) -> Any:
+        from chervil.canvas.sending import asend
+
+        return await asend(self._called(args, kwargs, options))
+
+    def apply(self, args: Args = None, kwargs: Kwargs = None, **options: Any) -> Any:
+        """Runs every step here, one after another."""
+        from chervil.canvas.eager import run
+
+        return run(self._called(args, kwargs, options))
+
+    def get(self, key: Any = None, default: Any = None, **waiting: Any) -> Any:
+        """Sends this and waits for its value. Given a key, it reads the dict form instead."""
+        return self.delay().get(**waiting) if key is None else super().get(key, default)
+
+    async def aget(self, **waiting: Any) -> Any:
+        return await (await self.adelay()).aget(**waiting)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = self._called(args, kwargs, {})
+        return self.app.tasks[self.task](*call.args, **call.keywords)
+
+    def __invert__(self) -> Any:
+        return self.get()
+
+    def _called(self, args: Args, kwargs: Kwargs, options: Mapping[str, Any]) -> Signature:
+        given = {option: value for option, value in options.items() if value is not None}
+        call = self.clone(args, kwargs, **given) if args or kwargs or given else self
+        for option in given.keys() & CALLBACK_OPTIONS:
+            call.options[option] = self.callbacks(option) + call.callbacks(option)
+        return call
+
+    # The dict form
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in _FIELDS:
+            raise KeyError(key)
+        return getattr(self, key)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key not in _FIELDS or key == "subtask_type":
+            raise InvalidOption(f"A signature's {key!r} cannot be set. Give options to set().")
+        setattr(self, key, value)
+
+    def __delitem__(self, key: str) -> None:
+        raise InvalidOption(f"A signature's {key!r} cannot be removed.")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_FIELDS)
+
+    def __len__(self) -> int:
+        return len(_FIELDS)
+
+    def __json__(self) -> dict[str, Any]:
+        return dict(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from chervil.canvas.shapes import signature
+
+        return signature, (dict(self),)
+
+    def __repr__(self) -> str:
+        arguments = [*map(repr, self.args), *(f"{key}={value!r}" for key, value in self.keywords.items())]
+        return f"{self.task}({', '.join(arguments)})"

@@ -1,0 +1,171 @@
+"""What follows from a workflow being stored whole: inspection, retention, size and dependencies."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from chervil import chord, group
+from chervil.canvas.compiling import compile_canvas
+from chervil.canvas.sending import build_jobs
+from chervil.client import staging
+from chervil.exceptions import DuplicateJob, StoreUnavailable, UnknownParent
+from chervil.store.records import Verdict
+from chervil.worker import soft_limits
+from chervil.worker.runner import Runner
+from tests.support.proxy import Proxy
+from tests.support.waiting import wait_until
+
+
+def wide_chord(tasks, width):
+    return chord((tasks.add.s(index, 0) for index in range(width)), tasks.listed.s())
+
+
+def test_steps_can_be_seen_drawn_and_cancelled_before_they_run(tasks):
+    odd = tasks.app.signature('say "hi"')
+    result = (tasks.add.s(1, 1) | odd).on_error(tasks.alarm.s()).delay()
+    workflow = tasks.app.workflow(result.id)
+    assert [job.state for job in workflow.steps()] == ["waiting", "blocked", "blocked"]
+    assert workflow.to_mermaid().splitlines()[2:] == [
+        '    n1["say #34;hi#34;: blocked"]',
+        '    n2["tests.apps.canvas.alarm: blocked"]',
+        "    n0 --> n1",
+        "    n1 -. on failure .-> n2",
+    ]
+    assert '    n1 [label="say \\"hi\\": blocked"];' in workflow.to_dot().splitlines()
+    with pytest.raises(DuplicateJob):
+        (tasks.add.s(1, 1) | odd).apply_async(task_id=result.id)
+    assert workflow.cancel() == 3
+    assert tasks.app.counts() == {"default": {"cancelled": 3}}
+
+
+def test_a_wide_chord_keeps_its_order(served):
+    assert wide_chord(served, 2500).get(timeout=60) == [list(range(2500))]
+    assert served.app.client.store.entries(staging.MANIFESTS) == {}
+
+
+def test_a_worker_finishes_a_committed_workflow_whose_producer_stopped(project, store_url):
+    tasks = project.load("canvas", store_url, result_expires=0.01)
+    graph = compile_canvas(wide_chord(tasks, 1500) | tasks.step.s(key="end"))
+    store = tasks.app.client.store
+    key = staging.stage(store, build_jobs(tasks.app, graph, graph.result.id))
+    assert tasks.app.counts() == {}
+    staging.advance(store, key)
+    project.worker("-c", 2)
+    project.wait_for("run", "end")
+    wait_until(lambda: not tasks.app.counts(), 30)
+    assert store.entries(staging.CHUNKS) == store.entries(staging.MANIFESTS) == {}
+
+
+def test_nothing_runs_of_a_workflow_that_was_not_committed(project, tasks, monkeypatch):
+    store, moved = tasks.app.client.store, staging._moved
+
+    def stop_before_the_commit(key, before, after):
+        if after.phase == "committed":
+            raise KeyboardInterrupt
+        return moved(key, before, after)
+
+    monkeypatch.setattr(staging, "SWEEP_AFTER_SECONDS", 0)
+    monkeypatch.setattr(staging, "_moved", stop_before_the_commit)
+    with pytest.raises(KeyboardInterrupt):
+        wide_chord(tasks, 2500).delay()
+    assert store.entries(staging.CHUNKS)
+    project.worker("-c", 1)
+    wait_until(lambda: not store.entries(staging.MANIFESTS))
+    assert store.entries(staging.CHUNKS) == tasks.app.counts() == {}
+
+
+def test_a_workflow_joins_the_callers_transaction(project, sqlite_url):
+    tasks = project.load("canvas", sqlite_url)
+    project.worker("-c", 1)
+    with closing(sqlite3.connect(sqlite_url.removeprefix("sqlite:///"))) as connection:
+        for end, expected in ((connection.rollback, 0), (connection.commit, 1203)):
+            connection.execute("BEGIN IMMEDIATE")
+            result = wide_chord(tasks, 1200).apply_async(connection=connection)
+            end()
+            assert len(tasks.app.workflow(result.id).steps()) == expected
+    assert result.get(timeout=30) == [list(range(1200))]
+
+
+def test_results_last_as_long_as_their_workflow_needs_them(project, store_url):
+    tasks = project.load("canvas", store_url, result_expires=0.05, task_ignore_result=True)
+    project.worker("-c", 2)
+    result = chord(
+        [tasks.quiet.s(1), tasks.step.s(key="slow", gate="end")], tasks.step.s(key="body", gate="read")
+    ).delay()
+    assert result.parent[0].get(timeout=20) == 1
+    outsider = tasks.add.apply_async((1, 1), ignore_result=False)
+    wait_until(lambda: tasks.app.job(outsider.id) is None)
+    project.open_gate("end")
+    project.wait_for("run", "body")
+    assert result.parent.get(timeout=20) == [1, ["slow"]]
+
+
+def test_built_in_steps_use_the_workflows_queue_and_no_task_wide_limit(project, sqlite_url):
+    tasks = project.load("canvas", sqlite_url, task_default_rate_limit="1/h")
+    tasks.app.conf.task_routes = {"tests.*": {"queue": "own"}}
+    (group(tasks.add.s(1, 1), tasks.add.map([])) | group(tasks.total.s(), tasks.total.s())).delay()
+    assert tasks.app.counts() == {"own": {"waiting": 2, "blocked": 3}}
+    assert "chervil.collect" not in project.worker().log
+    assert not [
+        scope for scope in tasks.app.client.store.limits("task") if not scope.name.startswith("tests.")
+    ]
+
+
+@pytest.mark.parametrize("store_kind", ["redis"])
+def test_a_step_whose_input_cannot_be_read_is_handed_back(project, store_url, redis_server):
+    with Proxy(redis_server.port) as proxy:
+        tasks = project.load("canvas", proxy.url_for(store_url), store_timeout=0.2)
+        (tasks.add.s(1, 1) | tasks.add.s(1)).delay()
+        store, runner = tasks.app.client.store, Runner(tasks.app, "here")
+        store.settle([runner.run(store.claim(["default"], 1, 30).jobs[0], soft_limits.on_main_thread)])
+        [second] = store.claim(["default"], 1, 30).jobs
+    with pytest.raises(StoreUnavailable):
+        store.now()
+    assert runner.run(second, soft_limits.on_main_thread).verdict is Verdict.RELEASE
+
+
+def test_jobs_depend_on_others_across_queues(project, tasks):
+    good, bad = tasks.add.apply_async((1, 1), queue="other"), tasks.step.delay(key="bad", fails=True)
+    after_good = tasks.parents.apply_async(depends_on=[good])
+    strict = tasks.parents.apply_async(depends_on=[good, bad.id])
+    tolerant = tasks.parents.apply_async(depends_on=[good, bad], on_parent_failure="run")
+    mixed = (tasks.add.s(1, 2) | tasks.listed.s().set(depends_on=good)).delay()
+    for parent in ("unknown", tasks.quiet.delay(1)):
+        with pytest.raises(UnknownParent):
+            tasks.parents.apply_async(depends_on=[parent])
+    with pytest.raises(UnknownParent):
+        wide_chord(tasks, 1500).apply_async(depends_on="unknown")
+    project.worker("-Q", "default,other")
+    assert after_good.get(timeout=20) == [[good.id, "SUCCESS"]]
+    assert tolerant.get(timeout=20) == [[good.id, "SUCCESS"], [bad.id, "FAILURE"]]
+    assert mixed.get(timeout=20) == [3]
+    with pytest.raises(ValueError, match="bad"):
+        strict.get(timeout=20)
+
+
+def test_group_results_children_and_signatures_as_arguments(served):
+    app, add = served.app, served.add
+    result = group(
+        add.s(1, 1), add.s(1, 2) | group(add.s(1), add.s(2)), served.step.s(key="x", fails=True)
+    ).delay()
+    restored = app.GroupResult.restore(result.save().id)
+    assert restored == result
+    assert restored.get(timeout=20, propagate=False)[:2] == [2, [4, 5]]
+    assert (result.ready(), result.successful(), result.failed(), result.completed_count()) == (
+        True,
+        False,
+        True,
+        3,
+    )
+    assert result[1].parent.children == result[1].results
+    result.delete()
+    assert app.GroupResult.restore(result.id) is None
+    assert [value for _, value in served.spawn.delay(2).collect(timeout=20)] == [
+        "depth 2",
+        "depth 1",
+        2,
+        "depth 0",
+        1,
+    ]
+    assert app.AsyncResult(served.call.delay(add.s(1) | add.s(2), 3).get(timeout=20)).get(timeout=20) == 6
