@@ -1,0 +1,91 @@
+"""The command line: `python -m chaos --help`."""
+
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from chaos import ledger, report
+from chaos.checks import Judgement
+from chaos.conductor import conduct
+from chaos.fleet import SERVERS
+from chaos.plan import SMALLEST_ROUND, Plan
+
+SHOWN = 3  # violations of each check; the rest are only in the evidence
+
+
+@click.command(context_settings={"show_default": True})
+@click.option(
+    "-s",
+    "--store",
+    "stores",
+    type=click.Choice(list(SERVERS)),
+    multiple=True,
+    help="Only this store; can be repeated.",
+)
+@click.option("--seed", type=int, help="Decides the jobs and the faults.  [default: a random one]")
+@click.option("--jobs", type=click.IntRange(SMALLEST_ROUND), default=50_000, help="For each store.")
+@click.option("--faults", type=click.IntRange(0), default=21, help="For each store.")
+@click.option(
+    "--evidence",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="Keep the ledger and the logs in this folder, even if the run passes.",
+)
+def main(stores, seed, jobs, faults, evidence) -> None:
+    """Runs jobs of every kind through faults of every kind, and checks Chervil's guarantees."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that servers and workers are stopped
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 110)
+    seed = random.randrange(1_000_000) if seed is None else seed
+    summaries = [_run(Plan(store, seed, jobs, faults), evidence, console) for store in stores or SERVERS]
+    console.print(report.table(summaries))
+    sys.exit(1 if any(summary.violations for summary in summaries) else 0)
+
+
+def _run(plan: Plan, evidence: Path | None, console: Console) -> report.Summary:
+    folder = Path(tempfile.mkdtemp(prefix=f"chervil-chaos-{plan.store}-", dir=evidence))
+    console.print(
+        f"python -m chaos -s {plan.store} --seed {plan.seed} --jobs {plan.jobs} --faults {plan.faults}"
+    )
+    began = time.monotonic()
+    columns = "{task.description:>16}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, refresh_per_second=2) as progress:
+        jobs = progress.add_task(f"{plan.store} jobs", total=plan.jobs)
+        faults = progress.add_task("faults", total=plan.faults)
+
+        def show_progress(jobs_done: int, faults_done: int) -> None:
+            progress.update(jobs, completed=jobs_done)
+            progress.update(faults, completed=faults_done)
+
+        try:
+            conduct(plan, folder, show_progress)
+        except BaseException:
+            console.print(f"The run broke off. Its evidence is in {folder}")
+            raise
+    seconds = time.monotonic() - began
+    summary = report.summarise(plan, Judgement(ledger.read(folder)), seconds)
+    _show_violations(summary, folder, console)
+    if summary.violations or evidence:
+        console.print(f"The evidence is in {folder}", soft_wrap=True)
+    else:
+        shutil.rmtree(folder)
+    return summary
+
+
+def _show_violations(summary: report.Summary, folder: Path, console: Console) -> None:
+    for check, problems in summary.violations.items():
+        console.print(f"[red]Failed: {check}")
+        for problem in problems[:SHOWN]:
+            console.print(f"  {problem}", markup=False, soft_wrap=True)
+        with open(folder / "violations.txt", "a") as file:
+            file.writelines(f"{check}: {problem}\n" for problem in problems)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""Holds a run's history to the guarantees."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from chaos.history import LONGEST_RUN, History, Job, Run, could_interrupt, overlaps
+from chaos.kinds import KINDS
+from chaos.kinds.base import CLOCK_ERROR, Expected, Kind
+from chaos.ledger import Fault, Line
+
+ENDS = "Every accepted job ends as it should"
+ONE_OUTCOME = "Each job has one outcome"
+RERUNS = "A fault explains each rerun and loss"
+AT_MOST_ONCE = "At-most-once jobs never run twice"
+RULES = "Order, limits, keys and delays hold"
+LEFTOVERS = "Nothing is left in the store"
+PROCESSES = "No worker or producer fails"
+CHECKS = (ENDS, ONE_OUTCOME, RERUNS, AT_MOST_ONCE, RULES, LEFTOVERS, PROCESSES)
+
+NEIGHBOUR = "a neighbour was stopped"
+RESEND = "an enqueue was resent"
+
+
+class Judgement:
+    def __init__(self, lines: Iterable[Line]) -> None:
+        self.history = History(lines)
+        self.violations: dict[str, list[str]] = defaultdict(list)
+        self.reruns: Counter[str] = Counter()  # by what explains them
+        # The narrowest first, so that a rerun is put down to the likeliest cause.
+        self._faults = sorted(
+            [*self.history.faults, *self._stops()], key=lambda each: (each.pid is None, each.worker is None)
+        )
+        for incident in self.history.incidents:
+            self.violations[incident.check].append(incident.text)
+        for name, jobs in self.history.kinds.items():
+            kind = KINDS[name]
+            for job in jobs:
+                for check, problem in self._judge(kind, job):
+                    self.violations[check].append(f"{problem}: {job}")
+            for problem in kind.check([job for job in jobs if job.sent.ids is not None]):
+                self.violations[RULES].append(problem)
+
+    def excuse(self, run: Run) -> Fault | None:
+        return next((fault for fault in self._faults if could_interrupt(fault, run)), None)
+
+    def _stops(self) -> Iterator[Fault]:
+        """A hard limit or a termination kills a child, with whatever else it was running."""
+        for name, jobs in self.history.kinds.items():
+            for job in jobs if KINDS[name].kills_its_child else ():
+                for run in job.runs:
+                    ended = max(run.started, job.ending.ended_at or run.started + LONGEST_RUN)
+                    yield Fault(NEIGHBOUR, run.started, ended, run.worker, run.pid)
+
+    def _judge(self, kind: Kind, job: Job) -> Iterator[tuple[str, str]]:
+        if kind.max_losses == 1 and len(job.runs) > 1:
+            yield AT_MOST_ONCE, "It ran again"
+        if job.is_accepted:
+            yield from ((ENDS, problem) for problem in self._wrong_ending(kind, job))
+            yield from ((ONE_OUTCOME, problem) for problem in self._second_outcome(job))
+        elif job.runs and job.sent.ids is not None:
+            yield RULES, "It ran although it was turned away"
+        if len(job.runs) > 1 or job.ending.losses:
+            yield from ((RERUNS, problem) for problem in self._unexplained(kind, job))
+
+    def _wrong_ending(self, kind: Kind, job: Job) -> Iterator[str]:
+        ending, expected = job.ending, kind.expected(job)
+        if job.was_given_up:
+            if ending.losses < kind.max_losses:
+                yield "It was given up too soon"
+        elif Expected(ending.state, ending.value, ending.retries) != expected:
+            yield f"Expected {expected}"
+        elif kind.must_run and {run.attempt for run in job.runs if run.finished} != set(
+            range(expected.retries + 1)
+        ):
+            yield "Its attempts did not all run to their end"
+
+    def _second_outcome(self, job: Job) -> Iterator[str]:
+        if len(job.seen) > 1:
+            yield "Its record changed after it had ended"
+        ending = job.ending
+        if ending.run is not None:
+            if not any(run.started == ending.run and run.finished for run in job.runs):
+                yield "Its result comes from no finished run"
+            # A run may begin without a lease only if it was frozen just after it had checked its deadline.
+            if any(run.started > ending.run and not self.excuse(run) for run in job.runs):
+                yield "Its result comes from a run that had lost its lease"
+            if ending.ended_at + CLOCK_ERROR < ending.run:
+                yield "It ended before the run that gave its result"
+
+    def _unexplained(self, kind: Kind, job: Job) -> Iterator[str]:
+        ending = job.ending
+        for runs in job.attempts():
+            kept = next((run for run in runs if run.started == ending.run), runs[-1])
+            for run in (run for run in runs if run is not kept):
+                if fault := self.excuse(run):
+                    self.reruns[fault.name] += 1
+                elif ending.state in ("gone", "unread") and self._may_have_been_resent(job):
+                    self.reruns[RESEND] += 1
+                else:
+                    yield f"Nothing interrupted {run}"
+        causes = [
+            fault
+            for fault in self._faults
+            if fault.excuses_reruns
+            and overlaps(fault, job.sent.began, ending.ended_at or float("inf"))
+            and (fault.name != NEIGHBOUR or kind.max_losses == 1)
+        ]
+        if ending.losses and not causes:
+            yield "It was counted as lost with no fault in its life"
+
+    def _may_have_been_resent(self, job: Job) -> bool:
+        """A store knows a resend by its records, and success removes that of an `ignore_result` job."""
+        return any(
+            fault.worker is None and overlaps(fault, job.sent.began, job.sent.ended) for fault in self._faults
+        )

@@ -1,0 +1,97 @@
+"""One run, from an empty store to an empty store."""
+
+import multiprocessing
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from random import Random
+
+from chaos import checks, ledger
+from chaos.app import LEASE
+from chaos.faults import faults_for
+from chaos.fleet import Fleet
+from chaos.plan import Plan
+from chaos.producer import BATCHES_SENT, COUNTERS, JOBS_DONE, produce
+from chervil.store import open_store
+from chervil.store.calls import pages
+from chervil.store.changes import Delete
+from chervil.store.protocol import Store
+from chervil.store.records import ENDED, JobRecord, Query
+from tests.support.leftovers import leftovers
+from tests.support.stores import find_all
+from tests.support.waiting import wait_until
+
+PRODUCERS = 2
+FAULTS_AT_ONCE = 3
+
+ShowProgress = Callable[[int, int], None]  # given the jobs and the faults that are done
+
+
+def conduct(plan: Plan, folder: Path, show_progress: ShowProgress) -> None:
+    """Leaves the ledger and the workers' logs in `folder`."""
+    os.environ[ledger.FOLDER_VARIABLE] = str(folder)
+    with ExitStack() as stack:
+        fleet = Fleet(plan.store, folder, stack)
+        _load_and_strike(plan, fleet, show_progress)
+        with closing(open_store(fleet.url)) as store:
+            _remove_unlisted_jobs(store, folder)
+            for seat in fleet.seats:
+                seat.revive()
+                seat.stop()
+            look_for_leftovers(store, fleet.url, seconds=10 * LEASE)
+
+
+def _load_and_strike(plan: Plan, fleet: Fleet, show_progress: ShowProgress) -> None:
+    batches, faults = plan.batches(), faults_for(fleet)
+    strikes = deque(plan.strikes(list(faults), len(batches)))
+    context = multiprocessing.get_context("spawn")
+    counters = [context.RawArray("q", len(COUNTERS)) for _ in range(PRODUCERS)]
+    producers = [
+        context.Process(target=produce, args=(batches[index::PRODUCERS], fleet.producers_url, own))
+        for index, own in enumerate(counters)
+    ]
+    struck: list[Future[None]] = []
+    with ThreadPoolExecutor(FAULTS_AT_ONCE) as threads, ExitStack() as stack:
+        for producer in producers:
+            producer.start()
+            stack.callback(producer.kill)
+        while any(each.is_alive() for each in producers) or not all(each.done() for each in struck):
+            sent, done = (sum(own[counter] for own in counters) for counter in (BATCHES_SENT, JOBS_DONE))
+            over = sum(each.done() for each in struck)
+            if strikes and strikes[0].after_batches <= sent and len(struck) - over < FAULTS_AT_ONCE:
+                strike = strikes.popleft()
+                struck.append(threads.submit(faults[strike.fault], fleet, Random(strike.seed)))
+            show_progress(done, over)
+            time.sleep(0.05)
+    for each in struck:
+        each.result()
+    show_progress(sum(own[JOBS_DONE] for own in counters), len(struck))
+    for status in filter(None, (producer.exitcode for producer in producers)):
+        ledger.write(ledger.Incident(checks.PROCESSES, f"A producer exited with {status}."))
+
+
+def _remove_unlisted_jobs(store: Store, folder: Path) -> None:
+    """Producers never learn the ids of a workflow's inner steps, or of what a failed enqueue stored."""
+    if not (records := find_all(store, Query())):
+        return
+    doubts = [line for line in ledger.read(folder) if isinstance(line, ledger.Sent) and line.ids is None]
+
+    def is_unlisted(record: JobRecord) -> bool:
+        is_ended_step = record.links and record.links.workflow and record.state in ENDED
+        return is_ended_step or any(sent.began <= record.created_at <= sent.ended + LEASE for sent in doubts)
+
+    for page in pages([record.id for record in records if is_unlisted(record)]):
+        store.change(page, Delete())
+
+
+def look_for_leftovers(store: Store, url: str, seconds: float) -> None:
+    for kind in ("queue", "task", "group"):
+        for scope in store.limits(kind):
+            store.set_limits(scope, None)
+    with suppress(AssertionError):  # the entries of killed workers take a lease to expire
+        wait_until(lambda: not store.tick(LEASE) and not leftovers(url), seconds)
+    ledger.write(*(ledger.Incident(checks.LEFTOVERS, each) for each in leftovers(url)))

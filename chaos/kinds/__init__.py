@@ -1,0 +1,36 @@
+"""Every kind of job in a run. A new feature adds a `Kind` here."""
+
+from chaos.kinds import keys, queues, setbacks, simple, workflows
+from chaos.kinds.base import Kind
+
+KINDS: dict[str, Kind] = {
+    kind.name: kind
+    for kind in (
+        simple.Plain(),
+        simple.Prioritised(),
+        simple.IgnoreResult(),
+        simple.Async(),
+        simple.Slow(),
+        simple.OutlastsLease(),
+        simple.Delayed(),
+        simple.AtMostOnce(),
+        setbacks.Failing(),
+        setbacks.Retrying(),
+        setbacks.SoftTimeLimit(),
+        setbacks.HardTimeLimit(),
+        setbacks.Revoked(),
+        setbacks.Terminated(),
+        keys.UniqueKey(),
+        keys.GroupKey(),
+        keys.TaskConcurrency(),
+        keys.TaskRate(),
+        workflows.DependsOn(),
+        workflows.FailedParent(),
+        workflows.Chain(),
+        workflows.Chord(),
+        workflows.NestedCanvas(),
+        queues.Flow(),
+        queues.Batched(),
+        queues.Tenants(),
+    )
+}

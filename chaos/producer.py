@@ -1,0 +1,117 @@
+"""A process that sends its share of the batches, and writes down how each of their jobs ends."""
+
+import os
+import time
+import traceback
+from collections import deque
+from collections.abc import MutableSequence
+
+from chaos import checks, ledger
+from chaos.app import LEASE, app
+from chaos.kinds import KINDS
+from chaos.kinds.base import insist
+from chaos.ledger import Incident, Seen, Sent
+from chaos.plan import Batch
+from chervil.exceptions import StoreUnavailable
+from chervil.store.changes import Delete
+from chervil.store.records import ENDED, JobRecord, State
+
+MOST_UNENDED = 10_000
+LOOK_SECONDS = 0.2
+PATIENCE = 30 * LEASE  # with no job ending, after which those that are left count as stuck
+SECOND_LOOK_SECONDS = 3 * LEASE  # by then a frozen worker has woken, and offered its stale outcome
+
+BATCHES_SENT, JOBS_DONE = COUNTERS = range(2)
+
+
+def produce(batches: list[Batch], store_url: str, counters: MutableSequence[int]) -> None:
+    os.setpgid(0, 0)  # Ctrl-C is for the conductor, which then ends this process
+    app.conf.store_url = store_url
+    try:
+        Producer(counters).run(batches)
+    except Exception:
+        ledger.write(Incident(checks.PROCESSES, f"A producer failed:\n{traceback.format_exc()}"))
+
+
+class Producer:
+    def __init__(self, counters: MutableSequence[int]) -> None:
+        self._counters = counters
+        self._unended: list[dict[str, int]] = []  # for each batch, numbers by id
+        self._ended: deque[tuple[float, dict[str, Seen]]] = deque()
+        self._looked_at = self._advanced_at = time.monotonic()
+
+    def run(self, batches: list[Batch]) -> None:
+        unsent, began = deque(batches), time.monotonic()
+        while (unsent or self._unended) and time.monotonic() < self._advanced_at + PATIENCE:
+            if time.monotonic() > self._looked_at + LOOK_SECONDS:
+                self._collect()
+                self._look_again(before=time.monotonic() - SECOND_LOOK_SECONDS)
+                self._looked_at = time.monotonic()
+            has_room = sum(map(len, self._unended)) < MOST_UNENDED
+            if unsent and has_room and time.monotonic() >= began + unsent[0].due:
+                self._send(unsent.popleft())
+            else:
+                time.sleep(0.01)
+        for numbers in self._unended:
+            ledger.write(*self._read(numbers).values())
+        self._look_again(before=float("inf"))
+
+    def _send(self, batch: Batch) -> None:
+        began = time.time()
+        try:
+            ids = KINDS[batch.kind].send(batch.numbers)
+        except StoreUnavailable:
+            ids = None
+        ledger.write(Sent(batch.kind, batch.numbers.start, len(batch.numbers), began, time.time(), ids))
+        accepted = {
+            job_id: number for job_id, number in zip(ids or (), batch.numbers, strict=False) if job_id
+        }
+        if accepted:
+            self._unended.append(accepted)
+        self._counters[BATCHES_SENT] += 1
+        self._counters[JOBS_DONE] += len(batch.numbers) - len(accepted)
+
+    def _collect(self) -> None:
+        """Reads a batch only once its last job has ended, which keeps the looking cheap."""
+        lasts = insist(lambda: app.client.records([next(reversed(numbers)) for numbers in self._unended]))
+        for numbers, last in zip(self._unended, lasts, strict=True):
+            if last is None or last.state in ENDED:
+                found = self._read(numbers).items()
+                ended = {job_id: seen for job_id, seen in found if seen.state in (*ENDED, "gone")}
+                ledger.write(*ended.values())
+                for job_id in ended:
+                    del numbers[job_id]
+                self._advanced_at = time.monotonic()
+                self._ended.append((self._advanced_at, ended))
+                self._counters[JOBS_DONE] += len(ended)
+        self._unended = [numbers for numbers in self._unended if numbers]
+
+    def _look_again(self, before: float) -> None:
+        """Shows that endings stay as they were, then removes the records."""
+        due: dict[str, Seen] = {}
+        while self._ended and self._ended[0][0] < before:
+            due |= self._ended.popleft()[1]
+        again = self._read({job_id: seen.number for job_id, seen in due.items()})
+        ledger.write(*(seen for job_id, seen in again.items() if seen != due[job_id]))
+        kept = [job_id for job_id, seen in again.items() if seen.state != "gone"]
+        insist(lambda: app.client.change(kept, Delete(tuple(ENDED))))
+
+    def _read(self, numbers: dict[str, int]) -> dict[str, Seen]:
+        def read() -> dict[str, Seen]:
+            records = zip(numbers, app.client.records(list(numbers)), strict=True)
+            return {job_id: _seen(numbers[job_id], record) for job_id, record in records}
+
+        return insist(read)
+
+
+def _seen(number: int, record: JobRecord | None) -> Seen:
+    if record is None:
+        return Seen(number, "gone")
+    value, run = app.client.status(record).value, None
+    if record.state == State.COMPLETED and isinstance(value, dict):
+        value, run = value["value"], value["run"]
+    elif isinstance(value, BaseException):
+        value = type(value).__name__
+    culprit = (record.cause and app.client.records([record.cause])[0]) or record
+    times = record.created_at, record.started_at, record.ended_at
+    return Seen(number, record.state.value, value, run, record.retries, culprit.losses, *times)

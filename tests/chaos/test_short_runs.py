@@ -1,0 +1,50 @@
+"""Every kind of job through every kind of fault, on each store."""
+
+import pytest
+from click.testing import CliRunner
+
+from chaos import __main__ as command_line
+from chaos import checks, ledger
+from chaos.kinds import KINDS
+from chaos.plan import Plan
+
+
+@pytest.mark.timeout(300)  # a stuck job is reported only after a long wait
+def test_the_guarantees_hold_under_faults(run_chaos, store_kind, tmp_path):
+    status, output = run_chaos(
+        "-s", store_kind, "--seed=1", "--jobs=7000", "--faults=7", "--evidence", tmp_path
+    )
+    assert status == 0, output
+    [folder] = tmp_path.iterdir()
+    judgement = checks.Judgement(ledger.read(folder))
+    assert len(judgement.history.jobs) == 7_000
+    assert len({fault.name for fault in judgement.history.faults}) == (5 if store_kind == "sqlite" else 8)
+    assert judgement.reruns
+
+
+def test_a_failed_run_says_why_and_keeps_its_evidence(tmp_path, monkeypatch):
+    def conduct(plan, folder, show_progress):
+        monkeypatch.setenv(ledger.FOLDER_VARIABLE, str(folder))
+        ledger.write(ledger.Sent("Plain", 0, 1, 1.0, 2.0, ["forgotten"]))
+
+    monkeypatch.setattr(command_line, "conduct", conduct)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    result = CliRunner().invoke(command_line.main, ["-s", "sqlite"])
+    [folder] = tmp_path.iterdir()
+    assert result.exit_code == 1
+    assert f"Failed: {checks.ENDS}" in result.output
+    assert str(folder) in result.output
+    assert "forgotten" in (folder / "violations.txt").read_text()
+
+
+@pytest.mark.parametrize(("jobs", "faults"), [(1_000, 0), (1_000, 9), (12_345, 7), (1_000_000, 200)])
+def test_a_seed_decides_a_plan_of_exactly_that_many_jobs_and_faults(jobs, faults):
+    plan = Plan("sqlite", 1, jobs, faults)
+    batches = plan.batches()
+    assert [number for batch in batches for number in batch.numbers] == list(range(jobs))
+    assert {batch.kind for batch in batches if batch.numbers} == set(KINDS)
+    assert batches == plan.batches() != Plan("sqlite", 2, jobs, faults).batches()
+    strikes = plan.strikes(["one", "two"], len(batches))
+    assert len(strikes) == faults
+    assert strikes == plan.strikes(["one", "two"], len(batches))
