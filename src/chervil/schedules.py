@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from copy import copy
 from datetime import UTC, datetime, time, timedelta, tzinfo
 from typing import Any, NamedTuple
 
@@ -98,16 +99,21 @@ class Timetable(BaseSchedule):
         """JSON values from which the class makes an equal schedule."""
         raise NotImplementedError
 
-    def catch_up(self, tick: float, now: float, zone: tzinfo) -> tuple[float, int]:
-        """The last tick up to `now`, and how many came before it, from `tick` on."""
-        passed, horizon = 0, now
-        while (following := self.tick_after(tick, zone)) is not None and following <= now:
-            tick, passed = following, passed + 1
-            if passed >= MAX_COUNTED_TICKS:  # from here on, halve what is left
-                middle = (tick + horizon) / 2
-                leap = self.tick_after(middle, zone)
-                tick, horizon = (leap, horizon) if leap is not None and leap <= now else (tick, middle)
-        return tick, passed
+    def last_tick(self, tick: float, until: float, zone: tzinfo) -> float:
+        """The last one from `tick` up to `until`, found by halving the time between them."""
+        horizon = until
+        while (following := self.tick_after(tick, zone)) is not None and following <= until:
+            middle = max(following, (following + horizon) / 2)
+            leap = self.tick_after(middle, zone)
+            tick, horizon = (leap, horizon) if leap is not None and leap <= until else (following, middle)
+        return tick
+
+    def count_ticks(self, first: float, last: float, zone: tzinfo) -> int:
+        """With both ends."""
+        count, tick = 1, first
+        while tick < last and count < MAX_COUNTED_TICKS:
+            count, tick = count + 1, self.tick_after(tick, zone) or last
+        return count
 
     def remaining_estimate(self, last_run_at: datetime) -> timedelta:
         tick = self.tick_after(self.maybe_make_aware(last_run_at).timestamp(), self.tz)
@@ -131,22 +137,27 @@ class schedule(Timetable):
             raise ParseException(f"An interval is from {MIN_INTERVAL} s to 100 years, not {run_every!r}.")
         self.run_every = timedelta(seconds=self.seconds)
         self.relative = relative
+        self._unit = next((unit for unit in (86_400, 3_600, 60, 1) if relative and self.seconds >= unit), 0)
+        self._stride = self.seconds - self.seconds % self._unit if self._unit else self.seconds
 
     def tick_after(self, moment: float, zone: tzinfo) -> float:
-        if not self.relative or self.seconds < 1:
+        if not self._unit:
             return moment + self.seconds
         if self.run_every.days:  # days of the calendar, some of which have 23 or 25 hours
             day = datetime.fromtimestamp(moment, zone) + self.run_every
             return datetime.combine(day, time(), zone).timestamp()
-        unit = next(unit for unit in (3_600, 60, 1) if self.seconds >= unit)
         tick = moment + self.seconds
-        return tick - (tick + wall_clock.offset_at(tick, zone)) % unit
+        return tick - (tick + wall_clock.offset_at(tick, zone)) % self._unit
 
-    def catch_up(self, tick: float, now: float, zone: tzinfo) -> tuple[float, int]:
-        if self.relative:
-            return super().catch_up(tick, now, zone)
-        passed = int((now - tick) // self.seconds)
-        return tick + passed * self.seconds, passed
+    def last_tick(self, tick: float, until: float, zone: tzinfo) -> float:
+        if self._unit < 3_600:
+            return tick + (until - tick) // self._stride * self._stride
+        while (following := self.tick_after(tick, zone)) <= until:  # a clock change may shift these
+            tick = following
+        return tick
+
+    def count_ticks(self, first: float, last: float, zone: tzinfo) -> int:
+        return round((last - first) / self._stride) + 1
 
     def arguments(self) -> list[Any]:
         return [self.seconds, self.relative]
@@ -187,7 +198,7 @@ class cron(Timetable):
         self.expression = " ".join(_NICKNAMES.get(expression.strip().lower(), expression).split())
         start = datetime(2000, 1, 1)
         try:
-            self._is_hourly = len(CronSim(self.expression, start).hours) == 24
+            self._parsed = CronSim(self.expression, start)
         except (CronSimError, ValueError) as error:
             raise ParseException(
                 f"{self!r:.200} cannot be used: {str(error).lower()}. A cron string is "
@@ -197,12 +208,12 @@ class cron(Timetable):
             raise ParseException(f"{self!r:.200} matches no date. Check its days and months.")
 
     def tick_after(self, moment: float, zone: tzinfo) -> float | None:
-        return wall_clock.next_instant(self._matches_after, moment, zone, self._is_hourly)
+        return wall_clock.next_instant(self._matches_after, moment, zone, len(self._parsed.hours) == 24)
 
     def _matches_after(self, wall: datetime) -> Iterator[datetime]:
-        from cronsim import CronSim
-
-        return CronSim(self.expression, wall)
+        matches = copy(self._parsed)  # parsing costs far more than finding a match
+        matches.dt = wall.replace(microsecond=0)
+        return matches
 
     def arguments(self) -> list[Any]:
         return [self.expression]

@@ -46,6 +46,8 @@ DEFAULTS: dict[str, Any] = {
     "result_expires": timedelta(hours=1),
     "result_needs_backend": False,
     "dead_letter_expires": timedelta(days=14),
+    "max_stream_bytes": 64 * 2**20,
+    "queue_events_linger": timedelta(hours=1),
     # Payloads
     "task_serializer": "json",
     "result_serializer": "json",
@@ -57,6 +59,12 @@ DEFAULTS: dict[str, Any] = {
     "signing_keys": None,
     "verify_signatures": True,
     "encryption_keys": None,
+    # Schedules
+    "beat_schedule": None,
+    "beat_grace": 10.0,
+    "beat_cron_starting_deadline": None,
+    "beat_max_loop_interval": 300.0,
+    "beat_schedule_filename": "celerybeat-schedule",
     # Workers
     "worker_pool": "prefork",
     "worker_concurrency": None,

@@ -76,6 +76,8 @@ task_success = Signal("task_success")
 task_failure = Signal("task_failure")
 task_retry = Signal("task_retry")
 
+beat_init = Signal("beat_init")
+
 worker_init = Signal("worker_init")
 worker_ready = Signal("worker_ready")
 worker_shutdown = Signal("worker_shutdown")

@@ -182,6 +182,9 @@ def test_a_custom_schedule_is_asked_once_for_the_whole_fleet(world):
         def __init__(self):
             self.is_dirty, self.asked = False, []
 
+        def now(self):
+            return datetime.fromtimestamp(world.now, UTC)
+
         def is_due(self, last_run_at):
             self.asked.append(last_run_at.minute)
             return self.is_dirty, 60
@@ -192,6 +195,14 @@ def test_a_custom_schedule_is_asked_once_for_the_whole_fleet(world):
         world.pass_time(60, *schedulers)
     assert [tick.minute for tick in world.ticks()] == [1, 2]
     assert custom.asked == [0, 0, 1, 2]
+
+
+def test_a_schedule_whose_own_clock_is_ahead_fires_once(local):
+    hourly = crontab(0, nowfun=lambda: datetime.fromtimestamp(local.now + 30, UTC))
+    scheduler = local.scheduler({"hourly": entry(hourly)})
+    for seconds in (HOUR - 30, 600):
+        local.pass_time(seconds, scheduler)
+    assert len(local.ticks()) == 1
 
 
 def test_a_thousand_entries_take_few_calls_and_an_idle_pass_reads_one_key(world):

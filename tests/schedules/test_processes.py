@@ -7,6 +7,7 @@ import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -14,6 +15,7 @@ from chervil import chord
 from chervil.client.options import JobOptions
 from chervil.store.records import Query
 from tests.support.project import ROOT, is_gone
+from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
 PERIOD = 0.2
@@ -86,6 +88,24 @@ def test_changes_to_some_entries_disturb_no_others(project, store_url):
     for name in [*(f"steady {number}" for number in range(5)), "no.such.task"]:
         assert_none_missed_or_repeated(app, name)
     assert len(ticks(app, "one-off")) == 1
+
+
+@pytest.mark.parametrize("store_kind", ["redis", "postgres"])
+def test_a_scheduler_rides_out_lost_replies_and_an_outage(project, store_url):
+    app, port = load(project, store_url), urlsplit(store_url).port
+    with Proxy(port) as proxy:
+        load(project, proxy.url_for(store_url), store_timeout=0.5)
+        scheduler = project.start("beat").wait_for_log("beat ready.")
+        wait_for_more(app, "tick", 1)
+        proxy.swallow_next_reply(b"scheduled_at")
+        wait_for_more(app, "tick", 3)
+        proxy.refuse()
+        proxy.reset()
+        scheduler.wait_for_log("Schedules are on hold")
+        proxy.repoint(port)
+        wait_for_more(app, "tick", 8)
+        assert scheduler.stop() == 0
+    assert_none_missed_or_repeated(app, "tick")
 
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])

@@ -108,10 +108,24 @@ def test_the_next_tick_is_the_same_from_any_moment_before_it(zone, expression):
             assert timetable.tick_after(moment, zone) == tick
 
 
+@pytest.mark.parametrize(
+    "timetable",
+    [cron("*/7 3-5 * * *"), schedule(1_234.5), *(schedule(each, True) for each in (90, 5_400, 200_000))],
+    ids=repr,
+)
+def test_catching_up_agrees_with_going_tick_by_tick(timetable):
+    zone, rng = ZoneInfo("Europe/Berlin"), random.Random(33)
+    steps = [timetable.tick_after(datetime(2031, 3, 29, 21, 1, 7, tzinfo=UTC).timestamp(), zone)]
+    for count in range(1, 90):
+        steps.append(timetable.tick_after(steps[-1], zone))
+        assert timetable.last_tick(steps[0], rng.uniform(*steps[-2:]), zone) == steps[-2]
+        assert timetable.count_ticks(steps[0], steps[-2], zone) == count
+
+
 def test_catching_up_finds_the_last_tick_of_a_long_outage():
     start = datetime(2031, 1, 1, tzinfo=UTC).timestamp()
     now = datetime(2041, 6, 5, 20, tzinfo=UTC).timestamp()
-    latest, _ = cron("* * 9-17 * * *").catch_up(start + 9 * 3_600, now, UTC)
+    latest = cron("* * 9-17 * * *").last_tick(start + 9 * 3_600, now, UTC)
     assert datetime.fromtimestamp(latest, UTC) == datetime(2041, 6, 5, 17, 59, 59, tzinfo=UTC)
 
 

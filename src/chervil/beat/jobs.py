@@ -9,6 +9,7 @@ from chervil.beat.entries import Entry
 from chervil.canvas.compiling import compile_canvas
 from chervil.canvas.sending import build_jobs, is_one_call
 from chervil.canvas.shapes import signature
+from chervil.client.planner import Planner
 from chervil.exceptions import InvalidOption
 from chervil.sending import Sender
 from chervil.store.records import MAX_BATCH_JOBS, NewJob
@@ -24,8 +25,6 @@ class JobMaker:
     def __call__(self, entry: Entry, job_id: str, tick: float) -> list[NewJob]:
         app, options = self._app, dict(entry.options)
         if entry.is_queue_job:
-            from chervil.queues.adding import Planner  # few apps need all that `queues` imports
-
             queue = options.pop("queue")
             return [Planner(app).job(queue, entry.task, entry.args[0], options | {"job_id": job_id})]
         options["task_id"] = job_id

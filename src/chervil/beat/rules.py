@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from chervil.beat.entries import Entry, Missed
-from chervil.schedules import Timetable, crontab
+from chervil.schedules import MIN_INTERVAL, Timetable, crontab
 
 MAX_TICKS_AT_ONCE = 100
 _REMEMBERED_VERSIONS = 8
@@ -33,6 +33,7 @@ class Standing(Struct, frozen=True, kw_only=True, omit_defaults=True):
     fired: int = 0
     skipped: int = 0
     last_skipped_tick: float | None = None
+    last_run_at: float | None = None  # for `is_due`, and so on the schedule's own clock
     requested_job_id: str | None = None  # for a run outside the schedule
     error: str | None = None
     # For listings, which have neither the code nor the keys
@@ -57,6 +58,7 @@ class Decision(Struct, frozen=True):
     next_tick: float | None
     skipped: int = 0
     last_skipped_tick: float | None = None
+    last_run_at: float | None = None
 
 
 def digest(*parts: object) -> str:
@@ -79,7 +81,7 @@ def adopt(old: Standing | None, entry: Entry, version: str, is_from_code: bool, 
     if old is None:
         return new
     if old.timing == new.timing:
-        new = replace(new, since=old.since, next_tick=old.next_tick)
+        new = replace(new, since=old.since, next_tick=old.next_tick, last_run_at=old.last_run_at)
     history = ("last_tick", "last_job_id", "fired", "skipped", "last_skipped_tick", "requested_job_id")
     return replace(
         new,
@@ -110,13 +112,14 @@ def due_ticks(entry: Entry, timetable: Timetable, first: float, now: float, leew
             ticks.append(tick)
             tick = timetable.tick_after(tick, entry.zone)
         return Decision(ticks, tick)
-    latest, passed = timetable.catch_up(first, now, entry.zone)
-    following = timetable.tick_after(latest, entry.zone)
-    if now - latest > _deadline(entry, leeway):
-        return Decision([], following, passed + 1, latest)
-    if not passed:
-        return Decision([latest], following)
-    return Decision([latest], following, passed, timetable.catch_up(first, latest - 0.001, entry.zone)[0])
+    zone = entry.zone
+    latest = timetable.last_tick(first, now, zone)
+    ticks = [latest] if now - latest <= _deadline(entry, leeway) else []
+    following = timetable.tick_after(latest, zone)
+    if ticks == [first]:
+        return Decision(ticks, following)
+    last_skipped = timetable.last_tick(first, latest - MIN_INTERVAL / 2, zone) if ticks else latest
+    return Decision(ticks, following, timetable.count_ticks(first, last_skipped, zone), last_skipped)
 
 
 def _deadline(entry: Entry, leeway: Leeway) -> float:
@@ -132,7 +135,8 @@ def without_overlap(decision: Decision, is_running: bool) -> Decision:
     cut = len(decision.ticks) if is_running else len(decision.ticks) - 1
     if not (dropped := decision.ticks[:cut]):
         return decision
-    return Decision(decision.ticks[cut:], decision.next_tick, decision.skipped + len(dropped), dropped[-1])
+    skipped = decision.skipped + len(dropped)
+    return replace(decision, ticks=decision.ticks[cut:], skipped=skipped, last_skipped_tick=dropped[-1])
 
 
 def advance(standing: Standing, decision: Decision, last_job_id: str | None) -> Standing:
@@ -144,6 +148,7 @@ def advance(standing: Standing, decision: Decision, last_job_id: str | None) -> 
         fired=standing.fired + len(decision.ticks),
         skipped=standing.skipped + decision.skipped,
         last_skipped_tick=decision.last_skipped_tick or standing.last_skipped_tick,
+        last_run_at=decision.last_run_at or standing.last_run_at,
         requested_job_id=None,
         error=None,
     )

@@ -174,15 +174,21 @@ class Scheduler:
         if timetable := entry.timetable:
             decision = rules.due_ticks(entry, timetable, standing.due_at, now, self._leeway)
         else:
-            last_run = max(standing.since, standing.last_tick or 0, standing.last_skipped_tick or 0)
-            is_due, wait = entry.schedule.is_due(datetime.fromtimestamp(last_run, entry.zone))
-            wait = self._latest_asking if wait is None else units.seconds("is_due's second value", wait)
-            ask_at = now + max(_SOONEST_ASKING, min(wait, self._latest_asking))
-            decision = Decision([now] if is_due else [], ask_at)
+            decision = self._ask(entry, standing.last_run_at or standing.since, now)
         if entry.overlap or not decision.ticks:
             return decision
         previous = self._store.get([standing.last_job_id])[0] if standing.last_job_id else None
         return rules.without_overlap(decision, previous is not None and previous.state not in ENDED)
+
+    def _ask(self, entry: Entry, last_run_at: float, now: float) -> Decision:
+        schedule = entry.schedule
+        is_due, wait = schedule.is_due(datetime.fromtimestamp(last_run_at, entry.zone))
+        wait = self._latest_asking if wait is None else units.seconds("is_due's second value", wait)
+        ask_at = now + max(_SOONEST_ASKING, min(wait, self._latest_asking))
+        if not is_due:
+            return Decision([], ask_at)
+        # On the store's clock, which may lag, the run could seem to be before the tick that it was for.
+        return Decision([now], ask_at, last_run_at=schedule.maybe_make_aware(schedule.now()).timestamp())
 
     def _commit(self, firings: Sequence[_Firing], now: float) -> None:
         jobs = [job for firing in firings for job in firing.jobs]

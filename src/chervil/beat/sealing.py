@@ -28,7 +28,7 @@ class Sealer:
 
     def version(self, entry: Entry) -> str:
         """Of an entry in code, whose arguments are never stored."""
-        call = (entry.task, entry.is_queue_job, entry.args, entry.kwargs, entry.options)
+        call = (entry.task, entry.is_queue_job, entry.args, entry.kwargs, _plain_options(entry))
         return digest(self._salt, entry.name, entry.timing, entry.missed, entry.overlap, call)
 
     def seal(self, entry: Entry) -> tuple[str, bytes]:
@@ -78,10 +78,14 @@ def _head(entry: Entry) -> dict[str, Any]:
         "task": entry.task,
         "is_queue_job": entry.is_queue_job,
         "subtask_type": entry.subtask_type,
-        "options": {option: _plain(option, value) for option, value in sorted(entry.options.items())},
+        "options": _plain_options(entry),
         "missed": entry.missed.value,
         "overlap": entry.overlap,
     }
+
+
+def _plain_options(entry: Entry) -> dict[str, Any]:
+    return {option: _plain(option, entry.options[option]) for option in sorted(entry.options, key=str)}
 
 
 def _plain(option: str, value: Any) -> Any:

@@ -8,6 +8,7 @@ import click
 
 from chervil import __version__
 from chervil.app import Chervil
+from chervil.cli.beat import beat
 from chervil.cli.target import Target
 from chervil.cli.worker import worker
 from chervil.exceptions import ChervilError
@@ -35,3 +36,4 @@ def main(ctx: click.Context, app_name: str | None, store: str | None) -> None:
 
 
 main.add_command(worker)
+main.add_command(beat)

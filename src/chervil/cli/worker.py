@@ -9,7 +9,7 @@ import click
 from chervil.cli.target import Target
 from chervil.worker.config import POOLS, START_METHODS, Flags
 
-_LEVELS = click.Choice(["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL", "FATAL"], case_sensitive=False)
+LOG_LEVELS = click.Choice(["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL", "FATAL"], case_sensitive=False)
 _COUNT = click.IntRange(min=1)
 
 
@@ -21,7 +21,8 @@ _COUNT = click.IntRange(min=1)
 @click.option("--processes", type=_COUNT, help="The number of children. Default: one a core.")
 @click.option("-P", "--pool", type=click.Choice(POOLS), help="How children run sync tasks. Default: prefork.")
 @click.option("-n", "--hostname", help="The worker's name. %h stands for the host.")
-@click.option("-l", "--loglevel", type=_LEVELS, default="WARNING", show_default=True)
+@click.option("-l", "--loglevel", type=LOG_LEVELS, default="WARNING", show_default=True)
+@click.option("-B", "--beat", is_flag=True, help="Fire schedules too. Any number of workers may.")
 @click.option("--burst", is_flag=True, help="Stop when no job can be run right now.")
 @click.option(
     "--shutdown-timeout", type=click.FloatRange(min=0), help="Seconds for running jobs after SIGTERM."
