@@ -14,7 +14,7 @@ from chervil.exceptions import InvalidOption
 Duration = float | timedelta
 Choice = TypeVar("Choice", bound=StrEnum)
 
-MAX_NAME_BYTES = 1_000  # PostgreSQL indexes at most 2,700 bytes, and an entry may hold two names
+MAX_NAME_BYTES = 800  # PostgreSQL indexes at most 2,700 bytes, and an entry may hold three names
 
 _RATE = re.compile(r"\s*(\d*\.?\d+)\s*(?:/\s*([smhd]))?\s*")
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")

@@ -1,5 +1,7 @@
 """What a call stores, and what it refuses."""
 
+import itertools
+import random
 import re
 import time
 import uuid
@@ -140,3 +142,13 @@ def test_a_shared_task_belongs_to_the_current_app_and_takes_its_base():
     assert (one.apply().get(), current_app.main) == (2, "doubling")
     assert doubling.job(one.delay().id).name == "shared.one"
     assert "shared.one" in plain.tasks
+
+
+def test_every_store_holds_the_longest_names_and_refuses_the_same_ones(project, core):
+    name = random.Random(0).randbytes(400).hex()  # random, so that no index can compress it
+    keys = {"queue": name, "task_id": name, "group_key": name, "unique_key": name, "tags": [name]}
+    core.app.send_task(name, **keys)
+    assert core.app.job(name).queue == name
+    for option, text in itertools.product(keys, ["a\0b", "é" * 401, "\ud800"]):
+        with pytest.raises(InvalidOption, match="800 bytes"):
+            core.app.send_task("t", **{option: text})

@@ -8,7 +8,7 @@ from contextlib import closing
 import psycopg
 import pytest
 
-from chervil.exceptions import ImproperlyConfigured, InvalidOption, StoreError
+from chervil.exceptions import ImproperlyConfigured, StoreError
 from chervil.store import open_store
 from chervil.store.protocol import StoreOptions
 from chervil.store.records import FORMAT_VERSION, State, Unique
@@ -84,11 +84,3 @@ def test_prefixes_share_a_database_and_nothing_else(store, store_url):
 def test_a_prefix_that_cannot_name_tables_is_refused(store_url, prefix):
     with pytest.raises(ImproperlyConfigured, match="prefix"):
         open_store(f"{store_url.partition('?')[0]}?prefix={prefix}")
-
-
-@pytest.mark.parametrize("text", ["a\0b", "é" * 401, "\ud800"], ids=["NUL", "long", "surrogate"])
-def test_text_that_an_index_cannot_hold_is_refused_at_once(store, text):
-    for bad in job(text), job("a", queue=text), job("a", group_key=text, delay=60):
-        with pytest.raises(InvalidOption, match="800 bytes"):
-            store.add([job("good"), bad])
-    assert store.count() == {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from chervil.exceptions import InvalidOption, UnknownParent
+from chervil.exceptions import UnknownParent
 from chervil.store.records import Edge, NewJob, Swap, Unique, UniqueMode, When
 from chervil.store.sql import lines, moves
 from chervil.store.sql.rows import ACTIVE, COMPLETED, GONE, IN_LINE, Job, Ties, hold_id
@@ -13,33 +13,6 @@ from chervil.store.sql.work import Work, Writes
 _ENTRY = """
     SELECT value, stamp FROM {entries}
     WHERE space = :space AND key = :key AND (visit_at IS NULL OR visit_at > :now)"""
-
-# Three of these must fit in one entry of a PostgreSQL index.
-MAX_NAME_BYTES = 800
-
-
-def check_names(jobs: Sequence[NewJob]) -> None:
-    """Refuses text that an index could not hold. Some is only indexed later, when that would be too late."""
-    names: list[str] = []
-    for job in jobs:
-        names += job.id, job.queue, job.name
-        if links := job.links:
-            names += links.workflow or "", links.group_key or "", links.unique.key if links.unique else ""
-            names += links.tags
-    text = "".join(names)
-    if (
-        text.isascii()
-        and "\0" not in text
-        and (len(text) <= MAX_NAME_BYTES or max(map(len, names)) <= MAX_NAME_BYTES)
-    ):
-        return
-    for name in names:
-        encoded = name.encode(errors="replace")
-        if "\0" in name or len(encoded) > MAX_NAME_BYTES or encoded.decode() != name:
-            raise InvalidOption(
-                f"{name[:60]!r} cannot be an id, name, key or tag. "
-                f"Use valid Unicode of at most {MAX_NAME_BYTES} bytes, with no NUL character."
-            )
 
 
 def add(work: Work, jobs: Sequence[NewJob], swaps: Sequence[Swap], stamp: int) -> dict[int, str] | None:

@@ -70,7 +70,6 @@ class SqlStore(ABC, Generic[Dialect]):
     def add(
         self, jobs: Sequence[NewJob], swaps: Sequence[Swap] = (), connection: object = None
     ) -> dict[int, str] | None:
-        adding.check_names(jobs)
         if connection is not None:
             if callers.is_async(connection):
                 raise InvalidOption(
@@ -84,7 +83,6 @@ class SqlStore(ABC, Generic[Dialect]):
         return self._general(lambda work: adding.add(work, jobs, swaps, stamp))
 
     async def add_within(self, jobs: Sequence[NewJob], connection: object) -> dict[int, str]:
-        adding.check_names(jobs)
         if not callers.is_async(connection):
             raise InvalidOption(
                 f"An awaited enqueue needs an asynchronous connection=, not a {type(connection).__name__}. "
