@@ -14,6 +14,7 @@ DEFAULTS: dict[str, Any] = {
     # Where jobs go
     "store_url": None,
     "store_default_sqlite": True,
+    "store_create": True,
     "store_pool_size": 10,
     "store_timeout": 8.0,
     "store_reconnect_backoff": 0.05,

@@ -33,6 +33,21 @@ class Target:
             app.finalize()
         return app
 
+    def app_for_operating(self, create: bool = False) -> Chervil:
+        """With `-A`, the app with its keys but not its tasks; otherwise one that knows only the store."""
+        if self.app_name:
+            with _explaining_failed_import(self.app_name):
+                app = self._app or load_app(self.app_name)
+        else:
+            app = Chervil(set_as_current=False, store_default_sqlite=False)
+        if self._store_url is not None:
+            app.conf.store_url = self._store_url
+        if not self.app_name and app.conf.store_url is None:
+            raise click.UsageError("Name a store with --store URL or CHERVIL_STORE_URL, or an app with -A.")
+        app.conf.store_create = create
+        app.close()
+        return app
+
 
 @contextmanager
 def _explaining_failed_import(app_name: str) -> Iterator[None]:

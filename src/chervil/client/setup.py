@@ -42,6 +42,7 @@ def store_options(conf: Settings) -> StoreOptions:
         pool_size=units.whole_number("store_pool_size", conf.store_pool_size, 1),
         backoff=units.seconds("store_reconnect_backoff", conf.store_reconnect_backoff),
         backoff_max=units.seconds("store_reconnect_backoff_max", conf.store_reconnect_backoff_max),
+        create=bool(conf.store_create),
     )
 
 

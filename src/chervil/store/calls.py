@@ -4,23 +4,15 @@ from __future__ import annotations
 
 import os
 import random
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from chervil.redaction import redact as redact
 from chervil.store.protocol import StoreOptions
 from chervil.store.records import MAX_BATCH_BYTES, MAX_BATCH_JOBS
 
 Item = TypeVar("Item")
-
-_PASSWORD_IN_USERINFO = re.compile(r"(://[^:/@\s]*:)\S*@")
-_PASSWORD_IN_QUERY = re.compile(r"(\w*password=)[^&\s]*", re.IGNORECASE)
-
-
-def redact(text: str) -> str:
-    """Hides the password of every URL in `text`."""
-    return _PASSWORD_IN_QUERY.sub(r"\1***", _PASSWORD_IN_USERINFO.sub(r"\1***@", text))
 
 
 def new_token() -> int:

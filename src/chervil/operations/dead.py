@@ -1,0 +1,62 @@
+"""Dead letters, grouped by their error."""
+
+from __future__ import annotations
+
+import math
+import time
+
+from msgspec import Struct
+
+from chervil.app import Chervil
+from chervil.operations.opening import Failure, Opener
+from chervil.operations.searching import SEARCH_SECONDS, Filter, Scan
+from chervil.store.records import JobRecord, State
+
+_UNKNOWN = Failure("Unknown error", "")
+
+
+class ErrorGroup(Struct, kw_only=True):
+    signature: str  # as `Filter.error`, it finds the whole group
+    example: Failure
+    example_id: str
+    count: int = 0
+    names: list[str] = []
+    queues: list[str] = []
+    first_at: float = math.inf
+    last_at: float = 0.0
+
+
+class DeadLetters(Struct):
+    groups: list[ErrorGroup]  # the largest first
+    read: int
+    is_whole: bool  # otherwise the groups are those of each queue's latest dead letters
+
+
+def dead_letters(app: Chervil, queue: str | None = None, seconds: float = SEARCH_SECONDS) -> DeadLetters:
+    """Reads for about `seconds`. Queues take turns, so that a flood in one does not hide the others."""
+    deadline, opener = time.monotonic() + seconds, Opener.of(app)
+    counts = app.client.store.count(queue, cap=1)
+    scans = [
+        Scan(app, Filter(state=State.FAILED, queue=name)) for name in counts if State.FAILED in counts[name]
+    ]
+    groups: dict[str, ErrorGroup] = {}
+    while scans and (not groups or time.monotonic() < deadline):
+        if (scan := scans.pop(0)).is_done:
+            continue
+        for record in scan.step():
+            _count(groups, record, opener.failure(record) or _UNKNOWN)
+        if not scan.is_done:
+            scans.append(scan)
+    ordered = sorted(groups.values(), key=lambda group: (-group.count, group.signature))
+    return DeadLetters(ordered, sum(group.count for group in ordered), not scans)
+
+
+def _count(groups: dict[str, ErrorGroup], record: JobRecord, failure: Failure) -> None:
+    if (signature := failure.signature) not in groups:
+        groups[signature] = ErrorGroup(signature=signature, example=failure, example_id=record.id)
+    group, at = groups[signature], record.ended_at or record.created_at
+    group.count += 1
+    group.first_at, group.last_at = min(group.first_at, at), max(group.last_at, at)
+    for seen, value in ((group.names, record.name), (group.queues, record.queue)):
+        if value not in seen:
+            seen.append(value)

@@ -1,0 +1,137 @@
+"""Opens what a store holds for an operator. What cannot be opened is an answer, and never an error."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from msgspec import Struct
+
+from chervil.app import Chervil
+from chervil.client import setup
+from chervil.client.options import NO_OPTIONS, JobOptions, payload_context, shared_options
+from chervil.client.status import IGNORED
+from chervil.codec.limits import brief
+from chervil.codec.serializers import PRESETS
+from chervil.exceptions import ContentDisallowed, DecodeError
+from chervil.operations.plain import MAX_CHARACTERS, plain, plain_text
+from chervil.settings import Settings
+from chervil.store.records import Entry, JobRecord, State
+
+_CODEC_SETTINGS = (
+    *("max_payload_bytes", "signing_keys", "verify_signatures", "encryption_keys"),
+    *("result_serializer", "result_compression"),
+)
+_PICKLE = ("pickle", "application/x-python-serialize")
+_VARYING = re.compile(r"\b(?:[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}|0x[0-9a-f]+)\b|\d+(?:[.,]\d+)*")
+_MESSAGE_CHARACTERS = 2_000
+_SIGNATURE_CHARACTERS = 160
+
+
+def open_app(store_url: str, *, create: bool = False) -> Chervil:
+    """An app that knows only its store, and by default refuses one that does not exist yet."""
+    return Chervil(store=store_url, store_create=create, set_as_current=False)
+
+
+class Shown(Struct, frozen=True):
+    """A stored value with its secrets hidden, or else why it cannot be shown."""
+
+    value: Any = None
+    problem: str | None = None
+
+
+class Failure(Struct, frozen=True):
+    type: str
+    message: str
+    traceback: str | None = None
+
+    @property
+    def signature(self) -> str:
+        """What like errors have in common: the type and the first line, with `#` for each number or id."""
+        line = _VARYING.sub("#", self.message.partition("\n")[0])[:_SIGNATURE_CHARACTERS]
+        return f"{self.type}: {line}".rstrip(": ")
+
+
+class Opener:
+    """Uses the app's keys, but never pickle: looking at a job must not run what it holds."""
+
+    def __init__(self, app: Chervil) -> None:
+        conf = Settings(app.defaults)
+        conf.update({name: app.conf[name] for name in _CODEC_SETTINGS})
+        for name in ("accept_content", "result_accept_content"):
+            conf[name] = _without_pickle(app.conf[name] or app.conf.accept_content)
+        self._codec = setup.payload_codec(conf)
+        self._statuses = setup.status_codec(conf)
+
+    @staticmethod
+    def of(app: Chervil) -> Opener:
+        return app.client.attached(Opener, lambda: Opener(app))
+
+    def close(self) -> None:
+        """Holds nothing open."""
+
+    def options(self, record: JobRecord) -> JobOptions:
+        try:
+            return shared_options(record.options)
+        except DecodeError:
+            return NO_OPTIONS
+
+    def data(self, record: JobRecord, room: int = MAX_CHARACTERS) -> Shown:
+        """A queue job's data, or a task's "args" and "kwargs"."""
+        if (payload := record.payload) is None:
+            return Shown(problem="Not kept: success drops arguments of over 1 KB.")
+
+        def read() -> Any:
+            context = payload_context(record.name, record.id, record.options, record.links)
+            args, kwargs = self._codec.open(payload, context)
+            return args[0] if self.options(record).max_attempts and args else {"args": args, "kwargs": kwargs}
+
+        return _shown(read, room)
+
+    def result(self, record: JobRecord) -> Shown | None:
+        if record.state is not State.COMPLETED or not (sealed := record.result) or sealed == IGNORED:
+            return None
+        return _shown(lambda: self._statuses.open_value(record.id, sealed))
+
+    def reported(self, record: JobRecord) -> Shown | None:
+        """Its latest progress, or what `update_state` gave."""
+        return _shown(lambda: self._statuses.open_meta(record).get("info")) if record.meta else None
+
+    def entry(self, job_id: str, entry: Entry, room: int) -> Shown:
+        return _shown(lambda: self._statuses.open_entry(job_id, entry.kind, entry.data), room)
+
+    def failure(self, record: JobRecord, with_traceback: bool = False) -> Failure | None:
+        """Why it failed or was cancelled; while it is live, the error of its last retry."""
+        if record.cause and record.state is State.FAILED:
+            return Failure("DependencyFailed", "A job that it depends on did not succeed.")
+        if record.state is State.COMPLETED or not record.result:
+            return None
+        return self.error(record.id, record.result, with_traceback)
+
+    def error(self, job_id: str, sealed: bytes, with_traceback: bool = False) -> Failure:
+        try:
+            status = self._statuses.open_error(job_id, sealed)
+        except Exception as error:
+            return Failure("Unreadable error", _problem(error))
+        traceback = plain_text(str(status.traceback)) if with_traceback and status.traceback else None
+        message = plain_text(brief(status.value, str, 4 * _MESSAGE_CHARACTERS), _MESSAGE_CHARACTERS)
+        return Failure(plain_text(type(status.value).__name__, 200), message, traceback)
+
+
+def _without_pickle(accepted: str | Iterable[str]) -> list[str]:
+    entries = [accepted] if isinstance(accepted, str) else accepted
+    return [name for entry in entries for name in PRESETS.get(entry, (entry,)) if name not in _PICKLE]
+
+
+def _shown(read: Callable[[], Any], room: int = MAX_CHARACTERS) -> Shown:
+    try:
+        return Shown(plain(read(), room))
+    except Exception as error:  # a serializer is anyone's code, and the bytes may be anything
+        return Shown(problem=_problem(error))
+
+
+def _problem(error: Exception) -> str:
+    is_pickle = isinstance(error, ContentDisallowed) and _PICKLE[1] in str(error)
+    reason = "It is a pickle, which only a worker reads." if is_pickle else error
+    return plain_text(f"Cannot be opened here. {reason}", _MESSAGE_CHARACTERS)

@@ -1,0 +1,147 @@
+"""One filter, for both a search and the bulk actions on what it finds."""
+
+from __future__ import annotations
+
+import time
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Iterator, Sequence
+
+import msgspec
+from msgspec import Struct, structs
+
+from chervil import units
+from chervil.app import Chervil
+from chervil.exceptions import InvalidOption
+from chervil.operations.describing import JobSummary, summarise
+from chervil.operations.opening import Opener
+from chervil.store.records import MAX_BATCH_JOBS, JobRecord, Query, State
+
+SEARCH_SECONDS = 0.06
+# Jobs in line come before those ahead of them, so that a bulk action lets none out.
+STATES = (
+    *(State.BLOCKED, State.DELAYED, State.WAITING, State.ACTIVE),
+    *(State.FAILED, State.CANCELLED, State.COMPLETED),
+)
+
+_STRIDE = 250  # jobs read in one call: a Redis serves nobody else meanwhile
+
+
+class Filter(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Jobs that match every field given."""
+
+    state: State | None = None
+    queue: str | None = None
+    name: str | None = None
+    tag: str | None = None
+    error: str | None = None  # an error's type, or the whole signature of a group of dead letters
+    text: str | None = None  # in any case, within the id, name, arguments or error, as they are shown
+
+
+class Found(Struct):
+    jobs: list[JobSummary]
+    cursor: str | None  # None at the end; a short or empty page may have more after it
+
+
+class _Position(Struct, array_like=True):
+    before: float  # when the scan began: it leaves out jobs added since, and so it ends
+    state: int = 0
+    queue: str = ""
+    inner: str | None = None
+
+
+class Scan:
+    """Walks the store's indexes a stride at a time. Its `cursor` lets any process go on from there."""
+
+    def __init__(
+        self, app: Chervil, wanted: Filter, cursor: str | None = None, states: Sequence[State] = STATES
+    ) -> None:
+        self._store = app.client.store
+        self._opener = Opener.of(app)
+        self._wanted = wanted = _checked(wanted)
+        self._states = [state for state in states if wanted.state in (None, state)]
+        self._at = _decode(cursor) if cursor else _Position(self._store.now())
+        self._indexes = [
+            each for each in self._list_indexes() if each[:2] >= (self._at.state, self._at.queue)
+        ]
+        if self._indexes and self._indexes[0][:2] != (self._at.state, self._at.queue):
+            self._at.inner = None
+
+    @property
+    def is_done(self) -> bool:
+        return not self._indexes
+
+    @property
+    def cursor(self) -> str | None:
+        if self.is_done:
+            return None
+        self._at.state, self._at.queue, _ = self._indexes[0]
+        return urlsafe_b64encode(msgspec.msgpack.encode(self._at)).decode()
+
+    def step(self, limit: int = _STRIDE) -> list[JobRecord]:
+        page = self._store.find(self._indexes[0][2], min(limit, _STRIDE), self._at.inner)
+        self._at.inner = page.cursor
+        if page.cursor is None:
+            del self._indexes[0]
+        return [record for record in page.jobs if self._matches(record)]
+
+    def _list_indexes(self) -> list[tuple[int, str, Query]]:
+        wanted = self._wanted
+        if wanted.tag is not None:
+            return [(0, "", Query(tag=wanted.tag, queue=wanted.queue, name=wanted.name))]
+        counts = self._store.count(wanted.queue, cap=1)
+        return [
+            (STATES.index(state), queue, Query(queue=queue, state=state, name=wanted.name))
+            for state in self._states
+            for queue in sorted(counts)
+            if state in counts[queue]
+        ]
+
+    def _matches(self, record: JobRecord) -> bool:
+        error, text = self._wanted.error, self._wanted.text
+        if record.state not in self._states or record.created_at > self._at.before:
+            return False
+        if error is None and text is None:
+            return True
+        failure = self._opener.failure(record)
+        if error is not None and not (failure and error in (failure.type, failure.signature)):
+            return False
+        if text is None:
+            return True
+        # Only what is shown is searched, or a search could spell out a hidden secret.
+        data = msgspec.json.format(msgspec.json.encode(self._opener.data(record).value), indent=0).decode()
+        parts = [record.id, record.name, data, f"{failure.type}: {failure.message}" if failure else ""]
+        return text.casefold() in "\n".join(parts).casefold()
+
+
+def search(app: Chervil, wanted: Filter, limit: int = 50, cursor: str | None = None) -> Found:
+    """Up to `limit` matches, or as many as turn up within a short time."""
+    limit = units.whole_number("limit", limit, 1, MAX_BATCH_JOBS)
+    deadline = time.monotonic() + SEARCH_SECONDS
+    scan, opener = Scan(app, wanted, cursor), Opener.of(app)
+    records: list[JobRecord] = []
+    while not scan.is_done and len(records) < limit:
+        records += scan.step(limit - len(records))
+        if time.monotonic() > deadline:
+            break
+    return Found([summarise(opener, record) for record in records], scan.cursor)
+
+
+def matching(app: Chervil, wanted: Filter) -> Iterator[JobRecord]:
+    """Every match, however long that takes, as it is stored: nothing is hidden."""
+    scan = Scan(app, wanted)
+    while not scan.is_done:
+        yield from scan.step()
+
+
+def _checked(wanted: Filter) -> Filter:
+    given = {field: value for field, value in structs.asdict(wanted).items() if value is not None}
+    for field, value in given.items():
+        units.name(field, value)
+    return structs.replace(wanted, state=wanted.state and units.member("state", wanted.state, State))
+
+
+def _decode(cursor: str) -> _Position:
+    try:
+        return msgspec.msgpack.decode(urlsafe_b64decode(cursor), type=_Position)
+    except (ValueError, msgspec.DecodeError) as error:
+        raise InvalidOption("This cursor is not from a search. Start again without one.") from error
