@@ -128,6 +128,14 @@ def test_a_flow_may_be_larger_than_one_call(queue):
     assert {state: n for state, n in queue.get_job_counts().items() if n} == {"waiting": 1200, "blocked": 3}
 
 
+def test_each_job_of_a_bulk_has_its_own_keys_over_the_shared_ones(one_app):
+    own = [{"group_key": "x"}, {"group_key": "y"}, {}, {"unique_key": "u"}, {"unique_key": "u"}]
+    own += [{"unique_key": "v"}, {"group_key": None}, {"group_key": "z", "priority": 1}]
+    jobs = one_app.queue("work").add_bulk([{"name": "a", **each} for each in own], group_key="all")
+    assert [job.group_key for job in jobs] == ["x", "y", "all", "all", "all", "all", None, "z"]
+    assert [index for index, job in enumerate(jobs) if job.is_duplicate] == [4]
+
+
 def test_coroutines_add_at_once(app):
     async def main():
         queue = app.async_queue("work")

@@ -2,11 +2,13 @@
 
 import asyncio
 import threading
+from urllib.parse import urlsplit
 
 import pytest
 
 from chervil import AsyncWorker, Chervil, Worker
 from chervil.exceptions import InvalidOption, Reject, TaskRevokedError, TimeLimitExceeded
+from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
 
@@ -125,3 +127,25 @@ def test_mistakes_are_refused_where_they_are_made(one_app):
     queue.process(double)
     with pytest.raises(InvalidOption, match="already has a handler"):
         queue.process(double_awaited)
+
+
+def test_a_worker_and_a_reader_ride_out_broken_connections(new_store_url):
+    url = new_store_url("redis")
+    with Proxy(urlsplit(url).port) as proxy, Chervil("test", store=proxy.url_for(url)) as app:
+        queue, gate, errors = app.queue("work"), threading.Event(), []
+
+        def speak(job):
+            job.emit("before")
+            gate.wait(30)
+            job.emit("after")
+
+        worker = Worker(queue, speak)
+        worker.on("error", errors.append)
+        with worker:
+            stream = queue.add("a").stream(timeout=30)
+            assert next(stream).data == "before"
+            proxy.reset()
+            wait_until(lambda: errors)
+            gate.set()
+            assert [chunk.data for chunk in stream] == ["after"]
+            assert queue.add("b").finished(timeout=30) is None

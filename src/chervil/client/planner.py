@@ -53,7 +53,8 @@ _KNOWN = frozenset(AddOptions.__annotations__)
 _AS_FOR_TASKS = {"delay": "countdown", "ttl": "expires", "timeout": "time_limit"}
 _READ_HERE = ("max_attempts", "backoff", "job_id", "connection")
 # Most differ from job to job, so a plan is made with a stand-in, and shared.
-_PER_JOB = ("job_id", "unique_key", "group_key", "connection")
+_KEYS = frozenset({"unique_key", "group_key"})
+_PER_JOB = _KEYS | {"job_id", "connection"}
 _SHAREABLE = (str, int, float, bool, timedelta)
 _NO_KEYWORDS: dict[str, Any] = {}
 
@@ -75,18 +76,16 @@ class Planner:
         if shared.get("job_id") is not None:
             raise InvalidOption("job_id names one job, and cannot be given for many.")
         jobs: list[NewJob] = []
-        codec, last_name, plan = self._app.client.codec, None, None
+        last, plan = None, None
         for spec in specs:
-            if type(spec) is tuple and len(spec) == 2:
-                name, data = spec
-            else:
-                name, data, own = _read(spec)
-                if own:
-                    jobs.append(self.job(queue, name, data, {**shared, **own} if shared else own))
-                    continue
-            if plan is None or name != last_name:
-                last_name, plan = name, self._plan(queue, name, shared)
-            jobs.append(plan.job(codec, new_id(), (data,), _NO_KEYWORDS))
+            name, data, own = (*spec, None) if type(spec) is tuple and len(spec) == 2 else _read(spec)
+            if own and not (own.keys() <= _KEYS and None not in own.values()):
+                jobs.append(self.job(queue, name, data, {**shared, **own}))
+                continue
+            # Neighbours that differ only in their data and keys share a plan.
+            if plan is None or last != (name, own and own.keys()):
+                last, plan = (name, own and own.keys()), self._plan(queue, name, {**shared, **(own or {})})
+            jobs.append(self._job(_with_keys(plan, own) if own else plan, data, None))
         return jobs
 
     def flow(self, queue: str, root: Spec) -> list[NewJob]:
@@ -134,12 +133,7 @@ class Planner:
         if type(name) is not str or type(queue) is not str:
             return self._make_plan(queue, name, options)
         plan = self._shared_plan(self._app.conf.revision, queue, name, **common)
-        if (links := plan.links) is None:
-            return plan
-        key, unique = links.group_key and units.name("group_key", options["group_key"]), links.unique
-        if unique:
-            unique = Unique(units.name("unique_key", options["unique_key"]), unique.mode, unique.window)
-        return replace(plan, links=replace(links, group_key=key, unique=unique))
+        return _with_keys(plan, options)
 
     def _plan_for_sharing(self, revision: int, queue: str, name: str, /, **options: Any) -> Plan:
         return self._make_plan(queue, name, options)
@@ -162,6 +156,17 @@ class Planner:
             backoff=None if backoff is None else units.time_limit("backoff", backoff) or 0.0,
         ).encode()
         return plan
+
+
+def _with_keys(plan: Plan, options: Options) -> Plan:
+    if (links := plan.links) is None:
+        return plan
+    key, unique = links.group_key, links.unique
+    if key and "group_key" in options:
+        key = units.name("group_key", options["group_key"])
+    if unique and "unique_key" in options:
+        unique = Unique(units.name("unique_key", options["unique_key"]), unique.mode, unique.window)
+    return replace(plan, links=Links(links.parents, links.workflow, key, unique, links.tags))
 
 
 def _read(spec: object) -> tuple[str, Any, dict[str, Any]]:

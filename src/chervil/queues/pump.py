@@ -153,7 +153,8 @@ class Pump:
             self._deal(hands, now)
 
     def _deal(self, claims: list[list[ClaimedJob]], now: float) -> None:
-        hands = [Hand(each, now) for each in claims]
+        dealt_at = time.monotonic()
+        hands = [Hand(each, now, dealt_at) for each in claims]
         self._out.update(hands)
         self.slots.waiting.extend(hands)
         self.slots.staff()
@@ -193,8 +194,11 @@ class Pump:
         if notices or is_stopping:
             self._feed.unsettled += map(released, self._gathering)
             self._gathering = []
-        if notices or is_stopping or self._is_held_up(now):
-            self._take_back()
+            self._take_back(leave=0)
+        elif (waiting := self.slots.waiting.copy()) and now > waiting[0].dealt_at + AUDIT_SECONDS:
+            self._take_back(
+                leave=self.slots.count
+            )  # they are behind slow jobs, and another worker may be free
         while notices:
             self._heed(*notices.popleft())
         for allowance in self._watchdog.take_overdue(now):
@@ -206,14 +210,8 @@ class Pump:
                     self._take_away((claim.id, claim.token), lambda job: released(job.claim))
             self._out.clear()
 
-    def _is_held_up(self, now: float) -> bool:
-        """Whether jobs have waited behind slow ones, while another worker might have run them."""
-        waiting = self.slots.waiting.copy()
-        is_full = len(self._out) - len(waiting) - len(self.slots.done) >= self.slots.count
-        return bool(waiting) and is_full and now > waiting[0].dealt_at + AUDIT_SECONDS
-
-    def _take_back(self) -> None:
-        while hand := self.slots.take():
+    def _take_back(self, leave: int) -> None:
+        while len(self._out) > leave and (hand := self.slots.take(newest=True)):
             self._out.discard(hand)
             self._feed.unsettled += map(released, hand.claims)
             self._buffer = 0

@@ -30,8 +30,9 @@ class Hand:
     task: asyncio.Task[None] | None = None
     taken_away: frozenset[str] = frozenset()  # ids of the jobs that were settled over the handler's head
 
-    def __init__(self, claims: list[ClaimedJob], dealt_at: float) -> None:
+    def __init__(self, claims: list[ClaimedJob], claimed_at: float, dealt_at: float) -> None:
         self.claims = claims
+        self.claimed_at = claimed_at
         self.dealt_at = dealt_at
 
 
@@ -64,14 +65,14 @@ class Slots:
     def close(self) -> None:
         """No more hands will come."""
 
-    def take(self) -> Hand | None:
+    def take(self, newest: bool = False) -> Hand | None:
         try:
-            return self.waiting.popleft()
+            return self.waiting.pop() if newest else self.waiting.popleft()
         except IndexError:
             return None
 
     def _begin(self, hand: Hand, now: float) -> list[BaseHeldJob]:
-        if now > hand.dealt_at + self._lease:  # the lease may be gone
+        if now > hand.claimed_at + self._lease:  # the lease may be gone
             hand.outcomes = [released(claim) for claim in hand.claims]
             return []
         jobs, hand.outcomes = self._processor.open(hand.claims)
