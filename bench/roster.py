@@ -75,16 +75,24 @@ class Contender:
     stores: tuple[str, ...]
     environment: PythonEnvironment | NodeEnvironment = PYTHON_PEERS
     features: tuple[str, ...] = ("results",)
+    queue_adapter: str | None = None
 
 
 CHERVIL = "chervil"
 CONTENDERS = {
-    CHERVIL: Contender("Chervil", "chervil", ("redis", "sqlite", "postgres"), OURS, ("results", "bulk")),
-    "celery": Contender("Celery", "celery", ("redis",)),
+    CHERVIL: Contender(
+        "Chervil",
+        "chervil",
+        ("redis", "sqlite", "postgres"),
+        OURS,
+        ("results", "canvas", "bulk", "queue", "async"),
+        "chervil_queue",
+    ),
+    "celery": Contender("Celery", "celery", ("redis",), features=("results", "canvas")),
     "huey": Contender("Huey", "huey", ("redis", "sqlite")),
-    "taskiq": Contender("Taskiq", "taskiq", ("redis",)),
+    "taskiq": Contender("Taskiq", "taskiq", ("redis",), features=("results", "async")),
     "dramatiq": Contender("Dramatiq", "dramatiq", ("redis",)),
-    "bullmq": Contender("BullMQ", "bullmq", ("redis",), features=("results", "bulk")),
+    "bullmq": Contender("BullMQ", "bullmq", ("redis",), features=("results", "bulk", "queue", "async")),
     "bullmq-node": Contender("BullMQ on Node", "bullmq", ("redis",), NODE, ("results", "bulk")),
     "pgqueuer": Contender("PgQueuer", "pgqueuer", ("postgres",), features=("bulk",)),
 }

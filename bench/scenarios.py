@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from bench import footprint, races
+from bench import footprint, keys, races, workflows
 from bench.roster import CHERVIL, CONTENDERS
 from bench.stores import STORES
 from bench.trial import Workload
@@ -35,6 +35,7 @@ class Scenario:
 RESULTS = Workload(keep_results=True)
 KB_1 = Workload(payload_bytes=1_000)
 KB_100 = Workload(payload_bytes=100_000)
+NAMED = Workload(named_jobs=True)
 
 _headline = partial(Scenario, is_headline=True)
 _solo = partial(Scenario, is_race=False)
@@ -52,6 +53,30 @@ SCENARIOS = {
     "enqueue-100kb": Scenario("Enqueue, 100 KB", races.enqueue, KB_100),
     "drain-100kb": Scenario("Drain, 100 KB", races.drain, KB_100),
     "sleep": Scenario("Drain, 10 ms task", races.drain, Workload(sleep=0.01)),
+    "chord": Scenario(
+        "Chord of 10,000", partial(workflows.race, shape="chord", size=10_000), RESULTS, needs="canvas"
+    ),
+    "chain": Scenario(
+        "Chain of 500",
+        partial(workflows.race, shape="chain", size=500),
+        Workload(keep_results=True, interactive=True),
+        needs="canvas",
+    ),
+    "chord-100k": _solo(
+        "Chord of 100,000", partial(workflows.growth, shape="chord", size=100_000), RESULTS, stores=("redis",)
+    ),
+    "chain-10k": _solo(
+        "Chain of 10,000", partial(workflows.growth, shape="chain", size=10_000), RESULTS, stores=("redis",)
+    ),
+    "queue-bulk": Scenario("Async queue, bulk add", races.enqueue_in_bulk, NAMED, needs="queue"),
+    "queue-drain": Scenario("Async queue, drain", races.drain, NAMED, needs="queue"),
+    "coroutines": Scenario(
+        "200 coroutines enqueueing", races.enqueue, Workload(named_jobs=True, producers=200), needs="async"
+    ),
+    "keys": _solo("Async queue", keys.keyed, NAMED),
+    "blocked-1m": _solo(
+        "1,000 group keys beside one more", keys.behind_a_blocked_key, NAMED, by_default=False
+    ),
     "bytes": _solo("Size of a small job", footprint.redis_bytes, RESULTS, stores=("redis",)),
     "waiting-100k": _solo("100,000 waiting", partial(footprint.backlog, waiting=100_000)),
     "waiting-1m": _solo("A million waiting", partial(footprint.backlog, waiting=1_000_000)),

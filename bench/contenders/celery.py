@@ -1,12 +1,14 @@
 """Celery on Redis."""
 
-from celery import Celery
+from celery import Celery, canvas
 from redis import Redis
 
 from bench.contenders import job
 
 app = Celery("bench", broker=job.URL, backend=job.URL if job.KEEP_RESULTS else None)
 app.conf.update(task_acks_late=True, worker_prefetch_multiplier=64)
+
+CANVAS = canvas
 
 _worker = f"celery -A {__name__} worker -l warning --without-gossip --without-mingle --without-heartbeat"
 _pool = f"-P threads -c {job.CONCURRENCY // job.PROCESSES}" if job.SLEEP else "-P solo"

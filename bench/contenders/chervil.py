@@ -1,9 +1,10 @@
 """Chervil, with its default settings."""
 
 from bench.contenders import job
-from chervil import Chervil
+from chervil import Chervil, canvas
 
 app = Chervil("bench", store=job.URL)
+CANVAS = canvas
 
 _concurrency = f"-c {job.CONCURRENCY}" if job.SLEEP else ""
 WORKERS = [job.command(f"chervil -A {__name__} worker -l warning {_concurrency}")]

@@ -1,5 +1,6 @@
 """The producer: `python -m bench.contenders.client ADAPTER` answers requests, one JSON line each."""
 
+import asyncio
 import base64
 import importlib
 import inspect
@@ -24,9 +25,7 @@ class Client:
         self._sample: list[tuple[int, Any]] = []
         self._loop = None
         if inspect.iscoroutinefunction(adapter.send):
-            import uvloop
-
-            self._loop = uvloop.new_event_loop()
+            self._loop = getattr(adapter, "new_event_loop", _new_uvloop)()
         if hasattr(adapter, "connect"):
             self._call(adapter.connect)
 
@@ -67,6 +66,19 @@ class Client:
             self._sent += 1
         return trips
 
+    def workflow(self, shape: str, size: int) -> dict:
+        """Builds, sends and waits for a chord or a chain of `size` jobs, with Celery's API."""
+        library, task, text = self._adapter.CANVAS, self._adapter.task, self._text
+        start = time.perf_counter()
+        if shape == "chord":
+            expected = list(range(size - 1))
+            canvas = library.chord([task.s(number, text) for number in expected], task.s(text))
+        else:
+            expected = size
+            canvas = library.chain(task.s(size, text), *(task.s(text) for _ in range(size - 1)))
+        value = canvas.apply_async().get(timeout=10 * job.PATIENCE)
+        return {"seconds": time.perf_counter() - start, "is_right": value == expected}
+
     def _trip(self) -> tuple[Any, float]:
         start = time.perf_counter()
         result = self._adapter.result(self._adapter.send(self._sent, self._text))
@@ -82,10 +94,21 @@ class Client:
         return self._loop.run_until_complete(returned) if self._loop else returned
 
     def _call_each(self, function: Callable, calls: list[tuple]) -> list:
-        async def await_each() -> list:
-            return [await function(*arguments) for arguments in calls]
+        async def await_each(own: list[tuple]) -> list:
+            return [await function(*arguments) for arguments in own]
 
-        return self._call(await_each) if self._loop else list(itertools.starmap(function, calls))
+        async def produce() -> list:
+            """Only the last handle is used, so the shares are dealt from the end."""
+            shares = [calls[::-1][first :: job.PRODUCERS][::-1] for first in range(job.PRODUCERS)]
+            return (await asyncio.gather(*map(await_each, shares)))[0]
+
+        return self._call(produce) if self._loop else list(itertools.starmap(function, calls))
+
+
+def _new_uvloop() -> asyncio.AbstractEventLoop:
+    import uvloop
+
+    return uvloop.new_event_loop()
 
 
 def main() -> None:

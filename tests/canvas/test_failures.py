@@ -98,13 +98,13 @@ def test_a_chain_goes_on_when_the_store_is_cut_as_a_step_returns(project, tasks,
 def test_retrying_a_dead_step_carries_on_without_repeating_others(project, served):
     step = served.step
     inner = step.s(key="inner", fails="mended")
-    tail = chain([served.listed.si(index) for index in range(1500)])
+    tail = chord([served.add.si(1, 0)] * 1200, served.total.s())  # more than one call can fail
     result = (step.s(key="a") | group(step.s(key="b"), step.s(key="c", becomes=inner)) | tail).delay()
     [run] = project.wait_for("run", "inner")
     wait_until(lambda: served.app.job(run.id).state == "failed")
     project.open_gate("mended")
     assert served.app.job(run.id).retry()
-    assert result.get(timeout=90) == [1499]
+    assert result.get(timeout=90) == 1200
     assert Counter(project.keys("run")) == {"a": 1, "b": 1, "c": 1, "inner": 2}
 
 

@@ -169,3 +169,13 @@ def test_group_results_children_and_signatures_as_arguments(served):
         1,
     ]
     assert app.AsyncResult(served.call.delay(add.s(1) | add.s(2), 3).get(timeout=20)).get(timeout=20) == 6
+
+
+def test_workflows_run_signed_and_in_another_format(project, sqlite_url):
+    formats = {"task_serializer": "msgpack", "result_serializer": "msgpack", "accept_content": ["msgpack"]}
+    tasks = project.load("canvas", sqlite_url, signing_keys={"one": "k" * 32}, **formats)
+    project.worker("-c", 2)
+    assert (tasks.fan_out.s(3) | group(tasks.total.s(), tasks.add.starmap([(1, 2)]))).get(timeout=20) == [
+        6,
+        [3],
+    ]

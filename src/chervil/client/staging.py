@@ -25,8 +25,8 @@ log = logging.getLogger("chervil")
 
 MANIFESTS, CHUNKS = "staging", "staged"
 SWEEP_AFTER_SECONDS = 600.0
-_ANCHOR = "chervil.join"
-_MAX_EDGES = 2 * MAX_BATCH_JOBS  # an edge costs a store about as much as a job does
+_ANCHOR = "chervil.staging"
+_JOBS_A_CHUNK = MAX_BATCH_JOBS // 2  # a job with edges costs a store more than a plain one
 
 
 class _Manifest(msgspec.Struct, frozen=True):
@@ -42,7 +42,7 @@ class _Manifest(msgspec.Struct, frozen=True):
 
 def add_whole(store: Store, jobs: Sequence[NewJob]) -> dict[int, str]:
     """Adds the jobs of one workflow, parents first. Only a small one reports ids that were taken."""
-    if len(list(_chunked(jobs))) <= 1:
+    if len(list(_chunked(jobs, MAX_BATCH_JOBS))) <= 1:
         return (store.add(jobs) if jobs else None) or {}
     _check_parents(store, jobs)
     key = stage(store, jobs)
@@ -55,7 +55,7 @@ def stage(store: Store, jobs: Sequence[NewJob]) -> str:
     key, workflow = new_id(), _links(jobs[0]).workflow or ""
     # A job that never comes due keeps the workflow from expiring in the gaps between chunks.
     anchor = NewJob(key, jobs[0].queue, _ANCHOR, b"", keep=0, delay=FOREVER, links=Links(workflow=workflow))
-    chunks = list(_chunked([anchor, *jobs]))
+    chunks = list(_chunked([anchor, *jobs], _JOBS_A_CHUNK))
     manifest = _Manifest(workflow, len(chunks), store.now() + SWEEP_AFTER_SECONDS)
     store.add([], [Swap(MANIFESTS, key, manifest.encode())])
     for number, chunk in enumerate(chunks):
@@ -124,14 +124,13 @@ class Rescuer:
         return bool(self._stalled)
 
 
-def _chunked(jobs: Sequence[NewJob]) -> Iterator[Sequence[NewJob]]:
+def _chunked(jobs: Sequence[NewJob], most: int) -> Iterator[Sequence[NewJob]]:
+    """Runs of up to `most` jobs and twice as many edges, but one job at least."""
     start = size = edges = 0
     for index, job in enumerate(jobs):
         own_size, own_edges = len(job.payload) + len(job.options), len(_links(job).parents)
         size, edges = size + own_size, edges + own_edges
-        if index > start and (
-            index - start == MAX_BATCH_JOBS or size > MAX_BATCH_BYTES or edges > _MAX_EDGES
-        ):
+        if index > start and (index - start == most or size > MAX_BATCH_BYTES or edges > 2 * most):
             yield jobs[start:index]
             start, size, edges = index, own_size, own_edges
     yield jobs[start:]
