@@ -20,6 +20,8 @@ CHECKS = (ENDS, ONE_OUTCOME, RERUNS, AT_MOST_ONCE, RULES, LEFTOVERS, PROCESSES)
 NEIGHBOUR = "a neighbour was stopped"
 RESEND = "an enqueue was resent"
 
+_NO_RECORD = ("gone", "unread")
+
 
 class Judgement:
     def __init__(self, lines: Iterable[Line]) -> None:
@@ -92,9 +94,11 @@ class Judgement:
         for runs in job.attempts():
             kept = next((run for run in runs if run.started == ending.run), runs[-1])
             for run in (run for run in runs if run is not kept):
-                if fault := self.excuse(run):
+                fault = self.excuse(run)
+                # An outage kills nothing, so it causes a rerun only by way of a lease that ran out.
+                if fault and (fault.worker or ending.losses or ending.state in _NO_RECORD):
                     self.reruns[fault.name] += 1
-                elif ending.state in ("gone", "unread") and self._may_have_been_resent(job):
+                elif ending.state in _NO_RECORD and self._may_have_been_resent(job):
                     self.reruns[RESEND] += 1
                 else:
                     yield f"Nothing interrupted {run}"

@@ -25,7 +25,7 @@ from tests.support.leftovers import leftovers
 from tests.support.stores import find_all
 from tests.support.waiting import wait_until
 
-PRODUCERS = 2
+PRODUCERS = 4
 FAULTS_AT_ONCE = 3
 
 ShowProgress = Callable[[int, int], None]  # given the jobs and the faults that are done

@@ -3,7 +3,7 @@
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from random import Random
 
 import psutil
@@ -42,7 +42,9 @@ def freeze_worker(fleet: Fleet, chance: Random) -> None:
         frozen = [psutil.Process(seat.worker.pid), *family]
         try:
             _each(frozen, psutil.Process.suspend)
-            time.sleep(LEASE * chance.uniform(1.4, 2))
+            is_outage = fleet.server is None and _is_locked(fleet)
+            with _noted("freeze with the write lock held") if is_outage else nullcontext():
+                time.sleep(LEASE * chance.uniform(1.4, 2))
         finally:
             _each(frozen, psutil.Process.resume)
 
@@ -100,6 +102,15 @@ def _noted(
     began = time.time()
     yield
     ledger.write(ledger.Fault(name, began, time.time(), worker, pid, excuses_reruns))
+
+
+def _is_locked(fleet: Fleet) -> bool:
+    with closing(sqlite3.connect(fleet.file, timeout=0.2)) as outsider:
+        try:
+            outsider.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError:
+            return True
+    return False
 
 
 def _children(seat: Seat) -> list[psutil.Process]:

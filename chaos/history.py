@@ -10,6 +10,7 @@ from chaos.ledger import Fault, Finished, Incident, Line, Seen, Sent, Started
 
 # How long an outcome may be on its way before a fault, and how long a worker may be unaware after one.
 SLACK = LEASE / 2
+OUTAGE_SLACK = 0.25  # less for a fault that reaches everyone, which would otherwise excuse nearly any run
 LONGEST_RUN = 1.25 * LEASE  # of the jobs that end by themselves
 
 
@@ -96,4 +97,5 @@ def could_interrupt(fault: Fault, run: Run) -> bool:
 
 
 def overlaps(fault: Fault, start: float, end: float) -> bool:
-    return start <= fault.ended + SLACK and fault.began - SLACK <= end
+    slack = SLACK if fault.worker else OUTAGE_SLACK
+    return start <= fault.ended + slack and fault.began - slack <= end

@@ -16,7 +16,7 @@ from chervil.exceptions import StoreUnavailable
 from chervil.store.changes import Delete
 from chervil.store.records import ENDED, JobRecord, State
 
-MOST_UNENDED = 10_000
+MOST_UNENDED = 8_000
 LOOK_SECONDS = 0.2
 PATIENCE = 30 * LEASE  # with no job ending, after which those that are left count as stuck
 SECOND_LOOK_SECONDS = 3 * LEASE  # by then a frozen worker has woken, and offered its stale outcome

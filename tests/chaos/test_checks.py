@@ -169,7 +169,8 @@ def test_a_doctored_ledger_fails_its_check(doctor, name):
     ("changes", "shift", "explains"),
     [
         ({}, 0, True),
-        ({"worker": None, "pid": None}, 0, True),
+        ({"pid": None}, 0, True),
+        ({"worker": None, "pid": None}, 0, False),  # an outage, but the store counted no loss
         ({"worker": STRANGER + 1}, 0, False),
         ({"pid": STRANGER + 1}, 0, False),
         ({"excuses_reruns": False}, 0, False),

@@ -18,7 +18,7 @@ def test_the_guarantees_hold_under_faults(run_chaos, store_kind, tmp_path):
     [folder] = tmp_path.iterdir()
     judgement = checks.Judgement(ledger.read(folder))
     assert len(judgement.history.jobs) == 7_000
-    assert len({fault.name for fault in judgement.history.faults}) == (5 if store_kind == "sqlite" else 8)
+    assert len({fault.name for fault in judgement.history.faults}) >= (5 if store_kind == "sqlite" else 8)
     assert judgement.reruns
 
 
