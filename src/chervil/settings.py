@@ -66,6 +66,8 @@ DEFAULTS: dict[str, Any] = {
     "beat_cron_starting_deadline": None,
     "beat_max_loop_interval": 300.0,
     "beat_schedule_filename": "celerybeat-schedule",
+    # Monitoring
+    "metrics_prefix": "chervil",
     # Workers
     "worker_pool": "prefork",
     "worker_concurrency": None,
@@ -75,6 +77,7 @@ DEFAULTS: dict[str, Any] = {
     "worker_lease": 15.0,
     "worker_shutdown_timeout": 25.0,
     "worker_hijack_root_logger": True,
+    "worker_log_json": False,
     "worker_log_format": "[%(asctime)s: %(levelname)s/%(processName)s] %(message)s",
     "worker_task_log_format": (
         "[%(asctime)s: %(levelname)s/%(processName)s] %(task_name)s[%(task_id)s]: %(message)s"

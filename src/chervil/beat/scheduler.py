@@ -73,6 +73,7 @@ class Scheduler:
         self._is_standing_by = False  # whether another version of an entry of ours is in force
         self._due_at: dict[str, float] = {}
         self._complaints: dict[str, str] = {}  # the versions that the log has said cannot be sent
+        self.turned_at = time.monotonic()  # when the loop last began a pass
         self.progressed_at: float | None = None  # `time.monotonic()` at the end of the last whole pass
 
     def run(self, wait_for_stop: Callable[[float], object]) -> None:
@@ -80,6 +81,7 @@ class Scheduler:
         signals.beat_init.send(self)
         pause, trouble = 0.0, None
         while not wait_for_stop(pause):
+            self.turned_at = time.monotonic()
             try:
                 pause, trouble = self.step(), None
             except Exception as error:
@@ -204,6 +206,7 @@ class Scheduler:
             return None
         if refused is None:
             return None  # they are still due, so the next pass reads what the winner wrote
+        self.app.client.published.note(jobs, refused)
         holders = {jobs[index].id: holder for index, holder in refused.items()}
         for firing in firings:
             self._due_at[firing.name] = firing.standing.due_at

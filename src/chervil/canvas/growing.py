@@ -14,7 +14,6 @@ from chervil.canvas.compiling import compile_onto
 from chervil.canvas.graph import COLLECT, Graph
 from chervil.canvas.sending import build_jobs
 from chervil.canvas.signatures import Signature
-from chervil.client import staging
 from chervil.client.options import JobOptions, payload_context
 from chervil.exceptions import InvalidOption
 from chervil.request import Request
@@ -67,9 +66,7 @@ def _store(app: Chervil, request: Request, job: ClaimedJob, graph: Graph) -> Non
     graph.descend_from(request)
     least_keep = 0.0 if job.links and job.links.workflow else _LEAST_KEEP_SECONDS
     jobs = build_jobs(app, graph, _workflow_of(job), job.queue)
-    staging.add_whole(
-        app.client.store, [changed(each, rerun=False, keep=max(each.keep, least_keep)) for each in jobs]
-    )
+    app.client.add_whole([changed(each, rerun=False, keep=max(each.keep, least_keep)) for each in jobs])
 
 
 def _workflow_of(job: ClaimedJob) -> str:

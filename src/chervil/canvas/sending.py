@@ -12,7 +12,6 @@ from chervil.canvas.compiling import compile_canvas
 from chervil.canvas.graph import PLUMBING, Graph, Outlet, Step
 from chervil.canvas.shapes import chunks
 from chervil.canvas.signatures import CALLBACK_OPTIONS, Signature
-from chervil.client import staging
 from chervil.client.options import JobOptions
 from chervil.client.plan import Plan, keeps_results
 from chervil.exceptions import DuplicateJob, InvalidOption
@@ -44,7 +43,7 @@ def send(canvas: Signature) -> Any:
     live = [
         record.id for record in app.client.records(graph.given_ids) if record and record.state not in ENDED
     ]
-    taken = live[0] if live else _first_refused(staging.add_whole(app.client.store, jobs))
+    taken = live[0] if live else _first_refused(app.client.add_whole(jobs))
     return _sent(app, graph, taken, was_stored=True)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from chervil.cli.monitoring import monitoring_options
 from chervil.cli.target import Target
 from chervil.worker.config import POOLS, START_METHODS, Flags
 
@@ -30,6 +31,7 @@ _COUNT = click.IntRange(min=1)
 @click.option("--start-method", type=click.Choice(START_METHODS), help="Default: fork on Linux, else spawn.")
 @click.option("--max-tasks-per-child", type=_COUNT, help="Replace a child after this many jobs.")
 @click.option("--accept-store-risks", is_flag=True, help="Start even if the store's settings can lose jobs.")
+@monitoring_options
 @click.pass_obj
 def worker(target: Target, /, queues: str | None, **flags: Any) -> None:
     """Run jobs until stopped."""

@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from chervil.client import staging
 from chervil.client.alarms import Alarms
+from chervil.client.published import Published
 from chervil.client.reports import Reporter
 from chervil.client.roster import live_workers
 from chervil.client.status import Status, StatusCodec
@@ -49,6 +51,7 @@ class Client:
         self.codec = codec
         self.statuses = statuses
         self.reporter = Reporter(store, statuses, max_stream_bytes)
+        self.published = Published()
         self._app_module = app_module
         self._attached: dict[object, Any] = {}
         self._attaching = threading.RLock()
@@ -58,11 +61,11 @@ class Client:
     def add(self, jobs: Sequence[NewJob], connection: object = None) -> Refusals:
         """Returns the jobs that were not added, by position, each with the id of the job in its way."""
         if len(jobs) == 1:
-            return self.store.add(jobs, (), connection) or {}
+            return self.published.note(jobs, self.store.add(jobs, (), connection))
         refused: Refusals = {}
         start = 0
         for batch in batches(jobs, _size):
-            refused |= _shifted(self.store.add(batch, (), connection), start)
+            refused |= _shifted(self.published.note(batch, self.store.add(batch, (), connection)), start)
             start += len(batch)
         return refused
 
@@ -72,9 +75,14 @@ class Client:
         refused: Refusals = {}
         start = 0
         for batch in batches(jobs, _size):
-            refused |= _shifted(await self.store.add_within(batch, connection), start)
+            own = await self.store.add_within(batch, connection)
+            refused |= _shifted(self.published.note(batch, own), start)
             start += len(batch)
         return refused
+
+    def add_whole(self, jobs: Sequence[NewJob]) -> Refusals:
+        """Adds one workflow, of any size, so that all of it runs or none does."""
+        return self.published.note(jobs, staging.add_whole(self.store, jobs))
 
     def records(self, ids: Sequence[str]) -> list[JobRecord | None]:
         return [record for page in pages(ids) for record in self.store.get(page)]
@@ -170,6 +178,7 @@ def _forget_threads() -> None:
     for client in _clients:
         vars(client).pop("_waiter", None)
         vars(client).pop("_merger", None)
+        client.published.reset()
         vars(client).update(_attached={}, _attaching=threading.RLock())
 
 

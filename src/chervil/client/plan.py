@@ -20,10 +20,12 @@ from chervil.exceptions import ImproperlyConfigured, InvalidOption
 from chervil.routes import queue_name
 from chervil.settings import Settings
 from chervil.store.records import FOREVER, MAX_PRIORITY, Links, NewJob
+from chervil.telemetry import hooks
 
 CALL_OPTIONS = LINK_OPTIONS | {
     *("countdown", "eta", "expires", "priority", "queue", "lifo", "headers", "shadow"),
     *("time_limit", "soft_time_limit", "ignore_result", "serializer", "compression"),
+    *("stall_timeout", "keep_completed_age", "keep_completed_count"),
     *("task_id", "root_id", "parent_id", "connection"),
 }
 
@@ -47,14 +49,15 @@ class Plan(Struct, kw_only=True):
         return self.keep == 0
 
     def job(self, codec: Codec, job_id: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> NewJob:
-        context = payload_context(self.name, job_id, self.options, self.links)
+        options = self.options if hooks.stamp is None else hooks.stamp(self, job_id)
+        context = payload_context(self.name, job_id, options, self.links)
         payload = codec.seal((args, kwargs), context, self.serializer, self.compression)
         return NewJob(
             job_id,
             self.queue,
             self.name,
             payload,
-            self.options,
+            options,
             self.priority,
             self.keep,
             self.keep_dead,
@@ -84,7 +87,7 @@ def make_plan(conf: Settings, name: str, options: Mapping[str, Any]) -> Plan:
         queue=units.name("queue", queue_name(get("queue", conf.task_default_queue))),
         options=job_options.encode(),
         priority=0 if priority is None else store_priority(conf, priority),
-        keep=0.0 if ignore_result else _retention("result_expires", conf.result_expires),
+        keep=_keep(conf, options, ignore_result),
         keep_dead=_retention("dead_letter_expires", conf.dead_letter_expires),
         delay=min(max(units.seconds("countdown", get("countdown", 0)), 0.0), FOREVER),
         eta=job_options.eta if "eta" in options else None,
@@ -108,6 +111,8 @@ def read_job_options(conf: Settings, options: Mapping[str, Any]) -> JobOptions:
         priority=get("priority"),
         time_limit=units.time_limit("time_limit", get("time_limit")),
         soft_time_limit=units.time_limit("soft_time_limit", get("soft_time_limit")),
+        stall_timeout=units.time_limit("stall_timeout", get("stall_timeout")),
+        keep_completed_count=_count_or_none(options, "keep_completed_count"),
         ignore_result=bool(options["ignore_result"]) if "ignore_result" in options else None,
         root_id=_name_or_none(options, "root_id"),
         parent_id=_name_or_none(options, "parent_id"),
@@ -133,6 +138,16 @@ def store_priority(conf: Settings, priority: object) -> int:
             f"Set priority_order to 'higher_first' or 'lower_first'; it is {order!r}."
         )
     return number if order == "higher_first" else -number
+
+
+def _keep(conf: Settings, options: Mapping[str, Any], ignore_result: bool) -> float:
+    if "keep_completed_age" in options:
+        return min(units.time_limit("keep_completed_age", options["keep_completed_age"]) or 0.0, FOREVER)
+    return 0.0 if ignore_result else _retention("result_expires", conf.result_expires)
+
+
+def _count_or_none(options: Mapping[str, Any], option: str) -> int | None:
+    return units.whole_number(option, options[option], 0) if option in options else None
 
 
 def _retention(setting: str, value: object) -> float:

@@ -16,6 +16,7 @@ from chervil.queues.held import BaseHeldJob, Held, hold, open_job
 from chervil.queues.watchdog import Watchdog
 from chervil.store.calls import batches
 from chervil.store.records import ClaimedJob, Notice, Outcome, State
+from chervil.telemetry.meter import Meter
 from chervil.threads import Repeater
 from chervil.worker.allowance import Allowance
 from chervil.worker.catalog import Catalog
@@ -45,17 +46,21 @@ class Puller:
         self._trimmer = Trimmer(self._store)
         self._keeper = open_keeper(app, self._lease, lambda: self._minder.hurry())
         self._minder: Repeater = Repeater("pulled", self._mind, POLL_SECONDS)
+        self._meter = Meter((), app.client.published)
         info = describe_this_process("puller", [], 0)
         self._upkeep = Upkeep(
             self._store,
             self._lease,
             lambda: replace(info, queues=sorted(self._queues.copy()), active=len(self._jobs)),
+            self._meter,
         )
 
     def pull(self, kind: type[Held], queue: str, limit: int, lease: float | None) -> tuple[list[Held], float]:
         """Also says how soon to try again. A job with a `lease` of its own is not renewed."""
         self._queues.add(queue)
         claim = self._store.claim([queue], limit, lease or self._lease)
+        if claim.jobs:
+            self._meter.sample_wait(claim.jobs)
         jobs: list[Held] = []
         refused: list[Outcome] = []
         for claimed in claim.jobs:
@@ -101,6 +106,7 @@ class Puller:
             raise lease_lost(job.id)
         self._trimmer.claimed([job.claim])
         self._trimmer.settled([outcome])
+        self._meter.count(job.claim.queue, [outcome])
         job.outcome = outcome
         job.forget_state()
 

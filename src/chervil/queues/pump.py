@@ -15,6 +15,8 @@ from chervil.queues.held import BaseHeldJob
 from chervil.queues.slots import Hand, LoopSlots, Slots, ThreadSlots
 from chervil.queues.watchdog import Watchdog
 from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Notice, Outcome, Verdict
+from chervil.telemetry import hooks
+from chervil.telemetry.watching import metered, worker_port
 from chervil.threads import Bell
 from chervil.worker.catalog import Catalog
 from chervil.worker.channel import Lease, Work
@@ -53,6 +55,7 @@ class Pump:
         self._verdicts = Verdicts(app)
         self._catalog = Catalog(app)
         self._bell = Bell()
+        self.metrics_port: int | None = None
         self._is_rung = False
         self._stop_at: float | None = None
         self._out: set[Hand] = set()  # dealt, and not yet back
@@ -63,13 +66,14 @@ class Pump:
         self._untold: dict[Lease, BaseHeldJob] = {}
         kind = LoopSlots if handler.is_async else ThreadSlots
         processor = Processor(app, handler, self._verdicts)
+        hooks.observe(processor)
         self.slots: Slots = kind(processor, concurrency, self._lease, self._on_start, self._wake)
 
     def stop(self, timeout: float) -> None:
         self._stop_at = min(time.monotonic() + timeout, self._stop_at or math.inf)
         self._bell.ring()
 
-    def run(self, on_ready: Callable[[], None]) -> None:
+    def run(self, on_ready: Callable[[], None], port: int | None, host: str | None) -> None:
         client = self._app.client
         with ExitStack() as stack:
             stack.callback(self.slots.close)
@@ -84,8 +88,12 @@ class Pump:
             feed.on_settled += [trimmer.settled, self._on_settled]
             feed.on_outage.append(lambda error: self._tell("error", error))
             info = describe_this_process(f"in-process-{id(self):x}", self._queues, self.slots.count)
-            upkeep = Upkeep(client.store, self._lease, describer(info, feed))
+            meter = metered(self._app, self._queues, feed)
+            upkeep = Upkeep(client.store, self._lease, describer(info, feed), meter)
             stack.callback(lambda: upkeep.close(feed.is_up))
+            if port is not None:
+                server = worker_port(self._app, port, host, meter, [feed], lambda: self._stop_at is None)
+                self.metrics_port = stack.enter_context(server).port
             on_ready()
             while not self._turn():
                 for key, _ in selector.select(self._wake_at() - time.monotonic()):

@@ -16,7 +16,6 @@ from chervil.client.flavours import Awaited, Blocking, operation
 from chervil.client.limits import want_events
 from chervil.client.planner import AddOptions, Planner, Spec
 from chervil.client.reports import whole_log
-from chervil.client.staging import add_whole
 from chervil.client.streams import Event, deadline_in, queue_events
 from chervil.client.waiter import POLL_SECONDS
 from chervil.exceptions import InvalidOption
@@ -69,7 +68,7 @@ class BaseQueue(Managing[J], Generic[J, Held]):
     async def _add_whole(self, jobs: list[NewJob], connection: object) -> dict[int, str]:
         if connection is not None:  # the caller's transaction makes it whole
             return await self._calls.add(self.app.client, jobs, connection)
-        return await self._calls.run(add_whole, self._store, jobs)
+        return await self._calls.run(self.app.client.add_whole, jobs)
 
     def _with_duplicates(self, jobs: Sequence[NewJob], refused: dict[int, str]) -> list[J]:
         holders = dict(zip(refused, self.app.client.records(list(refused.values())), strict=True))

@@ -83,7 +83,9 @@ class Slots:
 
     def _end(self, hand: Hand, started: float) -> float:
         now = time.monotonic()
-        hand.seconds = now - started
+        hand.seconds = seconds = now - started
+        for outcome in hand.outcomes:
+            outcome.seconds = seconds
         self.done.append(hand)
         if not self.waiting:  # until then, the pump looks by itself
             self._wake()

@@ -39,6 +39,8 @@ class BaseWorker(Flavoured):
         batch_size: int | None = None,
         batch_wait: units.Duration = BATCH_WAIT_SECONDS,
         close_timeout: units.Duration | None = 25,
+        metrics_port: int | None = None,
+        metrics_host: str | None = None,
     ) -> None:
         served = list(queues) if isinstance(queues, Iterable) else [queues]
         if not served or any(getattr(each, "app", 0) is not getattr(served[0], "app", 1) for each in served):
@@ -50,6 +52,7 @@ class BaseWorker(Flavoured):
         self._close_timeout = (
             math.inf if close_timeout is None else units.seconds("close_timeout", close_timeout)
         )
+        self._metrics_address = metrics_port, metrics_host
         self._listeners: dict[str, list[Listener]] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         self._pump: Pump | None = None
@@ -59,6 +62,11 @@ class BaseWorker(Flavoured):
     @property
     def is_running(self) -> bool:
         return not self._stopped.done()
+
+    @property
+    def metrics_port(self) -> int | None:
+        """Once started, the port of /metrics, /healthz and /readyz. Asking for 0 takes any free one."""
+        return self._pump.metrics_port if self._pump else None
 
     def on(self, event: EventName, listener: Listener | None = None) -> Any:
         """Adds a listener, also as a decorator. An outcome is told once the store has it."""
@@ -110,7 +118,7 @@ class BaseWorker(Flavoured):
 
         failure = None
         try:
-            pump.run(on_ready)
+            pump.run(on_ready, *self._metrics_address)
         except Exception as error:
             failure = error
             if started.done():

@@ -144,6 +144,9 @@ class Outcome(Struct, array_like=True, gc=False):
     result: bytes | None = None  # the value, or the error
     delay: float = 0.0  # for RETRY and RELEASE, as is `rewrite`
     rewrite: Rewrite | None = None
+    # For the worker's metrics. A store reads neither.
+    seconds: float = 0.0  # how long it ran
+    sent: dict[str, int] | None = None  # by queue, the jobs that its process has added since its last outcome
 
 
 class Notice(IntEnum):

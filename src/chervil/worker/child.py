@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from chervil import signals
 from chervil.loading import load_app
 from chervil.store.records import ClaimedJob, Outcome
+from chervil.telemetry import hooks
 from chervil.worker import soft_limits
 from chervil.worker.catalog import Catalog
 from chervil.worker.channel import ChildEnd
@@ -70,6 +71,8 @@ class Child:
         self, app: Chervil, config: WorkerConfig, catalog: Catalog, channel: ChildEnd, slots: int
     ) -> None:
         self._runner = HandlingRunner(app, config.name, catalog) if app.handlers else Runner(app, config.name)
+        hooks.observe(self._runner)
+        self._published = app.client.published
         self._reporter = app.client.reporter
         self._reporter.beat_listeners.append(channel.beat)
         self._catalog = catalog
@@ -114,6 +117,9 @@ class Child:
             self._channel.ring()
 
     def _finish(self, outcome: Outcome, seconds: float) -> None:
+        outcome.seconds = seconds
+        if self._published.counts:
+            outcome.sent = self._published.take()
         self._channel.report(outcome, seconds)
         self._free_slots.put(None)
 

@@ -38,6 +38,8 @@ class Flags(Struct, kw_only=True):
     beat: bool = False
     accept_store_risks: bool = False
     loglevel: str = "WARNING"
+    metrics_port: int | None = None
+    metrics_host: str | None = None
 
 
 class WorkerConfig(Struct, frozen=True, kw_only=True):

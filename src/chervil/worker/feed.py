@@ -38,6 +38,7 @@ class Feed:
         self.claim_at = 0.0  # when there may next be something to claim
         self.is_drained = False  # whether the last claim found all that there was
         self.settled_count = 0
+        self.tended_at = time.monotonic()  # shows that the worker's loop is turning
         self.on_claimed: list[Callable[[list[ClaimedJob]], None]] = []
         self.on_settled: list[Callable[[Sequence[Outcome], list[str]], None]] = []  # with the stale ids
         self.on_outage: list[Callable[[OperationalError], None]] = []
@@ -96,6 +97,7 @@ class Feed:
         self.claim_at, self.is_drained = 0.0, False
 
     def tend(self, now: float) -> None:
+        self.tended_at = now
         if self._prober and (listener := self._new_listener):
             self._prober.close()
             self._prober = self._new_listener = None

@@ -15,6 +15,7 @@ from chervil import signals
 from chervil.client.trimmer import Trimmer
 from chervil.exceptions import ImproperlyConfigured
 from chervil.store.protocol import Store
+from chervil.telemetry.watching import metered, worker_port
 from chervil.threads import Bell
 from chervil.worker.banner import banner
 from chervil.worker.beat import EmbeddedBeat, Lookout
@@ -63,10 +64,15 @@ def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
         feed.on_claimed.append(trimmer.claimed)
         feed.on_settled.append(trimmer.settled)
         info = describe_this_process(config.name, config.queues, sum(config.slots))
-        upkeep = Upkeep(store, config.lease, describer(info, feed))
+        meter = metered(app, config.queues, feed)
+        upkeep = Upkeep(store, config.lease, describer(info, feed), meter)
         stack.callback(lambda: upkeep.close(feed.is_up))
         dealer = Dealer(crew, catalog, verdicts, has_threads=config.pool == "threads")
         supervisor = Supervisor(config, catalog, crew, dealer, [feed], selector, bell)
+        if flags.metrics_port is not None:
+            address = flags.metrics_port, flags.metrics_host
+            server = stack.enter_context(worker_port(app, *address, meter, [feed], supervisor.is_serving))
+            print(f"Metrics and probes are at {server.url}", flush=True)
         stack.enter_context(_stopped_by_signals(supervisor, bell))
         supervisor.run(on_ready=lambda: _say_ready(config))
     signals.worker_shutdown.send(config)

@@ -3,22 +3,117 @@
 from __future__ import annotations
 
 import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import UTC, datetime
 
+import msgspec
+
+from chervil.redaction import HIDDEN, is_secret, redact
+from chervil.request import running_request
 from chervil.settings import Settings
+from chervil.store.records import ClaimedJob
+from chervil.telemetry import hooks
 from chervil.utils.log import TASK_LOGGER, TaskFormatter
+from chervil.utils.terminal import inert
+
+FORMAT_VARIABLE = "CHERVIL_LOG_FORMAT"
+
+_COLOURS = {logging.DEBUG: 2, logging.WARNING: 33, logging.ERROR: 31, logging.CRITICAL: 31}
+_STANDARD_FIELDS = frozenset({*vars(logging.makeLogRecord({})), "message", "asctime"})
+_NAMED_JOB = "%s[%s]"  # how our own lines name a job, also in the supervisor, which runs none
+
+_current_job: ContextVar[ClaimedJob | None] = ContextVar("current_job", default=None)
 
 
 def set_up_logging(conf: Settings, level: str) -> None:
     root, tasks = logging.getLogger(), logging.getLogger(TASK_LOGGER)
     if root.handlers and not conf.worker_hijack_root_logger:
         return
-    root.handlers = [_handler(conf.worker_log_format)]
+    chosen = os.environ.get(FORMAT_VARIABLE)
+    is_json = chosen == "json" if chosen else conf.worker_log_json
+    for logger, line_format in ((root, conf.worker_log_format), (tasks, conf.worker_task_log_format)):
+        handler = logging.StreamHandler()
+        handler.setFormatter(JsonFormatter() if is_json else TextFormatter(line_format))
+        logger.handlers = [handler]
     root.setLevel(level.upper())
-    tasks.handlers = [_handler(conf.worker_task_log_format)]
     tasks.propagate = False
 
 
-def _handler(line_format: str) -> logging.Handler:
-    handler = logging.StreamHandler()
-    handler.setFormatter(TaskFormatter(line_format))
-    return handler
+class TextFormatter(TaskFormatter):
+    """Hides secrets, and keeps what jobs say from steering the terminal."""
+
+    def __init__(self, line_format: str) -> None:
+        super().__init__(line_format)
+        self._has_colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+
+    def format(self, record: logging.LogRecord) -> str:
+        text = inert(redact(super().format(record)), keep_lines=True)
+        if self._has_colour and (colour := _COLOURS.get(record.levelno)):
+            return text.replace(record.levelname, f"\x1b[{colour}m{record.levelname}\x1b[0m", 1)
+        return text
+
+
+class JsonFormatter(logging.Formatter):
+    """One object a line, with the job that is running and whatever was given as `extra`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        if _JOB_KEEPER not in hooks.observers:
+            hooks.observers.append(_JOB_KEEPER)
+
+    def format(self, record: logging.LogRecord) -> str:
+        extra = {key: value for key, value in vars(record).items() if key not in _STANDARD_FIELDS}
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "pid": record.process,
+            "message": _clean(record.getMessage()),
+            **_job_of(record),
+        }
+        if record.exc_info:
+            line["exception"] = _clean(self.formatException(record.exc_info))
+        if record.stack_info:
+            line["stack"] = _clean(record.stack_info)
+        for key, value in extra.items():
+            line.setdefault(key, HIDDEN if is_secret(key) else _as_field(value))
+        return msgspec.json.encode(line).decode()
+
+
+class _JobKeeper(hooks.Observer):
+    @contextmanager
+    def running(self, job: ClaimedJob) -> Iterator[None]:
+        token = _current_job.set(job)
+        try:
+            yield
+        finally:
+            _current_job.reset(token)
+
+
+_JOB_KEEPER = _JobKeeper()
+
+
+def _job_of(record: logging.LogRecord) -> dict[str, object]:
+    job = _current_job.get()
+    before, is_named, _ = str(record.msg).partition(_NAMED_JOB)
+    if is_named and record.name.startswith("chervil.") and isinstance(record.args, tuple):
+        name, job_id = record.args[before.count("%") :][:2]
+    elif request := running_request():
+        name, job_id = request.task, request.id
+    elif job:
+        name, job_id = job.name, job.id
+    else:
+        return {}
+    return {"job_id": job_id, "task": name} | ({"queue": job.queue} if job and job.id == job_id else {})
+
+
+def _as_field(value: object) -> object:
+    return value if value is None or type(value) in (bool, int, float) else _clean(str(value))
+
+
+def _clean(text: str) -> str:
+    return redact(text).encode(errors="backslashreplace").decode()

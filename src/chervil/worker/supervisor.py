@@ -41,7 +41,11 @@ class Supervisor:
         self._selector = selector
         self._bell = bell
         self._stop_requests = 0
+        self._has_begun = False
         selector.register(bell, selectors.EVENT_READ, bell.clear)
+
+    def is_serving(self) -> bool:
+        return self._has_begun and not self._stop_requests
 
     def stop(self) -> None:
         """The first call lets running jobs finish, and the second does not. Safe in a signal handler."""
@@ -52,6 +56,7 @@ class Supervisor:
         try:
             self._run_until(lambda: self._stop_requests > 0 or self._is_any_child_ready())
             if not self._stop_requests:
+                self._has_begun = True
                 on_ready()
             self._run_until(lambda: self._stop_requests > 0 or self._is_burst_over())
             self._drain()

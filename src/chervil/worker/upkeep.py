@@ -17,6 +17,8 @@ from chervil.client.staging import Rescuer
 from chervil.exceptions import OperationalError
 from chervil.store.protocol import Store
 from chervil.store.records import Limits, Scope
+from chervil.telemetry.meter import Meter
+from chervil.telemetry.timeline import Recorder
 from chervil.threads import Repeater
 from chervil.worker.feed import Feed
 
@@ -24,12 +26,13 @@ _BREATH_SECONDS = 0.002  # between calls that work off a backlog, so that others
 
 
 class Upkeep:
-    def __init__(self, store: Store, lease: float, describe: Callable[[], WorkerInfo]) -> None:
+    def __init__(self, store: Store, lease: float, describe: Callable[[], WorkerInfo], meter: Meter) -> None:
         self._store = store
         self._lease = lease
         self._describe = describe
         self._announce_at = 0.0
         self._rescuer = Rescuer(store)
+        self._history = Recorder(store, meter)
         # Well under half a lease: after that much silence, a store suspects that it was away itself.
         self._interval = min(1.0, lease / 5)
         self._repeater = Repeater("upkeep", self._do_chores, self._interval)
@@ -39,6 +42,7 @@ class Upkeep:
         if is_store_up:
             with suppress(OperationalError):  # the entry expires by itself
                 roster.withdraw(self._store, self._describe())
+                self._history.finish()
 
     def _do_chores(self) -> float:
         if time.monotonic() >= self._announce_at:
@@ -47,6 +51,7 @@ class Upkeep:
             stop_unwanted_events(self._store)
             self._rescuer.look()
         is_more = self._store.tick(self._lease) | self._rescuer.work()
+        self._history.record()
         return _BREATH_SECONDS if is_more else self._interval
 
 

@@ -26,6 +26,7 @@ from chervil.exceptions import (
 from chervil.request import Request
 from chervil.retrying import CARRIED_OPTIONS, PlannedRetry
 from chervil.store.records import FOREVER, ClaimedJob, Outcome, Rewrite, Verdict
+from chervil.telemetry import hooks
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -53,7 +54,8 @@ class Verdicts:
 
     def failed(self, job: ClaimedJob, error: BaseException, traceback: str | None = None) -> Outcome:
         traceback = traceback or ExceptionInfo(error).traceback
-        log.error("Task %s[%s] failed:\n%s", job.name, job.id, traceback.rstrip())
+        hooks.tell_failure(job, error, will_retry=False)
+        hooks.failure_log.error("Task %s[%s] failed:\n%s", job.name, job.id, traceback.rstrip())
         return Outcome(job.id, job.token, Verdict.FAIL, self._seal_error(job.id, error, traceback))
 
     def attempt_failed(self, job: ClaimedJob, error: BaseException) -> Outcome:
@@ -67,6 +69,7 @@ class Verdicts:
         # Half is jitter, so that a retry never comes at once.
         longest = max(first, _LONGEST_BACKOFF)
         delay = sum(retrying.backoff(job.retries, first, longest, jitter) for jitter in (False, True)) / 2
+        hooks.tell_failure(job, error, will_retry=True)
         log.info("Job %s[%s] is retried in %.1f s: %r", job.name, job.id, delay, error)
         sealed = self._seal_error(job.id, error, ExceptionInfo(error).traceback)
         return Outcome(job.id, job.token, Verdict.RETRY, sealed, delay)
@@ -114,6 +117,7 @@ class Verdicts:
             rewrite = self._rewrite(job, task, request, retry) if isinstance(retry, PlannedRetry) else None
         except ChervilError as error:
             return self.failed(job, error)
+        hooks.tell_failure(job, retry.exc or retry, will_retry=True)
         log.info("Task %s[%s]: %s", job.name, job.id, retry)
         sealed = self._seal_error(job.id, retry.exc or retry, ending.traceback)
         delay = min(retrying.seconds_until(retry), FOREVER)

@@ -1,0 +1,1 @@
+"""What a process tells about itself: counts, history, probes, and the hooks that tracers use."""

@@ -1,0 +1,93 @@
+"""A process's series, for Prometheus. prometheus-client is imported only when one is made."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from chervil.exceptions import ImproperlyConfigured, MissingExtra
+from chervil.store.records import Verdict
+from chervil.telemetry.meter import BOUNDS, Meter
+
+if TYPE_CHECKING:
+    from prometheus_client.core import Metric
+
+    from chervil.app import Chervil
+
+# A job that was only handed back has not been processed.
+_STATUSES = {
+    Verdict.COMPLETE: "completed",
+    Verdict.FAIL: "failed",
+    Verdict.RETRY: "retried",
+    Verdict.CANCEL: "cancelled",
+    Verdict.LOSE: "lost",
+}
+
+Samples = Iterable[tuple[Sequence[str], float]]
+
+
+class Gauge(NamedTuple):
+    name: str
+    about: str
+    labels: list[str]
+    samples: Samples
+
+
+class Series:
+    """What this process has published and, with a `meter`, processed. It is a Prometheus collector."""
+
+    def __init__(self, app: Chervil, meter: Meter | None = None, gauges: Iterable[Gauge] = ()) -> None:
+        try:
+            self._families: Any = import_module("prometheus_client.core")
+        except ModuleNotFoundError as error:
+            raise MissingExtra.naming("/metrics", "metrics") from error
+        prefix = app.conf.metrics_prefix
+        if not isinstance(prefix, str) or not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_]*", prefix):
+            raise ImproperlyConfigured(
+                f"metrics_prefix is {prefix!r}. Use letters, digits and underscores, and no digit first."
+            )
+        self._prefix = prefix.removesuffix("_")
+        self._app = app
+        self._meter = meter
+        self._gauges = list(gauges)
+
+    def text(self) -> str:
+        from prometheus_client import generate_latest
+
+        return generate_latest(self).decode()
+
+    def collect(self) -> Iterator[Metric]:
+        served = dict.fromkeys(list(self._meter.queues) if self._meter else (), 0)
+        counts = served | self._app.client.published.counts
+        yield self._family(
+            self._families.CounterMetricFamily,
+            *("messages_published", "Jobs that this process has added.", ["queue"]),
+            [((queue,), count) for queue, count in counts.items()],
+        )
+        if self._meter:
+            yield from self._processed(self._meter)
+        for gauge in self._gauges:
+            yield self._family(self._families.GaugeMetricFamily, *gauge)
+
+    def _processed(self, meter: Meter) -> Iterable[Metric]:
+        durations = self._families.HistogramMetricFamily(
+            f"{self._prefix}_message_processing_seconds", "How long attempts ran.", labels=["queue"]
+        )
+        counts = []
+        with meter.lock:
+            for queue, each in meter.queues.items():
+                counts += [((queue, status), each.verdicts[verdict]) for verdict, status in _STATUSES.items()]
+                buckets = [*zip(map(str, BOUNDS), each.histogram(), strict=True), ("+Inf", each.runs)]
+                durations.add_metric([queue], buckets, each.run_seconds)
+        about = "Attempts that this worker has settled, by how they ended."
+        counter = self._families.CounterMetricFamily
+        return self._family(counter, "messages_processed", about, ["queue", "status"], counts), durations
+
+    def _family(self, kind: Any, name: str, about: str, labels: list[str], samples: Samples) -> Metric:
+        family = kind(f"{self._prefix}_{name}", about, labels=labels)
+        for values, number in samples:
+            family.add_metric(values, number)
+        filled: Metric = family
+        return filled

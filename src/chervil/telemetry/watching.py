@@ -1,0 +1,59 @@
+"""Ties a meter, probes and a port to a worker of either kind, or to a scheduler."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
+
+from chervil.telemetry.health import Health
+from chervil.telemetry.meter import Meter
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+    from chervil.beat.scheduler import Scheduler
+    from chervil.telemetry.server import MetricsServer
+    from chervil.worker.feed import Feed
+
+
+def metered(app: Chervil, queues: Sequence[str], *feeds: Feed) -> Meter:
+    meter = Meter(queues, app.client.published)
+    for feed in feeds:
+        feed.on_claimed.append(meter.claimed)
+        feed.on_settled.append(meter.settled)
+    return meter
+
+
+@contextmanager
+def worker_port(
+    app: Chervil,
+    port: int,
+    host: str | None,
+    meter: Meter,
+    feeds: Sequence[Feed],
+    is_serving: Callable[[], bool],
+) -> Iterator[MetricsServer]:
+    """Busy slots are no obstacle: a worker that is full is doing what it should."""
+    from chervil.telemetry.server import MetricsServer
+
+    def obstacle() -> str | None:
+        if not all(feed.is_up for feed in feeds):
+            return "The store or the broker cannot be reached."
+        return None if is_serving() else "The worker is starting or stopping."
+
+    health = Health(app.conf, lambda: max(feed.tended_at for feed in feeds), obstacle)
+    with closing(MetricsServer(app, port, host, health=health, meter=meter)) as server:
+        yield server
+
+
+def scheduler_port(scheduler: Scheduler, port: int, host: str | None) -> MetricsServer:
+    from chervil.telemetry.server import MetricsServer
+
+    def obstacle() -> str | None:
+        at = scheduler.progressed_at
+        is_well = at is not None and time.monotonic() - at <= health.late_after
+        return None if is_well else "The scheduler is starting, or cannot finish a pass. See its log."
+
+    health = Health(scheduler.app.conf, lambda: scheduler.turned_at, obstacle)
+    return MetricsServer(scheduler.app, port, host, health=health)
