@@ -40,6 +40,8 @@ class Workload:
     sleep: float = 0
     concurrency: int = 32
     interactive: bool = False
+    named_jobs: bool = False  # through a job-queue API, where the contender has one beside its tasks
+    producers: int = 1  # coroutines that enqueue at once
 
 
 class Trial(contextlib.ExitStack):
@@ -57,7 +59,8 @@ class Trial(contextlib.ExitStack):
             self.url = self.enter_context(self._store.fresh(self._folder))
             self._log = self.enter_context((self._folder / "log").open("a"))
             self._counters = self._map_counters()
-            command = self._contender.environment.client_command(self._contender.package)
+            adapter = (self._workload.named_jobs and self._contender.queue_adapter) or self._contender.package
+            command = self._contender.environment.client_command(adapter)
             self._client = self._start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             self.check_stored()  # also connects, so that no figure includes that
         except BaseException:
@@ -76,7 +79,10 @@ class Trial(contextlib.ExitStack):
 
     def enqueue(self, count: int, seconds: float = LONGEST_REQUEST, bulk: bool = False, **options) -> float:
         """Sends `count` jobs, or as many as `seconds` allow. Returns jobs a second."""
-        batch = min(BULK_JOBS if bulk else 100, BULK_BYTES // (self._workload.payload_bytes or 1))
+        batch = min(
+            BULK_JOBS if bulk else 100 * self._workload.producers,
+            BULK_BYTES // (self._workload.payload_bytes or 1),
+        )
         done = self.ask("enqueue", count=count, seconds=seconds, batch=batch, bulk=bulk, options=options)
         self.sent += done["count"]
         return done["count"] / done["seconds"]

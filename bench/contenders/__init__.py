@@ -8,6 +8,7 @@ An adapter reads the trial's settings from `job`, registers one task that calls 
     send_many(jobs, **options)  enqueues (number, text) pairs in bulk, if the contender can
     result(handle)              waits for a job's result, if the contender keeps results
     connect()                   optional; called once before the others
+    new_event_loop()            optional; for an async adapter that does not run on uvloop
 
 The functions are all plain or all `async`. `client` calls them for the harness.
 """

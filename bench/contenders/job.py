@@ -16,6 +16,7 @@ SLEEP: float = _trial["sleep"]
 CONCURRENCY: int = _trial["concurrency"]  # binds only jobs that sleep
 INTERACTIVE: bool = _trial["interactive"]  # a caller waits for each job, so tune for latency
 PAYLOAD_BYTES: int = _trial["payload_bytes"]
+PRODUCERS: int = _trial["producers"]
 FOLDER = Path(_trial["folder"])
 
 PROCESSES = 1 if INTERACTIVE else 2  # a second one only gets in the way of a lone job

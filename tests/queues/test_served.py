@@ -1,5 +1,6 @@
 """Handlers and limits under `chervil worker`, with real processes."""
 
+import re
 from itertools import accumulate
 
 import pytest
@@ -116,8 +117,8 @@ def test_nothing_is_left_once_retention_has_passed(project, store_url):
         served.app.control.ping()
     wait_until(lambda: not served.app.counts(), 30)
     worker.stop()
-    kept = [each for each in leftovers(store_url) if "limit" not in each]  # the tasks' own, which stay
-    assert kept == []
+    # The tasks' limits stay, and the history of throughput has a retention of its own.
+    assert [each for each in leftovers(store_url) if not re.search("limit|history|map-expiry", each)] == []
 
 
 def test_a_worker_trims_completed_jobs_of_tasks(project, sqlite_url):
