@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
+
+from msgspec.structs import replace
 
 from chervil import units
 from chervil.canvas.signatures import Signature, has_callbacks
+from chervil.client.options import JobOptions
 from chervil.client.plan import Plan, make_plan, new_id
 from chervil.exceptions import DuplicateJob, InvalidOption
 from chervil.request import current_request, note_children, running_request
@@ -21,6 +25,8 @@ Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
 # Attributes of a task that are defaults for its calls.
 _TASK_OPTIONS = ("queue", "priority", "expires", "serializer", "compression", "ignore_result")
+# A store knows a resent job by its record, so that of an at-most-once job must outlast any resend.
+_RECEIPT_SECONDS = 600.0
 
 
 def read_arguments(args: object, kwargs: object) -> Arguments:
@@ -64,7 +70,7 @@ class Sender:
     def job(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> NewJob:
         given_id = options.get("task_id")
         job_id = new_id() if given_id is None else units.name("task_id", given_id)
-        return self.plan(args, kwargs, options).job(self._app.client.codec, job_id, args, kwargs)
+        return self._call_plan(args, kwargs, options).job(self._app.client.codec, job_id, args, kwargs)
 
     def jobs(self, calls: Iterable[Arguments], options: Mapping[str, Any]) -> list[NewJob]:
         """All are built before any is sent, so that a bad call in the middle adds nothing."""
@@ -72,8 +78,23 @@ class Sender:
             raise InvalidOption("task_id names one job, and cannot be given for many.")
         if self._app.router.reads_arguments:
             return [self.job(args, kwargs, options) for args, kwargs in calls]
-        build, codec = self.plan((), {}, options).job, self._app.client.codec
+        build, codec = self._call_plan((), {}, options).job, self._app.client.codec
         return [build(codec, new_id(), args, kwargs) for args, kwargs in calls]
+
+    def is_ignored(self, job: NewJob) -> bool:
+        return job.keep == 0 or (
+            self._is_at_most_once and JobOptions.decode(job.options).ignore_result is True
+        )
+
+    @cached_property
+    def _is_at_most_once(self) -> bool:
+        return (self._task.acks_late if self._task else self._app.conf.task_acks_late) is False
+
+    def _call_plan(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> Plan:
+        plan = self.plan(args, kwargs, options)
+        if self._is_at_most_once and plan.ignores_result:
+            return replace(self.plan(args, kwargs, {**options, "ignore_result": True}), keep=_RECEIPT_SECONDS)
+        return plan
 
     def plan(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> Plan:
         conf, parent = self._app.conf, running_request()
@@ -94,7 +115,7 @@ class Sender:
     def result(self, job: NewJob, in_its_way: str | None, connection: object) -> AsyncResult:
         if current_request.get() is not None:
             note_children([in_its_way or job.id])
-        return self.result_for(job.id, job.keep == 0, in_its_way, connection)
+        return self.result_for(job.id, self.is_ignored(job), in_its_way, connection)
 
     def result_for(
         self, job_id: str, ignored: bool, in_its_way: str | None, connection: object

@@ -277,7 +277,7 @@ class Task(Reporting, Generic[P, R]):
             yield self._checked((), call) if is_keywords else self._checked(call, no_keywords)
 
     def _results(self, jobs: list[NewJob], refused: dict[int, str], options: Mapping[str, Any]) -> Results[R]:
-        ids, ignored = [job.id for job in jobs], [job.keep == 0 for job in jobs]
+        ids, ignored = [job.id for job in jobs], list(map(self.sender.is_ignored, jobs))
         note_children(refused.get(index, job_id) for index, job_id in enumerate(ids))
         result_for, connection = self.sender.result_for, options.get("connection")
         return Results(

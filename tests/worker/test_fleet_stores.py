@@ -9,12 +9,13 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from urllib.parse import urlsplit
 
 import asyncpg
 import psycopg
 import pytest
 
-from chervil import chord
+from chervil import Chervil, chord
 from chervil.exceptions import StoreFull
 from tests.support.project import ROOT
 from tests.support.proxy import Proxy
@@ -171,6 +172,26 @@ def test_workers_go_on_when_redis_forgets_their_lua(project):
         assert_completed(results)
         assert_ran_once(project, results)
         assert_well(workers)
+
+
+@pytest.mark.parametrize("store_kind", ["redis", "postgres"])
+def test_a_resend_does_not_repeat_an_at_most_once_job_whose_result_is_ignored(project, store_url):
+    with Proxy(port := urlsplit(store_url).port) as proxy, ThreadPoolExecutor(1) as threads:
+        core = project.load("core", proxy.url_for(store_url), **STEADY)
+        project.configure(store_url)
+        project.worker("-c", 1)
+        core.add.delay(0, 0)
+        proxy.refuse()
+        proxy.swallow_next_reply(b"only-once")
+        sending = threads.submit(core.at_most_once.apply_async, ["only-once"], ignore_result=True)
+        project.wait_for("end", "only-once")
+        with Chervil(store=store_url) as direct:
+            wait_until(lambda: set(direct.counts()["default"]) == {"completed"})
+        proxy.repoint(port)
+        result = sending.result()
+        assert (proxy.swallowed, result.ignored, result.get()) == (1, True, None)
+        core.work.delay("next").get(timeout=PATIENT)
+    assert_ran_once(project, ["only-once", "next"])
 
 
 def test_workers_serve_every_mechanism_through_pgbouncer(project, new_store_url):
