@@ -20,7 +20,7 @@ from chervil.store import open_store
 from chervil.store.calls import pages
 from chervil.store.changes import Delete
 from chervil.store.protocol import Store
-from chervil.store.records import ENDED, JobRecord, Query
+from chervil.store.records import ENDED, JobRecord, Query, Swap
 from tests.support.leftovers import leftovers
 from tests.support.stores import find_all
 from tests.support.waiting import wait_until
@@ -89,6 +89,9 @@ def _remove_unlisted_jobs(store: Store, folder: Path) -> None:
 
 
 def look_for_leftovers(store: Store, url: str, seconds: float) -> None:
+    """First removes what is meant to outlast the jobs: limits, and the figures behind the charts."""
+    for page in pages(list(store.entries("history"))):
+        store.add([], [Swap("history", key, None) for key in page])
     for kind in ("queue", "task", "group"):
         for scope in store.limits(kind):
             store.set_limits(scope, None)
