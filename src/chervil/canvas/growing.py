@@ -14,6 +14,7 @@ from chervil.canvas.compiling import compile_onto
 from chervil.canvas.graph import COLLECT, Graph
 from chervil.canvas.sending import build_jobs
 from chervil.canvas.signatures import Signature
+from chervil.client import staging
 from chervil.client.options import JobOptions, payload_context
 from chervil.exceptions import InvalidOption
 from chervil.request import Request

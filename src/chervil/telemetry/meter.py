@@ -18,6 +18,7 @@ from chervil.exceptions import ChervilError
 from chervil.store.records import ClaimedJob, Outcome, Verdict
 
 BOUNDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1_800.0)
+_CHARTED = (Verdict.COMPLETE, Verdict.FAIL, Verdict.RETRY)
 _UNSORTED_RUNS = 1_024  # run times are put into buckets this many at a time
 
 
@@ -50,11 +51,8 @@ class QueueMeter:
         self._within = [0] * len(BOUNDS)
 
     def tally(self) -> Tally:
-        count = self.verdicts
-        return Tally(
-            *(count[Verdict.COMPLETE], count[Verdict.FAIL], count[Verdict.RETRY]),
-            *(self.waits, self.wait_seconds, self.runs, self.run_seconds),
-        )
+        completed, failed, retried = (self.verdicts[each] for each in _CHARTED)
+        return Tally(completed, failed, retried, self.waits, self.wait_seconds, self.runs, self.run_seconds)
 
     def histogram(self) -> list[int]:
         """How many runs took at most each of `BOUNDS`."""
@@ -83,17 +81,15 @@ class Meter:
             return {queue: each.tally() for queue, each in self.queues.items()}
 
     def claimed(self, jobs: list[ClaimedJob]) -> None:
-        if not jobs:
+        if jobs and self._only_queue is not None:
+            self.sample_wait(jobs)
             return
-        if self._only_queue is not None:
-            return self.sample_wait(jobs)
         hands = defaultdict(list)
         for job in jobs:
             hands[job.queue].append(job)
             self._queue_of[job.id] = job.queue
         for hand in hands.values():
             self.sample_wait(hand)
-        return None
 
     def settled(self, outcomes: Sequence[Outcome], stale: list[str]) -> None:
         if self.is_scraped:
@@ -105,14 +101,14 @@ class Meter:
             for job_id in refused.difference(outcome.id for outcome in outcomes):
                 self._queue_of.pop(job_id, None)
         if self._only_queue is not None:
-            return self.count(self._only_queue, outcomes)
+            self.count(self._only_queue, outcomes)
+            return
         hands = defaultdict(list)
         for outcome in outcomes:
             hands[self._queue_of.pop(outcome.id, None)].append(outcome)
         for queue, hand in hands.items():
             if queue is not None:
                 self.count(queue, hand)
-        return None
 
     def count(self, queue: str, outcomes: Sequence[Outcome]) -> None:
         verdicts = [outcome.verdict for outcome in outcomes]
