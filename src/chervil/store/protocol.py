@@ -50,6 +50,7 @@ from chervil.store.records import (
     State,
     Swap,
 )
+from chervil.store.saved import SavedJob, Terms
 
 Topic = Literal["work", "jobs"]
 
@@ -156,6 +157,17 @@ class Store(Source, Protocol):
 
     def change(self, ids: Sequence[str], change: Change) -> list[str]:
         """Applies `change` to each job that it fits, in order, and returns their ids."""
+
+    def terms(self, ids: Sequence[str]) -> list[Terms | None]:
+        """With a job's record and its log, all that `restore` needs."""
+
+    def restore(self, jobs: Sequence[SavedJob]) -> list[str]:
+        """Stores, in order, those whose ids are free, and returns their ids.
+
+        An ended job is stored as it was, and fires nothing; a workflow's retention counts from now. A live
+        one is made ready, at the back of its priority and of its line. If it had parents pending, it waits
+        for those that are stored and live, so they must come first.
+        """
 
     def report(self, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry] = ()) -> bool:
         """Sets an active job's `meta` (unless None) and appends to its log. False if the token is stale.

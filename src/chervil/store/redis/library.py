@@ -26,7 +26,7 @@ _SHARED = (
     "plain",
     "calls",
 )
-_VERBS = ("add", "claim", "settle", "change", "tick", "limits", "read")
+_VERBS = ("add", "claim", "settle", "change", "tick", "limits", "read", "moving")
 _CONSTANTS = ("FORMAT_VERSION", "MAX_BATCH_JOBS", "MAX_BATCH_BYTES", "MAX_KEPT_PAYLOAD", "MAX_HISTORY")
 
 

@@ -27,10 +27,11 @@ from chervil.store.records import (
     State,
     Swap,
 )
-from chervil.store.redis import risks, search, wire
+from chervil.store.redis import moving, risks, search, wire
 from chervil.store.redis.address import Address
 from chervil.store.redis.client import Client
 from chervil.store.redis.listener import RedisListener
+from chervil.store.saved import SavedJob, Terms
 
 _NO_TRANSACTIONS = "A Redis store cannot join your transaction. Drop connection=, or use a SQL store."
 
@@ -134,6 +135,15 @@ class RedisStore:
         return [
             job_id.decode() for batch in pages(ids) for job_id in self._call("change", *batch, *arguments)
         ]
+
+    def terms(self, ids: Sequence[str]) -> list[Terms | None]:
+        found = (packed for batch in pages(ids) for packed in self._call("terms", *batch))
+        return [msgpack.decode(packed, type=Terms) if packed else None for packed in found]
+
+    def restore(self, jobs: Sequence[SavedJob]) -> list[str]:
+        arguments, staged = moving.restore_arguments(jobs, new_token())
+        restored = self._client.call_to_add("restore", arguments, staged, self._address.replicas)
+        return [job_id.decode() for job_id in restored]
 
     def report(self, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry] = ()) -> bool:
         lines = chain.from_iterable((entry.kind, wire.pack(entry.data), entry.attempt) for entry in entries)

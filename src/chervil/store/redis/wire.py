@@ -90,22 +90,28 @@ def job_arguments(jobs: Sequence[NewJob], stamp: int) -> tuple[Arguments, dict[s
     """Each job's id and the end of its record, and by name the payloads that are too long to pass Lua."""
     arguments: Arguments = []
     staged: dict[str, bytes] = {}
+    last, head = None, b""
     for job in jobs:
         payload, outside = job.payload, 0
         if len(payload) > MAX_KEPT_PAYLOAD:
             name = f"{stamp}:{len(staged)}"
             staged[name], payload, outside = payload, name.encode(), len(payload)
         extra = _new_extra(job) if job.links or job.delay or job.lifo or job.eta is not None else b""
-        spec = pack((job.queue, job.name, job.priority, job.keep, job.keep_dead, job.rerun))
-        body = b"".join((
-            _OPENING.pack(outside, _BYTES, len(spec)), spec,
-            _FIELD.pack(_BYTES, len(extra)), extra,
-            _FIELD.pack(_BYTES, len(job.options)), job.options,
-            _FIELD.pack(_BYTES, len(payload)), payload,
-            _NO_RESULT,
-        ))  # fmt: skip
-        arguments += job.id, body
+        spec = job.queue, job.name, job.priority, job.keep, job.keep_dead, job.rerun
+        if (fields := (outside, spec, extra, job.options, len(payload))) != last:
+            last, head = fields, _head(*fields)  # neighbours mostly share it
+        arguments += job.id, head + payload + _NO_RESULT
     return arguments, staged
+
+
+def _head(outside: int, spec: tuple[object, ...], extra: bytes, options: bytes, payload_length: int) -> bytes:
+    packed_spec = pack(spec)
+    return b"".join((
+        _OPENING.pack(outside, _BYTES, len(packed_spec)), packed_spec,
+        _FIELD.pack(_BYTES, len(extra)), extra,
+        _FIELD.pack(_BYTES, len(options)), options,
+        _FIELD.pack(_BYTES, payload_length),
+    ))  # fmt: skip
 
 
 def _new_extra(job: NewJob) -> bytes:

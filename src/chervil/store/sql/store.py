@@ -28,7 +28,19 @@ from chervil.store.records import (
     Swap,
     Verdict,
 )
-from chervil.store.sql import adding, callers, changing, claiming, moves, reading, settling, staging, upkeep
+from chervil.store.saved import SavedJob, Terms
+from chervil.store.sql import (
+    adding,
+    callers,
+    changing,
+    claiming,
+    moves,
+    moving,
+    reading,
+    settling,
+    staging,
+    upkeep,
+)
 from chervil.store.sql.session import Database, Declined, Mode, Result, Session
 from chervil.store.sql.work import Work
 
@@ -182,6 +194,12 @@ class SqlStore(ABC, Generic[Dialect]):
 
     def change(self, ids: Sequence[str], change: Change) -> list[str]:
         return self._general(lambda work: changing.change(work, ids, change))
+
+    def terms(self, ids: Sequence[str]) -> list[Terms | None]:
+        return self._read(lambda session: moving.terms(Work(session, float), list(ids)))
+
+    def restore(self, jobs: Sequence[SavedJob]) -> list[str]:
+        return self._general(lambda work: moving.restore(work, jobs))
 
     def report(self, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry] = ()) -> bool:
         stamp = new_token()

@@ -195,11 +195,11 @@ class Work:
         if links.workflow is not None:
             self.workflows.wanted.add(links.workflow)
 
-    def insert(self, job: Job, payload: bytes, options: bytes, created_at: float) -> None:
+    def insert(self, job: Job, payload: bytes | None, options: bytes, created_at: float) -> None:
         self.jobs[job.id] = self.changed[job.id] = job
         links = job.links
         fixed = (job.keep, job.keep_dead, job.stamp, created_at, links.workflow, options)
-        self._new[job.id] = (*fixed, self._place_payload(job, payload))
+        self._new[job.id] = (*fixed, None if payload is None else self._place_payload(job, payload))
         for tag in links.tags:
             self._tags.put[tag, job.id] = (tag, job.id)
 
@@ -246,10 +246,10 @@ class Work:
         job.state, job.rank, job.at = state, rank, at
         self.changed[job.id] = job
 
-    def log(self, job: Job, kind: str, data: bytes, attempt: int) -> None:
+    def log(self, job: Job, kind: str, data: bytes, attempt: int, at: float | None = None) -> None:
         job.ties.logged += 1
         self.changed[job.id] = job
-        self._entries[job.id].append((job.ties.logged, self.now, attempt, kind, job.id, data))
+        self._entries[job.id].append((job.ties.logged, at or self.now, attempt, kind, job.id, data))
         self.announce(job)
 
     def log_event(self, queue: str, entry: Entry) -> None:

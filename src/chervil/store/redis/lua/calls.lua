@@ -51,11 +51,11 @@ local function perform(verb, keys, args)
   return reply
 end
 
--- Only `add` is refused when Redis is full, so workers can drain it.
+-- Only new jobs are refused when Redis is full, so workers can drain it.
 local function register(function_name, verb_name)
   redis.register_function({
     function_name = function_name,
-    flags = verb_name == 'add' and {} or { 'allow-oom' },
+    flags = (verb_name == 'add' or verb_name == 'restore') and {} or { 'allow-oom' },
     callback = function(keys, args) return perform(verbs[verb_name], keys, args) end,
   })
 end

@@ -131,6 +131,10 @@ local function keep_staged(name)
   run('PERSIST', 'payload:' .. name)
 end
 
+local function drop_staged(names)
+  for _, name in ipairs(names) do run('DEL', 'staged:' .. name) end
+end
+
 local function set_payload(job, payload)
   drop_outside_payload(job)
   job.payload, job.outside = payload, 0
@@ -265,10 +269,15 @@ local function describe(jobs, with_contents)
 end
 
 -- A hint carries the record of an ended job, if that is small and says all there is.
+local function announce_job(id, record)
+  local is_small = record and #record <= MAX_HINTED_RECORD
+  publish('jobs', struct.pack('>c1I4c0', 'j', #id, id) .. (is_small and record or ''))
+end
+
 local function announce_jobs()
   for _, job in ipairs(call.watched) do
-    local is_whole = job.state ~= GONE and has_ended(job) and #job.record <= MAX_HINTED_RECORD
+    local is_whole = job.state ~= GONE and has_ended(job)
       and not (job.extra.has_parents or job.extra.has_meta or has_outside_payload(job))
-    publish('jobs', struct.pack('>c1I4c0', 'j', #job.id, job.id) .. (is_whole and job.record or ''))
+    announce_job(job.id, is_whole and job.record)
   end
 end

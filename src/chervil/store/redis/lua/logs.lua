@@ -2,9 +2,9 @@
 
 local MAX_EVENTS = 10000
 
-local function append_entry(key, kind, data, job_id, attempt)
+local function append_entry(key, kind, data, job_id, attempt, at)
   local id = next_in_sequence()
-  local heading = struct.pack('>ddI4I4I4', id, now, attempt, #kind, #job_id)
+  local heading = struct.pack('>ddI4I4I4', id, at or now, attempt, #kind, #job_id)
   run('ZADD', key, digits(id), heading .. kind .. job_id .. data)
 end
 

@@ -63,6 +63,12 @@ local function clear_cause(job)
   end
 end
 
+local function index_ties(job)
+  local extra = job.extra
+  for _, tag in ipairs(extra.tags or NONE) do run('ZADD', 'tag:' .. tag, digits(next_in_sequence()), job.id) end
+  if extra.workflow then run('ZADD', 'workflow:' .. extra.workflow, digits(next_in_sequence()), job.id) end
+end
+
 -- Removes all trace of a job that has ended.
 local function remove(job)
   local extra = job.extra

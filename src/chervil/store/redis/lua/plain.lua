@@ -8,17 +8,24 @@ local STATE_AT, STARTED_AT, PLACE_AT, OUTSIDE_AT = 4, 21, 29, 53 -- where these 
 local ZERO = '\0\0\0\0\0\0\0\0'
 local NEWLY_WAITING = RECORD_OPENING .. '\1' .. ZERO .. ZERO .. ZERO -- all that comes before the place
 
--- Returns a record's spec and `outside`, if its queue is plain and its `extra` is empty or `is_harmless`.
+-- Returns a record's spec, `outside` and whether it has an `extra`, if its queue is plain and that is harmless.
 local function plain_spec(record, outside_at, previous, is_harmless)
   local outside, packed, extra = struct.unpack('>I4xI4c0xI4c0', record, outside_at)
   if extra ~= ABSENT and not (is_harmless and is_harmless(cmsgpack.unpack(extra))) then return nil end
-  if previous and previous.packed == packed then return previous, outside end
-  local spec = spec_from(packed)
-  if spec.queue.limits == NONE and (not previous or previous.queue == spec.queue) then return spec, outside end
+  local spec = previous
+  if not (spec and spec.packed == packed) then
+    spec = spec_from(packed)
+    if spec.queue.limits ~= NONE or (previous and previous.queue ~= spec.queue) then return nil end
+  end
+  return spec, outside, extra ~= ABSENT
 end
 
 local function leaves_claim_plain(extra)
   return not (extra.group_seat or extra.task_seat or extra.losses or extra.has_parents)
+end
+
+local function is_only_watched(extra)
+  return extra.is_watched and not next(extra, next(extra))
 end
 
 local function payload_name(record, outside_at)
@@ -92,7 +99,7 @@ local function complete_plain(args)
   local found = run('HMGET', 'jobs', unpack(ids))
   local status = struct.pack('>c3Bdd', RECORD_OPENING, COMPLETED, 0, now)
   local records, members, gone, dropped, is_settled, kept = {}, {}, {}, {}, {}, 0
-  local terms, token, verdict, spec, expiry
+  local watched, terms, token, verdict, spec, expiry = {}
   for position = 1, #ids do
     local id, record, result = ids[position], found[position], args[3 * position]
     if args[3 * position - 1] ~= terms then
@@ -101,12 +108,13 @@ local function complete_plain(args)
     end
     if verdict ~= COMPLETE or not record or is_settled[id] then return remember(ids, found) end
     local state, holder = struct.unpack('>Bd', record, STATE_AT)
-    local next_spec, outside = plain_spec(record, OUTSIDE_AT, spec)
+    local next_spec, outside, is_watched = plain_spec(record, OUTSIDE_AT, spec, is_only_watched)
     if not next_spec or state ~= ACTIVE or holder ~= token then return remember(ids, found) end
     if next_spec ~= spec then spec, expiry = next_spec, digits(later(next_spec.keep)) end
     is_settled[id] = true
     if outside > 0 then dropped[#dropped + 1] = payload_name(record, OUTSIDE_AT) end
-    if is_kept(spec, result) then
+    local is_staying = is_kept(spec, result)
+    if is_staying then
       kept = kept + 2
       -- With no retries it has no result yet, which takes up the last byte.
       records[kept - 1], records[kept] = id, status .. record:sub(STARTED_AT, -2) .. result
@@ -114,6 +122,7 @@ local function complete_plain(args)
     else
       gone[#gone + 1] = id
     end
+    if is_watched then watched[id] = is_staying and records[kept] end
   end
 
   local queue = spec.queue
@@ -122,6 +131,7 @@ local function complete_plain(args)
   run_on_all('HDEL', 'jobs', gone)
   run_on_all('HSET', 'jobs', records)
   run_on_all('ZADD', index_key(queue.name, COMPLETED), members)
+  for id, record in pairs(watched) do announce_job(id, record) end
   remind(queue, now) -- `tick` works out when the first of them expires
   return true
 end

@@ -17,9 +17,9 @@ local function key_holder(job)
   return holder and deadline > now and holder or nil
 end
 
-local function take_key(job)
+local function take_key(job, deadline)
   local field, mode, window = unique_field(job), job.extra.unique[2], job.extra.unique[3]
-  local deadline = window and mode < DEBOUNCE and later(window) or NEVER
+  deadline = deadline or window and mode < DEBOUNCE and later(window) or NEVER
   run('HSET', 'unique', field, struct.pack('>dc0', deadline, job.id))
   if mode == THROTTLE then run('ZADD', 'unique-expiry', digits(deadline), field) end
 end

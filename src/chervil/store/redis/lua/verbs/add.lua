@@ -59,8 +59,7 @@ local function tie(job, running_holder)
   extra.parents, extra.eta = nil, nil
   if debounce_delay(job) then extra.delay = math.max(extra.delay or 0, debounce_delay(job)) end
   if extra.unique then take_key(job) end
-  for _, tag in ipairs(extra.tags or NONE) do run('ZADD', 'tag:' .. tag, digits(next_in_sequence()), job.id) end
-  if extra.workflow then run('ZADD', 'workflow:' .. extra.workflow, digits(next_in_sequence()), job.id) end
+  index_ties(job)
   count_in_workflow(job, 1)
   if running_holder and extra.unique[2] == RERUN then follow(job, running_holder, edges) end
   if edges == NONE then return true end
@@ -88,10 +87,6 @@ local function add_job(job)
   call.jobs[job.id], job.filing = job, UNFILED
   if job.outside > 0 then keep_staged(job.payload) end
   if job.extra == NONE or tie(job, holder) then admit(job) end
-end
-
-local function drop_staged(names)
-  for _, name in ipairs(names) do run('DEL', 'staged:' .. name) end
 end
 
 local function read_swaps(args, first, count)

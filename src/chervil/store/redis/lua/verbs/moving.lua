@@ -1,0 +1,103 @@
+-- Reading jobs out whole, and putting them back. Terms are named as in saved.py.
+
+local function terms_of(job)
+  local spec, extra = job.spec, job.extra
+  local terms = {
+    keep = spec.keep, keep_dead = spec.keep_dead, delay = extra.delay, lifo = extra.lifo or nil,
+    key_name = extra.first_name, is_averted = extra.is_unneeded, has_log = extra.has_log,
+  }
+  if extra.pending and job.at > 0 then terms.eta = job.at / SECOND end
+  if extra.group_seat == IN_LINE then
+    terms.line_place = tonumber(run('ZSCORE', 'line:' .. family_of('group', spec.queue.name) .. extra.group_key, job.id))
+  elseif extra.group_seat then
+    terms.is_let_out = true
+  end
+  if extra.unique and key_holder(job) == job.id then
+    local _, deadline = read_hold(unique_field(job))
+    terms.holds_key, terms.key_until = true, deadline < NEVER and deadline / SECOND or nil
+  end
+  return cmsgpack.pack(terms)
+end
+
+function verbs.terms(ids)
+  preload(ids)
+  local found = {}
+  for position, id in ipairs(ids) do found[position] = job_with(id) and terms_of(job_with(id)) end
+  return found
+end
+
+local function moment(seconds)
+  return seconds and math.min(math.floor(seconds * SECOND + 0.5), NEVER) or 0
+end
+
+local function restore_contents(job, past, meta, log)
+  local extra = edit(job)
+  extra.retries, extra.losses, extra.first_name = past.retries, past.losses, past.key_name
+  if meta ~= ABSENT then
+    run('HSET', 'meta', job.id, meta:sub(2))
+    extra.has_meta = true
+  end
+  local at = 1
+  while at <= #log do
+    local time, attempt, kind, data
+    time, attempt, kind, data, at = struct.unpack('>dI4I4c0I4c0', log, at)
+    append_entry('log:' .. job.id, kind, data, job.id, attempt, moment(time))
+    extra.has_log = true
+  end
+  if past.holds_key and extra.unique and not key_holder(job) then
+    take_key(job, past.key_until and moment(past.key_until) or NEVER)
+  end
+  index_ties(job)
+end
+
+local function lay_to_rest(job, past)
+  local extra = job.extra
+  extra.cause, extra.is_unneeded, extra.delay, extra.lifo = past.cause, past.is_averted, nil, nil
+  if past.cause then run('ZADD', 'cause:' .. past.cause, digits(next_in_sequence()), job.id) end
+  if past.has_no_payload then job.outside = MAX_KEPT_PAYLOAD + 1 end
+  job.at = moment(past.ended_at)
+  move(job, past.state, moment(past.ended_at + (past.state == FAILED and job.spec.keep_dead or job.spec.keep)))
+  count_in_workflow(job, 1)
+end
+
+local function revive(job, past, edges)
+  count_in_workflow(job, 1)
+  job.at = past.is_let_out and 0 or moment(past.due_at or past.eta)
+  if not wait_for_all(job, past.pending and edges or NONE) then return end
+  admit(job)
+  if past.is_let_out and past.due_at and job.state == WAITING then -- it has its place in its group again
+    job.at = moment(past.due_at)
+    make_ready(job)
+  end
+end
+
+-- The arguments are the stamp, and for each job its id, the end of its record, its past, its result, its
+-- report and its log. Returns the ids of those that were not there yet.
+function verbs.restore(args)
+  local status, jobs, ids, staged = new_status(tonumber(args[1])), {}, {}, {}
+  for at = 2, #args, 6 do
+    local job = decode(args[at], status .. args[at + 1])
+    jobs[#jobs + 1], ids[#ids + 1] = job, job.id
+    if job.outside > 0 then staged[#staged + 1] = job.payload end
+  end
+  preload(ids)
+  require_staged(staged)
+  local restored = {}
+  for position, job in ipairs(jobs) do
+    if not (job_with(job.id) or is_firing(job.id)) then
+      local past, result, meta, log = unpack(args, 6 * position - 2, 6 * position + 1)
+      past = cmsgpack.unpack(past)
+      call.jobs[job.id], job.filing = job, UNFILED
+      job.created, job.started, job.result = moment(past.created_at), moment(past.started_at), result
+      if job.outside > 0 then keep_staged(job.payload) end
+      restore_contents(job, past, meta, log)
+      local edges = job.extra.parents or NONE
+      job.extra.parents = nil
+      record_parents(job, edges)
+      if past.ended_at then lay_to_rest(job, past) else revive(job, past, edges) end
+      restored[#restored + 1] = job.id
+    end
+  end
+  drop_staged(staged)
+  return restored
+end
