@@ -8,6 +8,7 @@ from chervil.canvas import Signature, chain, chord, chunks, group, signature, su
 from chervil.current import current_app, current_task, shared_task
 from chervil.job import Job
 from chervil.task import Task
+from chervil.utils import uuid
 
 if TYPE_CHECKING:
     from chervil.queues import AsyncQueue, AsyncWorker, Queue, Worker
@@ -41,6 +42,7 @@ __all__ = [
     "shared_task",
     "signature",
     "subtask",
+    "uuid",
     "xmap",
     "xstarmap",
 ]

@@ -11,11 +11,12 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
-from chervil import canvas, current, units
+from chervil import canvas, current, signals, units
 from chervil.beat.api import Scheduling
 from chervil.canvas.workflow import Workflow
 from chervil.client import setup
 from chervil.client.client import Client
+from chervil.configuring import Configuring, refuse_replaced_parts
 from chervil.control import Control
 from chervil.job import Job
 from chervil.loading import import_related, module_of
@@ -24,7 +25,7 @@ from chervil.result import AsyncResult as Result
 from chervil.result import GroupResult as Group
 from chervil.routes import Router
 from chervil.sending import Sender, read_arguments
-from chervil.settings import CELERY_DEFAULTS, DEFAULTS, Settings, read_object
+from chervil.settings import CELERY_DEFAULTS, DEFAULTS, Settings, check_settings
 from chervil.store import open_store
 from chervil.store.records import Query, State
 from chervil.task import Task as BaseTask
@@ -36,10 +37,11 @@ if TYPE_CHECKING:
 Packages = Iterable[str] | Callable[[], Iterable[str]]
 
 
-class Chervil(Scheduling):
+class Chervil(Configuring, Scheduling):
     """Makes no connection and reads no configuration until it is first used."""
 
     defaults: ClassVar[Mapping[str, Any]] = DEFAULTS
+    task_cls: type[BaseTask] | str = BaseTask
 
     def __init__(
         self,
@@ -53,36 +55,41 @@ class Chervil(Scheduling):
         config_source: object = None,
         namespace: str | None = None,
         set_as_current: bool = True,
+        tasks: Mapping[str, BaseTask] | None = None,
+        changes: Mapping[str, Any] | None = None,
+        strict_typing: bool = True,
+        config_source_silent: bool = False,
+        autofinalize: bool = True,  # an app is usable at any time, so there is nothing to forbid
         **settings: Any,
     ) -> None:
+        refuse_replaced_parts(settings)
         self.main = main
-        self.conf = Settings(self.defaults)
+        self.namespace = namespace
+        self.strict_typing = strict_typing
+        self.task_cls = task_cls or self.task_cls
+        self._tasks = TaskRegistry(self)
+        self.conf = Settings(self.defaults, self)
+        self.conf.load_from(self._read_config_module)
+        self.conf.update(changes or {})
         named = {"store_url": store, "broker_url": broker, "result_backend": backend, "include": include}
         self.conf.update({key: value for key, value in named.items() if value is not None}, **settings)
         self.control = Control(self)
-        base = resolve_name(task_cls) if isinstance(task_cls, str) else task_cls or BaseTask
-        self.Task: type[BaseTask] = type(base.__name__, (base,), {"app": self})
         self.task = cast(TaskDecorator, self._task)
         self.module, self._home = _defining_module(self)
         self.handlers: dict[str, Handler] = {}  # by queue
-        self._tasks = TaskRegistry()
         self._shared: list[BaseTask] = []
         self._discoveries: list[tuple[Packages, str | None]] = []
         self._lock = threading.RLock()
         self._client: Client | None = None
         self._derived = (-1, Router(None), False)
         if config_source is not None:
-            self.config_from_object(config_source, namespace=namespace)
+            self.config_from_object(config_source, silent=config_source_silent)
+        for name, task in (tasks or {}).items():
+            self._tasks[name] = task
         if set_as_current:
             self.set_current()
 
     # Configuration
-
-    def config_from_object(self, source: object, namespace: str | None = None) -> None:
-        """Takes a mapping, class, module or instance, or its import name, and reads it on first use."""
-        self.conf.load_from(
-            lambda: read_object(resolve_name(source) if isinstance(source, str) else source, namespace)
-        )
 
     def set_current(self) -> None:
         current.set_current_app(self)
@@ -101,10 +108,17 @@ class Chervil(Scheduling):
         """Every call needs these, and settings are too slow to read each time."""
         conf = self.conf
         if self._derived[0] != conf.revision:
+            self._complete_configuration()
             self._derived = conf.revision, Router(conf.task_routes), bool(conf.task_always_eager)
         return self._derived
 
     # Tasks
+
+    @cached_property
+    def Task(self) -> type[BaseTask]:
+        """The base of this app's tasks. A `task_cls` given by name is imported only now."""
+        base = resolve_name(self.task_cls) if isinstance(self.task_cls, str) else self.task_cls
+        return type(base.__name__, (base,), {"app": self} | ({} if self.strict_typing else {"typing": False}))
 
     def _task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         if function is None:
@@ -114,7 +128,6 @@ class Chervil(Scheduling):
     def register_task(self, task: BaseTask | type[BaseTask]) -> BaseTask:
         task = task() if isinstance(task, type) else task
         task.name = task.name or self.gen_task_name(type(task).__name__, type(task).__module__)
-        task.app = self
         self._tasks[task.name] = task
         return task
 
@@ -137,14 +150,15 @@ class Chervil(Scheduling):
         return self._shared[index]
 
     def autodiscover_tasks(
-        self, packages: Packages = (), related_name: str | None = "tasks", force: bool = False
+        self, packages: Packages | None = (), related_name: str | None = "tasks", force: bool = False
     ) -> None:
         """Has workers import each package's `tasks` module; with `force`, imports them now."""
-        self._discoveries.append((packages, related_name))
+        self._discoveries.append((packages or (), related_name))
         if force:
             self.import_tasks()
 
     def import_tasks(self) -> None:
+        signals.import_modules.send(self)
         for setting in (self.conf.imports, self.conf.include):
             for module in [setting] if isinstance(setting, str) else setting:
                 import_module(module)
@@ -221,14 +235,23 @@ class Chervil(Scheduling):
 
     def _connect(self) -> Client:
         with self._lock:
-            self._configure()
+            self._complete_configuration()
             if self._client is None:
                 conf = self.conf
-                self.store_url = setup.store_url(conf, self._home)
-                store = open_store(self.store_url, setup.store_options(conf))
+                check_settings(conf)
+                url = setup.store_url(conf, self._home)
+                self.store_url = url or ""
+                store = None if url is None else open_store(url, setup.store_options(conf))
                 codecs = setup.payload_codec(conf), setup.status_codec(conf)
                 stream_bytes = units.whole_number("max_stream_bytes", conf.max_stream_bytes, 1, 2**40)
-                self._client = Client(store, *codecs, lambda: import_name(module_of(self)), stream_bytes)
+                rest = *codecs, lambda: import_name(module_of(self)), stream_bytes
+                if store is not None and conf.broker_url is None:
+                    self._client = Client(store, *rest)
+                else:
+                    from chervil.broker.clients import BrokerClient
+                    from chervil.broker.hub import Broker
+
+                    self._client = BrokerClient(Broker(conf), store, *rest)
             return self._client
 
     def close(self) -> None:
@@ -236,6 +259,7 @@ class Chervil(Scheduling):
         with self._lock:
             client, self._client = self._client, None
         if client is not None:
+            self.conf.touch()
             client.close()
 
     def __enter__(self) -> Self:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
@@ -144,7 +145,7 @@ class Performer:
             if self._has_hooks:
                 _hook(task.on_success, value, request.id, request.args, request.kwargs)
             if signals.task_success.receivers:
-                signals.task_success.send(task, result=value)
+                signals.task_success.send(task, result=value, runtime=time.monotonic() - request.started)
         elif state == states.RETRY:
             _hook(task.on_retry, value.exc, request.id, request.args, request.kwargs, einfo)
             signals.task_retry.send(task, request=request, reason=value, einfo=einfo)
@@ -184,3 +185,12 @@ def _hook(hook: Callable[..., object], *arguments: Any) -> None:
         hook(*arguments)
     except Exception as error:
         log.exception("The hook %s raised %r", getattr(hook, "__name__", hook), error)
+        if signals.task_internal_error.receivers and (request := current_request.get()):
+            signals.task_internal_error.send(
+                getattr(hook, "__self__", None),
+                request=request,
+                exception=error,
+                traceback=error.__traceback__,
+                einfo=ExceptionInfo(error),
+                **_about(request),
+            )

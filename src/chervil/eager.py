@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import socket
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, cast
@@ -14,7 +15,7 @@ from chervil import states, units
 from chervil.attempt import Ending, Performer
 from chervil.canvas.signatures import has_callbacks
 from chervil.client.options import JobOptions
-from chervil.client.plan import new_id
+from chervil.client.plan import make_plan, new_id
 from chervil.client.setup import payload_codec
 from chervil.exceptions import Replaced
 from chervil.request import Request, current_request
@@ -85,7 +86,8 @@ def _first_request(
     task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, place: Options | None
 ) -> Request:
     call_options = {key: value for key, value in options.items() if key not in ("retries", "throw")}
-    job_options = JobOptions.decode(task.sender.plan(args, kwargs, call_options).options)
+    plan = make_plan(task.app.conf, task.name, task.sender.all_options(args, kwargs, call_options))
+    job_options = JobOptions.decode(plan.options)
     if place:
         job_options = replace(job_options, **{**place, "root_id": job_options.root_id or place["root_id"]})
     job_id = units.name("task_id", options.get("task_id") or new_id())
@@ -103,6 +105,7 @@ def _next_request(last: Request, ending: Ending) -> Request:
 
 def _eager(request: Request) -> Request:
     request.update(is_eager=True, hostname=socket.gethostname(), outer=current_request.get())
+    request.started = time.monotonic()
     return request
 
 

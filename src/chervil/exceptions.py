@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import builtins
 from datetime import datetime
-from typing import Any, ClassVar
+from types import TracebackType
+from typing import Any, ClassVar, NoReturn
 
 
 class ChervilError(Exception):
@@ -14,6 +15,10 @@ class ChervilError(Exception):
 
 
 CeleryError = ChervilError
+
+
+class TaskError(ChervilError):
+    """The base of the errors that are about one task or its result."""
 
 
 class ImproperlyConfigured(ChervilError, ValueError):
@@ -96,7 +101,13 @@ class UnknownEncoding(DecodeError):
     is_retryable = True
 
 
-class NotRegistered(ChervilError, KeyError):
+class QueueNotFound(TaskError, KeyError):
+    """The queue is not in `task_queues`, and `task_create_missing_queues` is off."""
+
+    __str__ = Exception.__str__
+
+
+class NotRegistered(TaskError, KeyError):
     """No task has this name."""
 
     is_retryable = True
@@ -105,7 +116,7 @@ class NotRegistered(ChervilError, KeyError):
         return f"No task is registered as {self.args[0]!r}. Import its module in the worker, or fix the name."
 
 
-class TimeoutError(ChervilError, builtins.TimeoutError):
+class TimeoutError(TaskError, builtins.TimeoutError):
     """The wait ended before the job did."""
 
     is_retryable = True
@@ -127,11 +138,11 @@ class RemoteTraceback(ChervilError):
     """The `__cause__` of a task's exception: its traceback in the worker."""
 
 
-class TaskRevokedError(ChervilError):
+class TaskRevokedError(TaskError):
     """The job was cancelled, or expired before it could start."""
 
 
-class DependencyFailed(ChervilError):
+class DependencyFailed(TaskError):
     """The job did not run, because one that it depends on did not succeed."""
 
 
@@ -155,8 +166,12 @@ class SoftTimeLimitExceeded(ChervilError):
     """Raised inside a task at its soft time limit, so that it can clean up."""
 
 
-class MaxRetriesExceededError(ChervilError):
+class MaxRetriesExceededError(TaskError):
     """The task asked for a retry and has none left."""
+
+    def __init__(self, *args: object, task_args: Any = (), task_kwargs: Any = None) -> None:
+        super().__init__(*args)
+        self.task_args, self.task_kwargs = task_args, task_kwargs or {}
 
 
 class TaskPredicate(ChervilError):
@@ -200,3 +215,70 @@ class Reject(TaskPredicate):
     def __init__(self, reason: object = None, requeue: bool = False) -> None:
         super().__init__(reason, requeue)
         self.reason, self.requeue = reason, requeue
+
+
+# The rest are Celery's. Chervil never raises them, but programs raise, catch and filter them by name.
+
+
+class SecurityError(ChervilError): ...
+
+
+class AlreadyRegistered(TaskError): ...
+
+
+class IncompleteStream(TaskError): ...
+
+
+class InvalidTaskError(TaskError): ...
+
+
+class Terminated(ChervilError): ...
+
+
+class BackendError(ChervilError): ...
+
+
+class BackendGetMetaError(BackendError): ...
+
+
+class BackendStoreError(BackendError): ...
+
+
+class CeleryCommandException(ChervilError): ...
+
+
+class WorkerShutdown(SystemExit): ...
+
+
+class WorkerTerminate(SystemExit): ...
+
+
+class CeleryWarning(UserWarning): ...
+
+
+class AlwaysEagerIgnored(CeleryWarning): ...
+
+
+class DuplicateNodenameWarning(CeleryWarning): ...
+
+
+class DuplicateTaskNameWarning(CeleryWarning): ...
+
+
+class FixupWarning(CeleryWarning): ...
+
+
+class NotConfigured(CeleryWarning): ...
+
+
+class SecurityWarning(CeleryWarning): ...
+
+
+class CDeprecationWarning(DeprecationWarning): ...
+
+
+class CPendingDeprecationWarning(PendingDeprecationWarning): ...
+
+
+def reraise(kind: object, error: BaseException, traceback: TracebackType | None = None) -> NoReturn:
+    raise error.with_traceback(traceback)

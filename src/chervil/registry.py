@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, overload
 
+from chervil.annotating import annotate
 from chervil.exceptions import NotRegistered
 from chervil.task import AsyncTask, Task
 
@@ -20,6 +21,18 @@ MAIN_MODULES = ("__main__", "__mp_main__")
 
 
 class TaskRegistry(dict[str, Task]):
+    def __init__(self, app: Chervil) -> None:
+        self._app = app
+
+    def __setitem__(self, name: str, task: Task | type[Task]) -> None:
+        task = task() if isinstance(task, type) else task
+        task.name, task.app = task.name or name, self._app
+        super().__setitem__(name, task)
+        annotate(task, self._app.conf.peek("task_annotations"))
+
+    def register(self, task: Task | type[Task]) -> None:
+        self._app.register_task(task)
+
     def __missing__(self, name: str) -> Task:
         raise NotRegistered(name)
 
@@ -32,6 +45,10 @@ def make_task(app: Chervil, function: Callable[..., Any], options: dict[str, Any
     attributes = dict(options)
     base = attributes.pop("base", None) or app.Task
     is_bound = attributes.pop("bind", False)
+    if attributes.get("pydantic"):
+        from chervil.validating import with_models
+
+        function = with_models(function, attributes)
     attributes.update(
         name=attributes.get("name") or app.gen_task_name(function.__name__, function.__module__),
         run=function if is_bound else staticmethod(function),

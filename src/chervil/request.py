@@ -2,21 +2,43 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from chervil import units
 from chervil.client.options import NO_OPTIONS, JobOptions
 from chervil.exceptions import Retry
 from chervil.store.records import ClaimedJob
 
+if TYPE_CHECKING:
+    from chervil.protocol import TaskMessage
+
+
+class _FromMessage:
+    """A field that only a broker's message has."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, request: object, owner: type) -> Any:
+        return getattr(getattr(request, "message", None), self._name, None)
+
 
 class Request:
     """One is made for every job, so all but the first few fields are worked out only when read."""
 
     hostname: str | None = None
+    started = 0.0  # on the monotonic clock
+    # On a store a workflow is in the records, and nobody awaits a reply.
+    callbacks: Any = _FromMessage()
+    errbacks: Any = _FromMessage()
+    chain: Any = _FromMessage()
+    reply_to: Any = _FromMessage()
+    origin: Any = _FromMessage()
+    utc = True
     is_eager = False
     called_directly = False
     # Whether the task's function has been entered; a further call of the task is then a direct one.
@@ -24,6 +46,7 @@ class Request:
     # Set by `Task.retry`. The job is retried even if the task swallows the exception, as in Celery.
     retrying: Retry | None = None
     outer: Request | None = None
+    message: TaskMessage | None = None  # if the job came from a broker
     children: list[str] | None = None  # the ids of the jobs that the task has sent
     chord_additions = 0
     own_args: Sequence[Any] | None = None  # `args` without the input from its parents, if it has one
@@ -45,6 +68,30 @@ class Request:
         self.retries = retries
         self.options = options
         self.job = job
+        if options.headers:
+            # As in Celery, headers are attributes too. Tracers read them so.
+            own = {key: value for key, value in options.headers.items() if not hasattr(Request, key)}
+            self.__dict__ = own | vars(self)
+
+    @cached_property
+    def name(self) -> str:
+        return self.task
+
+    task_name = property(lambda self: self.task)
+    task_id = property(lambda self: self.id)
+    taskset = property(lambda self: self.group)
+
+    @cached_property
+    def argsrepr(self) -> str:
+        return self.options.argsrepr or reprlib.repr(tuple(self.args))
+
+    @cached_property
+    def kwargsrepr(self) -> str:
+        return self.options.kwargsrepr or reprlib.repr(self.kwargs)
+
+    @cached_property
+    def ignore_result(self) -> bool | None:
+        return self.options.ignore_result
 
     @cached_property
     def headers(self) -> dict[str, Any] | None:

@@ -9,12 +9,18 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from chervil import units
-from chervil.client.plan import read_job_options, store_priority
+from msgspec.structs import replace
+
+from chervil import signals, units
+from chervil.client.plan import UNNEEDED_OPTIONS, read_job_options, store_priority
+from chervil.client.publishing import Publication
 from chervil.exceptions import InvalidOption, MaxRetriesExceededError, Retry
+from chervil.routes import queue_for
 from chervil.sending import read_arguments
 
 if TYPE_CHECKING:
+    from chervil.request import Request
+    from chervil.store.records import ClaimedJob
     from chervil.task import Task
 
 CARRIED_OPTIONS = ("expires", "headers", "priority", "time_limit", "soft_time_limit", "shadow")
@@ -46,7 +52,9 @@ def ask(
         raise exc or Retry("The task was called directly, so it cannot be retried.")
     limit = task.max_retries if max_retries is None else max_retries
     if limit is not None and request.retries >= limit:
-        raise exc or MaxRetriesExceededError(f"{task.name}[{request.id}] has used its {limit} retries.")
+        raise exc or MaxRetriesExceededError(
+            f"{task.name}[{request.id}] has used its {limit} retries.", task_args=args, task_kwargs=kwargs
+        )
     wait = task.default_retry_delay if countdown is None else countdown
     when = (
         units.moment(units.timestamp("eta", eta, task.app.conf.zone))
@@ -56,6 +64,8 @@ def ask(
     retry = PlannedRetry(exc=exc or sys.exception(), when=when)
     read_arguments(args, kwargs)
     retry.new_args, retry.new_kwargs, retry.options = args, kwargs, _checked(task, options)
+    if request.job and (signals.before_task_publish.receivers or signals.after_task_publish.receivers):
+        _announce(request, request.job, retry)
     request.retrying = retry
     return retry
 
@@ -87,9 +97,31 @@ def seconds_until(retry: Retry) -> float:
     return max(when.timestamp() - time.time() if isinstance(when, datetime) else when or 0.0, 0.0)
 
 
+def _announce(request: Request, job: ClaimedJob, retry: PlannedRetry) -> None:
+    """To receivers a retry is a publish, as in Celery. It is stored with the outcome of this attempt."""
+    given = retry.options
+    options = replace(
+        request.options,
+        eta=time.time() + seconds_until(retry),
+        headers=given.get("headers", request.options.headers),
+    )
+    args = request.args if retry.new_args is None else retry.new_args
+    kwargs = request.kwargs if retry.new_kwargs is None else retry.new_kwargs
+    call = Publication(
+        job.name, job.id, given.get("queue", job.queue), args, kwargs, options, job.retries + 1
+    )
+    if (headers := call.before().headers) != options.headers:
+        retry.options = {**given, "headers": headers}
+    call.after()
+
+
 def _checked(task: Task, options: Mapping[str, Any]) -> dict[str, Any]:
     """Mistakes are raised inside the task, which is where they were made."""
     given = {option: value for option, value in options.items() if value is not None}
+    given = {option: value for option, value in given.items() if option not in UNNEEDED_OPTIONS}
+    if address := {option: given.pop(option) for option in ("exchange", "routing_key") if option in given}:
+        here = task.request.job.queue if task.request.job else task.app.conf.task_default_queue
+        given["queue"] = queue_for(task.app.conf, {"queue": given.get("queue", here), **address})
     if unknown := given.keys() - {"queue", *CARRIED_OPTIONS}:
         raise InvalidOption(f"A retry cannot change {', '.join(sorted(unknown))}.")
     read_job_options(task.app.conf, given)

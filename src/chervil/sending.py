@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
 # Attributes of a task that are defaults for its calls.
-_TASK_OPTIONS = ("queue", "priority", "expires", "serializer", "compression", "ignore_result")
+_TASK_OPTIONS = (
+    *("queue", "exchange", "routing_key", "priority", "expires"),
+    *("serializer", "compression", "ignore_result"),
+)
 # A store knows a resent job by its record, so that of an at-most-once job must outlast any resend.
 _RECEIPT_SECONDS = 600.0
 
@@ -45,13 +48,19 @@ class Sender:
         self._name = name
         self._task = task
         self._plain_plan: tuple[int, Plan] | None = None
+        self._has_shadow = task is not None and task.overrides("shadow_name")
+
+    @property
+    def reads_arguments(self) -> bool:
+        """Whether two calls with the same options may need different plans."""
+        return self._has_shadow or self._app.router.reads_arguments
 
     def send(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> AsyncResult:
         if options and has_callbacks(options):
             return cast("AsyncResult", self.signature(args, kwargs, options).apply_async())
         job = self.job(args, kwargs, options)
         connection = options.get("connection")
-        return self.result(job, self._app.client.add([job], connection).get(0), connection)
+        return self.result(job, self._app.client.add([job], connection).get(0), connection, options)
 
     async def asend(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
@@ -60,7 +69,7 @@ class Sender:
             return cast("AsyncResult", await self.signature(args, kwargs, options).aapply_async())
         job = self.job(args, kwargs, options)
         connection = options.get("connection")
-        return self.result(job, (await self._app.client.aadd([job], connection)).get(0), connection)
+        return self.result(job, (await self._app.client.aadd([job], connection)).get(0), connection, options)
 
     def signature(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
@@ -76,7 +85,7 @@ class Sender:
         """All are built before any is sent, so that a bad call in the middle adds nothing."""
         if options.get("task_id") is not None:
             raise InvalidOption("task_id names one job, and cannot be given for many.")
-        if self._app.router.reads_arguments:
+        if self.reads_arguments:
             return [self.job(args, kwargs, options) for args, kwargs in calls]
         build, codec = self._call_plan((), {}, options).job, self._app.client.codec
         return [build(codec, new_id(), args, kwargs) for args, kwargs in calls]
@@ -101,19 +110,39 @@ class Sender:
         is_plain = not options and parent is None
         if is_plain and self._plain_plan and self._plain_plan[0] == conf.revision:
             return self._plain_plan[1]
+        merged = self.all_options(args, kwargs, options)
+        plan = self._plan_message(merged) if conf.sends_messages else make_plan(conf, self._name, merged)
+        if is_plain and not self.reads_arguments and "expires" not in merged and "countdown" not in merged:
+            self._plain_plan = conf.revision, plan
+        return plan
+
+    def all_options(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        conf, parent = self._app.conf, running_request()
         # As in Celery: the call wins over the task, and the task over its route.
         chosen = _given(self.task_options()) | _given(options)
         router = self._app.router
         merged = _given(router.route(self._name, args, kwargs, chosen, self._task)) | chosen
         if parent is not None:
-            merged = _given({"root_id": parent.root_id, "parent_id": parent.id}) | merged
-        plan = make_plan(conf, self._name, merged)
-        if is_plain and not router.reads_arguments and "expires" not in merged and "countdown" not in merged:
-            self._plain_plan = conf.revision, plan
-        return plan
+            priority = parent.options.priority if conf.task_inherit_parent_priority else None
+            merged = (
+                _given({"root_id": parent.root_id, "parent_id": parent.id, "priority": priority}) | merged
+            )
+        if self._task is not None and self._has_shadow:
+            merged = _given({"shadow": self._task.shadow_name(args, kwargs, chosen)}) | merged
+        return merged
 
-    def result(self, job: NewJob, in_its_way: str | None, connection: object) -> AsyncResult:
-        if current_request.get() is not None:
+    def _plan_message(self, options: dict[str, Any]) -> Plan:
+        from chervil.broker.composing import plan_message
+
+        assert self._app.client.broker is not None
+        return plan_message(self._app.client.broker, self._name, options)
+
+    def result(
+        self, job: NewJob, in_its_way: str | None, connection: object, options: Mapping[str, Any]
+    ) -> AsyncResult:
+        if current_request.get() is not None and options.get("add_to_parent", True):
             note_children([in_its_way or job.id])
         return self.result_for(job.id, self.is_ignored(job), in_its_way, connection)
 

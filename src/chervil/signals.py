@@ -66,20 +66,54 @@ class Signal:
                 responses.append((receiver, response))
         return responses
 
+    send_robust = send
+
+    def has_listeners(self, sender: object = None) -> bool:
+        return any(wanted is None or wanted == sender for _, wanted, _ in self.receivers)
+
     def __repr__(self) -> str:
         return f"<Signal {self.name}>"
 
 
+class Milestone(Signal):
+    """Each receiver hears it once, so it can be sent again for those that connected late."""
+
+    def send(self, sender: object, **named: Any) -> list[tuple[Callable[..., Any], Any]]:
+        waiting = Signal(self.name)
+        waiting.receivers, self.receivers = self.receivers, []
+        return waiting.send(sender, **named)
+
+
+before_task_publish = Signal("before_task_publish")
+after_task_publish = Signal("after_task_publish")
+
+task_received = Signal("task_received")
 task_prerun = Signal("task_prerun")
 task_postrun = Signal("task_postrun")
 task_success = Signal("task_success")
 task_failure = Signal("task_failure")
 task_retry = Signal("task_retry")
+task_revoked = Signal("task_revoked")
+task_unknown = Signal("task_unknown")
+task_rejected = Signal("task_rejected")
+task_internal_error = Signal("task_internal_error")
+
+setup_logging = Signal("setup_logging")
+after_setup_logger = Signal("after_setup_logger")
+after_setup_task_logger = Signal("after_setup_task_logger")
 
 beat_init = Signal("beat_init")
+beat_embedded_init = Signal("beat_embedded_init")
 
+import_modules = Milestone("import_modules")
+celeryd_init = Signal("celeryd_init")
+celeryd_after_setup = Signal("celeryd_after_setup")
 worker_init = Signal("worker_init")
+worker_before_create_process = Signal("worker_before_create_process")
+# These four run in one process of their own, since the supervisor runs no user code.
 worker_ready = Signal("worker_ready")
+heartbeat_sent = Signal("heartbeat_sent")
+worker_shutting_down = Signal("worker_shutting_down")
 worker_shutdown = Signal("worker_shutdown")
 # These two run in each child. A receiver may be `async def`: it runs on the loop that the child's tasks use.
 worker_process_init = Signal("worker_process_init")

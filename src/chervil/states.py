@@ -15,3 +15,27 @@ UNREADY_STATES = frozenset({PENDING, RECEIVED, STARTED, RETRY, REJECTED})
 PROPAGATE_STATES = frozenset({FAILURE, REVOKED})
 EXCEPTION_STATES = PROPAGATE_STATES | {RETRY}
 ALL_STATES = READY_STATES | {PENDING, RECEIVED, STARTED, RETRY}
+
+# None stands for every state of a task's own.
+PRECEDENCE = [SUCCESS, FAILURE, None, REVOKED, STARTED, RECEIVED, REJECTED, RETRY, PENDING]
+
+
+def precedence(name: str) -> int:
+    """The lower the number, the later in a task's life."""
+    return PRECEDENCE.index(name if name in PRECEDENCE else None)
+
+
+class state(str):
+    """A state that is greater than those that come before it in a task's life."""
+
+    def __gt__(self, other: str) -> bool:
+        return precedence(self) < precedence(other)
+
+    def __ge__(self, other: str) -> bool:
+        return not self < other
+
+    def __lt__(self, other: str) -> bool:
+        return precedence(self) > precedence(other)
+
+    def __le__(self, other: str) -> bool:
+        return not self > other

@@ -42,8 +42,17 @@ class _FromSetting:
     def __init__(self, setting: str) -> None:
         self.setting = setting
 
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
     def __get__(self, task: Task | None, owner: type) -> Any:
-        return self if task is None else task.app.conf[self.setting]
+        if task is None:
+            return self
+        conf = task.app.conf
+        if not conf.is_loaded:
+            conf.load()  # which may annotate the task
+            return getattr(task, self.name)
+        return conf[self.setting]
 
 
 def _setting(name: str) -> Any:
@@ -56,6 +65,9 @@ class Task(Reporting, Generic[P, R]):
     name: str = ""
     typing = True  # whether calls are checked against the function's parameters
     queue: str | None = None
+    exchange: str | None = None
+    routing_key: str | None = None
+    trail = True  # whether its result lists the jobs that it sent
     expires: units.Duration | datetime | None = None
     priority: int | None = _setting("task_default_priority")
     serializer: str = _setting("task_serializer")
@@ -208,6 +220,10 @@ class Task(Reporting, Generic[P, R]):
         """Adds a member to the header that this job is in. Its result comes after the others."""
         from chervil.canvas.growing import add_to_chord
 
+        if (message := self.request.message) is not None:
+            from chervil.canvas import messages
+
+            return messages.add_to_chord(self.app, message, shapes.signature(sig, app=self.app))
         return add_to_chord(self.app, self.request, shapes.signature(sig, app=self.app))
 
     def parent_results(self) -> list[AsyncResult[Any]]:
@@ -218,6 +234,9 @@ class Task(Reporting, Generic[P, R]):
     def update_state(self, task_id: str | None = None, state: str | None = None, meta: Any = None) -> None:
         """Shows `state` and `meta` to `AsyncResult` while the job runs. Costs a call to the store."""
         request = self.request
+        if request.message is not None or (task_id and not request.is_eager and self.app.conf.sends_messages):
+            self._show_on_backend(task_id, state or "PROGRESS", meta)
+            return
         if task_id not in (None, request.id):
             raise InvalidOption(
                 "On a store, update_state reaches only the job that is running. Omit task_id."
@@ -242,6 +261,10 @@ class Task(Reporting, Generic[P, R]):
     def after_return(
         self, status: str, retval: Any, task_id: str, args: Any, kwargs: Any, einfo: ExceptionInfo | None
     ) -> None: ...
+
+    def shadow_name(self, args: Any, kwargs: Any, options: Any) -> str | None:
+        """Gives each call its `shadow` option."""
+        return None
 
     # Plumbing
 
@@ -278,7 +301,8 @@ class Task(Reporting, Generic[P, R]):
 
     def _results(self, jobs: list[NewJob], refused: dict[int, str], options: Mapping[str, Any]) -> Results[R]:
         ids, ignored = [job.id for job in jobs], list(map(self.sender.is_ignored, jobs))
-        note_children(refused.get(index, job_id) for index, job_id in enumerate(ids))
+        if options.get("add_to_parent", True):
+            note_children(refused.get(index, job_id) for index, job_id in enumerate(ids))
         result_for, connection = self.sender.result_for, options.get("connection")
         return Results(
             [refused.get(index, job_id) for index, job_id in enumerate(ids)] if refused else ids,

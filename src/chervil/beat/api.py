@@ -16,7 +16,7 @@ from chervil.beat.rules import digest
 from chervil.beat.sealing import Sealer
 from chervil.client.plan import new_id
 from chervil.sending import Sender, read_arguments
-from chervil.signals import Signal
+from chervil.signals import Milestone, Signal
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -34,11 +34,11 @@ class Scheduling:
 
     @cached_property
     def on_configure(self) -> Signal:
-        return Signal("on_configure")
+        return Milestone("on_configure")
 
     @cached_property
     def on_after_configure(self) -> Signal:
-        return Signal("on_after_configure")
+        return Milestone("on_after_configure")
 
     @cached_property
     def on_after_finalize(self) -> Signal:
@@ -50,6 +50,7 @@ class Scheduling:
             return
         self.finalized = True
         self._configure()
+        self._as_app.conf.load()
         self._declare(self._periodic)
         self._announce(self.on_after_configure, source=self._as_app.conf)
         self._announce(self.on_after_finalize)
@@ -134,9 +135,8 @@ class Scheduling:
             conf.beat_schedule = {**(conf.beat_schedule or {}), **entries}
 
     def _configure(self) -> None:
-        if not self.configured:
-            self.configured = True
-            self._announce(self.on_configure)
+        self.configured = True
+        self._announce(self.on_configure)
 
     def _announce(self, signal: Signal, **named: Any) -> None:
         """A receiver's error is raised, since going on would silently lose the schedules that it declares."""

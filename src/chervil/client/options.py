@@ -30,6 +30,8 @@ class JobOptions(msgspec.Struct, frozen=True, kw_only=True):
     root_id: str | None = None
     parent_id: str | None = None
     shadow: str | None = None
+    argsrepr: str | None = None
+    kwargsrepr: str | None = None
     headers: dict[str, Any] | None = None
     properties: dict[str, Any] | None = None
     # Where a step stands in its workflow.

@@ -13,21 +13,32 @@ from msgspec import Struct
 from uuid_utils import uuid7
 
 from chervil import units
+from chervil.client import publishing
 from chervil.client.links import LINK_OPTIONS, read_links
 from chervil.client.options import JobOptions, payload_context
 from chervil.codec import Codec
 from chervil.exceptions import ImproperlyConfigured, InvalidOption
-from chervil.routes import queue_name
+from chervil.routes import queue_for
 from chervil.settings import Settings
+from chervil.signals import after_task_publish, before_task_publish
 from chervil.store.records import FOREVER, MAX_PRIORITY, Links, NewJob
 from chervil.telemetry import hooks
 
+# Celery's ways to make a publish safe. An add is always durable, confirmed, and tried until store_timeout.
+UNNEEDED_OPTIONS = frozenset(
+    {"retry", "retry_policy", "delivery_mode", "mandatory", "confirm_timeout", "declare"}
+    | {"producer", "publisher", "reply_to", "route_name", "task_type"}
+)
 CALL_OPTIONS = LINK_OPTIONS | {
     *("countdown", "eta", "expires", "priority", "queue", "lifo", "headers", "shadow"),
     *("time_limit", "soft_time_limit", "ignore_result", "serializer", "compression"),
     *("stall_timeout", "keep_completed_age", "keep_completed_count"),
     *("task_id", "root_id", "parent_id", "connection"),
+    *("exchange", "exchange_type", "routing_key", "argsrepr", "kwargsrepr", "add_to_parent"),
+    *UNNEEDED_OPTIONS,
 }
+# With these Celery's own canvas and result classes drive a call. Ignoring one would lose work.
+_REFUSED_OPTIONS = ("chain", "chord", "retries", "router", "result_cls")
 
 
 class Plan(Struct, kw_only=True):
@@ -48,7 +59,11 @@ class Plan(Struct, kw_only=True):
     def ignores_result(self) -> bool:
         return self.keep == 0
 
-    def job(self, codec: Codec, job_id: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> NewJob:
+    def job(
+        self, codec: Codec, job_id: str, args: Sequence[Any], kwargs: Mapping[str, Any], quietly: bool = False
+    ) -> NewJob:
+        if (before_task_publish.receivers or after_task_publish.receivers) and not quietly:
+            return publishing.announced_job(self, codec, job_id, args, kwargs)
         options = self.options if hooks.stamp is None else hooks.stamp(self, job_id)
         context = payload_context(self.name, job_id, options, self.links)
         payload = codec.seal((args, kwargs), context, self.serializer, self.compression)
@@ -84,7 +99,7 @@ def make_plan(conf: Settings, name: str, options: Mapping[str, Any]) -> Plan:
     priority = get("priority", conf.task_default_priority)
     return Plan(
         name=units.name("A task's name", name),
-        queue=units.name("queue", queue_name(get("queue", conf.task_default_queue))),
+        queue=units.name("queue", queue_for(conf, options)),
         options=job_options.encode(),
         priority=0 if priority is None else store_priority(conf, priority),
         keep=_keep(conf, options, ignore_result),
@@ -117,6 +132,8 @@ def read_job_options(conf: Settings, options: Mapping[str, Any]) -> JobOptions:
         root_id=_name_or_none(options, "root_id"),
         parent_id=_name_or_none(options, "parent_id"),
         shadow=_name_or_none(options, "shadow"),
+        argsrepr=str(options["argsrepr"]) if "argsrepr" in options else None,
+        kwargsrepr=str(options["kwargsrepr"]) if "kwargsrepr" in options else None,
         headers=dict(headers) if headers else None,
         properties=_unknown_options(conf, options),
     )
@@ -177,6 +194,9 @@ def _unknown_options(conf: Settings, options: Mapping[str, Any]) -> dict[str, An
     if "group_id" in options:
         raise InvalidOption("group_id belongs to workflows. To run jobs of one key in order, use group_key.")
     unknown = {option: value for option, value in options.items() if option not in CALL_OPTIONS}
+    for option in _REFUSED_OPTIONS:
+        if unknown.pop(option, None):
+            raise InvalidOption(f"The call option {option!r} cannot be honoured. Leave it out.")
     for option in unknown:
         nearest = get_close_matches(option, CALL_OPTIONS, n=1, cutoff=0)[0]
         problem = f"There is no call option {option!r}; the nearest is {nearest!r}."

@@ -6,6 +6,8 @@ import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from chervil.client import publishing
+from chervil.signals import after_task_publish
 from chervil.store.records import NewJob
 
 # A program may name a queue after each customer, and must not grow for ever because of it.
@@ -23,6 +25,8 @@ class Published:
 
     def note(self, jobs: Sequence[NewJob], refused: dict[int, str] | None) -> dict[int, str]:
         """Takes what the store said of `jobs`, and passes it on."""
+        if after_task_publish.receivers:
+            publishing.confirm(jobs, refused or {})
         if len(jobs) == 1 and not refused:
             self._add(jobs[0].queue, 1)
             return {}

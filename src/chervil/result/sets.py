@@ -8,11 +8,19 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from chervil import states, units
 from chervil.current import get_current_app
 from chervil.exceptions import InvalidOption, ResultExpired
-from chervil.result.single import AsyncResult, Results, allow_join_result, ancestry_as_tuple
+from chervil.result.following import OnMessage, follow
+from chervil.result.single import (
+    AsyncResult,
+    Results,
+    allow_join_result,
+    ancestry_as_tuple,
+    refuse_wait_in_task,
+)
 from chervil.store.records import Swap
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
+    from chervil.broker.backends.base import Backend
     from chervil.canvas.workflow import Workflow
 
 _SAVED_GROUPS = "groups"
@@ -37,11 +45,25 @@ class ResultSet:
         *,
         callback: Callable[[str, Any], object] | None = None,
         disable_sync_subtasks: bool = True,
+        on_message: OnMessage | None = None,
+        on_interval: Callable[[], object] | None = None,
+        no_ack: bool = True,
     ) -> list[Any]:
         """Waits for every member, for `timeout` in all, and returns their values in order."""
         if not disable_sync_subtasks:
             with allow_join_result():
-                return self.get(timeout, propagate, callback=callback)
+                return self.get(
+                    timeout,
+                    propagate,
+                    interval,
+                    callback=callback,
+                    on_message=on_message,
+                    on_interval=on_interval,
+                )
+        if on_message or on_interval:
+            refuse_wait_in_task()
+            seconds = None if timeout is None else units.seconds("timeout", timeout)
+            follow(list(self._leaves()), seconds, interval, propagate, on_message, on_interval)
         values = self._shaped(iter(self._flat().get(timeout, propagate)))
         if callback:
             for member, value in zip(self.results, values, strict=True):
@@ -119,7 +141,7 @@ class ResultSet:
     def _states(self) -> list[str]:
         leaves = list(self._leaves())
         live = [leaf for leaf in leaves if leaf._final is None]
-        records = self.app.client.records([leaf.id for leaf in live]) if live else []
+        records = self.app.client.results([leaf.id for leaf in live]) if live else []
         read = {leaf.id: leaf._read(record) for leaf, record in zip(live, records, strict=True) if record}
         statuses = (leaf._final or read.get(leaf.id) for leaf in leaves)
         return [status.state if status else states.PENDING for status in statuses]
@@ -165,7 +187,11 @@ class GroupResult(ResultSet):
     def save(self) -> GroupResult:
         """Lets `restore` find the members by the group's id, for `result_expires` from now."""
         client, key = self.app.client, units.name("A group's id", self.id)
-        data = client.statuses.seal_value(f"group {key}", GroupResult(key, self, app=self.app).as_tuple())
+        tree = GroupResult(key, self, app=self.app).as_tuple()
+        if backend := _backend_for_groups(self.app):
+            backend.save_group(key, tree)
+            return self
+        data = client.statuses.seal_value(f"group {key}", tree)
         ttl = units.time_limit("result_expires", self.app.conf.result_expires)
         client.store.add([], [Swap(_SAVED_GROUPS, key, data, ttl=ttl)])
         return self
@@ -173,6 +199,9 @@ class GroupResult(ResultSet):
     @classmethod
     def restore(cls, id: str, app: Chervil | None = None) -> GroupResult | None:
         app = app or cls.bound_app or get_current_app()
+        if backend := _backend_for_groups(app):
+            saved: GroupResult | None = result_from_tuple(backend.restore_group(id), app)
+            return saved
         if (
             data := app.client.store.entries(_SAVED_GROUPS, [units.name("A group's id", id)]).get(id)
         ) is None:
@@ -182,7 +211,11 @@ class GroupResult(ResultSet):
 
     def delete(self) -> None:
         """Undoes `save`. The members' results stay."""
-        self.app.client.store.add([], [Swap(_SAVED_GROUPS, units.name("A group's id", self.id), None)])
+        key = units.name("A group's id", self.id)
+        if backend := _backend_for_groups(self.app):
+            backend.delete_group(key)
+        else:
+            self.app.client.store.add([], [Swap(_SAVED_GROUPS, key, None)])
 
     def as_tuple(self) -> tuple[Any, ...]:
         return ancestry_as_tuple(self)
@@ -206,6 +239,11 @@ class GroupResult(ResultSet):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GroupResult, (self.id, self.results, self.parent)
+
+
+def _backend_for_groups(app: Chervil) -> Backend | None:
+    broker = app.client.broker
+    return broker.backend_for("Saving a group") if broker and app.client.sends_messages else None
 
 
 def result_from_tuple(form: Any, app: Chervil | None = None) -> Any:

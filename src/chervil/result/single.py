@@ -17,8 +17,8 @@ from chervil.current import get_current_app
 from chervil.exceptions import ImproperlyConfigured, ResultExpired, WaitInsideTask
 from chervil.reporting import Streaming
 from chervil.request import running_request
+from chervil.result.following import OnMessage, follow
 from chervil.store.calls import pages
-from chervil.store.changes import Delete
 from chervil.store.records import ENDED, JobRecord, Query, State, When
 
 if TYPE_CHECKING:
@@ -62,11 +62,20 @@ class AsyncResult(Streaming, Generic[R]):
         *,
         callback: Callable[[str, Any], object] | None = None,
         disable_sync_subtasks: bool = True,
+        on_message: OnMessage | None = None,
+        on_interval: Callable[[], object] | None = None,
+        no_ack: bool = True,
+        follow_parents: bool = True,
     ) -> R:
         """Waits for the job to end, then returns its value or raises its exception.
 
-        The store wakes the wait, so Celery's polling `interval` has nothing to do.
+        The store wakes the wait, so `interval` paces only `on_interval` and `on_message`. Nothing needs
+        acknowledging, and a parent's failure always ends the job.
         """
+        if on_message or on_interval:
+            if disable_sync_subtasks and self._needs_wait():
+                refuse_wait_in_task()
+            follow([self], _seconds(timeout), interval, propagate, on_message, on_interval)
         if self._needs_wait():
             if disable_sync_subtasks:
                 refuse_wait_in_task()
@@ -130,7 +139,7 @@ class AsyncResult(Streaming, Generic[R]):
     def forget(self) -> None:
         """Removes the record of a job that has ended."""
         self._final = None
-        self.app.client.change([self.id], Delete(tuple(ENDED)))
+        self.app.client.forget(self.id)
 
     @property
     def workflow(self) -> Workflow:
@@ -143,6 +152,10 @@ class AsyncResult(Streaming, Generic[R]):
     def children(self) -> list[AsyncResult[Any]]:
         """What the task sent, then the steps that follow it. Reads the whole of its workflow, if any."""
         client = self.app.client
+        if kept := client.kept_by_backend(self.id):
+            from chervil.result.sets import result_from_tuple
+
+            return [result_from_tuple(child, self.app) for child in kept.children]
         [record] = client.records([self.id])
         if record is None or record.state is not State.COMPLETED:
             return []
@@ -172,13 +185,15 @@ class AsyncResult(Streaming, Generic[R]):
         return None
 
     def _of_job(self, field: str) -> Any:
+        if kept := self.app.client.kept_by_backend(self.id):
+            return kept.date_done if field == "ended_at" else kept.extra.get(field)
         job = self.app.job(self.id)
         return job and getattr(job, field)
 
     def _status(self) -> Status:
         if self._final is not None:
             return self._final
-        [record] = self.app.client.records([self.id])
+        [record] = self.app.client.results([self.id])
         return PENDING if record is None else self._read(record)
 
     def _read(self, record: JobRecord) -> Status:

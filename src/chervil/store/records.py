@@ -108,6 +108,7 @@ class ClaimedJob(Struct, array_like=True, gc=False):
     losses: int = 0
     created_at: float = 0.0
     links: Links | None = None
+    is_message: bool = False  # it came from a broker, and `payload` is the whole message
 
 
 class Claim(Struct, gc=False):

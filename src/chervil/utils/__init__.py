@@ -1,0 +1,39 @@
+"""The helpers that programs import from `celery.utils`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import islice
+from pkgutil import resolve_name
+from typing import TypeVar
+
+from uuid_utils import uuid4
+
+T = TypeVar("T")
+
+__all__ = ["cached_property", "chunks", "gen_unique_id", "get_cls_by_name", "nodename", "nodesplit", "uuid"]
+
+get_cls_by_name = resolve_name
+
+
+def uuid() -> str:
+    return str(uuid4())
+
+
+gen_unique_id = uuid
+
+
+def chunks(items: Iterable[T], n: int) -> Iterator[list[T]]:
+    rest = iter(items)
+    while chunk := list(islice(rest, n)):
+        yield chunk
+
+
+def nodename(name: str, hostname: str) -> str:
+    return f"{name}@{hostname}"
+
+
+def nodesplit(node: str) -> tuple[str | None, str]:
+    name, is_named, host = node.partition("@")
+    return (name, host) if is_named else (None, node)

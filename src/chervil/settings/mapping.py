@@ -1,0 +1,152 @@
+"""`app.conf`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from copy import copy
+from datetime import UTC, tzinfo
+from typing import Any, Protocol
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from chervil.exceptions import ImproperlyConfigured
+from chervil.settings.names import NEW_NAMES, read_object
+
+Loader = Callable[[], Mapping[str, Any]]
+
+_CELERY_VARIABLES = {"broker_url": "CELERY_BROKER_URL", "result_backend": "CELERY_RESULT_BACKEND"}
+
+
+class Observer(Protocol):
+    def before_settings_load(self) -> None: ...
+
+    def after_settings_load(self) -> None: ...
+
+    def after_setting_change(self, key: str) -> None: ...
+
+
+class Settings(MutableMapping[str, Any]):
+    """Settings by attribute or key, under their new or old names.
+
+    From strongest to weakest: the command line, what is set directly, a loaded object, and the defaults.
+    Unknown keys are kept, since applications store their own here.
+    """
+
+    revision: int  # rises with every change, so that what is derived from settings can be cached
+    overrides: dict[str, Any]  # from the command line
+    _defaults: Mapping[str, Any]
+    _observer: Observer | None
+    _changes: dict[str, Any]
+    _added: list[Loader]
+    _loaded: dict[str, Any] | None
+    _load: Loader
+
+    def __init__(self, defaults: Mapping[str, Any], observer: Observer | None = None) -> None:
+        vars(self).update(revision=0, overrides={}, _defaults=defaults, _observer=observer)
+        vars(self).update(_changes={}, _added=[], _loaded=None, _load=dict)
+
+    def load_from(self, load: Loader) -> None:
+        """`load` is called on first use, when frameworks such as Django have been set up."""
+        vars(self).update(_load=load, _loaded=None, revision=self.revision + 1)
+
+    def add_defaults(self, defaults: Mapping[str, Any] | Loader) -> None:
+        self._added.append(lambda: read_object(defaults() if callable(defaults) else defaults))
+        self.load_from(self._load)
+
+    def override(self, settings: Mapping[str, Any]) -> None:
+        """Leaves out those that are None, as flags that were not given are."""
+        self.overrides.update({key: value for key, value in settings.items() if value is not None})
+        vars(self)["revision"] += 1
+
+    def peek(self, key: str) -> Any:
+        """The value as far as it is known without loading anything."""
+        return self._changes.get(key, self._loaded and self._loaded.get(key))
+
+    def first(self, *keys: str) -> Any:
+        return next((value for key in keys if (value := self.get(key)) is not None), None)
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._loaded is not None
+
+    @property
+    def changed(self) -> list[str]:
+        """The keys that are unknown, or differ from their defaults."""
+        return [key for key in self if key not in self._defaults or self[key] != self._defaults[key]]
+
+    def touch(self) -> None:
+        """Makes all that was derived from settings stale."""
+        vars(self)["revision"] += 1
+
+    @property
+    def sends_messages(self) -> bool:
+        """Whether calls go out as Celery's messages, for want of a store."""
+        return self["store_url"] is None and self["broker_url"] is not None
+
+    @property
+    def zone(self) -> tzinfo:
+        zone = self["timezone"] or UTC
+        try:
+            return zone if isinstance(zone, tzinfo) else ZoneInfo(zone)
+        except (ZoneInfoNotFoundError, ValueError) as error:
+            raise ImproperlyConfigured(
+                f"timezone is {zone!r}. Use a name such as 'Europe/Berlin'."
+            ) from error
+
+    def load(self) -> dict[str, Any]:
+        if self._loaded is None and self._observer:
+            self._observer.before_settings_load()
+        while self._loaded is None:  # again if an observer names another source
+            # Copies, since programs change these in place, as in `conf.beat_schedule["name"] = ...`.
+            loaded = {key: copy(each) if type(each) is dict else each for key, each in self._defaults.items()}
+            for added in self._added:
+                loaded |= added()
+            loaded["store_url"] = os.environ.get("CHERVIL_STORE_URL", loaded.get("store_url"))
+            vars(self)["_loaded"] = loaded | dict(self._load())
+            if self._observer:
+                self._observer.after_settings_load()
+        return self._loaded
+
+    def __getitem__(self, key: str) -> Any:
+        key = NEW_NAMES.get(key, key)
+        if key in self.overrides:
+            return self.overrides[key]
+        variable = _CELERY_VARIABLES.get(key)
+        if variable and self["read_celery_environment"] and os.environ.get(variable):
+            return os.environ[variable]
+        if key in self._changes:
+            return self._changes[key]
+        loaded = self._loaded or self.load()
+        return self._changes[key] if key in self._changes else loaded[key]  # loading runs receivers
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        key = NEW_NAMES.get(key, key)
+        self._changes[key] = value
+        vars(self)["revision"] += 1
+        if self._observer:
+            self._observer.after_setting_change(key)
+
+    def __delitem__(self, key: str) -> None:
+        del self._changes[NEW_NAMES.get(key, key)]
+        vars(self)["revision"] += 1
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.load() | self._changes | self.overrides)
+
+    def __len__(self) -> int:
+        return len(self.load() | self._changes | self.overrides)
+
+    def __getattr__(self, key: str) -> Any:
+        if not key.startswith("_"):
+            try:
+                return self[key]
+            except KeyError as error:
+                if not self.is_loaded or error.args != (key,):  # a mistake in the user's own module
+                    raise
+        raise AttributeError(f"There is no setting {key!r}.")
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        self[key] = value
+
+    def __delattr__(self, key: str) -> None:
+        del self[key]
