@@ -17,7 +17,13 @@ import psutil
 from tests.support.waiting import wait_until
 
 HOST = "127.0.0.1"
-PACKAGES = {"redis-server": "redis-server", "initdb": "postgresql", "pgbouncer": "pgbouncer"}  # Debian's
+PACKAGES = {  # Debian's
+    "redis-server": "redis-server",
+    "initdb": "postgresql",
+    "pgbouncer": "pgbouncer",
+    "rabbitmq-server": "rabbitmq-server",
+    "memcached": "memcached",
+}
 
 
 class MissingProgram(Exception):

@@ -51,8 +51,11 @@ class RedisListener:
             if isinstance(reply, hiredis.ReplyError):
                 raise reply
             self._heard_at, self._pinged_at = time.monotonic(), None
-            if reply[0] == b"message":
-                wire.add_hint(hints, reply[2])
+            self._hear(hints, reply)
+
+    def _hear(self, hints: Hints, reply: list[bytes]) -> None:
+        if reply[0] == b"message":
+            wire.add_hint(hints, reply[2])
 
     def _check_pulse(self) -> None:
         now = time.monotonic()

@@ -1,0 +1,154 @@
+"""What every result store does. A child encodes; whoever holds the bytes writes a batch of them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum
+from typing import Any
+
+from msgspec import Struct
+
+from chervil import units
+from chervil.broker.routing import Topology
+from chervil.broker.transports.protocol import Transport
+from chervil.broker.transports.ticker import Ticker
+from chervil.exceptions import InvalidOption, StoreUnavailable
+from chervil.protocol import ResultFormat, ResultMessage
+from chervil.settings import Settings
+from chervil.store.calls import redact
+from chervil.store.protocol import Listener
+
+POLL_SECONDS = 0.1
+
+# Results as Celery nests them: [[id, parent], members], where a single task has no members.
+Tree = Sequence[Any]
+
+
+class Context(Struct):
+    url: str
+    conf: Settings
+    format: ResultFormat
+    transport: Transport
+    topology: Topology
+
+
+class Stored(Struct, array_like=True, gc=False):
+    id: str
+    data: bytes
+    reply_to: str | None = None
+
+
+class Part(Struct, array_like=True, gc=False):
+    """One member's report to its chord."""
+
+    group_id: str
+    index: int | None
+    result: ResultMessage
+
+
+class Chords(Enum):
+    COUNTED = "the member that ends last sends the body"
+    POLLED = "the task celery.chord_unlock waits for the members' results"
+    REFUSED = "results cannot be read by a worker"
+
+
+class Backend(ABC):
+    """Safe across threads and forks. A call that cannot reach the server raises `StoreUnavailable`."""
+
+    chords = Chords.POLLED
+    failures: tuple[type[Exception], ...] = ()  # what its client library raises
+
+    def __init__(self, context: Context) -> None:
+        self.format = context.format
+        self.location = redact(context.url)
+        expires = units.time_limit("result_expires", context.conf.result_expires)
+        self.expires = max(int(expires), 1) if expires else 0
+
+    def encode(self, result: ResultMessage) -> bytes:
+        return self.format.encode(result)
+
+    def decode(self, task_id: str, data: bytes) -> ResultMessage:
+        return self.format.decode(data, task_id)
+
+    @abstractmethod
+    def write(self, results: Sequence[Stored]) -> None:
+        """In order. A SUCCESS is never overwritten."""
+
+    @abstractmethod
+    def read(self, ids: Sequence[str], watch: bool = False) -> list[bytes | None]:
+        """With `watch`, the listener will hear when these change."""
+
+    @abstractmethod
+    def forget(self, ids: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def listen(self) -> Listener:
+        return Ticker(POLL_SECONDS)
+
+    def reply_to(self) -> str | None:
+        """Where the results of this process's calls are to be sent, if that depends on the process."""
+        return None
+
+    def remove_expired(self) -> None:  # noqa: B027
+        """For servers that expire nothing by themselves."""
+
+    def save_group(self, group_id: str, tree: Tree) -> None:
+        raise self._keeps_no_groups()
+
+    def restore_group(self, group_id: str) -> Tree | None:
+        raise self._keeps_no_groups()
+
+    def delete_group(self, group_id: str) -> None:
+        raise self._keeps_no_groups()
+
+    def _keeps_no_groups(self) -> InvalidOption:
+        return InvalidOption(f"The backend {self.location} cannot keep a group. Use another, or store=.")
+
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except self.failures as error:
+            problem = redact(str(error).partition("\n")[0][:200])
+            raise StoreUnavailable(
+                f"The result backend at {self.location} could not be used ({problem}). "
+                "Check that it is running, and that the URL is right."
+            ) from error
+
+
+class CountingBackend(Backend):
+    """A store of keys that can count a chord's members."""
+
+    chords = Chords.COUNTED
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.options = context.conf.result_backend_transport_options or {}
+        prefix = self.options.get("global_keyprefix") or ""
+        self.prefix = prefix if not prefix or prefix[-1] in ":_-." else f"{prefix}_"
+        self.task_prefix = f"{self.prefix}celery-task-meta-"
+        self.group_prefix = f"{self.prefix}celery-taskset-meta-"
+
+    @abstractmethod
+    def open_chord(self, group_id: str, size: int, tree: Tree) -> None:
+        """Before any member is sent. `size` counts the tasks that will report."""
+
+    @abstractmethod
+    def count_part(self, part: Part) -> bool:
+        """Whether the caller is to finish the chord. If it dies first, its next run is told the same."""
+
+    @abstractmethod
+    def grow_chord(self, group_id: str, member: str) -> None:
+        """Makes room for one more member."""
+
+    def chord_parts(self, group_id: str) -> list[ResultMessage]:
+        """What the members reported, for a chord whose group was not saved."""
+        return []
+
+    @abstractmethod
+    def close_chord(self, group_id: str) -> None:
+        """After its body has been sent."""

@@ -1,0 +1,40 @@
+"""For result stores with a column for each field."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import msgspec
+
+from chervil.broker.backends.base import Backend
+from chervil.protocol import ResultMessage
+
+
+class Row(msgspec.Struct, gc=False):
+    status: str
+    result: bytes | None  # serialized on its own
+    traceback: str | None
+    children: list[Any] = []
+    date_done: datetime | None = None
+
+
+pack = msgspec.msgpack.Encoder().encode
+unpack = msgspec.msgpack.Decoder(Row).decode
+
+
+class RowBackend(Backend):
+    def encode(self, result: ResultMessage) -> bytes:
+        fields = self.format.to_fields(result)
+        traceback = fields["traceback"] and fields["traceback"].replace("\0", "\\0")  # which no column takes
+        # Rows expire by this date, so every state has one.
+        date = result.date_done or datetime.now(UTC)
+        return pack(Row(result.status, self.format.dumps(fields["result"]), traceback, result.children, date))
+
+    def decode(self, task_id: str, data: bytes) -> ResultMessage:
+        row = unpack(data)
+        value = None if row.result is None else self.format.loads(row.result)
+        return self.format.from_fields(msgspec.structs.asdict(row) | {"result": value}, task_id)
+
+    def oldest_kept(self) -> datetime:
+        return datetime.now(UTC) - timedelta(seconds=self.expires)

@@ -1,0 +1,116 @@
+"""An app's broker and result backend, with the formats in which it writes to them."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from chervil import units
+from chervil.broker.backends import open_backend
+from chervil.broker.backends.base import Backend, Context, Stored
+from chervil.broker.routing import DEAD_SUFFIX, Route, Topology
+from chervil.broker.transports import broker_url, open_transport
+from chervil.broker.transports.protocol import Parcel
+from chervil.codec.limits import brief
+from chervil.exceptions import ChervilError, ImproperlyConfigured
+from chervil.protocol import Message, Policy, ResultFormat, TaskFormat
+from chervil.settings import Settings
+from chervil.store.calls import batches
+
+log = logging.getLogger("chervil.worker")
+
+DEAD_LETTER_TYPE = "application/x-chervil-dead-letter"
+_REASON_LENGTH = 1_000
+
+
+class Effects(msgspec.Struct, array_like=True, gc=False):
+    """All that must be written before a message is acknowledged."""
+
+    results: list[Stored] = []
+    parcels: list[Parcel] = []
+
+
+class Broker:
+    """Makes no connection until it is used."""
+
+    def __init__(self, conf: Settings) -> None:
+        self.conf = conf
+        keys = conf.signing_keys, conf.verify_signatures, conf.encryption_keys
+        self.tasks = TaskFormat(
+            Policy(conf.accept_content, conf.max_payload_bytes), conf.task_protocol, *keys
+        )
+        policy = Policy(conf.result_accept_content or conf.accept_content, conf.max_payload_bytes)
+        results = ResultFormat(conf.result_serializer, conf.result_compression, policy, *keys)
+        self.topology = Topology(conf)
+        self.transport = open_transport(conf, self.topology)
+        self.backend = open_backend(Context(_backend_url(conf), conf, results, self.transport, self.topology))
+
+    def backend_for(self, purpose: str) -> Backend:
+        if self.backend is None:
+            raise ImproperlyConfigured(
+                f"{purpose} needs somewhere to keep results. Pass backend=, or store=."
+            )
+        return self.backend
+
+    def send(self, parcels: Sequence[Parcel]) -> None:
+        """Returns once the broker has them all, and raises for the first that it refuses."""
+        for batch in batches(parcels, _size):
+            for refusal in self.transport.publish(batch).values():
+                raise refusal
+
+    def apply(self, effects: Effects) -> None:
+        """Results go first, or a retry's state could be overwritten by that of the attempt before it."""
+        if effects.results and self.backend:
+            self.backend.write(effects.results)
+        for batch in batches(effects.parcels, _size):
+            # Waiting for room would stop the very workers that can make it.
+            buried = []
+            for index, refusal in self.transport.publish(batch).items():
+                queue = batch[index].route.queue or self.conf.task_default_queue
+                log.error("A message goes to %s%s. %s", queue, DEAD_SUFFIX, refusal)
+                buried.append(self.dead_letter(queue, batch[index].envelope, refusal))
+            self.send(buried)
+
+    def dead_letter(self, queue: str, envelope: bytes, reason: BaseException) -> Parcel:
+        """It wraps the message's own bytes, whatever they are."""
+        now = int(time.time())
+        text = "an encrypted error" if self.conf.encryption_keys else brief(reason, length=_REASON_LENGTH)
+        headers: dict[str, Any] = {"chervil_reason": _printable(f"{type(reason).__name__}: {text}")}
+        headers["chervil_failed_at"] = now
+        if keep := units.time_limit("dead_letter_expires", self.conf.dead_letter_expires):
+            headers["chervil_expires_at"] = now + int(keep)
+        with suppress(ChervilError):
+            own = Message.from_envelope(envelope).headers
+            headers |= {f"chervil_{key}": _printable(own[key]) for key in ("task", "id") if key in own}
+        message = Message(envelope, DEAD_LETTER_TYPE, "binary", headers)
+        return Parcel.of(message, Route.to(queue.removesuffix(DEAD_SUFFIX) + DEAD_SUFFIX))
+
+    def kombu_connection(self, **options: Any) -> Any:
+        """A new connection of kombu's own to the same broker, for its events, mailboxes and the like."""
+        from chervil.broker.transports.connection import kombu_connection
+
+        return kombu_connection(broker_url(self.conf), self.conf, **options)
+
+    def close(self) -> None:
+        if self.backend:
+            self.backend.close()
+        self.transport.close()
+
+
+def _backend_url(conf: Settings) -> str:
+    """Older settings name the kind of backend in one place, and its address in another."""
+    older = {"database": f"db+{conf.database_url}", "cache": f"cache+{conf.cache_backend}"}
+    return older.get(url := str(conf.result_backend or ""), url)
+
+
+def _size(parcel: Parcel) -> int:
+    return len(parcel.envelope)
+
+
+def _printable(value: object) -> str:
+    return brief(value, length=_REASON_LENGTH).encode("utf-8", "backslashreplace").decode()

@@ -1,0 +1,90 @@
+"""What the supervisor reads of a message: a few headers, and never its body."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from chervil.client.options import JobOptions
+from chervil.exceptions import ChervilError
+from chervil.protocol import Message, TaskMessage, read_headers
+from chervil.protocol.tasks import read_moment
+
+# The name of a job whose headers name no task. A child reads its body, and sends a better label back.
+UNLABELLED = "chervil.unlabelled"
+# The name of a job that is over, and whose result, chain and chord are yet to be told so.
+ENDING = "chervil.ending"
+ENDING_HEADER = "chervil_ending"
+NOT_BEFORE_HEADER = "chervil_not_before"
+
+
+class Label(msgspec.Struct, array_like=True, gc=False):
+    id: str
+    name: str
+    options: bytes = b""  # the hard time limit, which the supervisor enforces
+    due_at: float | None = None
+
+    @classmethod
+    def of(cls, task: TaskMessage) -> Label:
+        return cls(task.id, task.task, _options(task.time_limit), _due_at(task.eta, None))
+
+
+class _Headers(msgspec.Struct, gc=False):
+    task: str
+    id: str
+    eta: str | None = None
+    timelimit: tuple[float | None, float | None] | None = None
+    chervil_ending: str | None = None
+    chervil_not_before: float | None = None
+
+
+class _Envelope(msgspec.Struct, gc=False):
+    headers: _Headers
+
+
+_decode = msgspec.json.Decoder(_Envelope).decode
+
+
+def read_label(envelope: bytes) -> Label:
+    try:
+        headers = _decode(envelope).headers
+        eta = read_moment("eta", headers.eta)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return _read_slowly(envelope)
+    if headers.chervil_ending:
+        return Label(headers.id, ENDING)
+    options = _options(headers.timelimit and headers.timelimit[0])
+    return Label(headers.id, headers.task, options, _due_at(eta, headers.chervil_not_before))
+
+
+def with_headers(envelope: bytes, **headers: Any) -> Message:
+    message = Message.from_envelope(envelope)
+    message.headers |= headers
+    message.properties.pop("expiration", None)
+    return message
+
+
+def _read_slowly(envelope: bytes) -> Label:
+    label = Label("unknown", UNLABELLED)
+    with suppress(ChervilError):
+        message = Message.from_envelope(envelope)
+        if isinstance(given_id := message.headers.get("id") or message.properties.get("correlation_id"), str):
+            label.id = given_id.encode("utf-8", "backslashreplace").decode()
+        if message.headers.get(ENDING_HEADER):
+            return Label(label.id, ENDING)
+        if isinstance(not_before := message.headers.get(NOT_BEFORE_HEADER), float):
+            label.due_at = not_before
+        if (task := read_headers(message)).task.isprintable() and task.id.isprintable():
+            return Label(task.id, task.task, _options(task.time_limit), _due_at(task.eta, label.due_at))
+    return label
+
+
+def _options(time_limit: float | None) -> bytes:
+    return JobOptions(time_limit=time_limit).encode() if time_limit and time_limit > 0 else b""
+
+
+def _due_at(eta: datetime | None, not_before: float | None) -> float | None:
+    return max(eta.timestamp(), not_before or 0.0) if eta else not_before

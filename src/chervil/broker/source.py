@@ -1,0 +1,240 @@
+"""A broker behind the verbs that a worker has for any source of jobs.
+
+A child's outcome carries the `Effects` of whatever became of its message: as its result if it completed,
+and otherwise as the payload of its rewrite. An ending with neither was made without opening the message,
+so that goes to a child once more, to have its effects listed.
+"""
+
+from __future__ import annotations
+
+import itertools
+import time
+from base64 import b64encode
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+
+import msgspec
+
+from chervil.broker.hub import Broker, Effects
+from chervil.broker.labels import ENDING, ENDING_HEADER, Label, read_label, with_headers
+from chervil.broker.pacing import MOST_WAITING, Pacer
+from chervil.broker.routing import Route
+from chervil.broker.transports.protocol import Delivery, Parcel, Return
+from chervil.exceptions import ChervilError, OperationalError, WorkerLostError
+from chervil.protocol import Message
+from chervil.store.protocol import Listener, Topic
+from chervil.store.records import FOREVER, Claim, ClaimedJob, Notice, Outcome, Verdict
+from chervil.threads import Repeater
+
+_CLEANUP_SECONDS = 3_600.0
+_POLL_WHILE_PACING_SECONDS = 0.1  # a broker pushes nothing more to a worker that holds its share
+
+pack = msgspec.msgpack.Encoder().encode
+_unpack_effects = msgspec.msgpack.Decoder(Effects).decode
+_unpack_label = msgspec.msgpack.Decoder(Label).decode
+
+
+class BrokerSource:
+    """Renews its own deliveries, since it holds some that the worker has not been given."""
+
+    def __init__(
+        self, broker: Broker, queues: Sequence[str], lease: float, rates: Mapping[str, float]
+    ) -> None:
+        self.pacer = Pacer(rates)
+        self._broker = broker
+        self._consumer = broker.transport.consumer(queues, lease)
+        self._tokens = itertools.count(-1, -1)  # a store's are positive
+        self._held: dict[int, Delivery] = {}
+        self._ready: deque[ClaimedJob] = deque()
+        self._endings: dict[int, ClaimedJob] = {}
+        self._is_wary = False  # whether the last claim met a job that may not wait in a buffer
+        # What is still to be told to the broker, so that an outage in the middle of a call repeats nothing.
+        self._effects = Effects()
+        self._finished: list[int] = []
+        self._returns: dict[int, float] = {}
+        self._taken_in: set[int] = set()
+        self._repeaters = [Repeater("broker", self._tend, lease / 30)]
+        if broker.backend:
+            self._repeaters.append(Repeater("cleanup", self._clean_up, _CLEANUP_SECONDS))
+
+    @property
+    def location(self) -> str:
+        return self._broker.transport.location
+
+    def listen(self, topic: Topic) -> Listener:
+        return self._consumer.listen()
+
+    def claim(
+        self,
+        queues: Sequence[str],
+        limit: int,
+        lease: float,
+        free_slots: int | None = None,
+        unbuffered: Collection[str] = (),
+    ) -> Claim:
+        free_slots = limit if free_slots is None else free_slots
+        self._ready += self.pacer.take_due()
+        room = (free_slots if self._is_wary else limit) - len(self._ready)
+        if self.pacer.waiting:
+            room = min(room, MOST_WAITING - len(self.pacer.waiting))
+        fetched = self._consumer.fetch(queues, room, min(free_slots, room)) if room > 0 else []
+        for delivery in fetched:
+            self._admit(self._hold(delivery), delivery.envelope, read_label(delivery.envelope))
+        has_delayed = bool(self._returns)
+        jobs, is_blocked = self._deal(limit, free_slots, unbuffered)
+        with suppress(OperationalError):  # the next call meets the outage
+            self._tell_broker()
+        if not is_blocked and (self._ready or has_delayed or (fetched and len(fetched) == room)):
+            return Claim(jobs, 0.0)
+        waits = [self._consumer.poll_interval, self._consumer.next_due(), self.pacer.next_due()]
+        waits.append(_POLL_WHILE_PACING_SECONDS if self.pacer.waiting else None)
+        return Claim(jobs, min((wait for wait in waits if wait is not None), default=None))
+
+    def settle(self, outcomes: Sequence[Outcome]) -> list[str]:
+        stale = []
+        for outcome in outcomes:
+            if outcome.token in self._taken_in:
+                continue
+            self._taken_in.add(outcome.token)
+            if self._consumer.holds(self._held[outcome.token]):
+                self._take_in(outcome)
+            else:
+                stale.append(outcome.id)
+                self._let_go(outcome.token)
+        self._tell_broker()
+        self._taken_in.clear()
+        return stale
+
+    def renew(self, tokens: Mapping[str, int], lease: float) -> dict[str, Notice]:
+        held = {job_id: self._held.get(token) for job_id, token in tokens.items()}
+        return {
+            job_id: Notice.LOST for job_id, each in held.items() if each and not self._consumer.holds(each)
+        }
+
+    def close(self) -> None:
+        for repeater in self._repeaters:
+            repeater.close()
+        for job in (*self._ready, *(job for *_, job in self.pacer.waiting)):
+            self._release(job.token, 0.0)
+        self._ready.clear()
+        self.pacer.waiting.clear()
+        with suppress(OperationalError):  # then they come back as any dead worker's do
+            self._tell_broker()
+            self._consumer.close()
+
+    def _hold(self, delivery: Delivery) -> int:
+        self._held[token := next(self._tokens)] = delivery
+        return token
+
+    def _let_go(self, token: int) -> Delivery:
+        self._endings.pop(token, None)
+        return self._held.pop(token)
+
+    def _admit(self, token: int, envelope: bytes, label: Label) -> None:
+        if label.due_at is not None and (delay := label.due_at - time.time()) > 0:
+            self._returns[token] = min(delay, FOREVER)
+            return
+        delivery = self._held[token]
+        job = ClaimedJob(label.id, token, delivery.queue, label.name, envelope, label.options)
+        job.is_message = True
+        if label.name == ENDING:
+            self._endings[token] = job
+            self._ready.appendleft(job)
+            return
+        job.losses = delivery.losses
+        if not self.pacer.rates:
+            self._ready.append(job)
+        elif self.pacer.is_full_for(job):
+            self._returns[token] = 0.0
+        elif not self.pacer.holds_back(job):
+            self._ready.append(job)
+
+    def _deal(
+        self, limit: int, free_slots: int, unbuffered: Collection[str]
+    ) -> tuple[list[ClaimedJob], bool]:
+        """A job that must start at once is only among the first. Also says if one stopped the rest."""
+        jobs: list[ClaimedJob] = []
+        ready, is_wary = self._ready, False
+        while ready and len(jobs) < limit:
+            if ready[0].losses or ready[0].name in unbuffered:
+                is_wary = True
+                if len(jobs) >= free_slots:
+                    break
+            jobs.append(ready.popleft())
+        self._is_wary = is_wary
+        if not ready or len(jobs) == limit:
+            return jobs, False
+        with suppress(OperationalError):  # then they stay here for now
+            self._consumer.unfetch([self._held[job.token] for job in ready])
+            while ready:
+                self._let_go(ready.pop().token)
+        return jobs, True
+
+    def _take_in(self, outcome: Outcome) -> None:
+        token, verdict = outcome.token, outcome.verdict
+        if verdict is Verdict.COMPLETE or outcome.rewrite:
+            if packed := outcome.rewrite.payload if outcome.rewrite else outcome.result:
+                effects = _unpack_effects(packed)
+                self._effects.results += effects.results
+                self._effects.parcels += effects.parcels
+            self._finished.append(token)
+        elif verdict is Verdict.RELEASE and outcome.result:
+            delivery = self._let_go(token)
+            self._admit(self._hold(delivery), delivery.envelope, _unpack_label(outcome.result))
+        elif verdict is Verdict.RELEASE:
+            self._release(token, outcome.delay)
+        elif token in self._endings:
+            self._bury(token, WorkerLostError("The task failed, and so did telling its chain and errbacks."))
+        elif verdict is Verdict.LOSE:
+            self._held[token].losses += 1
+            self._returns[token] = 0.0
+        else:
+            self._end(token, outcome)
+
+    def _release(self, token: int, delay: float) -> None:
+        if ending := self._endings.get(token):  # the copy that says so takes the original's place
+            message = Message.from_envelope(ending.payload)
+            self._effects.parcels.append(Parcel.of(message, Route.to(ending.queue)))
+            self._finished.append(token)
+        else:
+            self._returns[token] = delay
+
+    def _end(self, token: int, outcome: Outcome) -> None:
+        delivery = self._held[token]
+        note = f"{Verdict(outcome.verdict).name}:{b64encode(outcome.result or b'').decode()}"
+        try:
+            envelope = with_headers(delivery.envelope, **{ENDING_HEADER: note}).to_envelope(
+                "", delivery.queue
+            )
+        except ChervilError as error:
+            self._bury(token, error)
+        else:
+            self._admit(self._hold(self._let_go(token)), envelope, Label(outcome.id, ENDING))
+
+    def _bury(self, token: int, reason: Exception) -> None:
+        delivery = self._held[token]
+        self._effects.parcels.append(self._broker.dead_letter(delivery.queue, delivery.envelope, reason))
+        self._finished.append(token)
+
+    def _tell_broker(self) -> None:
+        """An acknowledgement comes last, so a crash at any point loses nothing."""
+        if self._finished:
+            self._broker.apply(self._effects)
+            self._effects = Effects()
+            self._consumer.acknowledge([self._held[token] for token in self._finished])
+            while self._finished:
+                self._let_go(self._finished.pop())
+        if self._returns:
+            self._consumer.hand_back(
+                [Return(self._held[token], delay) for token, delay in self._returns.items()]
+            )
+            while self._returns:
+                self._let_go(self._returns.popitem()[0])
+
+    def _tend(self) -> float:
+        return self._consumer.tend(list(self._held.values()))
+
+    def _clean_up(self) -> float:
+        self._broker.backend_for("Cleaning up").remove_expired()
+        return _CLEANUP_SECONDS

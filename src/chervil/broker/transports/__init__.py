@@ -1,0 +1,38 @@
+"""Transports carry messages. `open_transport` picks one by the broker's URL."""
+
+from __future__ import annotations
+
+from chervil.broker.routing import Topology
+from chervil.broker.transports.protocol import Transport
+from chervil.codec.extras import require
+from chervil.exceptions import ImproperlyConfigured
+from chervil.settings import Settings
+
+_REDIS = "redis", "RedisTransport", "redis"
+_AMQP = "amqp", "AmqpTransport", "amqp"
+_BY_SCHEME = {
+    **dict.fromkeys(("redis", "rediss", "redis+socket", "sentinel"), _REDIS),
+    **dict.fromkeys(("amqp", "amqps", "pyamqp"), _AMQP),
+    "sqs": ("sqs", "SqsTransport", "sqs"),
+}
+_ANY_OTHER = "generic", "KombuTransport", "amqp"
+
+
+def broker_url(conf: Settings) -> str:
+    """Celery takes a list of URLs to fail over between, or one string with semicolons."""
+    url = conf.broker_url
+    return ";".join(url) if isinstance(url, list | tuple) else str(url)
+
+
+def open_transport(conf: Settings, topology: Topology) -> Transport:
+    """Checks the URL and returns its transport, without connecting."""
+    url = broker_url(conf)
+    scheme, separator, _ = url.partition("://")
+    if not separator:
+        raise ImproperlyConfigured(
+            f"The broker URL {'has no scheme' if url else 'is empty'}. Use redis://host/0 or amqp://host//."
+        )
+    module, name, extra = _BY_SCHEME.get(scheme.lower(), _ANY_OTHER)
+    kind = getattr(require(f"{__name__}.{module}", f"A {scheme}:// broker", extra), name)
+    transport: Transport = kind(url, conf, topology)
+    return transport

@@ -1,0 +1,81 @@
+"""Publishes a batch, and then waits for all its confirms at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import amqp
+
+from chervil.broker.routing import Route, Topology
+from chervil.broker.transports.amqp.session import Session
+from chervil.broker.transports.protocol import Refusals, unroutable
+from chervil.exceptions import MessageRefused
+from chervil.settings import Settings
+
+
+class Publisher(Session):
+    """It has a connection of its own, because a broker that is short of memory stops reading from those."""
+
+    def __init__(self, url: str, conf: Settings, topology: Topology) -> None:
+        super().__init__(url, conf)
+        self._topology = topology
+        self._channel = self.channel()
+        self._channel.confirm_select()
+        self._channel.events["basic_ack"].add(self._confirmed)
+        self._channel.events["basic_nack"].add(lambda *which: self._nacked.extend(self._confirmed(*which)))
+        self._channel.events["basic_return"].add(
+            lambda _, exchange, key, __: self._returned.add((exchange, key))
+        )
+        self._count = 0
+        self._unconfirmed: dict[int, int] = {}  # a message's position in its batch, by the broker's number
+        self._nacked: list[int] = []
+        self._returned: set[tuple[str, str]] = set()
+
+    def publish(self, messages: Sequence[tuple[Route, Any]]) -> Refusals:
+        refused = self._send(dict(enumerate(messages)), declare_again=False)
+        # A queue may have been deleted since we declared it.
+        lost = {index: messages[index] for index in refused.keys() - self._nacked}
+        if lost:
+            refused = {index: refused[index] for index in refused.keys() - lost.keys()}
+            refused |= self._send(lost, declare_again=True)
+        return refused
+
+    def _send(self, messages: dict[int, tuple[Route, Any]], declare_again: bool) -> Refusals:
+        self._nacked, self._returned = [], set()
+        barred = {
+            route: self._prepare(route, declare_again) for route in {each for each, _ in messages.values()}
+        }
+        refused: Refusals = {}
+        for index, (route, message) in messages.items():
+            if refusal := barred[route]:
+                refused[index] = refusal
+                continue
+            self._count += 1
+            self._unconfirmed[self._count] = index
+            is_owed_a_queue = route.queue is not None and route.exchange.type != "fanout"
+            self._channel.basic_publish(message, route.exchange.name, route.routing_key, is_owed_a_queue)
+        while self._unconfirmed:
+            self.connection.drain_events(timeout=self.timeout)
+        for index, (route, _) in messages.items() if self._returned else ():
+            if (route.exchange.name, route.routing_key) in self._returned:
+                refused[index] = unroutable(route)
+        for index in self._nacked:
+            refused[index] = MessageRefused(
+                f"RabbitMQ refused the message for {messages[index][0].routing_key!r}, as it does when "
+                "a queue is full. Let workers drain the queue, or raise its limit."
+            )
+        return refused
+
+    def _prepare(self, route: Route, again: bool) -> MessageRefused | None:
+        try:
+            if route.queue is not None:
+                self.declare(self._topology.spec(route.queue), again)
+            self.declare_exchange(route.exchange)
+        except (amqp.AccessRefused, amqp.NotFound, amqp.ResourceLocked) as error:
+            return MessageRefused(f"RabbitMQ does not let this user send to {route.routing_key!r}: {error}")
+        return None
+
+    def _confirmed(self, number: int, and_earlier: bool) -> list[int]:
+        numbers = [each for each in self._unconfirmed if each <= number] if and_earlier else [number]
+        return [self._unconfirmed.pop(each) for each in numbers]

@@ -1,0 +1,121 @@
+"""What every transport does. A message is always handled as the bytes of its JSON envelope.
+
+A call that cannot reach the broker raises `StoreUnavailable` within `store_timeout`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from chervil.broker.routing import Route
+from chervil.exceptions import MessageRefused
+from chervil.protocol import Message
+from chervil.store.protocol import Listener
+
+LOSSES_HEADER = "chervil_losses"
+
+Refusals = dict[int, MessageRefused]
+
+
+class Parcel(Struct, array_like=True, gc=False):
+    route: Route
+    envelope: bytes
+    priority: int = 0
+
+    @classmethod
+    def of(cls, message: Message, route: Route) -> Parcel:
+        priority = message.properties.get("priority")
+        envelope = message.to_envelope(route.exchange.name, route.routing_key)
+        return cls(route, envelope, priority if type(priority) is int else 0)
+
+
+class Delivery(Struct, eq=False, gc=False):
+    """A message that is ours until it is acknowledged or handed back, or until we die."""
+
+    queue: str
+    envelope: bytes
+    receipt: Any  # the transport's own
+    losses: int = 0  # how often a holder has died
+
+
+class Return(Struct, gc=False):
+    delivery: Delivery
+    delay: float = 0.0  # it may come back sooner, to be handed back again
+
+
+class Consumer(Protocol):
+    """One worker's hold on its queues. `tend` may be called from a second thread."""
+
+    # How long to wait between fetches that find nothing. None if `listen` says when to look.
+    poll_interval: float | None
+
+    def listen(self) -> Listener:
+        """Connects. The listener has hints after a fetch that came short."""
+
+    def fetch(self, queues: Sequence[str], limit: int, free_slots: int) -> list[Delivery]:
+        """Up to `limit` messages, without waiting. Only the first `free_slots` would start at once."""
+
+    def unfetch(self, deliveries: Sequence[Delivery]) -> None:
+        """Undoes the end of the last fetch."""
+
+    def acknowledge(self, deliveries: Sequence[Delivery]) -> None: ...
+
+    def hand_back(self, returns: Sequence[Return]) -> None:
+        """Puts messages back with their `losses`. A delayed one waits in the broker."""
+
+    def holds(self, delivery: Delivery) -> bool:
+        """False once the broker is known to have given it to somebody else."""
+
+    def tend(self, held: Sequence[Delivery]) -> float:
+        """Keeps `held` ours, and does the broker's chores. Returns the seconds to the next call."""
+
+    def next_due(self) -> float | None:
+        """The seconds until a delayed message needs a fetch, if the last fetch learned of one."""
+
+    def close(self) -> None: ...
+
+
+class Transport(Protocol):
+    """Safe across threads and forks. It connects on first use."""
+
+    location: str  # fit for a log
+
+    def publish(self, parcels: Sequence[Parcel]) -> Refusals:
+        """Returns once the broker has the messages, with those that it refused by position."""
+
+    def declare(self, queue: str) -> None:
+        """Makes the queue and its bindings, as the topology has them."""
+
+    def size(self, queue: str) -> int:
+        """The number of messages that wait."""
+
+    def purge(self, queue: str) -> int: ...
+
+    def consumer(self, queues: Sequence[str], lease: float) -> Consumer: ...
+
+    def close(self) -> None:
+        """Closes idle connections. A later call opens new ones."""
+
+
+def unroutable(route: Route) -> MessageRefused:
+    return MessageRefused(
+        f"No queue is bound to the exchange {route.exchange.name!r} with the key {route.routing_key!r}, "
+        "so the message was not sent. Bind one in task_queues, or fix the route."
+    )
+
+
+def losses_in(headers: dict[str, Any]) -> int:
+    losses = headers.get(LOSSES_HEADER)
+    return losses if type(losses) is int and 0 < losses < 2**31 else 0
+
+
+def copy_of(delivery: Delivery, route: Route) -> Parcel:
+    """For brokers that cannot change a message in place. Its `expires` header still holds."""
+    message = Message.from_envelope(delivery.envelope)
+    message.properties.pop("expiration", None)
+    if delivery.losses:
+        message.headers[LOSSES_HEADER] = delivery.losses
+    return Parcel.of(message, route)

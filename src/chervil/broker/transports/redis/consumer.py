@@ -1,0 +1,195 @@
+"""A worker's hold on Redis queues."""
+
+from __future__ import annotations
+
+import logging
+import re
+import selectors
+import ssl
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from chervil.broker.routing import DEAD_SUFFIX
+from chervil.broker.transports.protocol import Delivery, Return
+from chervil.broker.transports.redis.layout import SCRIPT, Layout
+from chervil.codec import json
+from chervil.exceptions import DecodeError, StoreUnavailable
+from chervil.store.calls import new_token, pages
+from chervil.store.protocol import StoreOptions
+from chervil.store.records import Hints
+from chervil.store.redis.client import FAILURES, Client
+from chervil.store.redis.link import Link
+
+log = logging.getLogger("chervil.worker")
+
+_MOST_WATCHED_LISTS = 16  # each takes a connection; any others are polled
+_POLL_SECONDS = 0.1
+_WATCH_SECONDS = 10
+_LOSSES = re.compile(rb'\{"chervil_losses":(\d{1,9}),')
+
+
+class RedisConsumer:
+    def __init__(
+        self,
+        client: Client,
+        options: StoreOptions,
+        layout: Layout,
+        queues: Sequence[str],
+        lease: float,
+        declare: Callable[[str], None],
+    ) -> None:
+        self._client = client
+        # Renewals have a connection of their own, and give up in time for another try.
+        self._upkeep = Client(client.address, replace(options, timeout=lease / 3, pool_size=1))
+        self._layout = layout
+        self._queues = queues
+        self._lease = lease
+        self._declare = declare
+        self._lists = layout.list_keys(queues)
+        self._watcher: _Watcher | None = None
+        self._due_in: float | None = None
+        self._lost: set[bytes] = set()
+        self.poll_interval = _POLL_SECONDS if len(self._lists) > _MOST_WATCHED_LISTS else None
+
+    def listen(self) -> _Watcher:
+        for queue in self._queues:
+            self._declare(queue)
+        self._watcher = _Watcher(self._client, self._lists[:_MOST_WATCHED_LISTS])
+        return self._watcher
+
+    def fetch(self, queues: Sequence[str], limit: int, free_slots: int) -> list[Delivery]:
+        layout, token = self._layout, new_token()
+        if layout.keeps_queue_order:
+            queues = [queue for queue in self._queues if queue in queues]
+
+        def exchange(link: Link, is_resend: bool) -> Any:
+            request = token, int(is_resend), limit, self._lease, len(queues), *queues, *layout.step_endings
+            return SCRIPT.run(link, is_resend, ("fetch", *layout.script_keys, *request))
+
+        due_in, *found = self._client.attempt(exchange)
+        self._due_in = None if due_in < 0 else due_in / 1_000
+        if len(found) < 2 * limit and self._watcher:
+            self._watcher.watch()
+        only = queues[0] if len(queues) == 1 else None
+        return [
+            Delivery(
+                only or _queue_of(tag),
+                envelope,
+                tag,
+                int(lost[1]) if (lost := _LOSSES.match(envelope)) else 0,
+            )
+            for tag, envelope in zip(found[::2], found[1::2], strict=True)
+        ]
+
+    def unfetch(self, deliveries: Sequence[Delivery]) -> None:
+        self.hand_back([Return(delivery) for delivery in deliveries])
+
+    def acknowledge(self, deliveries: Sequence[Delivery]) -> None:
+        for page in pages(deliveries):
+            self._layout.run(self._client, "acknowledge", *[delivery.receipt for delivery in page])
+
+    def hand_back(self, returns: Sequence[Return]) -> None:
+        for page in reversed(pages(returns)):  # each goes ahead of the one before
+            words = [
+                word for each in page for word in (each.delivery.receipt, each.delay, each.delivery.losses)
+            ]
+            self._layout.run(self._client, "hand_back", self._layout.visibility_timeout, *words)
+
+    def holds(self, delivery: Delivery) -> bool:
+        return delivery.receipt not in self._lost
+
+    def tend(self, held: Sequence[Delivery]) -> float:
+        layout, client = self._layout, self._upkeep
+        tags = [delivery.receipt for delivery in held]
+        self._lost = {tag for page in pages(tags) for tag in layout.run(client, "renew", self._lease, *page)}
+        dead = [layout.list_key(queue + DEAD_SUFFIX) for queue in self._queues]
+        for tag, entry in layout.run(client, "sweep", self._lease, layout.visibility_timeout, *dead):
+            self._restore_theirs(tag, entry)
+        return min(self._lease / 5, layout.visibility_timeout / 3)
+
+    def next_due(self) -> float | None:
+        return self._due_in
+
+    def close(self) -> None:
+        self._upkeep.close()
+
+    def _restore_theirs(self, tag: bytes, entry: bytes | None) -> None:
+        """A Celery worker died with this message, and there may be no other left to put it back."""
+        layout, client = self._layout, self._upkeep
+        try:
+            envelope, exchange, routing_key = json.loads(entry or b"")
+            priority = int(envelope["properties"].get("priority") or 0)
+            keys = [
+                layout.list_key(each, priority) for each in layout.bound_queues(client, exchange, routing_key)
+            ]
+        except (DecodeError, ValueError, TypeError, LookupError, AttributeError):
+            keys = []
+        if keys:
+            layout.run(client, "restore_theirs", tag, json.dumps(envelope, escape=False), *keys)
+        elif client.ask("ZREM", layout.script_keys[2], tag) and entry:
+            log.error("The entry %r in %s leads to no queue, and is left there", tag, layout.script_keys[1])
+
+
+def _queue_of(tag: bytes) -> str:
+    *_, length, rest = tag.split(b":", 4)
+    return rest[: int(length)].decode()
+
+
+class _Watcher:
+    """Celery's producers send no hints. Moving a list's head onto itself waits for one, and takes nothing."""
+
+    def __init__(self, client: Client, keys: Sequence[str]) -> None:
+        self._location = client.address.location
+        self._selector = selectors.DefaultSelector()
+        self._links: dict[Link, str] = {}
+        self._watching_since: dict[Link, float] = {}
+        self._failure: Exception | None = None
+        try:
+            for key in keys:
+                link = client.dial(lambda link: link)
+                self._links[link] = key
+                link.set_timeout(0)
+                self._selector.register(link.socket, selectors.EVENT_READ, link)
+        except BaseException:
+            self.close()
+            raise
+
+    def fileno(self) -> int:
+        return self._selector.fileno()  # type: ignore[attr-defined,no-any-return,unused-ignore]
+
+    def watch(self) -> None:
+        try:
+            for link in self._links.keys() - self._watching_since.keys():
+                link.send(("BLMOVE", self._links[link], self._links[link], "RIGHT", "RIGHT", _WATCH_SECONDS))
+                self._watching_since[link] = time.monotonic()
+        except FAILURES as error:
+            self._failure = error  # the fetch that called has messages to hand over first
+
+    def read(self) -> Hints:
+        try:
+            replies = [self._has_replied(key.data) for key, _ in self._selector.select(0)]
+            if any(time.monotonic() - since > 2 * _WATCH_SECONDS for since in self._watching_since.values()):
+                raise TimeoutError("it has gone silent")
+            if self._failure:
+                raise self._failure
+        except FAILURES as error:
+            raise StoreUnavailable(f"Lost the connection to Redis at {self._location} ({error}).") from error
+        return Hints(anything=any(replies))
+
+    def close(self) -> None:
+        self._selector.close()
+        while self._links:
+            self._links.popitem()[0].close()
+
+    def _has_replied(self, link: Link) -> bool:
+        try:
+            reply = link.receive()
+        except (BlockingIOError, ssl.SSLWantReadError):
+            return False
+        if isinstance(reply, Exception):
+            raise reply
+        del self._watching_since[link]
+        return True

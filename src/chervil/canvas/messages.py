@@ -1,0 +1,116 @@
+"""The way from a signature to Celery's messages, for an app that has a broker and no store."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from chervil.broker import shapes
+from chervil.broker.backends.base import CountingBackend
+from chervil.broker.composing import plan_message
+from chervil.broker.hub import Broker
+from chervil.broker.workflows import Dispatch
+from chervil.canvas.shapes import chain, chord, chunks, group, signature, xmap, xstarmap
+from chervil.canvas.signatures import CALLBACK_OPTIONS, Signature
+from chervil.exceptions import InvalidOption
+from chervil.protocol import TaskMessage
+from chervil.request import note_children, running_request
+from chervil.result import AsyncResult
+from chervil.sending import Sender
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+
+_MAPS = (xmap.builtin, xstarmap.builtin)
+
+
+def send(canvas: Signature) -> Any:
+    canvas, broker = canvas.clone(), _broker_of(canvas.app)
+    result = canvas.freeze()
+    if isinstance(canvas, group) and not len(result):
+        return result
+    whole = shapes.normal(wire_form(canvas))
+    _check(canvas.app, broker, whole)
+    parent = running_request()
+    dispatch = Dispatch(broker, completer(canvas.app), is_foreign=False, root_id=parent and parent.root_id)
+    dispatch.add(whole)
+    broker.send(dispatch.ready())
+    note_children(dispatch.first_ids)
+    return result
+
+
+def add_to_chord(app: Chervil, task: TaskMessage, canvas: Signature) -> AsyncResult[Any]:
+    broker = _broker_of(app)
+    if not (task.chord and task.group_id):
+        raise InvalidOption("add_to_chord works only in a task that is a member of a chord's header.")
+    if not isinstance(broker.backend, CountingBackend):
+        raise InvalidOption("add_to_chord needs a Redis backend, or store=.")
+    whole = shapes.with_one_end(shapes.normal(wire_form(canvas)))
+    [last] = shapes.tails(whole)
+    last["options"] |= {"chord": task.chord, "group_id": task.group_id}
+    dispatch = Dispatch(broker, completer(app), is_foreign=False, root_id=task.root_id)
+    dispatch.add(whole)
+    broker.backend.grow_chord(task.group_id, last["options"]["task_id"])
+    broker.send(dispatch.ready())
+    return AsyncResult(last["options"]["task_id"], app)
+
+
+def completer(app: Chervil) -> partial[Mapping[str, Any]]:
+    return partial(_complete, app)
+
+
+def wire_form(sig: Signature, keywords: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Plain data that every serializer takes. `keywords` are those of the workflow that it starts."""
+    sig = sig.group() if isinstance(sig, chunks) else sig
+    keywords = sig.keywords if sig.immutable else {**sig.keywords, **(keywords or {})}
+    if isinstance(sig, chord):
+        if sig.body is None:
+            raise InvalidOption("The chord has no body. Write chord(header, body) or chord(header)(body).")
+        keywords = {"kwargs": {}, "header": wire_form(sig.header, keywords), "body": wire_form(sig.body)}
+    elif isinstance(sig, chain | group):
+        gets_them = [index == 0 or isinstance(sig, group) for index in range(len(sig.tasks))]
+        parts = zip(sig.tasks, gets_them, strict=True)
+        keywords = {"tasks": [wire_form(part, keywords if is_first else None) for part, is_first in parts]}
+    elif sig.task in _MAPS:
+        keywords = {**keywords, "task": wire_form(signature(keywords["task"]))}
+    options = {option: _plain(value) for option, value in sig.options.items()}
+    for option in options.keys() & CALLBACK_OPTIONS:
+        options[option] = [wire_form(callback) for callback in sig.callbacks(option)]
+    return dict(sig) | {"args": list(sig.args), "kwargs": keywords, "options": options}
+
+
+def _broker_of(app: Chervil) -> Broker:
+    assert app.client.broker is not None
+    return app.client.broker
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, datetime):
+        return value.isoformat()
+    return value.name if type(value).__module__ == "kombu.entity" else value
+
+
+def _complete(
+    app: Chervil, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    if name in _MAPS:  # a map goes wherever the task that it calls would
+        name, options = kwargs["task"]["task"], {**kwargs["task"].get("options", {}), **options}
+    task = app.tasks.get(name)
+    return (task.sender if task else Sender(app, name, None)).all_options(args, kwargs, options)
+
+
+def _check(app: Chervil, broker: Broker, whole: dict[str, Any]) -> None:
+    """Later steps are sent by workers, and their mistakes should be raised here."""
+    reply_to = broker.backend and broker.backend.reply_to()
+    heads = {id(head) for head in shapes.heads(whole)}
+    for step in shapes.tasks_in(whole):
+        if reply_to:
+            step["options"].setdefault("reply_to", reply_to)
+        if id(step) not in heads:
+            plan_message(broker, step["task"], step["options"])
+        elif task := app.tasks.get(step["task"]):
+            task._checked(step["args"], step["kwargs"])

@@ -1,0 +1,72 @@
+"""Brokers for these tests. RabbitMQ is slow to start, so all of a run's processes share one."""
+
+import os
+from contextlib import closing, nullcontext
+
+import pytest
+
+from tests.support.brokers import SharedRabbit
+from tests.support.fleet import Fleet
+
+
+@pytest.fixture(scope="session")
+def shared_rabbit(tmp_path_factory):
+    own = tmp_path_factory.getbasetemp()
+    with SharedRabbit(own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) as rabbit:
+        yield rabbit
+
+
+@pytest.fixture
+def rabbit(shared_rabbit):
+    with shared_rabbit.turn():
+        yield shared_rabbit
+
+
+@pytest.fixture(scope="module", params=["redis", "amqp"])
+def server(request, redis_server):
+    return redis_server if request.param == "redis" else request.getfixturevalue("shared_rabbit")
+
+
+@pytest.fixture
+def broker_turn(server):
+    with server.turn() if isinstance(server, SharedRabbit) else nullcontext():
+        yield
+
+
+@pytest.fixture
+def new_fleet(tmp_path, monkeypatch, redis_server):
+    """Makes the test's one fleet. Its broker and its backend are Redis, unless they are given."""
+    fleets = []
+
+    def new_fleet(**settings):
+        fleets.append(
+            Fleet(
+                tmp_path, monkeypatch, **{"broker": redis_server.url, "backend": redis_server.url} | settings
+            )
+        )
+        return fleets[0]
+
+    yield new_fleet
+    for each in fleets:
+        each.close()
+
+
+@pytest.fixture
+def fleet(new_fleet, server, broker_turn):
+    """On each broker in turn."""
+    return new_fleet(broker=server.url)
+
+
+@pytest.fixture(scope="module")
+def standing_fleet(server, redis_server, tmp_path_factory):
+    """Workers that a module's tests share: ours on one queue, Celery's on another, and both on a third."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        folder = tmp_path_factory.mktemp("fleet")
+        with closing(Fleet(folder, monkeypatch, broker=server.url, backend=redis_server.url)) as fleet:
+            fleet.queues = {name: f"{fleet.queue}-{name}" for name in ("chervil", "celery", "mixed")}
+            for library in ("chervil", "celery"):
+                for served in (library, "mixed"):
+                    fleet.launch_worker(library, task_default_queue=fleet.queues[served])
+            for worker in fleet.workers:
+                worker.wait_for_log(" ready.")
+            yield fleet

@@ -1,0 +1,275 @@
+"""Crashes, outages and bad messages, on each broker."""
+
+import json
+import os
+import random
+import signal
+import time
+from base64 import b64encode
+
+import amqp
+import pytest
+import redis
+
+from chervil.broker.moving import dead_letters
+from chervil.broker.routing import Route
+from chervil.broker.transports.protocol import Parcel
+from chervil.exceptions import (
+    ChordError,
+    ContentDisallowed,
+    NotRegistered,
+    RemoteError,
+    SignatureInvalid,
+    TaskRevokedError,
+    TimeLimitExceeded,
+    WorkerLostError,
+)
+from chervil.protocol import Message, TaskFormat, TaskMessage
+from tests.support.brokers import CONSUMER_TIMEOUT
+from tests.support.project import LEASE
+from tests.support.proxy import Proxy
+from tests.support.waiting import wait_until
+
+PATIENCE = 30
+FROM_RUST = (
+    b'{"headers": {"task": "tasks.add", "id": "550e8400-e29b-41d4-a716-446655440000", "lang": "rust"}, '
+    b'"properties": {"delivery_mode": 2}, "body": "W1sxLDJdLHt9XQ==", '
+    b'"content-type": "application/json", "content-encoding": "utf-8"}'
+)
+
+
+def letters(t, fleet, count):
+    broker = t.app.client.broker
+    wait_until(lambda: broker.transport.size(f"{fleet.queue}.dead") >= count)
+    return dead_letters(broker, fleet.queue, 100)
+
+
+def send(t, fleet, message):
+    t.app.client.broker.send([Parcel.of(message, Route.to(fleet.queue))])
+
+
+def test_a_message_that_breaks_a_celery_worker_runs(fleet):
+    t = fleet.producer()
+    result = t.app.AsyncResult("550e8400-e29b-41d4-a716-446655440000")
+    result.forget()
+    t.app.client.broker.send([Parcel(Route.to(fleet.queue), FROM_RUST)])
+    fleet.worker()
+    assert result.get(timeout=PATIENCE) == 3
+
+
+def test_a_killed_worker_loses_no_message(fleet):
+    t = fleet.producer()
+    results = t.mark.delay_many([(n, 0.002) for n in range(300)])
+    held = t.gated.delay("held")
+    first = fleet.worker()
+    fleet.wait_for("end", count=50)
+    first.signal(signal.SIGKILL)
+    second = fleet.worker()
+    fleet.wait_for("start", "held")
+    second.signal(signal.SIGKILL)
+    fleet.open_gate("held")
+    fleet.worker()
+    assert results.get(timeout=PATIENCE) == list(range(300))
+    assert held.get(timeout=PATIENCE) == "held"
+
+
+def test_a_lost_reply_and_many_stops_lose_and_repeat_nothing(new_fleet, server, broker_turn):
+    with Proxy(server.port) as proxy:
+        fleet = new_fleet(broker=server.url)
+        t, through_proxy = fleet.producer(), proxy.url_for(server.url)
+        results = t.mark.delay_many([(n, 0.001) for n in range(1_000)])
+        proxy.swallow_next_reply(
+            b"\r\nfetch\r\n" if "redis" in server.url else b"\x00\x3c\x00\x46"
+        )  # basic.get
+        moments = random.Random(2)
+        for _ in range(4):
+            worker = fleet.worker(broker=through_proxy)
+            wait_until(lambda: proxy.swallowed)
+            fleet.wait_for("end", count=min(len(fleet.ledger("end")) + moments.randrange(60), 1_000))
+            assert worker.stop() == 0
+        fleet.worker()
+        assert results.get(timeout=PATIENCE) == list(range(1_000))
+    assert sorted(fleet.keys("start")) == list(range(1_000))
+
+
+def test_a_task_that_outlasts_every_deadline_runs_once(fleet):
+    t = fleet.producer()
+    workers = [fleet.launch_worker("chervil", "-c", 1, worker_lease=1.2) for _ in range(2)]
+    result = t.mark.delay("long", CONSUMER_TIMEOUT + 1.5)
+    assert result.get(timeout=PATIENCE) == "long"
+    assert t.add.delay(1, 1).get(timeout=PATIENCE) == 2
+    assert len(fleet.ledger("start")) == 1
+    assert all(worker.is_alive and "Lost" not in worker.log for worker in workers)
+
+
+def test_a_long_task_comes_back_when_its_worker_dies_after_renewing_it(fleet):
+    t = fleet.producer()
+    first, result = fleet.worker(worker_lease=1), t.gated.delay("held")
+    [start] = fleet.wait_for("start")
+    wait_until(lambda: time.time() > start.at + 1.5)
+    first.signal(signal.SIGKILL)
+    fleet.open_gate("held")
+    fleet.worker(worker_lease=1)
+    assert result.get(timeout=PATIENCE) == "held"
+
+
+def test_a_distant_eta_waits_in_the_broker_and_reaches_celery_after_a_move_back(fleet):
+    t, ours = fleet.producer(), fleet.worker()
+    due = time.time() + 4
+    result = t.mark.apply_async(("later",), countdown=4)
+    t.add.delay(1, 1).get(timeout=PATIENCE)  # so the first has been fetched
+    ours.signal(signal.SIGKILL)
+    # Celery's workers look for what is overdue when they start, and then only every 100 s.
+    wait_until(lambda: time.time() > due)
+    fleet.worker(library="celery")
+    assert result.get(timeout=PATIENCE) == "later"
+    assert [(start.library, start.at >= due) for start in fleet.ledger("start")] == [("celery", True)]
+
+
+def test_a_slow_task_holds_up_no_message_that_another_worker_could_run(fleet):
+    t = fleet.producer()
+    fleet.worker("-c", 1)
+    t.add.delay_many([(1, 1)] * 500).get(timeout=PATIENCE)  # so that it takes many at a time
+    results = t.group([t.gated.s("slow"), *(t.add.s(n, 0) for n in range(50))]).delay()
+    fleet.wait_for("start", "slow")
+    fleet.worker("-c", 1)
+    assert [result.get(timeout=PATIENCE) for result in results.results[1:]] == list(range(50))
+
+
+def test_a_poison_message_is_lost_three_times_and_then_fails_its_chain(fleet):
+    t = fleet.producer()
+    fleet.worker()
+    result = (t.crash.s("poison") | t.add.s(1)).delay()
+    with pytest.raises(WorkerLostError, match="3 times"):
+        result.get(timeout=PATIENCE)
+    with pytest.raises(WorkerLostError, match="acks_late"):
+        t.once.delay("once").get(timeout=PATIENCE)
+    assert fleet.keys("start") == ["poison"] * 3 + ["once"]
+    assert [letter.task for letter in letters(t, fleet, 2)] == ["tasks.crash", "tasks.once"]
+
+
+def test_a_hard_limit_answers_the_result_the_chord_and_the_errback(fleet):
+    t, theirs = fleet.producer(), fleet.producer("celery")
+    fleet.worker()
+    slow = t.mark.s("slow", 60).set(time_limit=0.2).on_error(t.on_error.s("member"))
+    result = t.chord([slow, t.add.s(1, 1)], t.total.s()).delay()
+    with pytest.raises(ChordError, match="TimeLimitExceeded"):
+        result.get(timeout=PATIENCE)
+    assert fleet.wait_for("errback")[0].error == "TimeLimitExceeded"
+    with pytest.raises(theirs.errors.TimeLimitExceeded):
+        theirs.app.AsyncResult(result.parent[0].id).get(timeout=PATIENCE)
+    with pytest.raises(TimeLimitExceeded):
+        t.nap.apply_async((60,), time_limit=0.2).get(timeout=PATIENCE)
+    with pytest.raises(TaskRevokedError, match="expired"):
+        (t.add.s(1, 1).set(expires=-1) | t.add.s(1)).delay().get(timeout=PATIENCE)
+
+
+def test_bad_messages_are_set_aside_with_their_bytes(fleet, server):
+    t, worker = fleet.producer(), fleet.worker()
+
+    def spoiled(body=None, **headers):
+        message = TaskFormat().build(TaskMessage("tasks.mark", ("bad",)))
+        message.headers |= headers
+        message.body = body or message.body
+        return message
+
+    bad = [
+        spoiled(b"not JSON"),
+        spoiled(compression="application/x-gzip"),
+        spoiled(id=None),
+        spoiled(eta="the day after tomorrow"),
+        spoiled(timelimit="soon"),
+    ]
+    for message in bad:
+        send(t, fleet, message)
+    if "redis" in server.url:
+        raw = [b"\xff not an envelope", FROM_RUST.replace(b"rust", b"\xff\xfe")]
+        with redis.Redis.from_url(server.url) as client:
+            client.lpush(fleet.queue, *raw)
+    else:
+        raw = []
+        with amqp.Connection(f"127.0.0.1:{server.port}", confirm_publish=True) as connection:
+            for headers in ({b"\xff\xfe": 1}, {"task": b"\xff\xfe", "id": "1"}):
+                message = amqp.Message(b"[[], {}, {}]", application_headers=headers)
+                connection.channel().basic_publish(message, routing_key=fleet.queue)
+    assert t.add.delay(1, 2).get(timeout=PATIENCE) == 3
+    found = letters(t, fleet, 7)
+    assert all(letter.reason.startswith("DecodeError") for letter in found), found
+    assert all(
+        any(each in letter.raw for letter in found) for each in [*raw, *(b64encode(m.body) for m in bad)]
+    )
+    assert worker.is_alive
+    assert "Child" not in worker.log
+    assert not fleet.ledger("start")
+
+
+def test_stored_data_picks_no_code(fleet, redis_server):
+    t = fleet.producer()
+    fleet.worker()
+    failure = {"exc_type": "marker", "exc_module": "tests.apps.wire", "exc_message": []}
+    with redis.Redis.from_url(redis_server.url) as client:
+        client.set(f"celery-task-meta-{fleet.queue}", json.dumps({"status": "FAILURE", "result": failure}))
+    with pytest.raises(RemoteError):
+        t.app.AsyncResult(fleet.queue).get(timeout=PATIENCE)
+    calls_marker = b"ctests.apps.wire\nmarker\n(tR."
+    headers = {"task": "tasks.add", "id": f"{fleet.queue}-pickle"}
+    send(t, fleet, Message(calls_marker, "application/x-python-serialize", "binary", headers))
+    with pytest.raises(ContentDisallowed):
+        t.app.AsyncResult(headers["id"]).get(timeout=PATIENCE)
+    assert Message.from_envelope(letters(t, fleet, 1)[0].raw).body == calls_marker
+    assert not fleet.ledger("marker")
+
+
+def test_an_unknown_task_waits_for_a_worker_that_knows_it_and_then_fails(fleet):
+    t = fleet.producer()
+    worker = fleet.worker(unknown_task_grace=0.6)
+    with pytest.raises(NotRegistered):
+        t.app.send_task("tasks.missing").get(timeout=PATIENCE)
+    assert "for a newer worker" in worker.log
+
+
+def test_with_keys_only_signed_messages_run_and_nothing_is_readable(fleet, redis_server):
+    keys = {"signing_keys": os.urandom(16).hex(), "encryption_keys": os.urandom(16).hex()}
+    t = fleet.producer(**keys)
+    altered = t.app.client.broker.tasks.build(TaskMessage("tasks.echo", ("altered",)))
+    altered.headers["task"] = "tasks.mark"
+    send(t, fleet, altered)
+    unsigned = fleet.producer().mark.apply_async(("unsigned",), link_error=t.on_error.s("unsigned"))
+    fleet.worker(**keys)
+    result = t.chord([t.echo.s("a secret"), t.flaky.s(1)], t.echo.s()).delay()
+    assert result.get(timeout=PATIENCE) == ["a secret", 1]
+    for refused in (altered.headers["id"], unsigned.id):
+        with pytest.raises(SignatureInvalid):
+            t.app.AsyncResult(refused).get(timeout=PATIENCE)
+    assert not fleet.ledger("start")
+    assert not fleet.ledger("errback")
+    with redis.Redis.from_url(redis_server.url) as client:
+        assert b"secret" not in client.get(f"celery-task-meta-{result.id}")
+
+
+def test_a_worker_rides_out_a_broken_connection(new_fleet, server, broker_turn):
+    with Proxy(server.port) as proxy:
+        fleet = new_fleet(broker=proxy.url_for(server.url))
+        t, worker = fleet.producer(), fleet.worker()
+        held = t.gated.delay("held")
+        fleet.wait_for("start")
+        proxy.reset()
+        worker.wait_for_log("Connected to")
+        fleet.open_gate("held")
+        assert (held.get(timeout=PATIENCE), t.add.delay(1, 2).get(timeout=PATIENCE)) == ("held", 3)
+
+
+def test_a_celery_worker_restores_no_message_that_ours_is_running_and_ours_restores_its(new_fleet):
+    options = {"visibility_timeout": LEASE / 2, "global_keyprefix": f"{os.urandom(4).hex()}:"}
+    fleet = new_fleet(broker_transport_options=options, task_acks_late=True)
+    t, theirs = fleet.producer("celery"), fleet.worker(library="celery")
+    result = t.gated.delay("held")
+    fleet.wait_for("start")
+    theirs.signal(signal.SIGKILL)
+    fleet.worker("-c", 1)
+    start = fleet.wait_for("start", count=2)[-1]
+    wait_until(lambda: time.time() > start.at + LEASE)
+    fleet.worker(library="celery")
+    assert t.add.delay(1, 1).get(timeout=PATIENCE) == 2
+    fleet.open_gate("held")
+    assert (result.get(timeout=PATIENCE), len(fleet.ledger("start"))) == ("held", 2)

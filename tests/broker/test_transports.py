@@ -1,0 +1,226 @@
+"""What is particular to each transport."""
+
+import asyncio
+import os
+import signal
+import time
+
+import pytest
+import redis
+from kombu import Exchange, Queue
+
+from chervil import Celery
+from chervil.exceptions import ImproperlyConfigured, MessageRefused, StoreError, StoreUnavailable
+from tests.support import redis_topologies
+from tests.support.brokers import MotoServer
+from tests.support.servers import HOST, RedisServer, free_port
+from tests.support.waiting import wait_until
+
+PATIENCE = 30
+
+
+def drained_order(fleet, count, **settings):
+    assert fleet.launch("chervil", "worker", "-c", 1, "--burst", **settings).wait() == 0
+    assert len(fleet.keys("start")) == count
+    return fleet.keys("start")
+
+
+def test_on_redis_low_priorities_run_first_in_kombus_steps(new_fleet):
+    fleet = new_fleet()
+    for library, priority in zip(("celery", "chervil") * 4, (9, 5, 0, 6, 3, None, 255), strict=False):
+        fleet.producer(library).mark.apply_async((priority,), priority=priority)
+    assert drained_order(fleet, 7) == [0, None, 5, 3, 6, 9, 255]
+
+
+def test_on_rabbitmq_high_priorities_run_first(new_fleet, rabbit):
+    fleet = new_fleet(broker=rabbit.url, task_queue_max_priority=9)
+    for library, priority in zip(("chervil", "celery") * 2, (1, 9, None, 5), strict=True):
+        fleet.producer(library).mark.apply_async((priority,), priority=priority)
+    assert drained_order(fleet, 4) == [9, 5, 1, None]
+
+
+@pytest.mark.parametrize("library", ["celery", "chervil"])
+def test_a_topic_exchange_routes_by_its_bindings(fleet, library):
+    queues = {fleet.queue: {"exchange": fleet.queue, "exchange_type": "topic", "routing_key": "feed.#"}}
+    fleet.worker(task_queues=queues)
+    t = fleet.producer(library, task_queues=[Queue(fleet.queue, Exchange(fleet.queue, "topic"), "feed.#")])
+    assert t.add.apply_async((1, 2), routing_key="feed.sport.new").get(timeout=PATIENCE) == 3
+
+
+def test_a_route_to_no_queue_raises(fleet):
+    with pytest.raises(MessageRefused, match="No queue is bound"):
+        fleet.producer().add.apply_async((1, 2), exchange=f"{fleet.queue}-unbound", routing_key="nowhere")
+
+
+def test_a_full_queue_raises(new_fleet, rabbit):
+    fleet = new_fleet(broker=rabbit.url)
+    limits = {"x-max-length": 2, "x-overflow": "reject-publish"}
+    t = fleet.producer(task_queues=[Queue(fleet.queue, queue_arguments=limits)])
+    t.add.delay_many([(1, 1), (2, 2)])
+    with pytest.raises(MessageRefused, match="full"):
+        t.add.delay(3, 3)
+    # A process whose settings differ uses the queue as it is.
+    assert fleet.producer().app.client.broker.transport.size(fleet.queue) == 2
+
+
+def test_a_queue_that_was_deleted_is_made_again(new_fleet, rabbit):
+    fleet = new_fleet(broker=rabbit.url)
+    t = fleet.producer()
+    t.add.delay(1, 1)
+    with t.app.client.broker.kombu_connection() as connection:
+        connection.default_channel.queue_delete(fleet.queue)
+    t.add.delay(1, 1)
+    assert t.app.client.broker.transport.size(fleet.queue) == 1
+
+
+def test_a_publish_during_a_memory_alarm_raises(new_fleet, shared_rabbit):
+    t = new_fleet(broker=shared_rabbit.url, store_timeout=1).producer()
+    with shared_rabbit.turn(alone=True):
+        t.add.delay(1, 1)
+        shared_rabbit.control("set_vm_memory_high_watermark", "0")
+        try:
+            with pytest.raises(StoreUnavailable):
+                wait_until(lambda: not t.add.delay(1, 1))
+        finally:
+            shared_rabbit.control("set_vm_memory_high_watermark", "0.4")
+        t.add.delay(1, 1)
+
+
+def test_quorum_queues_take_countdowns_retries_and_dead_letters(new_fleet, rabbit):
+    fleet = new_fleet(broker=rabbit.url, task_default_queue_type="quorum")
+    fleet.worker()
+    theirs = fleet.producer("celery", broker_transport_options={"confirm_publish": True})
+    assert theirs.flaky.delay(5).get(timeout=PATIENCE) == 5
+    t, sent_at = fleet.producer(), time.time()
+    t.mark.apply_async(("later",), countdown=0.5).get(timeout=PATIENCE)
+    assert fleet.ledger("start")[0].at >= sent_at + 0.5
+    t.fail.delay()
+    wait_until(lambda: t.app.client.broker.transport.size(f"{fleet.queue}.dead"))
+
+
+def test_heartbeats_go_on_while_a_task_runs(new_fleet, rabbit):
+    fleet = new_fleet(broker=rabbit.url, broker_heartbeat=1)
+    worker = fleet.worker("-c", 1, worker_lease=60)
+    assert fleet.producer().mark.delay("long", 3.5).get(timeout=PATIENCE) == "long"
+    assert len(fleet.ledger("start")) == 1
+    assert "Lost" not in worker.log
+
+
+def test_a_wrong_password_is_refused_and_never_shown(rabbit):
+    app = Celery(broker=f"amqp://guest:hunter2@{HOST}:{rabbit.port}//", set_as_current=False)
+    with pytest.raises(StoreError, match="refused the login") as raised:
+        app.send_task("tasks.add")
+    assert "hunter2" not in str(raised.value)
+
+
+def test_the_next_url_is_tried_when_one_is_down(new_fleet, rabbit):
+    t = new_fleet(broker=[f"amqp://{HOST}:{free_port()}//", rabbit.url]).producer()
+    t.add.delay(1, 1)
+    assert t.app.client.broker.transport.purge(t.app.conf.task_default_queue) == 1
+
+
+@pytest.mark.parametrize("scheme", ["redis", "amqp"])
+def test_a_broker_that_is_down_raises(scheme):
+    url = f"{scheme}://user:hunter2@{HOST}:{free_port()}/0"
+    with pytest.raises(StoreUnavailable) as raised:
+        Celery(broker=url, store_timeout=0.3, set_as_current=False).send_task("tasks.add")
+    assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"broker": ""}, "is empty"),
+        ({"broker": "postgresql://db/jobs"}, "store="),
+        ({"broker": "carrier-pigeon://loft"}, "carrier-pigeon"),
+        ({"broker": "sentinel://a:1"}, "master_name"),
+        ({"broker": "memory://", "backend": "s3://bucket"}, "no result backend"),
+    ],
+)
+def test_a_url_that_cannot_be_used_says_why(settings, words):
+    with pytest.raises(ImproperlyConfigured, match=words):
+        Celery(set_as_current=False, **settings).send_task("tasks.add")
+
+
+def test_coroutines_send_and_wait(fleet):
+    t = fleet.producer()
+    fleet.worker()
+
+    async def main():
+        sent = await asyncio.gather(*(t.nap.adelay(n / 1_000) for n in range(20)))
+        chained = await (t.nap.s(0) | t.add.s(2)).adelay()
+        bulk = await t.add.adelay_many([(1, 1), (2, 2)])
+        return await asyncio.gather(*(each.aget(timeout=PATIENCE) for each in (*sent, chained, bulk)))
+
+    assert asyncio.run(main()) == [*(n / 1_000 for n in range(20)), 2, [2, 4]]
+
+
+def test_prefixes_are_celerys_and_a_drained_queue_leaves_nothing_held(new_fleet):
+    with RedisServer() as server, redis.Redis.from_url(server.url) as client:
+        prefixed = {"global_keyprefix": "shop"}
+        options = {"broker_transport_options": prefixed, "result_backend_transport_options": prefixed}
+        fleet = new_fleet(broker=server.url, backend=server.url, **options)
+        t, worker = fleet.producer("celery"), fleet.worker()
+        assert t.chord([t.flaky.s(1), t.add.s(1, 1)], t.total.s()).delay().get(timeout=PATIENCE) == 3
+        assert worker.stop() == 0
+        keys = [key.decode() for key in client.scan_iter()]
+        assert all(key.startswith("shop") for key in keys)
+        assert not [key for key in keys if any(word in key for word in ("unacked", "leases", "parked"))]
+
+
+def test_dead_letters_expire_on_redis(new_fleet):
+    fleet = new_fleet(dead_letter_expires=2)
+    t = fleet.producer()
+    fleet.worker()
+    t.fail.delay()
+    size = t.app.client.broker.transport.size
+    wait_until(lambda: size(f"{fleet.queue}.dead") == 1)
+    wait_until(lambda: size(f"{fleet.queue}.dead") == 0)
+
+
+def test_redis_through_sentinel(new_fleet):
+    with (
+        redis_topologies.replicated() as (primary, _),
+        redis_topologies.sentinel_for(primary, "main") as guide,
+    ):
+        url, named = (
+            f"sentinel://{HOST}:{free_port()};sentinel://{HOST}:{guide.port}",
+            {"master_name": "main"},
+        )
+        fleet = new_fleet(
+            broker=url, backend=url, broker_transport_options=named, result_backend_transport_options=named
+        )
+        fleet.worker()
+        assert fleet.producer().add.delay(1, 2).get(timeout=PATIENCE) == 3
+
+
+def test_sqs_with_celerys_producer_a_delay_a_long_task_and_a_crash(new_fleet, monkeypatch):
+    for name, value in MotoServer.VARIABLES:
+        monkeypatch.setenv(name, value)
+    with MotoServer() as moto:
+        fleet = new_fleet(**moto.settings, worker_lease=1)
+        t, theirs, worker = fleet.producer(), fleet.producer("celery"), fleet.worker()
+        sent_at = time.time()
+        later, long = t.mark.apply_async(("later",), countdown=1), theirs.mark.delay("long", 2.5)
+        assert (
+            theirs.chord([theirs.add.s(1, 1), theirs.add.s(2, 2)], theirs.total.s())().get(timeout=PATIENCE)
+            == 6
+        )
+        assert (later.get(timeout=PATIENCE), long.get(timeout=PATIENCE)) == ("later", "long")
+        assert sorted(fleet.keys("start")) == ["later", "long"]
+        assert fleet.ledger("start", "later")[0].at >= sent_at + 1
+        held = t.gated.delay("held")
+        fleet.wait_for("start", "held")
+        worker.signal(signal.SIGKILL)
+        fleet.open_gate("held")
+        fleet.worker()
+        assert held.get(timeout=PATIENCE) == "held"
+
+
+def test_another_transport_of_kombus(new_fleet, tmp_path):
+    os.mkdir(folder := tmp_path / "messages")
+    folders = dict.fromkeys(("data_folder_in", "data_folder_out", "control_folder"), str(folder))
+    fleet = new_fleet(broker="filesystem://", broker_transport_options=folders | {"polling_interval": 0.05})
+    fleet.worker()
+    for t in map(fleet.producer, ("celery", "chervil")):
+        assert (t.flaky.s(1).set(compression="gzip") | t.add.s(2)).delay().get(timeout=PATIENCE) == 3

@@ -1,0 +1,170 @@
+"""The servers that Celery's brokers and result backends need, on loopback."""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from tests.support.servers import HOST, Server, find_program, free_port
+
+# Erlang's own ports listen on every interface unless they are told not to.
+_LOOPBACK_ONLY = "-kernel inet_dist_use_interface {127,0,0,1} -start_epmd false"
+CONSUMER_TIMEOUT = 5
+
+
+def _rabbit_program(name):
+    """Debian's commands on the PATH switch to the system's own user and folders."""
+    find_program("rabbitmq-server")
+    unwrapped = Path("/usr/lib/rabbitmq/bin") / name
+    return unwrapped if unwrapped.exists() else shutil.which(name)
+
+
+class RabbitServer(Server):
+    """Takes a delivery back after `consumer_timeout` seconds, in place of RabbitMQ's half hour."""
+
+    ready_line = "Server startup complete"
+
+    def __init__(self, consumer_timeout=1_800):
+        super().__init__()
+        self._program = _rabbit_program("rabbitmq-server")
+        self._consumer_timeout = consumer_timeout
+        self.variables = {}
+
+    @property
+    def url(self):
+        return f"amqp://guest:guest@{HOST}:{self.port}//"
+
+    def stop(self):
+        self.kill()  # its data is never wanted again, and a clean stop takes seconds
+
+    def _set_up(self):
+        lines = [
+            f"listeners.tcp.1 = {HOST}:{self.port}",
+            f"consumer_timeout = {self._consumer_timeout * 1_000}",
+            "log.console = true",
+            "log.file = false",
+        ]
+        self._write("plugins", "[].\n")
+        self.variables = {
+            "HOME": str(self.folder),
+            "ERL_EPMD_ADDRESS": HOST,
+            "ERL_EPMD_PORT": str(free_port()),
+            "ERL_FLAGS": _LOOPBACK_ONLY,
+            "RABBITMQ_NODENAME": f"chervil{self.port}@localhost",
+            "RABBITMQ_DIST_PORT": str(free_port()),
+            "RABBITMQ_CONFIG_FILE": str(self._write("rabbitmq.conf", "\n".join(lines) + "\n")),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(self.folder / "plugins"),
+            "RABBITMQ_MNESIA_BASE": str(self.folder / "data"),
+            "RABBITMQ_LOG_BASE": str(self.folder),
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none "
+            "-rabbit channel_tick_interval 500",
+        }
+
+    def _command(self):
+        # The port mapper runs as a child, so that it ends with the server.
+        variables = [f"{name}={value}" for name, value in self.variables.items()]
+        return ["env", *variables, "sh", "-c", 'epmd & exec "$0"', self._program]
+
+
+class SharedRabbit:
+    """One RabbitMQ for all the processes of a test run. The last one to leave ends it."""
+
+    def __init__(self, folder):
+        self._state_path = folder / "rabbit.json"
+        self._turns_path = folder / "rabbit.turns"
+        self._own = None
+
+    def __enter__(self):
+        with self._state() as state:
+            if not state.get("users"):
+                self._own = server = RabbitServer(CONSUMER_TIMEOUT).start()
+                state |= {"url": server.url, "port": server.port, "pid": server.process.pid, "users": 0}
+                state |= {"folder": str(server.folder), "variables": server.variables}
+            state["users"] += 1
+            self.url, self.port, self.pid, self._variables = map(
+                state.get, ("url", "port", "pid", "variables")
+            )
+        return self
+
+    def __exit__(self, *_):
+        with self._state() as state:
+            state["users"] -= 1
+            if state["users"]:
+                return None
+            if self._own:
+                self._own.close()
+                return
+            server = psutil.Process(self.pid)
+            for process in (*server.children(recursive=True), server):
+                process.kill()
+            shutil.rmtree(state["folder"], ignore_errors=True)
+
+    @contextlib.contextmanager
+    def turn(self, alone=False):
+        """A test that would disturb the others takes its turn alone."""
+        with open(self._turns_path, "a") as turns:
+            fcntl.flock(turns, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+            yield
+
+    def control(self, *words):
+        command = [_rabbit_program("rabbitmqctl"), *words]
+        subprocess.run(command, env=os.environ | self._variables, check=True, capture_output=True)
+
+    @contextlib.contextmanager
+    def _state(self):
+        with open(self._state_path, "a+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.seek(0)
+            state = json.loads(file.read() or "{}")
+            yield state
+            file.truncate(0)
+            json.dump(state, file)
+
+
+class MemcachedServer(Server):
+    ready_line = "server listening"
+
+    def __init__(self):
+        super().__init__()
+        self._program = find_program("memcached")
+
+    @property
+    def url(self):
+        return f"cache+memcached://{HOST}:{self.port}/"
+
+    def _set_up(self):
+        pass
+
+    def _command(self):
+        as_user = ["-u", "nobody"] if os.geteuid() == 0 else []
+        return [self._program, "-vv", "-l", HOST, "-p", str(self.port), "-U", "0", *as_user]
+
+
+class MotoServer(Server):
+    """Moto's imitation of SQS. Its clients need `VARIABLES`, so that they look nowhere else for a login."""
+
+    ready_line = "Running on"
+    VARIABLES = (
+        ("AWS_ACCESS_KEY_ID", "testing"),
+        ("AWS_SECRET_ACCESS_KEY", "testing"),
+        ("AWS_DEFAULT_REGION", "us-east-1"),
+        ("AWS_EC2_METADATA_DISABLED", "true"),
+    )
+
+    @property
+    def settings(self):
+        options = {"region": "us-east-1", "is_secure": False, "polling_interval": 0.1, "wait_time_seconds": 0}
+        return {"broker": f"sqs://testing:testing@{HOST}:{self.port}", "broker_transport_options": options}
+
+    def _set_up(self):
+        pass
+
+    def _command(self):
+        variables = [f"{name}={value}" for name, value in self.VARIABLES]
+        return ["env", *variables, sys.executable, "-m", "moto.server", "-H", HOST, "-p", str(self.port)]
