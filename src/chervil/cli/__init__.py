@@ -2,19 +2,56 @@
 
 from __future__ import annotations
 
+from pkgutil import resolve_name
 from typing import Any
 
 import click
 
 from chervil import __version__
 from chervil.app import Chervil
-from chervil.cli.beat import beat
-from chervil.cli.target import Target
-from chervil.cli.worker import worker
+from chervil.cli.target import Target, accepting_target
 from chervil.exceptions import ChervilError
+
+# Each module is imported only when its command runs, so the list in --help has its own words.
+_COMMANDS = {
+    "worker": ("worker:worker", "Run jobs until stopped."),
+    "beat": ("beat:beat", "Fire schedules until stopped."),
+    "dashboard": ("dashboard:dashboard", "Serve the dashboard, the HTTP API and metrics."),
+    "top": ("looking:top", "Watch throughput, queues and workers, live."),
+    "queues": ("looking:queues", "Count each queue's jobs by state."),
+    "jobs": ("looking:jobs", "List the jobs that match."),
+    "job": ("looking:job", "Show one job, and why it is not running."),
+    "dead": ("looking:dead", "Group dead letters by their error."),
+    "workers": ("looking:workers", "List the live workers."),
+    "schedules": ("looking:schedules", "List schedules, with their next and last ticks."),
+    "retry": ("acting:retry", "Run dead letters or cancelled jobs again."),
+    "cancel": ("acting:cancel", "Cancel jobs that have not ended."),
+    "promote": ("acting:promote", "Make delayed jobs due now."),
+    "delete": ("acting:delete", "Remove jobs that are not running."),
+    "pause": ("acting:pause", "Start no more of a queue's jobs."),
+    "resume": ("acting:resume", "Undo pause."),
+    "broker": ("broker:broker", "List or replay a broker's dead letters, or move back to it."),
+    "export": ("transfer:export", "Write jobs, limits and schedules as JSON Lines."),
+    "import": ("transfer:import_", "Add what export wrote to a store."),
+}
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list({**_COMMANDS, **self.commands})
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        command = self.commands.get(name)
+        if command is None and name in _COMMANDS:
+            command = resolve_name(f"{__name__}.{_COMMANDS[name][0]}")
+        return command and accepting_target(command)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rows = {name: about for name, (_, about) in _COMMANDS.items()}
+        rows |= {name: command.get_short_help_str(70) for name, command in self.commands.items()}
+        with formatter.section("Commands"):
+            formatter.write_dl(list(rows.items()))
+
     def invoke(self, ctx: click.Context) -> Any:
         """Our errors name their cause and their fix, so a traceback would only bury them."""
         try:
@@ -33,7 +70,3 @@ class _Commands(click.Group):
 def main(ctx: click.Context, app_name: str | None, store: str | None) -> None:
     """Run and look after Chervil's workers and jobs."""
     ctx.obj = Target(app_name, store, ctx.obj if isinstance(ctx.obj, Chervil) else None)
-
-
-main.add_command(worker)
-main.add_command(beat)

@@ -17,17 +17,17 @@ _MACHINERY = ("chervil.", "importlib", "contextlib", "_frozen_importlib")
 
 class Target:
     def __init__(self, app_name: str | None, store_url: str | None, app: Chervil | None) -> None:
-        self.app_name = app_name or (app and module_of(app))
-        self._store_url = store_url
+        self.app_name = app_name or (module_of(app) if app else None)
+        self.store_url = store_url
         self._app = app
 
     def app_with_tasks(self) -> Chervil:
         if not self.app_name:
-            raise click.UsageError("Name the app's module before the command, as in: chervil -A tasks worker")
+            raise click.UsageError("Name the app's module, as in: chervil -A tasks worker")
         with _explaining_failed_import(self.app_name):
             app = self._app or load_app(self.app_name)
-            if self._store_url is not None:
-                app.conf.store_url = self._store_url
+            if self.store_url is not None:
+                app.conf.store_url = self.store_url
                 app.close()
             app.import_tasks()
             app.finalize()
@@ -40,13 +40,36 @@ class Target:
                 app = self._app or load_app(self.app_name)
         else:
             app = Chervil(set_as_current=False, store_default_sqlite=False)
-        if self._store_url is not None:
-            app.conf.store_url = self._store_url
+        if self.store_url is not None:
+            app.conf.store_url = self.store_url
         if not self.app_name and app.conf.store_url is None:
             raise click.UsageError("Name a store with --store URL or CHERVIL_STORE_URL, or an app with -A.")
         app.conf.store_create = create
         app.close()
         return app
+
+
+def accepting_target(command: click.Command) -> click.Command:
+    """Lets `-A` and `--store` come after the command's name too."""
+
+    def note(context: click.Context, option: click.Parameter, value: str | None) -> None:
+        if value is not None:
+            setattr(context.find_object(Target), str(option.name), value)
+
+    taken = {flag for parameter in command.params for flag in parameter.opts}
+    for declarations, metavar, about in (
+        (["--store", "store_url"], "URL", "Use this store. Default: the app's, or CHERVIL_STORE_URL."),
+        (["--app", "-A", "app_name"], "MODULE[:NAME]", "Where the app is."),
+    ):
+        if declarations[0] not in taken:
+            option = click.Option(
+                declarations, metavar=metavar, help=about, expose_value=False, callback=note
+            )
+            command.params.append(option)
+    if isinstance(command, click.Group):
+        for each in command.commands.values():
+            accepting_target(each)
+    return command
 
 
 @contextmanager

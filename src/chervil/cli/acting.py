@@ -1,0 +1,165 @@
+"""The commands that change jobs and queues."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from chervil import operations, units
+from chervil.app import Chervil
+from chervil.cli import showing
+from chervil.cli.options import confirm, filter_options, json_option, together, yes_option
+from chervil.cli.target import Target
+from chervil.client.limits import amend_queue
+from chervil.operations import Action, Filter
+from chervil.operations.searching import Scan
+
+_DONE = {
+    Action.RETRY: "Retried",
+    Action.CANCEL: "Cancelled",
+    Action.PROMOTE: "Promoted",
+    Action.DELETE: "Deleted",
+}
+
+_choosing_jobs = together(
+    click.argument("ids", metavar="[ID]...", nargs=-1),
+    filter_options,
+    click.option("--all", "everything", is_flag=True, help="Every job that it fits, with no filter."),
+    yes_option,
+    json_option,
+    click.pass_obj,
+)
+
+
+@click.command()
+@_choosing_jobs
+def retry(target: Target, /, **given: Any) -> None:
+    """Run dead letters or cancelled jobs again.
+
+    A filter takes dead letters, unless it says --state cancelled.
+    """
+    _act(target, Action.RETRY, **given)
+
+
+@click.command()
+@click.option("--terminate", is_flag=True, help="Stop those that are running, too.")
+@_choosing_jobs
+def cancel(target: Target, /, **given: Any) -> None:
+    """Cancel jobs that have not ended."""
+    _act(target, Action.CANCEL, **given)
+
+
+@click.command()
+@_choosing_jobs
+def promote(target: Target, /, **given: Any) -> None:
+    """Make delayed jobs due now."""
+    _act(target, Action.PROMOTE, **given)
+
+
+@click.command()
+@_choosing_jobs
+def delete(target: Target, /, **given: Any) -> None:
+    """Remove jobs that are not running, for good."""
+    _act(target, Action.DELETE, **given)
+
+
+def _act(
+    target: Target,
+    action: Action,
+    ids: Sequence[str],
+    everything: bool,
+    yes: bool,
+    as_json: bool,
+    terminate: bool = False,
+    **fields: Any,
+) -> None:
+    has_filter = any(value is not None for value in fields.values())
+    if bool(ids) == (has_filter or everything):
+        raise click.UsageError("Give either the ids of jobs, or a filter such as --queue, or --all.")
+    if fields["state"] not in (None, *action.states):
+        raise click.UsageError(f"{action} takes jobs that are {_either(action)}, not {fields['state']}.")
+    app, ids = target.app_for_operating(), list(dict.fromkeys(ids))
+    if not ids:
+        if action is Action.RETRY:
+            fields["state"] = fields["state"] or "failed"
+        changed, missed = _act_on_matching(app, action, Filter(**fields), yes, terminate), []
+    else:
+        if action in (Action.CANCEL, Action.DELETE) and not yes:
+            _ask(app, action, len(ids))
+        done = set(operations.apply(app, action, ids, terminate))
+        changed, missed = len(done), [each for each in ids if each not in done]
+    if as_json:
+        showing.print_json({"changed": changed, "unchanged": missed})
+    else:
+        click.echo(f"{_DONE[action]} {showing.counted(changed, 'job')}.")
+    if missed:
+        found = zip(missed, app.client.records(missed), strict=True)
+        reasons = [f"{each!r} is {record.state if record else 'not in the store'}" for each, record in found]
+        raise click.ClickException(
+            f"{action} takes jobs that are {_either(action)}, but {', '.join(reasons)}."
+        )
+
+
+def _act_on_matching(app: Chervil, action: Action, wanted: Filter, yes: bool, terminate: bool) -> int:
+    # Its cursor marks this moment, so that jobs which come while the question is open are left alone.
+    start, total, changed = Scan(app, wanted, None, action.states).cursor, None, 0
+    if start is None:
+        return 0
+    if not yes:
+        scan, total = Scan(app, wanted, start, action.states), 0
+        with showing.progress_bar("Counting") as show:
+            while not scan.is_done:
+                show(total := total + len(scan.step()), None)
+        if not total:
+            return 0
+        _ask(app, action, total)
+    elif wanted == Filter(state=wanted.state, queue=wanted.queue):
+        counts = app.client.store.count(wanted.queue).values()
+        states = [wanted.state] if wanted.state else action.states
+        total = sum(each.get(state, 0) for each in counts for state in states)
+    with showing.progress_bar(action.capitalize()) as show:
+        for progress in operations.apply_to_matching(app, action, wanted, start, terminate):
+            show(changed := progress.changed, total)
+    return changed
+
+
+def _ask(app: Chervil, action: Action, count: int) -> None:
+    confirm(f"{action.capitalize()} {showing.counted(count, 'job')} in {app.client.store.location}?")
+
+
+def _either(action: Action) -> str:
+    return " or ".join(action.states)
+
+
+_choosing_queues = together(
+    click.argument("names", metavar="QUEUE...", nargs=-1, required=True), json_option, click.pass_obj
+)
+
+
+@click.command()
+@_choosing_queues
+def pause(target: Target, /, names: Sequence[str], as_json: bool) -> None:
+    """Start no more of these queues' jobs. Running ones go on."""
+    _set_paused(target, names, True, as_json)
+
+
+@click.command()
+@_choosing_queues
+def resume(target: Target, /, names: Sequence[str], as_json: bool) -> None:
+    """Undo pause."""
+    _set_paused(target, names, False, as_json)
+
+
+def _set_paused(target: Target, names: Sequence[str], paused: bool, as_json: bool) -> None:
+    app, names = target.app_for_operating(), [units.name("A queue's name", name) for name in names]
+    known = {queue.name for queue in operations.queue_summaries(app)}
+    for name in names:
+        amend_queue(app.client.store, name, paused=paused)
+        if name not in known:
+            click.echo(f"The queue {name!r} has no jobs and no workers. Is that its name?", err=True)
+    if as_json:
+        showing.print_json({"paused" if paused else "resumed": names})
+    else:
+        showing.say(f"{'Paused' if paused else 'Resumed'} {', '.join(names)}.")

@@ -1,0 +1,143 @@
+"""Prints for a person or for a script. Whatever came from a store is printed as text, never as markup."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import click
+import msgspec
+from rich import box
+from rich.console import Console, RenderableType
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+from rich.text import Text
+
+from chervil.utils.terminal import inert
+
+_STATE_STYLES = {
+    "waiting": "cyan",
+    "delayed": "blue",
+    "blocked": "magenta",
+    "active": "yellow",
+    "completed": "green",
+    "failed": "red",
+    "cancelled": "dim",
+}
+_UNITS = (("d", 86_400), ("h", 3_600), ("min", 60), ("s", 1))
+_PIPED_WIDTH = 4_000  # so that grep sees whole lines
+
+
+def console() -> Console:
+    return Console(
+        width=None if sys.stdout.isatty() else _PIPED_WIDTH, highlight=False, markup=False, emoji=False
+    )
+
+
+def print_json(value: object) -> None:
+    """In ASCII, so that it too has nothing that a terminal would obey."""
+    click.echo(_dumps(value))
+
+
+def print_json_array(values: Iterable[object]) -> None:
+    """Prints each as it comes."""
+    opening = "["
+    for value in values:
+        sys.stdout.write(opening + _dumps(value))
+        opening = ",\n"
+    click.echo("[]" if opening == "[" else "]")
+
+
+def _dumps(value: object) -> str:
+    return json.dumps(msgspec.to_builtins(value))
+
+
+def print_trimmed(view: RenderableType) -> None:
+    """Without the spaces that fill a table's last column."""
+    screen = console()
+    with screen.capture() as captured:
+        screen.print(view)
+    click.echo("\n".join(line.rstrip(" ") for line in captured.get().splitlines()))
+
+
+def say(text: str) -> None:
+    click.echo(inert(text))
+
+
+def cell(value: object, style: str = "") -> Text:
+    if isinstance(value, Text):
+        return value
+    if value is None or value == "":
+        return Text("-", "dim")
+    if type(value) is int:
+        return Text(f"{value:,}", style if value else "dim")
+    return Text(inert(str(value)), style)
+
+
+def paragraph(text: str, style: str = "") -> Text:
+    return Text(inert(text.rstrip(), keep_lines=True), style)
+
+
+def in_state(value: object, state: str) -> Text:
+    return cell(value, _STATE_STYLES[state])
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """A heading that begins with ">" is of numbers. One that begins with "~" may be cut to fit."""
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        is_cut = heading.startswith("~")
+        made.add_column(
+            heading.lstrip(">~"),
+            justify="right" if heading.startswith(">") else "left",
+            no_wrap=not is_cut,
+            overflow="ellipsis",
+        )
+    for row in rows:
+        cells = list(map(cell, row))
+        for each in cells:
+            each.no_wrap = True
+        made.add_row(*cells)
+    return made
+
+
+def show(made: Table, when_empty: str) -> None:
+    print_trimmed(made if made.row_count else when_empty)
+
+
+def duration(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    for unit, size in _UNITS:
+        if seconds >= size:
+            return f"{seconds / size:.{int(seconds < 10 * size)}f} {unit}"
+    return f"{seconds * 1_000:.{int(0 < seconds < 0.01)}f} ms"
+
+
+def relative(at: float | None) -> str | None:
+    if at is None:
+        return None
+    ago = time.time() - at
+    return f"{duration(ago)} ago" if ago >= 0 else f"in {duration(-ago)}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[int, int | None], None]]:
+    """Gives a function that takes how many are done, and of how many. It draws only on a terminal."""
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns,
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        disable=not sys.stderr.isatty(),
+    ) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,0 +1,196 @@
+"""The tables that commands print."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from chervil.beat.registry import ScheduleInfo
+from chervil.cli.showing import cell, duration, in_state, paragraph, relative, table
+from chervil.client.roster import WorkerInfo
+from chervil.operations import ErrorGroup, JobDetail, JobSummary, QueueSummary
+from chervil.operations.history import Bucket
+from chervil.operations.opening import Failure, Shown
+from chervil.store.records import State
+
+_BARS = " ▁▂▃▄▅▆▇█"
+
+
+def queues(summaries: Iterable[QueueSummary]) -> Table:
+    def row(queue: QueueSummary) -> list[object]:
+        counts = [
+            in_state(f"{count:,}+" if state in queue.capped else count, state)
+            for state, count in queue.counts.items()
+        ]
+        return [
+            queue.name,
+            *counts,
+            duration(queue.oldest_waiting_seconds),
+            len(queue.workers),
+            _notes(queue),
+        ]
+
+    return table(
+        ["queue", *(f">{state}" for state in State), ">oldest", ">workers", "~notes"], map(row, summaries)
+    )
+
+
+def _notes(queue: QueueSummary) -> Text:
+    notes = {
+        "paused": queue.paused,
+        "no worker": queue.counts[State.WAITING] and not queue.workers,
+        f"{queue.concurrency} at once": queue.concurrency,
+        f"{queue.rate or 0:g}/s": queue.rate,
+    }
+    return cell(", ".join(note for note, applies in notes.items() if applies), "yellow")
+
+
+def jobs(summaries: Iterable[JobSummary]) -> Table:
+    def row(job: JobSummary) -> list[object]:
+        at = job.ended_at or job.due_at or (job.state is State.ACTIVE and job.started_at) or job.created_at
+        about = cell(_error_line(job.error), "red") if job.error else job.preview
+        return [job.id, in_state(job.state, job.state), job.queue, job.name, relative(at), about]
+
+    return table(["id", "state", "~queue", "~name", ">when", "~error or arguments"], map(row, summaries))
+
+
+def job(detail: JobDetail) -> Group:
+    facts = Table.grid(padding=(0, 2))
+    facts.add_column(style="dim", no_wrap=True)
+    facts.add_column(overflow="fold")
+    for label, value in {
+        "id": detail.id,
+        "name": detail.name,
+        "queue": detail.queue,
+        "state": in_state(detail.state, detail.state),
+        "why": detail.held_by,
+        "priority": detail.priority,
+        "created": _moment(detail.created_at),
+        "due": _moment(detail.due_at),
+        "started": _moment(detail.started_at),
+        "ended": _moment(detail.ended_at),
+        "retries": detail.retries,
+        "losses": detail.losses,
+        "tags": ", ".join(detail.tags),
+        "workflow": detail.workflow,
+        "ended by": detail.cause,
+        "options": _json(detail.options) if detail.options else None,
+        "arguments": _shown(detail.data),
+        "progress": detail.progress and _shown(detail.progress),
+        "result": detail.result and _shown(detail.result),
+    }.items():
+        if value:
+            facts.add_row(label, cell(value))
+    parts: list[RenderableType] = [facts]
+    for title, part in _sections(detail):
+        parts += Text(f"\n{title}", "bold"), part
+    return Group(*parts)
+
+
+def _sections(detail: JobDetail) -> Iterator[tuple[str, RenderableType]]:
+    if detail.parents:
+        yield f"Depends on {detail.parent_count:,}", jobs(detail.parents)
+    if detail.attempts:
+        rows = [
+            (
+                each.number,
+                _moment(each.ended_at),
+                _error_line(each.error) if each.error else "Its worker was lost.",
+            )
+            for each in detail.attempts
+        ]
+        yield "Earlier attempts", table([">attempt", "ended", "~error"], rows)
+    if detail.log:
+        lines = [(each.attempt, relative(each.at), each.kind, _shown(each.content)) for each in detail.log]
+        yield (
+            "Log, in part" if detail.is_log_cut else "Log",
+            table([">attempt", ">when", "kind", "~text"], lines),
+        )
+    if error := detail.error:
+        yield "Error", paragraph(error.traceback or _error_line(error), "red")
+
+
+def dead_letters(groups: Iterable[ErrorGroup]) -> Table:
+    rows = [
+        (
+            each.count,
+            cell(each.signature, "red"),
+            ", ".join(each.names),
+            relative(each.last_at),
+            each.example_id,
+        )
+        for each in groups
+    ]
+    return table([">jobs", "~error", "~names", ">latest", "example"], rows)
+
+
+def schedules(listed: Iterable[ScheduleInfo]) -> Table:
+    def row(each: ScheduleInfo) -> list[object]:
+        ticks = [relative(tick.timestamp()) if tick else None for tick in (each.next_tick, each.last_tick)]
+        trouble = cell(each.error or (None if each.has_scheduler else "no scheduler"), "yellow")
+        return [
+            each.name,
+            each.task,
+            f"{each.schedule} {each.timezone}",
+            *ticks,
+            each.fired,
+            each.skipped,
+            trouble,
+        ]
+
+    return table(
+        ["name", "~task", "~schedule", ">next", ">last", ">fired", ">skipped", "~notes"], map(row, listed)
+    )
+
+
+def workers(listed: Iterable[WorkerInfo]) -> Table:
+    def row(each: WorkerInfo) -> list[object]:
+        uptime = duration(max(time.time() - each.started_at, 0.0))
+        return [
+            each.name,
+            str(each.pid),
+            ", ".join(each.queues),
+            each.concurrency,
+            each.active,
+            each.processed,
+            uptime,
+        ]
+
+    return table(["~worker", ">pid", "~queues", ">slots", ">holding", ">processed", ">up"], map(row, listed))
+
+
+def throughput(buckets: Sequence[Bucket]) -> Table:
+    """The last bucket is still filling, and is left out."""
+    whole = buckets[:-1]
+    lines = Table.grid(padding=(0, 2))
+    for field, style in (("completed", "green"), ("failed", "red"), ("retried", "yellow")):
+        rates = [getattr(bucket, field) / bucket.seconds for bucket in whole]
+        top = max(rates) or 1
+        bars = "".join(_BARS[math.ceil(rate / top * 8)] for rate in rates)
+        lines.add_row(field, Text(f"{rates[-1]:>10,.1f}/s", style), Text(bars, style))
+    for label, mean in (("mean wait", whole[-1].wait_seconds), ("mean run", whole[-1].run_seconds)):
+        lines.add_row(label, Text(f"{duration(mean or None) or '-':>12}"))
+    return lines
+
+
+def _error_line(error: Failure) -> str:
+    return f"{error.type}: {error.message}".rstrip(": ")
+
+
+def _moment(at: float | None) -> str | None:
+    return None if at is None else f"{datetime.fromtimestamp(at).astimezone():%F %T %Z} ({relative(at)})"
+
+
+def _shown(shown: Shown) -> str:
+    return shown.problem or _json(shown.value)
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

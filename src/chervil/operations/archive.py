@@ -1,0 +1,182 @@
+"""An export's lines: a header, then limits, jobs and map entries, then an end. This is a stored format."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Iterator
+from functools import partial
+from typing import IO
+
+import msgspec
+from msgspec import Struct
+
+from chervil import units
+from chervil.exceptions import ChervilError, DecodeError
+from chervil.store.records import (
+    ENDED,
+    FOREVER,
+    MAX_KEPT_PAYLOAD,
+    MAX_PRIORITY,
+    Limits,
+    Links,
+    Scope,
+    State,
+    UniqueMode,
+)
+from chervil.store.saved import SavedJob
+
+VERSION = 1
+MAX_LINE_BYTES = 512 * 2**20
+# The parts of the shared map that are the user's, and not some process's passing state.
+SPACES = ("schedule-entries", "schedules", "groups", "staged", "staging")
+
+
+class Header(Struct, tag="chervil-export"):
+    version: int
+    source: str = ""
+    at: float = 0.0
+
+
+class JobLine(SavedJob, tag="job", forbid_unknown_fields=True):
+    pass
+
+
+class LimitsLine(Struct, tag="limits", omit_defaults=True, forbid_unknown_fields=True):
+    scope: Scope
+    concurrency: int | None = None
+    rate: float | None = None
+    paused: bool = False
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.concurrency, self.rate, self.paused)
+
+
+class EntryLine(Struct, tag="entry", forbid_unknown_fields=True):
+    space: str
+    key: str
+    value: bytes
+
+
+class End(Struct, tag="end"):
+    jobs: int
+
+
+Line = Header | JobLine | LimitsLine | EntryLine | End
+
+encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Line).decode
+
+
+def refusal(number: int, problem: object) -> DecodeError:
+    return DecodeError(f"Line {number}: {str(problem).rstrip('.')}. Nothing was imported.")
+
+
+def read(file: IO[bytes], is_partial: bool = False) -> Iterator[tuple[int, JobLine | LimitsLine | EntryLine]]:
+    """Each checked line with its number. Unless `is_partial`, the file must be all that was exported."""
+    number, jobs, is_open, has_begun = 0, 0, False, False
+    for number, text in enumerate(iter(partial(file.readline, MAX_LINE_BYTES), b""), 1):
+        if not (text := text.removeprefix(codecs.BOM_UTF8).strip()):
+            continue
+        line = _parse(number, text)
+        if isinstance(line, Header):
+            if is_open and not is_partial:
+                raise refusal(number, f"another export begins before the first has ended. {_WHOLE}")
+            jobs, is_open, has_begun = 0, True, True
+        elif not is_open and not is_partial:
+            raise refusal(
+                number, f'this is outside an export, whose first line is "chervil-export". {_WHOLE}'
+            )
+        elif isinstance(line, End):
+            if line.jobs != jobs and not is_partial:
+                raise refusal(number, f"{line.jobs:,} jobs were exported, but {jobs:,} are here. {_WHOLE}")
+            is_open = False
+        else:
+            jobs += isinstance(line, JobLine)
+            yield number, line
+    if (is_open or not has_begun) and not is_partial:
+        raise refusal(max(number, 1), f"the file stops before the export's end. {_WHOLE}")
+
+
+_WHOLE = "Export again or, if lines were taken out on purpose, pass --partial"
+
+
+def _parse(number: int, text: bytes) -> Line:
+    try:
+        line: Line = _decode(text)
+        _check(line)
+    except (ChervilError, msgspec.ValidationError) as error:
+        raise refusal(number, error) from error
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise refusal(
+            number, f"{error}. An export is UTF-8 text with one JSON object on each line"
+        ) from error
+    return line
+
+
+def _check(line: Line) -> None:
+    match line:
+        case Header() if line.version != VERSION:
+            raise DecodeError(f"this export has version {line.version}, not {VERSION}. Upgrade Chervil")
+        case JobLine():
+            _check_job(line)
+        case LimitsLine(scope=scope):
+            if scope.kind not in ("queue", "task", "group"):
+                raise DecodeError(f"limits are of a queue, a task or a group, not {scope.kind!r:.80}")
+            _check_names(name=scope.name, key=scope.key)
+            if line.concurrency is not None:
+                units.whole_number("concurrency", line.concurrency, 0)
+            units.per_second("rate", line.rate)
+        case EntryLine():
+            if line.space not in SPACES:
+                raise DecodeError(f"space is one of {', '.join(SPACES)}, not {line.space!r:.80}")
+            _check_names(key=line.key)
+
+
+def _check_job(job: JobLine) -> None:
+    record, terms, links = job.record, job.terms, job.record.links or Links()
+    unique = links.unique
+    _check_names(id=record.id, queue=record.queue, name=record.name, cause=record.cause)
+    _check_names(workflow=links.workflow, group_key=links.group_key, key_name=terms.key_name)
+    for name in (*links.tags, *(edge.parent for edge in links.parents), *([unique.key] if unique else ())):
+        units.name("A tag, parent or unique key", name)
+    units.whole_number("priority", record.priority, -MAX_PRIORITY, MAX_PRIORITY)
+    for field in ("retries", "losses", "pending"):
+        units.whole_number(field, getattr(record, field), 0)
+    for field in ("created_at", "due_at", "started_at", "ended_at"):
+        _check_time(field, getattr(record, field), 1)
+    for field in ("keep", "keep_dead", "delay", "eta", "key_until"):
+        _check_time(field, getattr(terms, field), -FOREVER if field == "eta" else 0)
+    for entry in job.log:
+        units.name("A log entry's kind", entry.kind)
+        units.whole_number("A log entry's attempt", entry.attempt, 0)
+        _check_time("A log entry's time", entry.at, 1)
+    parents = {edge.parent for edge in links.parents}
+    is_completed = record.state is State.COMPLETED
+    for is_wrong, problem in (
+        ((record.state in ENDED) != (record.ended_at is not None), "ended_at does not fit its state"),
+        ((record.state is State.DELAYED) != (record.due_at is not None), "due_at does not fit its state"),
+        (record.payload is None and not is_completed, "it has no payload"),
+        (
+            is_completed and len(record.payload or b"") > MAX_KEPT_PAYLOAD,
+            "success would have dropped its payload",
+        ),
+        (len(parents) < len(links.parents) or record.id in parents, "a parent is repeated, or is itself"),
+        (unique and unique.mode is UniqueMode.THROTTLE and not unique.window, "its throttle has no window"),
+    ):
+        if is_wrong:
+            raise DecodeError(f"job {record.id!r:.80} is {record.state}, but {problem}")
+
+
+def _check_names(**names: str | None) -> None:
+    for field, name in names.items():
+        if name is not None:
+            units.name(field, name)
+
+
+def _check_time(field: str, seconds: float | None, least: float) -> None:
+    if seconds is not None and not least <= seconds <= _LATEST:
+        raise DecodeError(f"{field} takes seconds from {least:.0f} to {_LATEST:.0f}, not {seconds!r}")
+
+
+_LATEST = 253_402_300_800.0  # the end of the year 9999

@@ -1,0 +1,139 @@
+"""Moves a store's contents through a file. Payloads stay sealed, so neither side needs the app's keys."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import closing
+from typing import IO
+
+from msgspec import Struct
+
+from chervil import units
+from chervil.app import Chervil
+from chervil.beat.registry import new_revision
+from chervil.client.reports import whole_log
+from chervil.operations import archive
+from chervil.operations.archive import End, EntryLine, Header, JobLine, LimitsLine
+from chervil.operations.spool import Spool
+from chervil.store.protocol import Store
+from chervil.store.records import MAX_BATCH_BYTES, MAX_BATCH_JOBS, Limits, Query, State, Swap
+
+_IMPORTS = "imports"  # how far each file has got, so that a job which has run and gone is not brought back
+_REMEMBERED_SECONDS = 14 * 86_400.0
+_STRIDE = 500  # jobs in one call
+
+OnProgress = Callable[[int, int], object]  # the jobs done, and those in all
+
+
+class Imported(Struct):
+    added: int
+    skipped: int  # their ids were taken, or an earlier import of the same file had added them
+
+
+def export_store(
+    app: Chervil, file: IO[bytes], queues: Collection[str] = (), on_progress: OnProgress = max
+) -> int:
+    """Returns the number of jobs. With `queues`, only their jobs and limits are written."""
+    store, written = app.client.store, 0
+
+    def write(lines: Iterable[archive.Line]) -> None:
+        file.writelines(archive.encode(line) + b"\n" for line in lines)
+
+    counts = {queue: states for queue, states in store.count().items() if not queues or queue in queues}
+    total = sum(number for states in counts.values() for number in states.values())
+    write([Header(archive.VERSION, store.location, store.now())])
+    write(_limits(store, queues))
+    for state in State:
+        for queue in sorted(counts):
+            for job in _jobs(store, Query(queue=queue, state=state)):
+                write([job])
+                if (written := written + 1) % _STRIDE == 0:
+                    on_progress(written, total)
+    for space in () if queues else archive.SPACES:
+        write(EntryLine(space, key, value) for key, value in store.entries(space).items())
+    write([End(written)])
+    return written
+
+
+def _limits(store: Store, queues: Collection[str]) -> Iterator[LimitsLine]:
+    for kind in ("queue", "group", "task"):
+        for scope, limits in store.limits(kind).items():
+            line = LimitsLine(scope, limits.concurrency, limits.rate, limits.paused)
+            is_wanted = not queues or kind == "task" or scope.name in queues
+            if is_wanted and (kind != "queue" or line.limits != Limits()):
+                yield line
+
+
+def _jobs(store: Store, query: Query) -> Iterator[JobLine]:
+    cursor, is_first = None, True
+    while is_first or cursor is not None:
+        page = store.find(query, _STRIDE, cursor)
+        cursor, is_first = page.cursor, False
+        for record, terms in zip(page.jobs, store.terms([each.id for each in page.jobs]), strict=True):
+            if terms is not None:
+                yield JobLine(
+                    record, terms, list(whole_log(store, "job", record.id)) if terms.has_log else []
+                )
+
+
+def import_store(
+    app: Chervil,
+    file: IO[bytes],
+    *,
+    is_partial: bool = False,
+    again: bool = False,
+    on_progress: OnProgress = max,
+) -> Imported:
+    """Checks the whole file first, and replaces nothing that the store has.
+
+    The same file goes on from where it was interrupted, or with `again` from its start.
+    """
+    store = app.client.store
+    with closing(Spool()) as spool:
+        for number, line in archive.read(file, is_partial):
+            spool.put(number, line)
+        spool.check_parents(store)
+        spool.sort()
+        _restore_settings(app, spool.settings(are_limits=True))
+        total, added, key = spool.count(), 0, spool.digest
+        done = 0 if again else int(store.entries(_IMPORTS, [key]).get(key, 0))
+        for batch in _batches(spool.jobs(skip=done)):
+            added += len(store.restore(batch))
+            done += len(batch)
+            store.add([], [Swap(_IMPORTS, key, b"%d" % done, ttl=_REMEMBERED_SECONDS)])
+            on_progress(done, total)
+        _restore_settings(app, spool.settings(are_limits=False))
+    return Imported(added, total - added)
+
+
+def _batches(jobs: Iterable[JobLine]) -> Iterator[list[JobLine]]:
+    batch: list[JobLine] = []
+    size = parts = 0
+    for job in jobs:
+        record = job.record
+        record.losses += (
+            record.state is State.ACTIVE
+        )  # as if its worker had died, which at-most-once must know
+        own_size, own_parts = job.size, 2 + len(job.log) + (len(record.links.parents) if record.links else 0)
+        if batch and (size + own_size > MAX_BATCH_BYTES or parts + own_parts > MAX_BATCH_JOBS):
+            yield batch
+            batch, size, parts = [], 0, 0
+        batch.append(job)
+        size, parts = size + own_size, parts + own_parts
+    if batch:
+        yield batch
+
+
+def _restore_settings(app: Chervil, lines: Iterable[LimitsLine | EntryLine]) -> None:
+    store = app.client.store
+    known = {scope for kind in ("queue", "group", "task") for scope in store.limits(kind)}
+    for line in lines:
+        if isinstance(line, EntryLine):
+            ttl = (
+                units.time_limit("result_expires", app.conf.result_expires)
+                if line.space == "groups"
+                else None
+            )
+            store.add([], [Swap(line.space, line.key, line.value, checked=True, ttl=ttl), new_revision()])
+        elif line.scope not in known:
+            store.set_limits(line.scope, line.limits)
