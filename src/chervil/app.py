@@ -252,6 +252,7 @@ class Chervil(Configuring, Scheduling):
                     from chervil.broker.hub import Broker
 
                     self._client = BrokerClient(Broker(conf), store, *rest)
+                self._client.call_timeout = setup.store_options(conf).timeout
             return self._client
 
     def close(self) -> None:

@@ -21,12 +21,14 @@ from chervil.client.status import Status, StatusCodec
 from chervil.client.waiter import Records, Waiter, Watch
 from chervil.codec import Codec
 from chervil.store.calls import batches, pages
-from chervil.store.changes import Change
-from chervil.store.protocol import Store, Topic
-from chervil.store.records import MAX_BATCH_JOBS, JobRecord, NewJob, Query
+from chervil.store.changes import Change, Delete
+from chervil.store.protocol import Store, StoreOptions, Topic
+from chervil.store.records import ENDED, MAX_BATCH_JOBS, JobRecord, NewJob, Query
 
 if TYPE_CHECKING:
+    from chervil.broker.hub import Broker
     from chervil.client.merger import Merger, Refusals
+    from chervil.protocol import ResultMessage
 
 log = logging.getLogger("chervil")
 
@@ -39,6 +41,10 @@ _BACKSTOP_SECONDS = 0.5
 class Client:
     """Safe across threads and forks. Takes any number of jobs, and splits them into the store's batches."""
 
+    call_timeout = StoreOptions().timeout
+    broker: Broker | None = None
+    sends_messages = False  # to the broker; `store` then refuses all that needs a record
+
     def __init__(
         self,
         store: Store,
@@ -48,6 +54,7 @@ class Client:
         max_stream_bytes: int,
     ) -> None:
         self.store = store
+        self._watched = store  # where waits look for endings
         self.codec = codec
         self.statuses = statuses
         self.reporter = Reporter(store, statuses, max_stream_bytes)
@@ -87,6 +94,16 @@ class Client:
     def records(self, ids: Sequence[str]) -> list[JobRecord | None]:
         return [record for page in pages(ids) for record in self.store.get(page)]
 
+    def results(self, ids: Sequence[str]) -> list[JobRecord | None]:
+        """As `records`, for reading states, which a broker's result backend may have instead."""
+        return self.records(ids)
+
+    def kept_by_backend(self, job_id: str) -> ResultMessage | None:
+        return None
+
+    def forget(self, job_id: str) -> None:
+        self.change([job_id], Delete(tuple(ENDED)))
+
     def scan(self, query: Query) -> Iterator[JobRecord]:
         page = self.store.find(query, MAX_BATCH_JOBS)
         yield from page.jobs
@@ -102,7 +119,7 @@ class Client:
         return self.statuses.read(record, cause)
 
     def wait(self, watch: Watch) -> Records:
-        self._waiter.submit(watch)
+        self._waiter.submit_and_lead(watch, self.call_timeout)
         try:
             return watch.future.result(_backstop(watch))
         except TimeoutError as error:
@@ -140,7 +157,7 @@ class Client:
 
     @cached_property
     def _waiter(self) -> Waiter:
-        return Waiter(self.store, self._say_if_unserved)
+        return Waiter(self._watched, self._say_if_unserved)
 
     @cached_property
     def _merger(self) -> Merger:

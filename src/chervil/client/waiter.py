@@ -1,4 +1,4 @@
-"""One thread that waits for jobs to end, on behalf of every thread and coroutine in the process."""
+"""Waits for jobs to end, with one connection for every thread and coroutine in the process."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Watch:
         self.future: Future[Records] = Future()
         self.pending = set(ids)
         # An id that was never seen may belong to a job that is yet to be added.
-        self.seen = set(ids) if exist else set()
+        self.seen: dict[str, float | None] = dict.fromkeys(ids) if exist else {}  # with its `created_at`
         self.ended: Records = {}
         self.timeout = timeout
         self.until_failure = until_failure
@@ -43,7 +43,7 @@ class Watch:
 
     def observe(self, job_id: str, record: JobRecord | None) -> None:
         if record is not None and record.state not in ENDED:
-            self.seen.add(job_id)
+            self.seen[job_id] = record.created_at
         elif record is not None or job_id in self.seen:
             self.pending.discard(job_id)
             self.ended[job_id] = record
@@ -51,6 +51,10 @@ class Watch:
             if not self.pending or (has_failed and self.until_failure):
                 with suppress(InvalidStateError):
                     self.future.set_result(dict(self.ended))
+
+    def is_final(self, hinted: JobRecord) -> bool:
+        """A hint can be late: about an earlier job with this id, or a failure that has been retried."""
+        return hinted.state is State.COMPLETED and self.seen.get(hinted.id) == hinted.created_at
 
     def fail(self, error: BaseException) -> None:
         with suppress(InvalidStateError):
@@ -61,95 +65,132 @@ class Watch:
 
 
 class Waiter:
+    """Whoever holds `_lead` listens for everyone: the waiter's thread, or a caller who waits alone."""
+
     def __init__(self, store: Store, on_long_wait: Callable[[JobRecord], None]) -> None:
         self._store = store
         self._on_long_wait = on_long_wait
         self._arrivals: SimpleQueue[Watch] = SimpleQueue()
         self._bell = Bell()
-        self._lock = threading.Lock()
+        self._is_needed = threading.Event()
+        self._starting = threading.Lock()
         self._thread: threading.Thread | None = None
         self._is_closing = False
-        # The rest belongs to the thread.
+        self._lead = threading.Lock()
+        # The rest belongs to whoever leads.
         self._watches: set[Watch] = set()
         self._by_id: dict[str, set[Watch]] = {}
+        self._selector = selectors.PollSelector()  # it has no state in the kernel for a fork to share
+        self._selector.register(self._bell, selectors.EVENT_READ)
         self._listener: Listener | None = None
         self._outage: StoreUnavailable | None = None
+        self._poll_at = self._used_at = 0.0
 
     def submit(self, watch: Watch) -> None:
-        with self._lock:
+        with self._starting:
             self._arrivals.put(watch)
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="chervil-waiter", daemon=True)
                 self._thread.start()
         self._bell.ring()
+        self._is_needed.set()
+
+    def submit_and_lead(self, watch: Watch, call_timeout: float) -> None:
+        """Waits on this thread for as long as nobody else waits, which saves two switches of thread."""
+        # A store that hangs would hold the caller for the length of a call.
+        last_call_at = watch.deadline - call_timeout
+        if time.monotonic() >= last_call_at or not self._lead.acquire(blocking=False):
+            return self.submit(watch)
+        try:
+            if self._listener is None or self._watches:
+                return self.submit(watch)
+            self._serve(self._adopt(watch), has_hints=False)
+            while self._watches and self._arrivals.empty() and time.monotonic() < last_call_at:
+                self._turn()
+        except BaseException:  # such as Ctrl-C, perhaps in the middle of a hint
+            watch.future.cancel()
+            self._stop_listening()
+            raise
+        finally:
+            self._lead.release()
+            if self._watches:
+                self._is_needed.set()
 
     def close(self) -> None:
         """Waits that are under way go on; the thread ends after the last."""
         self._is_closing = True
-        self._bell.ring()
+        self._is_needed.set()
         if (thread := self._thread) and not self._watches:
             thread.join(POLL_SECONDS)
 
     def _run(self) -> None:
-        with selectors.DefaultSelector() as selector:
-            selector.register(self._bell, selectors.EVENT_READ)
-            poll_at = used_at = time.monotonic()
-            while not self._retire(selector, used_at):
-                wake_at = min([poll_at, *(watch.deadline for watch in self._watches)])
-                ready = [key.fileobj for key, _ in selector.select(wake_at - time.monotonic())]
-                now = time.monotonic()
-                if is_polling := now >= poll_at:
-                    poll_at = now + POLL_SECONDS
-                stale = self._admit() if self._bell in ready else set()
-                if self._watches:
-                    used_at = now
-                try:
-                    self._refresh(selector, stale, is_polling, has_hints=self._listener in ready)
-                except Exception as error:
-                    self._stumble(selector, error)
-                self._sweep()
+        while True:
+            self._is_needed.wait(POLL_SECONDS)
+            self._is_needed.clear()
+            with self._lead:
+                self._serve(self._admit(), has_hints=True)
+                while self._watches:
+                    self._turn()
+                if self._retire():
+                    return
 
-    def _retire(self, selector: selectors.BaseSelector, used_at: float) -> bool:
-        if self._watches or not (self._is_closing or time.monotonic() - used_at > LINGER_SECONDS):
-            return False
-        with self._lock:
-            if not self._arrivals.empty():
-                return False
-            self._stop_listening(selector)
-            self._thread = None
-            return True
+    def _retire(self) -> bool:
+        with self._starting:
+            is_unused = self._is_closing or time.monotonic() - self._used_at > LINGER_SECONDS
+            if is_unused and self._arrivals.empty():
+                self._stop_listening()
+                self._thread = None
+            return self._thread is None
+
+    def _turn(self) -> None:
+        wake_at = min(self._poll_at, *(watch.deadline for watch in self._watches))
+        ready = [key.fileobj for key, _ in self._selector.select(wake_at - time.monotonic())]
+        self._serve(self._admit() if self._bell in ready else set(), has_hints=self._listener in ready)
+
+    def _serve(self, stale: set[str], has_hints: bool) -> None:
+        now = time.monotonic()
+        if is_polling := now >= self._poll_at:
+            self._poll_at = now + POLL_SECONDS
+        if self._watches:
+            self._used_at = now
+        try:
+            self._refresh(stale, is_polling, has_hints)
+        except Exception as error:
+            self._stumble(error)
+        self._sweep()
 
     def _admit(self) -> set[str]:
         self._bell.clear()
         ids: set[str] = set()
         while not self._arrivals.empty():
-            watch = self._arrivals.get()
-            self._watches.add(watch)
-            ids |= watch.pending
-            for job_id in watch.pending:
-                self._by_id.setdefault(job_id, set()).add(watch)
+            ids |= self._adopt(self._arrivals.get())
         return ids
 
-    def _refresh(
-        self, selector: selectors.BaseSelector, stale: set[str], is_polling: bool, has_hints: bool
-    ) -> None:
+    def _adopt(self, watch: Watch) -> set[str]:
+        self._watches.add(watch)
+        for job_id in watch.pending:
+            self._by_id.setdefault(job_id, set()).add(watch)
+        return set(watch.pending)
+
+    def _refresh(self, stale: set[str], is_polling: bool, has_hints: bool) -> None:
         if self._listener is None:
             if not self._watches:
                 return
             # Listen first and read second, so that no ending falls between the two.
             self._listener = self._store.listen("jobs")
-            selector.register(self._listener, selectors.EVENT_READ)
+            self._selector.register(self._listener, selectors.EVENT_READ)
             is_polling = True
         elif has_hints or is_polling:
             hints = self._listener.read()
             is_polling |= hints.anything
             for job_id in hints.jobs.keys() & self._by_id.keys():
-                # For a wait that has just begun, the hint may be about an earlier job with its id.
-                if (record := hints.jobs[job_id]) and job_id not in stale:
+                record = hints.jobs[job_id]
+                if record and all(watch.is_final(record) for watch in self._by_id[job_id]):
                     self._observe(job_id, record)
                 else:
                     stale.add(job_id)
-        self._read(self._by_id if is_polling else stale)
+        if unread := self._by_id if is_polling else stale:
+            self._read(unread)
         self._outage = None
 
     def _read(self, job_ids: Iterable[str]) -> None:
@@ -171,9 +212,9 @@ class Waiter:
         if not watches:
             del self._by_id[job_id]
 
-    def _stumble(self, selector: selectors.BaseSelector, error: Exception) -> None:
+    def _stumble(self, error: Exception) -> None:
         """A wait outlasts an outage, since the job does. Any other error is the caller's to see."""
-        self._stop_listening(selector)
+        self._stop_listening()
         if not isinstance(error, StoreUnavailable):
             for watch in self._watches:
                 watch.fail(error)
@@ -182,10 +223,10 @@ class Waiter:
             log.warning("Still waiting for a result. %s", error)
         self._outage = error
 
-    def _stop_listening(self, selector: selectors.BaseSelector) -> None:
+    def _stop_listening(self) -> None:
         if listener := self._listener:
             self._listener = None
-            selector.unregister(listener)
+            self._selector.unregister(listener)
             listener.close()
 
     def _sweep(self) -> None:

@@ -18,6 +18,7 @@ from chervil.worker.keeper import LeaseKeeper
 log = logging.getLogger("chervil.worker")
 
 POLL_SECONDS = 1.0  # hints can be lost
+_HINT_WAIT_SECONDS = 0.002
 _RECONNECT_PAUSE_SECONDS = 0.5
 
 
@@ -47,6 +48,7 @@ class Feed:
         self._wake = wake
         self._listener: Listener | None = None
         self._check_listener_at = 0.0
+        self._hint_wait = 0.0
         self._prober: Repeater | None = None
         self._new_listener: Listener | None = None
         self._listen(source.listen("work"))
@@ -91,7 +93,9 @@ class Feed:
                 log.warning(
                     "%d outcomes came after their leases had ended, such as job %s's", len(stale), stale[0]
                 )
-        self.look_again()  # an ending can make other jobs ready
+        # An ending can make other jobs ready. A hint says so sooner, where hints are known to arrive.
+        self.is_drained = False
+        self.claim_at = min(self.claim_at, time.monotonic() + self._hint_wait)
 
     def look_again(self) -> None:
         self.claim_at, self.is_drained = 0.0, False
@@ -124,6 +128,7 @@ class Feed:
             return
         if hints.anything or not hints.queues.isdisjoint(self._queues):
             self.look_again()
+            self._hint_wait = _HINT_WAIT_SECONDS
         if hints.notices:
             self.keeper.hurry()
 
