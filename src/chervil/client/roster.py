@@ -8,6 +8,7 @@ from chervil.store.protocol import Store
 from chervil.store.records import Swap
 
 _SPACE = "workers"
+_HISTORY, _SERVED = "history", "served"
 
 
 class WorkerInfo(msgspec.Struct, kw_only=True):
@@ -19,6 +20,7 @@ class WorkerInfo(msgspec.Struct, kw_only=True):
     started_at: float
     active: int = 0
     processed: int = 0
+    obeys: bool = False  # whether it takes commands
 
     @property
     def key(self) -> str:
@@ -28,6 +30,14 @@ class WorkerInfo(msgspec.Struct, kw_only=True):
 
 def announce(store: Store, worker: WorkerInfo, ttl: float) -> None:
     store.add([], [Swap(_SPACE, worker.key, msgspec.json.encode(worker), ttl=ttl)])
+
+
+def note_served(store: Store) -> None:
+    store.add([], [Swap(_HISTORY, _SERVED, b"yes")])
+
+
+def was_ever_served(store: Store) -> bool:
+    return bool(store.entries(_HISTORY, [_SERVED]))
 
 
 def withdraw(store: Store, worker: WorkerInfo) -> None:

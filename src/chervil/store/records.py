@@ -220,6 +220,7 @@ class Swap(Struct, gc=False):
     checked: bool = False
     expected: bytes | None = None
     ttl: float | None = None
+    hints: bool = False  # whether listeners to "work" then hear of `space`, as if it were a queue
 
 
 class Query(Struct, frozen=True, kw_only=True, gc=False):

@@ -7,7 +7,7 @@ import pytest
 
 from chervil.store import open_store
 from chervil.store.changes import Cancel, Delete, Reschedule, Revive
-from chervil.store.records import Entry, Limits, Scope, State, Verdict
+from chervil.store.records import Entry, Limits, Scope, State, Swap, Verdict
 from tests.support.stores import LONG, SHORT, add, claim, job, record, run, settle, start, tick_until
 from tests.support.waiting import wait_until
 
@@ -163,3 +163,11 @@ def test_a_queues_log_is_announced(store, listen):
     listener = listen("jobs")
     add(store, job("a"))
     hear(listener, lambda hints: "q" in hints.queues)
+
+
+def test_a_swap_that_asks_for_it_is_announced(store, listen):
+    listener = listen("work")
+    store.add([], [Swap("quiet", "k", b"1")])
+    store.add([], [Swap("loud", "k", b"1", ttl=LONG, hints=True)])
+    heard = hear(listener, lambda hints: hints.queues)
+    assert heard.anything or heard.queues == {"loud"}

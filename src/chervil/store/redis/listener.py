@@ -16,8 +16,8 @@ from chervil.store.redis.link import Link
 
 
 class RedisListener:
-    def __init__(self, link: Link, address: Address, topic: Topic, timeout: float) -> None:
-        link.ask(("SUBSCRIBE", address.channel_prefix + topic))
+    def __init__(self, link: Link, address: Address, topic: Topic, timeout: float, channel: str = "") -> None:
+        link.ask(("SUBSCRIBE", channel or address.channel_prefix + topic))
         link.set_timeout(0)
         self._link = link
         self._location = address.location

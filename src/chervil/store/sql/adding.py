@@ -148,6 +148,7 @@ def _swap(work: Work, swaps: Sequence[Swap], stamp: int) -> bool:
     ):
         return False
     writes = Writes("entries", ("space", "key", "stamp", "visit_at", "value"), ("space", "key"))
+    work.woken.update(swap.space for swap in swaps if swap.hints)
     for swap in swaps:
         if swap.value is None:
             writes.drop(swap.space, swap.key)
