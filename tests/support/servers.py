@@ -21,6 +21,7 @@ PACKAGES = {  # Debian's
     "redis-server": "redis-server",
     "initdb": "postgresql",
     "pgbouncer": "pgbouncer",
+    "chromium": "chromium",
     "rabbitmq-server": "rabbitmq-server",
     "memcached": "memcached",
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
 
@@ -13,6 +14,8 @@ from chervil.canvas.workflow import revive
 from chervil.operations.searching import STATES, Filter, Scan
 from chervil.store.changes import Cancel, Delete, Reschedule, Revive
 from chervil.store.records import ENDED, JobRecord, Query, State
+
+STINT_SECONDS = 1.0
 
 
 class Action(StrEnum):
@@ -56,6 +59,17 @@ def apply_to_matching(
     while not scan.is_done:
         changed += len(_apply(app, action, scan.step(), terminate))
         yield Progress(changed, scan.cursor)
+
+
+def apply_for_a_while(
+    app: Chervil, action: Action, wanted: Filter, cursor: str | None = None, terminate: bool = False
+) -> Progress:
+    """One stint of `apply_to_matching`, for a caller that must answer soon."""
+    deadline = time.monotonic() + STINT_SECONDS
+    for progress in apply_to_matching(app, action, wanted, cursor, terminate):
+        if progress.cursor is None or time.monotonic() >= deadline:
+            break
+    return progress
 
 
 def _apply(app: Chervil, action: Action, records: list[JobRecord], terminate: bool) -> list[str]:

@@ -114,9 +114,12 @@ class Opener:
             status = self._statuses.open_error(job_id, sealed)
         except Exception as error:
             return Failure("Unreadable error", _problem(error))
-        traceback = plain_text(str(status.traceback)) if with_traceback and status.traceback else None
-        message = plain_text(brief(status.value, str, 4 * _MESSAGE_CHARACTERS), _MESSAGE_CHARACTERS)
-        return Failure(plain_text(type(status.value).__name__, 200), message, traceback)
+        return failure_from(status.value, status.traceback if with_traceback else None)
+
+
+def failure_from(error: BaseException, traceback: str | None = None) -> Failure:
+    message = plain_text(brief(error, str, 4 * _MESSAGE_CHARACTERS), _MESSAGE_CHARACTERS)
+    return Failure(plain_text(type(error).__name__, 200), message, traceback and plain_text(str(traceback)))
 
 
 def _without_pickle(accepted: str | Iterable[str]) -> list[str]:

@@ -33,6 +33,7 @@ class Filter(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     queue: str | None = None
     name: str | None = None
     tag: str | None = None
+    workflow: str | None = None
     error: str | None = None  # an error's type, or the whole signature of a group of dead letters
     text: str | None = None  # in any case, within the id, name, arguments or error, as they are shown
 
@@ -86,8 +87,9 @@ class Scan:
 
     def _list_indexes(self) -> list[tuple[int, str, Query]]:
         wanted = self._wanted
-        if wanted.tag is not None:
-            return [(0, "", Query(tag=wanted.tag, queue=wanted.queue, name=wanted.name))]
+        if wanted.tag or wanted.workflow:
+            query = Query(tag=wanted.tag, workflow=wanted.workflow, queue=wanted.queue, name=wanted.name)
+            return [(0, "", query)]
         counts = self._store.count(wanted.queue, cap=1)
         return [
             (STATES.index(state), queue, Query(queue=queue, state=state, name=wanted.name))
@@ -113,11 +115,13 @@ class Scan:
         return text.casefold() in "\n".join(parts).casefold()
 
 
-def search(app: Chervil, wanted: Filter, limit: int = 50, cursor: str | None = None) -> Found:
+def search(
+    app: Chervil, wanted: Filter, limit: int = 50, cursor: str | None = None, states: Sequence[State] = STATES
+) -> Found:
     """Up to `limit` matches, or as many as turn up within a short time."""
     limit = units.whole_number("limit", limit, 1, MAX_BATCH_JOBS)
     deadline = time.monotonic() + SEARCH_SECONDS
-    scan, opener = Scan(app, wanted, cursor), Opener.of(app)
+    scan, opener = Scan(app, wanted, cursor, states), Opener.of(app)
     records: list[JobRecord] = []
     while not scan.is_done and len(records) < limit:
         records += scan.step(limit - len(records))
