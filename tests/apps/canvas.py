@@ -55,6 +55,7 @@ def step(self, *inputs, key, fails=False, becomes=None, gate=None, seconds=0):
         raise ValueError(key)
     if becomes:
         raise self.replace(app.signature(becomes).clone(inputs))
+    note("returned", key)
     return [key, *inputs]
 
 

@@ -1,5 +1,6 @@
 """However a step ends, its workflow ends too, and says why."""
 
+import signal
 from collections import Counter
 from urllib.parse import urlsplit
 
@@ -93,6 +94,35 @@ def test_a_chain_goes_on_when_the_store_is_cut_as_a_step_returns(project, tasks,
         proxy.repoint(urlsplit(store_url).port)
         assert result.get(timeout=30) == ["c", ["b", ["a"]]]
     assert [key for key in project.keys("run") if key != "a"] == ["b", "c"]
+
+
+@pytest.mark.parametrize("moment", ["claimed", "returned", "settled"])
+def test_later_steps_run_once_wherever_the_first_ones_worker_dies(project, tasks, moment):
+    first = tasks.step.s(key="a", gate="go")
+    later = tasks.step.s(key="b").set(queue="later") | tasks.step.s(key="c").set(queue="later")
+    result = (first | later).delay()
+    worker = project.worker("-c", 1)
+    project.wait_for("run", "a")
+    if moment == "returned":  # its outcome is in the pipe, and nobody reads it
+        worker.process.send_signal(signal.SIGSTOP)
+    if moment != "claimed":
+        project.open_gate("go")
+        project.wait_for("returned", "a")
+    if moment == "settled":
+        result.parent.parent.get(timeout=20)
+    worker.kill()
+    project.open_gate("go")
+    project.worker("-Q", "default,later")
+    assert result.get(timeout=30) == ["c", ["b", ["a"]]]
+    assert project.keys("run") == ["a"] * (1 if moment == "settled" else 2) + ["b", "c"]
+
+
+def test_retrying_a_queues_dead_letters_brings_back_what_they_ended(project, served):
+    result = (served.step.s(key="a", fails="fixed") | served.step.s(key="b").set(queue="later")).delay()
+    wait_until(result.ready)
+    project.open_gate("fixed")
+    assert served.app.queue("default").retry_dead_letters() == 2
+    wait_until(lambda: served.app.job(result.id).state == "waiting")
 
 
 def test_retrying_a_dead_step_carries_on_without_repeating_others(project, served):

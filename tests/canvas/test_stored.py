@@ -1,5 +1,6 @@
 """What follows from a workflow being stored whole: inspection, retention, size and dependencies."""
 
+import multiprocessing
 import sqlite3
 from contextlib import closing
 
@@ -85,6 +86,37 @@ def test_a_workflow_joins_the_callers_transaction(project, sqlite_url):
             end()
             assert len(tasks.app.workflow(result.id).steps()) == expected
     assert result.get(timeout=30) == [list(range(1200))]
+
+
+@pytest.mark.parametrize("expires", [0, None])
+def test_a_result_expiry_of_nothing_keeps_every_value(project, store_url, expires):
+    tasks = project.load("canvas", store_url, result_expires=expires)
+    project.worker("-c", 2)
+    result = chord([tasks.add.s(1, 1), tasks.step.s(key="late", seconds=1.5)], tasks.listed.s()).delay()
+    assert result.get(timeout=20) == [[2, ["late"]]]
+
+
+def test_all_or_none_run_when_the_producer_is_killed(project, tasks):
+    store, fork = tasks.app.client.store, multiprocessing.get_context("fork")
+    moments = [lambda: store.entries(staging.CHUNKS), tasks.app.counts]  # before the commit, and after
+    for has_come in moments:
+        producer = fork.Process(target=wide_chord(tasks, 4000).delay)
+        producer.start()
+        wait_until(has_come)
+        producer.kill()
+        producer.join()
+    project.worker("-c", 2)
+    wait_until(lambda: set(tasks.app.counts()["default"]) == {"completed"}, 60)
+    members = sum(job.name == tasks.add.name for job in tasks.app.jobs())
+    assert members in (4000, 8000)
+
+
+def test_a_replacement_runs_in_the_turn_of_its_jobs_key(project, served):
+    replacement = served.step.s(key="replacement", seconds=0.2).set(group_key="k")
+    first = served.step.apply_async(kwargs={"key": "first", "becomes": replacement}, group_key="k")
+    second = served.step.apply_async(kwargs={"key": "second"}, group_key="k")
+    assert (first.get(timeout=20), second.get(timeout=20)) == (["replacement"], ["second"])
+    assert project.keys("run") == ["first", "replacement", "second"]
 
 
 def test_results_last_as_long_as_their_workflow_needs_them(project, store_url):

@@ -34,6 +34,7 @@ def replace(task: Task, request: Request, job: ClaimedJob, canvas: Signature) ->
     """Stores the replacement, and returns what turns the job into a step that forwards its value."""
     options = request.options
     graph, last = compile_onto(canvas, _derived_ids(job, "replace"), job.id)
+    _run_in_its_turn(job, graph)
     _store(task.app, request, job, graph)
     ignore_result = task.ignore_result if options.ignore_result is None else options.ignore_result
     kept = JobOptions(root_id=options.root_id, ignore_result=ignore_result or None, **last.place).encode()
@@ -61,6 +62,14 @@ def add_to_chord(app: Chervil, request: Request, canvas: Signature) -> AsyncResu
     if body and body.links:
         app.client.change([body_id], AddParent(Edge(last.id, body.links.parents[-1].when)))
     return AsyncResult(last.id, app)
+
+
+def _run_in_its_turn(job: ClaimedJob, graph: Graph) -> None:
+    """The job holds its key until its replacement ends, so a step that queued for that key never would."""
+    if job.links and job.links.group_key:
+        for step in graph.steps.values():
+            if str(step.options.get("group_key")) == job.links.group_key:
+                step.options = step.options | {"group_key": None}
 
 
 def _store(app: Chervil, request: Request, job: ClaimedJob, graph: Graph) -> None:

@@ -94,6 +94,17 @@ def revive(app: Chervil, job_id: str) -> list[str]:
     return client.change([first, *dependants], Revive())
 
 
+def revive_all(app: Chervil, records: Iterable[JobRecord]) -> list[str]:
+    """As `revive` for each, with those whose ending ended no other job sent as one batch."""
+    alone, revived = [], []
+    for record in records:
+        if record.cause or app.client.store.find(Query(cause=record.id), 1).jobs:
+            revived += revive(app, record.id)
+        else:
+            alone.append(record.id)
+    return revived + app.client.change(alone, Revive())
+
+
 def _parents_first(records: Iterable[JobRecord]) -> list[JobRecord]:
     by_id = {record.id: record for record in sorted(records, key=lambda each: (each.created_at, each.id))}
     sorter = TopologicalSorter({job_id: [edge.parent for edge in _edges(by_id[job_id])] for job_id in by_id})

@@ -10,10 +10,10 @@ from msgspec import Struct
 
 from chervil import units
 from chervil.app import Chervil
-from chervil.canvas.workflow import revive
+from chervil.canvas.workflow import revive_all
 from chervil.operations.searching import STATES, Filter, Scan
-from chervil.store.changes import Cancel, Delete, Reschedule, Revive
-from chervil.store.records import ENDED, JobRecord, Query, State
+from chervil.store.changes import Cancel, Delete, Reschedule
+from chervil.store.records import ENDED, JobRecord, State
 
 STINT_SECONDS = 1.0
 
@@ -76,7 +76,7 @@ def _apply(app: Chervil, action: Action, records: list[JobRecord], terminate: bo
     ids = [record.id for record in records]
     match action:
         case Action.RETRY:
-            return _retry(app, records)
+            return revive_all(app, records)
         case Action.CANCEL:  # last first, or a cancelled step would make dead letters of those after it
             return app.client.change(ids[::-1], Cancel(None, terminate))
         case Action.PROMOTE:
@@ -89,14 +89,3 @@ def _apply(app: Chervil, action: Action, records: list[JobRecord], terminate: bo
                     [each.id for each in reversed(records) if each.state is state], Delete((state,))
                 )
             ]
-
-
-def _retry(app: Chervil, records: list[JobRecord]) -> list[str]:
-    """A job brings back those that its failure ended."""
-    alone, revived = [], []
-    for record in records:
-        if record.cause or app.client.store.find(Query(cause=record.id), 1).jobs:
-            revived += revive(app, record.id)
-        else:
-            alone.append(record.id)
-    return revived + app.client.change(alone, Revive())

@@ -7,11 +7,12 @@ from itertools import islice
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from chervil import units
+from chervil.canvas.workflow import revive_all
 from chervil.client.flavours import Flavoured, operation
 from chervil.client.limits import amend_queue, queue_limits
 from chervil.exceptions import InvalidOption
 from chervil.job import BaseJob
-from chervil.store.changes import Change, Delete, Revive
+from chervil.store.changes import Change, Delete
 from chervil.store.protocol import Store
 from chervil.store.records import ENDED, MAX_BATCH_JOBS, JobRecord, Limits, Query, Scope, State
 
@@ -124,12 +125,12 @@ class Managing(Flavoured, Generic[J]):
 
     @operation
     def retry_dead_letters(self, job_id: str | None = None) -> int:
-        """Runs one again, or all of them, and returns how many."""
+        """Runs one again, or all of them, with the jobs that their failures ended. Returns how many."""
         if job_id is None:
-            return self._change(self._scan(State.FAILED), Revive())
+            return len(revive_all(self.app, self._scan(State.FAILED)))
         records = self.app.client.records([units.name("job_id", job_id)])
         ours = [each for each in records if each and (each.queue, each.state) == (self.name, State.FAILED)]
-        return self._change(ours, Revive())
+        return len(revive_all(self.app, ours))
 
     @operation
     def purge_dead_letters(self) -> int:
