@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from bench import footprint, keys, races, workflows
+from bench import footprint, keys, races, watching, web, workflows
 from bench.roster import CHERVIL, CONTENDERS
-from bench.stores import STORES
+from bench.stores import BROKERS, RECORD_STORES
 from bench.trial import Workload
 
 
@@ -18,7 +18,7 @@ class Scenario:
     is_headline: bool = False  # repeated by default, and drawn in the chart
     is_race: bool = True  # otherwise only Chervil runs it
     by_default: bool = True
-    stores: tuple[str, ...] = tuple(STORES)
+    stores: tuple[str, ...] = tuple(RECORD_STORES)
     needs: str | None = None  # a feature of the contender
     stand_in: str | None = None  # the scenario whose figure is shown for a contender without that feature
 
@@ -48,6 +48,7 @@ SCENARIOS = {
     "round-trip": _headline(
         "Round trip", races.round_trip, Workload(keep_results=True, interactive=True), needs="results"
     ),
+    "wire": _headline("Drain Celery's messages", races.drain, RESULTS, stores=tuple(BROKERS)),
     "enqueue-1kb": Scenario("Enqueue, 1 KB", races.enqueue, KB_1),
     "drain-1kb": Scenario("Drain, 1 KB", races.drain, KB_1),
     "enqueue-100kb": Scenario("Enqueue, 100 KB", races.enqueue, KB_100),
@@ -84,6 +85,9 @@ SCENARIOS = {
         "100,000 waiting and a million delayed",
         partial(footprint.backlog, waiting=100_000, delayed=1_000_000),
     ),
+    "pages": _solo("Dashboard pages, a million jobs", web.pages),
+    "http-bulk": _solo("Bulk add over HTTP", web.bulk_add),
+    "watched": _solo("Metrics and an open dashboard", watching.cost, by_default=False),
     "idle": _solo("Idle worker", footprint.idle_cpu),
     "churn": _solo("Churn", footprint.churn, stores=("postgres",), by_default=False),
 }

@@ -60,7 +60,7 @@ class Trial(contextlib.ExitStack):
             self._log = self.enter_context((self._folder / "log").open("a"))
             self._counters = self._map_counters()
             adapter = (self._workload.named_jobs and self._contender.queue_adapter) or self._contender.package
-            command = self._contender.environment.client_command(adapter)
+            command = self._contender.environment.client_command(adapter + self._store.adapter_suffix)
             self._client = self._start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             self.check_stored()  # also connects, so that no figure includes that
         except BaseException:
@@ -91,9 +91,12 @@ class Trial(contextlib.ExitStack):
         """Enqueues in the contender's quickest way."""
         self.enqueue(count, seconds, bulk="bulk" in self._contender.features, **options)
 
-    def start_workers(self) -> None:
+    def start_workers(self, *flags: str) -> None:
         for command in self.ask("workers"):
-            self._workers.append(self._start(command, stdin=subprocess.DEVNULL, stdout=self._log))
+            self._workers.append(self.start_beside([*command, *flags]))
+
+    def start_beside(self, command: list[str]) -> psutil.Popen:
+        return self._start(command, stdin=subprocess.DEVNULL, stdout=self._log)
 
     def worker_processes(self) -> list[psutil.Process]:
         return [process for worker in self._workers for process in _family(worker)]

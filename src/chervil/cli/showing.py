@@ -28,6 +28,7 @@ _STATE_STYLES = {
     "cancelled": "dim",
 }
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60), ("s", 1))
+_WIDE = 120
 _PIPED_WIDTH = 4_000  # so that grep sees whole lines
 
 
@@ -35,6 +36,10 @@ def console() -> Console:
     return Console(
         width=None if sys.stdout.isatty() else _PIPED_WIDTH, highlight=False, markup=False, emoji=False
     )
+
+
+def is_narrow() -> bool:
+    return console().width < _WIDE
 
 
 def print_json(value: object) -> None:
@@ -86,20 +91,19 @@ def in_state(value: object, state: str) -> Text:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A heading that begins with ">" is of numbers. One that begins with "~" may be cut to fit."""
+    """A heading that begins with ">" is of numbers. To fit, one with "~" is cut, and one with "+" wraps."""
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
-        is_cut = heading.startswith("~")
         made.add_column(
-            heading.lstrip(">~"),
-            justify="right" if heading.startswith(">") else "left",
-            no_wrap=not is_cut,
-            overflow="ellipsis",
+            heading.lstrip(">~+"),
+            justify="right" if heading[0] == ">" else "left",
+            no_wrap=heading[0] not in "~+",
+            overflow="fold" if heading[0] == "+" else "ellipsis",
         )
     for row in rows:
         cells = list(map(cell, row))
-        for each in cells:
-            each.no_wrap = True
+        for each, heading in zip(cells, headings, strict=True):
+            each.no_wrap = heading[0] != "+"
         made.add_row(*cells)
     return made
 

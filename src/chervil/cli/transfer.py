@@ -53,6 +53,7 @@ def _writing(path: Path) -> Iterator[IO[bytes]]:
     """A file appears only once it is whole, and only its owner can read it."""
     if str(path) == "-":
         yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
         return
     try:
         if path.exists() and not path.is_file():  # a pipe or a device

@@ -13,33 +13,31 @@ from rich.table import Table
 from rich.text import Text
 
 from chervil.beat.registry import ScheduleInfo
-from chervil.cli.showing import cell, duration, in_state, paragraph, relative, table
+from chervil.cli.showing import cell, duration, in_state, is_narrow, paragraph, relative, table
 from chervil.client.roster import WorkerInfo
 from chervil.operations import ErrorGroup, JobDetail, JobSummary, QueueSummary
 from chervil.operations.history import Bucket
 from chervil.operations.opening import Failure, Shown
 from chervil.store.records import State
 
+_ALWAYS = (State.WAITING, State.ACTIVE, State.FAILED)
 _BARS = " ▁▂▃▄▅▆▇█"
 
 
-def queues(summaries: Iterable[QueueSummary]) -> Table:
+def queues(summaries: Sequence[QueueSummary]) -> Table:
+    """A state that no job is in gets no column, unless it is one that is always looked for."""
+    states = [state for state in State if state in _ALWAYS or any(each.counts[state] for each in summaries)]
+
     def row(queue: QueueSummary) -> list[object]:
         counts = [
-            in_state(f"{count:,}+" if state in queue.capped else count, state)
-            for state, count in queue.counts.items()
+            in_state(f"{queue.counts[state]:,}+" if state in queue.capped else queue.counts[state], state)
+            for state in states
         ]
-        return [
-            queue.name,
-            *counts,
-            duration(queue.oldest_waiting_seconds),
-            len(queue.workers),
-            _notes(queue),
-        ]
+        oldest = duration(queue.oldest_waiting_seconds)
+        return [queue.name, *counts, oldest, len(queue.workers), _notes(queue)]
 
-    return table(
-        ["queue", *(f">{state}" for state in State), ">oldest", ">workers", "~notes"], map(row, summaries)
-    )
+    headings = ["+queue", *(f">{state}" for state in states), ">oldest", ">workers", "+notes"]
+    return table(headings, map(row, summaries))
 
 
 def _notes(queue: QueueSummary) -> Text:
@@ -53,12 +51,21 @@ def _notes(queue: QueueSummary) -> Text:
 
 
 def jobs(summaries: Iterable[JobSummary]) -> Table:
-    def row(job: JobSummary) -> list[object]:
+    def row(job: JobSummary) -> list[Text]:
         at = job.ended_at or job.due_at or (job.state is State.ACTIVE and job.started_at) or job.created_at
         about = cell(_error_line(job.error), "red") if job.error else job.preview
-        return [job.id, in_state(job.state, job.state), job.queue, job.name, relative(at), about]
+        return list(
+            map(cell, [job.id, in_state(job.state, job.state), job.queue, job.name, relative(at), about])
+        )
 
-    return table(["id", "state", "~queue", "~name", ">when", "~error or arguments"], map(row, summaries))
+    rows = map(row, summaries)
+    if not is_narrow():
+        return table(["id", "state", "queue", "name", ">when", "~error or arguments"], rows)
+    two_lines = (
+        (Text.assemble(job_id, "\n  ", state, ", ", when), Text.assemble(name, " on ", queue, "\n", about))
+        for job_id, state, queue, name, when, about in rows
+    )
+    return table(["id", "~job"], two_lines)
 
 
 def job(detail: JobDetail) -> Group:
@@ -106,12 +113,12 @@ def _sections(detail: JobDetail) -> Iterator[tuple[str, RenderableType]]:
             )
             for each in detail.attempts
         ]
-        yield "Earlier attempts", table([">attempt", "ended", "~error"], rows)
+        yield "Earlier attempts", table([">attempt", "ended", "+error"], rows)
     if detail.log:
         lines = [(each.attempt, relative(each.at), each.kind, _shown(each.content)) for each in detail.log]
         yield (
             "Log, in part" if detail.is_log_cut else "Log",
-            table([">attempt", ">when", "kind", "~text"], lines),
+            table([">attempt", ">when", "kind", "+text"], lines),
         )
     if error := detail.error:
         yield "Error", paragraph(error.traceback or _error_line(error), "red")
@@ -128,7 +135,8 @@ def dead_letters(groups: Iterable[ErrorGroup]) -> Table:
         )
         for each in groups
     ]
-    return table([">jobs", "~error", "~names", ">latest", "example"], rows)
+    headings = [">jobs", "+error", "~names", ">latest", *([] if is_narrow() else ["example"])]
+    return table(headings, [row[: len(headings)] for row in rows])
 
 
 def schedules(listed: Iterable[ScheduleInfo]) -> Table:
@@ -146,7 +154,7 @@ def schedules(listed: Iterable[ScheduleInfo]) -> Table:
         ]
 
     return table(
-        ["name", "~task", "~schedule", ">next", ">last", ">fired", ">skipped", "~notes"], map(row, listed)
+        ["name", "~task", "+schedule", ">next", ">last", ">fired", ">skipped", "+notes"], map(row, listed)
     )
 
 

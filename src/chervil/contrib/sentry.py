@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from chervil import signals
 from chervil.exceptions import MissingExtra
+from chervil.operations.plain import plain
 from chervil.redaction import redact
 from chervil.store.records import ClaimedJob
 from chervil.telemetry import hooks
@@ -15,7 +16,7 @@ from chervil.telemetry import hooks
 try:
     import sentry_sdk
     from sentry_sdk.integrations import Integration
-    from sentry_sdk.integrations.logging import ignore_logger
+    from sentry_sdk.integrations.logging import ignore_logger_for_events
 except ModuleNotFoundError as error:
     raise MissingExtra.naming("Reporting to Sentry", "sentry") from error
 
@@ -33,7 +34,7 @@ class ChervilIntegration(Integration):
 
     @staticmethod
     def setup_once() -> None:
-        ignore_logger(hooks.failure_log.name)
+        ignore_logger_for_events(hooks.failure_log.name)
         hooks.observers.append(_Reporter())
         # A child leaves without running exit handlers.
         signals.worker_process_shutdown.connect(lambda **_: sentry_sdk.flush())
@@ -71,4 +72,7 @@ def _describe(scope: sentry_sdk.Scope, job: ClaimedJob) -> None:
 def _redacted(event: Event, hint: Hint) -> Event:
     for exception in event.get("exception", {}).get("values", ()):
         exception["value"] = redact(exception.get("value") or "")
+        for frame in exception.get("stacktrace", {}).get("frames", ()):
+            if "vars" in frame:
+                frame["vars"] = plain(frame["vars"])
     return event

@@ -94,8 +94,10 @@ def read(file: IO[bytes], is_partial: bool = False) -> Iterator[tuple[int, JobLi
         else:
             jobs += isinstance(line, JobLine)
             yield number, line
-    if (is_open or not has_begun) and not is_partial:
-        raise refusal(max(number, 1), f"the file stops before the export's end. {_WHOLE}")
+    if not has_begun and not is_partial:
+        raise refusal(1, "the file is empty. Export again")
+    if is_open and not is_partial:
+        raise refusal(number, f"the file stops before the export's end. {_WHOLE}")
 
 
 _WHOLE = "Export again or, if lines were taken out on purpose, pass --partial"
@@ -105,8 +107,12 @@ def _parse(number: int, text: bytes) -> Line:
     try:
         line: Line = _decode(text)
         _check(line)
-    except (ChervilError, msgspec.ValidationError) as error:
+    except ChervilError as error:
         raise refusal(number, error) from error
+    except msgspec.ValidationError as error:
+        raise refusal(
+            number, f"{error}. Each line must be one object, as `chervil export` writes it"
+        ) from error
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise refusal(
             number, f"{error}. An export is UTF-8 text with one JSON object on each line"

@@ -1,0 +1,22 @@
+def test_each_dead_letter_is_reported_once_from_whichever_process_ended_it(project, monitored):
+    failed = monitored.fail.delay("redis://:hunter2@host")
+    for task in (monitored.overrun, monitored.crash, monitored.flaky, monitored.fail_as_expected):
+        task.delay()
+    monitored.app.queue("letters").add("post", "bad", max_attempts=2, backoff=0)
+    monitored.talk.apply_async(("of another job",), priority=1)
+    worker = project.worker("--burst", "-c", 1, REPORTED="1")
+    assert worker.wait() == 0
+
+    reports = [line for line in project.ledger("report") if line.key]
+    errors = [(line.key.rpartition(".")[2], line.report["exception"]["values"][-1]) for line in reports]
+    assert sorted((name, error["type"]) for name, error in errors) == [
+        *[("crash", "WorkerLostError"), ("fail", "ValueError")],
+        *[("overrun", "TimeLimitExceeded"), ("post", "OSError")],
+    ]
+    by_task = {line.key: line for line in reports}
+    assert by_task[monitored.overrun.name].pid == worker.pid
+    report = by_task[monitored.fail.name].report
+    assert report["tags"]["chervil.job_id"] == failed.id
+    assert report["exception"]["values"][-1]["stacktrace"]["frames"][-1]["function"] == "fail"
+    assert "hunter2" not in str(report)
+    assert "of another job" not in str(report)
