@@ -143,19 +143,19 @@ class Performer:
         task, state, value, einfo = self.task, ending.state, ending.value, ending.einfo
         if state == states.SUCCESS:
             if self._has_hooks:
-                _hook(task.on_success, value, request.id, request.args, request.kwargs)
+                call_hook(task.on_success, value, request.id, request.args, request.kwargs)
             if signals.task_success.receivers:
                 signals.task_success.send(task, result=value, runtime=time.monotonic() - request.started)
         elif state == states.RETRY:
-            _hook(task.on_retry, value.exc, request.id, request.args, request.kwargs, einfo)
+            call_hook(task.on_retry, value.exc, request.id, request.args, request.kwargs, einfo)
             signals.task_retry.send(task, request=request, reason=value, einfo=einfo)
         elif state == states.FAILURE:
-            _hook(task.on_failure, value, request.id, request.args, request.kwargs, einfo)
+            call_hook(task.on_failure, value, request.id, request.args, request.kwargs, einfo)
             signals.task_failure.send(
                 task, exception=value, traceback=value.__traceback__, einfo=einfo, **_about(request)
             )
         if self._has_hooks and state in states.READY_STATES:
-            _hook(task.after_return, state, value, request.id, request.args, request.kwargs, einfo)
+            call_hook(task.after_return, state, value, request.id, request.args, request.kwargs, einfo)
         if signals.task_postrun.receivers:
             signals.task_postrun.send(task, task=task, retval=value, state=state, **_about(request))
         return ending
@@ -180,7 +180,7 @@ def _about(request: Request) -> dict[str, Any]:
     return {"task_id": request.id, "args": request.args, "kwargs": request.kwargs}
 
 
-def _hook(hook: Callable[..., object], *arguments: Any) -> None:
+def call_hook(hook: Callable[..., object], *arguments: Any) -> None:
     try:
         hook(*arguments)
     except Exception as error:

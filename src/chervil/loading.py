@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from chervil.configuring import CONFIG_VARIABLE
 from chervil.exceptions import ImproperlyConfigured
 
 if TYPE_CHECKING:
@@ -36,6 +37,11 @@ def load_app(name: str) -> Chervil:
             return candidate
     wanted = f"{name!r} is not a Chervil app" if attribute else f"The module {path!r} has no Chervil app"
     raise ImproperlyConfigured(f"{wanted}. Make one with Chervil(...), and name it as -A module:attribute.")
+
+
+def configured_app_name() -> str | None:
+    """With no `-A`, Celery makes an app of a module of settings."""
+    return "chervil.unnamed" if os.environ.get(CONFIG_VARIABLE) or os.path.exists("celeryconfig.py") else None
 
 
 def module_of(app: Chervil) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from importlib import import_module
 from pkgutil import resolve_name
 from typing import Any
 
@@ -10,6 +12,7 @@ import click
 from chervil import __version__
 from chervil.app import Chervil
 from chervil.cli.target import Target, accepting_target
+from chervil.configuring import CONFIG_VARIABLE
 from chervil.exceptions import ChervilError
 
 # Each module is imported only when its command runs, so the list in --help has its own words.
@@ -17,6 +20,7 @@ _COMMANDS = {
     "worker": ("worker:worker", "Run jobs until stopped."),
     "beat": ("beat:beat", "Fire schedules until stopped."),
     "dashboard": ("dashboard:dashboard", "Serve the dashboard, the HTTP API and metrics."),
+    "doctor": ("doctor:doctor", "Check an app's settings, tasks and store."),
     "top": ("looking:top", "Watch throughput, queues and workers, live."),
     "queues": ("looking:queues", "Count each queue's jobs by state."),
     "jobs": ("looking:jobs", "List the jobs that match."),
@@ -30,6 +34,13 @@ _COMMANDS = {
     "delete": ("acting:delete", "Remove jobs that are not running."),
     "pause": ("acting:pause", "Start no more of a queue's jobs."),
     "resume": ("acting:resume", "Undo pause."),
+    "status": ("control:status", "List the workers that answer."),
+    "inspect": ("control:inspect", "Ask the live workers a question."),
+    "control": ("control:control", "Steer the live workers."),
+    "call": ("calling:call", "Send a task by its name."),
+    "result": ("calling:result", "Wait for a task, and print its result."),
+    "purge": ("calling:purge", "Delete the jobs that have not started."),
+    "flower": ("flower:flower", "Run Flower on the app's broker."),
     "broker": ("broker:broker", "List or replay a broker's dead letters, or move back to it."),
     "export": ("transfer:export", "Write jobs, limits and schedules as JSON Lines."),
     "import": ("transfer:import_", "Add what export wrote to a store."),
@@ -65,8 +76,29 @@ class _Commands(click.Group):
     "-A", "--app", "app_name", envvar="CHERVIL_APP", metavar="MODULE[:NAME]", help="Where the app is."
 )
 @click.option("--store", metavar="URL", help="Use this store, whatever the app names.")
+@click.option("-b", "--broker", metavar="URL", help="Use this broker.")
+@click.option("--result-backend", metavar="URL", help="Use this result backend.")
+@click.option("--config", metavar="MODULE", help="A module of settings, for an app that names none.")
+@click.option("--workdir", type=click.Path(exists=True, file_okay=False), help="Change to this folder first.")
+@click.option("-C", "--no-color", is_flag=True, hidden=True)
+@click.option("-q", "--quiet", "--skip-checks", is_flag=True, expose_value=False, hidden=True)
+@click.option(
+    "--as-celery",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=lambda _, __, is_given: is_given and import_module("chervil.as_celery"),
+    help="Make `import celery` give Chervil, for code that is not edited.",
+)
 @click.version_option(__version__)
 @click.pass_context
-def main(ctx: click.Context, app_name: str | None, store: str | None) -> None:
+def main(ctx: click.Context, app_name: str | None, store: str | None, **flags: Any) -> None:
     """Run and look after Chervil's workers and jobs."""
     ctx.obj = Target(app_name, store, ctx.obj if isinstance(ctx.obj, Chervil) else None)
+    ctx.obj.settings |= {"broker_url": flags["broker"], "result_backend": flags["result_backend"]}
+    if flags["config"]:
+        os.environ[CONFIG_VARIABLE] = flags["config"]
+    if flags["no_color"]:
+        os.environ["NO_COLOR"] = "1"
+    if flags["workdir"]:
+        os.chdir(flags["workdir"])

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import click
 
 from chervil.app import Chervil
 from chervil.exceptions import ChervilError
-from chervil.loading import load_app, module_of
+from chervil.loading import configured_app_name, load_app, module_of
 
 _MACHINERY = ("chervil.", "importlib", "contextlib", "_frozen_importlib")
 
@@ -19,16 +21,20 @@ class Target:
     def __init__(self, app_name: str | None, store_url: str | None, app: Chervil | None) -> None:
         self.app_name = app_name or (module_of(app) if app else None)
         self.store_url = store_url
+        self.settings: dict[str, Any] = {}  # from flags; they win over the app's, also in spawned children
+        self.started_in = Path.cwd()
         self._app = app
 
-    def app_with_tasks(self) -> Chervil:
+    def app_with_tasks(self, include: Sequence[str] = ()) -> Chervil:
+        self.app_name = self.app_name or configured_app_name()
         if not self.app_name:
             raise click.UsageError("Name the app's module, as in: chervil -A tasks worker")
         with _explaining_failed_import(self.app_name):
             app = self._app or load_app(self.app_name)
-            if self.store_url is not None:
-                app.conf.store_url = self.store_url
-                app.close()
+            self._override(app)
+            if include:
+                own = app.conf.include
+                app.conf.override({"include": [*([own] if isinstance(own, str) else own), *include]})
             app.import_tasks()
             app.finalize()
         return app
@@ -40,13 +46,17 @@ class Target:
                 app = self._app or load_app(self.app_name)
         else:
             app = Chervil(set_as_current=False, store_default_sqlite=False)
-        if self.store_url is not None:
-            app.conf.store_url = self.store_url
+        self._override(app)
         if not self.app_name and app.conf.store_url is None:
             raise click.UsageError("Name a store with --store URL or CHERVIL_STORE_URL, or an app with -A.")
         app.conf.store_create = create
         app.close()
         return app
+
+    def _override(self, app: Chervil) -> None:
+        app.conf.override(self.settings | {"store_url": self.store_url})
+        if app.conf.overrides:
+            app.close()
 
 
 def accepting_target(command: click.Command) -> click.Command:

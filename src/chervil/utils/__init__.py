@@ -12,7 +12,16 @@ from uuid_utils import uuid4
 
 T = TypeVar("T")
 
-__all__ = ["cached_property", "chunks", "gen_unique_id", "get_cls_by_name", "nodename", "nodesplit", "uuid"]
+__all__ = [
+    "cached_property",
+    "chunks",
+    "gen_unique_id",
+    "get_cls_by_name",
+    "nodename",
+    "nodesplit",
+    "uuid",
+    "worker_direct",
+]
 
 get_cls_by_name = resolve_name
 
@@ -32,6 +41,11 @@ def chunks(items: Iterable[T], n: int) -> Iterator[list[T]]:
 
 def nodename(name: str, hostname: str) -> str:
     return f"{name}@{hostname}"
+
+
+def worker_direct(hostname: str) -> str:
+    """The queue that only this worker serves, under the setting of the same name."""
+    return f"{hostname}.dq2"
 
 
 def nodesplit(node: str) -> tuple[str | None, str]:

@@ -14,9 +14,12 @@ if TYPE_CHECKING:
 _NO_TASKS = "none: import the modules that define them, or list them in include="
 
 
-def banner(app: Chervil, config: WorkerConfig, location: str) -> str:
+def banner(app: Chervil, config: WorkerConfig) -> str:
+    client, broker = app.client, app.client.broker
     rows = {
-        "store": [location],
+        "store": [] if client.sends_messages else [client.store.location],
+        "broker": [broker.transport.location] if broker else [],
+        "backend": [broker.backend.location] if broker and broker.backend else [],
         "pool": [_pool(app, config)],
         "queues": [", ".join(config.queues)],
         "not served": [
@@ -38,6 +41,12 @@ def _pool(app: Chervil, config: WorkerConfig) -> str:
     at_once = f"{slots} at once"
     if config.pool == "threads":
         at_once += "; to stop one, the child is killed, and its other jobs run again"
+    elif config.is_green:
+        at_once += "; to stop one that never yields, the child is killed; `async def` tasks fail here"
+    elif config.autoscale:
+        return (
+            f"{config.pool}, {children} to {config.autoscale} children ({config.start_method}), one job each"
+        )
     elif slots > children:
         has_sync = any(not task.is_async for task in app.tasks.values())
         at_once = f"up to {slots} coroutines at once" + (", or one sync task a child" if has_sync else "")

@@ -10,9 +10,10 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from chervil import signals
 from chervil.beat.entries import CodeEntries
+from chervil.beat.hosting import open_scheduler, scheduler_class
 from chervil.beat.registry import Registry
-from chervil.beat.scheduler import Scheduler
 from chervil.threads import Repeater
 from chervil.worker.child import AppCarrier
 from chervil.worker.config import WorkerConfig
@@ -29,7 +30,8 @@ _FAREWELL_SECONDS = 1.0  # killing a scheduler loses nothing, so it gets little 
 
 class _BeatProgram(AppCarrier):
     def __call__(self, slots: int, descriptors: Sequence[int]) -> None:
-        scheduler = Scheduler(self.load())
+        scheduler = open_scheduler(self.load())
+        signals.beat_embedded_init.send(scheduler)
         scheduler.run(lambda pause: select.select(descriptors, [], [], pause)[0])
 
 
@@ -40,7 +42,8 @@ class EmbeddedBeat:
     """
 
     def __init__(self, app: Chervil, app_name: str, config: WorkerConfig) -> None:
-        CodeEntries(app)()  # a bad entry stops the worker from starting
+        if scheduler_class(app) is None:
+            CodeEntries(app)()  # a bad entry stops the worker from starting
         self._nursery = Nursery(config.start_method, _BeatProgram(app, app_name, config))
         self._leash: int | None = None  # the scheduler stops when this is closed
         self._minder = Repeater("beat", self._mind, _RESTART_SECONDS)

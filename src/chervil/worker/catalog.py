@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from chervil import units
 from chervil.exceptions import WorkerLostError
 from chervil.store.records import ClaimedJob, Limits
 from chervil.worker.allowance import Allowance
+from chervil.worker.channel import Orders
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -21,19 +25,24 @@ _BUILT_IN = ("chervil.", "celery.")  # the steps that hold workflows together
 class Catalog:
     """Making one checks every task's options, so that a mistake stops the worker at its start."""
 
-    def __init__(self, app: Chervil) -> None:
+    def __init__(self, app: Chervil, is_green: bool = False) -> None:
+        self._is_green = is_green
         tasks = app.tasks
         self._coroutines = frozenset(name for name, task in tasks.items() if task.is_async)
         self.at_most_once = frozenset(name for name, task in tasks.items() if task.acks_late is False)
         self.limits = {name: _fleet_limits(task) for name, task in tasks.items()}
         self._time_limits = {name: time_limits(task)[0] for name, task in tasks.items()}
         self._handled = frozenset(app.handlers)
+        self.orders: Orders | None = None
+        self.dealt: Counter[str] = Counter()  # the jobs that children have started or hold, by name
         self._handled_on_loop = frozenset(queue for queue, each in app.handlers.items() if each.needs_loop)
 
     def is_for_handler(self, job: ClaimedJob) -> bool:
         """A queue's handler gets every job that is not named after a task."""
         return (
-            job.queue in self._handled and job.name not in self.limits and not job.name.startswith(_BUILT_IN)
+            job.queue in self._handled
+            and job.name not in self.limits
+            and not (job.is_message or job.name.startswith(_BUILT_IN))
         )
 
     def is_coroutine(self, job: ClaimedJob) -> bool:
@@ -41,8 +50,19 @@ class Catalog:
             job.queue in self._handled_on_loop and self.is_for_handler(job)
         )
 
+    def is_stoppable(self, job: ClaimedJob) -> bool:
+        """Whether its child can stop it alone, and so need not be killed."""
+        return self._is_green or self.is_coroutine(job)
+
     def allowance(self, job: ClaimedJob, now: float) -> Allowance | None:
         return Allowance.of(job, now, self._time_limits.get(job.name))
+
+    def set_time_limits(self, name: str, hard: float | None, soft: float | None) -> None:
+        self._time_limits[name] = hard
+        self.amend_orders(soft_limits=(self.orders or Orders()).soft_limits | {name: soft})
+
+    def amend_orders(self, **changes: Any) -> None:
+        self.orders = replace(self.orders or Orders(), **changes)
 
     def may_wait_in_buffer(self, job: ClaimedJob) -> bool:
         """A crash counts against every job that the worker holds, started or not."""
@@ -72,6 +92,7 @@ def time_limits(task: Task) -> tuple[float | None, float | None]:
 
 def _fleet_limits(task: Task) -> Limits | None:
     rate = units.per_second(f"rate_limit of {task.name}", task.rate_limit)
+    rate = None if task.app.conf.worker_disable_rate_limits else rate
     concurrency = task.concurrency_limit
     if concurrency is not None:
         concurrency = units.whole_number(f"concurrency_limit of {task.name}", concurrency, 1)

@@ -16,7 +16,7 @@ from __future__ import annotations
 
 import fcntl
 import os
-import select
+import selectors
 import socket
 import struct
 import termios
@@ -38,10 +38,18 @@ _RING = struct.Struct("Qd")
 _READ_SIZE = 2**16
 
 
+class Orders(msgspec.Struct, array_like=True, frozen=True):
+    """All that commands have changed for children. A new child learns it with its first jobs."""
+
+    soft_limits: dict[str, float | None] = {}  # by task
+    wants_accounts: bool = False
+
+
 class Batch(msgspec.Struct, array_like=True):
     first_ticket: int
     start_by: float  # on the monotonic clock; later, the lease may be gone
     jobs: list[ClaimedJob]
+    orders: Orders | None = None
 
 
 class Work(NamedTuple):
@@ -105,11 +113,11 @@ class SupervisorEnd:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def send(self, jobs: list[ClaimedJob], start_by: float) -> None:
+    def send(self, jobs: list[ClaimedJob], start_by: float, orders: Orders | None = None) -> None:
         first, self.next_ticket = self.next_ticket, self.next_ticket + len(jobs)
         # Tickets first: a child that has a batch and finds no ticket knows that it was taken back.
         os.write(self._ticket_slot, array("Q", range(first, self.next_ticket)))
-        body = _encode_batch(Batch(first, start_by, jobs))
+        body = _encode_batch(Batch(first, start_by, jobs, orders))
         frame = _LENGTH.pack(len(body)) + body
         try:
             sent = self._socket.send(frame, socket.MSG_DONTWAIT)
@@ -197,6 +205,7 @@ class ChildEnd:
         self._jobs_done, self._seconds = 0, 0.0
         self._position = 0
         self.batch = Batch(0, 0.0, [])
+        self.on_orders: Callable[[Orders], None] = lambda orders: None
 
     def next_job(self) -> ClaimedJob | None:
         """Blocks until it holds a job's ticket. None when no more will come."""
@@ -227,6 +236,8 @@ class ChildEnd:
             self.batch, self._position = _decode_batch(self._stream.read(length)), 0
         except (struct.error, msgspec.DecodeError, ConnectionError):  # the stream has ended
             return False
+        if self.batch.orders:
+            self.on_orders(self.batch.orders)
         return True
 
     def report(self, outcome: Outcome, seconds: float) -> None:
@@ -267,6 +278,6 @@ def _write_some(descriptor: int, data: bytes | memoryview) -> int:
 
 
 def _wait_until_writable(descriptor: int) -> None:
-    poll = select.poll()
-    poll.register(descriptor, select.POLLOUT)
-    poll.poll()
+    with selectors.DefaultSelector() as selector:
+        selector.register(descriptor, selectors.EVENT_WRITE)
+        selector.select()

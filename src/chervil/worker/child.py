@@ -22,7 +22,8 @@ from chervil.worker.catalog import Catalog
 from chervil.worker.channel import ChildEnd
 from chervil.worker.config import WorkerConfig
 from chervil.worker.handling import HandlingRunner
-from chervil.worker.logs import set_up_logging
+from chervil.worker.logs import redirect_output, set_up_logging
+from chervil.worker.orders import Follower
 from chervil.worker.runner import Runner
 from chervil.worker.verdicts import released
 
@@ -40,6 +41,7 @@ class AppCarrier:
         self._app: Chervil | None = app
         self._app_name = app_name
         self._config = config
+        self._overrides = app.conf.overrides
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_app": None}
@@ -50,9 +52,10 @@ class AppCarrier:
         app = self._app
         if app is None:
             app = load_app(self._app_name)
-            set_up_logging(app.conf, self._config.loglevel)
+            app.conf.override(self._overrides)
             app.import_tasks()
             app.finalize()
+            set_up_logging(app.conf, self._config.loglevel)
         app.set_current()
         return app
 
@@ -63,7 +66,17 @@ class ChildProgram(AppCarrier):
         self._catalog = catalog
 
     def __call__(self, slots: int, descriptors: Sequence[int]) -> None:
-        Child(self.load(), self._config, self._catalog, ChildEnd(descriptors), slots).serve()
+        kind, config = Child, self._config
+        if config.is_green:
+            from chervil.worker import green
+
+            green.patch(config.pool)
+            kind = green.GreenChild
+        app = self.load()
+        if config.is_green:  # in Celery such a pool's tasks see what these receivers have set up
+            signals.worker_init.send(config.node(app))
+        redirect_output(app.conf)
+        kind(app, config, self._catalog, ChildEnd(descriptors), slots).serve()
 
 
 class Child:
@@ -72,13 +85,20 @@ class Child:
     ) -> None:
         self._runner = HandlingRunner(app, config.name, catalog) if app.handlers else Runner(app, config.name)
         hooks.observe(self._runner)
+        follower = Follower(app, self._runner.forget)
+        channel.on_orders, self._accounts = follower.follow, follower.witness.accounts
         self._published = app.client.published
+        if broker := app.client.broker:
+            from chervil.worker.message_runner import MessageRunner
+
+            self._runner = MessageRunner(app, config.name, broker, self._runner)
         self._reporter = app.client.reporter
         self._reporter.beat_listeners.append(channel.beat)
         self._catalog = catalog
         self._channel = channel
         self._slots = slots
-        self._has_threads = config.pool == "threads"
+        self._config = config
+        self._has_threads = config.has_threads
         # A queue is the fastest semaphore that Python has.
         self._free_slots: SimpleQueue[None] = SimpleQueue()
         self._for_threads: SimpleQueue[ClaimedJob] = SimpleQueue()
@@ -103,7 +123,7 @@ class Child:
             if started > channel.batch.start_by:
                 self._finish(released(job), 0.0)
             elif is_coroutine(job):
-                self._coroutines.start(job)
+                self._start_coroutine(job)
             elif self._has_threads:
                 self._for_threads.put(job)
             else:
@@ -113,13 +133,21 @@ class Child:
         while True:
             job = self._for_threads.get()
             started = time.monotonic()
-            self._finish(self._runner.run(job, soft_limits.on_any_thread), time.monotonic() - started)
+            self._finish(self._run_on_thread(job), time.monotonic() - started)
             self._channel.ring()
+
+    def _run_on_thread(self, job: ClaimedJob) -> Outcome:
+        return self._runner.run(job, soft_limits.on_any_thread)
+
+    def _start_coroutine(self, job: ClaimedJob) -> None:
+        self._coroutines.start(job)
 
     def _finish(self, outcome: Outcome, seconds: float) -> None:
         outcome.seconds = seconds
         if self._published.counts:
             outcome.sent = self._published.take()
+        if self._accounts:
+            outcome.account = self._accounts.pop(outcome.id, outcome.account)
         self._channel.report(outcome, seconds)
         self._free_slots.put(None)
 

@@ -3,30 +3,38 @@
 from __future__ import annotations
 
 import os
+import re
 import socket
 import sys
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from chervil import units
-from chervil.exceptions import ImproperlyConfigured
-from chervil.routes import queue_name
+from chervil.exceptions import ImproperlyConfigured, MissingExtra
+from chervil.mishaps import Node
+from chervil.routes import declared_queues
 from chervil.settings import Settings
+from chervil.utils import worker_direct
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
 
-POOLS = ("prefork", "threads", "solo")
+GREEN_POOLS = ("gevent", "eventlet")
+POOLS = ("prefork", "threads", "solo", *GREEN_POOLS)
+POOL_ALIASES = {"processes": "prefork"}
 START_METHODS = ("fork", "spawn")
 COROUTINES_PER_CHILD = 100
+HEARTBEAT_SECONDS = 2.0
 
 
 class Flags(Struct, kw_only=True):
     """What the command line said. None leaves the choice to the settings."""
 
     queues: Sequence[str] = ()
+    exclude_queues: Sequence[str] = ()
     hostname: str | None = None
     pool: str | None = None
     concurrency: int | None = None
@@ -34,6 +42,12 @@ class Flags(Struct, kw_only=True):
     start_method: str | None = None
     shutdown_timeout: float | None = None
     max_tasks_per_child: int | None = None
+    max_memory_per_child: int | None = None
+    autoscale: tuple[int, int] | None = None  # the most, then the least
+    heartbeat_interval: float | None = None
+    without_heartbeat: bool = False
+    without_mingle: bool = False
+    purge: bool = False
     burst: bool = False
     beat: bool = False
     accept_store_risks: bool = False
@@ -46,7 +60,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     name: str
     queues: tuple[str, ...]
     pool: str
-    slots: tuple[int, ...]  # for each child, the most jobs at once; only "threads" runs several sync ones
+    slots: tuple[int, ...]  # for each child, the most jobs at once; only threads run several sync ones
     start_method: str
     lease: float
     shutdown_timeout: float | None
@@ -54,23 +68,48 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     burst: bool
     accept_store_risks: bool
     loglevel: str
+    max_memory_per_child: int | None = None  # KiB
+    autoscale: int | None = None  # the most children; `slots` has the least
+    heartbeat_interval: float | None = None
+    mingles: bool = True
+
+    @property
+    def is_green(self) -> bool:
+        return self.pool in GREEN_POOLS
+
+    @property
+    def has_threads(self) -> bool:
+        return self.pool == "threads" or self.is_green
+
+    def node(self, app: Chervil) -> Node:
+        return Node(app, self.name, os.getpid(), self.autoscale or sum(self.slots), self.queues)
 
 
 def configure(app: Chervil, flags: Flags) -> WorkerConfig:
     conf = app.conf
-    pool = _one_of("The pool", flags.pool or conf.worker_pool, POOLS)
+    pool = flags.pool or conf.worker_pool
+    pool = _one_of("The pool", POOL_ALIASES.get(pool, pool), POOLS)
     start_method = flags.start_method or conf.worker_pool_start_method
+    if pool in GREEN_POOLS:
+        if find_spec(pool) is None:
+            raise MissingExtra.naming(f"The {pool} pool", pool)
+        start_method = "spawn"  # the child must be patched before it imports the app
+    most, least = flags.autoscale or (None, 1)
+    scales = most is not None and pool == "prefork"  # an idle thread costs too little to be worth ending
+    name = node_name(flags.hostname)
     shutdown_timeout = (
         conf.worker_shutdown_timeout if flags.shutdown_timeout is None else flags.shutdown_timeout
     )
     return WorkerConfig(
-        name=_node_name(flags.hostname),
-        queues=_queues(app, flags.queues),
+        name=name,
+        queues=_queues(app, flags, name),
         pool=pool,
-        slots=_slots(
+        slots=(1,) * max(least, 1)
+        if scales
+        else _slots(
             app,
             pool,
-            _count("The concurrency", flags.concurrency or conf.worker_concurrency),
+            _count("The concurrency", most or flags.concurrency or conf.worker_concurrency),
             _count("The number of processes", flags.processes or conf.worker_processes),
         ),
         # Forking is unsafe on macOS once its system frameworks are loaded.
@@ -87,6 +126,12 @@ def configure(app: Chervil, flags: Flags) -> WorkerConfig:
         burst=flags.burst,
         accept_store_risks=flags.accept_store_risks or conf.store_accept_risks,
         loglevel=flags.loglevel,
+        max_memory_per_child=_count(
+            "max_memory_per_child", int(flags.max_memory_per_child or conf.worker_max_memory_per_child or 0)
+        ),
+        autoscale=most if scales else None,
+        mingles=not flags.without_mingle,
+        heartbeat_interval=None if flags.without_heartbeat else flags.heartbeat_interval or HEARTBEAT_SECONDS,
     )
 
 
@@ -99,9 +144,16 @@ def lease_seconds(conf: Settings) -> float:
     return lease
 
 
-def _queues(app: Chervil, asked: Sequence[str]) -> tuple[str, ...]:
-    queues = asked or [app.conf.task_default_queue, *(app.conf.task_queues or ()), *app.handlers]
-    return tuple(dict.fromkeys(units.name("A queue's name", queue_name(queue)) for queue in queues))
+def _queues(app: Chervil, flags: Flags, node: str) -> tuple[str, ...]:
+    conf = app.conf
+    declared = [*declared_queues(conf), *app.handlers]
+    if not conf.task_create_missing_queues and (unknown := set(flags.queues) - set(declared)):
+        raise ImproperlyConfigured(f"-Q names {min(unknown)!r}, which is not in task_queues. Add it there.")
+    wanted = [*(flags.queues or declared), *([worker_direct(node)] if conf.worker_direct else ())]
+    queues = [units.name("A queue's name", queue) for queue in wanted if queue not in flags.exclude_queues]
+    if not queues:
+        raise ImproperlyConfigured("-X leaves no queue to serve. Exclude fewer, or name some with -Q.")
+    return tuple(dict.fromkeys(queues))
 
 
 def _slots(app: Chervil, pool: str, concurrency: int | None, processes: int | None) -> tuple[int, ...]:
@@ -115,7 +167,7 @@ def _slots(app: Chervil, pool: str, concurrency: int | None, processes: int | No
                 "The solo pool runs one job at a time. Drop -c, or choose another pool."
             )
         return (1,)
-    if pool == "threads":
+    if pool != "prefork":
         processes = processes or 1
         concurrency = concurrency or max(cores, processes)
     elif concurrency is None:
@@ -129,12 +181,19 @@ def _slots(app: Chervil, pool: str, concurrency: int | None, processes: int | No
     return tuple(each + (index < extra) for index in range(processes))
 
 
-def _node_name(pattern: str | None) -> str:
+def node_name(pattern: str | None) -> str:
     """As in Celery, %h is the host, %n its first label and %d its domain."""
     host = socket.gethostname()
     first, _, domain = host.partition(".")
     name = pattern if pattern and "@" in pattern else f"chervil@{pattern or '%h'}"
     return name.replace("%h", host).replace("%n", first).replace("%d", domain)
+
+
+def node_path(pattern: str, node: str) -> str:
+    """As in Celery, %p is the node, %n its name and %h its host. Children share a file, so %I is nothing."""
+    name, _, host = node.partition("@")
+    parts = {"p": node, "n": name, "h": host, "d": host.partition(".")[2], "i": "0", "I": "", "%": "%"}
+    return re.sub("%(.)", lambda found: parts.get(found[1], found[0]), pattern)
 
 
 def _count(what: str, value: object) -> int | None:

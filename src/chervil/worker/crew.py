@@ -55,6 +55,35 @@ class Crew:
     def is_idle(self) -> bool:
         return not any(child.held for child in self.children.values())
 
+    @property
+    def regulars(self) -> list[ChildHandle]:
+        """The children that take jobs, or soon will."""
+        return [
+            each for each in self.children.values() if not each.is_dismissed and each is not self.isolated
+        ]
+
+    @property
+    def has_vacancies(self) -> bool:
+        return bool(self._vacancies)
+
+    @property
+    def size(self) -> int:
+        return len(self.regulars) + len(self._vacancies)
+
+    def grow(self, slots: int) -> None:
+        self._vacancies.append((0.0, slots))
+
+    def shrink(self, idle: ChildHandle) -> None:
+        idle.is_dismissed = True
+        idle.channel.dismiss()
+
+    def retire(self, child: ChildHandle) -> None:
+        """Replaces it when its running jobs have ended."""
+        self.outcomes += map(released, child.take_back())
+        child.quota = 0
+        if not child.held:
+            self._dismiss(child)
+
     def take_outcomes(self) -> list[Outcome]:
         outcomes, self.outcomes = self.outcomes, []
         return outcomes
@@ -104,7 +133,7 @@ class Crew:
             self._kill(child)
 
     def _hire(self, slots: int, quota: float) -> ChildHandle:
-        has_threads = self._config.pool == "threads"
+        has_threads = self._config.has_threads
         child = ChildHandle(next(self._numbers), slots, quota, has_threads, self._catalog, self._wake)
         self.children[child.number] = child
         self._selector.register(child.channel, selectors.EVENT_READ, partial(self._hear, child))
@@ -113,8 +142,7 @@ class Crew:
         return child
 
     def _dismiss(self, child: ChildHandle) -> None:
-        child.is_dismissed = True
-        child.channel.dismiss()
+        self.shrink(child)
         if child is not self.isolated:
             self._vacancies.append((0.0, child.slots))
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Outcome
@@ -57,6 +59,7 @@ class ChildHandle:
         self.pid: int | None = None
         self.held: dict[Lease, ClaimedJob] = {}
         self.deadlines: dict[Lease, Deadline] = {}
+        self.running_since: dict[Lease, float] = {}  # Unix times, of the jobs that an audit found running
         self.quota = quota  # the jobs that it may still be given
         self.lent_slots = 0  # to a job that runs in a process of its own
         self.has_started = False
@@ -98,7 +101,8 @@ class ChildHandle:
         self._unaudited.append(_Sent(self.channel.next_ticket, jobs, time.monotonic() + AUDIT_SECONDS))
         self.held.update({(job.id, job.token): job for job in jobs})
         self.quota -= len(jobs)
-        self.channel.send(jobs, start_by)
+        self._catalog.dealt.update([job.name for job in jobs])
+        self.channel.send(jobs, start_by, self._catalog.orders)
 
     def hear(self, work: Work) -> None:
         """The first ring says that the start-up hooks have ended."""
@@ -119,6 +123,8 @@ class ChildHandle:
             held.pop((outcome.id, outcome.token), None)
         if not held:
             self._unaudited.clear()
+        if self.running_since:
+            self.running_since = {lease: at for lease, at in self.running_since.items() if lease in held}
         if self.deadlines:
             self.deadlines = {lease: deadline for lease, deadline in self.deadlines.items() if lease in held}
         return outcomes
@@ -135,6 +141,7 @@ class ChildHandle:
         for job in jobs:
             del self.held[job.id, job.token]
         self.quota += len(jobs)
+        self._catalog.dealt.subtract(job.name for job in jobs)
         self._is_responsive = False  # until it finds the tickets gone, and rings
         return jobs
 
@@ -158,6 +165,7 @@ class ChildHandle:
 
     def _watch(self, job: ClaimedJob, now: float) -> None:
         self._buffer = 0
+        self.running_since[job.id, job.token] = time.time() - AUDIT_SECONDS
         if allowance := self._catalog.allowance(job, now):
             self.deadlines.setdefault((job.id, job.token), self._deadline(allowance))
 
@@ -166,14 +174,24 @@ class ChildHandle:
 
     def terminate(self, lease: Lease) -> None:
         known = self.deadlines.get(lease)
-        if known is None or known.allowance is not None:
-            grace = self._grace(self.held[lease])
+        grace = self._grace(self.held[lease])
+        if known is None or known.allowance is not None or known.at > time.monotonic() + grace:
             self.deadlines[lease] = Deadline(time.monotonic() + grace, None)
             if grace:
                 self.channel.stop(lease)
 
+    def interrupt(self, lease: Lease, signal: int, grace: float) -> None:
+        """Lets the job clean up before it is terminated."""
+        known = self.deadlines.get(lease)
+        if self.pid and (known is None or known.allowance is not None):
+            self.deadlines[lease] = Deadline(
+                min(time.monotonic() + grace, known.at if known else math.inf), None
+            )
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal)
+
     def _grace(self, job: ClaimedJob) -> float:
-        return CANCEL_GRACE_SECONDS if self._catalog.is_coroutine(job) else 0.0
+        return CANCEL_GRACE_SECONDS if self._catalog.is_stoppable(job) else 0.0
 
     def is_overdue(self, now: float) -> bool:
         return any(deadline.at <= now for deadline in self.deadlines.values())

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import logging
 import selectors
-import signal
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
 from chervil import signals
+from chervil.client.roster import note_served
 from chervil.client.trimmer import Trimmer
 from chervil.exceptions import ImproperlyConfigured
 from chervil.store.protocol import Store
@@ -21,61 +20,111 @@ from chervil.worker.banner import banner
 from chervil.worker.beat import EmbeddedBeat, Lookout
 from chervil.worker.catalog import Catalog
 from chervil.worker.child import ChildProgram
-from chervil.worker.config import Flags, WorkerConfig, configure
+from chervil.worker.config import Flags, WorkerConfig
 from chervil.worker.crew import Crew
 from chervil.worker.dealer import Dealer
 from chervil.worker.feed import Feed
-from chervil.worker.keeper import open_keeper
-from chervil.worker.logs import set_up_logging
+from chervil.worker.herald import Herald
+from chervil.worker.keeper import LeaseKeeper, open_keeper
 from chervil.worker.nursery import Nursery
+from chervil.worker.preparing import prepare
+from chervil.worker.remote import Parts, open_desk
+from chervil.worker.sizing import sizing_chores
+from chervil.worker.stopping import stopped_by_signals
 from chervil.worker.supervisor import Supervisor
 from chervil.worker.upkeep import Upkeep, describe_this_process, describer, publish_task_limits
 from chervil.worker.verdicts import Verdicts
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
+    from chervil.broker.hub import Broker
 
 log = logging.getLogger("chervil.worker")
 
 
 def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
     """`app_name` is how a spawned child finds the app. Returns when the worker has stopped."""
-    set_up_logging(app.conf, flags.loglevel)
-    app.import_tasks()
-    app.finalize()
-    config, catalog, verdicts = configure(app, flags), Catalog(app), Verdicts(app)
-    store = app.client.store
-    _check(store, config)
-    print(banner(app, config, store.location), flush=True)
-    publish_task_limits(store, catalog.limits)
-    signals.worker_init.send(config)
+    config = prepare(app, flags)
+    node, catalog, verdicts = config.node(app), Catalog(app, config.is_green), Verdicts(app)
+    store, has_store = app.client.store, not app.client.sends_messages
+    if has_store:
+        _check(store, config)
+        publish_task_limits(store, catalog.limits)
+        note_served(store)
+    else:
+        _refuse_what_needs_records(app, catalog)
+    print(banner(app, config), flush=True)
+    if flags.purge:
+        print(f"Purged jobs: {app.control.purge(config.queues)}.", flush=True)
+    signals.worker_before_create_process.send(node)
     store.close()  # so that children inherit no connection
     with ExitStack() as stack:
         program = ChildProgram(app, app_name, config, catalog)
         nursery = stack.enter_context(closing(Nursery(config.start_method, program)))
-        beat = EmbeddedBeat(app, app_name, config) if flags.beat else Lookout(app, app_name, config.lease)
-        stack.callback(beat.close)
+        herald = stack.enter_context(closing(Herald(node, app_name, config)))
+        verdicts.on_mishap = herald.tell_mishap
+        if flags.beat:
+            stack.callback(EmbeddedBeat(app, app_name, config).close)
+        elif has_store:
+            stack.callback(Lookout(app, app_name, config.lease).close)
+        herald.start()
         selector, bell = stack.enter_context(selectors.DefaultSelector()), Bell()
         crew = Crew(config, catalog, verdicts, nursery, selector, bell.ring)
         crew.tend(time.monotonic())  # children start while the rest connects
+        feeds = [stack.enter_context(_store_feed(app, config, selector, bell))] if has_store else []
+        if broker := app.client.broker:
+            feeds.append(stack.enter_context(_broker_feed(broker, config, catalog, selector, bell)))
+        meter = metered(app, config.queues, *feeds)
+        info = describe_this_process(config.name, config.queues, sum(config.slots))
+        if has_store:
+            upkeep = Upkeep(store, config.lease, describer(info, feeds[0]), meter)
+            stack.callback(lambda: upkeep.close(feeds[0].is_up))
+        dealer = Dealer(crew, catalog, verdicts, config.has_threads)
+        supervisor = Supervisor(config, catalog, crew, dealer, feeds, selector, bell)
+        if flags.metrics_port is not None:
+            address = flags.metrics_port, flags.metrics_host
+            server = stack.enter_context(worker_port(app, *address, meter, feeds, supervisor.is_serving))
+            print(f"Metrics and probes are at {server.url}", flush=True)
+        supervisor.chores += sizing_chores(crew, config)
+        stack.enter_context(stopped_by_signals(supervisor, bell, herald, app.conf))
+        parts = Parts(app, config, catalog, verdicts, crew, feeds, meter, supervisor, info)
+        stack.enter_context(open_desk(parts, selector))
+        supervisor.run(on_ready=lambda: _say_ready(config, supervisor, herald))
+    if not herald.tells_shutdown:
+        signals.worker_shutdown.send(node)
+
+
+@contextmanager
+def _store_feed(
+    app: Chervil, config: WorkerConfig, selector: selectors.BaseSelector, bell: Bell
+) -> Iterator[Feed]:
+    store = app.client.store
+    with ExitStack() as stack:
         trimmer = stack.enter_context(closing(Trimmer(store)))
         keeper = open_keeper(app, config.lease, bell.ring)
         feed = stack.enter_context(closing(Feed(store, keeper, config.queues, selector, bell.ring)))
         feed.on_claimed.append(trimmer.claimed)
         feed.on_settled.append(trimmer.settled)
-        info = describe_this_process(config.name, config.queues, sum(config.slots))
-        meter = metered(app, config.queues, feed)
-        upkeep = Upkeep(store, config.lease, describer(info, feed), meter)
-        stack.callback(lambda: upkeep.close(feed.is_up))
-        dealer = Dealer(crew, catalog, verdicts, has_threads=config.pool == "threads")
-        supervisor = Supervisor(config, catalog, crew, dealer, [feed], selector, bell)
-        if flags.metrics_port is not None:
-            address = flags.metrics_port, flags.metrics_host
-            server = stack.enter_context(worker_port(app, *address, meter, [feed], supervisor.is_serving))
-            print(f"Metrics and probes are at {server.url}", flush=True)
-        stack.enter_context(_stopped_by_signals(supervisor, bell))
-        supervisor.run(on_ready=lambda: _say_ready(config))
-    signals.worker_shutdown.send(config)
+        yield feed
+
+
+def _broker_feed(
+    broker: Broker, config: WorkerConfig, catalog: Catalog, selector: selectors.BaseSelector, bell: Bell
+) -> closing[Feed]:
+    from chervil.broker.source import BrokerSource
+
+    rates = {name: limits.rate for name, limits in catalog.limits.items() if limits and limits.rate}
+    source = BrokerSource(broker, config.queues, config.lease, rates)
+    keeper = LeaseKeeper(source, config.lease, bell.ring)
+    return closing(Feed(source, keeper, config.queues, selector, bell.ring))
+
+
+def _refuse_what_needs_records(app: Chervil, catalog: Catalog) -> None:
+    limited = (name for name, limits in catalog.limits.items() if limits and limits.concurrency)
+    needs = [f"concurrency_limit of {name}" for name in limited]
+    needs += [f"The handler of the queue {queue!r}" for queue in app.handlers]
+    if needs:
+        raise ImproperlyConfigured(f"{needs[0]} needs job records, and a broker keeps none. Pass store=.")
 
 
 def _check(store: Store, config: WorkerConfig) -> None:
@@ -87,24 +136,8 @@ def _check(store: Store, config: WorkerConfig) -> None:
         log.warning(risk.message)
 
 
-def _say_ready(config: WorkerConfig) -> None:
+def _say_ready(config: WorkerConfig, supervisor: Supervisor, herald: Herald) -> None:
     print(f"{config.name} ready.", flush=True)
-    signals.worker_ready.send(config)
-
-
-@contextmanager
-def _stopped_by_signals(supervisor: Supervisor, bell: Bell) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = {
-        each: signal.signal(each, lambda *_: supervisor.stop()) for each in (signal.SIGINT, signal.SIGTERM)
-    }
-    # The signal may reach any thread, and the main one may be asleep.
-    previous_descriptor = signal.set_wakeup_fd(bell.ringer, warn_on_full_buffer=False)
-    try:
-        yield
-    finally:
-        signal.set_wakeup_fd(previous_descriptor)
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    herald.tell(signals.worker_ready)
+    if herald.is_beating:
+        supervisor.chores.append(herald.beat)

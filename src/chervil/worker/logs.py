@@ -12,12 +12,14 @@ from datetime import UTC, datetime
 
 import msgspec
 
+from chervil import signals
+from chervil.exceptions import ImproperlyConfigured
 from chervil.redaction import HIDDEN, is_secret, redact
 from chervil.request import running_request
 from chervil.settings import Settings
 from chervil.store.records import ClaimedJob
 from chervil.telemetry import hooks
-from chervil.utils.log import TASK_LOGGER, TaskFormatter
+from chervil.utils.log import TASK_LOGGER, LoggingProxy, TaskFormatter, mlevel
 from chervil.utils.terminal import inert
 
 FORMAT_VARIABLE = "CHERVIL_LOG_FORMAT"
@@ -30,14 +32,46 @@ _current_job: ContextVar[ClaimedJob | None] = ContextVar("current_job", default=
 
 
 def set_up_logging(conf: Settings, level: str) -> None:
+    """A receiver of `setup_logging` takes the whole of it over."""
     root, tasks = logging.getLogger(), logging.getLogger(TASK_LOGGER)
-    if root.handlers and not conf.worker_hijack_root_logger:
+    about = {"loglevel": mlevel(level), "logfile": conf.worker_log_file, "colorize": False}
+    if signals.setup_logging.send(None, format=conf.worker_log_format, **about):
         return
+    if conf.worker_hijack_root_logger or not root.handlers:
+        _install_handlers(conf, level, root, tasks)
+    signals.after_setup_logger.send(None, logger=root, format=conf.worker_log_format, **about)
+    signals.after_setup_task_logger.send(None, logger=tasks, format=conf.worker_task_log_format, **about)
+
+
+def redirect_output(conf: Settings) -> None:
+    """Sends what tasks print to the log."""
+    if conf.worker_redirect_stdouts and not signals.setup_logging.receivers:
+        logger, level = logging.getLogger("chervil.redirected"), conf.worker_redirect_stdouts_level
+        sys.stdout, sys.stderr = (LoggingProxy(logger, level, each) for each in (sys.stdout, sys.stderr))
+
+
+def _open_handler(path: str | None) -> logging.Handler:
+    if path is None:
+        return logging.StreamHandler()
+    from logging.handlers import WatchedFileHandler  # it opens the file again after logrotate has moved it
+
+    try:
+        os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
+        return WatchedFileHandler(path, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise ImproperlyConfigured(f"{path} cannot be the --logfile: {error.strerror}.") from error
+
+
+def _install_handlers(conf: Settings, level: str, root: logging.Logger, tasks: logging.Logger) -> None:
     chosen = os.environ.get(FORMAT_VARIABLE)
     is_json = chosen == "json" if chosen else conf.worker_log_json
-    for logger, line_format in ((root, conf.worker_log_format), (tasks, conf.worker_task_log_format)):
-        handler = logging.StreamHandler()
-        handler.setFormatter(JsonFormatter() if is_json else TextFormatter(line_format))
+    for logger, line_format, date_format in (
+        (root, conf.worker_log_format, conf.worker_log_datefmt),
+        (tasks, conf.worker_task_log_format, conf.worker_task_log_datefmt),
+    ):
+        handler = _open_handler(conf.worker_log_file)
+        text = TextFormatter(line_format, date_format, is_file=bool(conf.worker_log_file))
+        handler.setFormatter(JsonFormatter() if is_json else text)
         logger.handlers = [handler]
     root.setLevel(level.upper())
     tasks.propagate = False
@@ -46,9 +80,9 @@ def set_up_logging(conf: Settings, level: str) -> None:
 class TextFormatter(TaskFormatter):
     """Hides secrets, and keeps what jobs say from steering the terminal."""
 
-    def __init__(self, line_format: str) -> None:
-        super().__init__(line_format)
-        self._has_colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    def __init__(self, line_format: str, date_format: str | None = None, is_file: bool = False) -> None:
+        super().__init__(line_format, date_format)
+        self._has_colour = not is_file and sys.stderr.isatty() and not os.environ.get("NO_COLOR")
 
     def format(self, record: logging.LogRecord) -> str:
         text = inert(redact(super().format(record)), keep_lines=True)

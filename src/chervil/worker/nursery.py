@@ -27,7 +27,7 @@ Program = Callable[[int, Sequence[int]], None]
 _ORDER = struct.Struct("qq")
 _NEWS = struct.Struct("qq?q")
 _MAX_DESCRIPTORS = 8
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class News(NamedTuple):

@@ -7,9 +7,10 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from chervil import states
+from chervil import mishaps, signals, states, units
 from chervil.attempt import Ending, Performer, Seal
 from chervil.canvas import inputs
 from chervil.canvas.builtin import find_task
@@ -41,7 +42,11 @@ async def _off_the_loop(call: Callable[..., T], *arguments: Any) -> T:
     return await asyncio.to_thread(call, *arguments)
 
 
-class _Routine:
+class Interruption(BaseException):
+    """Thrown into a green thread to stop its job. Whoever threw it gives the verdict."""
+
+
+class Routine:
     """A task with its options read once, since most come from settings, which are slow."""
 
     def __init__(self, task: Task) -> None:
@@ -58,8 +63,10 @@ class Runner:
         self._app = app
         self._hostname = hostname
         self._client = app.client
-        self._routines: dict[str, _Routine] = {}
+        self._routines: dict[str, Routine] = {}
+        self._node = mishaps.Node(app, hostname, os.getpid())
         self.verdicts = Verdicts(app)
+        self.verdicts.on_mishap = partial(mishaps.announce, self._node)
 
     def run(self, job: ClaimedJob, soft_limit: SoftLimit) -> Outcome:
         try:
@@ -68,13 +75,17 @@ class Runner:
                 self._read_parents(routine, request, job.links)
         except Exception as error:
             return self.verdicts.unrunnable(job, error)
-        seconds = request.options.soft_time_limit or routine.soft_limit
-        started = time.monotonic()
+        seconds = self._soft_limit(routine, request)
+        if signals.task_received.receivers:
+            signals.task_received.send(self._node, request=request)
+        request.started = started = time.monotonic()
         try:
             ending = routine.performer.run(
                 request, self._seal(job, routine, request), soft_limit(seconds) if seconds else None
             )
             return self._close(job, routine, request, ending, started)
+        except Interruption:
+            raise
         except BaseException as error:  # such as a call of sys.exit
             return self.verdicts.failed(job, error)
 
@@ -86,16 +97,18 @@ class Runner:
                 await _off_the_loop(self._read_parents, routine, request, job.links)
         except Exception as error:
             return self.verdicts.unrunnable(job, error)
-        seconds = request.options.soft_time_limit or routine.soft_limit
-        started = time.monotonic()
+        seconds = self._soft_limit(routine, request)
+        if signals.task_received.receivers:
+            signals.task_received.send(self._node, request=request)
+        request.started = started = time.monotonic()
         ending = await routine.performer.arun(
             request, self._seal(job, routine, request), soft_limits.in_coroutine(seconds) if seconds else None
         )
-        if request.children or isinstance(ending.value, Replaced):
+        if self._closes_slowly(request, ending):
             return await _off_the_loop(self._close, job, routine, request, ending, started)
         return self._close(job, routine, request, ending, started)
 
-    def _open(self, job: ClaimedJob) -> tuple[_Routine, Request]:
+    def _open(self, job: ClaimedJob) -> tuple[Routine, Request]:
         name = job.name
         routine = self._routines.get(name) or self._learn(name)
         call = self._client.codec.open(job.payload, payload_context(name, job.id, job.options, job.links))
@@ -105,7 +118,7 @@ class Runner:
             case _:
                 raise DecodeError("The job's payload is not a pair of arguments and keywords.")
         options = JobOptions.decode(job.options)
-        if options.expires is not None and options.expires <= time.time():
+        if options.expires is not None and options.expires <= units.now():
             raise TaskRevokedError("expired")
         request = Request(name, job.id, args, kwargs, job.retries, options, job)
         request.hostname = self._hostname
@@ -113,12 +126,22 @@ class Runner:
             self._say_started(job)
         return routine, request
 
-    def _read_parents(self, routine: _Routine, request: Request, links: Links) -> None:
+    def _soft_limit(self, routine: Routine, request: Request) -> float | None:
+        return request.options.soft_time_limit or routine.soft_limit
+
+    def _closes_slowly(self, request: Request, ending: Ending) -> bool:
+        return bool(request.children) or isinstance(ending.value, Replaced)
+
+    def _read_parents(self, routine: Routine, request: Request, links: Links) -> None:
         request.own_args = request.args
         request.args = inputs.arguments(routine.task, request, links.parents, inputs.read_from(self._client))
 
-    def _learn(self, name: str) -> _Routine:
-        self._routines[name] = _Routine(find_task(self._app, name))
+    def forget(self, name: str) -> None:
+        """Has the task's options read anew."""
+        self._routines.pop(name, None)
+
+    def _learn(self, name: str) -> Routine:
+        self._routines[name] = Routine(find_task(self._app, name))
         return self._routines[name]
 
     def _say_started(self, job: ClaimedJob) -> None:
@@ -128,7 +151,7 @@ class Runner:
         with suppress(ChervilError):  # a state that could not be shown is no reason to fail the job
             self._client.store.report(job.id, job.token, meta)
 
-    def _seal(self, job: ClaimedJob, routine: _Routine, request: Request) -> Seal | None:
+    def _seal(self, job: ClaimedJob, routine: Routine, request: Request) -> Seal | None:
         """None if nobody will read the result. The later steps of a workflow always may."""
         is_ignored = request.options.ignore_result
         if is_ignored is None:
@@ -142,7 +165,7 @@ class Runner:
         return self._client.statuses.seal_value(job_id, None)
 
     def _close(
-        self, job: ClaimedJob, routine: _Routine, request: Request, ending: Ending, started: float
+        self, job: ClaimedJob, routine: Routine, request: Request, ending: Ending, started: float
     ) -> Outcome:
         if ending.state != states.SUCCESS:
             return self.verdicts.unsuccessful(job, routine.task, request, ending)

@@ -15,7 +15,7 @@ from chervil.exceptions import SoftTimeLimitExceeded
 @contextmanager
 def on_main_thread(seconds: float) -> Iterator[None]:
     def interrupt(*_: object) -> NoReturn:
-        raise _exceeded(seconds)
+        raise exceeded(seconds)
 
     previous = signal.signal(signal.SIGALRM, interrupt)
     signal.setitimer(signal.ITIMER_REAL, seconds)
@@ -57,9 +57,9 @@ async def in_coroutine(seconds: float) -> AsyncIterator[None]:
             yield
     except TimeoutError as error:
         if timeout.expired():
-            raise _exceeded(seconds) from error.__cause__
+            raise exceeded(seconds) from error.__cause__
         raise
 
 
-def _exceeded(seconds: float) -> SoftTimeLimitExceeded:
+def exceeded(seconds: float) -> SoftTimeLimitExceeded:
     return SoftTimeLimitExceeded(f"The task ran past its soft time limit of {seconds:g} s.")

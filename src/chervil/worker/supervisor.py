@@ -41,8 +41,14 @@ class Supervisor:
         self._selector = selector
         self._bell = bell
         self._stop_requests = 0
+        self._stop_by = math.inf
+        self.chores: list[Callable[[float], None]] = []  # each is given the time, before every claim
         self._has_begun = False
         selector.register(bell, selectors.EVENT_READ, bell.clear)
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._stop_requests > 0
 
     def is_serving(self) -> bool:
         return self._has_begun and not self._stop_requests
@@ -50,6 +56,12 @@ class Supervisor:
     def stop(self) -> None:
         """The first call lets running jobs finish, and the second does not. Safe in a signal handler."""
         self._stop_requests += 1
+        self._bell.ring()
+
+    def stop_within(self, seconds: float) -> None:
+        """Cuts the wait for running jobs short. Safe in a signal handler."""
+        self._stop_by = min(self._stop_by, time.monotonic() + seconds)
+        self._stop_requests = max(self._stop_requests, 1)
         self._bell.ring()
 
     def run(self, on_ready: Callable[[], None]) -> None:
@@ -70,7 +82,8 @@ class Supervisor:
         if not crew.is_idle:
             log.warning("Stopping when the running jobs have ended. Signal again to stop at once.")
         self._run_until(
-            lambda: crew.is_idle or self._stop_requests > 1, math.inf if timeout is None else timeout
+            lambda: crew.is_idle or self._stop_requests > 1 or time.monotonic() >= self._stop_by,
+            math.inf if timeout is None else timeout,
         )
         if crew.is_idle:
             self._run_until(lambda: not crew.children or self._stop_requests > 1, FAREWELL_SECONDS)
@@ -95,6 +108,8 @@ class Supervisor:
             while feed.keeper.notices:
                 self._crew.heed(*feed.keeper.notices.popleft())
         self._crew.tend(now)
+        for chore in self.chores:
+            chore(now)
         self._settle()
         self._feeds.rotate()
         for feed in self._feeds:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,7 @@ from chervil.exceptions import (
 )
 from chervil.request import Request
 from chervil.retrying import CARRIED_OPTIONS, PlannedRetry
+from chervil.settings import Settings
 from chervil.store.records import FOREVER, ClaimedJob, Outcome, Rewrite, Verdict
 from chervil.telemetry import hooks
 
@@ -46,14 +48,28 @@ def lost(job: ClaimedJob) -> Outcome:
     return Outcome(job.id, job.token, Verdict.LOSE)
 
 
+def patience_for_newer(conf: Settings, job: ClaimedJob, error: Exception, waited: float) -> float | None:
+    """How long until a job that this worker cannot read is offered again, if at all."""
+    left = units.seconds("unknown_task_grace", conf.unknown_task_grace) - waited
+    if left <= 0:
+        return None
+    if not waited:
+        log.warning("Job %s[%s] waits up to %.0f s for a newer worker. %s", job.name, job.id, left, error)
+    return min(max(waited / 2, _SHORTEST_WAIT), _LONGEST_WAIT, left)
+
+
 class Verdicts:
     def __init__(self, app: Chervil) -> None:
         self._conf = app.conf
         self._client = app.client
         self._seal_error = app.client.statuses.seal_error
+        # Told of each ending that the task's own attempt has not announced.
+        self.on_mishap: Callable[[ClaimedJob, BaseException], None] = lambda job, error: None
 
     def failed(self, job: ClaimedJob, error: BaseException, traceback: str | None = None) -> Outcome:
-        traceback = traceback or ExceptionInfo(error).traceback
+        if traceback is None:
+            traceback = ExceptionInfo(error).traceback
+            self.on_mishap(job, error)
         hooks.tell_failure(job, error, will_retry=False)
         hooks.failure_log.error("Task %s[%s] failed:\n%s", job.name, job.id, traceback.rstrip())
         return Outcome(job.id, job.token, Verdict.FAIL, self._seal_error(job.id, error, traceback))
@@ -76,7 +92,9 @@ class Verdicts:
 
     def cancelled(self, job: ClaimedJob, why: str = "terminated") -> Outcome:
         log.warning("Task %s[%s] %s", job.name, job.id, why)
-        return Outcome(job.id, job.token, Verdict.CANCEL, self._seal_error(job.id, TaskRevokedError(why)))
+        self.on_mishap(job, TaskRevokedError(why))
+        sealed = self._seal_error(job.id, TaskRevokedError(why))
+        return Outcome(job.id, job.token, Verdict.CANCEL, sealed, account=(why, None))
 
     def unrunnable(self, job: ClaimedJob, error: Exception) -> Outcome:
         if isinstance(error, TaskRevokedError):
@@ -150,12 +168,7 @@ class Verdicts:
             waited = self._time_unknown(job)
         except OperationalError:
             return _LONGEST_WAIT
-        left = units.seconds("unknown_task_grace", self._conf.unknown_task_grace) - waited
-        if left <= 0:
-            return None
-        if not waited:
-            log.warning("Job %s[%s] waits up to %.0f s for a newer worker. %s", job.name, job.id, left, error)
-        return min(max(waited / 2, _SHORTEST_WAIT), _LONGEST_WAIT, left)
+        return patience_for_newer(self._conf, job, error, waited)
 
     def _time_unknown(self, job: ClaimedJob) -> float:
         store, statuses = self._client.store, self._client.statuses
