@@ -13,12 +13,16 @@ import msgspec
 from chervil import units
 from chervil.broker.backends import open_backend
 from chervil.broker.backends.base import Backend, Context, Stored
+from chervil.broker.bus import open_bus
+from chervil.broker.events import EventChannel
+from chervil.broker.mailbox import BrokerMailbox
 from chervil.broker.routing import DEAD_SUFFIX, Route, Topology
 from chervil.broker.transports import broker_url, open_transport
 from chervil.broker.transports.protocol import Parcel
 from chervil.codec.limits import brief
 from chervil.exceptions import ChervilError, ImproperlyConfigured
 from chervil.protocol import Message, Policy, ResultFormat, TaskFormat
+from chervil.protocol.control import Clock
 from chervil.settings import Settings
 from chervil.store.calls import batches
 
@@ -49,6 +53,11 @@ class Broker:
         self.topology = Topology(conf)
         self.transport = open_transport(conf, self.topology)
         self.backend = open_backend(Context(_backend_url(conf), conf, results, self.transport, self.topology))
+        self._bus = bus = open_bus(conf, self.transport)
+        self.clock = Clock()
+        self.mailbox = bus and BrokerMailbox(conf, bus, self.clock)
+        self.events = bus and EventChannel(conf, bus, self.clock)
+        self._says_sent = conf.task_send_sent_event
 
     def backend_for(self, purpose: str) -> Backend:
         if self.backend is None:
@@ -62,6 +71,8 @@ class Broker:
         for batch in batches(parcels, _size):
             for refusal in self.transport.publish(batch).values():
                 raise refusal
+            if self._says_sent and self.events:
+                self.events.say_sent(batch)
 
     def apply(self, effects: Effects) -> None:
         """Results go first, or a retry's state could be overwritten by that of the attempt before it."""
@@ -69,12 +80,14 @@ class Broker:
             self.backend.write(effects.results)
         for batch in batches(effects.parcels, _size):
             # Waiting for room would stop the very workers that can make it.
-            buried = []
             for index, refusal in self.transport.publish(batch).items():
-                queue = batch[index].route.queue or self.conf.task_default_queue
-                log.error("A message goes to %s%s. %s", queue, DEAD_SUFFIX, refusal)
-                buried.append(self.dead_letter(queue, batch[index].envelope, refusal))
-            self.send(buried)
+                self._bury_refused(batch[index], refusal)
+
+    def _bury_refused(self, parcel: Parcel, refusal: Exception) -> None:
+        log.error("A message is set aside as a dead letter. %s", refusal)
+        own_queue = parcel.route.queue
+        if not own_queue or self.transport.publish([self.dead_letter(own_queue, parcel.envelope, refusal)]):
+            self.send([self.dead_letter(self.conf.task_default_queue, parcel.envelope, refusal)])
 
     def dead_letter(self, queue: str, envelope: bytes, reason: BaseException) -> Parcel:
         """It wraps the message's own bytes, whatever they are."""
@@ -99,6 +112,8 @@ class Broker:
     def close(self) -> None:
         if self.backend:
             self.backend.close()
+        if self._bus:
+            self._bus.close()
         self.transport.close()
 
 

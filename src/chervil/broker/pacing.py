@@ -17,6 +17,18 @@ class Pacer:
         self.waiting: list[tuple[float, int, ClaimedJob]] = []
         self._next_start: dict[str, float] = {}
 
+    def set_rate(self, name: str, rate: float | None) -> None:
+        """The jobs that wait get their turns anew."""
+        self.rates = {each: old for each, old in self.rates.items() if each != name} | (
+            {name: rate} if rate else {}
+        )
+        self._next_start.pop(name, None)
+        jobs = [job for *_, job in sorted(self.waiting) if job.name == name]
+        self.waiting = sorted(each for each in self.waiting if each[2].name != name)
+        for job in jobs:
+            if not self.holds_back(job):
+                heapq.heappush(self.waiting, (0.0, -job.token, job))
+
     def holds_back(self, job: ClaimedJob) -> bool:
         """Gives the job its turn, and keeps it if that is yet to come."""
         if not (rate := self.rates.get(job.name)):

@@ -62,6 +62,19 @@ class BrokerSource:
     def location(self) -> str:
         return self._broker.transport.location
 
+    def serve(self, queues: Sequence[str]) -> None:
+        """Changes the queues. What was fetched from the others and has not been dealt goes back."""
+        waiting = [job for *_, job in self.pacer.waiting]
+        self.pacer.waiting = [each for each in self.pacer.waiting if each[2].queue in queues]
+        for job in (*self._ready, *waiting):
+            if job.queue not in queues:
+                self._release(job.token, 0.0)
+        self._ready = deque(job for job in self._ready if job.queue in queues)
+        self.pacer.waiting.sort()
+        with suppress(OperationalError):  # the next call meets the outage
+            self._consumer.serve(queues)
+            self._tell_broker()
+
     def listen(self, topic: Topic) -> Listener:
         return self._consumer.listen()
 

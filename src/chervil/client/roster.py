@@ -21,6 +21,7 @@ class WorkerInfo(msgspec.Struct, kw_only=True):
     active: int = 0
     processed: int = 0
     obeys: bool = False  # whether it takes commands
+    hears_broker: bool = False  # whether it takes those of a broker too
 
     @property
     def key(self) -> str:

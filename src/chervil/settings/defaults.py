@@ -47,6 +47,7 @@ DEFAULTS: dict[str, Any] = {
     "worker_pool_start_method": None,
     "worker_lease": 15.0,
     "worker_shutdown_timeout": 25.0,
+    "worker_terminate_grace": 10.0,
     "worker_log_file": None,
     "worker_log_json": False,
 }

@@ -244,21 +244,25 @@ TABLE = (
         **_unset("broker_", "read_url write_url transport host port user password vhost"),
     ),
     # Events and remote control
-    _unnecessary(
-        "A store has each job's history, and takes commands, without a broker's exchanges.",
+    _honoured("Set to False, a worker takes no commands.", worker_enable_remote_control=True),
+    _honoured(
+        "On Redis or RabbitMQ as the broker. See the page on control.",
         worker_send_task_events=False,
         task_send_sent_event=False,
-        worker_enable_remote_control=True,
-        event_serializer="json",
         event_exchange="celeryev",
+        control_exchange="celery",
+        control_queue_expires=10.0,
+        control_queue_ttl=300.0,
+    ),
+    _unnecessary(
+        "Events are JSON, which every monitor takes, and their queues are the monitor's own. "
+        "A queue for commands goes with its connection.",
+        event_serializer="json",
         event_queue_prefix="celeryev",
         event_queue_expires=60.0,
         event_queue_ttl=5.0,
         event_queue_exclusive=True,
         event_queue_durable=False,
-        control_exchange="celery",
-        control_queue_expires=10.0,
-        control_queue_ttl=300.0,
         control_queue_exclusive=True,
         control_queue_durable=False,
     ),
@@ -266,12 +270,12 @@ TABLE = (
     _honoured(
         "See the page on schedules.",
         beat_schedule={},
+        beat_scheduler="celery.beat:PersistentScheduler",
         beat_max_loop_interval=0,
         beat_cron_starting_deadline=None,
     ),
     _unnecessary(
         "Each tick is committed to the store with its jobs.",
-        beat_scheduler="celery.beat:PersistentScheduler",
         beat_schedule_filename="celerybeat-schedule",
         beat_sync_every=0,
     ),

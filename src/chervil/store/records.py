@@ -14,6 +14,7 @@ FORMAT_VERSION = 1
 # One call touches at most this many jobs and bytes (but one job at least), so none stalls a store.
 MAX_BATCH_JOBS = 1_000
 MAX_BATCH_BYTES = 4 * 2**20
+PARENT_BYTES = 1_024  # what each parent of a job counts as in a claim, which must list them all
 
 MAX_PRIORITY = 2**31 - 1  # in both directions
 MAX_KEPT_PAYLOAD = 1_024  # success drops a longer payload
@@ -148,6 +149,7 @@ class Outcome(Struct, array_like=True, gc=False):
     # For the worker's metrics. A store reads neither.
     seconds: float = 0.0  # how long it ran
     sent: dict[str, int] | None = None  # by queue, the jobs that its process has added since its last outcome
+    account: tuple[str, str | None] | None = None  # for events: the value or error in words, and a traceback
 
 
 class Notice(IntEnum):

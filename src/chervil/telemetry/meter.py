@@ -6,7 +6,7 @@ import threading
 import time
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from msgspec import Struct
@@ -79,6 +79,11 @@ class Meter:
     def tallies(self) -> dict[str, Tally]:
         with self.lock:
             return {queue: each.tally() for queue, each in self.queues.items()}
+
+    def expect_any_queue(self, held: Iterable[ClaimedJob]) -> None:
+        """For a worker whose queues change while it runs."""
+        self._only_queue = None
+        self._queue_of |= {job.id: job.queue for job in held}
 
     def claimed(self, jobs: list[ClaimedJob]) -> None:
         if jobs and self._only_queue is not None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 from chervil.exceptions import OperationalError
 from chervil.store.calls import batches
 from chervil.store.protocol import Listener, Source
-from chervil.store.records import ClaimedJob, Outcome
+from chervil.store.records import ClaimedJob, Hints, Outcome
 from chervil.threads import Repeater
 from chervil.worker.keeper import LeaseKeeper
 
@@ -40,7 +40,8 @@ class Feed:
         self.is_drained = False  # whether the last claim found all that there was
         self.settled_count = 0
         self.tended_at = time.monotonic()  # shows that the worker's loop is turning
-        self.on_claimed: list[Callable[[list[ClaimedJob]], None]] = []
+        self.on_claimed: list[Callable[[list[ClaimedJob]], None]] = []  # may take jobs out, and settle them
+        self.on_hints: list[Callable[[Hints], None]] = []
         self.on_settled: list[Callable[[Sequence[Outcome], list[str]], None]] = []  # with the stale ids
         self.on_outage: list[Callable[[OperationalError], None]] = []
         self._queues = deque(queues)
@@ -58,6 +59,9 @@ class Feed:
         return self._listener is not None
 
     def claim(self, limit: int, free_slots: int, unbuffered: Collection[str]) -> list[ClaimedJob]:
+        if not self._queues:
+            self.claim_at, self.is_drained = time.monotonic() + POLL_SECONDS, True
+            return []
         self._queues.rotate(-1)  # each queue in turn is served first
         try:
             claim = self.source.claim(list(self._queues), limit, self.keeper.lease, free_slots, unbuffered)
@@ -97,6 +101,16 @@ class Feed:
         self.is_drained = False
         self.claim_at = min(self.claim_at, time.monotonic() + self._hint_wait)
 
+    def serve(self, queues: Sequence[str], listen_anew: bool = False) -> None:
+        self._queues = deque(queues)
+        self.look_again()
+        if listen_anew and self.is_up:
+            self._stop_listening()
+            try:
+                self._listen(self.source.listen("work"))
+            except OperationalError as error:
+                self._lose(error)
+
     def look_again(self) -> None:
         self.claim_at, self.is_drained = 0.0, False
 
@@ -131,6 +145,8 @@ class Feed:
             self._hint_wait = _HINT_WAIT_SECONDS
         if hints.notices:
             self.keeper.hurry()
+        for on_hints in self.on_hints:
+            on_hints(hints)
 
     def _listen(self, listener: Listener) -> None:
         self._listener = listener

@@ -40,6 +40,7 @@ class MessageRunner(Runner):
     def __init__(self, app: Chervil, hostname: str, broker: Broker, for_store: Runner) -> None:
         super().__init__(app, hostname)
         self.verdicts = MessageVerdicts(app, broker, hostname)
+        self.verdicts.on_mishap = for_store.verdicts.on_mishap
         self._broker = broker
         self._backend = broker.backend
         self._for_store = for_store
@@ -56,6 +57,10 @@ class MessageRunner(Runner):
 
     async def arun(self, job: ClaimedJob) -> Outcome:
         return await (super().arun(job) if job.is_message else self._for_store.arun(job))
+
+    def forget(self, name: str) -> None:
+        super().forget(name)
+        self._for_store.forget(name)
 
     def _label(self, job: ClaimedJob) -> Outcome:
         """Protocol 1 has its name, its time limit and its ETA in the body."""
@@ -98,7 +103,8 @@ class MessageRunner(Runner):
         assert self._backend is not None
         result = result_of(message, states.SUCCESS, value)
         if request.children or message.chain:
-            following = (step.get("options", {}).get("task_id") for step in (message.chain or ())[-1:])
+            options = (step.get("options") for step in (message.chain or ())[-1:])
+            following = (each.get("task_id") for each in options if isinstance(each, dict))
             result.children = [
                 [[each, None], None] for each in (*(request.children or ()), *following) if each
             ]

@@ -109,6 +109,9 @@ class KombuConsumer:
         self._numbers = itertools.count()
         self.poll_interval: float | None = transport.poll_interval
 
+    def serve(self, queues: Sequence[str]) -> None:
+        self._queues = queues
+
     def listen(self) -> Ticker:
         for queue in self._queues:
             self._transport.declare(queue)

@@ -55,6 +55,9 @@ class Consumer(Protocol):
     def listen(self) -> Listener:
         """Connects. The listener has hints after a fetch that came short."""
 
+    def serve(self, queues: Sequence[str]) -> None:
+        """Changes the queues, which are declared already. Listen again after it."""
+
     def fetch(self, queues: Sequence[str], limit: int, free_slots: int) -> list[Delivery]:
         """Up to `limit` messages, without waiting. Only the first `free_slots` would start at once."""
 

@@ -33,6 +33,7 @@ from chervil.threads import Bell
 _TEND_SECONDS = 0.1  # also about as long as a message may sit here while the worker is busy
 _STREAM_FROM = 16  # for fewer slow jobs than this, messages are asked for one by one
 _WIDEST_WINDOW = 2_000
+_RECOUNTED_AT_ONCE = 100
 _SHORTEST_DELAY_MS, _DELAY_LEVELS = 125, 24  # each level is twice the one before
 _HOLDING_QUEUE_EXPIRES_MS = 86_400_000
 
@@ -68,8 +69,17 @@ class AmqpConsumer:
         self._redelivered: list[Delivery] = []
         self._unacknowledged: dict[int, None] = {}  # tags, which rise
         self._head_at_last_look: Delivery | None = None
+        self._has_sent_back = False
         self._window = 0  # what each queue may push to us
         self._holding_queues: set[str] = set()
+
+    def serve(self, queues: Sequence[str]) -> None:
+        try:
+            with self._connected():
+                self._subscribe(0)
+                self._give_up_arrived()
+        finally:
+            self._queues = queues
 
     def listen(self) -> _Listener:
         with self._lock:
@@ -119,14 +129,10 @@ class AmqpConsumer:
     def hand_back(self, returns: Sequence[Return]) -> None:
         """A rejection would keep a message's place, but the next worker could not tell it from a crash."""
         with self._lock:
-            returns = [each for each in returns if self.holds(each.delivery)]
-            copies = [copy_of(each.delivery, Route.to(self._waiting_room(each))) for each in returns]
-            refused = self._transport.publish(copies) if copies else {}
-            self.acknowledge([each.delivery for index, each in enumerate(returns) if index not in refused])
-            for index in refused:
+            for delivery in self._swap_for_copies(returns):
                 with self._connected():
-                    self._channel.basic_reject(returns[index].delivery.receipt.tag, requeue=True)
-                    del self._unacknowledged[returns[index].delivery.receipt.tag]
+                    self._channel.basic_reject(delivery.receipt.tag, requeue=True)
+                    del self._unacknowledged[delivery.receipt.tag]
 
     def holds(self, delivery: Delivery) -> bool:
         return delivery.receipt.session is self._session and delivery.receipt.tag in self._unacknowledged
@@ -180,7 +186,8 @@ class AmqpConsumer:
         with self._connected() as session:
             self._bell.clear()
             session.read_arrived()
-            return Hints(anything=bool(self._arrived or self._redelivered))
+            has_sent_back, self._has_sent_back = self._has_sent_back, False
+            return Hints(anything=bool(self._arrived or self._redelivered or has_sent_back))
 
     def _subscribe(self, window: int) -> None:
         """A window is fixed when its consumer starts, and quorum queues have no other kind of limit."""
@@ -196,7 +203,7 @@ class AmqpConsumer:
         if self._window > 1:
             self._subscribe(0)
         turns = deque(queues)
-        while turns and len(self._arrived) + len(self._redelivered) < limit:
+        while turns and len(self._arrived) < limit and len(self._redelivered) < _RECOUNTED_AT_ONCE:
             queue = turns.popleft()
             if self._get(queue):
                 turns.append(queue)
@@ -218,12 +225,21 @@ class AmqpConsumer:
         self._unacknowledged[native.delivery_tag] = None
         return _Receipt(self._session, native.delivery_tag, time.monotonic())
 
+    def _swap_for_copies(self, returns: Sequence[Return]) -> list[Delivery]:
+        """Returns those whose copies were refused, which are still ours."""
+        returns = [each for each in returns if self.holds(each.delivery)]
+        copies = [copy_of(each.delivery, Route.to(self._waiting_room(each))) for each in returns]
+        refused = self._transport.publish(copies) if copies else {}
+        self.acknowledge([each.delivery for index, each in enumerate(returns) if index not in refused])
+        return [returns[index].delivery for index in sorted(refused)]
+
     def _count_losses(self) -> None:
         """The broker only says that a holder has died, so the count is written down before the next run."""
         if self._redelivered:
-            self.hand_back([Return(_lost_once_more(delivery)) for delivery in self._redelivered])
-            self._redelivered = [delivery for delivery in self._redelivered if self.holds(delivery)]
-            self._bell.ring()
+            counted = [Return(_lost_once_more(delivery)) for delivery in self._redelivered]
+            self._arrived += self._swap_for_copies(counted)  # a full queue must still drain
+            self._redelivered = []
+            self._look_again()
 
     def _share_if_stuck(self) -> None:
         """What was pushed to a worker that has stopped fetching goes back, for those that have room."""
@@ -232,8 +248,13 @@ class AmqpConsumer:
         if head is not None and head is self._head_at_last_look:
             self._subscribe(0)
             self._give_up_arrived()
-            self._bell.ring()
+            self._look_again()
         self._head_at_last_look = head
+
+    def _look_again(self) -> None:
+        """No consumer may be left to announce the messages that have gone back."""
+        self._has_sent_back = True
+        self._bell.ring()
 
     def _give_up_arrived(self) -> None:
         self._count_losses()

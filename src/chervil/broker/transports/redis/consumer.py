@@ -45,13 +45,16 @@ class RedisConsumer:
         # Renewals have a connection of their own, and give up in time for another try.
         self._upkeep = Client(client.address, replace(options, timeout=lease / 3, pool_size=1))
         self._layout = layout
-        self._queues = queues
         self._lease = lease
         self._declare = declare
-        self._lists = layout.list_keys(queues)
         self._watcher: _Watcher | None = None
         self._due_in: float | None = None
         self._lost: set[bytes] = set()
+        self.serve(queues)
+
+    def serve(self, queues: Sequence[str]) -> None:
+        self._queues = queues
+        self._lists = self._layout.list_keys(queues)
         self.poll_interval = _POLL_SECONDS if len(self._lists) > _MOST_WATCHED_LISTS else None
 
     def listen(self) -> _Watcher:

@@ -1,0 +1,232 @@
+"""The commands, with Celery's names and arguments, and the one way in which they are sent."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Protocol
+
+from chervil import units
+from chervil.client.plan import new_id
+from chervil.control import purging
+from chervil.control.inspecting import Inspect
+from chervil.control.mailbox import StoreMailbox
+from chervil.control.stopping import gentle_signal
+from chervil.exceptions import InvalidOption
+from chervil.mishaps import announcing_revoked
+from chervil.protocol.control import Command, Reply
+from chervil.store.changes import Cancel
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+    from chervil.broker.mailbox import BrokerMailbox
+
+Names = str | Iterable[str]
+Replies = list[Reply] | None
+
+# These change nothing, so they are of no use once their caller has stopped waiting.
+QUESTIONS = (
+    *("ping", "active", "reserved", "scheduled", "query_task", "registered", "active_queues"),
+    *("revoked", "stats", "conf", "report", "clock"),
+)
+_READ_SECONDS = 0.05
+
+
+class _Incoming(Protocol):
+    @property
+    def is_complete(self) -> bool: ...
+
+    def read(self, timeout: float) -> list[Reply]: ...
+
+
+class Control:
+    """A command's further keywords are those of `broadcast`."""
+
+    def __init__(self, app: Chervil) -> None:
+        self.app = app
+
+    def inspect(self, destination: Names | None = None, timeout: float = 1.0, **options: Any) -> Inspect:
+        return Inspect(self.app, destination, timeout, **options)
+
+    def ping(self, destination: Names | None = None, timeout: float = 1.0, **options: Any) -> list[Reply]:
+        return self.broadcast("ping", None, destination, reply=True, timeout=timeout, **options) or []
+
+    def revoke(
+        self,
+        task_id: Names,
+        destination: Names | None = None,
+        terminate: bool = False,
+        signal: str | int | None = None,
+        **options: Any,
+    ) -> list[Any]:
+        """Returns the ids that it cancelled in the store, or with `reply=True` the workers' replies.
+
+        In a store it holds with no worker up. On a broker it is held in the memory of those that are.
+        A job that is running goes on, but is not retried. With `terminate` it is stopped, and its
+        subprocesses with it; a `signal` other than TERM or KILL lets it clean up first.
+        """
+        client, gentle = self.app.client, gentle_signal(signal) if terminate else None
+        ids = _names("task_id", task_id)
+        cancelled = []
+        if not client.sends_messages:
+            with announcing_revoked(self.app, ids):
+                cancelled = client.change(ids, Cancel(None, terminate and not gentle))
+        if not gentle and not options.get("reply"):  # then workers need only hear of the broker's
+            ids = sorted(set(ids) - set(cancelled)) if self._broadcasts() or client.sends_messages else []
+        if not ids:
+            return cancelled
+        name = gentle.name if gentle else signal or "SIGTERM"
+        replies = self.broadcast(
+            "revoke", {"task_id": ids, "terminate": terminate, "signal": name}, destination, **options
+        )
+        return cancelled if replies is None else replies
+
+    def terminate(
+        self,
+        task_id: Names,
+        destination: Names | None = None,
+        signal: str | int | None = None,
+        **options: Any,
+    ) -> list[Any]:
+        return self.revoke(task_id, destination, terminate=True, signal=signal, **options)
+
+    def rate_limit(
+        self, task_name: str, rate_limit: str | float | None, destination: Names | None = None, **options: Any
+    ) -> Replies:
+        units.per_second("rate_limit", rate_limit)
+        arguments = {"task_name": task_name, "rate_limit": rate_limit}
+        return self.broadcast("rate_limit", arguments, destination, **options)
+
+    def time_limit(
+        self,
+        task_name: str,
+        soft: object = None,
+        hard: object = None,
+        destination: Names | None = None,
+        **options: Any,
+    ) -> Replies:
+        limits = {"soft": units.time_limit("soft", soft), "hard": units.time_limit("hard", hard)}
+        return self.broadcast("time_limit", {"task_name": task_name, **limits}, destination, **options)
+
+    def add_consumer(
+        self,
+        queue: str,
+        exchange: str | None = None,
+        exchange_type: str = "direct",
+        routing_key: str | None = None,
+        destination: Names | None = None,
+        **options: Any,
+    ) -> Replies:
+        binding = {"exchange": exchange, "exchange_type": exchange_type, "routing_key": routing_key}
+        return self.broadcast(
+            "add_consumer", {"queue": units.name("queue", queue), **binding}, destination, **options
+        )
+
+    def cancel_consumer(self, queue: str, destination: Names | None = None, **options: Any) -> Replies:
+        return self.broadcast(
+            "cancel_consumer", {"queue": units.name("queue", queue)}, destination, **options
+        )
+
+    def pool_grow(self, n: int = 1, destination: Names | None = None, **options: Any) -> Replies:
+        return self.broadcast("pool_grow", {"n": units.whole_number("n", n, 1)}, destination, **options)
+
+    def pool_shrink(self, n: int = 1, destination: Names | None = None, **options: Any) -> Replies:
+        return self.broadcast("pool_shrink", {"n": units.whole_number("n", n, 1)}, destination, **options)
+
+    def enable_events(self, destination: Names | None = None, **options: Any) -> Replies:
+        return self.broadcast("enable_events", None, destination, **options)
+
+    def disable_events(self, destination: Names | None = None, **options: Any) -> Replies:
+        return self.broadcast("disable_events", None, destination, **options)
+
+    def heartbeat(self, destination: Names | None = None, **options: Any) -> Replies:
+        return self.broadcast("heartbeat", None, destination, **options)
+
+    def shutdown(self, destination: Names | None = None, **options: Any) -> Replies:
+        return self.broadcast("shutdown", None, destination, **options)
+
+    def purge(self, queues: Names | None = None) -> int:
+        """Deletes the jobs that have not started, by default from the configured queues, and counts them."""
+        names = purging.configured_queues(self.app) if queues is None else _names("A queue's name", queues)
+        return purging.purge(self.app.client, names)
+
+    discard_all = purge
+
+    def broadcast(
+        self,
+        command: str,
+        arguments: Mapping[str, Any] | None = None,
+        destination: Names | None = None,
+        *,
+        reply: bool = False,
+        timeout: float = 1.0,
+        limit: int | None = None,
+        callback: Callable[[Reply], object] | None = None,
+        pattern: str | None = None,
+        matcher: str | None = None,
+    ) -> Replies:
+        """Sends a command to the workers that are up: all, those named, or those that match `pattern`.
+
+        With `reply`, waits until all have answered, or `limit` of them, or for `timeout` seconds.
+        """
+        if matcher not in (None, "glob", "pcre"):
+            raise InvalidOption(f"matcher takes 'glob' or 'pcre', not {matcher!r:.80}.")
+        names = _names("destination", destination) if destination else None
+        sent = Command(command, dict(arguments or {}), names, pattern, pattern and (matcher or "glob"))
+        timeout = max(units.seconds("timeout", timeout), 0.01)
+        # An order stays long enough for a worker that missed the hint to come across it.
+        keep = (
+            timeout
+            if command in QUESTIONS
+            else timeout + units.seconds("worker_lease", self.app.conf.worker_lease)
+        )
+        in_store, on_broker = self._mailboxes()
+        if not reply:
+            if in_store:
+                in_store.tell(sent, keep)
+            if on_broker:
+                on_broker.tell(sent)
+            return None
+        sent.ticket = new_id()
+        with ExitStack() as stack:
+            incoming: list[_Incoming] = []
+            if in_store:
+                incoming.append(stack.enter_context(in_store.ask(sent, timeout, keep)))
+            if on_broker:
+                incoming.append(stack.enter_context(on_broker.ask(sent, timeout)))
+            return _gather(incoming, timeout, limit or (len(set(names)) if names else None), callback)
+
+    def _broadcasts(self) -> BrokerMailbox | None:
+        broker = self.app.client.broker
+        return broker.mailbox if broker else None
+
+    def _mailboxes(self) -> tuple[StoreMailbox | None, BrokerMailbox | None]:
+        client, on_broker = self.app.client, self._broadcasts()
+        if not client.sends_messages:
+            return StoreMailbox(client.store, has_broker=on_broker is not None), on_broker
+        if on_broker is None:
+            raise InvalidOption(
+                f"Commands cannot be broadcast on {client.store.location}. Use Redis or RabbitMQ, or add store=."
+            )
+        return None, on_broker
+
+
+def _gather(
+    incoming: list[_Incoming], timeout: float, limit: int | None, callback: Callable[[Reply], object] | None
+) -> list[Reply]:
+    replies: list[Reply] = []
+    deadline = time.monotonic() + timeout
+    while (left := deadline - time.monotonic()) > 0 and not all(each.is_complete for each in incoming):
+        for reply in (reply for each in incoming for reply in each.read(min(left, _READ_SECONDS))):
+            replies.append(reply)
+            if callback:
+                callback(reply)
+            if len(replies) == limit:
+                return replies
+    return replies
+
+
+def _names(option: str, given: Names) -> list[str]:
+    each = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return [units.name(option, name) for name in each]

@@ -1,0 +1,141 @@
+"""The two ways by which a command arrives. Each has a thread of its own."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from chervil.client.plan import new_id
+from chervil.control.mailbox import SPACE, StoreMailbox
+from chervil.exceptions import ChervilError, OperationalError
+from chervil.protocol.control import Command, Reply
+from chervil.store.records import Hints
+from chervil.threads import Repeater
+from chervil.worker.remote.revoking import Revocations
+
+if TYPE_CHECKING:
+    from chervil.broker.bus import Subscription
+    from chervil.broker.mailbox import BrokerMailbox
+    from chervil.protocol import Message
+
+log = logging.getLogger("chervil.worker")
+
+Obey = Callable[[Command], Reply | None]  # None if it is for other workers
+
+_READ_SECONDS = 1.0
+_GREETING_SECONDS = 10.0  # a reply to `hello` counts for this long,
+_START_WAITS_SECONDS = 0.5  # but delays the first job for no longer than this
+
+
+class StoreListener:
+    """Reads the store on a hint and, in case one is lost, as often as the worker announces itself."""
+
+    def __init__(self, mailbox: StoreMailbox, obey: Obey, lease: float, hears_broker: bool) -> None:
+        self._mailbox = mailbox
+        self._obey = obey
+        self._interval = lease / 4
+        self._hears_broker = hears_broker
+        self._seen = set(mailbox.letters())  # a shutdown from before our time is not for us
+        self._repeater = Repeater("commands", self._read, self._interval)
+
+    def hear(self, hints: Hints) -> None:
+        if hints.anything or SPACE in hints.queues:
+            self._repeater.hurry()
+
+    def close(self) -> None:
+        self._repeater.close()
+
+    def _read(self) -> float:
+        letters = self._mailbox.letters()
+        self._seen.intersection_update(letters)
+        for key, letter in letters.items():
+            if key not in self._seen and not (letter.is_also_broadcast and self._hears_broker):
+                self._seen.add(key)
+                if reply := self._obey(letter.command):
+                    self._mailbox.reply(key, letter, reply)
+        return self._interval
+
+
+class BrokerListener:
+    def __init__(
+        self, mailbox: BrokerMailbox, obey: Obey, name: str, revocations: Revocations, mingles: bool
+    ) -> None:
+        self._mailbox = mailbox
+        self._obey = obey
+        self._name = name
+        self._revocations = revocations
+        self._mingles = mingles
+        self._subscription: Subscription | None = None
+        self._greeted = threading.Event()
+        self._obeying = threading.Lock()
+        self._is_closed = False
+        try:
+            self._subscribe()
+        except OperationalError as error:
+            log.warning("This worker cannot hear commands yet, and will keep trying. %s", error)
+        threading.Thread(target=self._run, name="chervil-commands", daemon=True).start()
+        if mingles:
+            self._greeted.wait(_START_WAITS_SECONDS)
+
+    def close(self) -> None:
+        """Waits for a reply that is on its way, such as that to `shutdown`."""
+        self._is_closed = True
+        if self._obeying.acquire(timeout=_READ_SECONDS):
+            self._obeying.release()
+
+    def _run(self) -> None:
+        while not self._is_closed:
+            try:
+                for message in (self._subscription or self._subscribe()).read(_READ_SECONDS):
+                    with self._obeying:
+                        self._handle(message)
+            except Exception as error:
+                is_outage = isinstance(error, OperationalError)
+                log.log(
+                    logging.DEBUG if is_outage else logging.ERROR,
+                    "Commands: %s",
+                    error,
+                    exc_info=not is_outage,
+                )
+                self._unsubscribe()
+                time.sleep(_READ_SECONDS)
+        self._unsubscribe()
+
+    def _handle(self, message: Message) -> None:
+        try:
+            command = self._mailbox.open_command(message)
+            if not self._is_closed and (reply := self._obey(command)):
+                self._mailbox.reply(message, command, reply)
+        except ChervilError as error:
+            log.warning("A command went unanswered. %s", error)
+
+    def _subscribe(self) -> Subscription:
+        self._subscription = self._mailbox.listen(self._name)
+        if self._mingles:  # also after an outage, in which revokes may have been missed
+            threading.Thread(target=self._greet, name="chervil-hello", daemon=True).start()
+        return self._subscription
+
+    def _unsubscribe(self) -> None:
+        subscription, self._subscription = self._subscription, None
+        if subscription:
+            subscription.close()
+
+    def _greet(self) -> None:
+        hello = Command(
+            "hello", {"from_node": self._name, "revoked": self._revocations.ids()}, ticket=new_id()
+        )
+        deadline = time.monotonic() + _GREETING_SECONDS
+        try:
+            with self._mailbox.ask(hello, _GREETING_SECONDS, plain_only=True) as replies:
+                while not (replies.is_complete or self._is_closed) and time.monotonic() < deadline:
+                    for answer in (each for reply in replies.read(_READ_SECONDS) for each in reply.values()):
+                        if isinstance(answer, dict) and isinstance(
+                            revoked := answer.get("revoked"), list | dict
+                        ):
+                            self._revocations.remember(revoked)
+        except OperationalError as error:
+            log.warning("Other workers could not be asked what has been revoked. %s", error)
+        self._greeted.set()

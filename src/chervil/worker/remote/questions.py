@@ -1,0 +1,150 @@
+"""The commands that only look. Each public method is one, and returns its answer."""
+
+from __future__ import annotations
+
+import os
+import platform
+import resource
+import time
+from typing import Any
+from urllib.parse import urlsplit
+
+from chervil import __version__
+from chervil.broker.routing import QueueSpec
+from chervil.protocol.control import Clock
+from chervil.store.records import ClaimedJob
+from chervil.worker.remote import describing
+from chervil.worker.remote.parts import Parts
+from chervil.worker.remote.revoking import Revocations
+
+_TASK_INFO = ("exchange", "routing_key", "rate_limit")
+_TASK_OPTIONS = frozenset(
+    {*_TASK_INFO, "queue", "priority", "serializer", "time_limit", "soft_time_limit", "max_retries"}
+    | {"default_retry_delay", "ignore_result", "acks_late", "concurrency_limit", "__doc__"}
+)
+_BUILT_IN = ("celery.", "chervil.")
+
+Held = tuple[ClaimedJob, int | None, float | None]  # with its child's pid, and when it started if it has
+
+
+class Questions:
+    def __init__(self, parts: Parts, clock: Clock, revocations: Revocations) -> None:
+        self._parts = parts
+        self._clock = clock
+        self._revocations = revocations
+
+    def ping(self, **_: Any) -> dict[str, str]:
+        """The main loop answers, so that one which is stuck fails a health check."""
+        return self._parts.on_loop(lambda: {"ok": "pong"})
+
+    def active(self, **_: Any) -> list[dict[str, Any]]:
+        return [self._request(held) for held in self._held() if held[2]]
+
+    def reserved(self, **_: Any) -> list[dict[str, Any]]:
+        return [self._request(held) for held in self._held() if not held[2]]
+
+    def scheduled(self, **_: Any) -> list[dict[str, Any]]:
+        """Delayed jobs wait in the store or the broker, and never in a worker."""
+        return []
+
+    def query_task(self, ids: str | list[str], **_: Any) -> dict[str, list[Any]]:
+        wanted = {ids} if isinstance(ids, str) else set(ids)
+        found = (held for held in self._held() if held[0].id in wanted)
+        return {held[0].id: ["active" if held[2] else "reserved", self._request(held)] for held in found}
+
+    def registered(
+        self, taskinfoitems: list[str] | None = None, builtins: bool = False, **_: Any
+    ) -> list[str]:
+        lines = []
+        for name, task in sorted(self._parts.app.tasks.items()):
+            values = {
+                item: getattr(task, item, None)
+                for item in taskinfoitems or _TASK_INFO
+                if item in _TASK_OPTIONS
+            }
+            info = " ".join(
+                f"{item}={describing.setting(each)}" for item, each in values.items() if each is not None
+            )
+            if builtins or not name.startswith(_BUILT_IN):
+                lines.append(f"{name} [{info}]" if info else name)
+        return lines
+
+    def active_queues(self, **_: Any) -> list[dict[str, Any]]:
+        broker = self._parts.app.client.broker
+        specs = map(broker.topology.spec if broker else QueueSpec, self._parts.info.queues)
+        return list(map(describing.queue_of, specs))
+
+    def revoked(self, **_: Any) -> list[str]:
+        return self._revocations.ids()
+
+    def clock(self, **_: Any) -> dict[str, int]:
+        return {"clock": self._clock.value}
+
+    def conf(self, with_defaults: bool = False, **_: Any) -> dict[str, Any]:
+        app, missing = self._parts.app, object()
+        return {
+            name: describing.setting(value, name)
+            for name, value in app.conf.items()
+            if with_defaults or value is not app.defaults.get(name, missing)
+        }
+
+    def report(self, **_: Any) -> dict[str, str]:
+        lines = [
+            f"software -> chervil:{__version__} py:{platform.python_version()}",
+            f"platform -> system:{platform.system()} arch:{platform.machine()}",
+            *(f"source   -> {feed.source.location}" for feed in self._parts.feeds),
+            "",
+            *(f"{name}: {value!r}" for name, value in sorted(self.conf().items())),
+        ]
+        return {"ok": "\n".join(lines)}
+
+    def stats(self, **_: Any) -> dict[str, Any]:
+        parts, usage = self._parts, resource.getrusage(resource.RUSAGE_SELF)
+        source = urlsplit(parts.feeds[-1].source.location.partition(";")[0])
+        return parts.on_loop(self._crew_stats) | {
+            "pid": os.getpid(),
+            "clock": str(self._clock.value),
+            "uptime": round(time.time() - parts.info.started_at),
+            "broker": {
+                "transport": source.scheme,
+                "hostname": source.hostname,
+                "virtual_host": source.path[1:],
+            },
+            "sources": [feed.source.location for feed in parts.feeds],
+            "rusage": {name[3:]: getattr(usage, name) for name in dir(usage) if name.startswith("ru_")},
+        }
+
+    def _crew_stats(self) -> dict[str, Any]:
+        parts = self._parts
+        children = parts.crew.children.values()
+        pool = {
+            "implementation": f"chervil:{parts.config.pool}",
+            "max-concurrency": parts.info.concurrency,
+            "processes": [child.pid for child in children if child.pid],
+            "max-tasks-per-child": parts.config.max_tasks_per_child or "N/A",
+        }
+        total = {
+            name: count
+            for name, count in parts.catalog.dealt.items()
+            if count and name in parts.catalog.limits
+        }
+        return {"total": total, "pool": pool, "prefetch_count": sum(len(child.held) for child in children)}
+
+    def _held(self) -> list[Held]:
+        def look() -> list[Held]:
+            found: list[Held] = []
+            now = time.time()
+            for child in self._parts.crew.children.values():
+                self._parts.crew.outcomes += child.collect()
+                started = len(child.held) - child.channel.unstarted()
+                found += [
+                    (job, child.pid, child.running_since.get(lease, now) if place < started else None)
+                    for place, (lease, job) in enumerate(child.held.items())
+                ]
+            return found
+
+        return self._parts.on_loop(look)
+
+    def _request(self, held: Held) -> dict[str, Any]:
+        job, pid, started_at = held
+        return describing.request_of(job, self._parts.config.name, pid, started_at)
