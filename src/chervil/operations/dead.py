@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 
 from msgspec import Struct
@@ -22,8 +21,8 @@ class ErrorGroup(Struct, kw_only=True):
     count: int = 0
     names: list[str] = []
     queues: list[str] = []
-    first_at: float = math.inf
-    last_at: float = 0.0
+    first_at: float
+    last_at: float
 
 
 class DeadLetters(Struct):
@@ -52,9 +51,12 @@ def dead_letters(app: Chervil, queue: str | None = None, seconds: float = SEARCH
 
 
 def _count(groups: dict[str, ErrorGroup], record: JobRecord, failure: Failure) -> None:
+    at = record.ended_at or record.created_at
     if (signature := failure.signature) not in groups:
-        groups[signature] = ErrorGroup(signature=signature, example=failure, example_id=record.id)
-    group, at = groups[signature], record.ended_at or record.created_at
+        groups[signature] = ErrorGroup(
+            signature=signature, example=failure, example_id=record.id, first_at=at, last_at=at
+        )
+    group = groups[signature]
     group.count += 1
     group.first_at, group.last_at = min(group.first_at, at), max(group.last_at, at)
     for seen, value in ((group.names, record.name), (group.queues, record.queue)):

@@ -16,7 +16,7 @@ from chervil.operations.describing import JobSummary, summarise
 from chervil.operations.opening import Opener
 from chervil.store.records import MAX_BATCH_JOBS, JobRecord, Query, State
 
-SEARCH_SECONDS = 0.06
+SEARCH_SECONDS = 0.05
 # Jobs in line come before those ahead of them, so that a bulk action lets none out.
 STATES = (
     *(State.BLOCKED, State.DELAYED, State.WAITING, State.ACTIVE),

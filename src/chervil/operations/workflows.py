@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from chervil import units
 from chervil.app import Chervil
-from chervil.store.records import MAX_BATCH_JOBS, Edge, Query, State
+from chervil.operations.searching import Filter, Scan
+from chervil.store.records import Edge, JobRecord, State
+
+MAX_STEPS = 1_000
 
 
 class Step(Struct, frozen=True):
@@ -22,7 +24,10 @@ class WorkflowSteps(Struct):
 
 
 def workflow_steps(app: Chervil, workflow_id: str) -> WorkflowSteps:
-    page = app.client.store.find(Query(workflow=units.name("A workflow's id", workflow_id)), MAX_BATCH_JOBS)
-    records = sorted(page.jobs, key=lambda job: (job.created_at, job.id))
+    scan = Scan(app, Filter(workflow=workflow_id))
+    records: list[JobRecord] = []
+    while not scan.is_done and len(records) < MAX_STEPS:
+        records += scan.step()
+    records.sort(key=lambda job: (job.created_at, job.id))
     steps = [Step(job.id, job.name, job.state, job.links.parents if job.links else ()) for job in records]
-    return WorkflowSteps(steps, page.cursor is None)
+    return WorkflowSteps(steps, scan.is_done)

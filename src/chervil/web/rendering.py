@@ -82,6 +82,12 @@ _templates.filters.update(
 )
 
 
+def compile_templates() -> None:
+    """So that the first view of a page is as quick as the rest."""
+    for name in _templates.list_templates():
+        _templates.get_template(name)
+
+
 def render(request: Request, template: str, status: int = 200, **values: Any) -> HTMLResponse:
     site, query = site_of(request), dict(request.query_params)
     page = request.scope["path"].rpartition("/")[2]

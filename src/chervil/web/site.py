@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Awaitable
 from functools import lru_cache
 from typing import TypeVar
+from weakref import WeakSet
 
 from starlette.requests import Request
 
@@ -50,7 +51,18 @@ class Site:
         # A queue remembers the plans of the jobs that it has added.
         self.queue = lru_cache(256)(app.queue)
         self.async_queue = lru_cache(256)(app.async_queue)
-        self.stopping = asyncio.Event()  # ends long polls and streams, so that a server can stop
+        self._waits: WeakSet[asyncio.Future[None]] = WeakSet()
+
+    def stopping(self) -> asyncio.Future[None]:
+        """Is done once `stop_waiting` is called."""
+        wait: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._waits.add(wait)
+        return wait
+
+    def stop_waiting(self) -> None:
+        """Ends long polls and streams, so that a server can stop."""
+        for wait in list(self._waits):
+            wait.cancel()
 
     def check_writable(self) -> None:
         if self.read_only:
@@ -59,7 +71,7 @@ class Site:
     async def while_connected(self, request: Request, wait: Awaitable[Answer]) -> Answer:
         """Cancels `wait` if the client hangs up, so that no job is claimed for nobody."""
         waiting = asyncio.ensure_future(wait)
-        ends = [waiting, asyncio.create_task(_hang_up(request)), asyncio.create_task(self.stopping.wait())]
+        ends = [waiting, asyncio.create_task(_hang_up(request)), self.stopping()]
         try:
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             if waiting.done():

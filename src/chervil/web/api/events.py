@@ -25,7 +25,7 @@ class EventStream(StreamingResponse):
     media_type = "text/event-stream"
 
     def __init__(self, request: Request, events: Events) -> None:
-        super().__init__(_frames(events, site_of(request).stopping), headers={"x-accel-buffering": "no"})
+        super().__init__(_frames(events, site_of(request).stopping()), headers={"x-accel-buffering": "no"})
 
 
 def resume_point(request: Request, query: Following) -> int | None:
@@ -37,8 +37,8 @@ def resume_point(request: Request, query: Following) -> int | None:
     return int(last)
 
 
-async def _frames(events: Events, stopping: asyncio.Event) -> AsyncGenerator[bytes, None]:
-    stop, step = asyncio.ensure_future(stopping.wait()), asyncio.ensure_future(anext(events, None))
+async def _frames(events: Events, stop: asyncio.Future[None]) -> AsyncGenerator[bytes, None]:
+    step = asyncio.ensure_future(anext(events, None))
     try:
         yield b": ready\n\n"
         while not stop.done():
@@ -54,7 +54,6 @@ async def _frames(events: Events, stopping: asyncio.Event) -> AsyncGenerator[byt
         problem = Problem(type(error).__name__, plain_text(str(error)), error.is_retryable)
         yield b"event: problem\ndata: %b\n\n" % AS_JSON.encode(problem)
     finally:
-        stop.cancel()
         step.cancel()
 
 

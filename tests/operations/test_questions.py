@@ -1,0 +1,178 @@
+import os
+from datetime import date
+
+import pytest
+
+from chervil import Chervil, operations
+from chervil.exceptions import InvalidOption, StoreError
+from chervil.operations import Action, Filter, fleet
+from chervil.store.records import State
+from tests.support.stores import add, job
+from tests.support.web import add_dead
+
+
+@pytest.fixture
+def app(store_url):
+    with Chervil("test", store=store_url) as app:
+        yield app
+
+
+@pytest.fixture
+def queue(app):
+    return app.queue("work")
+
+
+def found(app, limit=50, **wanted):
+    page = operations.search(app, Filter(**wanted), limit)
+    jobs = page.jobs
+    while page.cursor:
+        page = operations.search(app, Filter(**wanted), limit, page.cursor)
+        assert len(page.jobs) <= limit
+        jobs += page.jobs
+    return [each.id for each in jobs]
+
+
+def act(app, action, **wanted):
+    return list(operations.apply_to_matching(app, action, Filter(**wanted)))[-1].changed
+
+
+def test_queues_are_summarised(app, queue):
+    add_dead(queue)
+    queue.add("a")
+    app.queue("empty").pause()
+    empty, work = operations.queue_summaries(app)
+    assert (empty.paused, empty.oldest_waiting_seconds, empty.workers) == (True, None, [])
+    assert {state: count for state, count in work.counts.items() if count} == {"waiting": 1, "failed": 1}
+    assert 0 <= work.oldest_waiting_seconds < 120
+
+
+def test_a_count_is_exact_or_says_that_it_is_capped(app, queue, monkeypatch):
+    monkeypatch.setattr(fleet, "_LOW_CAP", 3)
+    monkeypatch.setattr(fleet, "_HIGH_CAP", 6)
+    queue.add_bulk([("a", None)] * 9)
+    [summary] = operations.queue_summaries(app)
+    assert (summary.counts["waiting"], summary.capped) in [(9, []), (6, ["waiting"])]
+    assert operations.queue_summaries(app, exact=True)[0].counts["waiting"] == 9
+
+
+def test_each_field_of_a_filter_narrows_a_search(app, queue):
+    dead = add_dead(queue, "bill", {"city": "Zürich"}, OSError("disk 7 is full"), tags="eu").id
+    waiting = app.queue("other").add("mail", {"city": "Oslo"}, tags="eu").id
+    assert found(app) == [waiting, dead]
+    for wanted in (
+        *({"state": State.FAILED}, {"queue": "work"}, {"name": "bill"}, {"tag": "eu", "state": State.FAILED}),
+        *({"error": "OSError"}, {"error": "OSError: disk # is full"}, {"text": "ZÜRICH"}, {"text": "disk 7"}),
+    ):
+        assert found(app, **wanted) == [dead], wanted
+    assert found(app, error="OSError: disk") == found(app, queue="work", name="mail") == []
+    with pytest.raises(InvalidOption, match="cursor"):
+        operations.search(app, Filter(), cursor="nonsense")
+
+
+def test_pages_hold_each_job_once(app):
+    ids = [
+        each.id
+        for name in "abc"
+        for delay in (None, 600)
+        for each in app.queue(name).add_bulk([("x", None)] * 7, delay=delay)
+    ]
+    for limit in (1, 7, 10):
+        assert sorted(found(app, limit)) == sorted(ids)
+
+
+def test_a_bulk_action_resumes_and_leaves_later_jobs_alone(app, queue):
+    queue.add_bulk([("a", None), ("b", None)] * 400)
+    first = next(operations.apply_to_matching(app, Action.DELETE, Filter(name="a")))
+    assert 0 < first.changed < 400
+    later = queue.add("a")
+    *_, last = operations.apply_to_matching(app, Action.DELETE, Filter(name="a"), first.cursor)
+    assert (first.changed + last.changed, last.cursor) == (400, None)
+    assert found(app, name="a") == [later.id]
+    assert queue.count() == 401
+
+
+def test_each_action_reaches_only_the_states_that_it_fits(app, queue):
+    add_dead(queue)
+    queue.add("running")
+    running = queue.pull(lease=60)
+    queue.add("later", delay=600)
+    assert [act(app, action) for action in (Action.PROMOTE, Action.RETRY, Action.DELETE)] == [1, 1, 2]
+    assert found(app) == [running.id]
+    assert act(app, Action.DELETE, state=State.ACTIVE) == 0
+
+
+def test_a_retry_brings_back_what_the_failure_ended(app, queue):
+    parent = queue.add("first")
+    child = queue.add("second", depends_on=[parent.id])
+    assert "waits for 1 of the jobs" in operations.describe_job(app, child.id).held_by
+    queue.pull(lease=60).fail("broke", retry=False)
+    assert operations.describe_job(app, child.id).cause == parent.id
+    assert act(app, Action.RETRY, name="first") == 2
+    assert found(app, state=State.BLOCKED) == [child.id]
+
+
+def test_dead_letters_are_grouped(app, queue):
+    for number in range(3):
+        add_dead(app.queue(f"q{number % 2}"), error=ValueError(f"order {number} is unpaid"))
+    add_dead(queue, error=KeyError("x"))
+    dead = operations.dead_letters(app, seconds=60)
+    assert [(group.signature, group.count, sorted(group.queues)) for group in dead.groups] == [
+        ("ValueError: order # is unpaid", 3, ["q0", "q1"]),
+        ("KeyError: 'x'", 1, ["work"]),
+    ]
+    assert dead.is_whole
+    assert not operations.dead_letters(app, seconds=0).is_whole
+
+
+def test_a_job_is_described(app, queue):
+    added = queue.add("a", {"day": date(2030, 1, 2), "api_key": "k"}, backoff=0, group_key="g")
+    behind = queue.add("a", group_key="g")
+    queue.pull(lease=60).fail(OSError("first"))
+    held = queue.pull(20, lease=60)
+    held.log("working")
+    held.progress(40)
+    assert operations.describe_job(app, added.id).progress.value == 40
+    assert "group key 'g'" in operations.describe_job(app, behind.id).held_by
+    held.ack([1])
+    detail = operations.describe_job(app, added.id)
+    assert (detail.data.value, detail.result.value) == ({"day": "2030-01-02", "api_key": "***"}, [1])
+    assert [(each.number, each.error.message) for each in detail.attempts] == [(1, "first")]
+    assert [line.content.value for line in detail.log] == ["working", 40]
+    queue.pause()
+    assert "paused" in operations.describe_job(app, behind.id).held_by
+    assert operations.describe_job(app, "absent") is None
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("accepted", [["json"], ["json", "pickle"], ["application/x-python-serialize"]])
+def test_pickle_stays_unread_whatever_the_app_accepts(sqlite_url, tmp_path, accepted):
+    with Chervil(store=sqlite_url, accept_content=accepted) as app:
+        sent = app.send_task("a", [Trap(tmp_path / "sprung")], serializer="pickle")
+        assert "pickle" in operations.describe_job(app, sent.id).data.problem
+        assert found(app, text="sprung") == []
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_what_cannot_be_opened_is_said_so(sqlite_url):
+    with Chervil(store=sqlite_url, encryption_keys={"k": os.urandom(32)}) as owner:
+        sealed = add_dead(owner.queue("work"), data="private")
+        add(owner.client.store, job("junk", payload=b"\xff", options=b"\xff"))
+        assert operations.describe_job(owner, sealed.id).data.value == "private"
+    with operations.open_app(sqlite_url) as app:
+        assert "encrypted" in operations.describe_job(app, sealed.id).data.problem
+        assert "Cannot be opened" in operations.describe_job(app, "junk").data.problem
+        assert [group.example.type for group in operations.dead_letters(app).groups] == ["Unreadable error"]
+        assert len(operations.queue_summaries(app)) == 2
+
+
+def test_looking_creates_no_store(store_url):
+    for _ in range(2):
+        with operations.open_app(store_url) as app, pytest.raises(StoreError):
+            operations.queue_summaries(app)

@@ -1,0 +1,48 @@
+import json
+from decimal import Decimal
+
+import pytest
+
+from chervil.operations.plain import plain, plain_text
+from chervil.redaction import redact
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("redis://:p@ss/w@host/0", "redis://:***@host/0"),
+        ("amqp://u:one@a amqp://u:two@b", "amqp://u:***@a amqp://u:***@b"),
+        ("https://host/?access_token=abc&page=2", "https://host/?access_token=***&page=2"),
+        ("{'api_key': 'a b', 'n': 1}", "{'api_key': '***', 'n': 1}"),
+        ('{"clientSecret":"a\\"b","n":1}', '{"clientSecret":"***","n":1}'),
+        ("Authorization: Bearer abc", "Authorization: ***"),
+        ("login(password='cut off", "login(password='***'"),
+        ("max_tokens=100 at http://host:80/", "max_tokens=100 at http://host:80/"),
+    ],
+)
+def test_text(text, shown):
+    assert redact(text) == shown
+    assert redact(shown) == shown
+
+
+def test_values():
+    value = {"a": [{"DB_PASSWORD": {"x": 1}}], "headers": [("X-Api-Key", "k")], "b": b"token=t", "tokens": 5}
+    assert plain(value) == {
+        "a": [{"DB_PASSWORD": "***"}],
+        "headers": [["X-Api-Key", "***"]],
+        "b": "b'token=***",
+        "tokens": 5,
+    }
+
+
+def test_a_cut_never_bares_part_of_a_password():
+    for room in range(40):
+        assert "§" not in plain_text("redis://user:§§§§§§§§@host " + "x" * 9_000, room)
+
+
+def test_anything_becomes_bounded_json():
+    loop = []
+    loop.append(loop)
+    odd = [float("nan"), 10**5_000, Decimal("1.5"), "\ud800", {1, 2}, {(1, 2): object()}, loop]
+    for value in (odd, ["x" * 10**6] * 100, dict.fromkeys(range(10**5)), "://:" * 10**5, "token" * 10**5):
+        assert len(json.dumps(plain(value), allow_nan=False, ensure_ascii=False).encode()) < 200_000

@@ -1,0 +1,182 @@
+"""The dashboard in Chromium, mounted under a prefix in another app."""
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from chervil import Worker
+from chervil.operations import actions, searching
+from chervil.web import Dashboard
+from tests.support.servers import find_program
+from tests.support.waiting import wait_until
+from tests.support.web import MARKUP, PAGES, TOKEN, add_dead, serving
+
+OFFLINE = [
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = find_program("chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", *OFFLINE])
+
+
+@pytest.fixture
+def page(browser, app):
+    """Logged in. A script's error, a breach of the content policy or a request elsewhere fails the test."""
+    with serving(Starlette(routes=[Mount("/ops", Dashboard(app, token=TOKEN))])) as http:
+        home, problems = f"{http.base_url}ops/", []
+        with browser.new_context(base_url=home) as context:
+            page = context.new_page()
+            page.on("pageerror", lambda error: problems.append(error))
+            page.on("dialog", lambda dialog: problems.append(dialog.message))
+            page.on("console", lambda line: "Content Security" in line.text and problems.append(line.text))
+            page.on("request", lambda request: request.url.startswith(home) or problems.append(request.url))
+            page.clock.install()
+            page.goto(f"login?token={TOKEN}")
+            yield page
+        assert problems == []
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def refresh_until(page, locator, text):
+    wait_until(lambda: page.clock.fast_forward(5_000) or text in locator.inner_text(), message=text)
+
+
+def test_logging_out_and_in_returns_to_the_page_that_was_asked_for(page):
+    press(page, "Log out")
+    expect(page.get_by_label("Token")).to_be_visible()
+    page.goto("jobs?state=failed")
+    page.get_by_label("Token").fill("wrong")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_have_text("That is not the token.")
+    page.get_by_label("Token").fill(TOKEN)
+    page.keyboard.press("Enter")
+    expect(page.locator(".tabs [aria-current]")).to_contain_text("Failed")
+
+
+def test_the_overview_follows_the_work(page, queue):
+    queue.add_bulk([("send", number) for number in range(7)])
+    refresh_until(page, page.locator("#warnings"), "No live worker serves work")
+    with Worker(queue, lambda job: None):
+        refresh_until(page, page.locator("figure").first, "7 completed")
+    assert page.locator(".bars.completed").bounding_box()["height"] > 0
+
+
+def test_a_dead_letter_is_found_and_retried_by_keyboard_alone(page, queue):
+    add_dead(queue, data="haystack")
+    job = add_dead(queue, data=MARKUP, error=OSError(MARKUP))
+    page.keyboard.press("Tab")
+    expect(page.get_by_text("Skip to the content")).to_be_focused()
+    page.keyboard.press("/")
+    expect(page.locator("#search")).to_be_focused()
+    page.keyboard.type("onerror")
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
+    expect(page.locator("tbody tr")).to_have_count(1)
+    page.keyboard.press("j")
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
+    expect(page.locator("pre").last).to_have_text(MARKUP)
+    assert page.locator("main img, main script").count() == 0
+    for key in ("Tab", "Enter", "Tab"):
+        page.keyboard.press(key)
+    expect(page.get_by_role("button", name="Retry")).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("status")).to_have_text("Retried 1 job.")
+    expect(page.get_by_text("No live worker serves the queue 'work'.")).to_be_visible()
+    assert queue.get_job(job.id).state == "waiting"
+
+
+def test_selected_jobs_are_deleted_only_after_a_yes_and_a_refresh_keeps_the_selection(page, queue):
+    first, second = queue.add("a", delay=600), queue.add("b", delay=900)
+    page.goto("jobs?state=delayed")
+    for key in "jx":
+        page.keyboard.press(key)
+    queue.add("c", delay=1_200)
+    refresh_until(page, page.locator(".tabs [aria-current]"), "3")
+    press(page, "Delete")
+    expect(page.get_by_role("heading", level=1)).to_have_text("Delete this job?")
+    assert queue.count() == 3
+    press(page, "Yes, delete")
+    expect(page.get_by_role("status")).to_have_text("Deleted 1 job.")
+    assert queue.get_job(first.id) is None
+    page.get_by_label("Select every job").check()
+    press(page, "Promote")
+    expect(page.get_by_role("status")).to_have_text("Promoted 2 jobs.")
+    assert queue.get_job(second.id).state == "waiting"
+
+
+def test_a_search_and_its_bulk_action_go_on_to_the_end(page, queue, monkeypatch):
+    monkeypatch.setattr(actions, "STINT_SECONDS", 0)
+    monkeypatch.setattr(searching, "SEARCH_SECONDS", 0)
+    queue.add_bulk([("send", "hay")] * 300 + [("send", "needle")] * 300)
+    page.goto("jobs?text=needle")
+    expect(page.locator("tbody tr").first).to_contain_text("needle")
+    press(page, "Cancel all")
+    press(page, "Yes, cancel")
+    expect(page.get_by_role("status")).to_have_text("Cancelled 300 jobs.")
+    assert {job.data for job in queue.get_jobs("waiting", limit=1_000)} == {"hay"}
+
+
+def test_one_group_of_dead_letters_is_retried(page, queue):
+    for error in (OSError("port 1 is shut"), OSError("port 22 is shut"), KeyError("k")):
+        add_dead(queue, error=error)
+    page.goto("dead")
+    page.locator("article", has_text="OSError: port # is shut").get_by_text("Retry all").click()
+    press(page, "Yes, retry")
+    expect(page.get_by_role("status")).to_have_text("Retried 2 jobs.")
+    expect(page.locator("article .name")).to_have_text(["KeyError: 'k'"])
+
+
+def test_a_queue_is_paused_and_limited(page, queue):
+    queue.add("send")
+    page.goto("queues")
+    press(page, "Pause")
+    expect(page.get_by_role("button", name="Resume")).to_be_visible()
+    page.get_by_text("Limits").first.click()
+    page.get_by_label("Jobs at once").fill("4")
+    page.get_by_label("Rate").fill("30/m")
+    press(page, "Save limits")
+    expect(page.get_by_role("status")).to_have_text("The limits are saved.")
+    limits = queue.get_limits()
+    assert (limits.paused, limits.concurrency, limits.rate) == (True, 4, 0.5)
+
+
+def test_a_workflow_is_drawn_and_cancelled(page, queue):
+    flow = queue.add_flow("whole", children=[{"name": "part"}] * 20 + [{"name": "other"}])
+    page.goto(f"job?id={flow.id}")
+    expect(page.get_by_text("It waits for 21 of the jobs")).to_be_visible()
+    page.get_by_role("link", name="Workflow").click()
+    expect(page.locator(".graph .arrow")).to_have_count(2)
+    parts, whole = (page.locator(".graph a", has_text=text) for text in ("20 waiting", "whole"))
+    assert parts.bounding_box()["y"] < whole.bounding_box()["y"]
+    press(page, "Cancel")
+    press(page, "Yes, cancel")
+    expect(page.get_by_role("status")).to_have_text("Cancelled 22 jobs.")
+    page.locator(".graph a", has_text="20 cancelled").click()
+    expect(page.locator("tbody tr")).to_have_count(20)
+
+
+def test_every_page_fits_a_phone_and_follows_the_colour_scheme(page, app):
+    long = "long" * 60
+    job = add_dead(app.queue(long), long, long, long, tags=long)
+    app.add_cron(long, 60, job=long, queue=long)
+    page.set_viewport_size({"width": 360, "height": 700})
+    for address in (*PAGES, f"job?id={job.id}"):
+        page.goto(f"./{address}")
+        assert page.locator("html").evaluate("root => root.scrollWidth") <= 360, address
+    expect(page.locator("body")).to_have_css("background-color", "rgb(246, 247, 245)")
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(15, 19, 17)")
