@@ -11,7 +11,7 @@ from bench.figures import Cell, Run, fastest_python_peer, ratio
 from bench.races import RATE
 from bench.roster import CHERVIL, CONTENDERS
 from bench.scenarios import SCENARIOS
-from bench.stores import STORES
+from bench.stores import RECORD_STORES, STORES
 
 START, END = "<!-- figures: start -->", "<!-- figures: end -->"
 STAND_IN = "†"
@@ -103,7 +103,7 @@ def _race_table(run: Run, store: str) -> Table:
 
 
 def _footprint_table(run: Run) -> Table:
-    stores = [store for store in STORES if store in run.cells]
+    stores = [store for store in RECORD_STORES if store in run.cells]
     rows: dict[str, dict[str, str]] = {}
     for title, store, text in _footprint_texts(run, stores):
         rows.setdefault(title, {})[store] = text

@@ -83,12 +83,14 @@ CONTENDERS = {
     CHERVIL: Contender(
         "Chervil",
         "chervil",
-        ("redis", "sqlite", "postgres"),
+        ("redis", "sqlite", "postgres", "redis-broker", "rabbitmq"),
         OURS,
         ("results", "canvas", "bulk", "queue", "async"),
         "chervil_queue",
     ),
-    "celery": Contender("Celery", "celery", ("redis",), features=("results", "canvas")),
+    "celery": Contender(
+        "Celery", "celery", ("redis", "redis-broker", "rabbitmq"), features=("results", "canvas")
+    ),
     "huey": Contender("Huey", "huey", ("redis", "sqlite")),
     "taskiq": Contender("Taskiq", "taskiq", ("redis",), features=("results", "async")),
     "dramatiq": Contender("Dramatiq", "dramatiq", ("redis",)),

@@ -5,15 +5,18 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
+import amqp
 import psycopg
 import redis
 
-from tests.support.servers import PostgresServer, RedisServer
+from tests.support.brokers import RabbitServer
+from tests.support.servers import HOST, PostgresServer, RedisServer
 
 
 class Store:
     title: str
     version: str
+    adapter_suffix = ""  # contenders have adapters of their own for some stores
 
     def fresh(self, folder: Path) -> contextlib.AbstractContextManager[str]:
         """Gives the URL of an empty store, and deletes it afterwards."""
@@ -69,4 +72,41 @@ class Postgres(Store):
         self._server.close()
 
 
-STORES: dict[str, type[Store]] = {"redis": Redis, "sqlite": SQLite, "postgres": Postgres}
+class RedisBroker(Redis):
+    """For Celery's messages. The URL is the broker's and the result backend's, with a space between."""
+
+    title = "Redis as Celery's broker"
+    adapter_suffix = "_wire"
+
+    @contextlib.contextmanager
+    def fresh(self, folder: Path) -> Iterator[str]:
+        with super().fresh(folder) as url:
+            yield f"{url} {url}"
+
+
+class RabbitBroker(Store):
+    """One server, because it takes seconds to start."""
+
+    title = "RabbitMQ as Celery's broker"
+    adapter_suffix = "_wire"
+
+    def __init__(self) -> None:
+        self._server = RabbitServer().start()
+        self._admin = amqp.Connection(f"{HOST}:{self._server.port}")
+        self._admin.connect()
+        self.version = self._admin.server_properties["version"]
+
+    @contextlib.contextmanager
+    def fresh(self, folder: Path) -> Iterator[str]:
+        self._admin.channel().queue_delete("celery")
+        with RedisServer() as backend:
+            yield f"{self._server.url} {backend.url}"
+
+    def close(self) -> None:
+        self._admin.collect()
+        self._server.close()
+
+
+RECORD_STORES: dict[str, type[Store]] = {"redis": Redis, "sqlite": SQLite, "postgres": Postgres}
+BROKERS: dict[str, type[Store]] = {"redis-broker": RedisBroker, "rabbitmq": RabbitBroker}
+STORES = RECORD_STORES | BROKERS

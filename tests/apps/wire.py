@@ -67,6 +67,20 @@ def build(library, settings):
         return key
 
     @task()
+    def tidy(key):
+        def give_up(*_):
+            raise Refused("interrupted")
+
+        previous = signal.signal(signal.SIGINT, give_up)
+        try:
+            note("start", key)
+            time.sleep(60)
+        except (Refused, tasks.errors.SoftTimeLimitExceeded) as error:
+            return type(error).__name__
+        finally:
+            signal.signal(signal.SIGINT, previous)
+
+    @task()
     def fail(*args):
         raise Refused("no", 7)
 

@@ -17,6 +17,7 @@ from chervil.broker.transports.protocol import Parcel
 from chervil.exceptions import (
     ChordError,
     ContentDisallowed,
+    InvalidOption,
     NotRegistered,
     RemoteError,
     SignatureInvalid,
@@ -30,7 +31,7 @@ from tests.support.project import LEASE
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
-PATIENCE = 30
+PATIENCE = 15
 FROM_RUST = (
     b'{"headers": {"task": "tasks.add", "id": "550e8400-e29b-41d4-a716-446655440000", "lang": "rust"}, '
     b'"properties": {"delivery_mode": 2}, "body": "W1sxLDJdLHt9XQ==", '
@@ -199,8 +200,25 @@ def test_bad_messages_are_set_aside_with_their_bytes(fleet, server):
         any(each in letter.raw for letter in found) for each in [*raw, *(b64encode(m.body) for m in bad)]
     )
     assert worker.is_alive
-    assert "Child" not in worker.log
+    assert "while it ran" not in worker.log
     assert not fleet.ledger("start")
+
+
+def test_a_malformed_step_fails_its_task_and_not_the_worker(fleet):
+    t, worker = fleet.producer(), fleet.worker()
+    good = dict(t.add.s(1))
+    steps = [{}, good | {"subtask_type": "loop"}, good | {"options": {"task_id": []}}, good | {"options": 3}]
+    tasks = [
+        TaskMessage("tasks.add", (1, 1), **{field: [step]})
+        for step in steps
+        for field in ("chain", "callbacks")
+    ]
+    for task in tasks:
+        send(t, fleet, TaskFormat().build(task))
+    for task in tasks:
+        with pytest.raises(InvalidOption):
+            t.app.AsyncResult(task.id).get(timeout=PATIENCE)
+    assert "while it ran" not in worker.log
 
 
 def test_stored_data_picks_no_code(fleet, redis_server):

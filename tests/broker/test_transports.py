@@ -4,12 +4,13 @@ import asyncio
 import os
 import signal
 import time
+from urllib.parse import urlencode
 
 import pytest
 import redis
 from kombu import Exchange, Queue
 
-from chervil import Celery
+from chervil import Celery, signals
 from chervil.exceptions import ImproperlyConfigured, MessageRefused, StoreError, StoreUnavailable
 from tests.support import redis_topologies
 from tests.support.brokers import MotoServer
@@ -61,6 +62,15 @@ def test_a_full_queue_raises(new_fleet, rabbit):
         t.add.delay(3, 3)
     # A process whose settings differ uses the queue as it is.
     assert fleet.producer().app.client.broker.transport.size(fleet.queue) == 2
+
+
+def test_a_step_that_the_broker_refuses_becomes_a_dead_letter(new_fleet, rabbit):
+    fleet = new_fleet(broker=rabbit.url)
+    t = fleet.producer()
+    fleet.worker()
+    t.add.apply_async((1, 1), link=t.add.s(1).set(queue="amq.forbidden"))
+    wait_until(lambda: t.app.client.broker.transport.size(f"{fleet.queue}.dead"))
+    assert t.add.delay(1, 2).get(timeout=PATIENCE) == 3
 
 
 def test_a_queue_that_was_deleted_is_made_again(new_fleet, rabbit):
@@ -176,6 +186,36 @@ def test_dead_letters_expire_on_redis(new_fleet):
     size = t.app.client.broker.transport.size
     wait_until(lambda: size(f"{fleet.queue}.dead") == 1)
     wait_until(lambda: size(f"{fleet.queue}.dead") == 0)
+
+
+def test_redis_over_tls(new_fleet, tmp_path):
+    with redis_topologies.tls_server(tmp_path) as (port, certificate, key):
+        files = {"ssl_ca_certs": str(certificate), "ssl_certfile": str(certificate), "ssl_keyfile": str(key)}
+        url = f"rediss://{HOST}:{port}/0"
+        query = urlencode(files | {"ssl_cert_reqs": "CERT_REQUIRED"})
+        fleet = new_fleet(broker=url, broker_use_ssl=files, backend=f"{url}?{query}")
+        fleet.worker()
+        assert fleet.producer().add.delay(1, 2).get(timeout=PATIENCE) == 3
+
+
+def test_receivers_of_the_publish_signals_see_and_change_messages(new_fleet):
+    fleet, confirmed = new_fleet(), []
+    fleet.worker(library="celery")
+
+    def before(headers, **_):
+        headers["tenant"] = "acme"
+
+    def after(headers, **_):
+        confirmed.append(headers["id"])
+
+    signals.before_task_publish.connect(before)
+    signals.after_task_publish.connect(after)
+    try:
+        result = fleet.producer().describe.delay()
+    finally:
+        signals.before_task_publish.disconnect(before)
+        signals.after_task_publish.disconnect(after)
+    assert (result.get(timeout=PATIENCE)["tenant"], confirmed) == ("acme", [result.id])
 
 
 def test_redis_through_sentinel(new_fleet):

@@ -1,10 +1,12 @@
 """Our messages and results against those that Celery builds and reads, and against noise."""
 
 import json
+import re
 import subprocess
 import sys
 from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import Path
 
 import celery
 import pytest
@@ -251,3 +253,11 @@ def test_a_wrong_value_in_any_field_raises_only_our_errors():
                     read_every_way(json.dumps(whole).encode())
                 part.clear()
                 part.update(kept)
+
+
+def test_the_manuals_examples_run():
+    page = (Path(__file__).parents[2] / "docs" / "protocol.md").read_text()
+    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert len(examples) == 2
+    for example in examples:
+        exec(example, {})

@@ -118,11 +118,11 @@ def plan_message(
         task=units.name("A task's name", name),
         id="",
         retries=units.whole_number("retries", get("retries", 0), 0),
-        group_id=get("group_id"),
+        group_id=get("group_id") and units.name("group_id", options["group_id"]),
         group_index=get("group_index"),
         ignore_result=True if is_ignored else read.ignore_result,
         priority=None if priority is None else units.whole_number("On a broker, priority", priority, 0, 255),
-        reply_to=get("reply_to"),
+        reply_to=get("reply_to") and units.name("reply_to", options["reply_to"]),
         # With no `expiration`: a broker would drop the message, where a worker answers its result.
         properties=(read.properties or {}) | ({"delivery_mode": 1} if is_transient else {}),
         callbacks=get("link") or None,

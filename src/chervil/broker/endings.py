@@ -223,7 +223,7 @@ def _as_message(step: Signature) -> TaskMessage:
         get("task_id"),
         group_id=get("group_id"),
         group_index=get("group_index"),
-        reply_to=get("reply_to"),
+        reply_to=str(get("reply_to") or "") or None,
         errbacks=get("link_error"),
         chord=get("chord"),
     )

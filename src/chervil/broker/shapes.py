@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from chervil import units
 from chervil.broker.backends.base import Tree
 from chervil.client.plan import new_id
 from chervil.exceptions import InvalidOption
@@ -123,7 +124,7 @@ def _normal(sig: Mapping[str, Any], own_id: str | None) -> Signature:
     options = {option: value for option, value in (sig.get("options") or {}).items() if value is not None}
     if later := options.pop("chain", None):
         return in_order([_normal({**sig, "options": options}, own_id), *map(normal, reversed(later))])
-    own_id = options.pop("task_id", own_id)
+    own_id = units.name("task_id", options.pop("task_id")) if "task_id" in options else own_id
     links, errbacks = _listed(options.pop("link", ())), _listed(options.pop("link_error", ()))
     shape = _bare(sig, own_id)
     give(shape, sig.get("args") or (), bool(sig.get("immutable")))

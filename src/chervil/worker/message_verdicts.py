@@ -36,6 +36,7 @@ from chervil.protocol import Message, TaskMessage
 from chervil.request import Request
 from chervil.retrying import PlannedRetry
 from chervil.store.records import FOREVER, ClaimedJob, Outcome, Rewrite, Verdict
+from chervil.telemetry import hooks
 from chervil.worker.message_request import MessageRequest
 from chervil.worker.verdicts import Verdicts, patience_for_newer, released
 
@@ -74,8 +75,11 @@ class MessageVerdicts(Verdicts):
     def unrunnable(self, job: ClaimedJob, error: Exception) -> Outcome:
         if isinstance(error, NotRegistered | UnknownEncoding) and (later := self._offer_again(job, error)):
             return later
+        self.on_mishap(job, error)
         is_revoked = isinstance(error, TaskRevokedError)
-        log.log(
+        if not is_revoked:
+            hooks.tell_failure(job, error, will_retry=False)
+        hooks.failure_log.log(
             logging.WARNING if is_revoked else logging.ERROR,
             "Task %s[%s] is not run: %s",
             job.name,
@@ -121,7 +125,8 @@ class MessageVerdicts(Verdicts):
         if issubclass(type(error), tuple(task.throws)):
             log.info("Task %s[%s] raised the expected %r", job.name, job.id, error)
         else:
-            log.error("Task %s[%s] failed:\n%s", job.name, job.id, (traceback or "").rstrip())
+            hooks.tell_failure(job, error, will_retry=False)
+            hooks.failure_log.error("Task %s[%s] failed:\n%s", job.name, job.id, (traceback or "").rstrip())
         return self._ended(job, message, states.FAILURE, error, traceback)
 
     def _unopened(self, job: ClaimedJob, state: str, error: BaseException, traceback: str | None) -> Outcome:
@@ -170,6 +175,7 @@ class MessageVerdicts(Verdicts):
         after.effects.parcels.append(Parcel.of(built, Route.to(units.name("queue", queue))))
         if is_kept(message, task.ignore_result):
             after.record(message, result_of(message, states.RETRY, retry.exc or retry, ending.traceback))
+        hooks.tell_failure(job, retry.exc or retry, will_retry=True)
         log.info("Task %s[%s]: %s", job.name, job.id, retry)
 
     def _as_planned(self, message: TaskMessage, retry: PlannedRetry) -> TaskMessage:

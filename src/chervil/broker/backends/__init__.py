@@ -15,6 +15,7 @@ BACKENDS = {
     "db": (f"{__name__}.sql", "SqlBackend", "sqlalchemy"),
     "cache": (f"{__name__}.memcached", "MemcachedBackend", "memcached"),
     "mongodb": (f"{__name__}.mongodb", "MongoBackend", "mongodb"),
+    "django-db": ("chervil.contrib.django.results", "DjangoBackend", "django"),
 }
 
 
@@ -26,7 +27,8 @@ def open_backend(context: Context) -> Backend | None:
     if family not in BACKENDS:
         raise ImproperlyConfigured(
             f"There is no result backend called {family[:20]!r}. "
-            "Use redis://, rpc://, db+postgresql:// or another db+ URL, cache+memcached:// or mongodb://."
+            "Use redis://, rpc://, db+postgresql:// or another db+ URL, "
+            "cache+memcached://, mongodb:// or django-db."
         )
     module, name, extra = BACKENDS[family]
     backend: Backend = getattr(require(module, f"A {family} result backend", extra), name)(context)

@@ -56,7 +56,8 @@ class SqlBackend(RowBackend):
         rows: dict[str, Row] = {}
         for each in results:
             # An id that does not fit would fail the whole batch, and no reader could ask for it.
-            if len(each.id) <= _ID_LENGTH and (each.id not in rows or rows[each.id].status != "SUCCESS"):
+            fits = len(each.id) <= _ID_LENGTH and "\0" not in each.id
+            if fits and (each.id not in rows or rows[each.id].status != "SUCCESS"):
                 rows[each.id] = unpack(each.data)
         for page in pages(list(rows.items())):
             with self.reaching():

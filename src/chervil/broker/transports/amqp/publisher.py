@@ -68,6 +68,12 @@ class Publisher(Session):
         return refused
 
     def _prepare(self, route: Route, again: bool) -> MessageRefused | None:
+        if any(
+            len(name.encode()) > 255 for name in (route.queue or "", route.routing_key, route.exchange.name)
+        ):
+            return MessageRefused(
+                "AMQP's queues, exchanges and routing keys have names of at most 255 bytes."
+            )
         try:
             if route.queue is not None:
                 self.declare(self._topology.spec(route.queue), again)

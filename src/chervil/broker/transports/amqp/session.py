@@ -12,13 +12,14 @@ from amqp.method_framing import frame_handler
 from chervil.broker.routing import Exchange, QueueSpec
 from chervil.broker.transports.connection import kombu_connection, location_of
 from chervil.client.setup import store_options
-from chervil.exceptions import EncodeError, StoreError
+from chervil.exceptions import ChervilError, EncodeError, StoreError
 from chervil.protocol import Message
 from chervil.settings import Settings
 
 FAILURES = (OSError, amqp.AMQPError)
 
 _PROPERTIES = frozenset(name for name, _ in amqp.Message.PROPERTIES)
+_UNREADABLE = "unreadable_properties"  # stands in for them, in a message that is then set aside
 _CONTENT_HEADER, _BEFORE_PROPERTIES = 2, 12
 # RabbitMQ's notes on a message's past. Sent back to it, they could make it drop the message as a cycle.
 _HISTORY = ("x-death", "x-first-death-", "x-last-death-", "x-delivery-count")
@@ -89,15 +90,21 @@ def to_amqp(message: Message) -> Any:
 
 
 def to_envelope(native: Any, queue: str) -> bytes:
-    properties = native.properties
+    properties, body = dict(native.properties), bytes(native.body or b"")
     message = Message(
-        bytes(native.body or b""),
+        body,
         properties.pop("content_type", None) or "application/json",
         properties.pop("content_encoding", None) or "utf-8",
         properties.pop("application_headers", None) or {},
         properties,
     )
-    return message.to_envelope("", queue)
+    try:
+        envelope = message.to_envelope("", queue)
+        if b'"__type__"' in envelope:  # a header may only look like a tagged value
+            Message.from_envelope(envelope)
+    except ChervilError:
+        return Message(body, headers={_UNREADABLE: ascii(native.properties)}).to_envelope("", queue)
+    return envelope
 
 
 def _connect(url: str, conf: Settings, heartbeat: float) -> Any:
@@ -131,7 +138,7 @@ def _frames(connection: Any, callback: Any) -> Callable[[tuple[int, int, bytes]]
         except (ValueError, OverflowError, RecursionError, amqp.FrameSyntaxError):
             if kind != _CONTENT_HEADER:
                 raise
-        kept = amqp.Message(application_headers={"unreadable_properties": data[_BEFORE_PROPERTIES:].hex()})
+        kept = amqp.Message(application_headers={_UNREADABLE: data[_BEFORE_PROPERTIES:].hex()})
         return on_frame((kind, channel, data[:_BEFORE_PROPERTIES] + kept._serialize_properties()))
 
     return on_any_frame
