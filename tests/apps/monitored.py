@@ -6,7 +6,6 @@ import os
 import signal
 import time
 
-from chervil import signals
 from tests.support.inside import make_app, note, wait_for_gate
 
 app = make_app()
@@ -44,12 +43,9 @@ if os.environ.get("REPORTED"):
     )
 
 
-@signals.worker_ready.connect
-@signals.beat_init.connect
-def freeze(**_):
-    """These receivers run on the thread of the main loop."""
-    if gate := os.environ.get("FROZEN_UNTIL"):
-        wait_for_gate(gate)
+if gate := os.environ.get("FROZEN_UNTIL"):
+    # A signal's handler runs on the thread of the main loop.
+    signal.signal(signal.SIGURG, lambda *_: wait_for_gate(gate))
 
 
 @app.task
@@ -111,8 +107,11 @@ def talk(text):
     log.warning("said %s", text, extra={"order": 7, "api_key": "hunter2"})
 
 
-@app.queue("letters").process
 def post(job):
     log.warning("posting")
     if job.data == "bad":
         raise OSError("no stamp")
+
+
+if app.conf.store_url:
+    app.queue("letters").process(post)

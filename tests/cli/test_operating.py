@@ -159,9 +159,9 @@ def test_top_follows_the_store_until_interrupted(app, sqlite_url):
         assert process.wait(20) == 0
 
 
-def test_every_listed_command_loads(chervil):
-    for name in main.list_commands(None):
-        assert f" {name} " in chervil(name, "--help").partition("\n")[0]
+def test_every_listed_command_loads():
+    names = main.list_commands(None)
+    assert [main.get_command(None, name).name for name in names] == names
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["worker", "--help"]])

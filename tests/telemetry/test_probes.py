@@ -36,9 +36,15 @@ def test_a_worker_with_every_slot_busy_is_live_and_ready_until_it_drains(project
 
 
 @either
-def test_with_the_store_down_it_is_live_but_not_ready(project, command):
+@pytest.mark.parametrize("role", ["store", "broker"])
+def test_with_its_server_down_it_is_live_but_not_ready(project, command, role):
     with RedisServer() as server:
-        project.load("monitored", server.url, worker_lease=2, store_timeout=1)
+        settings = {
+            "worker_lease": 2,
+            "store_timeout": 1,
+            "beat_schedule_filename": str(project.folder / "beat"),
+        }
+        project.load("monitored", None, **settings, **{role: server.url})
         port = port_of(project.start(command, "--metrics-port", 0))
         wait_for(port, WELL)
         server.kill()
@@ -51,7 +57,9 @@ def test_with_the_store_down_it_is_live_but_not_ready(project, command):
 @either
 def test_with_its_loop_frozen_it_is_not_live(project, sqlite_url, command):
     project.load("monitored", sqlite_url, **QUICK)
-    port = port_of(project.start(command, "--metrics-port", 0, FROZEN_UNTIL="thaw"))
+    process = project.start(command, "--metrics-port", 0, FROZEN_UNTIL="thaw")
+    wait_for(port := port_of(process), WELL)
+    process.process.send_signal(signal.SIGURG)
     wait_for(port, NOT_LIVE)
     assert "has not turned" in fetch(port, "/healthz")[1]
     project.open_gate("thaw")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -9,12 +10,15 @@ from typing import TYPE_CHECKING
 
 from chervil.telemetry.health import Health
 from chervil.telemetry.meter import Meter
+from chervil.threads import Repeater
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
     from chervil.beat.scheduler import Scheduler
     from chervil.telemetry.server import MetricsServer
     from chervil.worker.feed import Feed
+
+_REACH_SECONDS = 1.0
 
 
 def metered(app: Chervil, queues: Sequence[str], *feeds: Feed) -> Meter:
@@ -50,10 +54,23 @@ def worker_port(
 def scheduler_port(scheduler: Scheduler, port: int, host: str | None) -> MetricsServer:
     from chervil.telemetry.server import MetricsServer
 
-    def obstacle() -> str | None:
-        at = scheduler.progressed_at
-        is_well = at is not None and time.monotonic() - at <= health.late_after
-        return None if is_well else "The scheduler is starting, or cannot finish a pass. See its log."
+    app, reached_at = scheduler.app, -math.inf
+    broker = app.client.broker if app.client.sends_messages else None
 
-    health = Health(scheduler.app.conf, lambda: scheduler.turned_at, obstacle)
-    return MetricsServer(scheduler.app, port, host, health=health)
+    def reach_broker() -> float:
+        nonlocal reached_at
+        assert broker is not None
+        broker.transport.size(app.conf.task_default_queue)
+        reached_at = time.monotonic()
+        return _REACH_SECONDS
+
+    def obstacle() -> str | None:
+        since = time.monotonic() - health.late_after
+        if (scheduler.progressed_at or -math.inf) < since:
+            return "The scheduler is starting, or cannot finish a pass. See its log."
+        return "The broker cannot be reached." if broker and reached_at < since else None
+
+    health = Health(app.conf, lambda: scheduler.turned_at, obstacle)
+    if broker:  # its state is then in a file, so a pass with nothing due says nothing about the broker
+        Repeater("reach", reach_broker, _REACH_SECONDS)
+    return MetricsServer(app, port, host, health=health)
