@@ -40,6 +40,7 @@ def pages(entry: Entry) -> Iterator[Reading]:
             "dead letters": "dead",
             "workers": "workers",
             "schedules": "schedules",
+            "/metrics, whose counts are exact": "metrics",
         }
         with _dashboard(trial.url) as client, contextlib.ExitStack() as stack:
             server = None

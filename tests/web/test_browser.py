@@ -154,7 +154,7 @@ def test_a_queue_is_paused_and_limited(page, queue):
     assert (limits.paused, limits.concurrency, limits.rate) == (True, 4, 0.5)
 
 
-def test_a_workflow_is_drawn_and_cancelled(page, queue):
+def test_a_workflow_is_drawn_and_cancelled(store_kind, page, queue):
     flow = queue.add_flow("whole", children=[{"name": "part"}] * 20 + [{"name": "other"}])
     page.goto(f"job?id={flow.id}")
     expect(page.get_by_text("It waits for 21 of the jobs")).to_be_visible()

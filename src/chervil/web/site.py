@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable
 from functools import lru_cache
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from starlette.requests import Request
@@ -71,7 +71,7 @@ class Site:
     async def while_connected(self, request: Request, wait: Awaitable[Answer]) -> Answer:
         """Cancels `wait` if the client hangs up, so that no job is claimed for nobody."""
         waiting = asyncio.ensure_future(wait)
-        ends = [waiting, asyncio.create_task(_hang_up(request)), self.stopping()]
+        ends: list[asyncio.Future[Any]] = [waiting, asyncio.create_task(_hang_up(request)), self.stopping()]
         try:
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             if waiting.done():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import StreamingResponse
@@ -37,8 +38,8 @@ def resume_point(request: Request, query: Following) -> int | None:
     return int(last)
 
 
-async def _frames(events: Events, stop: asyncio.Future[None]) -> AsyncGenerator[bytes, None]:
-    step = asyncio.ensure_future(anext(events, None))
+async def _frames(events: Events, stop: asyncio.Future[Any]) -> AsyncGenerator[bytes, None]:
+    step: asyncio.Future[streams.Event | None] = asyncio.ensure_future(anext(events, None))
     try:
         yield b": ready\n\n"
         while not stop.done():
