@@ -1,7 +1,16 @@
 """No call carries more than a bounded number of jobs and bytes, but always one job at least."""
 
 from chervil.store.changes import Cancel, Delete, Revive
-from chervil.store.records import MAX_BATCH_BYTES, MAX_BATCH_JOBS, Entry, Query, State, Unique, Verdict
+from chervil.store.records import (
+    MAX_BATCH_BYTES,
+    MAX_BATCH_JOBS,
+    PARENT_BYTES,
+    Entry,
+    Query,
+    State,
+    Unique,
+    Verdict,
+)
 from tests.support.stores import (
     LONG,
     SHORT,
@@ -54,6 +63,20 @@ def test_a_claim_stops_at_its_bound_on_bytes_and_says_so(store):
     assert [claimed.retry_in for claimed in claims] == [0, 0, 0, None]
     settle(store, claims[2].jobs, result=TOO_MUCH)
     assert record(store, "huge").result == TOO_MUCH
+
+
+def test_parents_count_towards_the_bound_of_a_claim_and_none_is_left_out(store):
+    parents = numbered("p", MAX_BATCH_JOBS)
+    add(store, *parents)
+    settle(store, claim(store))
+    fitting = MAX_BATCH_BYTES // (PARENT_BYTES * len(parents))
+    children = numbered("c", fitting + 1, parents=ids(parents))
+    for child in children:
+        add(store, child)
+    claims = [store.claim(["q"], 10, LONG) for _ in range(2)]
+    assert [(len(claimed.jobs), claimed.retry_in) for claimed in claims] == [(fitting, 0), (1, None)]
+    for each in (*claims[0].jobs, *claims[1].jobs, *store.get(ids(children))):
+        assert [edge.parent for edge in each.links.parents] == ids(parents)
 
 
 def test_a_page_of_jobs_stops_at_the_bound_on_bytes(store):

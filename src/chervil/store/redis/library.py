@@ -14,6 +14,7 @@ from chervil.store import records
 
 _SHARED = (
     "layout",
+    "hashes",
     "limits",
     "logs",
     "jobs",
@@ -23,11 +24,17 @@ _SHARED = (
     "moves",
     "setbacks",
     "map",
-    "plain",
     "calls",
 )
-_VERBS = ("add", "claim", "settle", "change", "tick", "limits", "read", "moving")
-_CONSTANTS = ("FORMAT_VERSION", "MAX_BATCH_JOBS", "MAX_BATCH_BYTES", "MAX_KEPT_PAYLOAD", "MAX_HISTORY")
+_VERBS = ("plain", "add", "claim", "settle", "change", "tick", "limits", "read", "moving")
+_CONSTANTS = (
+    "FORMAT_VERSION",
+    "MAX_BATCH_JOBS",
+    "MAX_BATCH_BYTES",
+    "PARENT_BYTES",
+    "MAX_KEPT_PAYLOAD",
+    "MAX_HISTORY",
+)
 
 
 def _read(name: str) -> str:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from chervil.store.records import MAX_BATCH_BYTES, MAX_BATCH_JOBS, Claim, ClaimedJob
+from chervil.store.records import MAX_BATCH_BYTES, MAX_BATCH_JOBS, PARENT_BYTES, Claim, ClaimedJob, Links
 from chervil.store.sql import lines, moves
 from chervil.store.sql.rows import (
     ACTIVE,
@@ -110,6 +110,10 @@ def _share(wanted: int, queues: Collection[str]) -> int:
     return -(-wanted // len(queues))
 
 
+def _weight(payload_size: int, options: bytes, links: Links | None) -> int:
+    return payload_size + len(options) + (PARENT_BYTES * len(links.parents) if links else 0)
+
+
 def _load_long_payloads(session: Session, jobs: list[ClaimedJob]) -> None:
     if long := {job.id: job for job in jobs if job.payload is None}:
         for job_id, payload in session.read(
@@ -132,16 +136,16 @@ def claim_plain(session: Session, request: Request, found: Survey) -> Claim:
             retry_in = _sooner(retry_in, _AFTER_A_SKIP)
         handles = []
         for row in list(_in_turn(heads))[: request.limit - len(jobs)]:
-            room -= row[11] + len(row[5])
-            if room < 0 and jobs:
-                queues, retry_in = [], 0.0
-                break
             job = ClaimedJob(*row[:10])
             if row[10] is not None:
                 ties = decode_ties(row[10])
                 if ties.concerns_lines:
                     raise Declined
                 job.links = ties.links
+            room -= _weight(row[11], job.options, job.links)
+            if room < 0 and jobs:
+                queues, retry_in = [], 0.0
+                break
             jobs.append(job)
             handles.append(row[12])
         if handles:
@@ -275,7 +279,7 @@ class GeneralClaim:
                 self._dry.discard(job.queue)
             elif len(self._jobs) >= request.free_slots and (job.losses or job.name in request.unbuffered):
                 self._budgets[job.queue] = 0
-            elif self._jobs and self._room < job.size + len(row[-2]):
+            elif self._jobs and self._room < _weight(job.size, row[-2], job.ties.links):
                 self._room = -1
                 return
             elif self._passes_lines(job, task_limits[job.name]):
@@ -318,7 +322,7 @@ class GeneralClaim:
         job.token, job.started_at = token, work.now
         work.enter(job, ACTIVE, work.now + self._request.lease)
         self._budgets[job.queue] -= 1
-        self._room -= job.size + len(options)
+        self._room -= _weight(job.size, options, job.ties.links)
         self._jobs.append(
             ClaimedJob(
                 job.id, token, job.queue, job.name, payload, options,

@@ -23,8 +23,10 @@ local function begin(keys, context)
 end
 
 local function commit()
+  move_lines_up()
   flush()
   if call.lines then close_lines() end
+  if call.hashes then close_hashes() end
   if call.workflows then close_workflows() end
   if call.sequence > call.first_sequence then run('HSET', 'store', 'sequence', digits(call.sequence)) end
 end
@@ -40,7 +42,7 @@ local function announce()
   if call.has_notices then publish('work', 'n') end
 end
 
-local verbs = {}
+local verbs, plain = {}, {}
 
 local function perform(verb, keys, args)
   begin(keys, table.remove(args))

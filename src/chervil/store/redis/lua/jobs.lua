@@ -76,14 +76,7 @@ end
 
 -- Reads many jobs with one command, so that `job_with` finds them in memory.
 local function preload(ids)
-  local known, unread = call.jobs, {}
-  for position = 1, #ids do
-    if known[ids[position]] == nil then unread[#unread + 1] = ids[position] end
-    if #unread == MAX_ARGUMENTS or (position == #ids and unread[1]) then
-      remember(unread, run('HMGET', 'jobs', unpack(unread)))
-      unread = {}
-    end
-  end
+  read_unknown('jobs', ids, call.jobs, decode)
 end
 
 local function job_with(id)
@@ -146,7 +139,8 @@ local function set_payload(job, payload)
 end
 
 local function size_of(job)
-  return #job.options + #job.result - 1 + (has_outside_payload(job) and job.outside or #job.payload)
+  local payload = has_outside_payload(job) and job.outside or #job.payload
+  return payload + #job.options + #job.result - 1 + (job.extra.parent_count or 0) * PARENT_BYTES
 end
 
 local function index_key(queue_name, state)
@@ -246,7 +240,7 @@ end
 
 -- Each is a digit for when the edge fires, and then the parent's id.
 local function parents_of(job)
-  return job.extra.has_parents and run('ZRANGE', 'parents:' .. job.id, '0', '-1')
+  return job.extra.parent_count and run('ZRANGE', 'parents:' .. job.id, '0', '-1')
 end
 
 -- What Python needs besides the record to describe a job, or nil if the record is all.
@@ -277,7 +271,7 @@ end
 local function announce_jobs()
   for _, job in ipairs(call.watched) do
     local is_whole = job.state ~= GONE and has_ended(job)
-      and not (job.extra.has_parents or job.extra.has_meta or has_outside_payload(job))
+      and not (job.extra.parent_count or job.extra.has_meta or has_outside_payload(job))
     announce_job(job.id, is_whole and job.record)
   end
 end

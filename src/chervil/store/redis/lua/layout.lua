@@ -1,5 +1,6 @@
 -- The Redis store. These files are joined, in the order that library.py lists them, into one library of
--- Redis functions. Each sees the locals of those before it, but a file in verbs/ keeps its own to itself.
+-- Redis functions. Each sees the locals of those before it, but a file in verbs/ keeps its own to itself:
+-- Lua allows 200 at a time.
 --
 -- Every key begins with "{prefix}:", which puts an app in one cluster slot. A user's text comes only last
 -- in a name, after a word with no colon in it, so two names never collide. Times are microseconds.
@@ -76,6 +77,22 @@ local function run_on_all(command, key, values)
   end
 end
 
+-- Fills in the fields of a hash that `known` lacks: false, or the value after `convert`, if that is given.
+local function read_unknown(key, fields, known, convert)
+  local unread, count = {}, 0
+  for position = 1, #fields do
+    local field = fields[position]
+    if known[field] == nil then unread[count + 1], known[field], count = field, false, count + 1 end
+  end
+  for first = 1, count, MAX_ARGUMENTS do
+    local values = run('HMGET', key, unpack(unread, first, math.min(first + MAX_ARGUMENTS - 1, count)))
+    for position = 1, #values do
+      local field, value = unread[first + position - 1], values[position]
+      if value then known[field] = convert and convert(field, value) or value end
+    end
+  end
+end
+
 local function due_members(key, limit)
   return run('ZRANGE', key, '-inf', digits(now), 'BYSCORE', 'LIMIT', '0', digits(limit))
 end
@@ -95,8 +112,8 @@ end
 
 -- Appends to one of the call's lists, most of which it never needs.
 local function note(list, value)
-  call[list] = call[list] or {}
-  table.insert(call[list], value)
+  local values = call[list] or {}
+  call[list], values[#values + 1] = values, value
   return value
 end
 

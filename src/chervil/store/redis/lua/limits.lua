@@ -4,6 +4,10 @@ local function scope_of(name, key)
   return cmsgpack.pack({ name, key })
 end
 
+local has_limits = once_per_call(function(kind)
+  return call.has_limits and run('EXISTS', 'limits:' .. kind) == 1
+end)
+
 local function read_limits(kind, name, key)
   local packed = call.has_limits and run('HGET', 'limits:' .. kind, scope_of(name, key))
   if not packed then return false end

@@ -1,93 +1,110 @@
 -- Lines, which hold back the jobs of one group key or one task. A job's seat in a line is in its `extra`.
 
-local IN_LINE, LET_OUT, CLAIMED = 1, 2, 3
-local COUNTS = '>I4I4I4' -- of a line's jobs: waiting in it, let out, and let out but not yet claimed
+-- Once out, a job is LET_OUT while its line waits to hear of its claim, and otherwise PASSED.
+local IN_LINE, LET_OUT, PASSED = 1, 2, 3
+local COUNTS = '>I4I4I4' -- of a line's jobs: waiting in it, out of it, and of those, LET_OUT
 local WINDOW = 4 -- how many unclaimed jobs a line with no concurrency limit has out
 local ONE_AT_A_TIME, UNLIMITED = { concurrency = 1 }, { concurrency = 1 / 0 }
 
 local make_ready -- in moves.lua
 
-local function open_line(family, key, seat, limits)
-  local name, counts = 'line:' .. family .. key, run('HGET', 'lines:' .. family, key)
+local function open_family(kind, name, limits)
+  local family = kind .. ':' .. digits(#name) .. ':' .. name .. ':'
+  return {
+    stem = 'line:' .. family, counts = hash_named('lines:' .. family), seat = kind .. '_seat',
+    limits = limits, lines = {},
+  }
+end
+
+local function key_of(line)
+  return line.family.stem .. line.key
+end
+
+local function open_line(family, key, limits)
+  local counts = read_field(family.counts, key)
   local waiting, out, unclaimed = 0, 0, 0
   if counts then waiting, out, unclaimed = struct.unpack(COUNTS, counts) end
-  return note('lines', {
-    name = name, family = family, key = key, seat = seat, limits = limits,
-    pace = limits.rate and open_pace(name, limits.rate),
+  local line = {
+    family = family, key = key, seat = family.seat, limits = limits or family.limits,
     waiting = waiting, out = out, unclaimed = unclaimed,
-  })
+  }
+  if line.limits.rate then line.pace = open_pace(key_of(line), line.limits.rate) end
+  family.lines[key] = line
+  return note('lines', line)
 end
 
 local function close_lines()
-  local counts = {} -- by family
   for _, line in ipairs(call.lines) do
-    if line.waiting + line.out > 0 then
-      local fields = counts[line.family] or {}
-      counts[line.family], fields[#fields + 1] = fields, line.key
-      fields[#fields + 1] = struct.pack(COUNTS, line.waiting, line.out, line.unclaimed)
-    else
-      run('HDEL', 'lines:' .. line.family, line.key)
-    end
+    local counts = line.waiting + line.out > 0 and struct.pack(COUNTS, line.waiting, line.out, line.unclaimed)
+    write_field(line.family.counts, line.key, counts)
   end
-  for family, fields in pairs(counts) do run_on_all('HSET', 'lines:' .. family, fields) end
-end
-
-local function family_of(kind, name)
-  return kind .. ':' .. digits(#name) .. ':' .. name .. ':'
 end
 
 local groups_of = once_per_call(function(queue)
-  return {
-    family = family_of('group', queue.name),
-    limits = read_limits('group', queue.name) or ONE_AT_A_TIME,
-    lines = {},
-  }
+  return open_family('group', queue.name, read_limits('group', queue.name) or ONE_AT_A_TIME)
 end)
 
 local function group_line(queue, key)
   local groups = groups_of(queue)
-  groups.lines[key] = groups.lines[key]
-    or open_line(groups.family, key, 'group_seat', read_limits('group', queue.name, key) or groups.limits)
-  return groups.lines[key]
+  return groups.lines[key] or open_line(groups, key, has_limits('group') and read_limits('group', queue.name, key))
 end
 
 local task_line = once_per_call(function(name)
-  return open_line(family_of('task', name), '', 'task_seat', task_limits(name) or UNLIMITED)
+  return open_line(open_family('task', name, task_limits(name) or UNLIMITED), '')
 end)
 
-local function has_room(line)
+local function room_in(line)
   local concurrency = line.limits.concurrency
-  if concurrency then return line.out < concurrency end
-  return line.unclaimed < WINDOW
+  return concurrency and concurrency - line.out or WINDOW - line.unclaimed
 end
 
-local function seat_outside(line, job)
-  line.out, line.unclaimed = line.out + 1, line.unclaimed + 1
-  edit(job)[line.seat] = LET_OUT
+-- Counts jobs out of a line, and returns their seat.
+local function count_out(line, count)
+  line.out = line.out + count
+  if line.limits.concurrency and not line.limits.rate then return PASSED end
+  line.unclaimed = line.unclaimed + count
+  return LET_OUT
 end
 
--- Says whether it stopped at the call's bound. One job goes out even then, so that no line stalls.
-local function let_out(line)
-  while line.waiting > 0 and has_room(line) do
-    local job = job_with(run('ZPOPMIN', line.name)[1])
-    line.waiting = line.waiting - 1
-    seat_outside(line, job)
-    make_ready(job)
-    call.let_out = call.let_out + 1
-    if call.let_out >= MAX_BATCH_JOBS then return true end
+-- Notes that a line may have room, for `move_lines_up`.
+local function stir(line)
+  if line.waiting > 0 then note('stirred', line) end
+end
+
+-- Says whether it stopped at the call's bound. One job of each line goes out even then, so that none stalls.
+local function move_lines_up()
+  if not call.stirred then return false end
+  local ids, lines, seats = {}, {}, {}
+  for _, line in ipairs(call.stirred) do
+    local count = math.min(line.waiting, room_in(line), math.max(1, MAX_BATCH_JOBS - call.let_out))
+    if count > 0 then
+      local heads, seat = run('ZPOPMIN', key_of(line), digits(count)), count_out(line, count)
+      line.waiting, call.let_out = line.waiting - count, call.let_out + count
+      for at = 1, #heads, 2 do
+        local position = #ids + 1
+        ids[position], lines[position], seats[position] = heads[at], line, seat
+      end
+    end
   end
-  return false
+  call.stirred = nil
+  preload(ids)
+  for position = 1, #ids do
+    local job = call.jobs[ids[position]]
+    edit(job)[lines[position].seat] = seats[position]
+    make_ready(job)
+  end
+  return call.let_out >= MAX_BATCH_JOBS
 end
 
 -- Has a job join a line unless it is in it already, and says whether it is out.
 local function pass(line, job)
   if not job.extra[line.seat] then
-    if line.waiting == 0 and has_room(line) then
-      seat_outside(line, job)
+    if line.waiting == 0 and room_in(line) > 0 then
+      edit(job)[line.seat] = count_out(line, 1)
     else
       line.waiting = line.waiting + 1
       edit(job)[line.seat] = IN_LINE
-      run('ZADD', line.name, digits(next_in_sequence()), job.id)
+      run('ZADD', key_of(line), digits(next_in_sequence()), job.id)
     end
   end
   return job.extra[line.seat] ~= IN_LINE
@@ -97,9 +114,9 @@ local function note_claim(line, job)
   if not line then return end
   charge(line.pace)
   if job.extra[line.seat] == LET_OUT then
-    edit(job)[line.seat] = CLAIMED
+    edit(job)[line.seat] = PASSED
     line.unclaimed = line.unclaimed - 1
-    let_out(line)
+    stir(line)
   end
 end
 
@@ -108,11 +125,11 @@ local function leave(line, job)
   edit(job)[line.seat] = nil
   if seat == IN_LINE then
     line.waiting = line.waiting - 1
-    run('ZREM', line.name, job.id)
+    run('ZREM', key_of(line), job.id)
   else
     line.out = line.out - 1
     if seat == LET_OUT then line.unclaimed = line.unclaimed - 1 end
-    let_out(line)
+    stir(line)
   end
 end
 

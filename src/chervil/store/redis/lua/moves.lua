@@ -78,7 +78,7 @@ local function remove(job)
     clear_cause(job)
     if extra.workflow then run('ZREM', 'workflow:' .. extra.workflow, job.id) end
     for _, tag in ipairs(extra.tags or NONE) do run('ZREM', 'tag:' .. tag, job.id) end
-    if extra.has_parents then run('UNLINK', 'parents:' .. job.id) end
+    if extra.parent_count then run('UNLINK', 'parents:' .. job.id) end
     if extra.has_log then run('UNLINK', 'log:' .. job.id) end
   end
   drop_outside_payload(job)
@@ -86,6 +86,21 @@ local function remove(job)
   save(job)
   job.state, call.jobs[job.id] = GONE, false
   job.spec.queue.reminder = now -- it may be empty now
+end
+
+-- Has the lines and the unique key of a job that is about to move read with those of its batch.
+local function expect_ties(job)
+  local extra = job.extra
+  if extra.group_key then expect_field(groups_of(job.spec.queue).counts, extra.group_key) end
+  if extra.unique then expect_field(hash_named('unique'), unique_field(job)) end
+end
+
+local function preload_with_ties(ids)
+  preload(ids)
+  for position = 1, #ids do
+    local job = call.jobs[ids[position]]
+    if job then expect_ties(job) end
+  end
 end
 
 -- What a job's dependants need to know of how it ended.
@@ -202,7 +217,7 @@ local function record_parents(job, edges)
     table.insert(members, edge[2] .. edge[1])
   end
   run_on_all('ZADD', 'parents:' .. job.id, members)
-  edit(job).has_parents = edges[1] and true
+  if edges[1] then edit(job).parent_count = (job.extra.parent_count or 0) + #edges end
 end
 
 local function preload_parents(edges)
@@ -228,7 +243,8 @@ end
 -- Returns how many jobs it made ready.
 local function promote_due(queue, limit)
   local ids = ids_in(due_members(index_key(queue.name, DELAYED), limit), DELAYED)
-  preload(ids)
+  if not ids[1] then return 0 end
+  preload_with_ties(ids)
   for _, id in ipairs(ids) do make_ready(job_with(id)) end
   return #ids
 end

@@ -1,5 +1,6 @@
 -- Active jobs that come back without having ended: retried, released or lost.
 
+local TERMS = '>dBd' -- of an outcome: token, verdict and delay
 local RETRY, LOSE = 3, 5
 
 local function attempts_of(job)
@@ -31,6 +32,7 @@ local function rewrite_job(job, packed)
   if options ~= ABSENT then job.options = options:sub(2) end
   if not rewrite.parents then return true end
   run('UNLINK', 'parents:' .. job.id)
+  edit(job).parent_count = nil
   record_parents(job, rewrite.parents)
   return wait_for_all(job, rewrite.parents)
 end

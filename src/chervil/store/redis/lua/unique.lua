@@ -3,11 +3,14 @@
 local THROTTLE, DEBOUNCE, RERUN = 1, 2, 3
 
 local function unique_field(job)
-  return cmsgpack.pack({ job.spec.queue.name, job.extra.first_name or job.spec.name, job.extra.unique[1] })
+  local spec, extra = job.spec, job.extra
+  if extra.first_name then return scope_of(spec.queue.name, extra.first_name) .. extra.unique[1] end
+  spec.scope = spec.scope or scope_of(spec.queue.name, spec.name)
+  return spec.scope .. extra.unique[1]
 end
 
 local function read_hold(field)
-  local hold = run('HGET', 'unique', field)
+  local hold = read_field(hash_named('unique'), field)
   if hold then return hold:sub(9), (struct.unpack('>d', hold)) end
 end
 
@@ -20,21 +23,22 @@ end
 local function take_key(job, deadline)
   local field, mode, window = unique_field(job), job.extra.unique[2], job.extra.unique[3]
   deadline = deadline or window and mode < DEBOUNCE and later(window) or NEVER
-  run('HSET', 'unique', field, struct.pack('>dc0', deadline, job.id))
+  write_field(hash_named('unique'), field, struct.pack('>dc0', deadline, job.id))
   if mode == THROTTLE then run('ZADD', 'unique-expiry', digits(deadline), field) end
 end
 
 local function free_key(job)
   if job.extra.unique[2] == THROTTLE then return end
   local field = unique_field(job)
-  if read_hold(field) == job.id then run('HDEL', 'unique', field) end
+  if read_hold(field) == job.id then write_field(hash_named('unique'), field, false) end
 end
 
 local function expire_keys(limit)
   local fields = due_members('unique-expiry', limit)
+  for _, field in ipairs(fields) do expect_field(hash_named('unique'), field) end
   for _, field in ipairs(fields) do
     local holder, deadline = read_hold(field)
-    if holder and deadline <= now then run('HDEL', 'unique', field) end
+    if holder and deadline <= now then write_field(hash_named('unique'), field, false) end
   end
   run_on_all('ZREM', 'unique-expiry', fields)
   return #fields

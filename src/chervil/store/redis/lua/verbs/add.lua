@@ -57,8 +57,10 @@ local function tie(job, running_holder)
   local edges = extra.parents or NONE
   if extra.eta then job.at = math.min(math.ceil(extra.eta * SECOND), NEVER) end
   extra.parents, extra.eta = nil, nil
-  if debounce_delay(job) then extra.delay = math.max(extra.delay or 0, debounce_delay(job)) end
-  if extra.unique then take_key(job) end
+  if extra.unique then
+    if debounce_delay(job) then extra.delay = math.max(extra.delay or 0, debounce_delay(job)) end
+    take_key(job)
+  end
   index_ties(job)
   count_in_workflow(job, 1)
   if running_holder and extra.unique[2] == RERUN then follow(job, running_holder, edges) end
@@ -104,13 +106,14 @@ end
 -- or nothing, if a swap's check fails.
 function verbs.add(args)
   local stamp = tonumber(args[1])
-  if args[2] == '0' and add_plain(args, stamp) then return NONE end
+  if args[2] == '0' and plain.add(args, stamp) then return NONE end
   local swaps, status = read_swaps(args, 3, tonumber(args[2])), new_status(stamp)
   local jobs, ids, staged, has_parents = {}, {}, {}, false
   for at = 3 + 3 * #swaps, #args, 2 do
     local job, position = decode(args[at], status .. args[at + 1]), #jobs + 1
     jobs[position], ids[position] = job, job.id
     has_parents = has_parents or job.extra.parents
+    expect_ties(job)
     if job.outside > 0 then staged[#staged + 1] = job.payload end
   end
   preload(ids)

@@ -19,9 +19,10 @@ local function open_head(queue)
 end
 
 local function read_head(head, claim)
+  move_lines_up()
   if head.is_drained and not call.changed[1] then return end
   if head.rounds == MAX_ROUNDS or claim.passed_over >= MAX_BATCH_JOBS then return retry_at(claim, now) end
-  flush()
+  if head.rounds > 0 or call.let_out > 0 then flush() end
   local share = math.ceil((claim.limit - #claim.jobs) / claim.open_heads)
   local burst = head.pace and math.ceil(head.pace.credit / head.pace.interval) or share
   -- Each job passed over suggests another, so a long run of them takes few rounds.
@@ -29,7 +30,7 @@ local function read_head(head, claim)
   local count = math.min(share, burst, head.room) + spare
   head.ids = ids_in(run('ZRANGE', index_key(head.queue.name, WAITING), '0', digits(count - 1)), WAITING)
   head.position, head.rounds, head.is_drained = 1, head.rounds + 1, #head.ids < count
-  preload(head.ids)
+  preload_with_ties(head.ids)
 end
 
 -- Takes a job through its lines and charges their rates; or else sets it aside, and returns false.
@@ -102,8 +103,8 @@ local function take_jobs(queues, claim)
       heads[#heads + 1] = open_head(queue)
     end
   end
-  local plain = #heads == 1 and lease_plain(heads[1].queue, claim)
-  if plain then return plain end
+  local leased = #heads == 1 and plain.lease(heads[1].queue, claim)
+  if leased then return leased end
   take_in_turn(heads, claim)
   return describe(claim.jobs)
 end

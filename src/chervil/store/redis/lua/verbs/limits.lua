@@ -19,13 +19,14 @@ end
 -- Lets jobs out of some of a scope's lines. Returns the cursor to go on from, or nothing when done.
 function verbs.widen(args)
   local kind, name, key = unpack(cmsgpack.unpack(args[1]))
-  local cursor = args[2]
-  if kind == 'task' then return let_out(task_line(name)) and cursor end
-  local queue = queue_named(name)
-  if key then return let_out(group_line(queue, key)) and cursor end
-  local next_cursor, fields = unpack(run('HSCAN', 'lines:' .. groups_of(queue).family, cursor, 'COUNT', '200'))
-  for position = 1, #fields, 2 do
-    if let_out(group_line(queue, fields[position])) then return cursor end
+  local cursor, next_cursor, fields = args[2], '0', { key }
+  if kind == 'task' then
+    stir(task_line(name))
+  else
+    local queue = queue_named(name)
+    if not key then next_cursor, fields = unpack(run('HSCAN', groups_of(queue).counts.key, cursor, 'COUNT', '200')) end
+    for position = 1, #fields, 2 do stir(group_line(queue, fields[position])) end
   end
+  if move_lines_up() then return cursor end
   return next_cursor ~= '0' and next_cursor
 end

@@ -8,16 +8,17 @@ local function leased_job(id, token)
   return job and job.state == ACTIVE and job.token == token and job
 end
 
-local function preload_every(step, args)
+local function ids_among(args, step)
   local ids = {}
   for position = 1, #args / step do ids[position] = args[(position - 1) * step + 1] end
-  preload(ids)
+  return ids
 end
 
 -- The arguments are three for each outcome. Returns the ids whose token was stale.
 function verbs.settle(args)
-  if complete_plain(args) then return NONE end
-  preload_every(3, args)
+  local ids = ids_among(args, 3)
+  if plain.complete(ids, args) then return NONE end
+  preload_with_ties(ids)
   local stale = {}
   for at = 1, #args, 3 do
     local id, terms, result = args[at], args[at + 1], args[at + 2]
@@ -37,7 +38,7 @@ end
 -- The arguments are ids and tokens, and last the lease. Returns ids, each followed by its notice.
 function verbs.renew(args)
   local deadline = digits(later(tonumber(table.remove(args))))
-  preload_every(2, args)
+  preload(ids_among(args, 2))
   local notices = {}
   for at = 1, #args, 2 do
     local job = leased_job(args[at], tonumber(args[at + 1]))

@@ -2,7 +2,6 @@
 -- added, leased and completed by splicing their records, at half the cost of decoding them. Each function
 -- looks at the whole batch first, and returns nothing, having written nothing, if it needs the full moves.
 
-local TERMS = '>dBd' -- of an outcome: token, verdict and delay
 local COMPLETE = 0
 local STATE_AT, STARTED_AT, PLACE_AT, OUTSIDE_AT = 4, 21, 29, 53 -- where these fields begin in a record
 local ZERO = '\0\0\0\0\0\0\0\0'
@@ -21,7 +20,8 @@ local function plain_spec(record, outside_at, previous, is_harmless)
 end
 
 local function leaves_claim_plain(extra)
-  return not (extra.group_seat or extra.task_seat or extra.losses or extra.has_parents)
+  if extra.group_seat and (extra.group_seat ~= PASSED or has_limits('group')) then return false end
+  return not (extra.task_seat or extra.losses or extra.parent_count)
 end
 
 local function is_only_watched(extra)
@@ -33,7 +33,7 @@ local function payload_name(record, outside_at)
 end
 
 -- The arguments are those of `verbs.add`, with no swaps.
-local function add_plain(args, stamp)
+function plain.add(args, stamp)
   local count = #args / 2 - 1
   if count > MAX_BATCH_JOBS or count == 0 or call.has_marks then return end
   local after_place = struct.pack('>dd', stamp, now)
@@ -64,7 +64,7 @@ local function add_plain(args, stamp)
 end
 
 -- Returns the jobs as `describe` does.
-local function lease_plain(queue, claim)
+function plain.lease(queue, claim)
   if queue.limits ~= NONE or claim.limit < 1 then return end
   local ready = index_key(queue.name, WAITING)
   local ids = ids_in(run('ZRANGE', ready, '0', digits(claim.limit - 1)), WAITING)
@@ -93,9 +93,7 @@ local function lease_plain(queue, claim)
 end
 
 -- The arguments are those of `verbs.settle`.
-local function complete_plain(args)
-  local ids = {}
-  for position = 1, #args / 3 do ids[position] = args[3 * position - 2] end
+function plain.complete(ids, args)
   local found = run('HMGET', 'jobs', unpack(ids))
   local status = struct.pack('>c3Bdd', RECORD_OPENING, COMPLETED, 0, now)
   local records, members, gone, dropped, is_settled, kept = {}, {}, {}, {}, {}, 0
