@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -82,6 +83,9 @@ class Chervil(Configuring, Scheduling):
         self._lock = threading.RLock()
         self._client: Client | None = None
         self._derived = (-1, Router(None), False)
+        self.default_packages: Packages = ()  # where `autodiscover_tasks()` looks
+        if os.environ.get("DJANGO_SETTINGS_MODULE"):
+            import_module("chervil.contrib.django.fixup").install(self)
         if config_source is not None:
             self.config_from_object(config_source, silent=config_source_silent)
         for name, task in (tasks or {}).items():
@@ -153,7 +157,7 @@ class Chervil(Configuring, Scheduling):
         self, packages: Packages | None = (), related_name: str | None = "tasks", force: bool = False
     ) -> None:
         """Has workers import each package's `tasks` module; with `force`, imports them now."""
-        self._discoveries.append((packages or (), related_name))
+        self._discoveries.append((packages or self.default_packages, related_name))
         if force:
             self.import_tasks()
 

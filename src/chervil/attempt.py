@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -39,6 +40,11 @@ class ExceptionInfo:
         while theirs and theirs.tb_next and theirs.tb_frame.f_globals.get("__name__") == __name__:
             theirs = theirs.tb_next
         self.traceback = "".join(traceback.format_exception(self.type, exception, theirs))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Celery's instrumentations take the exception only from an instance of billiard's class."""
+        return getattr(sys.modules.get("billiard.einfo"), "ExceptionInfo", ExceptionInfo)
 
     def __str__(self) -> str:
         return self.traceback

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
@@ -94,7 +93,7 @@ def backoff(retries: int, first: float, longest: float, jitter: bool) -> float:
 
 def seconds_until(retry: Retry) -> float:
     when = retry.when
-    return max(when.timestamp() - time.time() if isinstance(when, datetime) else when or 0.0, 0.0)
+    return max(when.timestamp() - units.now() if isinstance(when, datetime) else when or 0.0, 0.0)
 
 
 def _announce(request: Request, job: ClaimedJob, retry: PlannedRetry) -> None:
@@ -102,7 +101,7 @@ def _announce(request: Request, job: ClaimedJob, retry: PlannedRetry) -> None:
     given = retry.options
     options = replace(
         request.options,
-        eta=time.time() + seconds_until(retry),
+        eta=units.now() + seconds_until(retry),
         headers=given.get("headers", request.options.headers),
     )
     args = request.args if retry.new_args is None else retry.new_args

@@ -8,7 +8,7 @@ from copy import copy
 from datetime import UTC, datetime, time, timedelta, tzinfo
 from typing import Any, NamedTuple
 
-from chervil import units, wall_clock
+from chervil import sun, units, wall_clock
 from chervil.current import current_app
 from chervil.exceptions import InvalidOption
 
@@ -46,6 +46,7 @@ class BaseSchedule:
     # On the class, because subclasses often do not call `__init__`.
     nowfun: Callable[[], datetime] | None = None
     _app: Any = None
+    _tz: tzinfo | None = None
 
     def __init__(self, nowfun: Callable[[], datetime] | None = None, app: Any = None) -> None:
         self.nowfun = nowfun
@@ -61,8 +62,12 @@ class BaseSchedule:
 
     @property
     def tz(self) -> tzinfo:
-        zone: tzinfo = self.app.conf.zone
+        zone: tzinfo = self._tz or self.app.conf.zone
         return zone
+
+    @tz.setter
+    def tz(self, zone: tzinfo) -> None:
+        self._tz = zone
 
     def now(self) -> datetime:
         return self.nowfun() if self.nowfun else datetime.now(self.tz)
@@ -244,6 +249,9 @@ class crontab(cron):
             spec if isinstance(spec, str) else _listed(numbers)
             for spec, numbers in zip(given, self.arguments(), strict=True)
         ]
+        # Under these names django-celery-beat copies a crontab into its tables.
+        self._orig_minute, self._orig_hour, self._orig_day_of_week = self._written[:3]
+        self._orig_day_of_month, self._orig_month_of_year = self._written[3:]
         fields = (self.minute, self.hour, self.day_of_month, self.month_of_year)
         super().__init__(" ".join([*map(_listed, fields), "*"]), **base)
 
@@ -269,6 +277,27 @@ class crontab(cron):
         names = ("minute", "hour", "day_of_week", "day_of_month", "month_of_year")
         fields = (f"{name}={spec!r}" for name, spec in zip(names, self._written, strict=True) if spec != "*")
         return f"crontab({', '.join(fields)})"
+
+
+class solar(Timetable):
+    """Each sunrise, sunset, noon, dawn or dusk at a place. Polar days and nights have no ticks."""
+
+    def __init__(self, event: str, lat: float, lon: float, **base: Any) -> None:
+        super().__init__(**base)
+        self.event, self.lat, self.lon = event, float(lat), float(lon)
+        if event not in sun.EVENTS or not (abs(self.lat) <= 90 and abs(self.lon) <= 180):
+            raise ParseException(
+                f"{self!r:.200} needs a latitude, a longitude and one of: {', '.join(sun.EVENTS)}."
+            )
+
+    def tick_after(self, moment: float, zone: tzinfo) -> float | None:
+        return sun.next_event(self.event, self.lat, self.lon, moment)
+
+    def arguments(self) -> list[Any]:
+        return [self.event, self.lat, self.lon]
+
+    def __repr__(self) -> str:
+        return f"solar({self.event!r}, {self.lat}, {self.lon})"
 
 
 def maybe_schedule(s: Any, relative: bool = False, app: Any = None) -> Any:

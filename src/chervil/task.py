@@ -272,6 +272,10 @@ class Task(Reporting, Generic[P, R]):
     def app(self) -> Chervil:
         return get_current_app()
 
+    def _get_app(self) -> Chervil:
+        """Celery's, which libraries such as celery-singleton call."""
+        return self.app
+
     @cached_property
     def sender(self) -> Sender:
         return Sender(self.app, self.name, self)

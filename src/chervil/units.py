@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import time
 from datetime import UTC, datetime, timedelta, tzinfo
 from enum import StrEnum
 from typing import TypeVar
@@ -19,6 +20,13 @@ MAX_NAME_BYTES = 800  # PostgreSQL indexes at most 2,700 bytes, and an entry may
 _RATE = re.compile(r"\s*(\d*\.?\d+)\s*(?:/\s*([smhd]))?\s*")
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _SECONDS_IN = {None: 1, "s": 1, "m": 60, "h": 3_600, "d": 86_400}
+
+clock_offset = 0.0  # only a test's sandbox moves this
+
+
+def now() -> float:
+    """The time by which jobs fall due and expire."""
+    return time.time() + clock_offset
 
 
 def seconds(option: str, value: object) -> float:

@@ -20,11 +20,11 @@ LEASE = 2.0
 
 
 class WorkerProcess:
-    def __init__(self, command, log_path, environment):
+    def __init__(self, command, log_path, environment, cwd=ROOT):
         self._log_path = log_path
         with open(log_path, "wb") as log:
             self.process = subprocess.Popen(
-                command, stdout=log, stderr=log, cwd=ROOT, env=environment, start_new_session=True
+                command, stdout=log, stderr=log, cwd=cwd, env=environment, start_new_session=True
             )
         self.pid = self.process.pid
 

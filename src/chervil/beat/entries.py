@@ -12,13 +12,13 @@ from msgspec import Struct
 
 from chervil import units
 from chervil.exceptions import InvalidOption
-from chervil.schedules import BaseSchedule, Timetable, cron, crontab, maybe_schedule, once, schedule
+from chervil.schedules import BaseSchedule, Timetable, cron, crontab, maybe_schedule, once, schedule, solar
 from chervil.sending import read_arguments
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
 
-TIMETABLES: dict[str, type[Timetable]] = {kind.__name__: kind for kind in (schedule, cron, crontab, once)}
+TIMETABLES: dict[str, type[Timetable]] = {kind.__name__: kind for kind in (schedule, cron, crontab, once, solar)}
 RULE_FIELDS = ("relative", "timezone", "missed", "overlap")
 
 _FIELDS = (

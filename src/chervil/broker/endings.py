@@ -13,9 +13,17 @@ from chervil.broker import shapes
 from chervil.broker.backends.base import Backend, CountingBackend, Part, Stored, Tree
 from chervil.broker.hub import Broker, Effects
 from chervil.broker.workflows import Complete, Dispatch
-from chervil.exceptions import ChervilError, ChordError, OperationalError, RemoteError, ResultExpired
+from chervil.exceptions import (
+    ChervilError,
+    ChordError,
+    DecodeError,
+    OperationalError,
+    RemoteError,
+    ResultExpired,
+)
 from chervil.protocol import ResultMessage, TaskMessage
 from chervil.protocol.tasks import Signature
+from chervil.settings import Settings
 
 log = logging.getLogger("chervil.worker")
 
@@ -31,6 +39,17 @@ def result_of(task: TaskMessage, state: str, value: Any, traceback: str | None =
         result.extra["group_id"] = task.group_id
     if task.parent_id:
         result.extra["parent_id"] = task.parent_id
+    return result
+
+
+def extended(conf: Settings, task: TaskMessage, result: ResultMessage, **known: Any) -> ResultMessage:
+    """Under `result_extended`, every state says what was called."""
+    if conf.result_extended and task.task:
+        result.extra |= {"name": task.task, "retries": task.retries, **known}
+        if entry := task.headers.get("periodic_task_name"):
+            result.extra["periodic_task_name"] = entry
+        if not conf.encryption_keys:
+            result.extra |= {"args": task.args, "kwargs": task.kwargs}
     return result
 
 
@@ -51,14 +70,14 @@ def show_state(
     """Writes a state at once: the running task's, or that of the task with this id."""
     task = running if running and task_id in (None, running.id) else TaskMessage("", id=task_id or "")
     if backend := broker.backend:
-        backend.write([stored(backend, task, result_of(task, state, value))])
+        backend.write([stored(backend, task, extended(broker.conf, task, result_of(task, state, value)))])
 
 
 class Aftermath:
     """Of one ending. Most effects are left for the supervisor's batch; a chord's are applied at once."""
 
     def __init__(
-        self, broker: Broker, complete: Complete, call_errback: CallErrback, task: TaskMessage
+        self, broker: Broker, complete: Complete, call_errback: CallErrback, task: TaskMessage, worker: str
     ) -> None:
         self.effects = Effects()
         self._broker = broker
@@ -66,9 +85,11 @@ class Aftermath:
         self._complete = complete
         self._call_errback = call_errback
         self._task = task
+        self._worker = worker
 
     def record(self, task: TaskMessage, result: ResultMessage) -> None:
         if self._backend:
+            result = extended(self._broker.conf, task, result, worker=self._worker)
             self.effects.results.append(stored(self._backend, task, result))
 
     def flush(self) -> None:
@@ -183,9 +204,12 @@ def all_ready(members: Sequence[Any]) -> bool:
 
 
 def _members(backend: CountingBackend, group_id: str) -> list[Any]:
-    if tree := backend.restore_group(group_id):
-        return read_tree(backend, tree[1])
-    parts = backend.chord_parts(group_id)
+    try:
+        if tree := backend.restore_group(group_id):
+            return read_tree(backend, tree[1])
+        parts = backend.chord_parts(group_id)
+    except DecodeError as error:
+        return [ResultMessage(group_id, states.FAILURE, error)]
     # Reports are neither signed nor readable when encrypted, and results are.
     return (
         read_tree(backend, [((part.task_id, None), None) for part in parts])

@@ -17,7 +17,13 @@ from chervil.worker.config import POOL_ALIASES, POOLS, START_METHODS, Flags, nod
 LOG_LEVELS = click.Choice(["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL", "FATAL"], case_sensitive=False)
 _COUNT = click.IntRange(min=1)
 _SECONDS = click.FloatRange(min=0)
-_SETTINGS = ("task_time_limit", "task_soft_time_limit", "worker_send_task_events", "beat_schedule_filename")
+_SETTINGS = (
+    "task_time_limit",
+    "task_soft_time_limit",
+    "worker_send_task_events",
+    "beat_schedule_filename",
+    "beat_scheduler",
+)
 
 
 def _names(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> list[str]:
@@ -89,6 +95,7 @@ _list_option = partial(click.option, multiple=True, callback=_names, metavar="A,
 @unneeded("-O", "--optimization")
 @unneeded("-S", "--statedb")
 @click.option("-s", "--schedule", "--schedule-filename", "beat_schedule_filename", hidden=True)
+@click.option("--scheduler", "beat_scheduler", metavar="CLASS", help="With -B, as for beat.")
 @daemon_options
 @monitoring_options
 @click.pass_obj

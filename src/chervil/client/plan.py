@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 import warnings
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -179,7 +178,7 @@ def _eta(conf: Settings, options: Mapping[str, Any]) -> float | None:
     if "eta" in options:
         return units.timestamp("eta", options["eta"], conf.zone)
     countdown = units.seconds("countdown", options.get("countdown", 0))
-    return time.time() + min(countdown, FOREVER) if countdown > 0 else None
+    return units.now() + min(countdown, FOREVER) if countdown > 0 else None
 
 
 def _expiry(conf: Settings, expires: object) -> float | None:
@@ -187,7 +186,7 @@ def _expiry(conf: Settings, expires: object) -> float | None:
         return None
     if isinstance(expires, datetime | str):
         return units.timestamp("expires", expires, conf.zone)
-    return time.time() + min(units.seconds("expires", expires), FOREVER)
+    return units.now() + min(units.seconds("expires", expires), FOREVER)
 
 
 def _unknown_options(conf: Settings, options: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -128,7 +127,7 @@ def open_job(
     try:
         job.data = job._read_data()
         expires = shared_options(claim.options).expires
-        if expires is not None and expires <= time.time():
+        if expires is not None and expires <= units.now():
             raise TaskRevokedError("expired")
     except Exception as error:
         return custodian.verdicts.unrunnable(claim, error)

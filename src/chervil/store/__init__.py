@@ -16,6 +16,7 @@ _MODULE_AND_EXTRA = {
     "postgresql": _POSTGRES,
     "redis": _REDIS,
     "rediss": _REDIS,
+    "django": ("chervil.contrib.django.store", "django"),
 }
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from chervil import states
 from chervil.attempt import Ending, ExceptionInfo, Seal
 from chervil.broker.backends.base import Stored
-from chervil.broker.endings import result_of, show_state
+from chervil.broker.endings import extended, result_of, show_state
 from chervil.broker.hub import Broker, Effects
 from chervil.broker.labels import ENDING, UNLABELLED, Label
 from chervil.broker.source import pack
@@ -109,10 +109,7 @@ class MessageRunner(Runner):
                 [[each, None], None] for each in (*(request.children or ()), *following) if each
             ]
         if self._is_extended:
-            result.extra |= {"name": message.task, "worker": self._hostname, "retries": message.retries}
-            result.extra["queue"] = job.queue
-            if not self._app.conf.encryption_keys:
-                result.extra |= {"args": message.args, "kwargs": message.kwargs}
+            extended(self._app.conf, message, result, worker=self._hostname, queue=job.queue)
         return self._backend.encode(result)
 
     def _closes_slowly(self, request: Request, ending: Ending) -> bool:

@@ -48,6 +48,7 @@ log = logging.getLogger("chervil.worker")
 
 _UNKNOWN_SINCE_HEADER = "chervil_unknown_since"
 _OUTAGE_PAUSE_SECONDS = 1.0
+_REQUEUE_SECONDS = 0.01  # with no delay at all, it might never leave this worker
 
 
 def with_effects(job: ClaimedJob, after: Aftermath, verdict: Verdict = Verdict.COMPLETE) -> Outcome:
@@ -70,7 +71,7 @@ class MessageVerdicts(Verdicts):
         self._complete = completer(app)
 
     def aftermath(self, task: TaskMessage) -> Aftermath:
-        return Aftermath(self._broker, self._complete, self._call_errback, task)
+        return Aftermath(self._broker, self._complete, self._call_errback, task, self._hostname)
 
     def unrunnable(self, job: ClaimedJob, error: Exception) -> Outcome:
         if isinstance(error, NotRegistered | UnknownEncoding) and (later := self._offer_again(job, error)):
@@ -104,7 +105,7 @@ class MessageVerdicts(Verdicts):
         message, error = request.message, ending.value
         assert message is not None
         if ending.state == states.REJECTED and error.requeue:
-            return released(job)
+            return released(job, _REQUEUE_SECONDS)
         after = self.aftermath(message)
         try:
             if isinstance(error, Replaced):

@@ -1,0 +1,10 @@
+"""An app for a Django project that has none of its own: `chervil -A chervil.contrib.django.app worker`.
+
+It reads the `CHERVIL_` settings, and keeps its jobs in the default database unless they name a store.
+"""
+
+from chervil.app import Chervil
+
+app = Chervil("django", config_source="django.conf:settings", namespace="CHERVIL", set_as_current=False)
+app.add_defaults({"store_url": "django://"})
+app.autodiscover_tasks()

@@ -1,0 +1,72 @@
+"""`django://ALIAS`: the project's own database as the store, where an enqueue joins `atomic()`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+from urllib.parse import quote, urlencode
+
+from django.db import DEFAULT_DB_ALIAS, connections
+
+from chervil.exceptions import ImproperlyConfigured
+from chervil.store import open_store
+from chervil.store.protocol import Store, StoreOptions
+from chervil.store.records import NewJob, Swap
+
+
+class JoiningStore:
+    """A SQL store, whose `add` uses this thread's Django connection while that is in a transaction."""
+
+    def __init__(self, store: Store, alias: str) -> None:
+        self._store = store
+        self._alias = alias
+
+    def add(
+        self, jobs: Sequence[NewJob], swaps: Sequence[Swap] = (), connection: object = None
+    ) -> dict[int, str] | None:
+        theirs = connections[self._alias]
+        # On SQLite every write must join, since the transaction may hold the only write lock.
+        is_wanted = connection is None and theirs.in_atomic_block and (jobs or theirs.vendor == "sqlite")
+        if not (is_wanted or connection is theirs):
+            return self._store.add(jobs, swaps, connection)
+        theirs.validate_no_broken_transaction()
+        theirs.ensure_connection()
+        with theirs.wrap_database_errors:
+            return self._store.add(jobs, swaps, theirs.connection)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._store, name)
+
+
+def open_url(url: str, options: StoreOptions) -> Store:
+    alias, _, query = url.partition("://")[2].partition("?")
+    alias = alias or DEFAULT_DB_ALIAS
+    if alias not in connections:
+        raise ImproperlyConfigured(f"A django:// URL takes a key of DATABASES: {', '.join(connections)}.")
+    database = connections[alias]
+    if database.vendor == "postgresql":
+        address = _postgres_url(database.settings_dict, query)
+    elif database.vendor != "sqlite":
+        raise ImproperlyConfigured(
+            f"The database {alias!r} is {database.display_name}, and a store needs PostgreSQL or SQLite. "
+            "Name a store of its own, and use delay_on_commit."
+        )
+    elif database.is_in_memory_db():  # a test database, which no second connection can share
+        return open_store(f"sqlite:///:memory:?{query}", options)
+    else:
+        address = f"sqlite:///{quote(str(database.settings_dict['NAME']))}?{query}"
+    return cast("Store", JoiningStore(open_store(address, options), alias))
+
+
+def _postgres_url(settings: Mapping[str, Any], query: str) -> str:
+    from psycopg import pq
+
+    known = {option.keyword.decode() for option in pq.Conninfo.get_defaults()}
+    given = {key: value for key, value in settings["OPTIONS"].items() if key in known}
+    given |= {key: settings[key.upper()] for key in ("host", "port")}
+    if role := settings["OPTIONS"].get("assume_role"):
+        given["options"] = f"{given.get('options', '')} -c role={role}"
+    user, password, name = (quote(settings[key] or "", safe="") for key in ("USER", "PASSWORD", "NAME"))
+    parameters = urlencode({key: value for key, value in given.items() if value}, quote_via=quote)
+    login = f"{user}:{password}@" if password else user and f"{user}@"
+    return f"postgresql://{login}/{name}?{'&'.join(filter(None, [parameters, query]))}"

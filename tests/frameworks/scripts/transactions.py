@@ -1,0 +1,42 @@
+"""Enqueues inside `atomic()`, then commits, rolls back, or dies just after the commit."""
+
+import json
+import os
+import signal
+import sys
+
+import django
+
+django.setup()
+
+from django.db import transaction
+from notes.models import Note
+from notes.tasks import count_words, write
+
+from chervil import group
+from chervil.contrib.django.app import app
+
+if sys.argv[1:] == ["die"]:
+    print(write("just before the end").id, flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+with transaction.atomic():
+    kept = write("one two three")
+    flow = group(count_words.s(Note.objects.create(text=text).pk) for text in ("a", "a b")).delay()
+    with transaction.atomic():
+        undone = write("rolled back to a savepoint")
+        transaction.set_rollback(True)
+    is_visible_early = app.job(kept.id) is not None
+
+with transaction.atomic():
+    dropped = write("rolled back")
+    count_words.delay_on_commit(0)
+    transaction.set_rollback(True)
+
+seen = {
+    "is_visible_early": is_visible_early,
+    "results": [kept.get(timeout=30), flow.get(timeout=30)],
+    "rolled back": [app.job(undone.id), app.job(dropped.id)],
+    "states": sorted(job.state for job in app.jobs()),
+}
+print(json.dumps(seen))
