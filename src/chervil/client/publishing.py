@@ -8,6 +8,7 @@ import reprlib
 import socket
 import weakref
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -49,7 +50,7 @@ class Publication:
         # own, so that those of one batch do not nest, and one that fails leaves nothing open.
         self._context = contextvars.copy_context()
         self._standard = _standard_headers(name, job_id, args, kwargs, options, retries)
-        self._headers = (options.headers or {}) | self._standard
+        self._headers = (options.headers or {}) | deepcopy(self._standard)
         self._properties = {"correlation_id": job_id, "reply_to": "", "priority": options.priority}
         self.kwargs = dict(kwargs)
         body = args, self.kwargs, dict.fromkeys(("callbacks", "errbacks", "chain", "chord"))
@@ -120,7 +121,7 @@ def _standard_headers(
         "group": options.group,
         "group_index": options.group_index,
         "retries": retries,
-        "timelimit": (options.time_limit, options.soft_time_limit),
+        "timelimit": [options.time_limit, options.soft_time_limit],
         "root_id": options.root_id or job_id,
         "parent_id": options.parent_id,
         "argsrepr": options.argsrepr or reprlib.repr(tuple(args)),

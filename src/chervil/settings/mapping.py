@@ -99,10 +99,10 @@ class Settings(MutableMapping[str, Any]):
         while self._loaded is None:  # again if an observer names another source
             # Copies, since programs change these in place, as in `conf.beat_schedule["name"] = ...`.
             loaded = {key: copy(each) if type(each) is dict else each for key, each in self._defaults.items()}
-            for added in self._added:
-                loaded |= added()
-            loaded["store_url"] = os.environ.get("CHERVIL_STORE_URL", loaded.get("store_url"))
-            vars(self)["_loaded"] = loaded | dict(self._load())
+            loaded["store_url"] = os.environ.get("CHERVIL_STORE_URL")
+            for load in (self._load, *self._added):  # as in Celery, added "defaults" win
+                loaded |= load()
+            vars(self)["_loaded"] = loaded
             if self._observer:
                 self._observer.after_settings_load()
         return self._loaded

@@ -122,14 +122,12 @@ TABLE = (
     _honoured("How long a result is kept.", result_expires=timedelta(days=1)),
     _unnecessary(
         "A failed job is kept as a dead letter, for dead_letter_expires.",
-        task_store_errors_even_if_ignored=False,
         result_failure_expires=None,
     ),
     _unnecessary("A result that has ended is cached by its own handle.", result_cache_max=-1),
     _unnecessary(
         "The last member to end releases a chord's body.",
         result_chord_expires=None,
-        result_chord_retry_interval=1.0,
         result_chord_join_timeout=3.0,
     ),
     _unnecessary(
@@ -145,6 +143,8 @@ TABLE = (
         **_unset("database_", "table_names table_schemas"),
         result_backend_transport_options={},
         result_extended=False,
+        result_chord_retry_interval=1.0,
+        task_store_errors_even_if_ignored=False,
         database_engine_options={"pool_pre_ping": True, "pool_recycle": 3_600},
     ),
     _unnecessary(
@@ -270,13 +270,13 @@ TABLE = (
     _honoured(
         "See the page on schedules.",
         beat_schedule={},
+        beat_schedule_filename="celerybeat-schedule",
         beat_scheduler="celery.beat:PersistentScheduler",
         beat_max_loop_interval=0,
         beat_cron_starting_deadline=None,
     ),
     _unnecessary(
         "Each tick is committed to the store with its jobs.",
-        beat_schedule_filename="celerybeat-schedule",
         beat_sync_every=0,
     ),
     _unnecessary(

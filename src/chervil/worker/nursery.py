@@ -42,11 +42,13 @@ class Nursery:
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(True)
         context: Any = multiprocessing.get_context(start_method)
-        self._process = context.Process(
-            target=_serve, args=(theirs, self._socket, start_method, program), name="Nursery"
-        )
-        self._process.start()
-        theirs.close()
+        # As a connection, since the sockets of an app that has patched itself for gevent cannot be sent.
+        with Connection(theirs.detach()) as end:
+            inherited = self._socket if start_method == "fork" else None
+            self._process = context.Process(
+                target=_serve, args=(end, inherited, start_method, program), name="Nursery"
+            )
+            self._process.start()
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -90,9 +92,12 @@ def _kill_group(pid: int) -> None:
 
 
 def _serve(
-    orders: socket.socket, supervisors_end: socket.socket, start_method: str, program: Program
+    end: Connection, supervisors_end: socket.socket | None, start_method: str, program: Program
 ) -> None:
-    supervisors_end.close()
+    if supervisors_end:
+        supervisors_end.close()
+    with end:
+        orders = socket.socket(fileno=os.dup(end.fileno()))
     orders.setblocking(True)
     os.register_at_fork(after_in_child=orders.close)
     _step_aside()

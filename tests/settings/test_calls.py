@@ -1,0 +1,89 @@
+"""Celery's further arguments, and its exchanges, on a store."""
+
+import pytest
+from kombu import Exchange, Queue
+
+from chervil import Celery, Chervil
+from chervil.exceptions import ImproperlyConfigured, InvalidOption, QueueNotFound, TimeoutError
+
+MEDIA, FEEDS = Exchange("media"), Exchange("feeds", type="topic")
+
+
+@pytest.fixture
+def app():
+    queues = [
+        Queue("videos", MEDIA, routing_key="video"),
+        Queue("images", MEDIA, routing_key="image"),
+        Queue("imports", FEEDS, routing_key="feed.#"),
+        Queue("urgent", FEEDS, routing_key="*.urgent"),
+    ]
+    routes = {"routed": {"exchange": "media", "routing_key": "image"}}
+    with Chervil(store="sqlite:///:memory:", task_queues=queues, task_routes=routes) as app:
+        yield app
+
+
+@pytest.mark.parametrize(
+    ("options", "queue"),
+    [
+        ({"exchange": "media", "routing_key": "video"}, "videos"),
+        ({"exchange": FEEDS, "routing_key": "feed"}, "imports"),
+        ({"exchange": "feeds", "routing_key": "mail.urgent"}, "urgent"),
+        ({"queue": "urgent", "routing_key": "feed.a.b"}, "imports"),
+        ({"queue": Queue("images"), "routing_key": "ignored by a direct exchange"}, "images"),
+        ({"routing_key": "video"}, "default"),
+        (
+            {"retry": True, "retry_policy": {"max_retries": 3}, "add_to_parent": False, "retries": 0},
+            "default",
+        ),
+    ],
+)
+def test_a_call_goes_where_a_broker_would_send_it(app, options, queue):
+    assert app.send_task("any", **options).queue == queue
+
+
+def test_routes_and_tasks_name_exchanges_too(app):
+    assert app.send_task("routed").queue == "images"
+    assert app.task(exchange="media", routing_key="video")(lambda: None).delay().queue == "videos"
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"exchange": "feeds", "routing_key": "feed.urgent"}, "imports and urgent"),
+        ({"exchange": "feeds", "routing_key": "other"}, "leads to none"),
+        ({"result_cls": dict}, "result_cls"),
+        ({"retries": 2}, "retries"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(app, options, words):
+    with pytest.raises(InvalidOption, match=words):
+        app.send_task("any", **options)
+    assert app.counts() == {}
+
+
+def test_missing_queues_can_be_forbidden(app):
+    app.conf.task_create_missing_queues = False
+    assert app.send_task("any", queue="videos").queue == "videos"
+    with pytest.raises(QueueNotFound, match="vidoes"):
+        app.send_task("any", queue="vidoes")
+
+
+def test_a_part_of_celery_cannot_be_replaced():
+    with pytest.raises(ImproperlyConfigured, match="amqp="):
+        Celery(amqp="mine:AMQP")
+
+
+def test_get_tells_of_states_on_the_way(project, sqlite_url):
+    tasks, seen, ticks = project.load("heard", sqlite_url), [], []
+    result = tasks.report.delay()
+    with pytest.raises(TimeoutError):
+        result.get(0.05, interval=0.01, on_interval=lambda: ticks.append(1), no_ack=False)
+    assert ticks
+
+    def on_message(message):
+        seen.append((message["status"], message["result"]))
+        project.open_gate("seen")
+
+    project.worker("-c", 1)
+    assert result.get(30, interval=0.01, on_message=on_message) == "done"
+    assert seen == [("HALF", {"done": 1}), ("SUCCESS", "done")]
