@@ -3,27 +3,36 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from contextlib import suppress
 
+from chervil.exceptions import OperationalError
 from chervil.queues.handlers import Processor
 from chervil.queues.held import BaseHeldJob
+from chervil.store.protocol import Source
 from chervil.store.records import Outcome
+from chervil.worker.keeper import RENEWALS_PER_LEASE
+from chervil.worker.verdicts import released
+
+log = logging.getLogger("chervil.worker")
 
 
 class Batcher:
     """Makes one call at a time, and gathers the next batch meanwhile."""
 
-    def __init__(self, processor: Processor) -> None:
+    def __init__(self, processor: Processor, source: Source, lease: float) -> None:
         self._processor = processor
+        self._source = source
+        self._lease = lease
         self._gathered: dict[BaseHeldJob, asyncio.Future[Outcome]] = {}
         self._is_full = asyncio.Event()
-        self._due_at = 0.0
+        self._gathering_since = 0.0
         self._caller: asyncio.Task[None] | None = None
 
     async def run(self, job: BaseHeldJob) -> Outcome:
         loop, handler = asyncio.get_running_loop(), self._processor.handler
         if not self._gathered:
-            self._due_at = loop.time() + handler.batch_wait
+            self._gathering_since = loop.time()
         outcome: asyncio.Future[Outcome] = loop.create_future()
         self._gathered[job] = outcome
         if len(self._gathered) >= handler.batch_size:
@@ -38,17 +47,32 @@ class Batcher:
             raise
 
     async def _call_while_gathered(self) -> None:
-        size = self._processor.handler.batch_size
+        size, wait = self._processor.handler.batch_size, self._processor.handler.batch_wait
         while self._gathered:
             if len(self._gathered) < size:
                 self._is_full.clear()
                 with suppress(TimeoutError):
-                    async with asyncio.timeout_at(self._due_at):
+                    async with asyncio.timeout_at(self._gathering_since + wait):
                         await self._is_full.wait()
-            if batch := {job: self._gathered.pop(job) for job in list(self._gathered)[:size]}:
+            batch = {job: self._gathered.pop(job) for job in list(self._gathered)[:size]}
+            for job in await self._no_longer_ours(list(batch)):
+                log.warning("Job %s is not started, since its lease is in doubt or it was cancelled", job.id)
+                batch.pop(job).set_result(released(job.claim))
+            if batch:
                 for future, outcome in zip(batch.values(), await self._call(list(batch)), strict=True):
                     future.set_result(outcome)
         self._caller = None
+
+    async def _no_longer_ours(self, jobs: list[BaseHeldJob]) -> list[BaseHeldJob]:
+        """A child cannot see whether its supervisor still renews, so after a long wait it asks the store."""
+        if asyncio.get_running_loop().time() - self._gathering_since < self._lease / RENEWALS_PER_LEASE:
+            return []
+        try:
+            tokens = {job.id: job.token for job in jobs}
+            notices = await asyncio.to_thread(self._source.renew, tokens, self._lease)
+        except OperationalError:
+            return jobs
+        return [job for job in jobs if job.id in notices]
 
     async def _call(self, jobs: list[BaseHeldJob]) -> list[Outcome]:
         if not self._processor.handler.is_async:

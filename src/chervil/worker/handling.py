@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from chervil.queues.handlers import Processor
 from chervil.store.records import ClaimedJob, Outcome
 from chervil.worker.catalog import Catalog
+from chervil.worker.config import lease_seconds
 from chervil.worker.runner import Runner, SoftLimit
 
 if TYPE_CHECKING:
@@ -40,5 +41,5 @@ class HandlingRunner(Runner):
         if job.queue not in self._batchers:
             from chervil.worker.batcher import Batcher  # asyncio is slow to import
 
-            self._batchers[job.queue] = Batcher(processor)
+            self._batchers[job.queue] = Batcher(processor, self._client.store, lease_seconds(self._app.conf))
         return await self._batchers[job.queue].run(jobs[0])
