@@ -92,7 +92,8 @@ class Judgement:
     def _unexplained(self, kind: Kind, job: Job) -> Iterator[str]:
         ending = job.ending
         for runs in job.attempts():
-            kept = next((run for run in runs if run.started == ending.run), runs[-1])
+            # The run that counted: the one that the result names, or else one that no fault reached.
+            kept = max(runs, key=lambda run: (run.started == ending.run, not self.excuse(run), run.started))
             for run in (run for run in runs if run is not kept):
                 fault = self.excuse(run)
                 # An outage kills nothing, so it causes a rerun only by way of a lease that ran out.

@@ -73,6 +73,7 @@ def doctor(honest_lines):
 
 def lose_an_at_most_once_job_and_run_it_again(doctor):
     at = doctor.add_run("AtMostOnce")
+    doctor.add_run("AtMostOnce", at=at + 0.005)  # the real one may have been lost before it started
     doctor.lines.append(Fault("kill worker", at, at, STRANGER))
 
 
@@ -182,6 +183,12 @@ def test_only_a_fault_that_reached_a_run_explains_its_rerun(doctor, changes, shi
     at = doctor.add_run("Plain") + shift
     doctor.lines.append(replace(Fault("kill child", at, at, STRANGER, STRANGER), **changes))
     assert list(doctor.violations()) == ([] if explains else [checks.RERUNS])
+
+
+def test_a_frozen_run_may_begin_after_the_one_that_counted(doctor):
+    at = doctor.add_run("Failing", at=doctor.line(Finished, "Failing").at + 10)
+    doctor.lines.append(Fault("freeze worker", at - 5, at, STRANGER))
+    assert doctor.violations() == {}
 
 
 def test_a_leftover_is_reported(store, store_url, tmp_path, monkeypatch):
