@@ -1,6 +1,7 @@
 """One set of commands, whichever way they travel."""
 
 import json
+import pickle
 import signal
 import subprocess
 import sys
@@ -11,7 +12,9 @@ import redis
 
 from chervil.client.roster import live_workers
 from chervil.exceptions import InvalidOption, TaskRevokedError, TimeLimitExceeded
+from chervil.protocol import Message
 from tests.support.leftovers import leftovers
+from tests.support.servers import RedisServer
 from tests.support.waiting import wait_until
 
 PATIENT = {"timeout": 20}
@@ -22,7 +25,7 @@ SECRET = "marker-7c1e"
 @pytest.fixture
 def fleet_on(request, new_fleet, new_store_url, redis_server):
     def fleet_on(kind, **settings):
-        if kind in ("sqlite", "redis", "postgres"):
+        if kind in ("sqlite", "redis", "postgres", "pgbouncer"):
             where = {"broker": None, "store": new_store_url(kind)}
         elif kind == "both":
             where = {"store": new_store_url("sqlite")}
@@ -45,9 +48,9 @@ def ask(tasks, name="w@here"):
     return tasks.app.control.inspect(name, **PATIENT)
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "redis", "postgres", "redis-broker", "amqp", "both"])
+@pytest.mark.parametrize("kind", ["sqlite", "redis", "postgres", "pgbouncer", "redis-broker", "amqp", "both"])
 def test_a_worker_answers_questions_and_stops_when_told(fleet_on, kind):
-    fleet = fleet_on(kind, worker_lease=200)  # so that only a hint can bring a command in time
+    fleet = fleet_on(kind, worker_lease=200)  # so that the slow poll brings no command in time
     tasks, worker = fleet.producer(), fleet.worker("-n", "w@here", "-c", 1)
     running = tasks.gated.delay("a")
     fleet.wait_for("start", "a")
@@ -174,6 +177,24 @@ def test_a_revoke_is_shared_with_workers_that_start_later(fleet_on, kind):
     assert tasks.mark.delay("later").get(**PATIENT) == "later"
     assert fleet.keys("start") == ["later"]
     assert revoked.state == "REVOKED"
+
+
+def test_commands_are_heard_again_after_an_outage_and_after_garbage(new_fleet):
+    with RedisServer() as server:
+        fleet = new_fleet(broker=server.url)
+        worker = fleet.worker("-n", "w@here", "-c", 1, "-E")
+        control = fleet.producer().app.control
+        server.kill()
+        worker.wait_for_log("Lost the connection")
+        server.start()
+        wait_until(control.ping)
+
+        pickled = Message(pickle.dumps({"method": "shutdown"}), "application/x-python-serialize", "binary")
+        with redis.Redis.from_url(server.url) as client:
+            for garbage in (b"{", Message(b"[1]").to_envelope(), pickled.to_envelope()):
+                assert client.publish("/0.celery.pidbox", garbage) == 1
+        worker.wait_for_log("does not read commands in 'application/x-python-serialize'")
+        assert control.ping(**PATIENT) == [{"w@here": {"ok": "pong"}}]
 
 
 def test_a_fleet_on_the_way_across_hears_each_command_once(fleet_on):

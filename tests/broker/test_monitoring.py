@@ -1,5 +1,6 @@
 """Celery's own tools and Flower see and steer our workers, and ours reach Celery's."""
 
+import itertools
 import json
 import threading
 import urllib.error
@@ -7,7 +8,9 @@ import urllib.request
 from contextlib import contextmanager
 
 import pytest
+import redis
 
+from chervil.protocol import Message
 from tests.support.servers import HOST, free_port
 from tests.support.waiting import wait_until
 
@@ -35,7 +38,8 @@ def monitor(app):
 
     with app.connection() as connection:
         receiver = app.events.Receiver(connection, handlers={"*": hear})
-        receiver.on_iteration = lambda turns=iter(range(10**9)): next(turns) and is_listening.set()
+        turns = itertools.count()  # on Redis, it subscribes during its first
+        receiver.on_iteration = lambda: next(turns) and is_listening.set()
         thread = threading.Thread(target=receiver.capture, kwargs={"wakeup": False})
         thread.start()
         try:
@@ -49,7 +53,7 @@ def monitor(app):
 def test_celery_and_chervil_steer_each_others_workers(fleet):
     theirs, ours = fleet.producer("celery"), fleet.producer()
     idle = f"{fleet.queue}-idle"
-    mingling = "worker", "-P", "solo", "-l", "info", "--without-gossip", "-Q", idle
+    mingling = "worker", "-P", "solo", "-l", "info", "-Q", idle
     first = fleet.launch("celery", *mingling, "-n", "celery@first").wait_for_log(" ready.")
     early = theirs.mark.delay("early")
     assert ours.app.control.revoke(early.id, "celery@first", reply=True, **PATIENT)
@@ -78,6 +82,7 @@ def test_celery_and_chervil_steer_each_others_workers(fleet):
     assert fleet.keys("start") == ["running"]
     theirs.app.control.shutdown(["chervil@here"])
     assert worker.wait() == 0
+    assert "ERROR" not in first.log + second.log
 
 
 def test_celerys_receiver_follows_tasks_through_their_events(fleet):
@@ -118,6 +123,32 @@ def test_celerys_receiver_follows_tasks_through_their_events(fleet):
         seen(last, "SUCCESS")
         wait_until(lambda: events[-1]["type"] == "worker-offline")
         assert events[0]["type"] == "worker-online"
+
+
+def test_events_come_in_batches_and_keep_encrypted_data_secret(new_fleet, redis_server):
+    fleet = new_fleet(
+        encryption_keys="ab" * 16, task_serializer="msgpack", accept_content=["json", "msgpack"]
+    )
+    fleet.settings |= {"control_exchange": fleet.queue, "event_exchange": fleet.queue}
+    tasks, batches = fleet.producer(), []
+    with redis.Redis.from_url(redis_server.url) as client, client.pubsub() as channel:
+
+        def count(kind):
+            while heard := channel.get_message():
+                batches.append(json.loads(Message.from_envelope(heard["data"]).body))
+            return sum(event["type"] == kind for batch in batches for event in batch)
+
+        channel.subscribe(f"/0.{fleet.queue}/task.multi")
+        assert channel.get_message(timeout=30)
+        tasks.echo.delay_many([("private",)] * 2_000)
+        tasks.add.delay("private", 1)
+        fleet.worker("-c", 1, "-E")
+        wait_until(lambda: count("task-succeeded") == 2_000 and count("task-failed") == 1, 60)
+    assert count("task-started") == 2_001
+    assert max(map(len, batches)) > 1
+    assert "private" not in repr(batches)
+    assert "concatenate" not in repr(batches)
+    assert fleet.producer("celery").app.control.ping(limit=1, **PATIENT)  # in MessagePack
 
 
 def test_flower_shows_and_steers_a_worker(fleet):

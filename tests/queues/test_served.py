@@ -116,6 +116,7 @@ def test_nothing_is_left_once_retention_has_passed(project, store_url):
         next(result.stream(timeout=20))  # a reader that leaves early
         served.app.control.ping()
     wait_until(lambda: not served.app.counts(), 30)
+    wait_until(lambda: not re.search(r"chervil\.(commands|replies)", str(leftovers(store_url))))
     worker.stop()
     # The tasks' limits stay, and the history of throughput has a retention of its own.
     assert [each for each in leftovers(store_url) if not re.search("limit|history|map-expiry", each)] == []

@@ -55,8 +55,8 @@ class Broker:
         self.backend = open_backend(Context(_backend_url(conf), conf, results, self.transport, self.topology))
         self._bus = bus = open_bus(conf, self.transport)
         self.clock = Clock()
-        self.mailbox = bus and BrokerMailbox(conf, bus, self.clock)
-        self.events = bus and EventChannel(conf, bus, self.clock)
+        self.mailbox = BrokerMailbox(conf, bus, self.clock) if bus else None
+        self.events = EventChannel(conf, bus, self.clock) if bus else None
         self._says_sent = conf.task_send_sent_event
 
     def backend_for(self, purpose: str) -> Backend:

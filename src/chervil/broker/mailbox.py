@@ -85,7 +85,7 @@ class _Replies:
     ) -> None:
         self._mailbox = mailbox
         self._inbox = inbox
-        self._unheard = audience
+        self._unheard = audience or None  # a proxy may count nobody, though workers listen
         self._plain_only = plain_only
 
     @property

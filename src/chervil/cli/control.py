@@ -14,7 +14,10 @@ from chervil.cli.target import Target
 from chervil.control.api import QUESTIONS
 from chervil.operations.plain import plain
 
-NOBODY_ANSWERED = 69  # EX_UNAVAILABLE, as from Celery
+
+class _Silence(click.ClickException):
+    exit_code = 69  # EX_UNAVAILABLE, as from Celery
+
 
 _asking_options = together(
     click.option("-d", "--destination", metavar="A,B", help="Only the workers with these names."),
@@ -110,7 +113,9 @@ def control(target: Target, /, command: str, words: Sequence[str], **options: An
     arguments = _read(_COMMANDS, command, words)
     app, answers = target.app_for_operating(), {}
     if command in ("revoke", "terminate") and not app.client.sends_messages:
-        cancelled = app.control.revoke(arguments["task_id"])  # this holds with no worker up
+        cancelled = app.control.revoke(
+            arguments["task_id"], _reach(options)["destination"]
+        )  # even with no worker
         answers = {"store": {"ok": f"{counted(len(cancelled), 'job')} cancelled"}} if cancelled else {}
     replies = getattr(app.control, command)(**arguments, reply=True, **_reach(options))
     _show(answers | {name: answer for reply in replies for name, answer in reply.items()}, options)
@@ -134,9 +139,7 @@ def _reach(options: dict[str, Any]) -> dict[str, Any]:
 
 def _show(answers: dict[str, Any], options: dict[str, Any]) -> None:
     if not answers:
-        silence = click.ClickException(f"No worker answered within {options['timeout']:g} s.")
-        silence.exit_code = NOBODY_ANSWERED
-        raise silence
+        raise _Silence(f"No worker answered within {options['timeout']:g} s.")
     refusals = [name for name, answer in answers.items() if isinstance(answer, dict) and "error" in answer]
     if options["as_json"] or options["short_json"]:
         print_json(answers)

@@ -207,7 +207,8 @@ class Control:
             return StoreMailbox(client.store, has_broker=on_broker is not None), on_broker
         if on_broker is None:
             raise InvalidOption(
-                f"Commands cannot be broadcast on {client.store.location}. Use Redis or RabbitMQ, or add store=."
+                f"Commands cannot be broadcast on {client.store.location}. "
+                "Use Redis or RabbitMQ, or add store=."
             )
         return None, on_broker
 

@@ -50,6 +50,10 @@ class StoreMailbox:
         )
         yield _Replies(self._store, self.tell(command, keep, timeout), audience)
 
+    def ring(self) -> None:
+        """Only a hint, by which a worker learns whether hints reach it."""
+        self._store.add([], [Swap(SPACE, "ring", None, hints=True)])
+
     def letters(self) -> dict[str, Letter]:
         found = {}
         for key, entry in sorted(self._store.entries(SPACE).items()):

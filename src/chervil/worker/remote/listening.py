@@ -25,6 +25,7 @@ log = logging.getLogger("chervil.worker")
 
 Obey = Callable[[Command], Reply | None]  # None if it is for other workers
 
+_POLL_WITHOUT_HINTS_SECONDS = 0.4  # as behind PgBouncer; a caller waits 1 s by default
 _READ_SECONDS = 1.0
 _GREETING_SECONDS = 10.0  # a reply to `hello` counts for this long,
 _START_WAITS_SECONDS = 0.5  # but delays the first job for no longer than this
@@ -36,13 +37,16 @@ class StoreListener:
     def __init__(self, mailbox: StoreMailbox, obey: Obey, lease: float, hears_broker: bool) -> None:
         self._mailbox = mailbox
         self._obey = obey
-        self._interval = lease / 4
+        self._slow_poll = lease / 4
+        self._interval = min(_POLL_WITHOUT_HINTS_SECONDS, self._slow_poll)
         self._hears_broker = hears_broker
         self._seen = set(mailbox.letters())  # a shutdown from before our time is not for us
         self._repeater = Repeater("commands", self._read, self._interval)
+        mailbox.ring()
 
     def hear(self, hints: Hints) -> None:
         if hints.anything or SPACE in hints.queues:
+            self._interval = self._slow_poll
             self._repeater.hurry()
 
     def close(self) -> None:

@@ -124,7 +124,7 @@ class Steering:
         """As a first SIGTERM, however often it is sent."""
         supervisor = self._parts.supervisor
         log.warning("Stopping, as a command asks.")
-        self._parts.on_loop(lambda: supervisor.is_stopping or supervisor.stop())
+        self._parts.on_loop(lambda: None if supervisor.is_stopping else supervisor.stop())
         return {"ok": "shutting down"}
 
     def _task(self, name: str) -> Any:
