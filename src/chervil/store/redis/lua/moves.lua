@@ -116,7 +116,7 @@ local function release_ties(job)
   count_in_workflow(job, 1)
   leave_group_line(job)
   leave_task_line(job)
-  if extra.unique then free_key(job) end
+  if extra.unique then free_key(job, unique_field(job)) end
   tell_watchers(job)
   -- With no `wait`, the edges that lead to this job are void.
   extra.pending, extra.wait, extra.delay, extra.notice, extra.cancel_result, extra.is_watched = nil

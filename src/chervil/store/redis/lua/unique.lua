@@ -20,16 +20,16 @@ local function key_holder(job)
   return holder and deadline > now and holder or nil
 end
 
-local function take_key(job, deadline)
-  local field, mode, window = unique_field(job), job.extra.unique[2], job.extra.unique[3]
+local function take_key(job, deadline, field)
+  local mode, window = job.extra.unique[2], job.extra.unique[3]
+  field = field or unique_field(job)
   deadline = deadline or window and mode < DEBOUNCE and later(window) or NEVER
   write_field(hash_named('unique'), field, struct.pack('>dc0', deadline, job.id))
   if mode == THROTTLE then run('ZADD', 'unique-expiry', digits(deadline), field) end
 end
 
-local function free_key(job)
+local function free_key(job, field)
   if job.extra.unique[2] == THROTTLE then return end
-  local field = unique_field(job)
   if read_hold(field) == job.id then write_field(hash_named('unique'), field, false) end
 end
 

@@ -1,5 +1,5 @@
--- A shortcut for the commonest batch: jobs of one queue with no limits, which have nothing in `extra`, are
--- added, leased and completed by splicing their records, at half the cost of decoding them. Each function
+-- A shortcut for the commonest batch: jobs of queues with no limits, which have little or nothing in `extra`,
+-- are added, leased and completed by splicing their records, at half the cost of decoding them. Each function
 -- looks at the whole batch first, and returns nothing, having written nothing, if it needs the full moves.
 
 local COMPLETE = 0
@@ -7,16 +7,24 @@ local STATE_AT, STARTED_AT, PLACE_AT, OUTSIDE_AT = 4, 21, 29, 53 -- where these 
 local ZERO = '\0\0\0\0\0\0\0\0'
 local NEWLY_WAITING = RECORD_OPENING .. '\1' .. ZERO .. ZERO .. ZERO -- all that comes before the place
 
--- Returns a record's spec, `outside` and whether it has an `extra`, if its queue is plain and that is harmless.
-local function plain_spec(record, outside_at, previous, is_harmless)
-  local outside, packed, extra = struct.unpack('>I4xI4c0xI4c0', record, outside_at)
-  if extra ~= ABSENT and not (is_harmless and is_harmless(cmsgpack.unpack(extra))) then return nil end
-  local spec = previous
-  if not (spec and spec.packed == packed) then
+-- Returns a record's spec, `outside` and `extra`, if its queue is plain and its `extra` is harmless.
+local function plain_spec(record, outside_at, spec, is_harmless)
+  -- Most records go on just as the one before did, and comparing is quicker than reading.
+  if spec and spec.opening and record:find(spec.opening, outside_at, true) == outside_at then return spec, 0, NONE end
+  local outside, packed, extra, options_at = struct.unpack('>I4xI4c0xI4c0', record, outside_at)
+  if spec and spec.packed == packed then
+    if outside == 0 and extra == ABSENT then spec.opening = record:sub(outside_at, options_at - 1) end
+  else
     spec = spec_from(packed)
-    if spec.queue.limits ~= NONE or (previous and previous.queue ~= spec.queue) then return nil end
+    if spec.queue.limits ~= NONE then return nil end
   end
-  return spec, outside, extra ~= ABSENT
+  if extra == ABSENT then return spec, outside, NONE end
+  extra = cmsgpack.unpack(extra)
+  return is_harmless(extra) and spec, outside, extra
+end
+
+local function only_takes_key(extra)
+  return extra.unique and extra.unique[2] < DEBOUNCE and not next(extra, (next(extra)))
 end
 
 local function leaves_claim_plain(extra)
@@ -24,42 +32,75 @@ local function leaves_claim_plain(extra)
   return not (extra.task_seat or extra.losses or extra.parent_count)
 end
 
-local function is_only_watched(extra)
-  return extra.is_watched and not next(extra, next(extra))
+local function leaves_ending_plain(extra)
+  for field in pairs(extra) do
+    if field ~= 'is_watched' and field ~= 'unique' then return false end
+  end
+  return true
 end
 
 local function payload_name(record, outside_at)
   return (select(4, struct.unpack('>xxxxxI4c0xI4c0xI4c0xI4c0', record, outside_at)))
 end
 
+-- These jobs have only an `id`, a `spec` and an `extra`. Returns the fields of their unique keys.
+local function expect_keys(jobs)
+  local fields, holds = {}, hash_named('unique')
+  for position = 1, #jobs do
+    fields[position] = unique_field(jobs[position])
+    expect_field(holds, fields[position])
+  end
+  return fields
+end
+
+-- Takes all of these jobs' unique keys, or else none.
+local function take_free_keys(jobs)
+  local fields, is_wanted = expect_keys(jobs), {}
+  for _, field in ipairs(fields) do
+    if is_wanted[field] or read_hold(field) then return false end
+    is_wanted[field] = true
+  end
+  for position, job in ipairs(jobs) do take_key(job, nil, fields[position]) end
+  return true
+end
+
 -- The arguments are those of `verbs.add`, with no swaps.
 function plain.add(args, stamp)
   local count = #args / 2 - 1
   if count > MAX_BATCH_JOBS or count == 0 or call.has_marks then return end
-  local after_place = struct.pack('>dd', stamp, now)
-  local ids, is_taken, records, members, staged, spec, score = {}, {}, {}, {}, {}
+  local after_place, first_place = struct.pack('>dd', stamp, now), MIDDLE + call.sequence
+  local ids, is_taken, records, members_by_queue, staged, keyed = {}, {}, {}, {}, {}, {}
+  local spec, score, members
   for position = 1, count do
     local id, body = args[2 * position + 1], args[2 * position + 2]
-    local next_spec, outside = plain_spec(body, 1, spec)
+    local next_spec, outside, extra = plain_spec(body, 1, spec, only_takes_key)
     if not next_spec or is_taken[id] then return end
-    if next_spec ~= spec then spec, score = next_spec, digits(-next_spec.priority) end
+    if next_spec ~= spec then
+      spec, score, members = next_spec, digits(-next_spec.priority), members_by_queue[next_spec.queue] or {}
+      members_by_queue[spec.queue] = members
+    end
     if outside > 0 then staged[#staged + 1] = payload_name(body, 1) end
-    local place = struct.pack('>d', MIDDLE + call.sequence + position)
+    if extra ~= NONE then keyed[#keyed + 1] = { id = id, spec = spec, extra = extra } end
+    local place, last = struct.pack('>d', first_place + position), #members
     ids[position], is_taken[id] = id, true
     records[2 * position - 1], records[2 * position] = id, NEWLY_WAITING .. place .. after_place .. body
-    members[2 * position - 1], members[2 * position] = score, place .. id
+    members[last + 1], members[last + 2] = score, place .. id
   end
   local stored = run('HMGET', 'jobs', unpack(ids))
   for position = 1, count do
     if stored[position] then return end
   end
-  require_staged(staged)
+  if staged[1] then require_staged(staged) end
+  if keyed[1] and not take_free_keys(keyed) then return end
 
-  for _, name in ipairs(staged) do keep_staged(name) end
-  run_on_all('HSET', 'jobs', records)
-  run_on_all('ZADD', index_key(spec.queue.name, WAITING), members)
-  call.sequence, spec.queue.has_work = call.sequence + count, true
-  remind(spec.queue, NEVER)
+  for position = 1, #staged do keep_staged(staged[position]) end
+  run('HSET', 'jobs', unpack(records))
+  for queue, added in pairs(members_by_queue) do
+    run('ZADD', index_key(queue.name, WAITING), unpack(added))
+    queue.has_work = true
+    remind(queue, NEVER)
+  end
+  call.sequence = call.sequence + count
   return true
 end
 
@@ -86,8 +127,8 @@ function plain.lease(queue, claim)
   end
 
   run('ZREMRANGEBYRANK', ready, '0', digits(#ids - 1))
-  run_on_all('HSET', 'jobs', records)
-  run_on_all('ZADD', index_key(queue.name, ACTIVE), members)
+  run('HSET', 'jobs', unpack(records))
+  run('ZADD', index_key(queue.name, ACTIVE), unpack(members))
   remind(queue, claim.deadline)
   return { ids, found, NONE }
 end
@@ -97,7 +138,7 @@ function plain.complete(ids, args)
   local found = run('HMGET', 'jobs', unpack(ids))
   local status = struct.pack('>c3Bdd', RECORD_OPENING, COMPLETED, 0, now)
   local records, members, gone, dropped, is_settled, kept = {}, {}, {}, {}, {}, 0
-  local watched, terms, token, verdict, spec, expiry = {}
+  local watched, keyed, terms, token, verdict, spec, expiry = {}, {}
   for position = 1, #ids do
     local id, record, result = ids[position], found[position], args[3 * position]
     if args[3 * position - 1] ~= terms then
@@ -106,9 +147,12 @@ function plain.complete(ids, args)
     end
     if verdict ~= COMPLETE or not record or is_settled[id] then return remember(ids, found) end
     local state, holder = struct.unpack('>Bd', record, STATE_AT)
-    local next_spec, outside, is_watched = plain_spec(record, OUTSIDE_AT, spec, is_only_watched)
+    local next_spec, outside, extra = plain_spec(record, OUTSIDE_AT, spec, leaves_ending_plain)
     if not next_spec or state ~= ACTIVE or holder ~= token then return remember(ids, found) end
-    if next_spec ~= spec then spec, expiry = next_spec, digits(later(next_spec.keep)) end
+    if next_spec ~= spec then
+      if spec and spec.queue ~= next_spec.queue then return remember(ids, found) end
+      spec, expiry = next_spec, digits(later(next_spec.keep))
+    end
     is_settled[id] = true
     if outside > 0 then dropped[#dropped + 1] = payload_name(record, OUTSIDE_AT) end
     local is_staying = is_kept(spec, result)
@@ -120,11 +164,15 @@ function plain.complete(ids, args)
     else
       gone[#gone + 1] = id
     end
-    if is_watched then watched[id] = is_staying and records[kept] end
+    if extra ~= NONE then
+      if extra.is_watched then watched[id] = is_staying and records[kept] end
+      if extra.unique then keyed[#keyed + 1] = { id = id, spec = spec, extra = extra } end
+    end
   end
 
   local queue = spec.queue
-  for _, name in ipairs(dropped) do run('DEL', 'payload:' .. name) end
+  for position = 1, #dropped do run('DEL', 'payload:' .. dropped[position]) end
+  for position, field in ipairs(keyed[1] and expect_keys(keyed) or NONE) do free_key(keyed[position], field) end
   run_on_all('ZREM', index_key(queue.name, ACTIVE), ids)
   run_on_all('HDEL', 'jobs', gone)
   run_on_all('HSET', 'jobs', records)
