@@ -17,6 +17,7 @@ LEFTOVERS = "Nothing is left in the store"
 PROCESSES = "No worker or producer fails"
 CHECKS = (ENDS, ONE_OUTCOME, RERUNS, AT_MOST_ONCE, RULES, LEFTOVERS, PROCESSES)
 
+FREEZE = "freeze worker"
 NEIGHBOUR = "a neighbour was stopped"
 RESEND = "an enqueue was resent"
 
@@ -44,6 +45,13 @@ class Judgement:
 
     def excuse(self, run: Run) -> Fault | None:
         return next((fault for fault in self._faults if could_interrupt(fault, run)), None)
+
+    def _thawed(self, run: Run) -> bool:
+        """A run may begin without a lease only if it was frozen just after it had checked its deadline."""
+        return any(
+            fault.name == FREEZE and fault.worker == run.worker and overlaps(fault, run.started, run.started)
+            for fault in self.history.faults
+        )
 
     def _stops(self) -> Iterator[Fault]:
         """A hard limit or a termination kills a child, with whatever else it was running."""
@@ -83,8 +91,7 @@ class Judgement:
         if ending.run is not None:
             if not any(run.started == ending.run and run.finished for run in job.runs):
                 yield "Its result comes from no finished run"
-            # A run may begin without a lease only if it was frozen just after it had checked its deadline.
-            if any(run.started > ending.run and not self.excuse(run) for run in job.runs):
+            if any(run.started > ending.run and not self._thawed(run) for run in job.runs):
                 yield "Its result comes from a run that had lost its lease"
             if ending.ended_at + CLOCK_ERROR < ending.run:
                 yield "It ended before the run that gave its result"
@@ -92,8 +99,8 @@ class Judgement:
     def _unexplained(self, kind: Kind, job: Job) -> Iterator[str]:
         ending = job.ending
         for runs in job.attempts():
-            # The run that counted: the one that the result names, or else one that no fault reached.
-            kept = max(runs, key=lambda run: (run.started == ending.run, not self.excuse(run), run.started))
+            # The run that counted: the one that the result names, or else the last that had a lease.
+            kept = max(runs, key=lambda run: (run.started == ending.run, not self._thawed(run), run.started))
             for run in (run for run in runs if run is not kept):
                 fault = self.excuse(run)
                 # An outage kills nothing, so it causes a rerun only by way of a lease that ran out.

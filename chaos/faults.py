@@ -10,6 +10,7 @@ import psutil
 
 from chaos import ledger
 from chaos.app import LEASE
+from chaos.checks import FREEZE
 from chaos.fleet import Fleet, Seat
 from tests.support.waiting import wait_until
 
@@ -37,7 +38,7 @@ def stop_worker(fleet: Fleet, chance: Random) -> None:
 
 def freeze_worker(fleet: Fleet, chance: Random) -> None:
     """Half of the time only the supervisor, whose children then run on with nobody renewing their leases."""
-    with _a_seat(fleet, chance) as seat, _noted("freeze worker", seat.number):
+    with _a_seat(fleet, chance) as seat, _noted(FREEZE, seat.number):
         family = seat.worker.family() if chance.random() < 0.5 else []
         frozen = [psutil.Process(seat.worker.pid), *family]
         try:
