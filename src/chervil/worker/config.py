@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from chervil import units
 from chervil.exceptions import ImproperlyConfigured, MissingExtra
@@ -72,6 +72,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     autoscale: int | None = None  # the most children; `slots` has the least
     heartbeat_interval: float | None = None
     mingles: bool = True
+    pid: int = field(default_factory=os.getpid)
 
     @property
     def is_green(self) -> bool:
@@ -82,7 +83,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
         return self.pool == "threads" or self.is_green
 
     def node(self, app: Chervil) -> Node:
-        return Node(app, self.name, os.getpid(), self.autoscale or sum(self.slots), self.queues)
+        return Node(app, self.name, self.pid, self.autoscale or sum(self.slots), self.queues)
 
 
 def configure(app: Chervil, flags: Flags) -> WorkerConfig:
