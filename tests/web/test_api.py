@@ -84,6 +84,13 @@ def test_a_job_comes_back_when_its_lease_runs_out(http, queue):
     assert post(http, f"{WORK}/pull", wait=40)["jobs"][0]["id"] == job.id
 
 
+def test_a_queue_is_seen_as_unserved_once_its_client_has_stopped_pulling(http, app, queue):
+    app.conf.worker_lease = 1
+    wait_until(lambda: post(http, f"{WORK}/pull") and http.get(WORK).json()["workers"])
+    job = queue.add("send")
+    wait_until(lambda: "No live worker" in http.get(f"api/jobs/{job.id}").json()["held_by"])
+
+
 def test_bulk_add_is_checked_whole_and_reports_duplicates(http, queue):
     jobs = [{"name": "a", "data": number} for number in range(2_500)]
     assert http.post(f"{WORK}/jobs/bulk", json={"jobs": [*jobs, {"name": ""}]}).status_code == 400

@@ -95,7 +95,7 @@ def test_a_dead_letter_is_found_and_retried_by_keyboard_alone(page, queue):
     expect(page.get_by_role("button", name="Retry")).to_be_focused()
     page.keyboard.press("Enter")
     expect(page.get_by_role("status")).to_have_text("Retried 1 job.")
-    expect(page.get_by_text("No live worker serves the queue 'work'.")).to_be_visible()
+    expect(page.locator(".byline .badge")).to_have_text("waiting")
     assert queue.get_job(job.id).state == "waiting"
 
 

@@ -30,6 +30,8 @@ from chervil.worker.verdicts import Verdicts, released
 if TYPE_CHECKING:
     from chervil.app import Chervil
 
+_SERVES_FOR_LEASES = 4
+
 
 class Puller:
     """One to an app and process. It holds jobs weakly, so that one which is dropped loses its lease."""
@@ -41,7 +43,7 @@ class Puller:
         self._catalog = Catalog(app)
         self._lease = lease_seconds(app.conf)
         self._jobs: weakref.WeakValueDictionary[Lease, BaseHeldJob] = weakref.WeakValueDictionary()
-        self._queues: set[str] = set()
+        self._used_at: dict[str, float] = {}  # by queue
         self._watchdog = Watchdog(app.client.reporter)
         self._trimmer = Trimmer(self._store)
         self._keeper = open_keeper(app, self._lease, lambda: self._minder.hurry())
@@ -51,13 +53,13 @@ class Puller:
         self._upkeep = Upkeep(
             self._store,
             self._lease,
-            lambda: replace(info, queues=sorted(self._queues.copy()), active=len(self._jobs)),
+            lambda: replace(info, queues=self._served(), active=len(self._jobs)),
             self._meter,
         )
 
     def pull(self, kind: type[Held], queue: str, limit: int, lease: float | None) -> tuple[list[Held], float]:
         """Also says how soon to try again. A job with a `lease` of its own is not renewed."""
-        self._queues.add(queue)
+        self._used_at[queue] = time.monotonic()
         claim = self._store.claim([queue], limit, lease or self._lease)
         if claim.jobs:
             self._meter.sample_wait(claim.jobs)
@@ -111,6 +113,7 @@ class Puller:
         job.forget_state()
 
     def extend(self, job: BaseHeldJob, lease: float | None) -> None:
+        self._used_at[job.queue] = time.monotonic()
         if job.is_shared:  # nobody keeps its time, so its lease must
             lease = lease or job.options.stall_timeout
         notice = self._store.renew({job.id: job.token}, lease or self._lease).get(job.id)
@@ -126,6 +129,12 @@ class Puller:
         self._watchdog.close()
         self._trimmer.close()
         self._upkeep.close(is_store_up=True)
+
+    def _served(self) -> list[str]:
+        """A server that pulls for others outlives them, and must not go on passing for their worker."""
+        since = time.monotonic() - _SERVES_FOR_LEASES * self._lease
+        lately = {queue for queue, at in self._used_at.copy().items() if at > since}
+        return sorted(lately | {job.queue for held in self._jobs.valuerefs() if (job := held())})
 
     def _keep(self, job: BaseHeldJob) -> None:
         lease = job.id, job.token
