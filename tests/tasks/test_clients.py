@@ -24,6 +24,24 @@ def test_threads_share_a_client(project, core):
         assert list(values) == list(range(1, 201))
 
 
+def test_a_wait_ends_with_its_own_job_while_other_threads_wait_on(project, core):
+    project.worker("-c", 2)
+    core.add.delay(1, 1).get(timeout=20)  # the next caller finds a listener, and waits on its own thread
+    first, second = core.work.delay("first", gate="first"), core.work.delay("second", gate="second")
+    watches = core.app.client._waiter._watches
+    with ThreadPoolExecutor() as threads:
+        waits = []
+        for result in (first, second):
+            waits.append(threads.submit(result.get, timeout=60))
+            wait_until(lambda: len(watches) == len(waits))
+        project.open_gate("first")
+        try:
+            assert waits[0].result(timeout=20) == "first"
+        finally:
+            project.open_gate("second")
+        assert waits[1].result() == "second"
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_forks_of_a_used_client_work_and_make_their_own_ids(project, core):
     project.worker()

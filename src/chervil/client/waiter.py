@@ -105,7 +105,8 @@ class Waiter:
             if self._listener is None or self._watches:
                 return self.submit(watch)
             self._serve(self._adopt(watch), has_hints=False)
-            while self._watches and self._arrivals.empty() and time.monotonic() < last_call_at:
+            # Once a turn has admitted another's watch, the thread takes over: that one may never end.
+            while self._watches == {watch} and time.monotonic() < last_call_at:
                 self._turn()
         except BaseException:  # such as Ctrl-C, perhaps in the middle of a hint
             watch.future.cancel()
