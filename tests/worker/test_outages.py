@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 import psutil
 import pytest
+import redis
 
 from tests.support.proxy import Proxy
 from tests.support.servers import PostgresServer, RedisServer
@@ -60,6 +61,27 @@ def test_the_same_worker_goes_on_after_resets_and_a_restart(project, store_kind)
         project.wait_for("start", "both", count=2)
         wait_until(core.app.control.ping)
         assert worker.is_alive
+
+
+def test_a_store_that_refuses_writes_is_tried_ever_more_slowly_and_keeps_outcomes_waiting(project):
+    with RedisServer() as server, redis.Redis(port=server.port, host="127.0.0.1") as admin:
+        core = project.load("core", server.url, worker_lease=15)
+        worker = project.worker("-c", 2)
+        patient = core.work.delay("patient", gate="refusing")
+        core.work.delay("abandoned", gate="stopping")
+        project.wait_for("start", count=2)
+        began = time.monotonic()
+        admin.execute_command("ACL SETUSER default -fcall")
+        project.open_gate("refusing")
+        wait_until(lambda: worker.log.count("Lost the connection") >= 6)
+        assert time.monotonic() - began > 3
+        admin.execute_command("ACL SETUSER default +fcall")
+        assert patient.get(timeout=20) == "patient"
+
+        admin.execute_command("ACL SETUSER default -fcall")
+        project.open_gate("stopping")
+        assert worker.stop() == 0
+        assert "Outcomes that could not be stored: 1." in worker.log
 
 
 def test_everything_recovers_when_connections_go_silent(project, store_url, proxy):

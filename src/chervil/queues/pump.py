@@ -21,10 +21,10 @@ from chervil.threads import Bell
 from chervil.worker.catalog import Catalog
 from chervil.worker.channel import Lease, Work
 from chervil.worker.config import lease_seconds
+from chervil.worker.crew import FAREWELL_SECONDS
 from chervil.worker.feed import POLL_SECONDS, Feed
 from chervil.worker.handle import AUDIT_SECONDS, LOOK_SECONDS, next_buffer
 from chervil.worker.keeper import open_keeper
-from chervil.worker.supervisor import FAREWELL_SECONDS
 from chervil.worker.upkeep import Upkeep, describe_this_process, describer
 from chervil.worker.verdicts import Verdicts, released
 

@@ -32,6 +32,8 @@ from chervil.store.records import ClaimedJob, Outcome
 
 Lease = tuple[str, int]  # a job's id and its token
 
+DESCRIPTORS_PER_CHILD = 7  # that a `SupervisorEnd` keeps open
+
 _TICKET = struct.Struct("Q")
 _LENGTH = struct.Struct("Q")
 _RING = struct.Struct("Qd")

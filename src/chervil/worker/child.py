@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import os
 import sys
 import threading
 import time
@@ -15,13 +16,12 @@ from typing import TYPE_CHECKING, Any
 
 from chervil import signals
 from chervil.loading import load_app
-from chervil.store.records import ClaimedJob, Outcome
+from chervil.store.records import ClaimedJob, Outcome, Verdict
 from chervil.telemetry import hooks
 from chervil.worker import soft_limits
 from chervil.worker.catalog import Catalog
 from chervil.worker.channel import ChildEnd
 from chervil.worker.config import WorkerConfig
-from chervil.worker.handling import HandlingRunner
 from chervil.worker.logs import redirect_output, set_up_logging
 from chervil.worker.orders import Follower
 from chervil.worker.runner import Runner
@@ -83,7 +83,11 @@ class Child:
     def __init__(
         self, app: Chervil, config: WorkerConfig, catalog: Catalog, channel: ChildEnd, slots: int
     ) -> None:
-        self._runner = HandlingRunner(app, config.name, catalog) if app.handlers else Runner(app, config.name)
+        self._runner = Runner(app, config.name)
+        if app.handlers:
+            from chervil.worker.handling import HandlingRunner  # the queues' code is slow to import
+
+            self._runner = HandlingRunner(app, config.name, catalog)
         hooks.observe(self._runner)
         follower = Follower(app, self._runner.forget)
         channel.on_orders, self._accounts = follower.follow, follower.witness.accounts
@@ -102,6 +106,8 @@ class Child:
         # A queue is the fastest semaphore that Python has.
         self._free_slots: SimpleQueue[None] = SimpleQueue()
         self._for_threads: SimpleQueue[ClaimedJob] = SimpleQueue()
+        self._is_fork = False
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_is_fork", True))
 
     def serve(self) -> None:
         self._send(signals.worker_process_init)
@@ -143,6 +149,8 @@ class Child:
         self._coroutines.start(job)
 
     def _finish(self, outcome: Outcome, seconds: float) -> None:
+        if self._is_fork:  # made by the task: it has our pipes, but must neither report nor take jobs
+            os._exit(outcome.verdict != Verdict.COMPLETE)
         outcome.seconds = seconds
         if self._published.counts:
             outcome.sent = self._published.take()

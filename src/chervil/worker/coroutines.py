@@ -36,7 +36,13 @@ class CoroutineLane:
         self._is_starting = self._is_ringing = False
         self._loop = asyncio.new_event_loop()
         self._loop.add_reader(channel.stop_pipe, self._obey_stops)
-        threading.Thread(target=self._loop.run_forever, name="chervil-loop", daemon=True).start()
+        threading.Thread(target=self._run_loop, name="chervil-loop", daemon=True).start()
+
+    def _run_loop(self) -> None:
+        """A job can stop the loop, as by `sys.exit` in a subtask, and all the others would then hang."""
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # whoever awaits that subtask gets it too
+                self._loop.run_forever()
 
     def wait_for(self, awaitable: Awaitable[Any]) -> Any:
         return asyncio.run_coroutine_threadsafe(asyncio.wait_for(awaitable, None), self._loop).result()

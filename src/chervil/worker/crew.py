@@ -22,7 +22,9 @@ from chervil.worker.verdicts import Verdicts, lost, released
 
 log = logging.getLogger("chervil.worker")
 
+FAREWELL_SECONDS = 5.0  # for children's shutdown hooks, and for a store that is away, after the last job
 _RESTART_PAUSE_SECONDS = 1.0  # after a child that died before it was ready
+_HIRES_PER_TURN = 32  # the nursery takes no more orders while its news goes unread
 
 
 class Crew:
@@ -75,6 +77,7 @@ class Crew:
 
     def shrink(self, idle: ChildHandle) -> None:
         idle.is_dismissed = True
+        idle.exit_by = time.monotonic() + FAREWELL_SECONDS
         idle.channel.dismiss()
 
     def retire(self, child: ChildHandle) -> None:
@@ -97,10 +100,13 @@ class Crew:
                     self._enforce_deadlines(child, now)
             if not child.held and not child.is_dismissed and (child.quota <= 0 or self._is_disbanding):
                 self._dismiss(child)
+            elif now >= child.exit_by and not child.is_killed:
+                log.warning("Child %s is killed: a thread or a shutdown hook kept it alive.", child.pid)
+                self._kill(child)
         if self._vacancies and not self._is_disbanding:
-            for _, slots in [vacancy for vacancy in self._vacancies if vacancy[0] <= now]:
+            for at, slots in [vacancy for vacancy in self._vacancies if vacancy[0] <= now][:_HIRES_PER_TURN]:
+                self._vacancies.remove((at, slots))
                 self._hire(slots, self._config.max_tasks_per_child or math.inf)
-            self._vacancies = [vacancy for vacancy in self._vacancies if vacancy[0] > now]
 
     def wake_at(self, now: float) -> float:
         times = [child.wake_at(now) for child in self.children.values() if child.needs_watching]

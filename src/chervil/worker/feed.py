@@ -20,6 +20,7 @@ log = logging.getLogger("chervil.worker")
 POLL_SECONDS = 1.0  # hints can be lost
 _HINT_WAIT_SECONDS = 0.002
 _RECONNECT_PAUSE_SECONDS = 0.5
+_FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.1, 2.0
 
 
 class Feed:
@@ -52,6 +53,7 @@ class Feed:
         self._hint_wait = 0.0
         self._prober: Repeater | None = None
         self._new_listener: Listener | None = None
+        self._rest = _FIRST_REST_SECONDS
         self._listen(source.listen("work"))
 
     @property
@@ -68,6 +70,7 @@ class Feed:
         except OperationalError as error:
             self._lose(error)
             return []
+        self._rest = _FIRST_REST_SECONDS
         self.keeper.hold(claim.jobs)
         for on_claimed in self.on_claimed:
             on_claimed(claim.jobs)
@@ -119,6 +122,7 @@ class Feed:
         if self._prober and (listener := self._new_listener):
             self._prober.close()
             self._prober = self._new_listener = None
+            self._rest = min(2 * self._rest, _LONGEST_REST_SECONDS)  # until a claim works
             self._listen(listener)
             self.keeper.hurry()
             log.warning("Connected to %s again", self.source.location)
@@ -168,7 +172,7 @@ class Feed:
 
     def _probe(self) -> float:
         # The pause comes first, or a source that listens but refuses writes would be hammered.
-        time.sleep(_RECONNECT_PAUSE_SECONDS / 5)
+        time.sleep(self._rest)
         if self._new_listener is None:
             self._new_listener = self.source.listen("work")
             self._wake()

@@ -64,6 +64,7 @@ class ChildHandle:
         self.lent_slots = 0  # to a job that runs in a process of its own
         self.has_started = False
         self.is_dismissed = False
+        self.exit_by = math.inf
         self.is_killed = False
         self._has_threads = has_threads
         self._catalog = catalog

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import resource
 import selectors
 import time
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from chervil.threads import Bell
 from chervil.worker.banner import banner
 from chervil.worker.beat import EmbeddedBeat, Lookout
 from chervil.worker.catalog import Catalog
+from chervil.worker.channel import DESCRIPTORS_PER_CHILD
 from chervil.worker.child import ChildProgram
 from chervil.worker.config import Flags, WorkerConfig
 from chervil.worker.crew import Crew
@@ -41,10 +43,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("chervil.worker")
 
+_OWN_DESCRIPTORS = 48  # the supervisor's, apart from its children's pipes
+
 
 def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
     """`app_name` is how a spawned child finds the app. Returns when the worker has stopped."""
     config = prepare(app, flags)
+    _allow_open_files(config.autoscale or len(config.slots))
     node, catalog, verdicts = config.node(app), Catalog(app, config.is_green), Verdicts(app)
     store, has_store = app.client.store, not app.client.sends_messages
     if has_store:
@@ -117,6 +122,18 @@ def _broker_feed(
     source = BrokerSource(broker, config.queues, config.lease, rates)
     keeper = LeaseKeeper(source, config.lease, bell.ring)
     return closing(Feed(source, keeper, config.queues, selector, bell.ring))
+
+
+def _allow_open_files(children: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = _OWN_DESCRIPTORS + DESCRIPTORS_PER_CHILD * children
+    if needed > hard:
+        raise ImproperlyConfigured(
+            f"{children} children need {needed} open files, and the limit is {hard}. "
+            "Raise it (ulimit -n), lower -c, or use -P threads."
+        )
+    # Twice over, since a child that is leaving overlaps with its successor.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, 2 * needed), hard), hard))
 
 
 def _refuse_what_needs_records(app: Chervil, catalog: Catalog) -> None:

@@ -6,6 +6,7 @@ user code, so it can act while a child is stuck, and it needs nothing that only 
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -101,6 +102,7 @@ def _serve(
     orders.setblocking(True)
     os.register_at_fork(after_in_child=orders.close)
     _step_aside()
+    gc.freeze()  # or each child's collector would copy every page that it inherits
     bell = Bell()
     signal.signal(signal.SIGCHLD, lambda *_: bell.ring())
     context: Any = multiprocessing.get_context(start_method)
@@ -158,7 +160,12 @@ def _become_child(program: Program, slots: int, ends: list[Connection]) -> None:
 def _step_aside() -> None:
     """Only the supervisor decides when to stop, also when a terminal or systemd signals every process."""
     os.setpgid(0, 0)
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # a background group may still write to the terminal
+    # The terminal would freeze a background group that used it. Now writes work, and reads end at once.
+    for number in (signal.SIGTTOU, signal.SIGTTIN):
+        signal.signal(number, signal.SIG_IGN)
+    if os.isatty(0):
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
     for number in _STOP_SIGNALS:
         signal.signal(number, _shrug)
 

@@ -87,6 +87,8 @@ class Runner:
         except Interruption:
             raise
         except BaseException as error:  # such as a call of sys.exit
+            if os.getpid() != self._node.pid:  # the task forked, and this is how its fork ends
+                raise
             return self.verdicts.failed(job, error)
 
     async def arun(self, job: ClaimedJob) -> Outcome:

@@ -12,14 +12,12 @@ from collections.abc import Callable, Sequence
 from chervil.threads import Bell
 from chervil.worker.catalog import Catalog
 from chervil.worker.config import WorkerConfig
-from chervil.worker.crew import Crew
+from chervil.worker.crew import FAREWELL_SECONDS, Crew
 from chervil.worker.dealer import Dealer
 from chervil.worker.feed import POLL_SECONDS, Feed
 from chervil.worker.verdicts import released
 
 log = logging.getLogger("chervil.worker")
-
-FAREWELL_SECONDS = 5.0  # for children's shutdown hooks, and for a store that is away, after the last job
 
 
 class Supervisor:
@@ -92,6 +90,8 @@ class Supervisor:
         crew.kill_all()
         self._run_until(lambda: not crew.children, FAREWELL_SECONDS)
         self._run_until(lambda: self._is_settled() or self._stop_requests > 1, FAREWELL_SECONDS)
+        if unsettled := sum(len(feed.keeper.held) for feed in self._feeds):
+            log.error("Outcomes that could not be stored: %d. Their jobs will count as lost.", unsettled)
 
     def _run_until(self, is_done: Callable[[], bool], timeout: float = math.inf) -> None:
         deadline = time.monotonic() + timeout
