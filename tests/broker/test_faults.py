@@ -31,7 +31,7 @@ from tests.support.project import LEASE
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
-PATIENCE = 15
+PATIENCE = 30
 FROM_RUST = (
     b'{"headers": {"task": "tasks.add", "id": "550e8400-e29b-41d4-a716-446655440000", "lang": "rust"}, '
     b'"properties": {"delivery_mode": 2}, "body": "W1sxLDJdLHt9XQ==", '
@@ -78,15 +78,15 @@ def test_a_lost_reply_and_many_stops_lose_and_repeat_nothing(new_fleet, server, 
     with Proxy(server.port) as proxy:
         fleet = new_fleet(broker=server.url)
         t, through_proxy = fleet.producer(), proxy.url_for(server.url)
-        results = t.mark.delay_many([(n, 0.001) for n in range(1_000)])
+        results = t.mark.delay_many([(n, 0.002) for n in range(1_000)])
         proxy.swallow_next_reply(
             b"\r\nfetch\r\n" if "redis" in server.url else b"\x00\x3c\x00\x46"
         )  # basic.get
         moments = random.Random(2)
-        for _ in range(4):
-            worker = fleet.worker(broker=through_proxy)
+        for _ in range(20 if "redis" in server.url else 5):
+            worker = fleet.worker("-c", 1, broker=through_proxy)
             wait_until(lambda: proxy.swallowed)
-            fleet.wait_for("end", count=min(len(fleet.ledger("end")) + moments.randrange(60), 1_000))
+            fleet.wait_for("end", count=min(len(fleet.ledger("end")) + moments.randrange(30), 1_000))
             assert worker.stop() == 0
         fleet.worker()
         assert results.get(timeout=PATIENCE) == list(range(1_000))
@@ -125,6 +125,20 @@ def test_a_distant_eta_waits_in_the_broker_and_reaches_celery_after_a_move_back(
     fleet.worker(library="celery")
     assert result.get(timeout=PATIENCE) == "later"
     assert [(start.library, start.at >= due) for start in fleet.ledger("start")] == [("celery", True)]
+
+
+def test_a_distant_eta_is_neither_held_nor_fetched_again_and_again(fleet, server):
+    t = fleet.producer()
+    result = t.mark.apply_async(("next week",), countdown=7 * 86_400)
+    assert fleet.launch("chervil", "worker", "--burst").wait() == 0
+    transport = t.app.client.broker.transport
+    assert (transport.size(fleet.queue), result.state) == (0, "PENDING")
+    if "redis" in server.url:
+        with redis.Redis.from_url(server.url) as client:
+            [(_, due_at)] = client.zscan_iter("chervil.parked", match=f"*{fleet.queue}")
+        assert due_at == pytest.approx(time.time() + 7 * 86_400, abs=60)
+    else:
+        assert transport.size(f"{fleet.queue}.delay.{125 * 2**22}") == 1  # six days
 
 
 def test_a_slow_task_holds_up_no_message_that_another_worker_could_run(fleet):

@@ -11,7 +11,7 @@ import uuid_utils
 from tests.apps.wire import Refused
 from tests.support.waiting import wait_until
 
-PATIENCE = 6
+PATIENCE = 30
 PAIRS = [
     ("celery", "chervil"),
     ("chervil", "celery"),

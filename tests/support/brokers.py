@@ -96,7 +96,7 @@ class SharedRabbit:
         with self._state() as state:
             state["users"] -= 1
             if state["users"]:
-                return None
+                return
             if self._own:
                 self._own.close()
                 return

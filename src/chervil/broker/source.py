@@ -53,6 +53,7 @@ class BrokerSource:
         self._effects = Effects()
         self._finished: list[int] = []
         self._returns: dict[int, float] = {}
+        self._unstarted: list[int] = []
         self._taken_in: set[int] = set()
         self._repeaters = [Repeater("broker", self._tend, lease / 30)]
         if broker.backend:
@@ -178,10 +179,8 @@ class BrokerSource:
         self._is_wary = is_wary
         if not ready or len(jobs) == limit:
             return jobs, False
-        with suppress(OperationalError):  # then they stay here for now
-            self._consumer.unfetch([self._held[job.token] for job in ready])
-            while ready:
-                self._let_go(ready.pop().token)
+        while ready:
+            self._release(ready.popleft().token, 0.0)
         return jobs, True
 
     def _take_in(self, outcome: Outcome) -> None:
@@ -210,8 +209,10 @@ class BrokerSource:
             message = Message.from_envelope(ending.payload)
             self._effects.parcels.append(Parcel.of(message, Route.to(ending.queue)))
             self._finished.append(token)
-        else:
+        elif delay:
             self._returns[token] = delay
+        else:
+            self._unstarted.append(token)
 
     def _end(self, token: int, outcome: Outcome) -> None:
         delivery = self._held[token]
@@ -238,6 +239,10 @@ class BrokerSource:
             self._consumer.acknowledge([self._held[token] for token in self._finished])
             while self._finished:
                 self._let_go(self._finished.pop())
+        if self._unstarted:
+            self._consumer.unfetch([self._held[token] for token in self._unstarted])
+            while self._unstarted:
+                self._let_go(self._unstarted.pop())
         if self._returns:
             self._consumer.hand_back(
                 [Return(self._held[token], delay) for token, delay in self._returns.items()]

@@ -62,7 +62,7 @@ class Consumer(Protocol):
         """Up to `limit` messages, without waiting. Only the first `free_slots` would start at once."""
 
     def unfetch(self, deliveries: Sequence[Delivery]) -> None:
-        """Undoes the end of the last fetch."""
+        """Puts back messages that never started, ahead of the rest."""
 
     def acknowledge(self, deliveries: Sequence[Delivery]) -> None: ...
 

@@ -30,7 +30,8 @@ from chervil.exceptions import OperationalError
 from chervil.store.records import Hints
 from chervil.threads import Bell
 
-_TEND_SECONDS = 0.1  # also about as long as a message may sit here while the worker is busy
+_TEND_SECONDS = 0.1
+_LOOK_SECONDS, _LOOKS_WHEN_STUCK = 0.04, 3  # about as long as a message may sit here while the worker is busy
 _STREAM_FROM = 16  # for fewer slow jobs than this, messages are asked for one by one
 _WIDEST_WINDOW = 2_000
 _RECOUNTED_AT_ONCE = 100
@@ -68,7 +69,7 @@ class AmqpConsumer:
         self._arrived: deque[Delivery] = deque()
         self._redelivered: list[Delivery] = []
         self._unacknowledged: dict[int, None] = {}  # tags, which rise
-        self._head_at_last_look: Delivery | None = None
+        self._looks_without_progress = 0
         self._has_sent_back = False
         self._window = 0  # what each queue may push to us
         self._holding_queues: set[str] = set()
@@ -108,6 +109,8 @@ class AmqpConsumer:
                 for queue in queues:
                     self._get(queue)
             self._count_losses()
+            if free_slots:  # or what is taken now may well come straight back
+                self._looks_without_progress = 0
             return [arrived.popleft() for _ in range(min(limit, len(arrived)))]
 
     def unfetch(self, deliveries: Sequence[Delivery]) -> None:
@@ -117,6 +120,7 @@ class AmqpConsumer:
     def acknowledge(self, deliveries: Sequence[Delivery]) -> None:
         with self._lock:
             if tags := {delivery.receipt.tag for delivery in deliveries if self.holds(delivery)}:
+                self._looks_without_progress = 0
                 with self._connected():
                     # One frame covers the oldest, as far as there is no gap.
                     if oldest := list(takewhile(tags.__contains__, self._unacknowledged)):
@@ -149,14 +153,14 @@ class AmqpConsumer:
             for delivery in held:
                 if delivery.receipt.received_at < overdue:
                     self._renew(delivery)
-        return _TEND_SECONDS
+        return _LOOK_SECONDS if self._arrived else _TEND_SECONDS
 
     def next_due(self) -> float | None:
         return None
 
     def close(self) -> None:
-        with self._lock, suppress(OperationalError):
-            with self._connected() as session:
+        with self._lock:
+            with suppress(OperationalError), self._connected() as session:
                 self._subscribe(0)
                 self._give_up_arrived()
                 for queue in self._holding_queues if not self._unacknowledged else ():
@@ -244,12 +248,11 @@ class AmqpConsumer:
     def _share_if_stuck(self) -> None:
         """What was pushed to a worker that has stopped fetching goes back, for those that have room."""
         self._count_losses()
-        head = self._arrived[0] if self._arrived else None
-        if head is not None and head is self._head_at_last_look:
+        self._looks_without_progress = self._looks_without_progress + 1 if self._arrived else 0
+        if self._looks_without_progress > _LOOKS_WHEN_STUCK:
             self._subscribe(0)
             self._give_up_arrived()
             self._look_again()
-        self._head_at_last_look = head
 
     def _look_again(self) -> None:
         """No consumer may be left to announce the messages that have gone back."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ssl
+import struct
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -19,6 +21,8 @@ from chervil.settings import Settings
 FAILURES = (OSError, amqp.AMQPError)
 
 _PROPERTIES = frozenset(name for name, _ in amqp.Message.PROPERTIES)
+_FRAME = struct.Struct(">BHI")
+_READ_SIZE = 2**17
 _UNREADABLE = "unreadable_properties"  # stands in for them, in a message that is then set aside
 _CONTENT_HEADER, _BEFORE_PROPERTIES = 2, 12
 # RabbitMQ's notes on a message's past. Sent back to it, they could make it drop the message as a cycle.
@@ -63,9 +67,21 @@ class Session:
             self._exchanges.add(exchange.name)
 
     def read_arrived(self, is_enough: Callable[[], bool] = bool) -> None:
-        with suppress(TimeoutError):
-            while not is_enough():
-                self.connection.drain_events(timeout=0)
+        """Many frames at a read, where py-amqp would make three system calls for each."""
+        transport = self.connection.transport
+        while not is_enough():
+            transport.sock.settimeout(0)
+            try:
+                received = transport.sock.recv(_READ_SIZE)
+            except (BlockingIOError, ssl.SSLWantReadError):
+                return
+            finally:
+                transport.sock.settimeout(self.timeout)
+            if not received:
+                raise ConnectionResetError("the broker closed the connection")
+            frames, transport._read_buffer = _whole_frames(transport._read_buffer + received)
+            for frame in frames:
+                self.connection.on_inbound_frame(frame)
 
     def close(self) -> None:
         """A broker that has blocked its publishers never answers, so the farewell is brief."""
@@ -105,6 +121,18 @@ def to_envelope(native: Any, queue: str) -> bytes:
     except ChervilError:
         return Message(body, headers={_UNREADABLE: ascii(native.properties)}).to_envelope("", queue)
     return envelope
+
+
+def _whole_frames(data: bytes) -> tuple[list[tuple[int, int, bytes]], bytes]:
+    """Each frame's kind, channel and contents, and then the start of the next."""
+    frames, at = [], 0
+    while (start := at + _FRAME.size) <= len(data):
+        kind, channel, size = _FRAME.unpack_from(data, at)
+        if start + size >= len(data):  # one byte more ends a frame
+            break
+        frames.append((kind, channel, data[start : start + size]))
+        at = start + size + 1
+    return frames, data[at:]
 
 
 def _connect(url: str, conf: Settings, heartbeat: float) -> Any:
