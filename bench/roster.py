@@ -85,11 +85,11 @@ CONTENDERS = {
         "chervil",
         ("redis", "sqlite", "postgres", "redis-broker", "rabbitmq"),
         OURS,
-        ("results", "canvas", "bulk", "queue", "async"),
+        ("results", "canvas", "startup", "bulk", "queue", "async"),
         "chervil_queue",
     ),
     "celery": Contender(
-        "Celery", "celery", ("redis", "redis-broker", "rabbitmq"), features=("results", "canvas")
+        "Celery", "celery", ("redis", "redis-broker", "rabbitmq"), features=("results", "canvas", "startup")
     ),
     "huey": Contender("Huey", "huey", ("redis", "sqlite")),
     "taskiq": Contender("Taskiq", "taskiq", ("redis",), features=("results", "async")),

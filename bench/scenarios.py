@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from bench import footprint, keys, races, watching, web, workflows
+from bench import footprint, keys, races, startup, watching, web, workflows
 from bench.roster import CHERVIL, CONTENDERS
 from bench.stores import BROKERS, RECORD_STORES
 from bench.trial import Workload
@@ -77,6 +77,21 @@ SCENARIOS = {
     "keys": _solo("Async queue", keys.keyed, NAMED),
     "blocked-1m": _solo(
         "1,000 group keys beside one more", keys.behind_a_blocked_key, NAMED, by_default=False
+    ),
+    "import": Scenario("Import", startup.importing, stores=("redis",), needs="startup"),
+    "startup": Scenario(
+        "Start to first job, tuned",
+        startup.first_job,
+        Workload(interactive=True),
+        stores=("redis",),
+        needs="startup",
+    ),
+    "startup-defaults": Scenario(
+        "Start to first job, default flags",
+        startup.first_job,
+        Workload(untuned=True),
+        stores=("redis",),
+        needs="startup",
     ),
     "bytes": _solo("Size of a small job", footprint.redis_bytes, RESULTS, stores=("redis",)),
     "waiting-100k": _solo("100,000 waiting", partial(footprint.backlog, waiting=100_000)),

@@ -39,6 +39,7 @@ class Workload:
     payload_bytes: int = 0
     sleep: float = 0
     concurrency: int = 32
+    untuned: bool = False  # workers get no flags that a first-time user would not give
     interactive: bool = False
     named_jobs: bool = False  # through a job-queue API, where the contender has one beside its tasks
     producers: int = 1  # coroutines that enqueue at once

@@ -13,6 +13,8 @@ CANVAS = canvas
 _worker = f"celery -A {__name__} worker -l warning --without-gossip --without-mingle --without-heartbeat"
 _pool = f"-P threads -c {job.CONCURRENCY // job.PROCESSES}" if job.SLEEP else "-P solo"
 WORKERS = [job.command(f"{_worker} {_pool} -n worker{index}") for index in range(job.PROCESSES)]
+if job.UNTUNED:
+    WORKERS = [job.command(f"celery -A {__name__} worker")]
 
 
 @app.task(ignore_result=not job.KEEP_RESULTS)

@@ -15,6 +15,7 @@ KEEP_RESULTS: bool = _trial["keep_results"]
 SLEEP: float = _trial["sleep"]
 CONCURRENCY: int = _trial["concurrency"]  # binds only jobs that sleep
 INTERACTIVE: bool = _trial["interactive"]  # a caller waits for each job, so tune for latency
+UNTUNED: bool = _trial["untuned"]
 PAYLOAD_BYTES: int = _trial["payload_bytes"]
 PRODUCERS: int = _trial["producers"]
 FOLDER = Path(_trial["folder"])

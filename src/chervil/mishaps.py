@@ -35,7 +35,9 @@ class Node(NamedTuple):
         """Celery has a consumer and a controller, and each leads to the other."""
         return self
 
-    consumer = controller
+    @property
+    def consumer(self) -> Node:
+        return self
 
 
 def is_heard(app: Chervil) -> bool:

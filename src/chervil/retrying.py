@@ -14,7 +14,6 @@ from chervil import signals, units
 from chervil.client.plan import UNNEEDED_OPTIONS, read_job_options, store_priority
 from chervil.client.publishing import Publication
 from chervil.exceptions import InvalidOption, MaxRetriesExceededError, Retry
-from chervil.routes import queue_for
 from chervil.sending import read_arguments
 
 if TYPE_CHECKING:
@@ -118,9 +117,12 @@ def _checked(task: Task, options: Mapping[str, Any]) -> dict[str, Any]:
     """Mistakes are raised inside the task, which is where they were made."""
     given = {option: value for option, value in options.items() if value is not None}
     given = {option: value for option, value in given.items() if option not in UNNEEDED_OPTIONS}
-    if address := {option: given.pop(option) for option in ("exchange", "routing_key") if option in given}:
+    address: dict[str, Any] = {key: given.pop(key) for key in ("exchange", "routing_key") if key in given}
+    if address:
+        from chervil.addressing import bound_queue
+
         here = task.request.job.queue if task.request.job else task.app.conf.task_default_queue
-        given["queue"] = queue_for(task.app.conf, {"queue": given.get("queue", here), **address})
+        given["queue"] = bound_queue(task.app.conf, dict(address, queue=given.get("queue", here)))
     if unknown := given.keys() - {"queue", *CARRIED_OPTIONS}:
         raise InvalidOption(f"A retry cannot change {', '.join(sorted(unknown))}.")
     read_job_options(task.app.conf, given)

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pkgutil import resolve_name
 from typing import Any
 
-from chervil.exceptions import ImproperlyConfigured, InvalidOption, QueueNotFound
+from chervil.exceptions import ImproperlyConfigured, QueueNotFound
 from chervil.settings import Settings
 
 Table = dict[str | re.Pattern[str], Any]
@@ -46,49 +46,17 @@ def queue_name(queue: object) -> object:
 
 
 def queue_for(conf: Settings, options: Mapping[str, Any]) -> object:
-    """A store has no exchanges, so there the sender works out which queue a broker would have chosen."""
     queue = queue_name(options.get("queue", conf.task_default_queue))
     if not conf.task_create_missing_queues and queue not in (declared := declared_queues(conf)):
         raise QueueNotFound(
             f"The queue {queue!r} is not in task_queues ({', '.join(declared)}). "
             "Add it there, or set task_create_missing_queues."
         )
-    is_addressed = options.get("routing_key") or options.get("exchange")
-    return _bound_queue(conf, options) if is_addressed and (conf.store_url or not conf.broker_url) else queue
+    return queue
 
 
 def declared_queues(conf: Settings) -> list[str]:
     return [str(queue_name(queue)) for queue in (conf.task_default_queue, *(conf.task_queues or ()))]
-
-
-def _bound_queue(conf: Settings, options: Mapping[str, Any]) -> str:
-    from chervil.broker.routing import Topology
-
-    topology = Topology(conf)
-    route = topology.route(options)
-    exchange, key = route.exchange, route.routing_key
-    if not exchange.name:
-        return key
-    queues = [
-        queue
-        for queue in dict.fromkeys([*declared_queues(conf), route.queue or key])
-        for bound_to, pattern in topology.spec(queue).bindings
-        if bound_to.name == exchange.name and _binds(exchange.type, pattern, key)
-    ]
-    if len(set(queues)) != 1:
-        raise InvalidOption(
-            f"On a store a job goes to one queue, but exchange {exchange.name!r} with routing_key {key!r} "
-            f"leads to {' and '.join(queues) or 'none'}. Bind one in task_queues, or give only queue=."
-        )
-    return queues[0]
-
-
-def _binds(kind: str, pattern: str, key: str) -> bool:
-    if kind != "topic":
-        return kind == "fanout" or pattern == key
-    wildcards = {"*": r"\.[^.]*", "#": r"(\..*)?"}
-    words = (wildcards.get(word) or re.escape(f".{word}") for word in pattern.split("."))
-    return bool(re.fullmatch("".join(words), f".{key}"))
 
 
 def _as_options(route: object) -> Mapping[str, Any]:

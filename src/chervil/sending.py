@@ -111,6 +111,10 @@ class Sender:
         if is_plain and self._plain_plan and self._plain_plan[0] == conf.revision:
             return self._plain_plan[1]
         merged = self.all_options(args, kwargs, options)
+        if not conf.sends_messages and (merged.get("routing_key") or merged.get("exchange")):
+            from chervil.addressing import bound_queue
+
+            merged["queue"] = bound_queue(conf, merged)
         plan = self._plan_message(merged) if conf.sends_messages else make_plan(conf, self._name, merged)
         if is_plain and not self.reads_arguments and "expires" not in merged and "countdown" not in merged:
             self._plain_plan = conf.revision, plan

@@ -1,10 +1,13 @@
 """Celery's further arguments, and its exchanges, on a store."""
 
+import pydantic
 import pytest
 from kombu import Exchange, Queue
 
 from chervil import Celery, Chervil
+from chervil.client.options import JobOptions
 from chervil.exceptions import ImproperlyConfigured, InvalidOption, QueueNotFound, TimeoutError
+from chervil.utils import worker_direct
 
 MEDIA, FEEDS = Exchange("media"), Exchange("feeds", type="topic")
 
@@ -87,3 +90,36 @@ def test_get_tells_of_states_on_the_way(project, sqlite_url):
     project.worker("-c", 1)
     assert result.get(30, interval=0.01, on_message=on_message) == "done"
     assert seen == [("HALF", {"done": 1}), ("SUCCESS", "done")]
+
+
+def test_a_task_names_its_shadow_and_hands_its_priority_down(app):
+    app.conf.task_inherit_parent_priority = True
+    child = app.task(name="child", shadow_name=lambda task, args, kwargs, options: f"child-{args[0]}")(
+        lambda n: n
+    )
+    parent = app.task(name="parent")(lambda: child.delay_many([(1,), (2,)]).ids)
+    records = app.client.records(parent.apply(priority=7).get())
+    assert [(each.priority, JobOptions.decode(each.options).shadow) for each in records] == [
+        (7, "child-1"),
+        (7, "child-2"),
+    ]
+
+
+def test_a_worker_has_a_direct_queue_and_can_ignore_rate_limits(project, sqlite_url):
+    settings = {"worker_direct": True, "task_default_rate_limit": "1/h", "worker_disable_rate_limits": True}
+    core = project.load("core", sqlite_url, **settings)
+    project.worker("-c", 1, "-n", "w@here")
+    assert core.add.delay_many([(1, 1)] * 3, queue=worker_direct("w@here")).get(30) == [2, 2, 2]
+
+
+def test_a_coroutine_takes_models_and_its_calls_are_checked(app):
+    class Order(pydantic.BaseModel):
+        quantity: int
+
+    @app.task(pydantic=True)
+    async def count(order: Order) -> int:
+        return order.quantity
+
+    assert count.apply(({"quantity": "3"},)).get() == 3
+    with pytest.raises(TypeError, match="order"):
+        count.delay()

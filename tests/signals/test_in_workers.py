@@ -2,6 +2,7 @@ import logging
 
 import pytest
 
+from chervil import uuid
 from chervil.exceptions import TimeLimitExceeded, WorkerLostError
 from chervil.store.records import NewJob
 
@@ -82,3 +83,19 @@ def test_setup_logging_takes_the_log_over(project, tasks):
     assert worker.wait() == 0
     assert {"printed 1", "logged"} <= set(worker.log.splitlines())
     assert (len(project.ledger("setup_logging")), project.ledger("after_setup_logger")) == (1, [])
+
+
+def test_signals_are_heard_on_a_broker_too(project, redis_server):
+    queue = f"signals-{uuid()}"
+    tasks = project.load(
+        "heard", None, broker=redis_server.url, task_default_queue=queue, unknown_task_grace=0
+    )
+    project.worker("-c", 1, "-n", f"{queue}@here", LISTEN="1")
+    tasks.app.send_task("stranger")
+    tasks.sleep.apply_async((60,), time_limit=0.1)
+    tasks.trace.apply_async(headers={"trace": "first"})
+    project.wait_for("trace", count=2)
+    project.wait_for("task_failure")
+    assert project.keys("trace") == [["first", "first"], ["try 1", "try 1"]]
+    assert project.keys("task_failure") == [["TimeLimitExceeded", [60]]]
+    assert project.keys("task_unknown") == ["stranger"]

@@ -92,7 +92,7 @@ class _Commands(click.Group):
 )
 @click.version_option(__version__)
 @click.pass_context
-def main(ctx: click.Context, app_name: str | None, store: str | None, **flags: Any) -> None:
+def main(ctx: click.Context, /, app_name: str | None, store: str | None, **flags: Any) -> None:
     """Run and look after Chervil's workers and jobs."""
     ctx.obj = Target(app_name, store, ctx.obj if isinstance(ctx.obj, Chervil) else None)
     ctx.obj.settings |= {"broker_url": flags["broker"], "result_backend": flags["result_backend"]}

@@ -37,7 +37,7 @@ def follow(
             news = status.state, repr(status.value)
             if on_message and status.state != states.PENDING and told.get(result.id) != news:
                 told[result.id] = news
-                about = {"task_id": result.id, "traceback": status.traceback, "children": []}
+                about: dict[str, Any] = {"task_id": result.id, "traceback": status.traceback, "children": []}
                 on_message({"status": status.state, "result": status.value, **about})
             if until_failure and status.state in states.PROPAGATE_STATES:
                 status.throw_if_failed()
