@@ -5,6 +5,7 @@ import pytest
 
 from chervil.operations.plain import plain, plain_text
 from chervil.redaction import redact
+from chervil.store import open_store
 
 
 @pytest.mark.parametrize(
@@ -23,6 +24,25 @@ from chervil.redaction import redact
 def test_text(text, shown):
     assert redact(text) == shown
     assert redact(shown) == shown
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("redis://:two words@host/0", "redis://:***@host/0"),
+        ("redis://lone-password@host/0", "redis://***@host/0"),
+        ("redis://me@work:pw@host/0", "redis://me@work:***@host/0"),
+        (
+            "redis+sentinel://host/main?sentinel_password=a b",
+            "redis+sentinel://host/main?sentinel_password=***",
+        ),
+        (f"postgresql://me:{'long' * 1_000}@host/db", "postgresql://me:***@host/db"),
+        ("postgresql://me@host:5432/db?password=a@b", "postgresql://me@host:5432/db?password=***"),
+    ],
+    ids=lambda url: url[:40],
+)
+def test_a_stores_location(url, shown):
+    assert open_store(url).location == shown
 
 
 def test_values():

@@ -13,7 +13,7 @@ import hiredis
 from msgspec.structs import replace
 
 from chervil.exceptions import ImproperlyConfigured
-from chervil.store.calls import redact
+from chervil.redaction import redact_url
 from chervil.store.redis.address import Address, parse_url
 from chervil.store.redis.client import Client
 from chervil.store.redis.link import Link
@@ -52,7 +52,7 @@ def read_address(url: str, options: Mapping[str, Any], use_ssl: object) -> Addre
     elif others:
         raise ImproperlyConfigured("Several Redis URLs cannot share queues. Use one, or sentinel:// URLs.")
     address = parse_url(f"{family}://{rest}?{urlencode(query)}")
-    return replace(address, location=";".join(map(redact, (first, *others))))
+    return replace(address, location=";".join(map(redact_url, (first, *others))))
 
 
 class Script:

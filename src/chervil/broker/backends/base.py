@@ -16,8 +16,8 @@ from chervil.broker.transports.protocol import Transport
 from chervil.broker.transports.ticker import Ticker
 from chervil.exceptions import InvalidOption, StoreUnavailable
 from chervil.protocol import ResultFormat, ResultMessage
+from chervil.redaction import redact, redact_url
 from chervil.settings import Settings
-from chervil.store.calls import redact
 from chervil.store.protocol import Listener
 
 POLL_SECONDS = 0.1
@@ -62,7 +62,7 @@ class Backend(ABC):
 
     def __init__(self, context: Context) -> None:
         self.format = context.format
-        self.location = redact(context.url)
+        self.location = redact_url(context.url)
         expires = units.time_limit("result_expires", context.conf.result_expires)
         self.expires = max(int(expires), 1) if expires else 0
 

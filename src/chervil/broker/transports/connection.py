@@ -12,8 +12,9 @@ from kombu.connection import Connection
 
 from chervil.client.setup import store_options
 from chervil.exceptions import ChervilError, StoreUnavailable
+from chervil.redaction import redact, redact_url
 from chervil.settings import Settings
-from chervil.store.calls import redact, tries
+from chervil.store.calls import tries
 
 
 class _Session(Protocol):
@@ -36,7 +37,7 @@ def kombu_connection(url: str, conf: Settings, **more: Any) -> Any:
 
 
 def location_of(url: str) -> str:
-    return ";".join(map(redact, url.split(";")))
+    return ";".join(map(redact_url, url.split(";")))
 
 
 def unavailable(location: str, error: Exception) -> StoreUnavailable:

@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from msgspec import Struct
 
 from chervil.exceptions import ImproperlyConfigured
-from chervil.store.calls import redact
+from chervil.redaction import HIDDEN, redact_url
 
 Topology = Literal["single", "unix", "sentinel", "cluster"]
 Endpoint = tuple[str, int]  # a host and its port, or a socket's path and 0
@@ -94,7 +94,8 @@ def parse_url(url: str) -> Address:
 
     tls = {name: query[name] for name in _TLS_PARAMETERS if name in query}
     return Address(
-        location=redact(url),
+        # redis-cli takes a lone word before the @ for the password, so people put theirs there.
+        location=redact_url(url.replace(f"//{username}@", f"//{HIDDEN}@", 1) if username else url),
         topology=topology,
         endpoints=endpoints,
         service=service,

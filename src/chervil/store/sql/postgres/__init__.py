@@ -13,7 +13,7 @@ from psycopg import pq
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from chervil.exceptions import ImproperlyConfigured, InvalidOption
-from chervil.store.calls import redact
+from chervil.redaction import redact_url
 from chervil.store.protocol import StoreOptions
 from chervil.store.records import Claim, NewJob, Swap
 from chervil.store.sql.postgres import joining
@@ -76,5 +76,5 @@ def open_url(url: str, options: StoreOptions) -> PostgresStore:
             "and percent-encode any of @ / ? % in the password."
         )
     conninfo = make_conninfo("", **{"application_name": "chervil", **settings, "client_encoding": "UTF8"})
-    location = redact(f"postgresql://{address}{query and '?'}{query}")
+    location = redact_url(f"postgresql://{address}{query and '?'}{query}")
     return PostgresStore(PostgresDatabase(conninfo, location, prefix, options))
