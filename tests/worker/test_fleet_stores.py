@@ -15,7 +15,7 @@ import asyncpg
 import psycopg
 import pytest
 
-from chervil import Chervil, chord
+from chervil import Chervil, chord, group
 from chervil.exceptions import StoreFull
 from tests.support.project import ROOT
 from tests.support.proxy import Proxy
@@ -281,6 +281,35 @@ def test_jobs_follow_an_asynchronous_transaction_that_holds_up_no_worker(project
     project.worker("-c", 1)
     assert asyncio.run(enqueue()) == ["inside"]
     assert core.app.counts() == {"default": {"completed": 2}}
+
+
+@on_sql
+def test_every_way_of_adding_joins_the_transaction(project, core, store_url):
+    work, queue = core.work, core.app.queue("pulled")
+    with closing(connect(store_url)) as connection:
+        for end in (connection.rollback, connection.commit):
+            assert not core.app.counts()
+            results = [
+                core.app.send_task(work.name, ["sent"], connection=connection),
+                work.s("signature").apply_async(connection=connection),
+                work.apply_async(["linked"], link=work.si("link"), connection=connection),
+                (work.si("first") | work.si("second")).apply_async(connection=connection),
+                group(work.s("member")).apply_async(connection=connection),
+                chord([work.s("header")], work.si("body")).apply_async(connection=connection),
+            ]
+            queue.add("single", connection=connection)
+            queue.add_bulk([("bulk", None)], connection=connection)
+            queue.add_flow("parent", children=[{"name": "child"}], connection=connection)
+            assert not core.app.counts()
+            end()
+    project.worker("-c", 1)
+    values = [result.get(timeout=PATIENT) for result in results]
+    assert values == ["sent", "signature", "linked", "second", ["member"], "body"]
+    project.wait_for("end", "link")
+    assert_ran_once(
+        project, ["sent", "signature", "linked", "link", "first", "second", "member", "header", "body"]
+    )
+    assert core.app.counts()["pulled"] == {"waiting": 3, "blocked": 1}
 
 
 DOOMED_PRODUCER = """
