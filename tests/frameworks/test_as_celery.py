@@ -139,3 +139,27 @@ def test_opentelemetrys_celery_instrumentation(site):
     assert [span["attributes"]["celery.state"] for span in trace[1::2]] == ["SUCCESS", "FAILURE"]
     assert trace[-1]["status"]["status_code"] == "ERROR"
     assert "A receiver of" not in worker.stdout + worker.stderr
+
+
+def test_the_admin_pages_of_the_django_packages_load_and_list_tasks(new_site):
+    site = new_site("django_celery", DJANGO_SETTINGS_MODULE="with_admin")
+    site.write(
+        "with_admin.py",
+        """
+        from proj.settings import *
+        INSTALLED_APPS += [f"django.contrib.{name}" for name in ("admin", "auth", "contenttypes")]
+        """,
+    )
+    site.launcher = AS_CELERY
+    assert "shop.tasks.charge" in site.evaluate(
+        """
+        import django, json
+        django.setup()
+        from django_celery_beat.admin import TaskSelectWidget
+        print(json.dumps([name for name, _ in TaskSelectWidget().choices]))
+        """
+    )
+
+
+def test_flower_is_left_to_celery(site):
+    assert "needs Celery itself" in site.run("-m", "chervil", "--as-celery", "flower", check=False).stderr

@@ -43,6 +43,7 @@ def test_a_job_commits_with_its_transaction(new_notes, vendor):
     site.start(*WORKER)
 
     assert site.script("transactions") == {
+        "staged": {},
         "is_visible_early": False,
         "results": [3, [1, 2]],
         "rolled back": [None, None],
@@ -104,4 +105,4 @@ def test_connections_cross_no_fork_and_survive_being_cut(new_notes, has_health_c
 
 def test_a_django_url_must_name_a_database(new_site):
     site = new_site("django_native", DJANGO_SETTINGS_MODULE="mysite.settings", CHERVIL_STORE_URL="django://x")
-    assert "takes a key of DATABASES: default" in site.run("-m", *WORKER, check=False).stderr
+    assert "takes a key of DATABASES: default" in site.run("-m", *WORKER, "--burst", check=False).stderr

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import click
@@ -19,6 +20,8 @@ _ROUTING = ("queue", "exchange", "routing_key", "priority")
 @click.pass_obj
 def flower(target: Target, /, words: tuple[str, ...]) -> None:
     """Run Flower on the app's broker. The options are Flower's own."""
+    if "chervil.as_celery" in sys.modules:
+        raise click.ClickException("Flower needs Celery itself. Run `celery flower`, without as_celery.")
     app = target.app_with_tasks()
     if not app.conf.broker_url:
         raise click.ClickException(

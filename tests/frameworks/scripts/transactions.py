@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from contextlib import suppress
 
 import django
 
@@ -14,7 +15,9 @@ from notes.models import Note
 from notes.tasks import count_words, write
 
 from chervil import group
+from chervil.client.staging import MANIFESTS
 from chervil.contrib.django.app import app
+from chervil.exceptions import InvalidOption, ResultExpired
 
 if sys.argv[1:] == ["die"]:
     print(write("just before the end").id, flush=True)
@@ -26,14 +29,21 @@ with transaction.atomic():
     with transaction.atomic():
         undone = write("rolled back to a savepoint")
         transaction.set_rollback(True)
-    is_visible_early = app.job(kept.id) is not None
+    is_visible_early = False
+    with suppress(ResultExpired):
+        is_visible_early = kept.get(timeout=30)
 
 with transaction.atomic():
     dropped = write("rolled back")
     count_words.delay_on_commit(0)
     transaction.set_rollback(True)
 
+with suppress(InvalidOption), transaction.atomic():  # PostgreSQL refuses it
+    group(count_words.s(0) for _ in range(1_001)).delay()
+    transaction.set_rollback(True)
+
 seen = {
+    "staged": app.client.store.entries(MANIFESTS),
     "is_visible_early": is_visible_early,
     "results": [kept.get(timeout=30), flow.get(timeout=30)],
     "rolled back": [app.job(undone.id), app.job(dropped.id)],

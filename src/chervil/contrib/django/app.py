@@ -6,5 +6,10 @@ It reads the `CHERVIL_` settings, and keeps its jobs in the default database unl
 from chervil.app import Chervil
 
 app = Chervil("django", config_source="django.conf:settings", namespace="CHERVIL", set_as_current=False)
-app.add_defaults({"store_url": "django://"})
 app.autodiscover_tasks()
+
+
+@app.on_after_configure.connect
+def _fall_back_on_the_database(**_: object) -> None:
+    if app.conf.store_url is None and app.conf.broker_url is None:
+        app.conf.store_url = "django://"

@@ -8,7 +8,8 @@ from urllib.parse import quote, urlencode
 
 from django.db import DEFAULT_DB_ALIAS, connections
 
-from chervil.exceptions import ImproperlyConfigured
+from chervil.client.staging import MANIFESTS
+from chervil.exceptions import ImproperlyConfigured, InvalidOption
 from chervil.store import open_store
 from chervil.store.protocol import Store, StoreOptions
 from chervil.store.records import NewJob, Swap
@@ -25,9 +26,7 @@ class JoiningStore:
         self, jobs: Sequence[NewJob], swaps: Sequence[Swap] = (), connection: object = None
     ) -> dict[int, str] | None:
         theirs = connections[self._alias]
-        # On SQLite every write must join, since the transaction may hold the only write lock.
-        is_wanted = connection is None and theirs.in_atomic_block and (jobs or theirs.vendor == "sqlite")
-        if not (is_wanted or connection is theirs):
+        if not (connection is theirs or (connection is None and _must_join(theirs, jobs, swaps))):
             return self._store.add(jobs, swaps, connection)
         theirs.validate_no_broken_transaction()
         theirs.ensure_connection()
@@ -36,6 +35,18 @@ class JoiningStore:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._store, name)
+
+
+def _must_join(theirs: Any, jobs: Sequence[NewJob], swaps: Sequence[Swap]) -> bool:
+    if not theirs.in_atomic_block:
+        return False
+    if theirs.vendor == "sqlite":  # every write, since the transaction may hold the only write lock
+        return True
+    if any(swap.space == MANIFESTS for swap in swaps):  # it would outlive a rollback
+        raise InvalidOption(
+            "On PostgreSQL a workflow of over 1,000 steps cannot join atomic(). Send it from on_commit()."
+        )
+    return bool(jobs)
 
 
 def open_url(url: str, options: StoreOptions) -> Store:
