@@ -64,6 +64,7 @@ class Unique(Struct, array_like=True, frozen=True, gc=False):
     """A key that one job holds at a time, within its queue and name.
 
     Under DEBOUNCE and RERUN, a repeat gives its payload and options to a holder that is not active.
+    One that a `Rewrite` has renamed counts as active until it ends.
     """
 
     key: str

@@ -3,7 +3,7 @@
 import pytest
 
 from chervil.store.changes import Cancel, Delete
-from chervil.store.records import State, Unique, UniqueMode, Verdict
+from chervil.store.records import Edge, Rewrite, State, Unique, UniqueMode, Verdict
 from tests.support.stores import (
     LONG,
     SHORT,
@@ -151,3 +151,14 @@ def test_a_rerun_waits_through_the_retries_of_the_job_before_it(store):
     settle(store, claimed)
     assert drain(store) == ["b"]
     assert holder_of(store, RERUN) is None
+
+
+@pytest.mark.parametrize(("unique", "state"), [(RERUN, State.BLOCKED), (DEBOUNCE, State.DELAYED)])
+def test_a_holder_that_was_replaced_counts_as_running(store, unique, state):
+    claimed = start(store, job("a", unique=RERUN))
+    add(store, job("step"))
+    rewrite = Rewrite(name="collect", payload=b"forward", parents=(Edge("step"),))
+    settle(store, [claimed], Verdict.RELEASE, None, rewrite=rewrite)
+    add(store, job("b", unique=unique))
+    assert (record(store, "a").payload, states(store, "b")) == (b"forward", [state])
+    assert drain(store) == ["step", "a", *(["b"] if unique is RERUN else [])]

@@ -110,13 +110,14 @@ def _contest(work: Work, new: NewJob, ties: Ties, unique: Unique) -> str | None:
         if unique.mode in (UniqueMode.UNTIL_ENDED, UniqueMode.THROTTLE):
             return holder_id
         holder = work.find(holder_id)
-        if holder and holder.state < ACTIVE:
+        # One that has been replaced is another task by now, and is running through its replacement.
+        if holder and holder.state < ACTIVE and holder.ties.key_name is None:
             work.set_payload(holder, new.payload)
             work.set_column(holder, "options", new.options)
             if unique.mode == UniqueMode.DEBOUNCE:
                 _put_off(work, holder, unique.window or 0.0)
             return holder_id
-        if holder and holder.state == ACTIVE and unique.mode == UniqueMode.RERUN:
+        if holder and holder.state < COMPLETED and unique.mode == UniqueMode.RERUN:
             ties.follows = holder_id
     if unique.mode == UniqueMode.DEBOUNCE:
         ties.delay = max(ties.delay, unique.window or 0.0)

@@ -24,7 +24,8 @@ end
 local function rewrite_job(job, packed)
   local fields, payload, options = struct.unpack('>I4c0I4c0I4c0', packed)
   local rewrite = cmsgpack.unpack(fields)
-  if rewrite.name and job.extra.unique then edit(job).first_name = job.extra.first_name or job.spec.name end
+  local is_renamed = rewrite.name and rewrite.name ~= job.spec.name
+  if is_renamed and job.extra.unique then edit(job).first_name = job.extra.first_name or job.spec.name end
   unfile(job)
   remind(job.spec.queue, now)
   job.spec = altered_spec(job.spec, rewrite.queue, rewrite.name, rewrite.priority)

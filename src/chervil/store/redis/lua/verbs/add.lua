@@ -9,7 +9,9 @@ local function contest_key(job)
   local holder_id = key_holder(job)
   if not holder_id or job.extra.unique[2] < DEBOUNCE then return holder_id end
   local holder = job_with(holder_id)
-  if holder and not has_ended(holder) then return holder.state ~= ACTIVE and holder_id, holder end
+  if not holder or has_ended(holder) then return end
+  -- One that has been replaced is another task by now, and is running through its replacement.
+  return holder.state ~= ACTIVE and not holder.extra.first_name and holder_id, holder
 end
 
 -- Refuses the call unless each parent is stored, or will be by the time that its child is added.
