@@ -34,6 +34,20 @@ def test_each_job_of_several_queues_runs_once(app, handler):
     assert app.counts() == {"a": {"completed": 500}, "b": {"completed": 500}}
 
 
+@pytest.mark.parametrize("caller", ["listener", "handler", "coroutine"])
+def test_a_worker_can_be_stopped_from_inside(one_app, caller):
+    async def stop_awaited(job):
+        worker.stop()
+
+    queue = one_app.queue("work")
+    handlers = {"listener": double, "handler": lambda job: worker.stop(), "coroutine": stop_awaited}
+    job, worker = queue.add("a", 1), Worker(queue, handlers[caller], close_timeout=None)
+    worker.on("drained", worker.stop)
+    worker.start()
+    wait_until(lambda: not worker.is_running)
+    assert job.state == "completed"
+
+
 def test_events_follow_a_job_through_a_retry():
     def flaky(job):
         if job.attempts == 1:

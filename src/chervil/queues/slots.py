@@ -7,6 +7,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
@@ -99,9 +101,8 @@ class ThreadSlots(Slots):
         if self._calls is None:
             self._calls = SimpleQueue()
             for _ in range(self.count):
-                threading.Thread(
-                    target=self._serve, args=(self._calls,), name="chervil-handler", daemon=True
-                ).start()
+                serve = partial(copy_context().run, self._serve, self._calls)
+                threading.Thread(target=serve, name="chervil-handler", daemon=True).start()
         for _ in range(min(len(self.waiting), self.count - self._calls.qsize())):
             self._calls.put(True)
 

@@ -8,6 +8,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from chervil import units
@@ -25,6 +26,9 @@ log = logging.getLogger("chervil.worker")
 
 EventName = Literal["ready", "active", "completed", "failed", "drained", "error"]
 Listener = Callable[..., Any]
+
+# Set on a pump's thread, from which its handlers and listeners inherit it.
+_inside: ContextVar[Pump | None] = ContextVar("inside", default=None)
 
 
 class BaseWorker(Flavoured):
@@ -98,10 +102,14 @@ class BaseWorker(Flavoured):
 
     @operation
     async def stop(self) -> None:
-        """Lets running jobs end for `close_timeout`, then hands them back with no attempt used."""
+        """Lets running jobs end for `close_timeout`, then hands them back with no attempt used.
+
+        In the worker's own handler or listener it returns at once, since the worker may be waiting for that.
+        """
         if self._pump is not None:
             self._pump.stop(self._close_timeout)
-        await self._calls.sleep(self._stopped, None)
+            if _inside.get() is not self._pump:
+                await self._calls.sleep(self._stopped, None)
 
     @operation
     async def join(self) -> None:
@@ -116,6 +124,7 @@ class BaseWorker(Flavoured):
             self._tell("ready")
             started.set_result(None)
 
+        _inside.set(pump)
         failure = None
         try:
             pump.run(on_ready, *self._metrics_address)
