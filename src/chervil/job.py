@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from datetime import datetime
@@ -21,7 +22,17 @@ from chervil.client.streams import Event
 from chervil.client.waiter import Watch
 from chervil.exceptions import DecodeError, InvalidOption
 from chervil.store.changes import Amend, Cancel, Change, Delete, Reschedule
-from chervil.store.records import ENDED, FOREVER, ClaimedJob, Entry, JobRecord, NewJob, State
+from chervil.store.records import (
+    ENDED,
+    FOREVER,
+    ClaimedJob,
+    Entry,
+    JobRecord,
+    Links,
+    NewJob,
+    State,
+    UniqueMode,
+)
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -322,6 +333,39 @@ class Job(BaseJob, Blocking):
 
 class AsyncJob(BaseJob, Awaited):
     """A job whose methods are awaited."""
+
+    def __init__(self, app: Chervil, stored: Stored) -> None:
+        super().__init__(app, stored)
+        self._made_at = time.time()
+
+    @property
+    def record(self) -> JobRecord:
+        """Until it is refreshed, a job that was just added is as it was sent: a field cannot be awaited."""
+        if isinstance(self._stored, NewJob) and not self.is_duplicate:
+            self._stored = _as_sent(self._stored, self._made_at)
+        return super().record
+
+
+def _as_sent(job: NewJob, now: float) -> JobRecord:
+    links = job.links or Links()
+    window = links.unique.window if links.unique and links.unique.mode is UniqueMode.DEBOUNCE else None
+    due_at = max(now + max(job.delay, window or 0.0), job.eta or 0.0)
+    state = State.BLOCKED if links.parents else State.DELAYED if due_at > now else State.WAITING
+    return JobRecord(
+        id=job.id,
+        queue=job.queue,
+        name=job.name,
+        state=state,
+        payload=job.payload,
+        options=job.options,
+        priority=job.priority,
+        retries=0,
+        losses=0,
+        created_at=now,
+        due_at=due_at if state is State.DELAYED else None,
+        pending=len(links.parents),
+        links=job.links,
+    )
 
 
 def _task_call(data: Any) -> tuple[Any, Any]:

@@ -149,6 +149,36 @@ def test_coroutines_add_at_once(app):
     asyncio.run(main())
 
 
+def test_the_fields_of_an_awaited_job_that_was_just_added_need_no_store(one_app, monkeypatch):
+    def fields(job):
+        return job.state, job.attempts, job.error, job.result, job.started_at, job.due_at is None
+
+    async def main():
+        queue = one_app.async_queue("work")
+        jobs = [await queue.add("now"), await queue.add("later", delay=60)]
+        jobs.append(await queue.add("after", depends_on=jobs[0]))
+        jobs.append(await queue.add("calm", unique_key="k", unique_mode="debounce", unique_for=60))
+        with monkeypatch.context() as patch:
+            patch.setattr(one_app.client, "records", lambda ids: pytest.fail("The loop was blocked."))
+            as_sent = [fields(job) for job in jobs]
+        for job in jobs:
+            await job.refresh()
+        assert as_sent == [fields(job) for job in jobs]
+
+    asyncio.run(main())
+
+
+def test_waiting_for_a_job_behind_or_ahead_in_a_group_blocks_neither(queue):
+    head = queue.add("a", "head", group_key="k", unique_key="u", unique_mode="rerun")
+    held = queue.pull()
+    queue.add("a", "rerun", group_key="k", unique_key="u", unique_mode="rerun")
+    late = queue.add("b", "late", group_key="k", delay=60)
+    queue.add("b", "dependant", group_key="k", depends_on=[head, late])
+    held.ack()
+    late.promote()
+    assert pulled(queue) == ["rerun", "late", "dependant"]
+
+
 def test_only_the_latest_completed_jobs_of_a_name_are_kept(queue):
     bystander = queue.add("other")
     queue.add_bulk([("a", n) for n in range(6)], keep_completed_count=2)
