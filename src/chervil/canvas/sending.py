@@ -102,6 +102,8 @@ def build_jobs(app: Chervil, graph: Graph, workflow: str, home: str | None = Non
             raise InvalidOption("A step of a workflow cannot have a unique_key. Give the workflow a task_id.")
         place = {"root_id": options.root_id or root_id, **step.place}
         if links.parents and step.parents:
+            own = {edge.parent for edge in step.parents}  # a parent fires once, however often it is named
+            links = replace(links, parents=tuple(edge for edge in links.parents if edge.parent not in own))
             place["input_from"] = len(links.parents)
         links = replace(links, parents=links.parents + step.parents, workflow=workflow)
         plan = replace(plan, options=replace(options, **place).encode(), links=links)
