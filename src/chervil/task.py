@@ -17,6 +17,7 @@ from chervil.exceptions import InvalidOption, Replaced, Retry
 from chervil.reporting import Reporting
 from chervil.request import Request, current_request, note_children
 from chervil.result import AsyncResult, EagerResult, Results
+from chervil.result.single import ended_results
 from chervil.sending import Arguments, Sender, read_arguments
 from chervil.store.records import NewJob
 
@@ -228,8 +229,8 @@ class Task(Reporting, Generic[P, R]):
 
     def parent_results(self) -> list[AsyncResult[Any]]:
         """The results of the jobs that this one waited for, in order, such as those in `depends_on`."""
-        job = self.request.job
-        return [self.app.AsyncResult(edge.parent) for edge in job.links.parents] if job and job.links else []
+        links = self.request.job and self.request.job.links
+        return ended_results(self.app, [edge.parent for edge in links.parents]) if links else []
 
     def update_state(self, task_id: str | None = None, state: str | None = None, meta: Any = None) -> None:
         """Shows `state` and `meta` to `AsyncResult` while the job runs. Costs a call to the store."""

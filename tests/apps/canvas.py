@@ -112,6 +112,11 @@ def parents(self, *_):
 
 
 @app.task(bind=True)
+def parent_values(self):
+    return [parent.get() for parent in self.parent_results()]
+
+
+@app.task(bind=True)
 def whereabouts(self, *_):
     return {name: self.request.get(name) for name in ("id", "root_id", "parent_id", "group", "stamps")}
 

@@ -10,7 +10,7 @@ from chervil import chord, group
 from chervil.canvas.compiling import compile_canvas
 from chervil.canvas.sending import build_jobs
 from chervil.client import staging
-from chervil.exceptions import DuplicateJob, StoreUnavailable, UnknownParent
+from chervil.exceptions import DuplicateJob, InvalidOption, ResultExpired, StoreUnavailable, UnknownParent
 from chervil.store.records import Verdict
 from chervil.worker import soft_limits
 from chervil.worker.runner import Runner
@@ -117,6 +117,67 @@ def test_a_replacement_runs_in_the_turn_of_its_jobs_key(project, served):
     second = served.step.apply_async(kwargs={"key": "second"}, group_key="k")
     assert (first.get(timeout=20), second.get(timeout=20)) == (["replacement"], ["second"])
     assert project.keys("run") == ["first", "replacement", "second"]
+
+
+def test_steps_that_share_a_replaced_jobs_key_take_turns_at_any_depth(project, served):
+    def keyed(key, **kwargs):
+        return served.step.s(key=key, **kwargs).set(group_key="k")
+
+    pair = group(keyed("left", seconds=0.2), keyed("right", becomes=keyed("last")))
+    keyless = served.step.s(key="keyless", becomes=keyed("third", becomes=pair))
+    first, behind = keyed("first", becomes=keyed("second", becomes=keyless)).delay(), keyed("behind").delay()
+    assert (first.get(timeout=20), behind.get(timeout=20)) == ([["left"], ["last"]], ["behind"])
+    assert project.keys("run") == ["first", "second", "keyless", "third", "left", "right", "last", "behind"]
+    assert project.keys("returned") == ["left", "last", "behind"]
+
+
+def test_a_replacement_on_another_queue_waits_for_its_key_there(project, sqlite_url):
+    tasks = project.load("canvas", sqlite_url)
+    project.worker("-c", 1)
+    tasks.add.apply_async((1, 1), queue="other", group_key="k")
+    there = tasks.add.s(2, 2).set(queue="other", group_key="k")
+    tasks.step.apply_async(kwargs={"key": "first", "becomes": there}, group_key="k")
+    wait_until(lambda: tasks.app.counts()["other"] == {"waiting": 1, "blocked": 1})
+
+
+def test_a_replacement_may_have_its_jobs_id_but_no_inner_step_may(project, sqlite_url):
+    tasks = project.load("canvas", sqlite_url)
+    project.worker("-c", 1)
+    same, inner = tasks.add.s(1, 1).set(task_id="a"), tasks.add.s(1, 1).set(task_id="b") | tasks.add.s(1)
+    assert tasks.step.apply_async(kwargs={"key": "a", "becomes": same}, task_id="a").get(timeout=20) == 2
+    with pytest.raises(InvalidOption, match="has the id of job b"):
+        tasks.step.apply_async(kwargs={"key": "b", "becomes": inner}, task_id="b").get(timeout=20)
+
+
+def test_a_step_may_also_depend_on_the_step_before_it(served):
+    first = served.add.s(1, 1)
+    second = served.add.s(1).set(depends_on=first.freeze())
+    assert (first | second).get(20) == 3
+
+
+def test_a_parent_whose_result_has_expired_says_so(project, sqlite_url):
+    tasks = project.load("canvas", sqlite_url)
+    kept, brief = tasks.add.delay(1, 1), tasks.add.apply_async((2, 2), keep_completed_age=0.01)
+    early = tasks.parent_values.apply_async(depends_on=[kept])
+    late = [
+        task.apply_async(depends_on=[brief], countdown=600) for task in (tasks.parent_values, tasks.parents)
+    ]
+    project.worker("-c", 1)
+    assert early.get(timeout=20) == [2]
+    wait_until(lambda: tasks.app.job(brief.id) is None)
+    for result in late:
+        tasks.app.job(result.id).promote()
+        with pytest.raises(ResultExpired, match=brief.id):
+            result.get(timeout=20)
+
+
+def test_the_stream_of_a_signed_job_that_sent_others_can_be_read(project, sqlite_url):
+    tasks = project.load("canvas", sqlite_url, signing_keys={"one": "k" * 32})
+    project.worker("-c", 1)
+    result = tasks.spawn.delay(1)
+    assert list(result.stream(timeout=20)) == []
+    [sent, _] = tasks.app.job(result.id).events()
+    assert (sent.kind, sent.data) == ("children", [child.id for child in result.children])
 
 
 def test_results_last_as_long_as_their_workflow_needs_them(project, store_url):

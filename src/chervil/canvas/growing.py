@@ -20,7 +20,7 @@ from chervil.exceptions import InvalidOption
 from chervil.request import Request
 from chervil.result import AsyncResult
 from chervil.store.changes import AddParent
-from chervil.store.records import ClaimedJob, Edge, Rewrite
+from chervil.store.records import ClaimedJob, Edge, NewJob, Rewrite
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -29,13 +29,18 @@ if TYPE_CHECKING:
 # A job outside any workflow does not keep its replacement's results alive, so they wait this long for it.
 _LEAST_KEEP_SECONDS = 86_400.0
 
+_Turns = dict[str, dict[str, str]]  # see `JobOptions.turns`
+
 
 def replace(task: Task, request: Request, job: ClaimedJob, canvas: Signature) -> Rewrite:
     """Stores the replacement, and returns what turns the job into a step that forwards its value."""
     options = request.options
+    if canvas.id == job.id:  # which the job keeps anyway
+        canvas = canvas.clone(task_id=None)
     graph, last = compile_onto(canvas, _derived_ids(job, "replace"), job.id)
-    _run_in_its_turn(job, graph)
-    _store(task.app, request, job, graph)
+    if job.id in graph.steps:
+        raise InvalidOption(f"A step of the replacement has the id of job {job.id}. Leave its task_id out.")
+    _store(task.app, request, job, graph, _with_own_turn(job, options.turns or {}))
     ignore_result = task.ignore_result if options.ignore_result is None else options.ignore_result
     kept = JobOptions(root_id=options.root_id, ignore_result=ignore_result or None, **last.place).encode()
     payload = task.app.client.codec.seal(
@@ -56,7 +61,7 @@ def add_to_chord(app: Chervil, request: Request, canvas: Signature) -> AsyncResu
     if graph.result.members is None:
         last = graph.steps[graph.result.id]
     graph.steps[last.id] = last
-    _store(app, request, job, graph)
+    _store(app, request, job, graph, request.options.turns or {})
     staging.finish(app.client.store, _workflow_of(job))  # the body may be in a chunk that is yet to come
     [body] = app.client.records([body_id])
     if body and body.links:
@@ -64,18 +69,27 @@ def add_to_chord(app: Chervil, request: Request, canvas: Signature) -> AsyncResu
     return AsyncResult(last.id, app)
 
 
-def _run_in_its_turn(job: ClaimedJob, graph: Graph) -> None:
-    """The job holds its key until its replacement ends, so a step that queued for that key never would."""
-    if job.links and job.links.group_key:
-        for step in graph.steps.values():
-            if str(step.options.get("group_key")) == job.links.group_key:
-                step.options = step.options | {"group_key": None}
+def _with_own_turn(job: ClaimedJob, turns: _Turns) -> _Turns:
+    """The job holds its key until its replacement ends, so steps with that key queue for a stand-in."""
+    if not (held := job.links and job.links.group_key):
+        return turns
+    stand_ins = turns.get(job.queue, {})
+    key = next((key for key, stand_in in stand_ins.items() if stand_in == held), held)
+    return turns | {job.queue: stand_ins | {key: _derived_ids(job, "turn")()}}
 
 
-def _store(app: Chervil, request: Request, job: ClaimedJob, graph: Graph) -> None:
+def _in_its_turn(step: NewJob, turns: _Turns) -> NewJob:
+    if step.links and (stand_in := turns.get(step.queue, {}).get(step.links.group_key or "")):
+        return changed(step, links=changed(step.links, group_key=stand_in))
+    return step
+
+
+def _store(app: Chervil, request: Request, job: ClaimedJob, graph: Graph, turns: _Turns) -> None:
     graph.descend_from(request)
+    for step in graph.steps.values():
+        step.place["turns"] = turns or None
     least_keep = 0.0 if job.links and job.links.workflow else _LEAST_KEEP_SECONDS
-    jobs = build_jobs(app, graph, _workflow_of(job), job.queue)
+    jobs = [_in_its_turn(each, turns) for each in build_jobs(app, graph, _workflow_of(job), job.queue)]
     app.client.add_whole([changed(each, rerun=False, keep=max(each.keep, least_keep)) for each in jobs])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from chervil.client.plan import new_id
@@ -177,6 +178,8 @@ class Signature(MutableMapping[str, Any]):
 
     def get(self, key: Any = None, default: Any = None, **waiting: Any) -> Any:
         """Sends this and waits for its value. Given a key, it reads the dict form instead."""
+        if isinstance(key, int | float | timedelta):
+            return self.delay().get(key, **waiting)
         return self.delay().get(**waiting) if key is None else super().get(key, default)
 
     async def aget(self, **waiting: Any) -> Any:

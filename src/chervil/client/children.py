@@ -13,7 +13,7 @@ _KIND = "children"
 
 def write(client: Client, job: ClaimedJob, ids: Sequence[str]) -> None:
     for page in pages(ids):
-        entry = Entry(_KIND, client.statuses.seal_value(f"{_KIND} {job.id}", page))
+        entry = Entry(_KIND, client.statuses.seal_entry(job.id, _KIND, page))
         client.store.report(job.id, job.token, None, [entry])
 
 
@@ -23,6 +23,6 @@ def read(client: Client, job_id: str) -> list[str]:
     while entries := client.store.read_log("job", job_id, after):
         for entry in entries:
             if entry.kind == _KIND:
-                ids += client.statuses.open_value(f"{_KIND} {job_id}", entry.data)
+                ids += client.statuses.open_entry(job_id, _KIND, entry.data)
         after = entries[-1].id
     return ids

@@ -27,7 +27,7 @@ log = logging.getLogger("chervil")
 
 
 class Event(Struct, frozen=True):
-    """`kind` is a state that the job entered, or "progress", "log", "chunk", "retry" or "lost"."""
+    """`kind` is the job's new state, or "progress", "log", "chunk", "retry", "lost" or "children"."""
 
     id: int  # pass it as `after` to go on from here
     kind: str

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from chervil import states, units
 from chervil.client import children
+from chervil.client.flavours import AWAITED, BLOCKING
 from chervil.client.plan import keeps_results
 from chervil.client.status import PENDING, Status
 from chervil.client.waiter import Records, Watch
@@ -89,7 +90,7 @@ class AsyncResult(Streaming, Generic[R]):
 
     async def aget(self, timeout: units.Duration | None = None, propagate: bool = True) -> R:
         if self._needs_wait():
-            self._accept(await self.app.client.await_(self._watch(timeout)))
+            await _aaccept_all([self], await self.app.client.await_(self._watch(timeout)), propagate)
         value: R = self._value(propagate)
         return value
 
@@ -214,10 +215,7 @@ class AsyncResult(Streaming, Generic[R]):
 
     def _accept(self, records: Records) -> None:
         if (record := records[self.id]) is None:
-            raise ResultExpired(
-                f"The record of job {self.id} is gone: it expired, was removed, or its task ignores results. "
-                "Read results sooner, or raise result_expires."
-            )
+            raise _expired(self.id)
         self._read(record)
 
     def _value(self, propagate: bool) -> Any:
@@ -266,6 +264,28 @@ class EagerResult(AsyncResult[R]):
         return None
 
 
+class _ExpiredResult(AsyncResult[Any]):
+    """Of a job that ended and was then removed, which must not pass for one that is pending."""
+
+    was_stored = True
+
+    def _status(self) -> Status:
+        raise _expired(self.id)
+
+    def _needs_wait(self) -> bool:
+        raise _expired(self.id)
+
+
+def ended_results(app: Chervil, ids: Sequence[str]) -> list[AsyncResult[Any]]:
+    """For jobs that are known to have ended. They are read at once, so `get` has nothing to wait for."""
+    results: list[AsyncResult[Any]] = []
+    for job_id, record in zip(ids, app.client.records(ids), strict=True):
+        results.append(AsyncResult(job_id, app) if record else _ExpiredResult(job_id, app))
+        if record:
+            results[-1]._read(record)
+    return results
+
+
 class Results(Sequence[AsyncResult[R]]):
     """The results of `delay_many`, in order. Handles are made when asked for, since there may be millions."""
 
@@ -284,7 +304,7 @@ class Results(Sequence[AsyncResult[R]]):
     async def aget(self, timeout: units.Duration | None = None, propagate: bool = True) -> list[R]:
         results = list(self)
         for page, watch in _watches(results, timeout, propagate):
-            _accept_all(page, await page[0].app.client.await_(watch), propagate)
+            await _aaccept_all(page, await page[0].app.client.await_(watch), propagate)
         return [result._value(propagate) for result in results]
 
     def __len__(self) -> int:
@@ -349,6 +369,19 @@ def _accept_all(results: Sequence[AsyncResult[Any]], records: Records, propagate
         if result.id in records:
             result._accept(records)
             result._value(propagate)
+
+
+async def _aaccept_all(results: Sequence[AsyncResult[Any]], records: Records, propagate: bool) -> None:
+    """An inherited failure is read from its cause, which is a call to the store."""
+    calls = AWAITED if any(record and record.cause for record in records.values()) else BLOCKING
+    await calls.run(_accept_all, results, records, propagate)
+
+
+def _expired(job_id: str) -> ResultExpired:
+    return ResultExpired(
+        f"The record of job {job_id} is gone: it expired, was removed, or its task ignores results. "
+        "Read results sooner, or raise result_expires."
+    )
 
 
 def _seconds(timeout: units.Duration | None) -> float | None:
