@@ -221,10 +221,7 @@ local function write_records()
   call.changed = {}
 end
 
--- Must come before any reading of an index whose jobs may have moved.
-local function flush()
-  if not call.changed[1] then return end
-  write_records()
+local function write_indexes()
   for _, queue in ipairs(call.queues) do
     for _, index in pairs(queue.indexes or NONE) do
       run_on_all('ZREM', index.key, index.removed)
@@ -232,6 +229,13 @@ local function flush()
     end
     queue.indexes = nil
   end
+end
+
+-- Must come before any reading of an index whose jobs may have moved.
+local function flush()
+  if not call.changed[1] then return end
+  write_records()
+  write_indexes()
 end
 
 local function tell_watchers(job)

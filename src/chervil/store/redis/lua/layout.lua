@@ -29,7 +29,7 @@
 --
 --   limits:<kind>         hash    scope -> limits, for the kinds queue, task and group
 --   lines:<family>        hash    key -> how many jobs are in and out; a family is a task or a queue's groups
---   line:<family><key>    zset    id, by when it joined
+--   line:<family><key>    zset    id, the last to join first, which is where a short zset is quickest to add to
 --   paces                 zset    queue or line, by when its rate will have been paid off
 --
 --   unique                hash    queue, name and key -> deadline and holder

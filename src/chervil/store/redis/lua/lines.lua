@@ -78,7 +78,7 @@ local function move_lines_up()
   for _, line in ipairs(call.stirred) do
     local count = math.min(line.waiting, room_in(line), math.max(1, MAX_BATCH_JOBS - call.let_out))
     if count > 0 then
-      local heads, seat = run('ZPOPMIN', key_of(line), digits(count)), count_out(line, count)
+      local heads, seat = run('ZPOPMAX', key_of(line), digits(count)), count_out(line, count)
       line.waiting, call.let_out = line.waiting - count, call.let_out + count
       for at = 1, #heads, 2 do
         local position = #ids + 1
@@ -104,7 +104,7 @@ local function pass(line, job)
     else
       line.waiting = line.waiting + 1
       edit(job)[line.seat] = IN_LINE
-      run('ZADD', key_of(line), digits(next_in_sequence()), job.id)
+      run('ZADD', key_of(line), digits(-next_in_sequence()), job.id)
     end
   end
   return job.extra[line.seat] ~= IN_LINE

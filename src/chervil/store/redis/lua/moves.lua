@@ -89,10 +89,13 @@ local function remove(job)
 end
 
 -- Has the lines and the unique key of a job that is about to move read with those of its batch.
+-- Returns the field of its unique key, if it has one.
 local function expect_ties(job)
   local extra = job.extra
   if extra.group_key then expect_field(groups_of(job.spec.queue).counts, extra.group_key) end
-  if extra.unique then expect_field(hash_named('unique'), unique_field(job)) end
+  local field = extra.unique and unique_field(job)
+  if field then expect_field(hash_named('unique'), field) end
+  return field
 end
 
 local function preload_with_ties(ids)

@@ -4,8 +4,12 @@
 
 local COMPLETE = 0
 local STATE_AT, STARTED_AT, PLACE_AT, OUTSIDE_AT = 4, 21, 29, 53 -- where these fields begin in a record
+local ENDS_PLAINLY = { is_watched = true, unique = true, group_key = true, group_seat = true }
 local ZERO = '\0\0\0\0\0\0\0\0'
-local NEWLY_WAITING = RECORD_OPENING .. '\1' .. ZERO .. ZERO .. ZERO -- all that comes before the place
+local BEFORE_PLACE = { -- of a new record
+  [WAITING] = RECORD_OPENING .. '\1' .. ZERO .. ZERO .. ZERO,
+  [BLOCKED] = RECORD_OPENING .. '\3' .. ZERO .. ZERO .. ZERO,
+}
 
 -- Returns a record's spec, `outside` and `extra`, if its queue is plain and its `extra` is harmless.
 local function plain_spec(record, outside_at, spec, is_harmless)
@@ -23,8 +27,15 @@ local function plain_spec(record, outside_at, spec, is_harmless)
   return is_harmless(extra) and spec, outside, extra
 end
 
-local function only_takes_key(extra)
-  return extra.unique and extra.unique[2] < DEBOUNCE and not next(extra, (next(extra)))
+local function with_extra(record, outside_at, spec, extra)
+  local length_at, packed = outside_at + 10 + #spec.packed, cmsgpack.pack(extra)
+  local options_at = length_at + 4 + struct.unpack('>I4', record, length_at)
+  return record:sub(1, length_at - 1) .. struct.pack('>I4', #packed) .. packed .. record:sub(options_at)
+end
+
+local function has_one_key(extra)
+  local field, value = next(extra)
+  return not next(extra, field) and (field == 'group_key' or (field == 'unique' and value[2] < DEBOUNCE))
 end
 
 local function leaves_claim_plain(extra)
@@ -34,7 +45,7 @@ end
 
 local function leaves_ending_plain(extra)
   for field in pairs(extra) do
-    if field ~= 'is_watched' and field ~= 'unique' then return false end
+    if not ENDS_PLAINLY[field] then return false end
   end
   return true
 end
@@ -43,64 +54,72 @@ local function payload_name(record, outside_at)
   return (select(4, struct.unpack('>xxxxxI4c0xI4c0xI4c0xI4c0', record, outside_at)))
 end
 
--- These jobs have only an `id`, a `spec` and an `extra`. Returns the fields of their unique keys.
-local function expect_keys(jobs)
-  local fields, holds = {}, hash_named('unique')
-  for position = 1, #jobs do
-    fields[position] = unique_field(jobs[position])
-    expect_field(holds, fields[position])
-  end
-  return fields
+-- A sketch stands in for a job with an `extra`, and is enough for the moves of lines and unique keys.
+local function sketch(id, spec, extra)
+  local job = { id = id, spec = spec, extra = extra, field = false }
+  job.field = expect_ties(job)
+  return job
 end
 
--- Takes all of these jobs' unique keys, or else none.
-local function take_free_keys(jobs)
-  local fields, is_wanted = expect_keys(jobs), {}
-  for _, field in ipairs(fields) do
-    if is_wanted[field] or read_hold(field) then return false end
-    is_wanted[field] = true
+local function are_keys_free(sketches)
+  local is_wanted = {}
+  for _, job in pairs(sketches) do
+    if job.field then
+      if is_wanted[job.field] or read_hold(job.field) then return false end
+      is_wanted[job.field] = true
+    end
   end
-  for position, job in ipairs(jobs) do take_key(job, nil, fields[position]) end
   return true
+end
+
+local function store_new(args, ids, specs, sketches, stamp)
+  local after_place, first_place, records = struct.pack('>dd', stamp, now), MIDDLE + call.sequence, {}
+  call.sequence = call.sequence + #ids
+  local spec, state, score, members -- of the job before
+  for position = 1, #ids do
+    local id, body, job, next_state = ids[position], args[2 * position + 2], sketches[position], WAITING
+    if job and job.field then
+      take_key(job, nil, job.field)
+    elseif job then
+      if not pass(group_line(job.spec.queue, job.extra.group_key), job) then next_state = BLOCKED end
+      body = with_extra(body, 1, job.spec, job.extra)
+    end
+    if specs[position] ~= spec or next_state ~= state then
+      spec, state = specs[position], next_state
+      score, members = digits(state == WAITING and -spec.priority or 0), index_of(spec.queue, state).added
+      spec.queue.has_work = spec.queue.has_work or state == WAITING
+      remind(spec.queue, NEVER)
+    end
+    local place, last = struct.pack('>d', first_place + position), #members
+    records[2 * position - 1], records[2 * position] = id, BEFORE_PLACE[state] .. place .. after_place .. body
+    members[last + 1], members[last + 2] = score, place .. id
+  end
+  run('HSET', 'jobs', unpack(records))
+  write_indexes()
 end
 
 -- The arguments are those of `verbs.add`, with no swaps.
 function plain.add(args, stamp)
   local count = #args / 2 - 1
   if count > MAX_BATCH_JOBS or count == 0 or call.has_marks then return end
-  local after_place, first_place = struct.pack('>dd', stamp, now), MIDDLE + call.sequence
-  local ids, is_taken, records, members_by_queue, staged, keyed = {}, {}, {}, {}, {}, {}
-  local spec, score, members
+  local ids, is_taken, specs, sketches, staged = {}, {}, {}, {}, {}
   for position = 1, count do
     local id, body = args[2 * position + 1], args[2 * position + 2]
-    local next_spec, outside, extra = plain_spec(body, 1, spec, only_takes_key)
-    if not next_spec or is_taken[id] then return end
-    if next_spec ~= spec then
-      spec, score, members = next_spec, digits(-next_spec.priority), members_by_queue[next_spec.queue] or {}
-      members_by_queue[spec.queue] = members
-    end
+    local spec, outside, extra = plain_spec(body, 1, specs[position - 1], has_one_key)
+    if not spec or is_taken[id] then return end
+    ids[position], is_taken[id], specs[position] = id, true, spec
     if outside > 0 then staged[#staged + 1] = payload_name(body, 1) end
-    if extra ~= NONE then keyed[#keyed + 1] = { id = id, spec = spec, extra = extra } end
-    local place, last = struct.pack('>d', first_place + position), #members
-    ids[position], is_taken[id] = id, true
-    records[2 * position - 1], records[2 * position] = id, NEWLY_WAITING .. place .. after_place .. body
-    members[last + 1], members[last + 2] = score, place .. id
+    if extra ~= NONE then sketches[position] = sketch(id, spec, extra) end
   end
   local stored = run('HMGET', 'jobs', unpack(ids))
   for position = 1, count do
     if stored[position] then return end
   end
+  if call.hashes and not are_keys_free(sketches) then return end
   if staged[1] then require_staged(staged) end
-  if keyed[1] and not take_free_keys(keyed) then return end
 
   for position = 1, #staged do keep_staged(staged[position]) end
-  run('HSET', 'jobs', unpack(records))
-  for queue, added in pairs(members_by_queue) do
-    run('ZADD', index_key(queue.name, WAITING), unpack(added))
-    queue.has_work = true
-    remind(queue, NEVER)
-  end
-  call.sequence = call.sequence + count
+  store_new(args, ids, specs, sketches, stamp)
   return true
 end
 
@@ -138,7 +157,7 @@ function plain.complete(ids, args)
   local found = run('HMGET', 'jobs', unpack(ids))
   local status = struct.pack('>c3Bdd', RECORD_OPENING, COMPLETED, 0, now)
   local records, members, gone, dropped, is_settled, kept = {}, {}, {}, {}, {}, 0
-  local watched, keyed, terms, token, verdict, spec, expiry = {}, {}
+  local watched, sketches, terms, token, verdict, spec, expiry = {}, {}
   for position = 1, #ids do
     local id, record, result = ids[position], found[position], args[3 * position]
     if args[3 * position - 1] ~= terms then
@@ -156,6 +175,9 @@ function plain.complete(ids, args)
     is_settled[id] = true
     if outside > 0 then dropped[#dropped + 1] = payload_name(record, OUTSIDE_AT) end
     local is_staying = is_kept(spec, result)
+    if is_staying and extra.group_seat then
+      record = with_extra(record, OUTSIDE_AT, spec, { group_key = extra.group_key, unique = extra.unique })
+    end
     if is_staying then
       kept = kept + 2
       -- With no retries it has no result yet, which takes up the last byte.
@@ -166,13 +188,17 @@ function plain.complete(ids, args)
     end
     if extra ~= NONE then
       if extra.is_watched then watched[id] = is_staying and records[kept] end
-      if extra.unique then keyed[#keyed + 1] = { id = id, spec = spec, extra = extra } end
+      sketches[#sketches + 1] = sketch(id, spec, extra)
     end
   end
 
   local queue = spec.queue
   for position = 1, #dropped do run('DEL', 'payload:' .. dropped[position]) end
-  for position, field in ipairs(keyed[1] and expect_keys(keyed) or NONE) do free_key(keyed[position], field) end
+  for position = 1, #sketches do
+    local job = sketches[position]
+    leave_group_line(job)
+    if job.field then free_key(job, job.field) end
+  end
   run_on_all('ZREM', index_key(queue.name, ACTIVE), ids)
   run_on_all('HDEL', 'jobs', gone)
   run_on_all('HSET', 'jobs', records)
