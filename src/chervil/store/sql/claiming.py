@@ -35,13 +35,16 @@ MAX_ROUNDS = 32
 _AFTER_A_SKIP = 0.005
 
 _HEAD = f"FROM {{jobs}} AS job WHERE queue = :queue AND state = {WAITING} ORDER BY rank, at, seq"
+_ANY_LINE_LIMITS = """
+    EXISTS (SELECT 1 FROM {limits} WHERE id >= 'group:' AND id < 'group;')
+    OR EXISTS (SELECT 1 FROM {limits} WHERE id >= 'task:')"""
 _SURVEY = f"""
     SELECT queues.value,
         (SELECT coalesce(ties, :no_ties) {_HEAD.replace(":queue", "queues.value")} LIMIT 1),
         (SELECT at FROM {{jobs}} WHERE queue = queues.value AND state = {DELAYED} AND rank = 0
             ORDER BY at LIMIT 1) - :now,
         (SELECT paused FROM {{limits}} WHERE id = 'queue:' || queues.value),
-        {anyone_in(STAGED)}
+        {anyone_in(STAGED)}, {_ANY_LINE_LIMITS}
     FROM EACH(:queues) AS queues"""
 _PLAIN_HEADS = f"""
     SELECT id, :token, queue, name, payload, options, priority, retries, losses, created_at, ties, size,
@@ -77,12 +80,13 @@ class Survey(Struct):
     has_limits: bool
     has_lines: bool  # whether a line holds the head of a queue
     has_staged: bool
+    has_line_limits: bool = False  # whether any task or group has limits
 
 
 def survey(session: Session, queues: Sequence[str]) -> Survey:
     found = Survey([], [], None, False, False, False)
-    for queue, ties, due_in, paused, staged in session.read(_SURVEY, queues=queues, no_ties=b""):
-        found.has_staged = bool(staged)
+    for queue, ties, due_in, paused, staged, line_limits in session.read(_SURVEY, queues=queues, no_ties=b""):
+        found.has_staged, found.has_line_limits = bool(staged), bool(line_limits)
         if paused:
             continue
         if ties is not None:
@@ -152,7 +156,7 @@ def claim_plain(session: Session, request: Request, found: Survey) -> Claim:
             session.write(_LEASE, handles=handles, lease=float(request.lease), token=request.token)
     if any(job.losses or job.name in request.unbuffered for job in jobs[request.free_slots :]):
         raise Declined
-    if jobs and _are_limited(session, jobs):
+    if jobs and found.has_line_limits and _are_limited(session, jobs):
         raise Declined
     _load_long_payloads(session, jobs)
     return Claim(jobs, retry_in if len(jobs) < request.limit else None)

@@ -66,6 +66,10 @@ class PostgresDatabase:
         self._pool = Pool(options.pool_size, self._connect)
         # Renewals have a connection of their own, which no wait for the lock can tie up.
         self._renewals = Pool(1, self._connect)
+        # A caller that waited for its last job will likely wait for the next. That one is then marked as
+        # it is added, since a later mark costs a write, and locks the row just as a worker comes for it.
+        self._expects_watch = False
+        self._latest: tuple[str, bool] | None = None  # a lone job's id, and whether it has its mark
         self.sweeper = health.Sweeper(prefix, self._connect)
 
     def _connect(self, deadline: float) -> Wire:
@@ -164,15 +168,19 @@ class PostgresDatabase:
         return StoreError(f"{self.location} refused: {reason}. Check the URL, and the user's rights.")
 
     def add_plain(self, jobs: Sequence[NewJob], stamp: int) -> bool:
+        watch, self._expects_watch = self._expects_watch, False
+
         def add(session: PostgresSession) -> bool:
             try:
-                return plain.add(session, self.prefix, jobs, stamp)
+                return plain.add(session, self.prefix, jobs, stamp, watch)
             except Fault as fault:
                 if fault.code == _UNIQUE_VIOLATION:
                     return False
                 raise
 
-        return self.run(Mode.SINGLE, add)
+        is_added = self.run(Mode.SINGLE, add)
+        self._latest = (jobs[0].id, watch) if is_added and plain.is_lone(jobs) else None
+        return is_added
 
     def complete_plain(self, outcomes: Sequence[Outcome]) -> Sequence[Outcome]:
         return self.run(Mode.SINGLE, lambda session: plain.complete(session, self.prefix, outcomes))
@@ -186,6 +194,11 @@ class PostgresDatabase:
             for (job_id,) in session.read(_UNWATCHED, ids=ids):
                 session.read(f"{_WATCH}]", ids=[job_id])
 
+        latest, self._latest = self._latest, None
+        if latest and list(ids) == [latest[0]]:
+            self._expects_watch = True
+            if latest[1]:
+                return
         self.run(Mode.SINGLE, mark)
 
     def listen(self, topic: Topic) -> Listener:

@@ -23,6 +23,7 @@ from chervil.store.sql.session import Row
 
 NEW = ("id", "queue", "name", "payload", "options", "priority", "keep", "keep_dead", "delay", "eta")
 _OUTCOME = ("id", "token", "result")
+_FLAGS = {flag: wire.scalar(flag) for flag in (False, True)}
 
 _IS_DELAYED = "greatest(:now + delay, eta) > :now"
 # These and `created_at` follow from a row of `given`, for a job with no ties.
@@ -49,7 +50,7 @@ _ADD_MANY = f"""
     WHERE (SELECT is_clear FROM way)"""
 # Setting a statement up costs more than one row does, so a short job that is due now has a smaller one.
 _ADD_ONE = f"""
-    {INSERT}) SELECT $1, $2, $3, $4, $5, $6, $7, :now, length($8), $8, $9, {WAITING}, -$5, :now
+    {INSERT}, watched) SELECT $1, $2, $3, $4, $5, $6, $7, :now, length($8), $8, $9, {WAITING}, -$5, :now, $11
     WHERE NOT EXISTS (SELECT FROM {{limits}} WHERE id = 'queue:' || $2 AND events)
     ON CONFLICT (id) DO NOTHING RETURNING pg_notify('{{work}}', $10) IS NULL"""
 
@@ -70,16 +71,22 @@ def new_rows(jobs: Sequence[NewJob]) -> list[Row]:
     return list(map(attrgetter(*NEW), jobs))
 
 
-def add(session: PostgresSession, prefix: str, jobs: Sequence[NewJob], stamp: int) -> bool:
+def is_lone(jobs: Sequence[NewJob]) -> bool:
+    """Whether this is one short job that is due now."""
     job = jobs[0]
-    if len(jobs) == 1 and not (job.delay or job.eta) and len(job.payload) <= MAX_KEPT_PAYLOAD:
-        sql = _ADD_ONE
+    return len(jobs) == 1 and not (job.delay or job.eta) and len(job.payload) <= MAX_KEPT_PAYLOAD
+
+
+def add(session: PostgresSession, prefix: str, jobs: Sequence[NewJob], stamp: int, watch: bool) -> bool:
+    """Only a lone job can be watched from the start."""
+    if is_lone(jobs):
+        sql, job = _ADD_ONE, jobs[0]
         queue, name, priority, keep, keep_dead, hint = _shared(
             job.queue, job.name, job.priority, job.keep, job.keep_dead
         )
         parameters = [
             (wire.TEXT, job.id.encode()), queue, name, (wire.BYTEA, job.options), priority, keep, keep_dead,
-            (wire.BYTEA, job.payload), wire.scalar(stamp), hint,
+            (wire.BYTEA, job.payload), wire.scalar(stamp), hint, _FLAGS[watch],
         ]  # fmt: skip
     else:
         sql, queues = _ADD_MANY, {job.queue for job in jobs}
@@ -95,6 +102,9 @@ def add(session: PostgresSession, prefix: str, jobs: Sequence[NewJob], stamp: in
 
 @lru_cache(maxsize=256)
 def _complete(prefix: str, is_one_row: bool) -> bytes:
+    """Gives the ids of the jobs that it completed, and whether their watchers have yet to be told."""
+    # A lone job's hint goes with this commit, which saves it a trip. A batch's hints are packed afterwards.
+    is_untold = "CASE WHEN watched THEN pg_notify('{jobs}', $4) IS NULL END" if is_one_row else "watched"
     # A row that changed after this statement began is locked here but not seen, and so is declined.
     sql = f"""
         WITH held AS MATERIALIZED (
@@ -115,15 +125,18 @@ def _complete(prefix: str, is_one_row: bool) -> bytes:
         done AS (SELECT * FROM kept UNION ALL SELECT * FROM dropped),
         shortened AS (
             DELETE FROM {{payloads}} WHERE id AMONG [SELECT id FROM done WHERE size > {MAX_KEPT_PAYLOAD}])
-        SELECT id, watched FROM done"""
+        SELECT id, {is_untold} FROM done"""
     return rewrite(sql, prefix).encode()
 
 
 def complete(session: PostgresSession, prefix: str, outcomes: Sequence[Outcome]) -> list[Outcome]:
     firsts = {outcome.id: outcome for outcome in reversed(outcomes)}
     rows = [(outcome.id, outcome.token, outcome.result) for outcome in firsts.values()]
-    [done] = session.exchange([(_complete(prefix, len(rows) == 1), columns_of(_OUTCOME, rows))])
-    session.announce("jobs", (), [job_id for job_id, is_watched in done if is_watched], False)
+    parameters = columns_of(_OUTCOME, rows)
+    if len(rows) == 1:
+        parameters.append((wire.TEXT, next(hints.pack((), firsts, False, NOTIFY_SIZE))))
+    [done] = session.exchange([(_complete(prefix, len(rows) == 1), parameters)])
+    session.announce("jobs", (), [job_id for job_id, is_untold in done if is_untold], False)
     if len(done) == len(outcomes):
         return []
     applied = {id(firsts[job_id]) for job_id, _ in done}

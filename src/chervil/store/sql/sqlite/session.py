@@ -6,7 +6,7 @@ import re
 import sqlite3
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
-from operator import itemgetter
+from operator import countOf, itemgetter
 from typing import Any
 
 from msgspec import json
@@ -84,7 +84,7 @@ class SqliteSession:
         nulls = tuple(
             index
             for index, value in enumerate(rows[0])
-            if value is None and all(row[index] is None for row in rows)
+            if value is None and countOf(map(itemgetter(index), rows), None) == len(rows)
         )
         sql, pick = _render(bulk, self._prefix, nulls)
         self._cursor.executemany(sql, list(map(pick, rows)))
