@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from chervil import units
 from chervil.client.flavours import AWAITED, BLOCKING, drive_all
-from chervil.client.reports import Kind
+from chervil.client.reports import PROGRESS_STATE, Kind
 from chervil.client.streams import Event, chunks
+from chervil.exceptions import InvalidOption
 from chervil.request import running_request
 
 if TYPE_CHECKING:
@@ -48,8 +49,20 @@ class Reporting:
         await AWAITED.run(self.emit, chunk)
 
     def _report(self, kind: Kind, value: Any) -> None:
-        if (request := running_request()) and request.job:
+        request = running_request()
+        if request and request.message is not None:
+            if kind != "progress":
+                raise InvalidOption("log and emit need a job record, and a broker keeps none. Pass store=.")
+            self._show_on_backend(None, PROGRESS_STATE, value)
+        elif request and request.job:
             self.app.client.reporter.write(request.job, kind, value)
+
+    def _show_on_backend(self, task_id: str | None, state: str, value: Any) -> None:
+        from chervil.broker.endings import show_state
+
+        request, broker = running_request(), self.app.client.broker
+        assert broker is not None
+        show_state(broker, request.message if request else None, task_id, state, value)
 
 
 class Streaming:

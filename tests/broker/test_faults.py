@@ -60,14 +60,12 @@ def test_a_message_that_breaks_a_celery_worker_runs(fleet):
 
 def test_a_killed_worker_loses_no_message(fleet):
     t = fleet.producer()
-    results = t.mark.delay_many([(n, 0.002) for n in range(300)])
     held = t.gated.delay("held")
+    results = t.mark.delay_many([(n, 0.002) for n in range(300)])
     first = fleet.worker()
+    fleet.wait_for("start", "held")
     fleet.wait_for("end", count=50)
     first.signal(signal.SIGKILL)
-    second = fleet.worker()
-    fleet.wait_for("start", "held")
-    second.signal(signal.SIGKILL)
     fleet.open_gate("held")
     fleet.worker()
     assert results.get(timeout=PATIENCE) == list(range(300))

@@ -35,6 +35,11 @@ class JobMaker:
         }
         call: dict[str, Any] = {"task": entry.task, "args": entry.args, "kwargs": entry.kwargs}
         canvas = signature(call | {"options": options, "subtask_type": entry.subtask_type}, app=app)
+        if app.client.sends_messages:  # so the tick is recorded after it is sent, and may be sent twice
+            if not entry.overlap:
+                raise InvalidOption("overlap=False needs job records, and a broker keeps none. Pass store=.")
+            canvas.apply_async()
+            return []
         if is_one_call(canvas):
             return [Sender(app, entry.task, app.tasks.get(entry.task)).job(entry.args, entry.kwargs, options)]
         graph = compile_canvas(canvas)

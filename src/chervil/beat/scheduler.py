@@ -10,7 +10,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import quote
 
 from msgspec.structs import replace
 
@@ -24,6 +26,7 @@ from chervil.beat.rules import Decision, Leeway, Standing
 from chervil.beat.sealing import Sealer
 from chervil.client.plan import new_id
 from chervil.exceptions import OperationalError, StoreUnavailable
+from chervil.store import open_store
 from chervil.store.calls import batches
 from chervil.store.protocol import Store
 from chervil.store.records import ENDED, MAX_BATCH_BYTES, MAX_BATCH_JOBS, NewJob
@@ -50,13 +53,21 @@ class _Firing(NamedTuple):
     jobs: list[NewJob]
 
 
+def state_store(app: Chervil) -> Store:
+    """A broker keeps no state, so a lone scheduler has a file. Celery's own file is left for a move back."""
+    if not app.client.sends_messages:
+        return app.client.store
+    path = Path(f"{app.conf.beat_schedule_filename}.sqlite3").resolve()
+    return open_store(f"sqlite:///{quote(str(path))}")
+
+
 class Scheduler:
     def __init__(
         self, app: Chervil, source: Source | None = None, send: Send | None = None, store: Store | None = None
     ) -> None:
         source = source or CodeEntries(app)
         self.app, conf = app, app.conf
-        self._store = store or app.client.store
+        self._store = store or state_store(app)
         self._registry = Registry(self._store)
         self._holdings = Holdings(self._registry, Sealer(conf), source)
         self._send = send or JobMaker(app)

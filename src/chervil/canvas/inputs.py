@@ -52,7 +52,7 @@ def arguments(task: Task, request: Request, parents: Sequence[Edge], read: Read)
     if options.input is None:
         return list(request.args)
     failed = read([parent.cause])[0] if parent.cause else parent
-    if not _takes_details(task, request):
+    if not takes_details(task, request):
         return [failed.id, *request.args]
     return [failed.describe(), failed.status.value, failed.status.traceback, *request.args]
 
@@ -98,7 +98,7 @@ def _values(edges: Sequence[Edge], read: Read) -> list[Any]:
     return values
 
 
-def _takes_details(task: Task, request: Request) -> bool:
+def takes_details(task: Task, request: Request) -> bool:
     """Celery's two kinds of errback: (request, exc, traceback), or only the id of the failed job."""
     try:
         inspect.signature(task.run).bind(None, None, None, *request.args, **request.kwargs)

@@ -35,6 +35,10 @@ def send(canvas: Signature) -> Any:
         return app.send_task(canvas.task, *call, **canvas.options)
     if app.is_eager:
         return canvas.apply()
+    if app.client.sends_messages:
+        from chervil.canvas import messages
+
+        return messages.send(canvas)
     graph = compile_canvas(canvas)
     jobs = build_jobs(app, graph, graph.result.id)
     if (connection := canvas.options.get("connection")) is not None:
@@ -56,7 +60,7 @@ async def asend(canvas: Signature) -> Any:
         if task := app.tasks.get(canvas.task):
             return await task.aapply_async(*call, **canvas.options)
         return await app.asend_task(canvas.task, *call, **canvas.options)
-    if connection is None or app.is_eager:
+    if connection is None or app.is_eager or app.client.sends_messages:
         return await asyncio.to_thread(send, canvas)
     graph = compile_canvas(canvas)
     refused = await app.client.aadd(build_jobs(app, graph, graph.result.id), connection)

@@ -17,8 +17,11 @@ from chervil.store.protocol import StoreOptions
 log = logging.getLogger("chervil")
 
 
-def store_url(conf: Settings, home: Path) -> str:
-    """`home` is the folder of the app's module, so that producers and workers agree from any folder."""
+def store_url(conf: Settings, home: Path) -> str | None:
+    """`home` is the folder of the app's module, so that producers and workers agree from any folder.
+
+    None for an app that has only a broker.
+    """
     broker = conf.broker_url
     if broker is not None and str(broker).startswith(("sqlite", "postgres")):
         scheme = str(broker).partition(":")[0]
@@ -26,7 +29,7 @@ def store_url(conf: Settings, home: Path) -> str:
     if conf.store_url is not None:
         return str(conf.store_url)
     if broker is not None:
-        raise ImproperlyConfigured("Jobs need a store, and this app names only a broker. Pass store=.")
+        return None
     if not conf.store_default_sqlite:
         raise ImproperlyConfigured(
             "This app has nowhere to send jobs. Pass store=, or set CHERVIL_STORE_URL."
