@@ -2,9 +2,12 @@
 
 import signal
 
+import pytest
+
 from tests.support.waiting import wait_until
 
 
+@pytest.mark.parametrize("store_kind", ["redis", "postgres"])  # on SQLite it could freeze with the lock held
 def test_a_frozen_worker_does_not_start_the_batch_that_it_gathered(project, store_url):
     batches = project.load("batches", store_url).batches
     frozen = project.worker("--processes", 1)
