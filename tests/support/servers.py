@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+import uuid
 from pathlib import Path
 
 import psutil
@@ -220,6 +221,15 @@ class PostgresServer(Server):
 
     def url_at(self, port):
         return f"postgresql://{self.user}:{self.password}@{HOST}:{port}/{self.database}"
+
+    def new_database(self):
+        """The URL of an empty one, for what cannot be kept apart by a prefix."""
+        name = f"test_{uuid.uuid4().hex}"
+        subprocess.run(
+            [self._initdb.resolve().with_name("psql"), "-qXc", f"CREATE DATABASE {name}", self.url],
+            check=True,
+        )
+        return f"{self.url.rpartition('/')[0]}/{name}"
 
     def _set_up(self):
         password_file = self._write("password", self.password)
