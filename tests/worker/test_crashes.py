@@ -63,7 +63,7 @@ def test_children_and_their_subprocesses_die_with_the_supervisor(project, sqlite
     core.hold_the_gil.delay("gil", 60)
     project.wait_for("start", count=2)
     family = worker.family()
-    assert len(family) == 4
+    assert len(family) == 5  # two children, a subprocess, and the nurseries of the crew and the herald
     worker.kill()
     wait_until(lambda: all(is_gone(process.pid) for process in family))
 

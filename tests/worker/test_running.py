@@ -39,7 +39,7 @@ def test_prints_and_logs_show_at_once(project, sqlite_url):
     worker = project.worker("--loglevel=info")
     result = core.talk.delay("hello there")
     result.get(timeout=20)
-    assert "\nhello there\n" in worker.log
+    assert "] hello there\n" in worker.log
     assert f"{core.talk.name}[{result.id}]: logged hello there" in worker.log
     assert f"[{result.id}] succeeded" in worker.log
 
