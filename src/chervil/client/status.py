@@ -9,7 +9,7 @@ from msgspec import Struct
 from chervil import states
 from chervil.codec import Codec
 from chervil.codec.errors import describe_error, rebuild_error
-from chervil.exceptions import DependencyFailed, TaskRevokedError
+from chervil.exceptions import DependencyFailed, RemoteTraceback, TaskRevokedError
 from chervil.store.records import JobRecord, State
 
 # The result of a task that raised `Ignore`. No sealed value looks like it.
@@ -23,6 +23,14 @@ class Status(Struct, frozen=True):
     state: str
     value: Any = None  # the result, the exception, or what `update_state` gave
     traceback: str | None = None
+
+    def throw_if_failed(self) -> None:
+        if self.state not in states.PROPAGATE_STATES:
+            return
+        # An eager task's exception has a traceback of its own.
+        if self.traceback and self.value.__traceback__ is None:
+            raise self.value from RemoteTraceback(f"\n\n{self.traceback}")
+        raise self.value
 
 
 PENDING = Status(states.PENDING)
@@ -50,6 +58,12 @@ class StatusCodec:
         if isinstance(info, BaseException):
             info, notes = None, notes | {"error": describe_error(info)}
         return self._error_codec.seal({"state": state, "info": info, **notes}, ("meta", job_id))
+
+    def seal_entry(self, job_id: str, kind: str, value: Any) -> bytes:
+        return self._codec.seal(value, ("entry", kind, job_id), self._serializer, self._compression)
+
+    def open_entry(self, job_id: str, kind: str, sealed: bytes) -> Any:
+        return self._codec.open(sealed, ("entry", kind, job_id))
 
     def open_value(self, job_id: str, sealed: bytes) -> Any:
         return self._codec.open(sealed, ("result", job_id))
