@@ -40,8 +40,8 @@ class RabbitServer(Server):
     def url(self):
         return f"amqp://guest:guest@{HOST}:{self.port}//"
 
-    def stop(self):
-        self.kill()  # its data is never wanted again, and a clean stop takes seconds
+    def _stop_with(self, signal_number):
+        self.kill()  # a clean stop takes seconds, and would leave the port mapper running
 
     def _set_up(self):
         lines = [
