@@ -1,6 +1,7 @@
 """Tasks and surroundings that could hang a worker, or make it report the wrong outcome."""
 
 import os
+import sys
 
 import pytest
 
@@ -33,6 +34,19 @@ def test_no_coroutine_can_end_the_loop(project, tasks):
     with pytest.raises(RemoteError, match="3"):
         tasks.exit_in_a_subtask.delay().get(timeout=20)
     assert tasks.stop_the_loop.delay().get(timeout=20) == "went on"
+
+
+def test_an_outcome_leaves_although_another_coroutine_blocks_the_loop(project, tasks):
+    project.worker("--processes", 1)
+    prompt, _ = tasks.end_together.delay_many([(False,), (True,)])
+    prompt.get(timeout=20)
+    assert prompt.successful()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can widen a pipe")
+def test_a_result_is_read_whole_from_a_wide_pipe(project, tasks):
+    project.worker("-c", 1)
+    assert len(tasks.return_through_wide_pipes.delay(500_000).get(timeout=20)) == 500_000
 
 
 def test_a_replaced_child_that_cannot_exit_is_killed(project, tasks):

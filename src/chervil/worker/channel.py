@@ -139,9 +139,7 @@ class SupervisorEnd:
 
     def unstarted(self) -> int:
         """How many tickets are left. They are always the last ones issued."""
-        waiting = array("i", [0])
-        fcntl.ioctl(self._tickets, termios.FIONREAD, waiting)
-        return waiting[0] // _TICKET.size
+        return _unread_bytes(self._tickets) // _TICKET.size
 
     def take_back(self) -> Sequence[int]:
         return array("Q", _read_available(self._tickets))
@@ -267,9 +265,19 @@ class ChildEnd:
 
 def _read_available(descriptor: int) -> bytes:
     try:
-        return os.read(descriptor, _READ_SIZE)  # as much as a pipe holds
+        data = os.read(descriptor, _READ_SIZE)
     except BlockingIOError:
         return b""
+    if len(data) < _READ_SIZE:
+        return data
+    # A pipe holds more where pages are larger, and nobody will ring again for the rest.
+    return data + os.read(descriptor, left) if (left := _unread_bytes(descriptor)) else data
+
+
+def _unread_bytes(descriptor: int) -> int:
+    unread = array("i", [0])
+    fcntl.ioctl(descriptor, termios.FIONREAD, unread)
+    return unread[0]
 
 
 def _write_some(descriptor: int, data: bytes | memoryview) -> int:

@@ -16,6 +16,7 @@ from chervil.store.records import ClaimedJob, Outcome
 from chervil.worker.allowance import Allowance
 from chervil.worker.catalog import Catalog
 from chervil.worker.channel import ChildEnd, Lease
+from chervil.worker.handle import AUDIT_SECONDS
 from chervil.worker.runner import Runner
 
 _CLOCK_SLACK_SECONDS = 1.0  # the system gives a process's start only about this exactly
@@ -75,8 +76,10 @@ class CoroutineLane:
                 self._timed.pop(lease)[1].cancel()
             del self._running[lease]
             self._stopped.pop(lease, None)
-        self._finish(outcome, time.monotonic() - started)
-        if not self._is_ringing:
+        self._finish(outcome, seconds := time.monotonic() - started)
+        if seconds > AUDIT_SECONDS / 2:  # the supervisor may have stopped looking, and the loop may block
+            self._channel.ring()
+        elif not self._is_ringing:
             self._is_ringing = True
             self._loop.call_soon(self._ring)
 
