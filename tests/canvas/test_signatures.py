@@ -40,6 +40,12 @@ def test_a_member_adds_to_its_chord(anywhere):
         anywhere.recruit.delay(1).get()
 
 
+def test_a_member_adds_to_a_chord_whose_header_has_callbacks(anywhere):
+    header = group(anywhere.recruit.s(1), anywhere.add.s(2, 3)).on_error(anywhere.alarm.s())
+    header.link(anywhere.total.s())
+    assert chord(header, anywhere.listed.s()).get(timeout=20) == [[1, 5, 2, 200]]
+
+
 def test_a_retry_is_given_its_input_once(anywhere):
     first, again = anywhere.add.s(1, 1), anywhere.second_try
     assert (first | again.s("own")).get() == [2, "own"]

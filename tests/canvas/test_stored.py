@@ -149,6 +149,22 @@ def test_a_replacement_may_have_its_jobs_id_but_no_inner_step_may(project, sqlit
         tasks.step.apply_async(kwargs={"key": "b", "becomes": inner}, task_id="b").get(timeout=20)
 
 
+def test_a_replaced_job_is_cancelled_with_its_replacement(project, sqlite_url):
+    tasks = project.load("canvas", sqlite_url)
+    project.worker("-c", 1)
+    result = tasks.step.delay(key="first", becomes=tasks.add.s(1, 1).set(queue="unserved"))
+    wait_until(lambda: tasks.app.job(result.id).state == "blocked")
+    assert result.workflow.cancel() == 2
+    assert tasks.app.counts() == {"default": {"cancelled": 1}, "unserved": {"cancelled": 1}}
+
+
+def test_a_group_among_the_parents_stands_for_its_members(project, sqlite_url):
+    tasks = project.load("canvas", sqlite_url)
+    one = tasks.add.s(1, 1)
+    result = tasks.parents.apply_async(depends_on=[one.delay(), group(one, one | group(one, one)).delay()])
+    assert tasks.app.job(result.id).record.pending == 4
+
+
 def test_a_step_may_also_depend_on_the_step_before_it(served):
     first = served.add.s(1, 1)
     second = served.add.s(1).set(depends_on=first.freeze())

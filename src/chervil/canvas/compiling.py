@@ -141,8 +141,6 @@ class _Compiler:
         return self._outlet(self._single(inlet.source, when), inlet.source)
 
     def _hang_callbacks(self, sig: Signature, inlet: _Inlet, outlet: Outlet) -> None:
-        for callback in sig.callbacks("link"):
-            self._add(callback, _Inlet(outlet))
         if errbacks := sig.callbacks("link_error"):
             # Any failure reaches the end of a signature, so one edge from there fires once for all of them.
             end = self._outlet(self._single(outlet, When.SUCCESS), None)
@@ -150,6 +148,8 @@ class _Compiler:
             is_own = sig.subtask_type is None and inlet.source is not None and not follows_group
             for errback in errbacks:
                 self._add(errback, _Inlet(end, on_failure=True, needs_own_failure=is_own))
+        for callback in sig.callbacks("link"):
+            self._add(callback, _Inlet(outlet))
 
     def attach(self, step: Step, inlet: _Inlet, when: When) -> None:
         source = inlet.source
@@ -170,8 +170,8 @@ class _Compiler:
         while len(ids) > MAX_BATCH_JOBS:
             ids = [self._barrier(PAGE, page, when) for page in pages(ids)]
         step.parents = tuple(Edge(parent, when) for parent in ids)
-        for parent in ids:
-            self._steps[parent].place.setdefault("chord", step.id)
+        for parent in ids:  # a chord's body is the last to wait for its header, after any callbacks
+            self._steps[parent].place["chord"] = step.id
 
     def _single(self, outlet: Outlet, when: When) -> str:
         if outlet.members is None:

@@ -72,7 +72,12 @@ class Workflow:
         return [f"{record.name}: {record.state}" for record in records], edges
 
     def _records(self) -> list[JobRecord]:
-        return _parents_first(self.app.client.scan(Query(workflow=self.id)))
+        client = self.app.client
+        # A job that was sent alone belongs to no workflow, yet gives its id to the steps that replace it.
+        alone = [
+            each for each in client.records([self.id]) if each and not (each.links and each.links.workflow)
+        ]
+        return _parents_first([*client.scan(Query(workflow=self.id)), *alone])
 
     def __repr__(self) -> str:
         return f"<Workflow {self.id}>"

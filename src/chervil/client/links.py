@@ -58,10 +58,16 @@ def _choice(options: Mapping[str, Any], option: str, choices: Mapping[str, objec
 
 
 def _names(options: Mapping[str, Any], option: str, most: int) -> tuple[str, ...]:
-    """Takes one item or several; a result or a job stands for its id."""
+    """Takes one item or several; a result or a job stands for its id, and a group's for its members'."""
     value = options.get(option, ())
-    items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    given = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    items = (item for each in given for item in _members(each))
     names = tuple(dict.fromkeys(units.name(option, getattr(item, "id", item)) for item in items))
     if len(names) > most:
         raise InvalidOption(f"{option} takes at most {most:,} items, not {len(names):,}.")
     return names
+
+
+def _members(item: object) -> list[object]:
+    members = getattr(item, "results", None)
+    return [item] if members is None else [leaf for member in members for leaf in _members(member)]
