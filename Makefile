@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: test lint demo bench chaos servers pin
+.PHONY: test lint demo bench chaos install-check servers pin
 
 # Most tests wait on other processes, so there are more runners than cores.
 test: lint servers
@@ -21,6 +21,9 @@ demo: $(VENV)/base-installed
 
 bench chaos: servers
 	$(BIN)/python -m $@ $(ARGS)
+
+install-check: servers
+	$(BIN)/python -m scripts.check_install $(ARGS)
 
 servers: $(VENV)/dev-installed
 	$(BIN)/python -m scripts.install_servers

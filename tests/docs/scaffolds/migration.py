@@ -1,0 +1,4 @@
+def after(page):
+    import celery
+
+    assert celery.Celery is page.chervil.Celery

@@ -1,0 +1,129 @@
+"""The manual is held to the product: its samples run, its commands parse, and its links lead somewhere."""
+
+import os
+import re
+import shlex
+import sys
+from contextlib import suppress
+from signal import SIGKILL
+
+import click
+import pytest
+
+from chervil.cli import main
+from tests.docs import samples
+from tests.support.project import ROOT, WorkerProcess
+from tests.support.servers import RedisServer
+
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def on_each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.stem)
+
+
+@pytest.fixture
+def servers(page, request):
+    """Samples name no prefix, so each page gets a Redis or a database to itself."""
+    code = "".join(samples.blocks(page, "python"))
+    urls = {}
+    if "postgresql://" in code:
+        urls["SAMPLE_POSTGRESQL"] = request.getfixturevalue("postgres_server").new_database()
+    if "redis://" in code:
+        with RedisServer() as redis:
+            yield urls | {"SAMPLE_REDIS": redis.url}
+    else:
+        yield urls
+
+
+def run_samples(page, folder, urls):
+    command = [sys.executable, samples.__file__, page]
+    process = WorkerProcess(command, folder / "output", os.environ | urls, cwd=folder)
+    try:
+        return process.wait(100), process.log
+    finally:
+        with suppress(ProcessLookupError):
+            process.signal(SIGKILL)
+        print(process.log)
+
+
+@on_each([page for page in PAGES if samples.blocks(page, "python")])
+def test_samples_run(page, servers, tmp_path):
+    status, _ = run_samples(page, tmp_path, servers)
+    assert status == 0
+
+
+def test_a_wrong_value_fails_its_page(tmp_path):
+    page = tmp_path / "wrong.md"
+    page.write_text("# Sums\n\n```python\n1 + 1  # => 3\n```\n")
+    status, output = run_samples(page, tmp_path, {})
+    assert (status, "wrong.md:4 gave 2" in output) == (1, True)
+
+
+def commands(page):
+    """The arguments of each `chervil` command: in a shell, a systemd unit or a container's `command`."""
+    text = "".join(samples.blocks(page, "console", "sh", "ini"))
+    lines = re.findall(r"^(?:\$ |ExecStart=\S*/)?(?:[A-Z_]+=\S+ )*chervil (.*)", text, re.MULTILINE)
+    lists = re.findall(r"command: \[chervil, (.*)\]", "".join(samples.blocks(page, "yaml")))
+    return [shlex.split(line, comments=True) for line in lines + [each.replace(", ", " ") for each in lists]]
+
+
+def parse(command, words):
+    """Checks the names of commands and flags, and the number of their values, but runs no callback."""
+    context = click.Context(command, **command.context_settings)
+    _, rest, _ = command.make_parser(context).parse_args(list(words))
+    if isinstance(command, click.Group):
+        _, subcommand, rest = command.resolve_command(context, rest)
+        parse(subcommand, rest)
+    else:
+        assert not rest, f"{command.name} does not take {rest}"
+
+
+@on_each([page for page in PAGES if commands(page)])
+def test_commands_parse(page):
+    for words in commands(page):
+        parse(main, words)
+
+
+@pytest.mark.parametrize("words", ["wroker", "worker --no-such-flag", "broker dead -Q"])
+def test_a_wrong_command_does_not_parse(words):
+    with pytest.raises(click.UsageError):
+        parse(main, words.split())
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```$", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    for target in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(page)):
+        path, _, anchor = target.partition("#")
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+def test_links_resolve():
+    broken = [
+        f"{page.name}: {path.name}#{anchor}"
+        for page in PAGES
+        for path, anchor in links(page)
+        if not path.exists() or (anchor and anchor not in anchors(path))
+    ]
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    readme, *others = PAGES
+    assert set(others) - {path for path, _ in links(readme)} == set()
+
+
+def test_the_architecture_page_names_real_files():
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", prose(ROOT / "docs/architecture.md"))
+    source = ROOT / "src/chervil"
+    assert [path for path in paths if not ((source / path).exists() or (ROOT / path).exists())] == []
+    packages = {f"{each.parent.name}/" for each in source.glob("*/__init__.py")}
+    assert packages - set(paths) == set()
