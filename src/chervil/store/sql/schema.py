@@ -95,7 +95,7 @@ def stored_format(session: Session, exists: str, location: str) -> int:
     if found > len(MIGRATIONS):
         raise StoreError(
             f"The store at {location} has format {found}, and this version of Chervil reads up to "
-            f"{len(MIGRATIONS)}. Upgrade Chervil: pip install --upgrade chervil"
+            f"{len(MIGRATIONS)}. Upgrade Chervil."
         )
     return found
 
