@@ -153,8 +153,8 @@ class Client:
     def _call(
         self, link: Link, is_resend: bool, verb: str, args: Sequence[Any], before: Sequence[Command] = ()
     ) -> Any:
-        keys_and_args = (b"1", self._key_prefix, *args, self._contexts[is_resend])
-        command = (b"FCALL", library.FUNCTIONS[verb], *keys_and_args)
+        context = self._contexts[is_resend]
+        command = (b"FCALL", library.FUNCTIONS[verb], b"1", self._key_prefix, *args, context)
         try:
             return link.ask_after(before, command) if before else link.ask(command)
         except hiredis.ReplyError as error:
@@ -168,7 +168,7 @@ class Client:
             # A full Redis loads no library, and would stay full if workers could not drain it.
             if verb == "add" or not str(error).startswith("OOM"):
                 raise
-            command = ("EVAL", library.as_script(verb), *keys_and_args)
+            command = ("EVAL", library.as_script(verb), *command[2:])
         return link.ask(command)
 
     def _await_replicas(self, link: Link, wanted: int) -> None:

@@ -104,6 +104,7 @@ def job_arguments(jobs: Sequence[NewJob], stamp: int) -> tuple[Arguments, dict[s
     return arguments, staged
 
 
+@lru_cache(maxsize=16)  # for jobs that are added one by one
 def _head(outside: int, spec: tuple[object, ...], extra: bytes, options: bytes, payload_length: int) -> bytes:
     packed_spec = pack(spec)
     return b"".join((

@@ -97,14 +97,13 @@ local function take_in_turn(heads, claim)
 end
 
 local function take_jobs(queues, claim)
-  local heads = {}
+  local ready, heads = {}, {}
   for _, queue in ipairs(queues) do
-    if #queues == 1 or run('EXISTS', index_key(queue.name, WAITING)) == 1 then
-      heads[#heads + 1] = open_head(queue)
-    end
+    if #queues == 1 or run('EXISTS', index_key(queue.name, WAITING)) == 1 then ready[#ready + 1] = queue end
   end
-  local leased = #heads == 1 and plain.lease(heads[1].queue, claim)
+  local leased = #ready == 1 and plain.lease(ready[1], claim)
   if leased then return leased end
+  for position, queue in ipairs(ready) do heads[position] = open_head(queue) end
   take_in_turn(heads, claim)
   return describe(claim.jobs)
 end
@@ -140,7 +139,10 @@ function verbs.claim(args)
     local queue = queue_named(name)
     if not queue.limits.is_paused then
       queues[#queues + 1] = queue
-      promoted = promoted + promote_due(queue, MAX_BATCH_JOBS - promoted)
+      queue.next_due = lowest_score(index_key(name, DELAYED))
+      if queue.next_due and queue.next_due <= now then
+        promoted = promoted + promote_due(queue, MAX_BATCH_JOBS - promoted)
+      end
     end
   end
   flush()
@@ -149,6 +151,10 @@ function verbs.claim(args)
   if count == limit then return { jobs, false } end
 
   if count == claim.limit then retry_at(claim, now) end
-  for _, queue in ipairs(queues) do retry_at(claim, lowest_score(index_key(queue.name, DELAYED))) end
+  local has_changed = promoted + claim.passed_over + call.let_out > 0
+  for _, queue in ipairs(queues) do
+    if has_changed then queue.next_due = lowest_score(index_key(queue.name, DELAYED)) end
+    retry_at(claim, queue.next_due)
+  end
   return { jobs, claim.retry_at and math.max(0, claim.retry_at - now) or false }
 end

@@ -23,6 +23,7 @@ local function plain_spec(record, outside_at, spec, is_harmless)
     if spec.queue.limits ~= NONE then return nil end
   end
   if extra == ABSENT then return spec, outside, NONE end
+  if not is_harmless then return nil end
   extra = cmsgpack.unpack(extra)
   return is_harmless(extra) and spec, outside, extra
 end
@@ -98,10 +99,23 @@ local function store_new(args, ids, specs, sketches, stamp)
   write_indexes()
 end
 
+-- A short job with no `extra` needs no lists, and one command both checks its id and stores it.
+local function add_alone(id, body, stamp)
+  local spec, outside = plain_spec(body, 1)
+  if not spec or outside > 0 then return end
+  local place = struct.pack('>d', last_place())
+  local record = BEFORE_PLACE[WAITING] .. place .. struct.pack('>dd', stamp, now) .. body
+  if run('HSETNX', 'jobs', id, record) == 0 then return end
+  run('ZADD', index_key(spec.queue.name, WAITING), digits(-spec.priority), place .. id)
+  spec.queue.has_work, spec.queue.reminder = true, NEVER
+  return true
+end
+
 -- The arguments are those of `verbs.add`, with no swaps.
 function plain.add(args, stamp)
   local count = #args / 2 - 1
   if count > MAX_BATCH_JOBS or count == 0 or call.has_marks then return end
+  if count == 1 and add_alone(args[3], args[4], stamp) then return true end
   local ids, is_taken, specs, sketches, staged = {}, {}, {}, {}, {}
   for position = 1, count do
     local id, body = args[2 * position + 1], args[2 * position + 2]
@@ -156,8 +170,8 @@ end
 function plain.complete(ids, args)
   local found = run('HMGET', 'jobs', unpack(ids))
   local status = struct.pack('>c3Bdd', RECORD_OPENING, COMPLETED, 0, now)
-  local records, members, gone, dropped, is_settled, kept = {}, {}, {}, {}, {}, 0
-  local watched, sketches, terms, token, verdict, spec, expiry = {}, {}
+  local records, gone, dropped, is_settled, watched, sketches, by_queue = {}, {}, {}, {}, {}, {}, {}
+  local terms, token, verdict, spec, expiry, moved -- of the outcome before
   for position = 1, #ids do
     local id, record, result = ids[position], found[position], args[3 * position]
     if args[3 * position - 1] ~= terms then
@@ -169,41 +183,44 @@ function plain.complete(ids, args)
     local next_spec, outside, extra = plain_spec(record, OUTSIDE_AT, spec, leaves_ending_plain)
     if not next_spec or state ~= ACTIVE or holder ~= token then return remember(ids, found) end
     if next_spec ~= spec then
-      if spec and spec.queue ~= next_spec.queue then return remember(ids, found) end
       spec, expiry = next_spec, digits(later(next_spec.keep))
+      moved = by_queue[spec.queue] or { ids = {}, members = {} }
+      by_queue[spec.queue] = moved
     end
-    is_settled[id] = true
+    is_settled[id], moved.ids[#moved.ids + 1] = true, id
     if outside > 0 then dropped[#dropped + 1] = payload_name(record, OUTSIDE_AT) end
     local is_staying = is_kept(spec, result)
     if is_staying and extra.group_seat then
       record = with_extra(record, OUTSIDE_AT, spec, { group_key = extra.group_key, unique = extra.unique })
     end
     if is_staying then
-      kept = kept + 2
+      local last, members = #records, moved.members
       -- With no retries it has no result yet, which takes up the last byte.
-      records[kept - 1], records[kept] = id, status .. record:sub(STARTED_AT, -2) .. result
-      members[kept - 1], members[kept] = expiry, id
+      records[last + 1], records[last + 2] = id, status .. record:sub(STARTED_AT, -2) .. result
+      last = #members
+      members[last + 1], members[last + 2] = expiry, id
     else
       gone[#gone + 1] = id
     end
     if extra ~= NONE then
-      if extra.is_watched then watched[id] = is_staying and records[kept] end
+      if extra.is_watched then watched[id] = is_staying and records[#records] end
       sketches[#sketches + 1] = sketch(id, spec, extra)
     end
   end
 
-  local queue = spec.queue
   for position = 1, #dropped do run('DEL', 'payload:' .. dropped[position]) end
   for position = 1, #sketches do
     local job = sketches[position]
     leave_group_line(job)
     if job.field then free_key(job, job.field) end
   end
-  run_on_all('ZREM', index_key(queue.name, ACTIVE), ids)
   run_on_all('HDEL', 'jobs', gone)
   run_on_all('HSET', 'jobs', records)
-  run_on_all('ZADD', index_key(queue.name, COMPLETED), members)
+  for queue, moved in pairs(by_queue) do
+    run_on_all('ZREM', index_key(queue.name, ACTIVE), moved.ids)
+    run_on_all('ZADD', index_key(queue.name, COMPLETED), moved.members)
+    remind(queue, now) -- `tick` works out when the first of them expires
+  end
   for id, record in pairs(watched) do announce_job(id, record) end
-  remind(queue, now) -- `tick` works out when the first of them expires
   return true
 end
