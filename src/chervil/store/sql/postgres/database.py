@@ -69,7 +69,7 @@ class PostgresDatabase:
         # A caller that waited for its last job will likely wait for the next. That one is then marked as
         # it is added, since a later mark costs a write, and locks the row just as a worker comes for it.
         self._expects_watch = False
-        self._latest: tuple[str, bool] | None = None  # a lone job's id, and whether it has its mark
+        self._latest = "", False  # the id of the last job added, and whether it was marked then
         self.sweeper = health.Sweeper(prefix, self._connect)
 
     def _connect(self, deadline: float) -> Wire:
@@ -179,7 +179,7 @@ class PostgresDatabase:
                 raise
 
         is_added = self.run(Mode.SINGLE, add)
-        self._latest = (jobs[0].id, watch) if is_added and plain.is_lone(jobs) else None
+        self._latest = jobs[0].id, watch and is_added and plain.is_lone(jobs)
         return is_added
 
     def complete_plain(self, outcomes: Sequence[Outcome]) -> Sequence[Outcome]:
@@ -194,12 +194,11 @@ class PostgresDatabase:
             for (job_id,) in session.read(_UNWATCHED, ids=ids):
                 session.read(f"{_WATCH}]", ids=[job_id])
 
-        latest, self._latest = self._latest, None
-        if latest and list(ids) == [latest[0]]:
-            self._expects_watch = True
-            if latest[1]:
-                return
-        self.run(Mode.SINGLE, mark)
+        latest_id, is_marked = self._latest
+        is_latest = list(ids) == [latest_id]
+        self._expects_watch |= is_latest
+        if not (is_latest and is_marked):
+            self.run(Mode.SINGLE, mark)
 
     def listen(self, topic: Topic) -> Listener:
         def subscribe(deadline: Callable[[], float]) -> Listener:
