@@ -1,13 +1,15 @@
 import os
+import re
+import threading
 from datetime import date
 
 import pytest
 
 from chervil import Chervil, operations
 from chervil.exceptions import InvalidOption, StoreError
-from chervil.operations import Action, Filter, fleet
-from chervil.store.records import State
-from tests.support.stores import add, job
+from chervil.operations import Action, Filter, fleet, metrics
+from chervil.store.records import State, Verdict
+from tests.support.stores import add, job, settle, start, tick_until, wait_past
 from tests.support.web import add_dead
 
 
@@ -47,12 +49,61 @@ def test_queues_are_summarised(app, queue):
 
 
 def test_a_count_is_exact_or_says_that_it_is_capped(app, queue, monkeypatch):
-    monkeypatch.setattr(fleet, "_LOW_CAP", 3)
-    monkeypatch.setattr(fleet, "_HIGH_CAP", 6)
+    monkeypatch.setattr(fleet, "_CAPS", (3, 6))
     queue.add_bulk([("a", None)] * 9)
     [summary] = operations.queue_summaries(app)
     assert (summary.counts["waiting"], summary.capped) in [(9, []), (6, ["waiting"])]
     assert operations.queue_summaries(app, exact=True)[0].counts["waiting"] == 9
+
+
+def test_many_full_queues_share_one_bound_on_counting(sqlite_url, monkeypatch):
+    monkeypatch.setattr(fleet, "_CAPS", (2, 4, 8))
+    monkeypatch.setattr(fleet, "_MOST_WALKED", 12)
+    with Chervil(store=sqlite_url) as app:
+        for name in "abc":
+            app.queue(name).add_bulk([("a", None)] * 9)
+        assert [(each.counts["waiting"], each.capped) for each in operations.queue_summaries(app)] == [
+            (4, ["waiting"])
+        ] * 3
+        assert operations.queue_summaries(app, "a")[0].counts["waiting"] == 8
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [({"priority": -3}, {}), ({"priority": 3}, {}), ({}, {"lifo": True}), ({"lifo": True}, {"lifo": True})],
+)
+def test_the_oldest_waiting_job_is_found_behind_any_number_of_others(app, queue, first, later):
+    queue.add("old", **first)
+    wait_past(app.client.store, 0.2)
+    queue.add_bulk([("new", None)] * 15, **later)
+    queue.add_bulk([("new", None)] * 15, priority=-7)
+    assert 0.2 <= operations.queue_summaries(app)[0].oldest_waiting_seconds < 120
+
+
+def test_a_backoff_is_not_counted_as_waiting(app, queue):
+    store = app.client.store
+    held = start(store, job("again", queue="work"))
+    wait_past(store, 0.2)
+    before = store.now()
+    settle(store, [held], Verdict.RETRY, delay=0.05)
+    tick_until(store, lambda: app.counts()["work"].get(State.WAITING))
+    assert store.longest_waits(["work", "absent"]).keys() == {"work"}
+    assert store.longest_waits(["work"])["work"] <= store.now() - before
+
+
+def test_a_scrape_does_not_wait_for_a_slow_count_while_the_last_is_fresh(app, queue, monkeypatch):
+    def depth():
+        return float(re.search(r'depth{queue="work",state="waiting"} (.+)', metrics.store_metrics(app))[1])
+
+    queue.add("a")
+    assert depth() == 1
+    queue.add("b")
+    count, gate = app.client.store.count, threading.Event()
+    monkeypatch.setattr(app.client.store, "count", lambda: gate.wait(30) and count())
+    assert depth() == 1
+    monkeypatch.setattr(metrics, "_STALE_SECONDS", 0)
+    threading.Timer(0.2, gate.set).start()
+    assert depth() == 2
 
 
 def test_each_field_of_a_filter_narrows_a_search(app, queue):

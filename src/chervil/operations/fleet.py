@@ -8,22 +8,22 @@ from chervil import units
 from chervil.app import Chervil
 from chervil.beat.registry import ScheduleInfo
 from chervil.client.roster import WorkerInfo, live_workers
-from chervil.operations.opening import Opener
 from chervil.operations.plain import plain_text
 from chervil.store.protocol import Store
-from chervil.store.records import Limits, Query, Scope, State
+from chervil.store.records import Limits, Scope, State
 
-# An SQL store counts by walking an index. It goes on to the higher cap if few counts reach the lower.
-_LOW_CAP, _HIGH_CAP = 10_000, 100_000
-_MOST_HIGH_COUNTS = 2
-_FRONT = 10  # jobs
+# An SQL store counts by walking an index. It goes on to a higher cap while few counts reach the last.
+_CAPS = (100, 300, 1_000, 3_000, 10_000, 100_000)
+_MOST_WALKED = 200_000  # jobs, by the counts that reach one cap
+
+Counts = dict[str, dict[State, int]]
 
 
 class QueueSummary(Struct, kw_only=True):
     name: str
     counts: dict[State, int]  # of every state
     capped: list[State]  # there may be more of these than `counts` says
-    oldest_waiting_seconds: float | None  # among the jobs at its front
+    oldest_waiting_seconds: float | None
     paused: bool
     concurrency: int | None
     rate: float | None
@@ -35,7 +35,14 @@ def queue_summaries(app: Chervil, queue: str | None = None, exact: bool = False)
     store = app.client.store
     queue = None if queue is None else units.name("A queue's name", queue)
     counts, cap = (store.count(queue), None) if exact else _capped_counts(store, queue)
-    limits, serving, now = store.limits("queue", queue), live_workers(store), store.now()
+    return summarise_queues(store, counts, cap, queue)
+
+
+def summarise_queues(
+    store: Store, counts: Counts, cap: int | None = None, queue: str | None = None
+) -> list[QueueSummary]:
+    limits, serving = store.limits("queue", queue), live_workers(store)
+    waits = store.longest_waits([name for name, found in counts.items() if State.WAITING in found])
     names = {*counts, *(scope.name for scope in limits), *(name for each in serving for name in each.queues)}
     summaries = []
     for name in sorted(names) if queue is None else [queue]:
@@ -45,7 +52,7 @@ def queue_summaries(app: Chervil, queue: str | None = None, exact: bool = False)
                 name=name,
                 counts={state: found.get(state, 0) for state in State},
                 capped=[state for state, number in found.items() if number == cap],
-                oldest_waiting_seconds=_oldest_wait(app, name, now) if State.WAITING in found else None,
+                oldest_waiting_seconds=waits.get(name),
                 paused=own.paused,
                 concurrency=own.concurrency,
                 rate=own.rate,
@@ -63,17 +70,12 @@ def schedules(app: Chervil) -> list[ScheduleInfo]:
     return [structs.replace(each, error=each.error and plain_text(each.error)) for each in app.list_crons()]
 
 
-def _capped_counts(store: Store, queue: str | None) -> tuple[dict[str, dict[State, int]], int]:
-    counts = store.count(queue, _LOW_CAP)
-    reached = sum(number == _LOW_CAP for states in counts.values() for number in states.values())
-    return (
-        (store.count(queue, _HIGH_CAP), _HIGH_CAP) if 0 < reached <= _MOST_HIGH_COUNTS else (counts, _LOW_CAP)
-    )
-
-
-def _oldest_wait(app: Chervil, queue: str, now: float) -> float | None:
-    """A record does not say when it became ready, so this counts from the last time that it does give."""
-    opener = Opener.of(app)
-    front = app.client.store.find(Query(queue=queue, state=State.WAITING), _FRONT).jobs
-    since = [max(job.created_at, job.started_at or 0.0, opener.options(job).eta or 0.0) for job in front]
-    return max(now - min(since), 0.0) if since else None
+def _capped_counts(store: Store, queue: str | None) -> tuple[Counts, int]:
+    cap = _CAPS[0]
+    while True:
+        counts = store.count(queue, cap)
+        reached = sum(number == cap for states in counts.values() for number in states.values())
+        higher = [each for each in _CAPS if each > cap and 0 < reached * each <= _MOST_WALKED]
+        if not higher:
+            return counts, cap
+        cap = higher[-1]

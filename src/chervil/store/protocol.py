@@ -155,6 +155,13 @@ class Store(Source, Protocol):
     def count(self, queue: str | None = None, cap: int | None = None) -> dict[str, dict[State, int]]:
         """Jobs by queue and state, leaving out zeros. Counting a state may stop at `cap`."""
 
+    def longest_waits(self, queues: Sequence[str]) -> dict[str, float]:
+        """For each of these with a waiting job, the seconds since the first of them was made ready.
+
+        It looks at a queue's lowest `MAX_WATCHED_PRIORITIES`. A store that keeps no time for that may count
+        from when the job was added, was due or last started, whichever is latest.
+        """
+
     def change(self, ids: Sequence[str], change: Change) -> list[str]:
         """Applies `change` to each job that it fits, in order, and returns their ids."""
 

@@ -17,6 +17,7 @@ MAX_BATCH_BYTES = 4 * 2**20
 PARENT_BYTES = 1_024  # what each parent of a job counts as in a claim, which must list them all
 
 MAX_PRIORITY = 2**31 - 1  # in both directions
+MAX_WATCHED_PRIORITIES = 100  # of one queue, in a search for its longest wait
 MAX_KEPT_PAYLOAD = 1_024  # success drops a longer payload
 MAX_HISTORY = 100  # retries and losses past this many are counted, but get no log entry
 FOREVER = 100 * 365 * 86_400.0  # finite, so that records kept this long still sort by their ending

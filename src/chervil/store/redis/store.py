@@ -130,6 +130,10 @@ class RedisStore:
             if any(numbers)
         }
 
+    def longest_waits(self, queues: Sequence[str]) -> dict[str, float]:
+        waits = {queue: self._call("longest_wait", queue) for queue in queues}
+        return {queue: wait / wire.SECOND for queue, wait in waits.items() if wait is not None}
+
     def change(self, ids: Sequence[str], change: Change) -> list[str]:
         arguments = wire.change_arguments(change)
         return [

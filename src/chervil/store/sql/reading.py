@@ -12,6 +12,7 @@ from chervil.exceptions import InvalidOption
 from chervil.store.records import (
     MAX_BATCH_BYTES,
     MAX_BATCH_JOBS,
+    MAX_WATCHED_PRIORITIES,
     Entry,
     JobRecord,
     Limits,
@@ -26,6 +27,7 @@ from chervil.store.sql.rows import (
     GONE,
     NO_TIES,
     STATES,
+    WAITING,
     decode_ties,
     scope_of,
 )
@@ -159,6 +161,28 @@ def count(session: Session, queue: str | None, cap: int | None) -> dict[str, dic
         if number:
             counts.setdefault(name, {})[STATES[state]] = number
     return counts
+
+
+def longest_waits(session: Session, queues: Sequence[str]) -> dict[str, float]:
+    """A waiting job's place is when it was made ready, negated if it went to the front."""
+    waiting = f"FROM {{jobs}} WHERE state = {WAITING} AND queue"
+    level = f"{waiting} = levels.name AND rank = levels.rank"
+    rows = session.read(
+        f"""WITH RECURSIVE levels(name, rank, depth) AS (
+            SELECT named.value, (SELECT rank {waiting} = named.value ORDER BY rank DESC LIMIT 1), 1
+            FROM EACH(:queues) AS named
+            UNION ALL
+            SELECT levels.name,
+                (SELECT rank {waiting} = levels.name AND rank < levels.rank ORDER BY rank DESC LIMIT 1),
+                depth + 1
+            FROM levels WHERE rank IS NOT NULL AND depth < {MAX_WATCHED_PRIORITIES})
+        SELECT levels.name,
+            max((SELECT :now - at {level} AND at >= 0 ORDER BY at LIMIT 1)),
+            max((SELECT :now + at {level} AND at < 0 ORDER BY at DESC LIMIT 1))
+        FROM levels WHERE rank IS NOT NULL GROUP BY levels.name""",
+        queues=queues,
+    )
+    return {name: max(in_turn or 0.0, at_front or 0.0, 0.0) for name, in_turn, at_front in rows}
 
 
 def read_log(session: Session, log: str, after: int, limit: int) -> list[Entry]:

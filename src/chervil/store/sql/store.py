@@ -192,6 +192,9 @@ class SqlStore(ABC, Generic[Dialect]):
     def count(self, queue: str | None = None, cap: int | None = None) -> dict[str, dict[State, int]]:
         return self._read(lambda session: reading.count(session, queue, cap))
 
+    def longest_waits(self, queues: Sequence[str]) -> dict[str, float]:
+        return self._read(lambda session: reading.longest_waits(session, list(queues)))
+
     def change(self, ids: Sequence[str], change: Change) -> list[str]:
         return self._general(lambda work: changing.change(work, ids, change))
 

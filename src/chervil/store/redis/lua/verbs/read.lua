@@ -76,6 +76,28 @@ function verbs.count(args)
   return counts
 end
 
+-- The argument is a queue. Within a priority, the jobs that came first have the places nearest the middle.
+function verbs.longest_wait(args)
+  local key, below, first, nearest = index_key(args[1], WAITING), '+inf', nil, math.huge
+  for _ = 1, MAX_WATCHED_PRIORITIES do
+    local score = run('ZRANGE', key, below, '-inf', 'BYSCORE', 'REV', 'LIMIT', '0', '1', 'WITHSCORES')[2]
+    if not score then break end
+    local members = run('ZRANGE', key, score, score, 'BYSCORE', 'LIMIT', '0', '1')
+    if struct.unpack('>d', members[1]) < MIDDLE then
+      local rank = rank_after(key, score, struct.pack('>d', MIDDLE), false)
+      members = run('ZRANGE', key, digits(rank - 1), digits(rank))
+    end
+    for _, member in ipairs(members) do
+      local distance = math.abs(struct.unpack('>d', member) - MIDDLE)
+      if distance < nearest then first, nearest = member, distance end
+    end
+    below = '(' .. score
+  end
+  if not first then return false end
+  local job = job_with(ids_in({ first }, WAITING)[1])
+  return math.max(now - math.max(job.created, job.started, job.at), 0)
+end
+
 -- The arguments are a key and a cursor. Returns the time, the next cursor, and some fields with their values.
 function verbs.scan_hash(args)
   return { now, unpack(run('HSCAN', args[1], args[2], 'COUNT', digits(MAX_BATCH_JOBS))) }
