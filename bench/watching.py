@@ -48,7 +48,7 @@ def _watched(entry: Entry) -> float:
 def _watching(trial: Trial) -> Iterator[int]:
     dashboard, metrics, token, stop = free_port(), free_port(), os.urandom(16).hex(), threading.Event()
     command = [sys.executable, "-m", "chervil", "--store", trial.url, "dashboard", "--port", str(dashboard)]
-    trial.start_beside(["env", f"CHERVIL_TOKEN={token}", *command])
+    trial.start_beside(["env", f"CHERVIL_TOKEN={token}", *command, "--create"])
     _get(dashboard, "/metrics", token)
     _get(dashboard, "/", token)
 

@@ -109,7 +109,7 @@ def _load(client: httpx.Client, address: str) -> float:
 @contextlib.contextmanager
 def _dashboard(url: str) -> Iterator[httpx.Client]:
     token = secrets.token_hex()
-    command = [sys.executable, "-m", "chervil", "dashboard", "--store", url, "--port", "0"]
+    command = [sys.executable, "-m", "chervil", "dashboard", "--create", "--store", url, "--port", "0"]
     environment = {"PATH": os.environ["PATH"], "CHERVIL_TOKEN": token}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
         try:

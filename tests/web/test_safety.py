@@ -79,6 +79,8 @@ def test_writes_from_other_sites_are_refused(http, stranger, queue):
         for client in (stranger, http):
             assert client.post("queues", data=PAUSE, headers=headers).status_code == 403
             assert client.patch("api/queues/work", json={"paused": True}, headers=headers).status_code == 403
+            with client.stream("GET", "api/queues/work/events", headers=headers) as events:
+                assert events.status_code == 403
     assert stranger.post("queues", data=PAUSE).status_code == 403  # a cookie alone proves nothing
     assert not queue.is_paused()
     assert stranger.post("queues", data=PAUSE, headers={"origin": own}).status_code == 303
@@ -171,7 +173,7 @@ def test_a_password_is_in_no_page_reply_or_log(project):
 
 def test_the_command_listens_on_loopback_prints_a_link_and_stops_at_once(project, sqlite_url):
     app = project.load("core", sqlite_url).app
-    process = project.start("dashboard", "--port", 0, CHERVIL_TOKEN="").wait_for_log(" ready.")
+    process = project.start("dashboard", "--create", "--port", 0, CHERVIL_TOKEN="").wait_for_log(" ready.")
     [listener] = psutil.Process(process.pid).net_connections("tcp")
     assert listener.laddr.ip == "127.0.0.1"
     address, token = re.search(r"(http://\S+/)login\?token=(\S{32})", process.log).groups()
@@ -189,7 +191,7 @@ def test_the_command_listens_on_loopback_prints_a_link_and_stops_at_once(project
 
 def test_the_command_explains_what_stops_it(project, tmp_path, http):
     project.load("core", f"sqlite:///{tmp_path}/new.db")
-    absent = project.start("dashboard", "--read-only", "--port", 0)
+    absent = project.start("dashboard", "--port", 0)
     taken = project.start("dashboard", "--port", http.base_url.port)
     assert (absent.wait(), taken.wait()) == (1, 1)
     assert "no Chervil store" in absent.log

@@ -17,6 +17,7 @@ _SHORT_TOKEN = 16
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65_535), default=5555, show_default=True, help="0 for any.")
 @click.option("--read-only", is_flag=True, help="Show everything, and change nothing.")
+@click.option("--create", is_flag=True, help="Set the store up if it does not exist yet.")
 @click.option(
     "--allow-host",
     "allowed_hosts",
@@ -27,14 +28,23 @@ _SHORT_TOKEN = 16
 @click.option("-l", "--loglevel", type=LOG_LEVELS, default="WARNING", show_default=True)
 @click.pass_obj
 def dashboard(
-    target: Target, /, host: str, port: int, read_only: bool, allowed_hosts: tuple[str, ...], loglevel: str
+    target: Target,
+    /,
+    host: str,
+    port: int,
+    read_only: bool,
+    create: bool,
+    allowed_hosts: tuple[str, ...],
+    loglevel: str,
 ) -> None:
     """Serve the dashboard, the HTTP API and /metrics. The token is CHERVIL_TOKEN, or else a new one."""
     from chervil.web import Dashboard
     from chervil.web.server import Server, listen
     from chervil.worker.logs import set_up_logging
 
-    app = target.app_for_operating(create=not read_only)
+    if create and read_only:
+        raise click.UsageError("A --read-only dashboard cannot --create a store. Drop one of them.")
+    app = target.app_for_operating(create)
     set_up_logging(app.conf, loglevel)
     given = os.environ.get("CHERVIL_TOKEN", "").strip()
     token = given or secrets.token_urlsafe(24)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hmac
+import re
 import time
 from collections.abc import Collection
 from contextlib import suppress
@@ -38,7 +39,7 @@ class Guard:
         has_token = scheme.lower() == "bearer" and self.accepts(token)
         if not (has_token or is_public or self._has_session(request)):
             raise Refusal(401, "This needs the token. Send the header: Authorization: Bearer <token>")
-        if request.method not in ("GET", "HEAD") and not _is_from_here(request, if_unknown=has_token):
+        if _may_write(request) and not _is_from_here(request, if_unknown=has_token):
             raise Refusal(
                 403, "A write must come from this site's own pages, or from a program with the token."
             )
@@ -73,6 +74,12 @@ class Guard:
             if name in self._hosts or "*" in self._hosts or ip_address(name):
                 return
         raise Refusal(400, "This server does not answer to that host name. Allow it with --allow-host.")
+
+
+def _may_write(request: Request) -> bool:
+    """Following a queue turns its log of events on, and any site can link to that."""
+    follows_queue = re.search(r"/api/queues/[^/]+/events\b", request.scope["path"])
+    return request.method not in ("GET", "HEAD") or follows_queue is not None
 
 
 def _is_from_here(request: Request, if_unknown: bool) -> bool:
