@@ -50,8 +50,47 @@ def test_one_project_gives_the_same_results_three_ways(new_shop, sqlite_url):
     assert "receipt for order 1 of acme, through mail" in seen["events"]
 
     assert observe(["chervil", "--as-celery"]) == ("chervil", rows, seen)
-    # The results are then in the store, and not in django-celery-results' table.
-    assert observe(["chervil", "--as-celery"], CHERVIL_STORE_URL=sqlite_url) == ("chervil", [], seen)
+    assert observe(["chervil", "--as-celery"], CHERVIL_STORE_URL=sqlite_url) == ("chervil", rows, seen)
+
+
+def test_with_no_broker_every_ending_gets_its_row_and_old_rows_go(new_shop, own_redis, sqlite_url):
+    site = new_shop(own_redis, CHERVIL_STORE_URL=sqlite_url)
+    site.launcher = AS_CELERY
+    with (site.folder / "proj/settings.py").open("a") as settings:
+        settings.write("del CELERY_BROKER_URL\nCELERY_IMPORTS = ['endings']\n")
+    site.write(
+        "endings.py",
+        """
+        import time
+        from celery import shared_task
+
+        @shared_task
+        async def awaited(): return 7
+        @shared_task(ignore_result=True)
+        def ignored(): pass
+        @shared_task(time_limit=0.2)
+        def slow(): time.sleep(60)
+        @shared_task(bind=True)
+        def again(self): self.retry(countdown=600)
+        """,
+    )
+    start = "import django, json; django.setup(); from django_celery_results.models import TaskResult as Row"
+    age = "Row.objects.create(task_id='old', task_name='old'); Row.objects.update(date_done='2020-01-01')"
+    site.run("-c", f"{start}; {age}")
+    site.start("chervil", "--as-celery", *APP, "worker", "-c", "1")
+    site.evaluate(
+        f"""
+        {start}
+        from endings import *
+        from tests.support.waiting import wait_until
+        for task in (ignored, awaited, slow, again):
+            task.delay()
+        rows = lambda: dict(Row.objects.values_list("task_name", "status"))
+        wanted = {{"endings.awaited": "SUCCESS", "endings.slow": "FAILURE", "endings.again": "RETRY"}}
+        wait_until(lambda: rows() == wanted, 40, rows)
+        print(1)
+        """
+    )
 
 
 @pytest.mark.parametrize("has_store", [True, False], ids=["store", "broker"])

@@ -48,8 +48,7 @@ class Broker:
         self.tasks = TaskFormat(
             Policy(conf.accept_content, conf.max_payload_bytes), conf.task_protocol, *keys
         )
-        policy = Policy(conf.result_accept_content or conf.accept_content, conf.max_payload_bytes)
-        results = ResultFormat(conf.result_serializer, conf.result_compression, policy, *keys)
+        results = result_format(conf)
         self.topology = Topology(conf)
         self.transport = open_transport(conf, self.topology)
         self.backend = open_backend(Context(_backend_url(conf), conf, results, self.transport, self.topology))
@@ -115,6 +114,12 @@ class Broker:
         if self._bus:
             self._bus.close()
         self.transport.close()
+
+
+def result_format(conf: Settings) -> ResultFormat:
+    keys = conf.signing_keys, conf.verify_signatures, conf.encryption_keys
+    policy = Policy(conf.result_accept_content or conf.accept_content, conf.max_payload_bytes)
+    return ResultFormat(conf.result_serializer, conf.result_compression, policy, *keys)
 
 
 def _backend_url(conf: Settings) -> str:

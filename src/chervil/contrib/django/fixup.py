@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import sys
 import warnings
@@ -16,8 +15,6 @@ from chervil.task import Task
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
-
-log = logging.getLogger("chervil")
 
 
 def install(app: Chervil) -> None:
@@ -60,7 +57,9 @@ def _worker_starts(sender: Any, **_: Any) -> None:
     from chervil.contrib.django import connections
 
     if sender.app.conf.result_backend == "django-db" and not sender.app.conf.sends_messages:
-        log.warning("The results of jobs in the store stay there: they get no row in django-db's tables.")
+        from chervil.contrib.django.rows import RowWriter
+
+        RowWriter(sender.app).connect()
     connections.close_before_forks()
 
 
