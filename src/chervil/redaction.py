@@ -16,7 +16,7 @@ _SECRET_NAME = re.compile(_SECRET, re.IGNORECASE)
 _PASSWORD_IN_URL = re.compile(r"(://[^:/@\s]{0,256}:)\S{0,2048}@")
 _PASSWORD_OF_URL = re.compile(r"(://[^:/]*:).*@")
 _NAMED_SECRET = re.compile(
-    rf"""({_SECRET}\w{{0,32}}(?:=|["']?: ?))"""
+    rf"""({_SECRET}\w{{0,32}}(?:=| = |\\?["']?: ?)(?:b(?=["']))?)"""
     r"""(?:(["'])(?:\\.|(?!\2).)*+\2?|(?:(?:Bearer|Basic) )?[^&\s]+)""",
     re.IGNORECASE,
 )

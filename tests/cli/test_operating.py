@@ -171,3 +171,15 @@ def test_starting_imports_nothing_that_only_operators_need(arguments):
     assert "chervil.cli" in imported
     for module in ("rich.table", "chervil.operations", "prometheus_client", "http.server"):
         assert module not in imported
+
+
+@pytest.mark.parametrize("error", ["OSError", "ImproperlyConfigured"])
+def test_an_error_from_the_app_shows_no_password(tmp_path, error):
+    source = (
+        f"from chervil.exceptions import ImproperlyConfigured\nraise {error}('redis://:hunter2@db is away')"
+    )
+    (tmp_path / "broken.py").write_text(source)
+    command = [sys.executable, "-m", "chervil", "-A", "broken", "queues"]
+    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    assert "redis://:***@db is away" in said
+    assert "hunter2" not in said

@@ -14,6 +14,8 @@ from chervil.app import Chervil
 from chervil.cli.target import Target, accepting_target
 from chervil.configuring import CONFIG_VARIABLE
 from chervil.exceptions import ChervilError
+from chervil.redaction import redact
+from chervil.utils.terminal import inert
 
 # Each module is imported only when its command runs, so the list in --help has its own words.
 _COMMANDS = {
@@ -68,7 +70,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except ChervilError as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(inert(redact(str(error)), keep_lines=True)) from error
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

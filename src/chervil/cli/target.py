@@ -13,6 +13,7 @@ import click
 from chervil.app import Chervil
 from chervil.exceptions import ChervilError
 from chervil.loading import configured_app_name, load_app, module_of
+from chervil.redaction import redact
 
 _MACHINERY = ("chervil.", "importlib", "contextlib", "_frozen_importlib")
 
@@ -96,5 +97,5 @@ def _explaining_failed_import(app_name: str) -> Iterator[None]:
         ]
         story = traceback.StackSummary.extract(iter(theirs)).format() + traceback.format_exception_only(error)
         raise click.ClickException(
-            f"Importing {app_name} failed. Fix this:\n{''.join(story).rstrip()}"
+            f"Importing {app_name} failed. Fix this:\n{redact(''.join(story).rstrip())}"
         ) from error
