@@ -13,7 +13,7 @@ from chervil.arguments import accept_any, checker_for
 from chervil.canvas import shapes
 from chervil.canvas.signatures import Signature
 from chervil.current import get_current_app
-from chervil.exceptions import InvalidOption, Replaced, Retry
+from chervil.exceptions import InvalidOption, MaxRetriesExceededError, OperationalError, Replaced, Retry
 from chervil.reporting import Reporting
 from chervil.request import Request, current_request, note_children
 from chervil.result import AsyncResult, EagerResult, Results
@@ -90,6 +90,10 @@ class Task(Reporting, Generic[P, R]):
     retry_backoff: bool | units.Duration = False
     retry_backoff_max: units.Duration = 600
     retry_jitter = True
+
+    # For `except self.MaxRetriesExceededError`, as under Celery.
+    MaxRetriesExceededError = MaxRetriesExceededError
+    OperationalError = OperationalError
 
     def run(self, *args: P.args, **kwargs: P.kwargs) -> R:
         raise NotImplementedError(f"{type(self).__name__} must define run().")

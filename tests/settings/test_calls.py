@@ -123,3 +123,16 @@ def test_a_coroutine_takes_models_and_its_calls_are_checked(app):
     assert count.apply(({"quantity": "3"},)).get() == 3
     with pytest.raises(TypeError, match="order"):
         count.delay()
+
+
+def test_a_task_has_the_errors_that_celerys_catch_through_it(app):
+    @app.task(bind=True, max_retries=0)
+    def once(self):
+        try:
+            self.retry()
+        except self.OperationalError:
+            return "unreachable"
+        except self.MaxRetriesExceededError:
+            return "gave up"
+
+    assert once.apply().get() == "gave up"
