@@ -126,6 +126,10 @@ def build(library, settings):
     def once(key):
         crash(key)
 
+    @task(acks_late=False)
+    def gated_once(key):
+        gated(key)
+
     @task(rate_limit="10/s")
     def paced(key):
         note("start", key)

@@ -1,7 +1,7 @@
 """Brokers for these tests. RabbitMQ is slow to start, so all of a run's processes share one."""
 
 import os
-from contextlib import closing, nullcontext
+from contextlib import closing
 
 import pytest
 
@@ -10,27 +10,15 @@ from tests.support.fleet import Fleet
 
 
 @pytest.fixture(scope="session")
-def shared_rabbit(tmp_path_factory):
+def rabbit(tmp_path_factory):
     own = tmp_path_factory.getbasetemp()
     with SharedRabbit(own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) as rabbit:
         yield rabbit
 
 
-@pytest.fixture
-def rabbit(shared_rabbit):
-    with shared_rabbit.turn():
-        yield shared_rabbit
-
-
 @pytest.fixture(scope="module", params=["redis", "amqp"])
 def server(request, redis_server):
-    return redis_server if request.param == "redis" else request.getfixturevalue("shared_rabbit")
-
-
-@pytest.fixture
-def broker_turn(server):
-    with server.turn() if isinstance(server, SharedRabbit) else nullcontext():
-        yield
+    return redis_server if request.param == "redis" else request.getfixturevalue("rabbit")
 
 
 @pytest.fixture
@@ -52,7 +40,7 @@ def new_fleet(tmp_path, monkeypatch, redis_server):
 
 
 @pytest.fixture
-def fleet(new_fleet, server, broker_turn):
+def fleet(new_fleet, server):
     """On each broker in turn."""
     return new_fleet(broker=server.url)
 

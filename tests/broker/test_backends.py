@@ -61,7 +61,7 @@ def test_results_and_chords_cross_both_ways(new_fleet, backend_url):
             t.app.AsyncResult(failing.id).get(timeout=PATIENCE, interval=0.02)
 
 
-def test_rpc_results_cross_both_ways(new_fleet, server, broker_turn):
+def test_rpc_results_cross_both_ways(new_fleet, server):
     for t in each_way(new_fleet(broker=server.url, backend="rpc://")):
         check_results(t)
     assert t.add.delay_many([(n, 1) for n in range(200)]).get(timeout=PATIENCE) == list(range(1, 201))

@@ -13,6 +13,7 @@ import redis
 from chervil.client.roster import live_workers
 from chervil.exceptions import InvalidOption, TaskRevokedError, TimeLimitExceeded
 from chervil.protocol import Message
+from tests.support.brokers import rabbitmqctl
 from tests.support.leftovers import leftovers
 from tests.support.servers import RedisServer
 from tests.support.waiting import wait_until
@@ -246,8 +247,8 @@ def test_callers_that_die_leave_nothing_behind(fleet_on, redis_server, kind):
 
 
 def test_no_reply_holds_a_password(fleet_on, rabbit):
-    rabbit.control("add_user", SECRET[:6], SECRET)
-    rabbit.control("set_permissions", SECRET[:6], ".*", ".*", ".*")
+    rabbitmqctl(rabbit, "add_user", SECRET[:6], SECRET)
+    rabbitmqctl(rabbit, "set_permissions", SECRET[:6], ".*", ".*", ".*")
     url = rabbit.url.replace("guest:guest", f"{SECRET[:6]}:{SECRET}")
     own = {
         "broker_transport_options": {"sentinel_kwargs": {"password": SECRET}},

@@ -72,7 +72,18 @@ def test_a_killed_worker_loses_no_message(fleet):
     assert held.get(timeout=PATIENCE) == "held"
 
 
-def test_a_lost_reply_and_many_stops_lose_and_repeat_nothing(new_fleet, server, broker_turn):
+def test_an_at_most_once_task_does_not_start_again_after_its_worker_is_killed(fleet):
+    first, result = fleet.worker("-c", 1), fleet.producer().gated_once.delay("held")
+    fleet.wait_for("start")
+    first.signal(signal.SIGKILL)
+    fleet.open_gate("held")
+    fleet.worker("-c", 1)
+    with pytest.raises(WorkerLostError, match="acks_late"):
+        result.get(timeout=PATIENCE)
+    assert fleet.keys("start") == ["held"]
+
+
+def test_a_lost_reply_and_many_stops_lose_and_repeat_nothing(new_fleet, server):
     with Proxy(server.port) as proxy:
         fleet = new_fleet(broker=server.url)
         t, through_proxy = fleet.producer(), proxy.url_for(server.url)
@@ -277,7 +288,7 @@ def test_with_keys_only_signed_messages_run_and_nothing_is_readable(fleet, redis
         assert b"secret" not in client.get(f"celery-task-meta-{result.id}")
 
 
-def test_a_worker_rides_out_a_broken_connection(new_fleet, server, broker_turn):
+def test_a_worker_rides_out_a_broken_connection(new_fleet, server):
     with Proxy(server.port) as proxy:
         fleet = new_fleet(broker=proxy.url_for(server.url))
         t, worker = fleet.producer(), fleet.worker()

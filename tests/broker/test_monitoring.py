@@ -18,7 +18,7 @@ PATIENT = {"timeout": 30}
 
 
 @pytest.fixture
-def fleet(new_fleet, server, broker_turn):
+def fleet(new_fleet, server):
     """With exchanges of its own, and on RabbitMQ with a quorum queue."""
     fleet = new_fleet(broker=server.url, task_default_queue_type="quorum")
     fleet.settings |= {"control_exchange": fleet.queue, "event_exchange": f"{fleet.queue}ev"}

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import time
+from contextlib import closing
 from urllib.parse import urlencode
 
 import pytest
@@ -11,9 +12,17 @@ import redis
 from kombu import Exchange, Queue
 
 from chervil import Celery, signals
-from chervil.exceptions import ImproperlyConfigured, MessageRefused, StoreError, StoreUnavailable
+from chervil.exceptions import (
+    ImproperlyConfigured,
+    MessageRefused,
+    StoreError,
+    StoreUnavailable,
+    WorkerLostError,
+)
 from tests.support import redis_topologies
-from tests.support.brokers import MotoServer
+from tests.support.brokers import MotoServer, RabbitServer, rabbitmqctl
+from tests.support.project import LEASE
+from tests.support.proxy import Proxy
 from tests.support.servers import HOST, RedisServer, free_port
 from tests.support.waiting import wait_until
 
@@ -83,17 +92,53 @@ def test_a_queue_that_was_deleted_is_made_again(new_fleet, rabbit):
     assert t.app.client.broker.transport.size(fleet.queue) == 1
 
 
-def test_a_publish_during_a_memory_alarm_raises(new_fleet, shared_rabbit):
-    t = new_fleet(broker=shared_rabbit.url, store_timeout=1).producer()
-    with shared_rabbit.turn(alone=True):
+def test_a_publish_during_a_memory_alarm_raises(new_fleet):
+    with RabbitServer() as own:  # an alarm blocks every publisher on a server
+        t = new_fleet(broker=own.url, store_timeout=1).producer()
         t.add.delay(1, 1)
-        shared_rabbit.control("set_vm_memory_high_watermark", "0")
-        try:
+        rabbitmqctl(own, "set_vm_memory_high_watermark", "0")
+        with pytest.raises(StoreUnavailable):
+            wait_until(lambda: not t.add.delay(1, 1))
+        rabbitmqctl(own, "set_vm_memory_high_watermark", "0.4")
+        t.add.delay(1, 1)
+
+
+def test_messages_that_were_only_prefetched_are_not_taken_for_lost(new_fleet, rabbit):
+    fleet = new_fleet(broker=rabbit.url)
+    t = fleet.producer()
+    broker = t.app.client.broker
+    plain, at_most_once = t.add.delay(1, 2), t.once.delay("once")
+    for _ in range(3):
+        # What a Celery worker does with its prefetched messages when it stops.
+        with broker.kombu_connection() as connection:
+            for _ in range(2):
+                wait_until(lambda: connection.default_channel.basic_get(fleet.queue))
+        wait_until(lambda: broker.transport.size(fleet.queue) == 2)
+        # And then one of ours gives them up unstarted.
+        with closing(broker.transport.consumer([fleet.queue], LEASE)) as ours, closing(ours.listen()):
+            ours.unfetch(ours.fetch([fleet.queue], 2, 2))
+    fleet.worker()
+    assert plain.get(timeout=PATIENCE) == 3
+    with pytest.raises(WorkerLostError):  # it kills its own process
+        at_most_once.get(timeout=PATIENCE)
+    assert fleet.keys("start") == ["once"]
+
+
+def test_a_held_message_outlives_a_lost_connection_and_a_clean_stop(new_fleet, rabbit):
+    with Proxy(rabbit.port) as proxy:
+        fleet = new_fleet(broker=proxy.url_for(rabbit.url))
+        t = fleet.producer()
+        transport = t.app.client.broker.transport
+        t.add.delay(1, 2)
+        with closing(transport.consumer([fleet.queue], LEASE)) as consumer:
+            consumer.listen().close()
+            [delivery] = consumer.fetch([fleet.queue], 1, 1)
+            consumer.note_start(delivery)
+            proxy.reset()
             with pytest.raises(StoreUnavailable):
-                wait_until(lambda: not t.add.delay(1, 1))
-        finally:
-            shared_rabbit.control("set_vm_memory_high_watermark", "0.4")
-        t.add.delay(1, 1)
+                wait_until(lambda: not consumer.tend([]))
+            consumer.listen().close()
+        wait_until(lambda: transport.size(fleet.queue) == 1)
 
 
 def test_quorum_queues_take_countdowns_retries_and_dead_letters(new_fleet, rabbit):

@@ -20,8 +20,6 @@ PAIRS = [
     ("chervil", "chervil"),
 ]
 
-pytestmark = pytest.mark.usefixtures("broker_turn")
-
 
 @pytest.fixture(params=PAIRS, ids="-to-".join)
 def t(request, standing_fleet):

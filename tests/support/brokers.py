@@ -25,6 +25,11 @@ def _rabbit_program(name):
     return unwrapped if unwrapped.exists() else shutil.which(name)
 
 
+def rabbitmqctl(server, *words):
+    command = [_rabbit_program("rabbitmqctl"), *words]
+    subprocess.run(command, env=os.environ | server.variables, check=True, capture_output=True)
+
+
 class RabbitServer(Server):
     """Takes a delivery back after `consumer_timeout` seconds, in place of RabbitMQ's half hour."""
 
@@ -73,11 +78,13 @@ class RabbitServer(Server):
 
 
 class SharedRabbit:
-    """One RabbitMQ for all the processes of a test run. The last one to leave ends it."""
+    """One RabbitMQ for all the processes of a test run. The last one to leave ends it.
+
+    Each test has queues and exchanges of its own. One that affects a whole server starts a `RabbitServer`.
+    """
 
     def __init__(self, folder):
         self._state_path = folder / "rabbit.json"
-        self._turns_path = folder / "rabbit.turns"
         self._own = None
 
     def __enter__(self):
@@ -87,7 +94,7 @@ class SharedRabbit:
                 state |= {"url": server.url, "port": server.port, "pid": server.process.pid, "users": 0}
                 state |= {"folder": str(server.folder), "variables": server.variables}
             state["users"] += 1
-            self.url, self.port, self.pid, self._variables = map(
+            self.url, self.port, self.pid, self.variables = map(
                 state.get, ("url", "port", "pid", "variables")
             )
         return self
@@ -104,17 +111,6 @@ class SharedRabbit:
             for process in (*server.children(recursive=True), server):
                 process.kill()
             shutil.rmtree(state["folder"], ignore_errors=True)
-
-    @contextlib.contextmanager
-    def turn(self, alone=False):
-        """A test that would disturb the others takes its turn alone."""
-        with open(self._turns_path, "a") as turns:
-            fcntl.flock(turns, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
-            yield
-
-    def control(self, *words):
-        command = [_rabbit_program("rabbitmqctl"), *words]
-        subprocess.run(command, env=os.environ | self._variables, check=True, capture_output=True)
 
     @contextlib.contextmanager
     def _state(self):

@@ -101,8 +101,7 @@ def _borrowed(broker: Broker, queue: str, limit: int) -> Iterator[tuple[Consumer
     with closing(broker.transport.consumer([dead], _LEASE_SECONDS)) as consumer, closing(consumer.listen()):
         try:
             while room := min(limit - len(deliveries), _AT_A_TIME):
-                # A fetch can be spent on counting the losses of a reader that died.
-                if not (more := consumer.fetch([dead], room, room) or consumer.fetch([dead], room, room)):
+                if not (more := consumer.fetch([dead], room, room)):
                     break
                 deliveries += more
             yield consumer, deliveries

@@ -17,7 +17,7 @@ from contextlib import suppress
 import msgspec
 
 from chervil.broker.hub import Broker, Effects
-from chervil.broker.labels import ENDING, ENDING_HEADER, Label, read_label, with_headers
+from chervil.broker.labels import ENDING, ENDING_HEADER, UNLABELLED, Label, read_label, with_headers
 from chervil.broker.pacing import MOST_WAITING, Pacer
 from chervil.broker.routing import Route
 from chervil.broker.transports.protocol import Delivery, Parcel, Return
@@ -48,6 +48,7 @@ class BrokerSource:
         self._held: dict[int, Delivery] = {}
         self._ready: deque[ClaimedJob] = deque()
         self._endings: dict[int, ClaimedJob] = {}
+        self._at_most_once: Collection[str] = ()
         self._is_wary = False  # whether the last claim met a job that may not wait in a buffer
         # What is still to be told to the broker, so that an outage in the middle of a call repeats nothing.
         self._effects = Effects()
@@ -88,7 +89,8 @@ class BrokerSource:
         unbuffered: Collection[str] = (),
     ) -> Claim:
         free_slots = limit if free_slots is None else free_slots
-        self._ready += self.pacer.take_due()
+        self._at_most_once = unbuffered
+        self._ready += filter(self._is_still_ours, self.pacer.take_due())
         room = (free_slots if self._is_wary else limit) - len(self._ready)
         if self.pacer.waiting:
             room = min(room, MOST_WAITING - len(self.pacer.waiting))
@@ -96,7 +98,9 @@ class BrokerSource:
         for delivery in fetched:
             self._admit(self._hold(delivery), delivery.envelope, read_label(delivery.envelope))
         has_delayed = bool(self._returns)
-        jobs, is_blocked = self._deal(limit, free_slots, unbuffered)
+        jobs, is_blocked = self._deal(limit, free_slots)
+        if self._is_wary:
+            jobs = list(filter(self._may_start, jobs))
         with suppress(OperationalError):  # the next call meets the outage
             self._tell_broker()
         if not is_blocked and (self._ready or has_delayed or (fetched and len(fetched) == room)):
@@ -156,6 +160,9 @@ class BrokerSource:
             self._endings[token] = job
             self._ready.appendleft(job)
             return
+        # No worker starts an at-most-once task without a trace: Celery's acknowledge it, and ours note it.
+        if delivery.is_suspect and label.name != UNLABELLED and label.name not in self._at_most_once:
+            delivery.losses = max(delivery.losses, 1)
         job.losses = delivery.losses
         if not self.pacer.rates:
             self._ready.append(job)
@@ -164,14 +171,29 @@ class BrokerSource:
         elif not self.pacer.holds_back(job):
             self._ready.append(job)
 
-    def _deal(
-        self, limit: int, free_slots: int, unbuffered: Collection[str]
-    ) -> tuple[list[ClaimedJob], bool]:
+    def _is_still_ours(self, job: ClaimedJob) -> bool:
+        if not (is_ours := self._consumer.holds(self._held[job.token])):
+            self._let_go(job.token)
+        return is_ours
+
+    def _starts_at_once(self, job: ClaimedJob) -> bool:
+        return job.losses > 0 or job.name in self._at_most_once
+
+    def _may_start(self, job: ClaimedJob) -> bool:
+        try:
+            if self._starts_at_once(job):
+                self._consumer.note_start(self._held[job.token])
+        except OperationalError:  # the next call meets the outage
+            self._release(job.token, 0.0)
+            return False
+        return self._is_still_ours(job)
+
+    def _deal(self, limit: int, free_slots: int) -> tuple[list[ClaimedJob], bool]:
         """A job that must start at once is only among the first. Also says if one stopped the rest."""
         jobs: list[ClaimedJob] = []
         ready, is_wary = self._ready, False
         while ready and len(jobs) < limit:
-            if ready[0].losses or ready[0].name in unbuffered:
+            if self._starts_at_once(ready[0]):
                 is_wary = True
                 if len(jobs) >= free_slots:
                     break

@@ -129,6 +129,9 @@ class KombuConsumer:
     def unfetch(self, deliveries: Sequence[Delivery]) -> None:
         self.hand_back([Return(delivery) for delivery in deliveries])
 
+    def note_start(self, delivery: Delivery) -> None:
+        """That is up to the transport."""
+
     def acknowledge(self, deliveries: Sequence[Delivery]) -> None:
         for delivery in deliveries:
             with suppress(KeyError):  # its channel has closed, and put it back

@@ -16,6 +16,7 @@ from chervil.protocol import Message
 from chervil.store.protocol import Listener
 
 LOSSES_HEADER = "chervil_losses"
+SUSPECT_HEADER = "chervil_suspect"
 
 Refusals = dict[int, MessageRefused]
 
@@ -39,6 +40,7 @@ class Delivery(Struct, eq=False, gc=False):
     envelope: bytes
     receipt: Any  # the transport's own
     losses: int = 0  # how often a holder has died
+    is_suspect: bool = False  # a holder left without a word, and may or may not have started it
 
 
 class Return(Struct, gc=False):
@@ -63,6 +65,9 @@ class Consumer(Protocol):
 
     def unfetch(self, deliveries: Sequence[Delivery]) -> None:
         """Puts back messages that never started, ahead of the rest."""
+
+    def note_start(self, delivery: Delivery) -> None:
+        """Sees to it that our death from now on counts among this message's losses."""
 
     def acknowledge(self, deliveries: Sequence[Delivery]) -> None: ...
 
@@ -121,4 +126,6 @@ def copy_of(delivery: Delivery, route: Route) -> Parcel:
     message.properties.pop("expiration", None)
     if delivery.losses:
         message.headers[LOSSES_HEADER] = delivery.losses
+    if delivery.is_suspect:
+        message.headers[SUSPECT_HEADER] = True
     return Parcel.of(message, route)

@@ -3,10 +3,14 @@
 AMQP cannot renew a delivery, delay one, or count how often one was lost. Each of these is done by
 publishing a copy and then acknowledging the original. A copy that is to come back later waits in a
 queue whose messages expire into the queue that they came from.
+
+A redelivery does not say that a task had started: Celery's workers return all that they prefetched in the
+same way. So it only makes a message suspect, and a suspect's start is written down before it happens.
 """
 
 from __future__ import annotations
 
+import logging
 import math
 import secrets
 import selectors
@@ -21,20 +25,22 @@ from typing import Any
 
 import amqp
 from msgspec import Struct
+from msgspec.structs import replace
 
 from chervil.broker.routing import Route, Topology
 from chervil.broker.transports.amqp.session import FAILURES, Session, to_envelope
 from chervil.broker.transports.connection import unavailable
-from chervil.broker.transports.protocol import Delivery, Return, Transport, copy_of, losses_in
+from chervil.broker.transports.protocol import SUSPECT_HEADER, Delivery, Return, Transport, copy_of, losses_in
 from chervil.exceptions import OperationalError
 from chervil.store.records import Hints
 from chervil.threads import Bell
+
+log = logging.getLogger("chervil.worker")
 
 _TEND_SECONDS = 0.1
 _LOOK_SECONDS, _LOOKS_WHEN_STUCK = 0.04, 3  # about as long as a message may sit here while the worker is busy
 _STREAM_FROM = 16  # for fewer slow jobs than this, messages are asked for one by one
 _WIDEST_WINDOW = 2_000
-_RECOUNTED_AT_ONCE = 100
 _SHORTEST_DELAY_MS, _DELAY_LEVELS = 125, 24  # each level is twice the one before
 _HOLDING_QUEUE_EXPIRES_MS = 86_400_000
 
@@ -67,7 +73,6 @@ class AmqpConsumer:
         self._session: Session | None = None
         self._channel: Any = None
         self._arrived: deque[Delivery] = deque()
-        self._redelivered: list[Delivery] = []
         self._unacknowledged: dict[int, None] = {}  # tags, which rise
         self._looks_without_progress = 0
         self._has_sent_back = False
@@ -108,7 +113,6 @@ class AmqpConsumer:
             elif not self._unacknowledged:  # so that finding nothing means that there is nothing
                 for queue in queues:
                     self._get(queue)
-            self._count_losses()
             if free_slots:  # or what is taken now may well come straight back
                 self._looks_without_progress = 0
             return [arrived.popleft() for _ in range(min(limit, len(arrived)))]
@@ -116,6 +120,11 @@ class AmqpConsumer:
     def unfetch(self, deliveries: Sequence[Delivery]) -> None:
         with self._lock:
             self._arrived.extendleft(filter(self.holds, reversed(deliveries)))
+
+    def note_start(self, delivery: Delivery) -> None:
+        self._renew(delivery)
+        with self._connected():  # a round trip, after which the broker has the original's acknowledgement
+            self._channel.queue_declare(delivery.queue, passive=True)
 
     def acknowledge(self, deliveries: Sequence[Delivery]) -> None:
         with self._lock:
@@ -147,7 +156,7 @@ class AmqpConsumer:
                 session.read_arrived()
                 session.connection.heartbeat_tick()
                 self._share_if_stuck()
-                if self._arrived or self._redelivered:
+                if self._arrived:
                     self._bell.ring()  # this thread has read what would have woken the listener
             overdue = time.monotonic() - self._lease
             for delivery in held:
@@ -180,7 +189,9 @@ class AmqpConsumer:
 
     def _disconnect(self) -> None:
         if session := self._session:
-            self._session, self._window, self._redelivered = None, 0, []
+            self._session, self._window = None, 0
+            # The copies that we held are back in these queues, to be neither taken nor deleted.
+            self._name, self._holding_queues = secrets.token_hex(6), set()
             session.close()
             self._arrived.clear()
             self._unacknowledged.clear()
@@ -191,7 +202,7 @@ class AmqpConsumer:
             self._bell.clear()
             session.read_arrived()
             has_sent_back, self._has_sent_back = self._has_sent_back, False
-            return Hints(anything=bool(self._arrived or self._redelivered or has_sent_back))
+            return Hints(anything=bool(self._arrived or has_sent_back))
 
     def _subscribe(self, window: int) -> None:
         """A window is fixed when its consumer starts, and quorum queues have no other kind of limit."""
@@ -207,7 +218,7 @@ class AmqpConsumer:
         if self._window > 1:
             self._subscribe(0)
         turns = deque(queues)
-        while turns and len(self._arrived) < limit and len(self._redelivered) < _RECOUNTED_AT_ONCE:
+        while turns and len(self._arrived) < limit:
             queue = turns.popleft()
             if self._get(queue):
                 turns.append(queue)
@@ -220,9 +231,11 @@ class AmqpConsumer:
         return native is not None
 
     def _arrive(self, queue: str, native: Any) -> None:
-        losses = losses_in(native.headers or {})
-        delivery = Delivery(queue, to_envelope(native, queue), self._receipt(native), losses)
-        (self._redelivered if native.delivery_info["redelivered"] else self._arrived).append(delivery)
+        headers = native.headers or {}
+        is_suspect = native.delivery_info["redelivered"] or SUSPECT_HEADER in headers
+        self._arrived.append(
+            Delivery(queue, to_envelope(native, queue), self._receipt(native), losses_in(headers), is_suspect)
+        )
 
     def _receipt(self, native: Any) -> _Receipt:
         assert self._session is not None
@@ -237,17 +250,8 @@ class AmqpConsumer:
         self.acknowledge([each.delivery for index, each in enumerate(returns) if index not in refused])
         return [returns[index].delivery for index in sorted(refused)]
 
-    def _count_losses(self) -> None:
-        """The broker only says that a holder has died, so the count is written down before the next run."""
-        if self._redelivered:
-            counted = [Return(_lost_once_more(delivery)) for delivery in self._redelivered]
-            self._arrived += self._swap_for_copies(counted)  # a full queue must still drain
-            self._redelivered = []
-            self._look_again()
-
     def _share_if_stuck(self) -> None:
         """What was pushed to a worker that has stopped fetching goes back, for those that have room."""
-        self._count_losses()
         self._looks_without_progress = self._looks_without_progress + 1 if self._arrived else 0
         if self._looks_without_progress > _LOOKS_WHEN_STUCK:
             self._subscribe(0)
@@ -260,7 +264,6 @@ class AmqpConsumer:
         self._bell.ring()
 
     def _give_up_arrived(self) -> None:
-        self._count_losses()
         self.hand_back([Return(delivery) for delivery in self._arrived])
         self._arrived.clear()
 
@@ -284,12 +287,15 @@ class AmqpConsumer:
         The copy is taken from a queue of our own. If we die, it expires from there into its old queue.
         """
         lifetimes = {"x-message-ttl": int(self._lease * 1_000), "x-expires": _HOLDING_QUEUE_EXPIRES_MS}
-        holding = self._expiring(delivery.queue, f"{delivery.queue}.held.{self._name}", lifetimes)
         with self._lock:
             if not self.holds(delivery):
                 return
+            holding = self._expiring(delivery.queue, f"{delivery.queue}.held.{self._name}", lifetimes)
             self._holding_queues.add(holding)
-            if self._transport.publish([copy_of(_lost_once_more(delivery), Route.to(holding))]):
+            copy = copy_of(replace(delivery, losses=delivery.losses + 1), Route.to(holding))
+            for refusal in self._transport.publish([copy]).values():
+                log.error("A task may run again, since no copy of its message can be held. %s", refusal)
+                delivery.receipt.received_at = time.monotonic()
                 return
             with self._connected():
                 if (native := self._channel.basic_get(holding)) is None:
@@ -297,10 +303,6 @@ class AmqpConsumer:
                 old = Delivery(delivery.queue, b"", delivery.receipt)
                 delivery.receipt = self._receipt(native)
                 self.acknowledge([old])
-
-
-def _lost_once_more(delivery: Delivery) -> Delivery:
-    return Delivery(delivery.queue, delivery.envelope, delivery.receipt, delivery.losses + 1)
 
 
 class _Listener:

@@ -90,6 +90,9 @@ class RedisConsumer:
     def unfetch(self, deliveries: Sequence[Delivery]) -> None:
         self.hand_back([Return(delivery) for delivery in deliveries])
 
+    def note_start(self, delivery: Delivery) -> None:
+        """Its lease does that."""
+
     def acknowledge(self, deliveries: Sequence[Delivery]) -> None:
         for page in pages(deliveries):
             self._layout.run(self._client, "acknowledge", *[delivery.receipt for delivery in page])
