@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from datetime import datetime, tzinfo
+from importlib import import_module
 from pkgutil import resolve_name
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, cast
@@ -116,4 +117,11 @@ class Configuring:
             if silent:
                 return {}
             raise ImproperlyConfigured(f"The settings in {source!r} cannot be imported: {error}") from error
+        if type(source).__module__ == "django.conf":
+            import_module("django.core.signals").setting_changed.connect(self._follow_django)
         return read_object(source, self.namespace)
+
+    def _follow_django(self, setting: str, **_: Any) -> None:
+        """Test suites turn eager mode on with `override_settings`."""
+        if keys := read_object({setting: None}, self.namespace):
+            self.conf.reload(keys)

@@ -68,7 +68,7 @@ def test_with_no_broker_every_ending_gets_its_row_and_old_rows_go(new_shop, own_
         async def awaited(): return 7
         @shared_task(ignore_result=True)
         def ignored(): pass
-        @shared_task(time_limit=0.2)
+        @shared_task(time_limit=0.2, ignore_result=True, store_errors_even_if_ignored=True)
         def slow(): time.sleep(60)
         @shared_task(bind=True)
         def again(self): self.retry(countdown=600)
@@ -132,3 +132,25 @@ def test_celery_and_chervil_share_django_dbs_groups_and_expire_its_rows(new_shop
     ) == [1, 0]
     site.launcher = ()
     assert site.run("-c", start + "print(app.GroupResult.restore('ours')[0].id)").stdout == "ours-member\n"
+
+
+@pytest.mark.parametrize("launcher", [(), AS_CELERY], ids=["celery", "chervil"])
+def test_override_settings_reaches_an_app_that_is_in_use(new_site, launcher):
+    site = new_site("django_celery", DJANGO_SETTINGS_MODULE="proj.settings")
+    site.launcher = launcher
+    assert site.evaluate(
+        """
+        import django; django.setup()
+        from django.test import override_settings
+        from proj import celery_app as app
+
+        @app.task
+        def double(x): return 2 * x
+
+        seen = [app.conf.task_time_limit]
+        with override_settings(CELERY_TASK_ALWAYS_EAGER=True, CELERY_TASK_TIME_LIMIT=5):
+            assert app.conf.task_always_eager
+            seen += [app.conf.task_time_limit, double.delay(4).result]
+        print([*seen, app.conf.task_time_limit, int(app.conf.task_always_eager)])
+        """
+    ) == [60, 5, 8, 60, 0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from copy import copy
 from datetime import UTC, tzinfo
 from typing import Any, Protocol
@@ -97,15 +97,28 @@ class Settings(MutableMapping[str, Any]):
         if self._loaded is None and self._observer:
             self._observer.before_settings_load()
         while self._loaded is None:  # again if an observer names another source
-            # Copies, since programs change these in place, as in `conf.beat_schedule["name"] = ...`.
-            loaded = {key: copy(each) if type(each) is dict else each for key, each in self._defaults.items()}
-            loaded["store_url"] = os.environ.get("CHERVIL_STORE_URL")
-            for load in (self._load, *self._added):  # as in Celery, added "defaults" win
-                loaded |= load()
-            vars(self)["_loaded"] = loaded
+            vars(self)["_loaded"] = self._read()
             if self._observer:
                 self._observer.after_settings_load()
         return self._loaded
+
+    def reload(self, keys: Iterable[str]) -> None:
+        """Reads these again from their source, which has changed."""
+        if self._loaded is not None:
+            fresh = self._read()
+            for key in keys:
+                self._loaded.pop(key, None)
+                if key in fresh:
+                    self._loaded[key] = fresh[key]
+            self.touch()
+
+    def _read(self) -> dict[str, Any]:
+        # Copies, since programs change these in place, as in `conf.beat_schedule["name"] = ...`.
+        loaded = {key: copy(each) if type(each) is dict else each for key, each in self._defaults.items()}
+        loaded["store_url"] = os.environ.get("CHERVIL_STORE_URL")
+        for load in (self._load, *self._added):  # as in Celery, added "defaults" win
+            loaded |= load()
+        return loaded
 
     def __getitem__(self, key: str) -> Any:
         key = NEW_NAMES.get(key, key)
