@@ -74,6 +74,7 @@ class Task(Reporting, Generic[P, R]):
     serializer: str = _setting("task_serializer")
     compression: str | None = _setting("task_compression")
     ignore_result: bool = _setting("task_ignore_result")
+    store_errors_even_if_ignored: bool = _setting("task_store_errors_even_if_ignored")
     track_started: bool = _setting("task_track_started")
     acks_late: bool = _setting("task_acks_late")
     time_limit: units.Duration | None = _setting("task_time_limit")

@@ -8,6 +8,7 @@ from chervil import Celery, Chervil
 from chervil.client.options import JobOptions
 from chervil.exceptions import ImproperlyConfigured, InvalidOption, QueueNotFound, TimeoutError
 from chervil.utils import worker_direct
+from chervil.worker.catalog import Catalog
 
 MEDIA, FEEDS = Exchange("media"), Exchange("feeds", type="topic")
 
@@ -136,3 +137,9 @@ def test_a_task_has_the_errors_that_celerys_catch_through_it(app):
             return "gave up"
 
     assert once.apply().get() == "gave up"
+
+
+def test_a_task_that_asks_for_redelivery_after_a_failure_is_refused(app):
+    app.task(name="fragile", acks_late=True, acks_on_failure_or_timeout=False)(lambda: None)
+    with pytest.raises(InvalidOption, match=r"fragile has acks_on_failure_or_timeout=False.*autoretry_for"):
+        Catalog(app)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from chervil import units
-from chervil.exceptions import WorkerLostError
+from chervil.exceptions import InvalidOption, WorkerLostError
+from chervil.settings.table import ROWS
 from chervil.store.records import ClaimedJob, Limits
 from chervil.worker.allowance import Allowance
 from chervil.worker.channel import Orders
@@ -28,6 +29,8 @@ class Catalog:
     def __init__(self, app: Chervil, is_green: bool = False) -> None:
         self._is_green = is_green
         tasks = app.tasks
+        for task in tasks.values():
+            _refuse_redelivery(task)
         self._coroutines = frozenset(name for name, task in tasks.items() if task.is_async)
         self.at_most_once = frozenset(name for name, task in tasks.items() if task.acks_late is False)
         self.limits = {name: _fleet_limits(task) for name, task in tasks.items()}
@@ -88,6 +91,13 @@ def time_limits(task: Task) -> tuple[float | None, float | None]:
         units.time_limit(f"time_limit of {task.name}", task.time_limit),
         units.time_limit(f"soft_time_limit of {task.name}", task.soft_time_limit),
     )
+
+
+def _refuse_redelivery(task: Task) -> None:
+    """As the settings of the same names are."""
+    for option in ("acks_on_failure_or_timeout", "acks_on_failure", "acks_on_timeout"):
+        if getattr(task, option, None) is False:
+            raise InvalidOption(f"{task.name} has {option}=False. {ROWS[f'task_{option}'].note}")
 
 
 def _fleet_limits(task: Task) -> Limits | None:

@@ -145,7 +145,9 @@ class MessageVerdicts(Verdicts):
         self, job: ClaimedJob, message: TaskMessage, state: str, error: BaseException, traceback: str | None
     ) -> Outcome:
         after = self.aftermath(message)
-        is_kept = self._conf.task_store_errors_even_if_ignored or self._is_kept(message)
+        task = self._app.tasks.get(message.task)
+        always = task.store_errors_even_if_ignored if task else self._conf.task_store_errors_even_if_ignored
+        is_kept = always or self._is_kept(message)
         try:
             after.failed(
                 state, error, traceback, is_kept and (message.task, message.id) != (UNLABELLED, "unknown")

@@ -75,7 +75,7 @@ class RowWriter:
 
     def _is_kept(self, task: Task, request: Request, state: str) -> bool:
         is_ignored = task.ignore_result if request.ignore_result is None else request.ignore_result
-        return not is_ignored or (state == states.FAILURE and self._conf.task_store_errors_even_if_ignored)
+        return not is_ignored or (state == states.FAILURE and task.store_errors_even_if_ignored)
 
     def _keep_tidy(self, **_: Any) -> None:
         Repeater("results", self._remove_expired, _CLEANUP_SECONDS)
