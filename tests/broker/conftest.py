@@ -46,15 +46,22 @@ def fleet(new_fleet, server):
 
 
 @pytest.fixture(scope="module")
-def standing_fleet(server, redis_server, tmp_path_factory):
-    """Workers that a module's tests share: ours on one queue, Celery's on another, and both on a third."""
+def module_fleet(server, redis_server, tmp_path_factory):
+    """For workers that a module's tests share."""
     with pytest.MonkeyPatch.context() as monkeypatch:
         folder = tmp_path_factory.mktemp("fleet")
         with closing(Fleet(folder, monkeypatch, broker=server.url, backend=redis_server.url)) as fleet:
-            fleet.queues = {name: f"{fleet.queue}-{name}" for name in ("chervil", "celery", "mixed")}
-            for library in ("chervil", "celery"):
-                for served in (library, "mixed"):
-                    fleet.launch_worker(library, task_default_queue=fleet.queues[served])
-            for worker in fleet.workers:
-                worker.wait_for_log(" ready.")
             yield fleet
+
+
+@pytest.fixture(scope="module")
+def standing_fleet(module_fleet):
+    """Our workers on one queue, Celery's on another, and both on a third."""
+    fleet = module_fleet
+    fleet.queues = {name: f"{fleet.queue}-{name}" for name in ("chervil", "celery", "mixed")}
+    for library in ("chervil", "celery"):
+        for served in (library, "mixed"):
+            fleet.launch_worker(library, task_default_queue=fleet.queues[served])
+    for worker in fleet.workers:
+        worker.wait_for_log(" ready.")
+    return fleet

@@ -39,6 +39,18 @@ FROM_RUST = (
 )
 
 
+@pytest.fixture
+def served(module_fleet):
+    """One worker for the tests that leave it as it was. Each starts with no ledger and no dead letters."""
+    fleet, t = module_fleet, module_fleet.producer()
+    if not fleet.workers:
+        fleet.worker(unknown_task_grace=0.6)
+    t.add.delay(1, 1).get(timeout=PATIENCE)  # by which time the last test's dead letters are written
+    t.app.client.broker.transport.purge(f"{fleet.queue}.dead")
+    (fleet.folder / "ledger").write_text("")
+    return fleet
+
+
 def letters(t, fleet, count):
     broker = t.app.client.broker
     wait_until(lambda: broker.transport.size(f"{fleet.queue}.dead") >= count)
@@ -49,12 +61,11 @@ def send(t, fleet, message):
     t.app.client.broker.send([Parcel.of(message, Route.to(fleet.queue))])
 
 
-def test_a_message_that_breaks_a_celery_worker_runs(fleet):
-    t = fleet.producer()
+def test_a_message_that_breaks_a_celery_worker_runs(served):
+    t = served.producer()
     result = t.app.AsyncResult("550e8400-e29b-41d4-a716-446655440000")
     result.forget()
-    t.app.client.broker.send([Parcel(Route.to(fleet.queue), FROM_RUST)])
-    fleet.worker()
+    t.app.client.broker.send([Parcel(Route.to(served.queue), FROM_RUST)])
     assert result.get(timeout=PATIENCE) == 3
 
 
@@ -172,14 +183,13 @@ def test_a_poison_message_is_lost_three_times_and_then_fails_its_chain(fleet):
     assert [letter.task for letter in letters(t, fleet, 2)] == ["tasks.crash", "tasks.once"]
 
 
-def test_a_hard_limit_answers_the_result_the_chord_and_the_errback(fleet):
-    t, theirs = fleet.producer(), fleet.producer("celery")
-    fleet.worker()
+def test_a_hard_limit_answers_the_result_the_chord_and_the_errback(served):
+    t, theirs = served.producer(), served.producer("celery")
     slow = t.mark.s("slow", 60).set(time_limit=0.2).on_error(t.on_error.s("member"))
     result = t.chord([slow, t.add.s(1, 1)], t.total.s()).delay()
     with pytest.raises(ChordError, match="TimeLimitExceeded"):
         result.get(timeout=PATIENCE)
-    assert fleet.wait_for("errback")[0].error == "TimeLimitExceeded"
+    assert served.wait_for("errback")[0].error == "TimeLimitExceeded"
     with pytest.raises(theirs.errors.TimeLimitExceeded):
         theirs.app.AsyncResult(result.parent[0].id).get(timeout=PATIENCE)
     with pytest.raises(TimeLimitExceeded):
@@ -188,8 +198,8 @@ def test_a_hard_limit_answers_the_result_the_chord_and_the_errback(fleet):
         (t.add.s(1, 1).set(expires=-1) | t.add.s(1)).delay().get(timeout=PATIENCE)
 
 
-def test_bad_messages_are_set_aside_with_their_bytes(fleet, server):
-    t, worker = fleet.producer(), fleet.worker()
+def test_bad_messages_are_set_aside_with_their_bytes(served, server):
+    t, worker = served.producer(), served.workers[0]
 
     def spoiled(body=None, **headers):
         message = TaskFormat().build(TaskMessage("tasks.mark", ("bad",)))
@@ -205,30 +215,30 @@ def test_bad_messages_are_set_aside_with_their_bytes(fleet, server):
         spoiled(timelimit="soon"),
     ]
     for message in bad:
-        send(t, fleet, message)
+        send(t, served, message)
     if "redis" in server.url:
         raw = [b"\xff not an envelope", FROM_RUST.replace(b"rust", b"\xff\xfe")]
         with redis.Redis.from_url(server.url) as client:
-            client.lpush(fleet.queue, *raw)
+            client.lpush(served.queue, *raw)
     else:
         raw = []
         with amqp.Connection(f"127.0.0.1:{server.port}", confirm_publish=True) as connection:
             for headers in ({b"\xff\xfe": 1}, {"task": b"\xff\xfe", "id": "1"}):
                 message = amqp.Message(b"[[], {}, {}]", application_headers=headers)
-                connection.channel().basic_publish(message, routing_key=fleet.queue)
+                connection.channel().basic_publish(message, routing_key=served.queue)
     assert t.add.delay(1, 2).get(timeout=PATIENCE) == 3
-    found = letters(t, fleet, 7)
+    found = letters(t, served, 7)
     assert all(letter.reason.startswith("DecodeError") for letter in found), found
     assert all(
         any(each in letter.raw for letter in found) for each in [*raw, *(b64encode(m.body) for m in bad)]
     )
     assert worker.is_alive
     assert "while it ran" not in worker.log
-    assert not fleet.ledger("start")
+    assert not served.ledger("start")
 
 
-def test_a_malformed_step_fails_its_task_and_not_the_worker(fleet):
-    t, worker = fleet.producer(), fleet.worker()
+def test_a_malformed_step_fails_its_task_and_not_the_worker(served):
+    t, worker = served.producer(), served.workers[0]
     good = dict(t.add.s(1))
     steps = [{}, good | {"subtask_type": "loop"}, good | {"options": {"task_id": []}}, good | {"options": 3}]
     tasks = [
@@ -237,33 +247,32 @@ def test_a_malformed_step_fails_its_task_and_not_the_worker(fleet):
         for field in ("chain", "callbacks")
     ]
     for task in tasks:
-        send(t, fleet, TaskFormat().build(task))
+        send(t, served, TaskFormat().build(task))
     for task in tasks:
         with pytest.raises(InvalidOption):
             t.app.AsyncResult(task.id).get(timeout=PATIENCE)
     assert "while it ran" not in worker.log
 
 
-def test_stored_data_picks_no_code(fleet, redis_server):
-    t = fleet.producer()
-    fleet.worker()
+def test_stored_data_picks_no_code(served, redis_server):
+    t = served.producer()
     failure = {"exc_type": "marker", "exc_module": "tests.apps.wire", "exc_message": []}
     with redis.Redis.from_url(redis_server.url) as client:
-        client.set(f"celery-task-meta-{fleet.queue}", json.dumps({"status": "FAILURE", "result": failure}))
+        client.set(f"celery-task-meta-{served.queue}", json.dumps({"status": "FAILURE", "result": failure}))
     with pytest.raises(RemoteError):
-        t.app.AsyncResult(fleet.queue).get(timeout=PATIENCE)
+        t.app.AsyncResult(served.queue).get(timeout=PATIENCE)
     calls_marker = b"ctests.apps.wire\nmarker\n(tR."
-    headers = {"task": "tasks.add", "id": f"{fleet.queue}-pickle"}
-    send(t, fleet, Message(calls_marker, "application/x-python-serialize", "binary", headers))
+    headers = {"task": "tasks.add", "id": f"{served.queue}-pickle"}
+    send(t, served, Message(calls_marker, "application/x-python-serialize", "binary", headers))
     with pytest.raises(ContentDisallowed):
         t.app.AsyncResult(headers["id"]).get(timeout=PATIENCE)
-    assert Message.from_envelope(letters(t, fleet, 1)[0].raw).body == calls_marker
-    assert not fleet.ledger("marker")
+    assert Message.from_envelope(letters(t, served, 1)[0].raw).body == calls_marker
+    assert not served.ledger("marker")
 
 
-def test_an_unknown_task_waits_for_a_worker_that_knows_it_and_then_fails(fleet):
-    t = fleet.producer()
-    worker = fleet.worker(unknown_task_grace=0.6)
+def test_an_unknown_task_waits_for_a_worker_that_knows_it_and_then_fails(served):
+    t = served.producer()
+    worker = served.workers[0]
     with pytest.raises(NotRegistered):
         t.app.send_task("tasks.missing").get(timeout=PATIENCE)
     assert "for a newer worker" in worker.log

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import time
+import traceback
 from contextlib import closing
 from urllib.parse import urlencode
 
@@ -103,8 +104,9 @@ def test_a_publish_during_a_memory_alarm_raises(new_fleet):
         t.add.delay(1, 1)
 
 
-def test_messages_that_were_only_prefetched_are_not_taken_for_lost(new_fleet, rabbit):
-    fleet = new_fleet(broker=rabbit.url)
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+def test_messages_that_were_only_prefetched_are_not_taken_for_lost(new_fleet, rabbit, kind):
+    fleet = new_fleet(broker=rabbit.url, task_default_queue_type=kind)
     t = fleet.producer()
     broker = t.app.client.broker
     plain, at_most_once = t.add.delay(1, 2), t.once.delay("once")
@@ -166,6 +168,15 @@ def test_a_wrong_password_is_refused_and_never_shown(rabbit):
     with pytest.raises(StoreError, match="refused the login") as raised:
         app.send_task("tasks.add")
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("scheme", ["amqp", "sqs"])
+@pytest.mark.parametrize("mark", "/;?#[")
+def test_a_password_that_breaks_its_url_is_never_shown(scheme, mark):
+    app = Celery(broker=f"{scheme}://{HOST}:hunter2{mark}hunter2@{HOST}:{free_port()}", set_as_current=False)
+    with pytest.raises(ImproperlyConfigured, match="percent-encode") as raised:
+        app.send_task("tasks.add")
+    assert "hunter2" not in "".join(traceback.format_exception(raised.value))
 
 
 def test_the_next_url_is_tried_when_one_is_down(new_fleet, rabbit):
@@ -231,6 +242,22 @@ def test_dead_letters_expire_on_redis(new_fleet):
     size = t.app.client.broker.transport.size
     wait_until(lambda: size(f"{fleet.queue}.dead") == 1)
     wait_until(lambda: size(f"{fleet.queue}.dead") == 0)
+
+
+def test_dead_letters_expire_on_rabbitmq(new_fleet, rabbit):
+    fleet = new_fleet(broker=rabbit.url, dead_letter_expires=2)
+    broker, dead = fleet.producer().app.client.broker, f"{fleet.queue}.dead"
+    broker.send([broker.dead_letter(fleet.queue, b"raw", ValueError())])
+    assert broker.transport.size(dead) == 1
+    wait_until(lambda: broker.transport.size(dead) == 0)
+
+    patient = fleet.producer(dead_letter_expires=90 * 86_400).app.client.broker
+    patient.send([patient.dead_letter(f"{fleet.queue}-90", b"raw", ValueError())])
+    with patient.kombu_connection() as connection:  # RabbitMQ refuses arguments other than the queue's own
+        lifetime = {"x-message-ttl": 90 * 86_400_000}
+        connection.default_channel.queue_declare(
+            f"{fleet.queue}-90.dead", durable=True, auto_delete=False, arguments=lifetime
+        )
 
 
 def test_redis_over_tls(new_fleet, tmp_path):

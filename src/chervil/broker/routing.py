@@ -12,7 +12,7 @@ from chervil.exceptions import InvalidOption
 from chervil.settings import Settings
 
 DEAD_SUFFIX = ".dead"
-_LONGEST_TTL_SECONDS = 2**32 // 1_000
+_LONGEST_TTL_SECONDS = 3_650 * 86_400  # RabbitMQ refuses more
 
 # kombu's `Queue` attribute, the argument that it sets, and the factor between them.
 _QUEUE_ARGUMENTS = (
@@ -71,9 +71,7 @@ class Topology:
         if queue not in self._specs:
             if queue.endswith(DEAD_SUFFIX):
                 keep = units.time_limit("dead_letter_expires", self._conf.dead_letter_expires)
-                lifetime = (
-                    {"x-message-ttl": int(keep * 1_000)} if keep and keep < _LONGEST_TTL_SECONDS else {}
-                )
+                lifetime = {"x-message-ttl": int(min(keep, _LONGEST_TTL_SECONDS) * 1_000)} if keep else {}
                 self.add(self.companion(queue.removesuffix(DEAD_SUFFIX), queue, lifetime))
             else:
                 exchange = Exchange(queue, self._conf.task_create_missing_queue_exchange_type or "direct")

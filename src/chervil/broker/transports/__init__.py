@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from urllib.parse import urlsplit
+
 from chervil.broker.routing import Topology
 from chervil.broker.transports.protocol import Transport
 from chervil.codec.extras import require
@@ -33,6 +35,19 @@ def open_transport(conf: Settings, topology: Topology) -> Transport:
             f"The broker URL {'has no scheme' if url else 'is empty'}. Use redis://host/0 or amqp://host//."
         )
     module, name, extra = _BY_SCHEME.get(scheme.lower(), _ANY_OTHER)
+    if scheme.lower() in _BY_SCHEME and extra != "redis" and not all(map(_is_whole, url.split(";"))):
+        raise ImproperlyConfigured(
+            "The broker URL cannot be read. Check its port, and percent-encode any of / ; ? # [ ] "
+            "in its password, as urllib.parse.quote(password, safe='') does."
+        )
     kind = getattr(require(f"{__name__}.{module}", f"A {scheme}:// broker", extra), name)
     transport: Transport = kind(url, conf, topology)
     return transport
+
+
+def _is_whole(url: str) -> bool:
+    """Kombu takes the start of an unescaped password for a port, and quotes it in its error."""
+    try:
+        return urlsplit(url).port != 0 and ("://" in url or not url)
+    except ValueError:
+        return False
