@@ -4,9 +4,10 @@ import importlib
 import json
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -48,6 +49,14 @@ class WorkerProcess:
     def signal(self, number):
         """To the whole process group, as a terminal or a shell would."""
         os.killpg(self.pid, number)
+
+    def freeze(self, store_url):
+        """Stops the supervisor, at a moment when it does not have SQLite's one write lock."""
+        path = store_url.removeprefix("sqlite:///") if store_url.startswith("sqlite") else ":memory:"
+        with closing(sqlite3.connect(path, timeout=30)) as connection:
+            connection.execute("BEGIN IMMEDIATE")
+            self.process.send_signal(signal.SIGSTOP)
+            os.waitid(os.P_PID, self.pid, os.WSTOPPED)
 
     def wait(self, timeout=30):
         return self.process.wait(timeout)

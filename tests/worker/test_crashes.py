@@ -43,10 +43,10 @@ def test_a_killed_job_runs_again_unless_it_is_at_most_once(project, core, victim
     assert len(project.ledger("start", "once")) == 1
 
 
-def test_an_at_most_once_job_is_never_held_in_a_buffer(project, core):
+def test_an_at_most_once_job_is_never_held_in_a_buffer(project, core, store_url):
     worker = project.worker("-c", 1)
     core.add.delay_many([(1, 1)] * 2000).get(timeout=60)  # so that the worker claims ahead
-    worker.process.send_signal(signal.SIGSTOP)
+    worker.freeze(store_url)
     core.work.delay("slow", gate="go")
     once = core.at_most_once.delay("once")
     worker.process.send_signal(signal.SIGCONT)
@@ -138,11 +138,11 @@ def test_delayed_jobs_run_once_and_never_early(project, core):
     assert min(line.at for line in project.ledger("start") if line not in first_tries) >= sent + delay
 
 
-def test_a_frozen_worker_starts_nothing_past_its_lease_and_settles_nothing_stale(project, core):
+def test_a_frozen_worker_starts_nothing_past_its_lease_and_settles_nothing_stale(project, core, store_url):
     frozen = project.worker("-c", 1)
     result = core.work.delay("a", gate="go")
     [first] = project.wait_for("start")
-    frozen.process.send_signal(signal.SIGSTOP)
+    frozen.freeze(store_url)
     project.worker("-c", 1)
     project.wait_for("start", "a", count=2)
     frozen.process.send_signal(signal.SIGCONT)

@@ -244,7 +244,7 @@ def test_five_workers_start_together_on_a_new_schema(project, new_store_url):
 
 def connect(store_url):
     if store_url.startswith("sqlite"):
-        return sqlite3.connect(store_url.removeprefix("sqlite:///"), PATIENT, check_same_thread=False)
+        return sqlite3.connect(store_url.removeprefix("sqlite:///"), timeout=PATIENT, check_same_thread=False)
     return psycopg.connect(store_url.partition("?")[0])
 
 

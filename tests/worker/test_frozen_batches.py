@@ -2,12 +2,9 @@
 
 import signal
 
-import pytest
-
 from tests.support.waiting import wait_until
 
 
-@pytest.mark.parametrize("store_kind", ["redis", "postgres"])  # on SQLite it could freeze with the lock held
 def test_a_frozen_worker_does_not_start_the_batch_that_it_gathered(project, store_url):
     batches = project.load("batches", store_url).batches
     frozen = project.worker("--processes", 1)
@@ -18,7 +15,7 @@ def test_a_frozen_worker_does_not_start_the_batch_that_it_gathered(project, stor
     # Jobs reach a child in order, so once this has started, the other is there too.
     batches.app.send_task("tests.apps.batches.arrive")
     project.wait_for("arrived")
-    frozen.process.send_signal(signal.SIGSTOP)
+    frozen.freeze(store_url)
     wait_until(lambda: batches.app.client.store.tick(1) or (gathered.refresh() and gathered.losses))
     project.open_gate("go")
     wait_until(lambda: "is not started" in frozen.log or project.ledger("start", "gathered"))
