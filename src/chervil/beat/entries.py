@@ -18,7 +18,9 @@ from chervil.sending import read_arguments
 if TYPE_CHECKING:
     from chervil.app import Chervil
 
-TIMETABLES: dict[str, type[Timetable]] = {kind.__name__: kind for kind in (schedule, cron, crontab, once, solar)}
+TIMETABLES: dict[str, type[Timetable]] = {
+    kind.__name__: kind for kind in (schedule, cron, crontab, once, solar)
+}
 RULE_FIELDS = ("relative", "timezone", "missed", "overlap")
 
 _FIELDS = (
