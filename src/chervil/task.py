@@ -305,18 +305,26 @@ class Task(Reporting, Generic[P, R]):
 
     def _checked_all(self, calls: Iterable[Any]) -> Iterator[Arguments]:
         no_keywords: dict[str, Any] = {}
+        check = self._check
         for call in calls:
-            is_keywords = type(call) is not tuple and isinstance(call, Mapping)
-            yield self._checked((), call) if is_keywords else self._checked(call, no_keywords)
+            if type(call) is tuple:
+                check(*call)
+                yield call, no_keywords
+            else:
+                yield self._checked((), call) if isinstance(call, Mapping) else self._checked(call, None)
 
     def _results(self, jobs: list[NewJob], refused: dict[int, str], options: Mapping[str, Any]) -> Results[R]:
-        ids, ignored = [job.id for job in jobs], list(map(self.sender.is_ignored, jobs))
+        ids = [job.id for job in jobs]
+        # The calls share their options, unless a route that reads arguments has told them apart.
+        ignored = list(map(self.sender.is_ignored, jobs if self.sender.reads_arguments else jobs[:1]))
         if options.get("add_to_parent", True):
             note_children(refused.get(index, job_id) for index, job_id in enumerate(ids))
         result_for, connection = self.sender.result_for, options.get("connection")
         return Results(
             [refused.get(index, job_id) for index, job_id in enumerate(ids)] if refused else ids,
-            lambda index: result_for(ids[index], ignored[index], refused.get(index), connection),
+            lambda index: result_for(
+                ids[index], ignored[index % len(ignored)], refused.get(index), connection
+            ),
         )
 
     def __repr__(self) -> str:

@@ -35,7 +35,9 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 def dumps(value: object, escape: bool = True) -> bytes:
     """Encode a value. Without `escape`, as for Celery, a dict that looks like a tag is written as one."""
     try:
-        if type(value) is int or all_plain((value,), MAX_DEPTH):
+        # A call is a tuple, and looking into it here saves one round of the proof.
+        items, room = (value, MAX_DEPTH - 1) if type(value) is tuple else ((value,), MAX_DEPTH)
+        if type(value) is int or all_plain(items, room):
             try:
                 return _encode_plain(value)
             except UnicodeEncodeError:

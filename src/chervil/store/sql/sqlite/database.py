@@ -110,6 +110,9 @@ class SqliteDatabase:
             if not is_current and not create:
                 raise schema.not_set_up(self.location)
             if create:
+                # A commit writes three pages at least. In a new file, halving them makes a single add
+                # about 5% faster, and payloads of 100 KB about 10% slower.
+                cursor.execute("PRAGMA page_size = 2048")
                 cursor.execute("PRAGMA journal_mode = WAL").fetchall()
             cursor.executescript(
                 """PRAGMA synchronous = FULL; PRAGMA secure_delete = FAST; PRAGMA temp_store = MEMORY;
