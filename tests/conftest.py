@@ -1,6 +1,7 @@
 """Servers and stores for every test. Each pytest process starts its own servers, when first needed."""
 
 import os
+import signal
 import uuid
 from contextlib import closing
 
@@ -11,6 +12,11 @@ from tests.support.project import Project
 from tests.support.servers import MissingProgram, PgBouncer, PostgresServer, RedisServer
 
 _SERVER_FIXTURES = {"redis": "redis_server", "postgres": "postgres_server", "pgbouncer": "pgbouncer"}
+
+
+def pytest_configure():
+    # A shell's background jobs ignore Ctrl-C, and so would every process that a test starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)

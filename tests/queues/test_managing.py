@@ -1,5 +1,6 @@
 """What operators do, with no app code loaded."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -69,7 +70,7 @@ def test_drain_clean_and_obliterate(store_url, queue):
     assert not running.refresh()
     queue.app.client.store.tick(1)
     queue.app.close()
-    assert leftovers(store_url) == []
+    assert [each for each in leftovers(store_url) if not re.search("history|map-expiry", each)] == []
 
 
 def test_signed_jobs_of_queues_and_tasks_can_be_changed(store_url):

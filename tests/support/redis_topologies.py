@@ -59,7 +59,8 @@ def sentinel_for(primary, service):
     with RedisServer("--sentinel") as sentinel:
         # Hastens the Sentinel's rounds, some of which come only every ten seconds.
         periods = ["info-period", 100, "ping-period", 100, "publish-period", 100, "ask-period", 100]
-        command(sentinel, "SENTINEL", "DEBUG", *periods)
+        # A Sentinel that a busy machine has kept waiting would otherwise do nothing for 30 s.
+        command(sentinel, "SENTINEL", "DEBUG", *periods, "tilt-period", 500)
         command(sentinel, "SENTINEL", "MONITOR", service, HOST, primary.port, 1)
         command(
             sentinel, "SENTINEL", "SET", service, "down-after-milliseconds", 1_000, "failover-timeout", 3_000
