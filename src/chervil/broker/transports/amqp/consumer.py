@@ -77,6 +77,7 @@ class AmqpConsumer:
         self._looks_without_progress = 0
         self._has_sent_back = False
         self._window = 0  # what each queue may push to us
+        self._consumer_tags: list[str] = []
         self._holding_queues: set[str] = set()
 
     def serve(self, queues: Sequence[str]) -> None:
@@ -189,7 +190,7 @@ class AmqpConsumer:
 
     def _disconnect(self) -> None:
         if session := self._session:
-            self._session, self._window = None, 0
+            self._session, self._window, self._consumer_tags = None, 0, []
             # The copies that we held are back in these queues, to be neither taken nor deleted.
             self._name, self._holding_queues = secrets.token_hex(6), set()
             session.close()
@@ -206,13 +207,15 @@ class AmqpConsumer:
 
     def _subscribe(self, window: int) -> None:
         """A window is fixed when its consumer starts, and quorum queues have no other kind of limit."""
-        for number in range(len(self._queues) if self._window else 0):
-            self._channel.basic_cancel(f"chervil.{number}")
+        while self._consumer_tags:
+            self._channel.basic_cancel(self._consumer_tags.pop())
         self._window = window
         if window:
             self._channel.basic_qos(0, window, False)
-            for number, queue in enumerate(self._queues):
-                self._channel.basic_consume(queue, f"chervil.{number}", callback=partial(self._arrive, queue))
+            for queue in self._queues:
+                # Never an old tag: a quorum queue remembers a consumer until its deliveries are settled.
+                self._consumer_tags.append(tag := f"chervil.{secrets.token_hex(6)}")
+                self._channel.basic_consume(queue, tag, callback=partial(self._arrive, queue))
 
     def _ask_for(self, queues: Sequence[str], limit: int) -> None:
         if self._window > 1:
