@@ -91,6 +91,7 @@ def test_a_soft_limit_is_raised_in_the_task(project, sqlite_url, pool):
     with pytest.raises(SoftTimeLimitExceeded):
         core.work.apply_async(["slow"], {"gate": "never"}, soft_time_limit=0.1).get(timeout=20)
     assert core.work.apply_async(["quick"], soft_time_limit=0.3).get(timeout=20) == "quick"
+    assert core.work.apply_async(["ages"], soft_time_limit=1e30).get(timeout=20) == "ages"
     assert core.work.delay("after its limit", 0.5).get(timeout=20) == "after its limit"
 
 
