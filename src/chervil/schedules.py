@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from chervil import sun, units, wall_clock
 from chervil.current import current_app
 from chervil.exceptions import InvalidOption
+from chervil.store.records import FOREVER
 
 Cronspec = int | str | Iterable[int]
 
@@ -138,7 +139,7 @@ class schedule(Timetable):
     def __init__(self, run_every: units.Duration, relative: bool = False, **base: Any) -> None:
         super().__init__(**base)
         self.seconds = units.seconds("An interval", run_every)
-        if not MIN_INTERVAL <= self.seconds <= 100 * 365 * 86_400:
+        if not MIN_INTERVAL <= self.seconds <= FOREVER:
             raise ParseException(f"An interval is from {MIN_INTERVAL} s to 100 years, not {run_every!r}.")
         self.run_every = timedelta(seconds=self.seconds)
         self.relative = relative

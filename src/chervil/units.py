@@ -11,13 +11,13 @@ from typing import TypeVar
 from uuid import UUID
 
 from chervil.exceptions import InvalidOption
+from chervil.store.records import FOREVER
 
 Duration = float | timedelta
 Choice = TypeVar("Choice", bound=StrEnum)
 
 MAX_NAME_BYTES = 800  # PostgreSQL indexes at most 2,700 bytes, and an entry may hold three names
 
-_LONGEST_LIMIT = 100 * 365 * 86_400.0  # the system's timers overflow not far past this
 _RATE = re.compile(r"\s*(\d*\.?\d+)\s*(?:/\s*([smhd]))?\s*")
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _SECONDS_IN = {None: 1, "s": 1, "m": 60, "h": 3_600, "d": 86_400}
@@ -43,7 +43,7 @@ def time_limit(option: str, value: object) -> float | None:
     limit = 0.0 if value is None else seconds(option, value)
     if limit < 0:
         raise InvalidOption(f"{option} cannot be negative, and is {value!r}.")
-    return min(limit, _LONGEST_LIMIT) or None
+    return min(limit, FOREVER) or None  # the system's timers overflow not far past it
 
 
 def timestamp(option: str, value: object, naive_zone: tzinfo = UTC) -> float:

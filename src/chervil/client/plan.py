@@ -158,7 +158,7 @@ def store_priority(conf: Settings, priority: object) -> int:
 
 def _keep(conf: Settings, options: Mapping[str, Any], ignore_result: bool) -> float:
     if "keep_completed_age" in options:
-        return min(units.time_limit("keep_completed_age", options["keep_completed_age"]) or 0.0, FOREVER)
+        return units.time_limit("keep_completed_age", options["keep_completed_age"]) or 0.0
     return 0.0 if ignore_result else _retention("result_expires", conf.result_expires)
 
 
@@ -167,7 +167,7 @@ def _count_or_none(options: Mapping[str, Any], option: str) -> int | None:
 
 
 def _retention(setting: str, value: object) -> float:
-    return min(units.time_limit(setting, value) or FOREVER, FOREVER)
+    return units.time_limit(setting, value) or FOREVER
 
 
 def _name_or_none(options: Mapping[str, Any], option: str) -> str | None:

@@ -8,11 +8,11 @@ from msgspec import UNSET, Meta, Struct, UnsetType, structs
 
 from chervil.operations import Filter
 from chervil.operations.opening import Failure
-from chervil.store.records import MAX_BATCH_JOBS, State
+from chervil.store.records import FOREVER, MAX_BATCH_JOBS, State
 
 MAX_BULK_JOBS = 10_000
 
-Seconds = Annotated[float, Meta(ge=0, le=100 * 365 * 86_400)]
+Seconds = Annotated[float, Meta(ge=0, le=int(FOREVER))]
 Wait = Annotated[float, Meta(ge=0, le=60, description="The most seconds to wait.")]
 Lease = Annotated[float, Meta(ge=1, le=86_400, description="Seconds until the job is taken back.")]
 Limit = Annotated[int, Meta(ge=1, le=MAX_BATCH_JOBS)]
