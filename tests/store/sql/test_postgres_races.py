@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from chervil.store.changes import Cancel
-from chervil.store.records import Outcome, State, Unique, Verdict
+from chervil.store.records import Limits, Outcome, Scope, State, Unique, Verdict
 from tests.support.stores import add, claim, drain, ids, job, numbered, settle, start, states
 
 ROUNDS = 60
@@ -93,3 +93,16 @@ def test_workers_never_share_a_job_or_a_group(store, race):
     for key in "01234":
         in_group = [job_id for job_id in started if job_id.startswith(key)]
         assert in_group == sorted(in_group)
+
+
+@pytest.mark.parametrize("is_limited", [False, True])
+def test_a_caller_who_begins_to_wait_does_not_disturb_the_order(store, race, is_limited):
+    if is_limited:
+        store.set_limits(Scope("queue", "q"), Limits(concurrency=10_000))
+    for number in range(20):
+        awaited = numbered(f"awaited{number}-", 200)
+        add(store, *awaited, job(f"last{number}"))
+        order = [*ids(awaited), f"last{number}"]
+        _, first = race(lambda order=order: store.get(order[:-1], watch=True), lambda: claim(store, 5))
+        assert ids(first) == order[:5]
+        drain(store)

@@ -2,6 +2,9 @@
 
 The lock order is short. The general path first takes the app's one advisory lock, and only its
 holder waits for a row while holding another. Everything else skips locked rows.
+
+Marking a job as watched locks its row, and a claim that skipped it would break the queue's order. So
+transactions share a second lock, and a mark on a waiting job takes that one for itself.
 """
 
 from __future__ import annotations
@@ -21,6 +24,7 @@ from chervil.store.sql.postgres.listener import PostgresListener
 from chervil.store.sql.postgres.pool import Pool
 from chervil.store.sql.postgres.session import STALL_SECONDS, PostgresSession, configure, lock_number
 from chervil.store.sql.postgres.wire import Fault, Wire
+from chervil.store.sql.rows import WAITING
 from chervil.store.sql.session import Declined, Mode, Places, Result
 
 _VACUUM_OFTEN = (
@@ -42,6 +46,7 @@ _EXISTS = """
     WHERE relname = '{status}' AND nspname = ANY(current_schemas(false))"""
 _UNWATCHED = "SELECT id FROM {jobs} WHERE id AMONG :ids AND ended_at IS NULL AND NOT watched"
 _WATCH = f"UPDATE {{jobs}} SET watched = true WHERE id AMONG [{_UNWATCHED} FOR UPDATE"
+_KEEP_CLAIMS_OUT = f"SELECT pg_advisory_xact_lock(:lock) WHERE EXISTS ({_UNWATCHED} AND state = {WAITING})"
 # The server's own timeout misses a client that froze halfway through sending.
 _END_STALLED_HOLDER = f"""
     SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
@@ -63,6 +68,7 @@ class PostgresDatabase:
         self.location, self.prefix = location, prefix
         self._conninfo, self._options = conninfo, options
         self.next_place = Places().next
+        self._order_lock = lock_number(f"{prefix}:order")
         self._pool = Pool(options.pool_size, self._connect)
         # Renewals have a connection of their own, which no wait for the lock can tie up.
         self._renewals = Pool(1, self._connect)
@@ -127,6 +133,9 @@ class PostgresDatabase:
             session = PostgresSession(connection, self.prefix, mode, deadline)
             if mode is Mode.GENERAL:
                 session.take_lock()
+            if mode in (Mode.PLAIN, Mode.GENERAL):
+                session.write("SELECT pg_advisory_xact_lock_shared(:lock)", lock=self._order_lock)
+            if mode is Mode.GENERAL:
                 session.look_around()
             result = call(session)
             session.commit()
@@ -189,6 +198,7 @@ class PostgresDatabase:
         def mark(session: PostgresSession) -> None:
             # A mark is only for hints, so it need not wait for the disk.
             session.write("SELECT set_config('synchronous_commit', 'off', true)")
+            session.write(_KEEP_CLAIMS_OUT, ids=ids, lock=self._order_lock)
             session.write(f"{_WATCH} SKIP LOCKED]", ids=ids)
             # To wait for one row, while holding no other, cannot deadlock.
             for (job_id,) in session.read(_UNWATCHED, ids=ids):
