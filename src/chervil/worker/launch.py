@@ -81,9 +81,6 @@ def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
             feeds.append(stack.enter_context(_broker_feed(broker, config, catalog, selector, bell)))
         meter = metered(app, config.queues, *feeds)
         info = describe_this_process(config.name, config.queues, sum(config.slots))
-        if has_store:
-            upkeep = Upkeep(store, config.lease, describer(info, feeds[0]), meter)
-            stack.callback(lambda: upkeep.close(feeds[0].is_up))
         dealer = Dealer(crew, catalog, verdicts, config.has_threads)
         supervisor = Supervisor(config, catalog, crew, dealer, feeds, selector, bell)
         if flags.metrics_port is not None:
@@ -94,6 +91,10 @@ def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
         stack.enter_context(stopped_by_signals(supervisor, bell, herald, app.conf))
         parts = Parts(app, config, catalog, verdicts, crew, feeds, meter, supervisor, info)
         stack.enter_context(open_desk(parts, selector))
+        # After the desk, or its first announcement could replace the one that says that we take commands.
+        if has_store:
+            upkeep = Upkeep(store, config.lease, describer(info, feeds[0]), meter)
+            stack.callback(lambda: upkeep.close(feeds[0].is_up))
         supervisor.run(on_ready=lambda: _say_ready(config, supervisor, herald))
     if not herald.tells_shutdown:
         signals.worker_shutdown.send(node)
