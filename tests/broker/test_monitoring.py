@@ -50,11 +50,17 @@ def monitor(app):
             thread.join()
 
 
+def wait_until_it_listens(control, name):
+    """On Redis, Celery says that it is ready before it subscribes, and misses what is sent in between."""
+    wait_until(lambda: control.ping([name], timeout=0.5), 40)
+
+
 def test_celery_and_chervil_steer_each_others_workers(fleet):
     theirs, ours = fleet.producer("celery"), fleet.producer()
     idle = f"{fleet.queue}-idle"
     mingling = "worker", "-P", "solo", "-l", "info", "-Q", idle
     first = fleet.launch("celery", *mingling, "-n", "celery@first").wait_for_log(" ready.")
+    wait_until_it_listens(theirs.app.control, "celery@first")
     early = theirs.mark.delay("early")
     assert ours.app.control.revoke(early.id, "celery@first", reply=True, **PATIENT)
 
@@ -70,6 +76,7 @@ def test_celery_and_chervil_steer_each_others_workers(fleet):
     pinged = fleet.launch("celery", "inspect", "ping", "-d", "chervil@here", "-t", 30)
     assert (pinged.wait(), "pong" in pinged.log) == (0, True)
     second.wait_for_log(" ready.")
+    wait_until_it_listens(theirs.app.control, "celery@second")
     assert ours.app.control.inspect("celery@second", **PATIENT).revoked() == {"celery@second": [early.id]}
 
     late = theirs.mark.delay("late")
