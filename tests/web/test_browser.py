@@ -66,12 +66,17 @@ def test_logging_out_and_in_returns_to_the_page_that_was_asked_for(page):
     expect(page.locator(".tabs [aria-current]")).to_contain_text("Failed")
 
 
+def box_of(locator):
+    """A live page can swap an element as it is measured, and the old one has no box."""
+    return wait_until(locator.bounding_box)
+
+
 def test_the_overview_follows_the_work(page, queue):
     queue.add_bulk([("send", number) for number in range(7)])
     refresh_until(page, page.locator("#warnings"), "No live worker serves work")
     with Worker(queue, lambda job: None):
         refresh_until(page, page.locator("figure").first, "7 completed")
-    assert page.locator(".bars.completed").bounding_box()["height"] > 0
+    assert box_of(page.locator(".bars.completed"))["height"] > 0
 
 
 def test_a_dead_letter_is_found_and_retried_by_keyboard_alone(page, queue):
@@ -161,7 +166,7 @@ def test_a_workflow_is_drawn_and_cancelled(store_kind, page, queue):
     page.get_by_role("link", name="Workflow").click()
     expect(page.locator(".graph .arrow")).to_have_count(2)
     parts, whole = (page.locator(".graph a", has_text=text) for text in ("20 waiting", "whole"))
-    assert parts.bounding_box()["y"] < whole.bounding_box()["y"]
+    assert box_of(parts)["y"] < box_of(whole)["y"]
     press(page, "Cancel")
     press(page, "Yes, cancel")
     expect(page.get_by_role("status")).to_have_text("Cancelled 22 jobs.")
