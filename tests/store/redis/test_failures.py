@@ -109,6 +109,23 @@ def test_a_sentinel_failover_loses_no_job_that_waited_for_the_replica(connect):
             assert_works(worker)
 
 
+def test_a_primary_that_is_demoted_just_before_the_wait_is_left_for_the_new_one(connect):
+    class DemotingProxy(Proxy):
+        def _chunks(self, link, source):
+            for chunk in super()._chunks(link, source):
+                if source is link.client and b"\r\nWAIT\r\n" in chunk and not demotions:
+                    demotions.append(command(new, "REPLICAOF", "NO", "ONE"))
+                    command(old, "REPLICAOF", HOST, new.port)
+                    self.repoint(new.port)
+                yield chunk
+
+    demotions = []
+    with replicated() as (old, new), DemotingProxy(old.port) as proxy:
+        store = connect(f"{proxy.url_for(old.url)}?replicas=1", timeout=PATIENT)
+        add(store, job("a"))
+        assert (len(demotions), drain(store)) == (1, ["a"])
+
+
 def test_an_unknown_sentinel_service_is_named(connect):
     with RedisServer("--sentinel") as sentinel, pytest.raises(StoreUnavailable, match=r"no primary.*'typo'"):
         connect(f"redis+sentinel://{HOST}:{sentinel.port}/typo", timeout=0.5).now()

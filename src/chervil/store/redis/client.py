@@ -192,7 +192,8 @@ class Client:
             return None
         if code == "MOVED" and self.address.topology != "cluster":
             return StoreError(f"{where} is part of a cluster. Use a redis+cluster:// URL.")
-        if code in _PASSING:
+        # A primary that is demoted between a write and its WAIT has no code of its own to say so.
+        if code in _PASSING or text.startswith("ERR WAIT cannot be used with replica"):
             return None
         if code == "CHERVIL_PARENT":
             return UnknownParent(
