@@ -126,6 +126,21 @@ def test_a_primary_that_is_demoted_just_before_the_wait_is_left_for_the_new_one(
         assert (len(demotions), drain(store)) == (1, ["a"])
 
 
+def test_a_library_that_is_flushed_just_after_its_loading_is_loaded_again(server, connect):
+    class FlushingProxy(Proxy):
+        def _chunks(self, link, source):
+            for chunk in super()._chunks(link, source):
+                if source is link.client and b"\r\nFCALL\r\n" in chunk and len(flushes) < 2:
+                    flushes.append(command(server, "FUNCTION", "FLUSH"))
+                yield chunk
+
+    flushes = []
+    with FlushingProxy(server.port) as proxy:
+        store = connect(proxy.url_for(server.url))
+        add(store, job("a"))
+        assert (len(flushes), drain(store)) == (2, ["a"])
+
+
 def test_an_unknown_sentinel_service_is_named(connect):
     with RedisServer("--sentinel") as sentinel, pytest.raises(StoreUnavailable, match=r"no primary.*'typo'"):
         connect(f"redis+sentinel://{HOST}:{sentinel.port}/typo", timeout=0.5).now()

@@ -33,6 +33,8 @@ _PASSING = frozenset(
     {"ASK", "BUSY", "CLUSTERDOWN", "LOADING", "MASTERDOWN", "MOVED", "NOREPLICAS", "READONLY", "TRYAGAIN"}
     | {"UNBLOCKED"}
 )
+# The server changed between two commands of one try: it was demoted, or lost the library just loaded.
+_PASSING_WITHOUT_A_CODE = ("ERR WAIT cannot be used with replica", "ERR Function not found")
 
 
 class Client:
@@ -192,8 +194,7 @@ class Client:
             return None
         if code == "MOVED" and self.address.topology != "cluster":
             return StoreError(f"{where} is part of a cluster. Use a redis+cluster:// URL.")
-        # A primary that is demoted between a write and its WAIT has no code of its own to say so.
-        if code in _PASSING or text.startswith("ERR WAIT cannot be used with replica"):
+        if code in _PASSING or text.startswith(_PASSING_WITHOUT_A_CODE):
             return None
         if code == "CHERVIL_PARENT":
             return UnknownParent(
