@@ -42,7 +42,7 @@ def revive(app: Chervil, records: Iterable[JobRecord | None]) -> list[str]:
     dependants = _ended_by(app, causes)
     origins += filter(None, client.records(list(causes - {each.id for each in origins})))
     replacements = _replacing(client, [each for each in origins if each.state is State.CANCELLED])
-    # In this order one pass is enough, and it ends even if a job fails again at once.
+    # In this order each is revived once, so the retry ends even if a job fails again at once.
     ids = dict.fromkeys(each.id for each in (*replacements, *parents_first([*origins, *dependants])))
     revived = client.change(list(ids), Revive())
     # Since we looked, another job may have been tied to one of these while it was still dead.

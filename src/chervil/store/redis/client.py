@@ -109,7 +109,8 @@ class Client:
             try:
                 return again(min(left, self._options.timeout / 2))
             except FAILURES as next_error:
-                # A try that the deadline cut short says less about the cause than the one before it.
+                # A short try divides its time among its steps, so it can time out well before the deadline.
+                # That says less about the cause than the error before it.
                 if left >= self._options.timeout / 2 or not isinstance(next_error, TIMEOUTS):
                     error = next_error
         raise refusal from error
