@@ -88,7 +88,7 @@ def member(option: str, value: object, choices: type[Choice]) -> Choice:
 
 def name(option: str, value: object) -> str:
     """An id, key, tag or queue name, in a form that every store keeps unchanged."""
-    text = str(value) if isinstance(value, UUID | int) and not isinstance(value, bool) else value
+    text = str(value) if type(value) not in (str, bool) and isinstance(value, UUID | int) else value
     if isinstance(text, str) and not _UNSTORABLE.search(text) and 0 < len(text.encode()) <= MAX_NAME_BYTES:
         return str.__str__(text)  # a plain str, also for a member of an enum
     raise InvalidOption(

@@ -162,3 +162,21 @@ def test_a_holder_that_was_replaced_counts_as_running(store, unique, state):
     add(store, job("b", unique=unique))
     assert (record(store, "a").payload, states(store, "b")) == (b"forward", [state])
     assert drain(store) == ["step", "a", *(["b"] if unique is RERUN else [])]
+
+
+def test_one_taken_key_in_a_batch_leaves_the_others_their_keys_and_order(store):
+    add(store, job("holder", unique=Unique("7")))
+    jobs = [job(str(number), unique=Unique(str(number))) for number in range(20)]
+    assert store.add([job("plain"), *jobs]) == {8: "holder"}
+    assert holder_of(store, Unique("19")) == "19"
+    assert drain(store) == ["holder", "plain", *ids(jobs[:7] + jobs[8:])]
+
+
+def test_a_batch_of_free_keys_keeps_each_jobs_own_terms(store):
+    keyed = [job(str(number), unique=Unique(str(number))) for number in range(8)]
+    late, long = job("late", unique=UNTIL_ENDED, delay=LONG), bytes(5_000)
+    add(store, job("plain"), *keyed, late, job("urgent", unique=Unique("u"), priority=1, payload=long))
+    assert (record(store, "plain").links, record(store, "late").links) == (None, late.links)
+    assert record(store, "urgent").payload == long
+    assert drain(store) == ["urgent", "plain", *ids(keyed)]
+    assert (holder_of(store, UNTIL_ENDED), holder_of(store, Unique("3"))) == ("late", None)

@@ -40,6 +40,10 @@ def add(work: Work, jobs: Sequence[NewJob], swaps: Sequence[Swap], stamp: int) -
     return refused
 
 
+def are_plain(jobs: Sequence[NewJob]) -> bool:
+    return not [job for job in jobs if job.links is not None or job.lifo]
+
+
 def ids_around(jobs: Sequence[NewJob | JobRecord]) -> list[str]:
     """Their own, and their parents'."""
     return [job.id for job in jobs] + [edge.parent for job in jobs if job.links for edge in job.links.parents]
@@ -102,9 +106,9 @@ def holder_of(work: Work, key: str) -> str | None:
     return hold.holder if hold and (hold.visit_at is None or hold.visit_at > work.now) else None
 
 
-def take_key(work: Work, key: str, job_id: str, unique: Unique) -> None:
+def new_hold(key: str, job_id: str, unique: Unique, now: float) -> Hold:
     expires = unique.mode == UniqueMode.THROTTLE or (unique.window and unique.mode == UniqueMode.UNTIL_ENDED)
-    work.holds.put(Hold(key, job_id, work.now + (unique.window or 0.0) if expires else None))
+    return Hold(key, job_id, now + (unique.window or 0.0) if expires else None)
 
 
 def _contest(work: Work, new: NewJob, ties: Ties, unique: Unique) -> str | None:
@@ -125,7 +129,7 @@ def _contest(work: Work, new: NewJob, ties: Ties, unique: Unique) -> str | None:
             ties.follows = holder_id
     if unique.mode == UniqueMode.DEBOUNCE:
         ties.delay = max(ties.delay, unique.window or 0.0)
-    take_key(work, key, new.id, unique)
+    work.holds.put(new_hold(key, new.id, unique, work.now))
     return None
 
 

@@ -67,7 +67,7 @@ def _revive(work: Work, job: Job) -> None:
     if links.workflow is not None:
         moves.count_member(work, job, live=1, dead=-(job.state == FAILED))
     if links.unique and adding.holder_of(work, key := hold_id(job, ties, links.unique.key)) is None:
-        adding.take_key(work, key, job.id, links.unique)
+        work.holds.put(adding.new_hold(key, job.id, links.unique, work.now))
     job.retries = job.losses = 0
     job.ended_at = job.cause = ties.ending = ties.eta = None
     ties.delay = 0.0

@@ -105,7 +105,7 @@ class Database(Protocol):
         """Runs `call` and commits. After a passing fault it runs it again, until the deadline."""
 
     def add_plain(self, jobs: Sequence[NewJob], stamp: int) -> bool:
-        """Inserts all these jobs, or none if an id is taken or one of their queues logs events."""
+        """Inserts all these jobs, or none if any needs the general path, as when its id is taken."""
 
     def complete_plain(self, outcomes: Sequence[Outcome]) -> list[str]:
         """Completes those of these distinct jobs that are tied to nothing, and returns their ids."""

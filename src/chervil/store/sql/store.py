@@ -48,10 +48,6 @@ from chervil.store.sql.work import Work
 Dialect = TypeVar("Dialect", bound=Database)
 
 
-def are_plain(jobs: Sequence[NewJob]) -> bool:
-    return not [job for job in jobs if job.links is not None or job.lifo]
-
-
 class SqlStore(ABC, Generic[Dialect]):
     def __init__(self, database: Dialect) -> None:
         self._database = database
@@ -93,7 +89,7 @@ class SqlStore(ABC, Generic[Dialect]):
                 )
             return self._add_on(connection, jobs, swaps)
         stamp = new_token()
-        if not swaps and (not jobs or (are_plain(jobs) and self._database.add_plain(jobs, stamp))):
+        if not swaps and (not jobs or self._database.add_plain(jobs, stamp)):
             return {}
         return self._general(lambda work: adding.add(work, jobs, swaps, stamp), adding.ids_around(jobs))
 

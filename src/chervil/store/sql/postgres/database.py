@@ -18,7 +18,7 @@ from chervil.exceptions import ChervilError
 from chervil.store.calls import tries
 from chervil.store.protocol import Listener, Risk, StoreOptions, Topic
 from chervil.store.records import NewJob, Outcome
-from chervil.store.sql import schema
+from chervil.store.sql import adding, schema
 from chervil.store.sql.postgres import faults, health, plain
 from chervil.store.sql.postgres.listener import PostgresListener
 from chervil.store.sql.postgres.pool import Pool
@@ -165,7 +165,7 @@ class PostgresDatabase:
                     return False
                 raise
 
-        return self.run(Mode.SINGLE, add)
+        return adding.are_plain(jobs) and self.run(Mode.SINGLE, add)
 
     def complete_plain(self, outcomes: Sequence[Outcome]) -> list[str]:
         return self.run(Mode.SINGLE, lambda session: plain.complete(session, self.prefix, outcomes))

@@ -19,7 +19,6 @@ from chervil.store.sql import adding, callers, hints
 from chervil.store.sql.postgres import plain
 from chervil.store.sql.postgres.session import NOTIFY_SIZE, PostgresSession, rewrite
 from chervil.store.sql.rows import BLOCKED, COMPLETED, GONE, STAGED, Ties, encode, hold_id, queue_id
-from chervil.store.sql.store import are_plain
 
 # Yields statements, each with a JSON text for its one parameter, and is sent the text that it selects.
 Dialogue = Generator[tuple[str, str], str, dict[int, str]]
@@ -108,7 +107,7 @@ def dialogue(jobs: Sequence[NewJob], where: Whereabouts, prefix: str, location: 
         if position not in refused
     }
     answer = yield statement(
-        _INSERT_PLAIN if are_plain(jobs) and not has_events and not replaced else _INSERT_STAGED,
+        _INSERT_PLAIN if adding.are_plain(jobs) and not has_events and not replaced else _INSERT_STAGED,
         jobs=list(rows.values()),
         channel=f"{prefix}_work",
         hints=[message.decode() for message in hints.pack(queues, (), False, NOTIFY_SIZE)],

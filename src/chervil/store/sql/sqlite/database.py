@@ -16,7 +16,7 @@ from functools import cached_property
 from chervil.exceptions import ChervilError
 from chervil.store.protocol import Listener, Risk, StoreOptions, Topic
 from chervil.store.records import MAX_KEPT_PAYLOAD, NewJob, Outcome
-from chervil.store.sql import schema
+from chervil.store.sql import adding, schema
 from chervil.store.sql.session import Declined, Mode, Places, Result
 from chervil.store.sql.sqlite import faults, fifo, forks, plain
 from chervil.store.sql.sqlite.connection import MEMORY, Connection
@@ -118,7 +118,11 @@ class SqliteDatabase:
 
     def add_plain(self, jobs: Sequence[NewJob], stamp: int) -> bool:
         try:
-            if len(jobs) == 1 and len(jobs[0].payload) <= MAX_KEPT_PAYLOAD:
+            if not adding.are_plain(jobs):
+                if not all(map(plain.needs_at_most_a_key, jobs)):
+                    return False
+                self.run(Mode.PLAIN, lambda it: plain.add_with_keys(it, jobs, stamp, self.next_place(it.now)))
+            elif len(jobs) == 1 and len(jobs[0].payload) <= MAX_KEPT_PAYLOAD:
                 self.run(Mode.SINGLE, lambda it: plain.add_alone(it, jobs[0], stamp, self.next_place(it.now)))
             else:
                 self.run(Mode.PLAIN, lambda it: plain.add(it, jobs, stamp, self.next_place(it.now)))

@@ -1,11 +1,14 @@
-"""The statements for plain jobs."""
+"""The statements for plain jobs, and for adding those whose only tie is a unique key that is free."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from chervil.store.records import MAX_KEPT_PAYLOAD, NewJob, Outcome
-from chervil.store.sql.rows import COMPLETED, DELAYED, WAITING, queue_id
+from msgspec.structs import astuple
+
+from chervil.store.records import MAX_KEPT_PAYLOAD, Links, NewJob, Outcome, UniqueMode
+from chervil.store.sql.adding import new_hold
+from chervil.store.sql.rows import COMPLETED, DELAYED, NO_TIES, WAITING, Hold, Ties, encode, hold_id, queue_id
 from chervil.store.sql.session import Bulk, Declined, Row
 from chervil.store.sql.sqlite.session import SqliteSession
 
@@ -15,6 +18,8 @@ _COLUMNS = (
 )  # fmt: skip
 _PAYLOAD, _OPTIONS = _COLUMNS.index("payload"), _COLUMNS.index("options")
 _INSERT_JOBS = Bulk("insert", "jobs", _COLUMNS)
+_INSERT_TIED_JOBS = Bulk("insert", "jobs", (*_COLUMNS, "ties"))
+_INSERT_HOLDS = Bulk("insert", Hold.table, Hold.__struct_fields__)
 _INSERT_PAYLOADS = Bulk("insert", "payloads", ("id", "payload"))
 _LOGS_EVENTS = "SELECT 1 FROM {limits} WHERE id AMONG :queues AND events"
 # If the queue logs events, the stamp is NULL, which its column refuses.
@@ -35,6 +40,7 @@ _DROP = """
 _UNLIMITED = "AND NOT EXISTS (SELECT 1 FROM {limits} WHERE id = 'queue:' || queue)"
 _HELD = f"SELECT id, token FROM {{jobs}} WHERE id AMONG :ids AND ties IS NULL {_UNLIMITED}"
 _LEASE = ("id", "token")
+_DEFAULT_MODE = UniqueMode.UNTIL_ENDED
 
 
 def _row(job: NewJob, now: float, stamp: int, place: float) -> Row:
@@ -52,16 +58,43 @@ def _row(job: NewJob, now: float, stamp: int, place: float) -> Row:
 def add_alone(session: SqliteSession, job: NewJob, stamp: int, place: float) -> None:
     """Adds one short job with one statement, which needs no transaction around it."""
     values = [*_row(job, session.now, stamp, place), queue_id(job.queue)]
-    values[_PAYLOAD], values[_OPTIONS] = bytearray(job.payload), bytearray(job.options)  # as `runs` does
+    # sqlite3 looks for an adapter for bytes, which takes longer than these copies.
+    values[_PAYLOAD], values[_OPTIONS] = bytearray(job.payload), bytearray(job.options)
     session.execute(_INSERT_ALONE, values)
     session.announce("work", (job.queue,), (), False)
 
 
 def add(session: SqliteSession, jobs: Sequence[NewJob], stamp: int, place: float) -> None:
-    queues, now = {job.queue for job in jobs}, session.now
+    now = session.now
+    _insert(session, jobs, _INSERT_JOBS, [_row(job, now, stamp, place) for job in jobs])
+
+
+def needs_at_most_a_key(job: NewJob) -> bool:
+    """Only the default mode counts. The others are there for repeats, so their keys are seldom free."""
+    if (links := job.links) is None:
+        return not job.lifo
+    unique = links.unique
+    return not job.lifo and bool(unique and unique.mode == _DEFAULT_MODE) and links == Links(unique=unique)
+
+
+def add_with_keys(session: SqliteSession, jobs: Sequence[NewJob], stamp: int, place: float) -> None:
+    """A key that is not free fails the first insert, and so leaves its contest to the general path."""
+    now = session.now
+    holds = [
+        astuple(new_hold(hold_id(job, NO_TIES, unique.key), job.id, unique, now))
+        for job in jobs
+        if job.links and (unique := job.links.unique)
+    ]
+    session.write_many(_INSERT_HOLDS, holds)
+    rows = [(*_row(job, now, stamp, place), job.links and encode(Ties(job.links))) for job in jobs]
+    _insert(session, jobs, _INSERT_TIED_JOBS, rows)
+
+
+def _insert(session: SqliteSession, jobs: Sequence[NewJob], insert: Bulk, rows: Sequence[Row]) -> None:
+    queues = {job.queue for job in jobs}
     if session.read(_LOGS_EVENTS, queues=list(map(queue_id, queues))):
         raise Declined
-    session.write_many(_INSERT_JOBS, [_row(job, now, stamp, place) for job in jobs])
+    session.write_many(insert, rows)
     long = [(job.id, job.payload) for job in jobs if len(job.payload) > MAX_KEPT_PAYLOAD]
     session.write_many(_INSERT_PAYLOADS, long)
     session.announce("work", queues, (), False)
