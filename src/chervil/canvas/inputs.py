@@ -32,6 +32,7 @@ class Ended(Struct, gc=False):
     describe: Callable[[], Request]
 
 
+Fetch = Callable[[Sequence[str]], Sequence[JobRecord | None]]
 Read = Callable[[Sequence[str]], list[Ended]]
 
 
@@ -57,9 +58,9 @@ def arguments(task: Task, request: Request, parents: Sequence[Edge], read: Read)
     return [failed.describe(), failed.status.value, failed.status.traceback, *request.args]
 
 
-def read_from(client: Client) -> Read:
+def read_from(client: Client, fetch: Fetch) -> Read:
     def read(ids: Sequence[str]) -> list[Ended]:
-        records = zip(ids, client.records(ids), strict=True)
+        records = zip(ids, fetch(ids), strict=True)
         return [_stored(client, record) if record else _removed(job_id) for job_id, record in records]
 
     return read

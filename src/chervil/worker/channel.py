@@ -203,6 +203,10 @@ class ChildEnd:
             if not self._receive():
                 return None
 
+    def upcoming(self, count: int) -> list[ClaimedJob]:
+        """The jobs that are next, unless the supervisor takes them back."""
+        return self.batch.jobs[self._position : self._position + count]
+
     def _take_ticket(self) -> int | None:
         try:
             data = os.read(self._tickets, _TICKET.size)

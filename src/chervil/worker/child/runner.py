@@ -23,6 +23,7 @@ from chervil.running.request import Request
 from chervil.store.records import ClaimedJob, Links, Outcome, Verdict
 from chervil.worker.catalog import time_limits
 from chervil.worker.child import soft_limits
+from chervil.worker.child.parents import ParentReader
 from chervil.worker.verdicts import Verdicts
 
 if TYPE_CHECKING:
@@ -67,6 +68,7 @@ class Runner:
         self._client = app.client
         self._routines: dict[str, Routine] = {}
         self._node = mishaps.Node(app, hostname, os.getpid())
+        self.parent_reader: ParentReader | None = None
         self.verdicts = Verdicts(app)
         self.verdicts.on_mishap = partial(mishaps.announce, self._node)
 
@@ -74,7 +76,9 @@ class Runner:
         try:
             routine, request = self._open(job)
             if job.links and request.options.reads_parents:
-                self._read_parents(routine, request, job.links)
+                reader = self.parent_reader
+                fetch = partial(reader.records, job) if reader else self._client.records
+                self._read_parents(routine, request, job.links, fetch)
         except Exception as error:
             return self.verdicts.unrunnable(job, error)
         seconds = self._receive(routine, request)
@@ -95,7 +99,7 @@ class Runner:
         try:
             routine, request = self._open(job)
             if job.links and request.options.reads_parents:
-                await _off_the_loop(self._read_parents, routine, request, job.links)
+                await _off_the_loop(self._read_parents, routine, request, job.links, self._client.records)
         except Exception as error:
             return self.verdicts.unrunnable(job, error)
         seconds = self._receive(routine, request)
@@ -137,9 +141,10 @@ class Runner:
     def _closes_slowly(self, request: Request, ending: Ending) -> bool:
         return bool(request.children) or isinstance(ending.value, Replaced)
 
-    def _read_parents(self, routine: Routine, request: Request, links: Links) -> None:
+    def _read_parents(self, routine: Routine, request: Request, links: Links, fetch: inputs.Fetch) -> None:
+        read = inputs.read_from(self._client, fetch)
         request.own_args = request.args
-        request.args = inputs.arguments(routine.task, request, links.parents, inputs.read_from(self._client))
+        request.args = inputs.arguments(routine.task, request, links.parents, read)
 
     def forget(self, name: str) -> None:
         """Has the task's options read anew."""

@@ -20,6 +20,7 @@ from chervil.worker.catalog import Catalog
 from chervil.worker.channel import ChildEnd
 from chervil.worker.child import soft_limits
 from chervil.worker.child.orders import Follower
+from chervil.worker.child.parents import ParentReader
 from chervil.worker.child.runner import Runner
 from chervil.worker.config import WorkerConfig
 from chervil.worker.logs import redirect_output
@@ -60,6 +61,8 @@ class Child:
             from chervil.worker.child.handling import HandlingRunner  # the queues' code is slow to import
 
             self._runner = HandlingRunner(app, config.name, catalog)
+        if not config.has_threads:
+            self._runner.parent_reader = ParentReader(app.client, channel.upcoming)
         hooks.observe(self._runner)
         follower = Follower(app, self._runner.forget)
         channel.on_orders, self._accounts = follower.follow, follower.witness.accounts

@@ -1,0 +1,72 @@
+"""A child reads the parents of several steps in one call, and each step still gets its own input."""
+
+import pytest
+
+from chervil.store.changes import Delete
+from chervil.store.records import MAX_BATCH_BYTES, Edge, Verdict, When
+from chervil.worker.child.parents import ParentReader
+from tests.support.stores import add, claim, job, settle
+
+
+class Steps:
+    """Claimed steps, each the only child of an ended parent, and a count of the ids in each read."""
+
+    def __init__(self, client, monkeypatch):
+        self.store, self.reads, self.waiting = client.store, [], []
+        records = client.records
+        monkeypatch.setattr(client, "records", lambda ids: self.reads.append(len(ids)) or records(ids))
+        self._reader = ParentReader(client, lambda count: self.waiting[:count])
+
+    def add(self, results, verdict=Verdict.COMPLETE):
+        for number, result in enumerate(results):
+            add(self.store, job(f"parent {number}", workflow="w"))
+            settle(self.store, claim(self.store), verdict, result)
+        edges = [Edge(f"parent {number}", When.ALWAYS) for number in range(len(results))]
+        add(self.store, *(job(f"after {edge.parent}", workflow="w", parents=[edge]) for edge in edges))
+        self.waiting = claim(self.store)
+
+    def next_parent(self):
+        step = self.waiting.pop(0)
+        return self._reader.records(step, [step.links.parents[0].parent])[0]
+
+
+@pytest.fixture
+def steps(tasks, monkeypatch):
+    return Steps(tasks.app.client, monkeypatch)
+
+
+def test_small_results_are_read_in_growing_runs(steps):
+    results = [b"%d" % number for number in range(47)]
+    steps.add(results)
+    assert [steps.next_parent().result for _ in results] == results
+    assert steps.reads == [1, 2, 4, 8, 16, 16]
+
+
+def test_large_results_are_read_one_by_one(steps):
+    steps.add([bytes(MAX_BATCH_BYTES)] * 3)
+    assert [steps.next_parent().id for _ in range(3)] == ["parent 0", "parent 1", "parent 2"]
+    assert steps.reads == [1, 1, 1]
+
+
+def test_a_later_claim_of_a_step_reads_its_parent_anew(steps):
+    steps.add([b"old"] * 3)
+    steps.next_parent(), steps.next_parent()
+    assert steps.reads == [1, 2]
+    settle(steps.store, steps.waiting, Verdict.RETRY)
+    steps.store.change(["parent 2"], Delete())
+    steps.waiting = claim(steps.store)
+    assert steps.next_parent() is None
+
+
+def test_a_dead_parent_is_not_held_since_it_may_be_retried(steps):
+    steps.add([b"error"] * 3, Verdict.FAIL)
+    assert [steps.next_parent().id for _ in range(3)] == ["parent 0", "parent 1", "parent 2"]
+    assert len(steps.reads) == 3
+
+
+def test_each_of_many_short_chains_gets_its_own_values(project, tasks):
+    chains = [
+        (tasks.add.s(number, 1) | tasks.mul.s(2) | tasks.add.s(number)).delay() for number in range(200)
+    ]
+    project.worker("-c", 1)
+    assert [chain.get(timeout=60) for chain in chains] == [3 * number + 2 for number in range(200)]
