@@ -190,6 +190,23 @@ def test_a_claim_whose_reply_was_lost_gets_the_same_jobs(store, store_url, proxy
     settle(store, claimed)
 
 
+def test_a_resent_claim_keeps_the_start_that_its_rate_was_charged_for(store, store_url, proxy, connect):
+    add(store, job("a"))
+    client = connect(proxy.url_for(store_url))
+    attempt, first_starts = client._client._try, []
+
+    def look_before_a_resend(timeout, exchange, is_resend, args):
+        if is_resend:
+            first_starts.append(store.get(["a"])[0].started_at)
+        return attempt(timeout, exchange, is_resend, args)
+
+    client.now()
+    client._client._try = look_before_a_resend
+    proxy.swallow_next_reply(b"_claim")
+    assert ids(client.claim(["q"], 1, LONG).jobs) == ["a"]
+    assert first_starts == [store.get(["a"])[0].started_at]
+
+
 def test_a_report_whose_reply_was_lost_is_logged_once(store, store_url, proxy, connect):
     leased = start(store, job("a"))
     proxy.swallow_next_reply(b"_report")

@@ -68,8 +68,8 @@ local function clear_lines(job)
   return true
 end
 
-local function lease(job, claim)
-  job.token, job.started = claim.token, now
+local function lease(job, claim, started)
+  job.token, job.started = claim.token, started
   move(job, ACTIVE, claim.deadline)
   claim.jobs[#claim.jobs + 1] = job
 end
@@ -90,7 +90,7 @@ local function take_next(head, claim)
     if clear_lines(job) then
       head.room, claim.bytes = head.room - 1, bytes
       if head.pace then paces.charge(head.pace) end
-      lease(job, claim)
+      lease(job, claim, now)
       return true
     end
     claim.passed_over = claim.passed_over + 1
@@ -149,7 +149,9 @@ local function reclaim(queue_names, claim)
     local ids = run('ZRANGE', index_key(name, ACTIVE), digits(-2 * MAX_BATCH_JOBS), '-1')
     preload(ids)
     for _, id in ipairs(ids) do
-      if job_with(id).token == claim.token then lease(job_with(id), claim) end
+      local job = job_with(id)
+      -- Its start stays at the time for which its rates were charged.
+      if job.token == claim.token then lease(job, claim, job.started) end
     end
   end
   table.sort(claim.jobs, function(one, other)
