@@ -3,19 +3,27 @@
 import pytest
 
 from chervil.store.changes import Delete
-from chervil.store.records import MAX_BATCH_BYTES, Edge, Verdict, When
+from chervil.store.records import Edge, Verdict, When
 from chervil.worker.child.parents import ParentReader
 from tests.support.stores import add, claim, job, settle
 
 
 class Steps:
-    """Claimed steps, each the only child of an ended parent, and a count of the ids in each read."""
+    """Claimed steps, each the only child of an ended parent, and how many records each read brought."""
 
     def __init__(self, client, monkeypatch):
         self.store, self.reads, self.waiting = client.store, [], []
-        records = client.records
-        monkeypatch.setattr(client, "records", lambda ids: self.reads.append(len(ids)) or records(ids))
+        for name in ("get", "get_small"):
+            monkeypatch.setattr(self.store, name, self._counted(getattr(self.store, name)))
         self._reader = ParentReader(client, lambda count: self.waiting[:count])
+
+    def _counted(self, read):
+        def counted(*arguments):
+            records = read(*arguments)
+            self.reads.append(len(records))
+            return records
+
+        return counted
 
     def add(self, results, verdict=Verdict.COMPLETE):
         for number, result in enumerate(results):
@@ -35,33 +43,38 @@ def steps(tasks, monkeypatch):
     return Steps(tasks.app.client, monkeypatch)
 
 
-def test_small_results_are_read_in_growing_runs(steps):
-    results = [b"%d" % number for number in range(47)]
+def test_small_results_are_read_together(steps):
+    results = [b"%d" % number for number in range(70)]
     steps.add(results)
     assert [steps.next_parent().result for _ in results] == results
-    assert steps.reads == [1, 2, 4, 8, 16, 16]
+    assert steps.reads == [64, 6]
 
 
-def test_large_results_are_read_one_by_one(steps):
-    steps.add([bytes(MAX_BATCH_BYTES)] * 3)
-    assert [steps.next_parent().id for _ in range(3)] == ["parent 0", "parent 1", "parent 2"]
-    assert steps.reads == [1, 1, 1]
+def test_a_large_result_is_read_only_by_the_step_that_takes_it(steps):
+    results = [b"small", b"small", bytes(100_000), bytes(100_000)]
+    steps.add(results)
+    assert [steps.next_parent().result for _ in results] == results
+    assert steps.reads == [2, 1, 1]
+
+
+def test_a_lone_step_makes_one_call(steps):
+    steps.add([bytes(100_000)])
+    assert (steps.next_parent().id, steps.reads) == ("parent 0", [1])
 
 
 def test_a_later_claim_of_a_step_reads_its_parent_anew(steps):
-    steps.add([b"old"] * 3)
-    steps.next_parent(), steps.next_parent()
-    assert steps.reads == [1, 2]
+    steps.add([b"old"] * 2)
+    assert (steps.next_parent().id, steps.reads) == ("parent 0", [2])
     settle(steps.store, steps.waiting, Verdict.RETRY)
-    steps.store.change(["parent 2"], Delete())
+    steps.store.change(["parent 1"], Delete())
     steps.waiting = claim(steps.store)
     assert steps.next_parent() is None
 
 
-def test_a_dead_parent_is_not_held_since_it_may_be_retried(steps):
+def test_a_dead_parent_is_not_read_ahead_since_it_may_be_retried(steps):
     steps.add([b"error"] * 3, Verdict.FAIL)
     assert [steps.next_parent().id for _ in range(3)] == ["parent 0", "parent 1", "parent 2"]
-    assert len(steps.reads) == 3
+    assert steps.reads == [0, 1, 1, 1]
 
 
 def test_each_of_many_short_chains_gets_its_own_values(project, tasks):

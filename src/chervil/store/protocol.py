@@ -147,6 +147,12 @@ class Store(Source, Protocol):
     def get(self, ids: Sequence[str], watch: bool = False) -> list[JobRecord | None]:
         """Reads records. With `watch`, listeners to "jobs" will hear when the live ones end or log."""
 
+    def get_small(self, ids: Sequence[str], most_bytes: int) -> list[JobRecord]:
+        """Those of a batch that have completed, with no report, and take about `most_bytes` each at most.
+
+        They come in any order. A store may stop looking once it meets a larger job.
+        """
+
     def find(self, query: Query, limit: int = 100, cursor: str | None = None) -> Page:
         """Scans a bounded number of jobs for up to `limit` matches, at most `MAX_BATCH_BYTES` of them.
 

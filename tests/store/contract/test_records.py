@@ -175,3 +175,16 @@ def test_a_closed_store_opens_again(store):
 
 def test_a_healthy_store_has_no_fatal_risk(store):
     assert [risk.message for risk in store.check() if risk.is_fatal] == []
+
+
+def test_get_small_gives_only_short_completed_records_with_no_report(store):
+    run(store, job("short"))
+    run(store, job("failed"), Verdict.FAIL)
+    reported = start(store, job("reported"))
+    store.report("reported", reported.token, bytes(5_000))
+    settle(store, [reported])
+    run(store, job("long"), result=bytes(5_000))
+    add(store, job("waiting"))
+    asked = ["unknown", "waiting", "failed", "reported", "short", "long"]
+    assert store.get_small(asked, 1_000) == store.get(["short"])
+    assert store.get_small(["long"], 6_000) == store.get(["long"])

@@ -118,6 +118,9 @@ class RedisStore:
                 unread = unread[read:]
         return [found.get(job_id) for job_id in ids]
 
+    def get_small(self, ids: Sequence[str], most_bytes: int) -> list[JobRecord]:
+        return wire.job_records(self._call("get_small", *ids, most_bytes))
+
     def find(self, query: Query, limit: int = 100, cursor: str | None = None) -> Page:
         return search.find(self._call, self.count, query, limit, cursor)
 

@@ -50,6 +50,8 @@ _RECORDS = """
 _WEIGHT = f"""
     CASE WHEN state = {COMPLETED} THEN coalesce(length(payload), 0) ELSE size END
     + length(options) + coalesce(length(result), 0) + coalesce(length(meta), 0)"""
+_SMALL_RECORDS = f"""{_RECORDS}
+    AND state = {COMPLETED} AND meta IS NULL AND {_WEIGHT} + coalesce(length(ties), 0) <= :most"""
 
 
 def states_table(states: Iterable[int]) -> str:
@@ -58,6 +60,10 @@ def states_table(states: Iterable[int]) -> str:
 
 def get(session: Session, ids: Sequence[str]) -> list[JobRecord | None]:
     return _in_order(ids, session.read(_RECORDS, ids=ids))
+
+
+def get_small(session: Session, ids: Sequence[str], most_bytes: int) -> list[JobRecord]:
+    return list(map(_record, session.read(_SMALL_RECORDS, ids=ids, most=most_bytes)))
 
 
 def get_if_watched(session: Session, ids: Sequence[str]) -> list[JobRecord | None] | None:

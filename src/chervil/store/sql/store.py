@@ -191,6 +191,9 @@ class SqlStore(ABC, Generic[Dialect]):
     def get(self, ids: Sequence[str], watch: bool = False) -> list[JobRecord | None]:
         return self._read(lambda session: reading.get(session, list(ids)))
 
+    def get_small(self, ids: Sequence[str], most_bytes: int) -> list[JobRecord]:
+        return self._read(lambda session: reading.get_small(session, list(ids), most_bytes))
+
     def find(self, query: Query, limit: int = 100, cursor: str | None = None) -> Page:
         return self._read(lambda session: reading.find(session, query, max(1, limit), cursor))
 

@@ -1,44 +1,42 @@
-"""Reads the parent of one step together with those of the steps that the child has been given after it."""
+"""Reads the parent of one step together with those of the steps that the child has been given after it.
+
+The read counts against that one step's time limit, so it brings only small records.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
 from chervil.client.client import Client
-from chervil.store.records import MAX_BATCH_BYTES, ClaimedJob, JobRecord, State
+from chervil.store.records import ClaimedJob, JobRecord
 from chervil.worker.channel import Lease
 
-_MOST_AHEAD = 15  # the size of a result is unknown until it is read, and this saves most of the calls
+_MOST_AHEAD = 63
+_SMALL_BYTES = 4 * 2**10
 
 
 class ParentReader:
-    """For one thread. A record is held for one claim, made before it was read, so it is never stale."""
+    """For one thread. A record is held for one claim, so a step that runs again reads its parent anew."""
 
     def __init__(self, client: Client, upcoming: Callable[[int], Sequence[ClaimedJob]]) -> None:
         self._client = client
         self._upcoming = upcoming
-        self._ahead = 0
-        self._held: dict[Lease, JobRecord] = {}
+        self._held: dict[Lease, JobRecord | None] = {}  # None if it must be read alone
 
     def records(self, job: ClaimedJob, ids: Sequence[str]) -> Sequence[JobRecord | None]:
-        parent = _only_parent(job)
-        if parent is None or list(ids) != [parent]:
-            return self._client.records(ids)
-        return [self._held.pop((job.id, job.token), None) or self._read_ahead(parent)]
+        if list(ids) == [_only_parent(job)]:
+            if (job.id, job.token) not in self._held:
+                self._read_ahead([job, *self._upcoming(_MOST_AHEAD)])
+            if record := self._held.pop((job.id, job.token), None):
+                return [record]
+        return self._client.records(ids)
 
-    def _read_ahead(self, own: str) -> JobRecord | None:
-        parents = {(job.id, job.token): _only_parent(job) for job in self._upcoming(self._ahead)}
-        ids = list({own, *filter(None, parents.values())})
-        found = dict(zip(ids, self._client.records(ids), strict=True))
-        self._held = {
-            lease: record
-            for lease, parent in parents.items()
-            if parent and (record := found[parent]) and record.state is State.COMPLETED
-        }
-        # It grows by steps, since one small result says little about the next.
-        longest = max(len(record.result or b"") if record else 0 for record in found.values())
-        self._ahead = min(2 * self._ahead + 1, _MOST_AHEAD, MAX_BATCH_BYTES // (longest + 1))
-        return found[own]
+    def _read_ahead(self, jobs: Sequence[ClaimedJob]) -> None:
+        parents = {(job.id, job.token): parent for job in jobs if (parent := _only_parent(job))}
+        if len(parents) > 1:
+            small = self._client.store.get_small(list(dict.fromkeys(parents.values())), _SMALL_BYTES)
+            by_id = {record.id: record for record in small}
+            self._held = {lease: by_id.get(parent) for lease, parent in parents.items()}
 
 
 def _only_parent(job: ClaimedJob) -> str | None:

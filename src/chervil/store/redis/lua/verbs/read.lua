@@ -36,6 +36,17 @@ function verbs.get(args)
   return { describe(jobs, true), read }
 end
 
+-- The arguments are ids, and last a number of bytes. A long record is slow even to load, so one ends the search.
+function verbs.get_small(args)
+  local most, jobs = tonumber(table.remove(args)), {}
+  for _, id in ipairs(args) do
+    local job = job_with(id)
+    if job and size_of(job) > most then break end
+    if job and job.state == COMPLETED and not job.extra.has_meta then jobs[#jobs + 1] = job end
+  end
+  return describe(jobs, true)
+end
+
 local function has_tag(job, wanted)
   for _, tag in ipairs(job.extra.tags or NONE) do
     if tag == wanted then return true end
