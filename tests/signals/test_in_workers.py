@@ -79,7 +79,8 @@ def test_a_retry_is_a_publish_whose_headers_reach_the_next_attempt(project, task
 
 def test_setup_logging_takes_the_log_over(project, tasks):
     tasks.talk.delay()
-    worker = start(project, "--burst", OWN_LOGGING="1")
+    # Unbuffered, print writes in pieces, and the supervisor's own line can land between them.
+    worker = start(project, "--burst", OWN_LOGGING="1", PYTHONUNBUFFERED="")
     assert worker.wait() == 0
     assert {"printed 1", "logged"} <= set(worker.log.splitlines())
     assert (len(project.ledger("setup_logging")), project.ledger("after_setup_logger")) == (1, [])
