@@ -21,7 +21,7 @@ else:
         raise AttributeError(f"module 'chervil' has no attribute {name!r}")
 
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AsyncQueue",
