@@ -11,10 +11,15 @@ from tests.support.servers import HOST
 
 
 class Proxy:
-    """Forwards `port` to `target_port` from now until `close`, each chunk `delay` seconds late."""
+    """Forwards `port` to `target_port` from now until `close`, each chunk `delay` seconds late.
 
-    def __init__(self, target_port, delay=0.0):
+    `bandwidth` is in bytes a second, for each direction, and all connections share it. It may be changed.
+    """
+
+    def __init__(self, target_port, delay=0.0, bandwidth=None):
         self.delay = delay
+        self.bandwidth = bandwidth
+        self._busy_until = {"up": 0.0, "down": 0.0}
         self.swallowed = 0  # replies dropped so far
         self._target_port = target_port
         self._lock = threading.Lock()
@@ -112,11 +117,20 @@ class Proxy:
                 link.client.sendall(chunk)
 
     def _chunks(self, link, source):
-        while chunk := source.recv(2**16):
+        while chunk := source.recv(2**14 if self.bandwidth else 2**16):
             if self.delay:
                 time.sleep(self.delay)
             if not link.is_silent:
+                self._take_turn("up" if source is link.client else "down", len(chunk))
                 yield chunk
+
+    def _take_turn(self, direction, size):
+        if bandwidth := self.bandwidth:
+            with self._lock:
+                now = time.monotonic()
+                sent_at = max(now, self._busy_until[direction]) + size / bandwidth
+                self._busy_until[direction] = sent_at
+            time.sleep(sent_at - now)
 
 
 class _Link:
