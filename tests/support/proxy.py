@@ -21,6 +21,7 @@ class Proxy:
         self.bandwidth = bandwidth
         self._busy_until = {"up": 0.0, "down": 0.0}
         self.swallowed = 0  # replies dropped so far
+        self.forwarded = 0  # bytes, in both directions
         self._target_port = target_port
         self._lock = threading.Lock()
         self._links = set()
@@ -122,6 +123,7 @@ class Proxy:
                 time.sleep(self.delay)
             if not link.is_silent:
                 self._take_turn("up" if source is link.client else "down", len(chunk))
+                self.forwarded += len(chunk)
                 yield chunk
 
     def _take_turn(self, direction, size):

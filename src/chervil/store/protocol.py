@@ -25,12 +25,13 @@ together, that long after the last of them ends: `keep_dead` if any is a dead le
 or a workflow that a live job has among its parents is spared, each time for `keep` or a second.
 
 A store is safe across threads and forks, and connects on first use. A call that cannot reach the
-server tries again until `StoreOptions.timeout`, then raises `StoreUnavailable`.
+server tries again until `StoreOptions.timeout`, then raises `StoreUnavailable`. A transfer that
+keeps moving has no time limit.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -38,6 +39,7 @@ from msgspec import Struct
 from chervil.store.changes import Change
 from chervil.store.records import (
     Claim,
+    ClaimedJob,
     Entry,
     Hints,
     JobRecord,
@@ -57,7 +59,7 @@ Topic = Literal["work", "jobs"]
 
 
 class StoreOptions(Struct, frozen=True, kw_only=True):
-    timeout: float = 8.0  # for a whole call, with its retries
+    timeout: float = 8.0  # for the retries of a call; each try gives up after half of it in silence
     pool_size: int = 10  # connections of one process, apart from listeners
     backoff: float = 0.05  # before the second retry (the first is at once); doubles, with jitter
     backoff_max: float = 1.0
@@ -94,12 +96,16 @@ class Source(Protocol):
         lease: float,
         free_slots: int | None = None,
         unbuffered: Collection[str] = (),
+        on_leased: Callable[[list[ClaimedJob]], None] | None = None,
     ) -> Claim:
         """Leases up to `limit` jobs from the heads of `queues`, in turn, under a new random token.
 
         Jobs that have come due are made ready first. A queue's limits shrink what it gives. A job
         that has been lost before, or whose name is in `unbuffered`, must start at once: it is only
         among the first `free_slots` jobs (all, if None), and further on its queue gives no more.
+
+        Long payloads are read once the jobs are leased. Before that `on_leased` is told of the jobs, so
+        that their leases can be renewed meanwhile. One that is gone by then is left out of the claim.
         """
 
     def settle(self, outcomes: Sequence[Outcome]) -> list[str]:

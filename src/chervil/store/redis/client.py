@@ -90,8 +90,12 @@ class Client:
         try:
             link.set_timeout(timeout)
             reply = exchange(link, is_resend, *args)
-        except BaseException:
+        except BaseException as error:
             link.close()  # a reply may still be on its way
+            # Whatever befell one connection has likely befallen the idle ones. A failure to connect says
+            # nothing about them, and at `maxclients` they could not be replaced.
+            if isinstance(error, FAILURES) and not refusal_for(error, self.address):
+                self.close()
             raise
         self._idle.append(link)
         return reply
@@ -99,7 +103,6 @@ class Client:
     def _retry(self, error: Exception, started: float, again: Callable[[float], Reply]) -> Reply:
         waits = tries(self._options, started)
         while not (refusal := refusal_for(error, self.address)):
-            self.close()  # whatever befell one connection has likely befallen the idle ones
             left = next(waits, None)
             if left is None:
                 raise StoreUnavailable(

@@ -18,6 +18,8 @@ from chervil.store.redis.wire import Staged
 
 # Long payloads are framed here, since hiredis would copy each of them twice more.
 _BEFORE_PAYLOAD = b"*5\r\n$3\r\nSET\r\n$%d\r\n%b\r\n$%d\r\n"
+_AFTER_PAYLOAD = b"\r\n$2\r\nEX\r\n$%d\r\n%b\r\n"
+_SLOWEST_LINK = 16_000  # bytes a second. The first staged payload must last until the others have arrived.
 
 
 class Functions:
@@ -29,8 +31,6 @@ class Functions:
         self._key_prefix = address.key_prefix.encode()
         channels = address.channel_prefix.encode() + b"\0"
         self._contexts = [struct.pack("??", options.create, flag) + channels for flag in (False, True)]
-        seconds = b"%d" % (math.ceil(options.timeout) + 1)
-        self._after_payload = b"\r\n$2\r\nEX\r\n$%d\r\n%b\r\n" % (len(seconds), seconds)
 
     def call(self, verb: str, *args: Any) -> Any:
         return self._attempt(self._call, verb, args)
@@ -66,9 +66,12 @@ class Functions:
 
     def _staging(self, staged: Staged) -> list[bytes]:
         pieces: list[bytes] = []
+        travel_time = sum(map(len, staged.values())) // _SLOWEST_LINK
+        seconds = b"%d" % (math.ceil(self._options.timeout) + 1 + travel_time)
+        after_payload = _AFTER_PAYLOAD % (len(seconds), seconds)
         for name, payload in staged.items():
             key = b"%bstaged:%b" % (self._key_prefix, name)
-            pieces += _BEFORE_PAYLOAD % (len(key), key, len(payload)), payload, self._after_payload
+            pieces += _BEFORE_PAYLOAD % (len(key), key, len(payload)), payload, after_payload
         return pieces
 
     def _call_and_replicate(self, link: Link, *call: Any) -> Any:

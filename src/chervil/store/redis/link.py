@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import select
 import socket
 from collections.abc import Sequence
 from itertools import groupby
@@ -11,6 +12,7 @@ import hiredis
 import redis
 
 from chervil.store.redis.address import Address, Endpoint, Login
+from chervil.store.silence import wait_for_socket
 
 Command = Any  # a tuple of strings, bytes and numbers
 
@@ -19,6 +21,7 @@ TIMEOUTS = (TimeoutError, redis.TimeoutError)
 
 _READ_SIZE = 262_144
 _LONG_PIECE = 262_144  # from here on, one more write costs less than a copy
+_LONG_REQUEST = 32_768  # from here on, a slow link can take longer than the timeout to carry it
 
 
 class Link:
@@ -47,6 +50,7 @@ class Link:
         self._reader = hiredis.Reader()
         self._inbox = bytearray(_READ_SIZE)
         self._timeout = timeout
+        self._long_request = 0  # its size, if the last one was long
 
     def set_timeout(self, seconds: float) -> None:
         if seconds != self._timeout:
@@ -54,11 +58,33 @@ class Link:
             self.socket.settimeout(seconds)
 
     def send(self, command: Command) -> None:
-        self.socket.sendall(hiredis.pack_command(command))
+        packed = hiredis.pack_command(command)
+        if len(packed) < _LONG_REQUEST:
+            self._long_request = 0
+            self.socket.sendall(packed)
+        else:
+            self._send_pieces([packed])
+
+    def _send_pieces(self, pieces: list[bytes]) -> None:
+        """Unlike `sendall`, whose timeout is for the whole, this goes on while the server takes bytes."""
+        size = sum(map(len, pieces))
+        self._long_request = size if size >= _LONG_REQUEST else 0
+        for _, neighbours in groupby(pieces, lambda piece: len(piece) >= _LONG_PIECE):
+            rest = memoryview(b"".join(neighbours))
+            while rest:
+                self._wait(select.POLLOUT)
+                rest = rest[self.socket.send(rest) :]
+
+    def _wait(self, events: int) -> None:
+        size = self._long_request
+        if size and not wait_for_socket(self.socket.fileno(), events, self._timeout, lambda: size):
+            raise TimeoutError("timed out")
 
     def receive(self) -> Any:
         """The next reply. An error is returned, not raised, so that the replies after it are still read."""
         while (reply := self._reader.gets()) is False:
+            if self._long_request:
+                self._wait(select.POLLIN)
             size = self.socket.recv_into(self._inbox)
             if not size:
                 raise ConnectionResetError("the server closed the connection")
@@ -66,7 +92,7 @@ class Link:
         return reply
 
     def ask(self, command: Command) -> Any:
-        self.socket.sendall(hiredis.pack_command(command))
+        self.send(command)
         reply = self.receive()
         if isinstance(reply, hiredis.ReplyError):
             raise reply
@@ -78,8 +104,7 @@ class Link:
 
     def ask_packed(self, pieces: list[bytes], count: int) -> Any:
         """As `ask_all`, for `count` commands that are in Redis's protocol already."""
-        for _, neighbours in groupby(pieces, lambda piece: len(piece) >= _LONG_PIECE):
-            self.socket.sendall(b"".join(neighbours))
+        self._send_pieces(pieces)
         replies = [self.receive() for _ in range(count)]
         for reply in replies:
             if isinstance(reply, hiredis.ReplyError):

@@ -18,7 +18,12 @@ _PASSING = frozenset(
     | {"UNBLOCKED"}
 )
 # The server changed between two commands of one try: it was demoted, or lost the library just loaded.
-_PASSING_WITHOUT_A_CODE = ("ERR WAIT cannot be used with replica", "ERR Function not found")
+# Or it is at `maxclients`.
+_PASSING_WITHOUT_A_CODE = (
+    "ERR WAIT cannot be used with replica",
+    "ERR Function not found",
+    "ERR max number of clients",
+)
 
 
 def refusal_for(error: Exception, address: Address) -> ChervilError | None:

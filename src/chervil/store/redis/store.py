@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, Literal
 
@@ -77,12 +77,15 @@ class RedisStore:
         lease: float,
         free_slots: int | None = None,
         unbuffered: Collection[str] = (),
+        on_leased: Callable[[list[ClaimedJob]], None] | None = None,
     ) -> Claim:
         token = new_token()
         slots = limit if free_slots is None else free_slots
         terms = (list(dict.fromkeys(queues)), limit, lease, slots, dict.fromkeys(unbuffered, True), token)
         described, retry_in = self._call("claim", wire.pack(terms))
         jobs, outside = wire.claimed_jobs(described, token)
+        if outside and on_leased:
+            on_leased(jobs)
         if outside and (gone := self._read_payloads(outside)):
             jobs = [job for job in jobs if job.id not in gone]
         return Claim(jobs, None if retry_in is None else retry_in / wire.SECOND)

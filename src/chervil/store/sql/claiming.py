@@ -45,6 +45,9 @@ LEASE = f"""
     UPDATE {{jobs}}
     SET state = {ACTIVE}, rank = 0, place = at, at = :now + :lease, started_at = :now, token = :token"""
 _LEASE_HEADS = f"{LEASE} WHERE HANDLE AMONG :handles"
+_LONG_PAYLOADS = """
+    SELECT id, payload FROM {payloads}
+    WHERE id AMONG [SELECT id FROM {jobs} WHERE id AMONG :ids AND token = :token]"""
 _LIMITED = "SELECT 1 FROM {limits} WHERE id AMONG :scopes AND (rate > 0 OR substr(id, 1, 5) = 'task:')"
 
 
@@ -113,12 +116,11 @@ def weight(payload_size: int, options: bytes, links: Links | None) -> int:
     return payload_size + len(options) + (PARENT_BYTES * len(links.parents) if links else 0)
 
 
-def load_long_payloads(session: Session, jobs: list[ClaimedJob]) -> None:
-    if long := {job.id: job for job in jobs if job.payload is None}:
-        for job_id, payload in session.read(
-            "SELECT id, payload FROM {payloads} WHERE id AMONG :ids", ids=list(long)
-        ):
-            long[job_id].payload = payload
+def load_long_payloads(session: Session, jobs: Sequence[ClaimedJob]) -> None:
+    """Fills in the payloads of one claim's jobs, if they are still leased."""
+    by_id = {job.id: job for job in jobs}
+    for job_id, payload in session.read(_LONG_PAYLOADS, ids=list(by_id), token=jobs[0].token):
+        by_id[job_id].payload = payload
 
 
 def claim_plain(session: Session, request: Request, found: Survey) -> Claim:
@@ -156,7 +158,6 @@ def claim_plain(session: Session, request: Request, found: Survey) -> Claim:
         raise Declined
     if jobs and found.has_line_limits and _are_limited(session, jobs):
         raise Declined
-    load_long_payloads(session, jobs)
     return Claim(jobs, retry_in if len(jobs) < request.limit else None)
 
 

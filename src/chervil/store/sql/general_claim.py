@@ -11,7 +11,6 @@ from chervil.store.sql.claiming import (
     HEAD,
     Request,
     in_turn,
-    load_long_payloads,
     share,
     sooner,
     survey,
@@ -63,7 +62,6 @@ class GeneralClaim:
         work.woken |= woken
         self._charge_queues()
         moves.finish(work)
-        load_long_payloads(work.session, self._jobs)
         if len(self._jobs) == self._request.limit:
             return Claim(self._jobs)
         after = survey(work.session, self._queues)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -15,6 +17,7 @@ from chervil.store.protocol import Listener, Risk, Topic
 from chervil.store.records import (
     MAX_BATCH_JOBS,
     Claim,
+    ClaimedJob,
     Entry,
     JobRecord,
     Limits,
@@ -47,6 +50,8 @@ from chervil.store.sql.work import Work
 
 Dialect = TypeVar("Dialect", bound=Database)
 
+_SLOW_TRY_SECONDS = 1.0
+
 
 class SqlStore(ABC, Generic[Dialect]):
     def __init__(self, database: Dialect) -> None:
@@ -71,8 +76,10 @@ class SqlStore(ABC, Generic[Dialect]):
         moves.finish(work)
         return result
 
-    def _general(self, move: Callable[[Work], Result], ids: Sequence[str] = ()) -> Result:
-        """Runs `move` under the app's lock, with `ids` loaded."""
+    def _general(
+        self, move: Callable[[Work], Result], ids: Sequence[str] = (), values: Iterable[bytes | None] = ()
+    ) -> Result:
+        """Runs `move` under the app's lock, with `ids` loaded. It may write `values`, which can be long."""
         return self._database.run(Mode.GENERAL, lambda session: self._apply(session, move, ids))
 
     def _read(self, read: Callable[[Session], Result]) -> Result:
@@ -91,7 +98,10 @@ class SqlStore(ABC, Generic[Dialect]):
         stamp = new_token()
         if not swaps and (not jobs or self._database.add_plain(jobs, stamp)):
             return {}
-        return self._general(lambda work: adding.add(work, jobs, swaps, stamp), adding.ids_around(jobs))
+        values = (value for job in jobs for value in (job.payload, job.options))
+        return self._general(
+            lambda work: adding.add(work, jobs, swaps, stamp), adding.ids_around(jobs), values
+        )
 
     async def add_within(self, jobs: Sequence[NewJob], connection: object) -> dict[int, str]:
         if not callers.is_async(connection):
@@ -119,6 +129,7 @@ class SqlStore(ABC, Generic[Dialect]):
         lease: float,
         free_slots: int | None = None,
         unbuffered: Collection[str] = (),
+        on_leased: Callable[[list[ClaimedJob]], None] | None = None,
     ) -> Claim:
         wanted = min(limit, MAX_BATCH_JOBS)
         slots = wanted if free_slots is None else max(0, free_slots)
@@ -129,8 +140,14 @@ class SqlStore(ABC, Generic[Dialect]):
         self._likely_weight = request.likely_weight
         if claim.jobs and all(job.links for job in claim.jobs):
             self._tied_tokens.append(request.token)
-        if claim.jobs and len(claim.jobs) == wanted < limit:
+        if claim.jobs and len(claim.jobs) == request.limit < limit:
             claim.retry_in = 0.0
+        # Long payloads are read after the commit, so that no lock is held while they travel.
+        if long := [job for job in claim.jobs if job.payload is None]:
+            if on_leased:
+                on_leased(claim.jobs)
+            self._read(lambda session: claiming.load_long_payloads(session, long))
+            claim.jobs = [job for job in claim.jobs if job.payload is not None]
         return claim
 
     def _claim(self, request: claiming.Request) -> Claim:
@@ -139,12 +156,15 @@ class SqlStore(ABC, Generic[Dialect]):
     def _lease(self, request: claiming.Request, found: claiming.Survey) -> Claim:
         if request.limit <= 0 or not (found.ready or found.due or found.has_staged):
             return Claim([], found.next_due)
-        tried = Claim([])
+        tried, tried_at = Claim([]), math.inf
 
         def unless_made(session: Session, lease: Callable[[Session], Claim]) -> Claim:
             # If only the reply to the last try's commit was lost, its jobs are ours already.
-            nonlocal tried
+            nonlocal tried, tried_at
             if not (tried.jobs and claiming.is_leased(session, tried.jobs[0])):
+                if time.monotonic() - tried_at > _SLOW_TRY_SECONDS:  # it may have been too much for the link
+                    request.limit = max(1, request.limit // 4)
+                tried_at = time.monotonic()
                 tried = lease(session)
             return tried
 
@@ -169,7 +189,10 @@ class SqlStore(ABC, Generic[Dialect]):
             completed = set(done)
             outcomes = [each for each in outcomes if each.id not in completed]
         ids = [each.id for each in outcomes]
-        return self._general(lambda work: settling.settle(work, outcomes), ids) if ids else []
+        values = (
+            value for each in outcomes for value in (each.result, each.rewrite and each.rewrite.payload)
+        )
+        return self._general(lambda work: settling.settle(work, outcomes), ids, values) if ids else []
 
     def renew(self, tokens: Mapping[str, int], lease: float) -> dict[str, Notice]:
         if not tokens:
@@ -213,12 +236,18 @@ class SqlStore(ABC, Generic[Dialect]):
         return self._read(lambda session: transferring.terms(Work(session, float), list(ids)))
 
     def restore(self, jobs: Sequence[SavedJob]) -> list[str]:
-        return self._general(lambda work: transferring.restore(work, jobs))
+        values = (
+            value
+            for job in jobs
+            for value in (job.record.payload, job.record.result, job.record.meta, *(e.data for e in job.log))
+        )
+        return self._general(lambda work: transferring.restore(work, jobs), (), values)
 
     def report(self, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry] = ()) -> bool:
         stamp = new_token()
+        values = [meta, *(entry.data for entry in entries)]
         return self._general(
-            lambda work: settling.report(work, job_id, token, meta, entries, stamp), [job_id]
+            lambda work: settling.report(work, job_id, token, meta, entries, stamp), [job_id], values
         )
 
     def read_log(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
@@ -21,12 +21,18 @@ from chervil.store.sql.claiming import Request
 from chervil.store.sql.postgres import joining
 from chervil.store.sql.postgres.database import PostgresDatabase
 from chervil.store.sql.postgres.lone_claim import LoneClaim
-from chervil.store.sql.session import Mode, prefix_from
+from chervil.store.sql.session import Mode, Result, prefix_from
 from chervil.store.sql.store import SqlStore
+from chervil.store.sql.work import Work
 
 
 class PostgresStore(SqlStore[PostgresDatabase]):
     _is_idle = False  # whether the last claim found one job at most, and had room for more
+
+    def _general(
+        self, move: Callable[[Work], Result], ids: Sequence[str] = (), values: Iterable[bytes | None] = ()
+    ) -> Result:
+        return self._database.run(Mode.GENERAL, lambda session: self._apply(session, move, ids), values)
 
     def _claim(self, request: Request) -> Claim:
         if self._is_idle and request.limit > 0:

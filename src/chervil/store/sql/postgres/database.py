@@ -10,7 +10,7 @@ transactions share a second lock, and a mark on a waiting job takes that one for
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
 
@@ -28,6 +28,7 @@ from chervil.store.sql.postgres.session import (
     PostgresSession,
     configure,
     lock_number,
+    worth_sending_ahead,
 )
 from chervil.store.sql.postgres.wire import Fault, Wire
 from chervil.store.sql.rows import WAITING
@@ -101,11 +102,12 @@ class PostgresDatabase:
         end = started + timeout
 
         def deadline() -> float:
-            # Half the time at most, so that a silent connection leaves time for a new one.
-            return min(end, time.monotonic() + timeout / 2)
+            # Half the time at most, so that a silent connection leaves time for a new one. A try that
+            # keeps getting answers may go on past the end.
+            return time.monotonic() + min(left, timeout / 2)
 
         last = None
-        for _ in chain([timeout], tries(self._options, started)):
+        for left in chain([timeout], tries(self._options, started)):  # noqa: B007
             try:
                 return attempt(deadline)
             except Fault as fault:
@@ -116,16 +118,27 @@ class PostgresDatabase:
         assert last is not None
         raise faults.explain(last, self.location, timeout) from last
 
-    def run(self, mode: Mode, call: Callable[[PostgresSession], Result]) -> Result:
+    def run(
+        self, mode: Mode, call: Callable[[PostgresSession], Result], values: Iterable[bytes | None] = ()
+    ) -> Result:
+        """`values` are those that a transaction may write. If they are long, they go ahead of its locks."""
+        ahead = worth_sending_ahead(values) if values else []
         pool = self._renewals if mode is Mode.RENEWAL else self._pool
-        return self._retrying(lambda deadline: self._try(pool, mode, call, deadline))
+        return self._retrying(lambda deadline: self._try(pool, mode, call, deadline, ahead))
 
     def _try(
-        self, pool: Pool, mode: Mode, call: Callable[[PostgresSession], Result], deadline: Callable[[], float]
+        self,
+        pool: Pool,
+        mode: Mode,
+        call: Callable[[PostgresSession], Result],
+        deadline: Callable[[], float],
+        ahead: Sequence[bytes],
     ) -> Result:
         connection, is_sound = pool.take(deadline()), False
         try:
             session = PostgresSession(connection, self.prefix, mode, deadline)
+            if ahead:
+                session.send_ahead(ahead)
             if mode is Mode.GENERAL:
                 session.take_lock()
             if mode in (Mode.PLAIN, Mode.GENERAL):

@@ -10,9 +10,12 @@ from chervil.store.sql.claiming import LEASE, SURVEY, Request, Survey, summarize
 from chervil.store.sql.rows import ACTIVE, NO_TIES, WAITING, decode_ties
 from chervil.store.sql.session import Row, Session
 
-_CLAIMED = """
+_LONGEST_PAYLOAD = 2**16  # a longer one is read afterwards, while its lease is being renewed
+_CLAIMED = f"""
     id, token, queue, name,
-    coalesce(payload, (SELECT payload FROM {payloads} AS long WHERE long.id = {jobs}.id)),
+    coalesce(payload, (
+        SELECT payload FROM {{payloads}} AS long
+        WHERE long.id = {{jobs}}.id AND {{jobs}}.size <= {_LONGEST_PAYLOAD})),
     options, priority, retries, losses, created_at, ties"""
 _SURVEY_AND_LEASE = f"""
     WITH survey(queue, head, due_in, paused, has_staged, has_line_limits) AS MATERIALIZED ({SURVEY}),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from chervil.store.protocol import Topic
@@ -18,6 +18,14 @@ NOW = "date_part('epoch', statement_timestamp())"
 NOTIFY_SIZE = 8_000
 # A client that leaves a transaction open for this long is cut off, so that its locks are freed.
 STALL_SECONDS = 2
+# On a slow link, a long value that was sent under a lock would hold everyone up, and pass for a stall. So
+# it is sent first, into a setting that lasts for the transaction, and the write reads it from there.
+_AHEAD_FROM_TOTAL, _AHEAD_FROM_EACH = 2**17, 2**8  # bytes
+_SEND_AHEAD = b"""
+    SELECT count(set_config(name, encode(value, 'hex'), true)) FROM unnest($1, $2) AS sent(name, value)"""
+_SENT_OR_GIVEN = b"""
+    ARRAY(SELECT coalesce(value, decode(current_setting(name), 'hex'))
+        FROM unnest($%d, $%d) WITH ORDINALITY AS sent(value, name, number) ORDER BY number)"""
 
 _SETTINGS = {
     "idle_in_transaction_session_timeout": f"{STALL_SECONDS}s",
@@ -112,6 +120,11 @@ def _render(bulk: Bulk, prefix: str, is_one_row: bool) -> bytes:
     return with_prefix(bulk.render(rows, "target.ctid = given.address"), prefix).encode()
 
 
+def worth_sending_ahead(values: Iterable[bytes | None]) -> list[bytes]:
+    long = [value for value in values if value and len(value) >= _AHEAD_FROM_EACH]
+    return long if sum(map(len, long)) >= _AHEAD_FROM_TOTAL else []
+
+
 class PostgresSession:
     """Holds writes back and sends them with the next read, or with the commit."""
 
@@ -121,11 +134,19 @@ class PostgresSession:
         self._held: list[Statement] = []
         self._now: float | None = None
         self._has_staged = False
+        self._sent_ahead: dict[int, str] = {}  # the name of each value's setting, by the value's identity
         self._look_at: int | None = None  # where in `_held` the statement is that answers those two
         if self._is_transaction:
             self._held.append((b"BEGIN ISOLATION LEVEL READ COMMITTED", ()))
             if not connection.is_direct:
                 self._held.append(_CONFIGURE_LOCALLY)
+
+    def send_ahead(self, values: Sequence[bytes]) -> None:
+        """The caller keeps `values` alive for the session, and passes the same objects to `write_many`."""
+        distinct = {id(value): value for value in values}
+        self._sent_ahead = {key: f"chervil.value{number}" for number, key in enumerate(distinct)}
+        names = wire.array(list(self._sent_ahead.values()), wire.TEXT)
+        self._held.append((_SEND_AHEAD, [names, wire.array(list(distinct.values()), wire.BYTEA)]))
 
     def take_lock(self) -> None:
         # The holder waits only briefly for a row, since everyone else on the general path waits for it.
@@ -176,8 +197,21 @@ class PostgresSession:
         self._held.append(self._statement(sql, params))
 
     def write_many(self, bulk: Bulk, rows: Sequence[Row]) -> None:
-        if rows:
+        if rows and self._sent_ahead:
+            self._held.append(self._with_values_sent(bulk, rows))
+        elif rows:
             self._held.append((_render(bulk, self._prefix, len(rows) == 1), columns_of(bulk.columns, rows)))
+
+    def _with_values_sent(self, bulk: Bulk, rows: Sequence[Row]) -> Statement:
+        sql, sent = _render(bulk, self._prefix, False), self._sent_ahead
+        parameters = arrays_of(
+            bulk.columns, [tuple(None if id(v) in sent else v for v in row) for row in rows]
+        )
+        for number, column in enumerate(zip(*rows, strict=True), 1):
+            if any(names := [sent.get(id(value)) for value in column]):
+                parameters.append(wire.array(names, wire.TEXT))
+                sql = re.sub(rb"\$%d\b" % number, _SENT_OR_GIVEN % (number, len(parameters)), sql)
+        return sql, parameters
 
     def announce(self, topic: Topic, queues: Collection[str], jobs: Collection[str], notices: bool) -> None:
         if queues or jobs or notices:

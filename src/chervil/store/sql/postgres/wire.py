@@ -1,6 +1,6 @@
 """One connection to PostgreSQL, driven through psycopg's binding of libpq.
 
-Going below psycopg's cursors gives every wait a deadline, and sends many statements in one trip.
+Going below psycopg's cursors gives every wait a time limit, and sends many statements in one trip.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from psycopg import pq
 from psycopg.adapt import Transformer
 from psycopg.pq.abc import PGresult
 
+from chervil.store.silence import wait_for_socket
 from chervil.store.sql.session import Row
 
 # A parameter in binary form, with the number of its type.
@@ -85,7 +86,8 @@ class Wire:
             while status != pq.PollingStatus.OK:
                 if status == pq.PollingStatus.FAILED or libpq.status == _BROKEN:
                     raise Fault(libpq.get_error_message())
-                self._wait(select.POLLIN if status == pq.PollingStatus.READING else select.POLLOUT, deadline)
+                events = select.POLLIN if status == pq.PollingStatus.READING else select.POLLOUT
+                self._wait(events, deadline - time.monotonic())
                 status = libpq.connect_poll()
             libpq.nonblocking = 1
             libpq.enter_pipeline_mode()
@@ -96,17 +98,19 @@ class Wire:
             self.close()
             raise
 
-    def _wait(self, events: int, deadline: float) -> None:
-        poller = select.poll()
-        poller.register(self.libpq.socket, events)
-        if not poller.poll(max(0.0, deadline - time.monotonic()) * 1000):
+    def _wait(self, events: int, patience: float, sent: Sequence[Statement] = ()) -> None:
+        if not wait_for_socket(self.libpq.socket, events, patience, lambda: _size(sent)):
             raise Fault("the server did not answer in time")
 
     def exchange(self, statements: Sequence[Statement], deadline: float) -> list[list[Row]]:
-        """Runs statements in one trip and, outside BEGIN, as one transaction. Returns the rows of each."""
+        """Runs statements in one trip and, outside BEGIN, as one transaction. Returns the rows of each.
+
+        The server may be silent for as long as `deadline` is away now. Any traffic starts that time anew.
+        """
+        patience = deadline - time.monotonic()
         try:
             preparing = self.send(statements)
-            results = self._receive(deadline)
+            results = self._receive(patience, statements)
         except psycopg.OperationalError as error:
             raise Fault(str(error)) from error
         rows, failure = [], None
@@ -144,14 +148,14 @@ class Wire:
         libpq.pipeline_sync()
         return preparing
 
-    def _receive(self, deadline: float) -> list[PGresult]:
+    def _receive(self, patience: float, sent: Sequence[Statement]) -> list[PGresult]:
         libpq = self.libpq
         results: list[PGresult] = []
         while libpq.flush():
-            self._wait(select.POLLIN | select.POLLOUT, deadline)
+            self._wait(select.POLLIN | select.POLLOUT, patience, sent)
             libpq.consume_input()
         while not self.collect(results):
-            self._wait(select.POLLIN, deadline)
+            self._wait(select.POLLIN, patience, sent)
             libpq.consume_input()
         return results
 
@@ -178,6 +182,10 @@ class Wire:
         # In a forked child, this would end the parent's session.
         if os.getpid() == self._owner:
             self.libpq.finish()
+
+
+def _size(statements: Sequence[Statement]) -> int:
+    return sum(len(value) for _, parameters in statements for _, value in parameters if value)
 
 
 def _fault(result: PGresult) -> Fault:
