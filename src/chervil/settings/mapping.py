@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from copy import copy
 from datetime import UTC, tzinfo
@@ -17,6 +18,7 @@ from chervil.settings.names import NEW_NAMES, read_object
 Loader = Callable[[], Mapping[str, Any]]
 
 _CELERY_VARIABLES = {"broker_url": "CELERY_BROKER_URL", "result_backend": "CELERY_RESULT_BACKEND"}
+_URLS = frozenset({"store_url", "broker_url", "broker_read_url", "broker_write_url", "result_backend"})
 
 
 class Observer(Protocol):
@@ -124,10 +126,15 @@ class Settings(MutableMapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         key = NEW_NAMES.get(key, key)
+        if key in _URLS:
+            return _stripped(self._look_up(key))
+        return self._look_up(key)
+
+    def _look_up(self, key: str) -> Any:
         if key in self.overrides:
             return self.overrides[key]
         variable = _CELERY_VARIABLES.get(key)
-        if variable and self["read_celery_environment"] and os.environ.get(variable):
+        if variable and self["read_celery_environment"] and os.environ.get(variable, "").strip():
             return os.environ[variable]
         if key in self._changes:
             return self._changes[key]
@@ -165,6 +172,13 @@ class Settings(MutableMapping[str, Any]):
 
     def __delattr__(self, key: str) -> None:
         del self[key]
+
+
+def _stripped(url: Any) -> Any:
+    """A URL from a file or a secret often ends in a newline. A broker's may be a list, or have semicolons."""
+    if isinstance(url, list | tuple):
+        return type(url)(map(_stripped, url))
+    return re.sub(r"\s*;\s*(?=[\w+]+://)", ";", url.strip()) if isinstance(url, str) else url
 
 
 # Python calls `__getattr__` only after a failed look-up, which costs several times the read itself.

@@ -22,6 +22,7 @@ _MODULE_AND_EXTRA = {
 
 def open_store(url: str, options: StoreOptions | None = None) -> Store:
     """Checks the URL and returns its store, without connecting."""
+    url = url.strip()
     scheme, separator, _ = url.partition("://")
     family = scheme.partition("+")[0].lower()
     if not separator or family not in _MODULE_AND_EXTRA:

@@ -21,7 +21,7 @@ class Pool:
         # In a forked child, psycopg drops the parent's connections without a word to the server.
         self._idle: list[Wire] = []
         self._lent = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may send a job
         self._returned = threading.Condition(self._lock)
 
     def take(self, deadline: float) -> Wire:

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Sequence
+from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 from chervil.exceptions import ImproperlyConfigured
 from chervil.store.calls import new_token
+from chervil.store.changes import Cancel, Change, Delete
 from chervil.store.protocol import StoreOptions
 from chervil.store.records import NewJob, Swap
+from chervil.store.saved import SavedJob
 from chervil.store.sql import adding
 from chervil.store.sql.session import prefix_from
-from chervil.store.sql.sqlite import joining
+from chervil.store.sql.sqlite import faults, joining
 from chervil.store.sql.sqlite.connection import MEMORY
 from chervil.store.sql.sqlite.database import SqliteDatabase
 from chervil.store.sql.store import SqlStore
 from chervil.store.sql.work import Work
+
+_SHORT = 4_096  # bytes of payload
+_ROW_BYTES = 300
 
 
 class SqliteStore(SqlStore[SqliteDatabase]):
@@ -33,6 +40,38 @@ class SqliteStore(SqlStore[SqliteDatabase]):
     def clock(self, clock: Callable[[], float]) -> None:
         self._database.clock = clock
 
+    def add(
+        self,
+        jobs: Sequence[NewJob],
+        swaps: Sequence[Swap] = (),
+        connection: object = None,
+        *more: Any,
+        **named: Any,
+    ) -> dict[int, str] | None:
+        database = self._database
+        if not jobs or connection is not None or (reserve := database.reserve) is None:
+            return super().add(jobs, swaps, connection, *more, **named)
+        before, database.intent.kind = database.intent.kind, "add"
+        try:
+            if len(jobs) > 1 or len(jobs[0].payload) > _SHORT or time.monotonic() >= reserve.check_at:
+                database.require_room(sum([len(job.payload) for job in jobs]) + _ROW_BYTES * len(jobs))
+            return super().add(jobs, swaps, None, *more, **named)
+        finally:
+            database.intent.kind = before
+
+    def restore(self, jobs: Sequence[SavedJob]) -> list[str]:
+        sizes = (len(it.record.payload or b"") + len(it.record.result or b"") + _ROW_BYTES for it in jobs)
+        self._database.require_room(sum(sizes))
+        return super().restore(jobs)
+
+    def change(self, ids: Sequence[str], change: Change) -> list[str]:
+        intent = self._database.intent
+        before, intent.kind = intent.kind, "remove" if isinstance(change, Cancel | Delete) else None
+        try:
+            return super().change(ids, change)
+        finally:
+            intent.kind = before
+
     def _add_on(
         self, connection: object, jobs: Sequence[NewJob], swaps: Sequence[Swap]
     ) -> dict[int, str] | None:
@@ -47,6 +86,7 @@ class SqliteStore(SqlStore[SqliteDatabase]):
 
 
 def open_url(url: str, options: StoreOptions) -> SqliteStore:
+    faults.require_version()
     address, _, query = url.partition("://")[2].partition("?")
     if not address.startswith("/") or address == "/":
         raise ImproperlyConfigured(

@@ -14,6 +14,8 @@ import weakref
 from contextlib import suppress
 from urllib.parse import quote
 
+from chervil.store.sql.sqlite import files
+
 MEMORY = ":memory:"
 
 
@@ -21,6 +23,14 @@ class Connection:
     def __init__(self, path: str, create: bool) -> None:
         self._path = path
         self._log: int | None = None
+        self._inode: int | None = None
+        if path != MEMORY:
+            self._real_path = os.path.realpath(path)
+            if create:
+                files.create(self._real_path)
+            with suppress(OSError):  # SQLite says why it cannot be opened
+                self._inode = os.stat(path).st_ino
+                files.refuse_foreign_log(self._real_path, self._inode)
         self.cursor = sqlite3.connect(
             MEMORY if path == MEMORY else f"file:{quote(path)}?mode={'rwc' if create else 'rw'}",
             uri=True,
@@ -37,7 +47,7 @@ class Connection:
             self.cursor.executescript("PRAGMA page_size = 2048; PRAGMA journal_mode = WAL")
         self.cursor.executescript(
             """PRAGMA synchronous = FULL; PRAGMA secure_delete = FAST; PRAGMA temp_store = MEMORY;
-            PRAGMA cache_size = -8192; PRAGMA journal_size_limit = 67108864"""
+            PRAGMA cache_size = -8192; PRAGMA journal_size_limit = 67108864; PRAGMA fullfsync = ON"""
         )
         if self._path != MEMORY:
             self._open_log()
@@ -46,9 +56,38 @@ class Connection:
         """Turns are locks on the log. Closing any other of SQLite's files would drop its own locks."""
         self.cursor.executescript("PRAGMA schema_version")  # a read makes the log, which lasts until we close
         with suppress(FileNotFoundError):  # not in WAL mode
-            self._log = os.open(f"{os.path.realpath(self._path)}-wal", os.O_RDONLY)
+            self._log = os.open(f"{self._real_path}-wal", os.O_RDONLY)
             self._close_log = weakref.finalize(self, os.close, self._log)
             self._close_log.atexit = False  # exit handlers may still settle jobs
+            if self._inode is None:
+                self._inode = os.stat(self._path).st_ino
+            files.sign_log(self._log, self._inode)
+
+    def has_lost_file(self) -> bool:
+        return self._inode is not None and files.inode_of(self._path) != self._inode
+
+    def has_lost_log(self) -> bool:
+        return self._log is not None and not os.fstat(self._log).st_nlink
+
+    def retire(self) -> None:
+        """Moves the log into the file that we have open, wherever that is now, and removes the log."""
+        if self._log is None or os.path.realpath(self._path) != self._real_path:
+            return  # a link leads elsewhere now, and the files that it led to are still a pair
+        self.take_turn()
+        try:
+            with files.retiring_log(self._real_path, self._log) as is_ours:
+                if is_ours and self.cursor.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]:
+                    raise files.busy()
+        finally:
+            self.end_turn()
+
+    def interrupt(self) -> None:
+        """Rolls back the call in progress, whose next statement then fails."""
+        database = self.cursor.connection
+        self.cursor.close()
+        self.cursor = database.cursor()
+        database.rollback()
+        self.end_turn()
 
     def take_turn(self) -> None:
         """Fails as SQLite does when another connection is writing."""
@@ -56,9 +95,7 @@ class Connection:
             try:
                 fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                busy = sqlite3.OperationalError("database is locked")
-                busy.sqlite_errorcode = sqlite3.SQLITE_BUSY
-                raise busy from None
+                raise files.busy() from None
 
     def end_turn(self) -> None:
         if self._log is not None:
@@ -69,4 +106,5 @@ class Connection:
         self.cursor.close()
         self.cursor.connection.close()
         if self._log is not None:
+            self._log = None
             self._close_log()

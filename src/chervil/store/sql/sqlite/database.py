@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import logging
 import os
 import random
 import shutil
@@ -11,16 +13,21 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
+from typing import Literal
 
-from chervil.exceptions import ChervilError
+from chervil.exceptions import ChervilError, StoreError
 from chervil.store.protocol import Listener, Risk, StoreOptions, Topic
 from chervil.store.records import MAX_KEPT_PAYLOAD, NewJob, Outcome
 from chervil.store.sql import adding, schema
 from chervil.store.sql.session import Declined, Mode, Places, Result
-from chervil.store.sql.sqlite import faults, fifo, forks, plain
+from chervil.store.sql.sqlite import faults, fifo, files, forks, plain
 from chervil.store.sql.sqlite.connection import MEMORY, Connection
+from chervil.store.sql.sqlite.reserve import Reserve
 from chervil.store.sql.sqlite.session import Announcement, SqliteSession
+
+log = logging.getLogger("chervil")
 
 _WORDS = {
     "SERIAL": "INTEGER PRIMARY KEY",
@@ -37,29 +44,47 @@ _EXISTS = "SELECT 1 FROM sqlite_master WHERE name = '{status}'"
 _FIRST_PAUSE, _LONGEST_PAUSE = 50e-6, 0.004
 
 
+class Intent(threading.local):
+    """What this thread's call is for, which decides how much of the reserve it may use."""
+
+    kind: Literal["add", "remove"] | None = None
+
+
+class _Interrupted(Exception):
+    """A signal handler's call has rolled this one back."""
+
+
 class SqliteDatabase:
     def __init__(self, path: str, prefix: str, options: StoreOptions) -> None:
         self.path, self.prefix, self._options = path, prefix, options
         self.location = f"sqlite:///{path}" + ("" if prefix == "chervil" else f"?prefix={prefix}")
         self.clock: Callable[[], float] = time.time
         self.next_place = Places().next
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
+        self.intent = Intent()
+        self.reserve = None if path == MEMORY else Reserve(os.path.realpath(path))
+        self._in_use: Connection | None = None  # by the call that holds the lock
         self._connection: Connection | None = None
         self._has_listened = False
         forks.disconnect_before_each(self)
 
     def run(self, mode: Mode, call: Callable[[SqliteSession], Result], timeout: float = 0.0) -> Result:
         deadline, pause = time.monotonic() + (timeout or self._options.timeout), _FIRST_PAUSE
+        has_checkpointed = False
         while True:
             try:
                 with self.lock:
-                    result, announcements = self._try(self._connection or self._connect(), mode, call)
+                    result, announcements = self._try(self._sound_connection(), mode, call)
+            except _Interrupted:
+                return self._run_in_thread(mode, call, timeout)
             except sqlite3.IntegrityError as error:
                 if mode is Mode.GENERAL:
                     raise self.explain(error) from error
                 raise Declined from error
             except sqlite3.Error as error:
-                if not faults.is_contention(error) or time.monotonic() >= deadline:
+                if faults.may_be_full(error) and self._make_room(has_checkpointed):
+                    has_checkpointed = True
+                elif not faults.is_contention(error) or time.monotonic() >= deadline:
                     raise self.explain(error) from error
                 time.sleep(pause * random.uniform(0.5, 1.0))
                 pause = min(pause * 1.25, _LONGEST_PAUSE)
@@ -68,12 +93,75 @@ class SqliteDatabase:
                     self.publish(announcements)
                 return result
 
+    def _run_in_thread(self, mode: Mode, call: Callable[[SqliteSession], Result], timeout: float) -> Result:
+        """No handler runs there, so frequent signals cannot starve a long call."""
+        from concurrent.futures import Future
+
+        outcome: Future[Result] = Future()
+        kind = self.intent.kind
+
+        def run() -> None:
+            self.intent.kind = kind
+            try:
+                outcome.set_result(self.run(mode, call, timeout))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, name="chervil-sqlite").start()
+        return outcome.result()
+
+    def _sound_connection(self) -> Connection:
+        """Needs `lock`. The connection that it gives is idle, and has the file that is now at the path."""
+        if self._in_use is not None:
+            # This is a signal handler, and the call that it has interrupted cannot end before it does.
+            try:
+                self._in_use.interrupt()
+            except sqlite3.ProgrammingError as error:
+                raise StoreError(f"A call to {self.path} was made from within one of SQLite's.") from error
+            self._in_use = None
+        connection = self._connection
+        if connection is None:
+            return self._connect()
+        if connection.has_lost_file():
+            loss = "%s was deleted or replaced. Its jobs went with it; new ones use the file now at that path"
+        elif connection.has_lost_log():
+            loss = "%s-wal was deleted. It holds committed jobs, which may be lost; a new one takes its place"
+        else:
+            return connection
+        connection.retire()
+        self.disconnect()
+        log.error(loss, self.path)
+        vars(self).pop("_hints_folder", None)
+        self.reserve = Reserve(os.path.realpath(self.path))
+        return self._connect()
+
     def _try(
         self, connection: Connection, mode: Mode, call: Callable[[SqliteSession], Result]
     ) -> tuple[Result, list[Announcement]]:
-        cursor = connection.cursor
-        if mode is Mode.READ:
-            return call(SqliteSession(cursor, self.prefix, self.clock())), []
+        # A collection can start within a statement, where a `__del__` that enqueues could not interrupt it.
+        was_collecting, cursor = gc.isenabled(), connection.cursor
+        try:
+            gc.disable()
+            self._in_use = connection
+            if mode is Mode.READ:
+                return call(SqliteSession(cursor, self.prefix, self.clock())), []
+            return self._write(connection, cursor, mode, call)
+        except sqlite3.ProgrammingError:
+            if self._in_use is None:
+                raise _Interrupted from None
+            raise
+        finally:
+            self._in_use = None
+            if was_collecting:
+                gc.enable()
+
+    def _write(
+        self,
+        connection: Connection,
+        cursor: sqlite3.Cursor,
+        mode: Mode,
+        call: Callable[[SqliteSession], Result],
+    ) -> tuple[Result, list[Announcement]]:
         try:
             connection.take_turn()
             if mode is not Mode.SINGLE:
@@ -88,6 +176,32 @@ class SqliteDatabase:
         finally:
             connection.end_turn()
         return result, session.announcements
+
+    def require_room(self, incoming: int) -> None:
+        """Refuses new jobs that would leave workers no room to drain the store."""
+        if self.reserve is not None:
+            if self._connection is None:
+                self.run(Mode.READ, lambda _: None)  # makes the file
+            with suppress(OSError):  # the file is gone, which the add itself deals with
+                if not self.reserve.has_room(incoming, self._reusable_bytes):
+                    raise faults.full(self.path)
+
+    def _reusable_bytes(self) -> int:
+        sql = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
+        return int(self.run(Mode.READ, lambda session: session.read(sql))[0][0])
+
+    def _make_room(self, has_checkpointed: bool) -> bool:
+        """After a write to a full disk, says whether another try may work."""
+        if self.reserve is None:
+            return False
+        kind = self.intent.kind
+        if has_checkpointed and (kind == "add" or not self.reserve.release(is_for_removal=kind == "remove")):
+            return False
+        # A log that is all in the database is written again from its start, and so needs no more space.
+        with self.lock, suppress(sqlite3.Error, _Interrupted):
+            if self._connection is not None:
+                self._try(self._connection, Mode.SINGLE, lambda it: it.read("PRAGMA wal_checkpoint(RESTART)"))
+        return True
 
     def _connect(self) -> Connection:
         create = self._options.create or self.path == MEMORY
@@ -104,6 +218,8 @@ class SqliteDatabase:
         except BaseException:
             connection.close()
             raise
+        if create and self.path != MEMORY:
+            files.share_companions(os.path.realpath(self.path), self.prefix)
         self._connection = connection
         return connection
 
@@ -140,6 +256,10 @@ class SqliteDatabase:
     def _hints_folder(self) -> str:
         if self.path != MEMORY:
             return f"{os.path.realpath(self.path)}-hints"
+        return self._private_folder
+
+    @cached_property
+    def _private_folder(self) -> str:
         folder = tempfile.mkdtemp(prefix="chervil-")
         weakref.finalize(self, _remove_own_folder, folder, os.getpid())
         return folder
@@ -152,10 +272,19 @@ class SqliteDatabase:
     def listen(self, topic: Topic) -> Listener:
         folder = self.run(Mode.READ, lambda _: self._hints_folder)
         self._has_listened = True
-        mode = 0o600 if self.path == MEMORY else os.stat(self.path).st_mode
-        return fifo.FifoListener(f"{folder}/{self.prefix}-{topic}", mode)
+        database = None
+        with suppress(OSError):
+            database = None if self.path == MEMORY else os.stat(self.path)
+        try:
+            return fifo.FifoListener(f"{folder}/{self.prefix}-{topic}", database)
+        except StoreError as error:
+            if not isinstance(error.__cause__, PermissionError):
+                raise
+        log.warning("This user may not write to %s, and so looks for news only once a second", folder)
+        return fifo.FifoListener(f"{self._private_folder}/{topic}", None)
 
     def check(self) -> list[Risk]:
+        self.run(Mode.READ, lambda session: session.read("SELECT 1 FROM json_each('[]')"))
         ((journal,),) = self.run(Mode.READ, lambda session: session.read("PRAGMA journal_mode"))
         if journal == "wal" or self.path == MEMORY:
             return []
@@ -169,7 +298,7 @@ class SqliteDatabase:
         """Needs `lock`. A database in memory stays open, since its connection is all there is of it."""
         if self._connection is not None and self.path != MEMORY:
             self._connection.close()
-            self._connection = None
+            self._connection = self._in_use = None
 
 
 def _remove_own_folder(folder: str, owner: int) -> None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import errno
 import os
 import select
-import stat
 from collections.abc import Collection
 from contextlib import suppress
 
 from chervil.exceptions import StoreError, StoreUnavailable
 from chervil.store.records import Hints
 from chervil.store.sql import hints
+from chervil.store.sql.sqlite import files
 
 # A backlog of this size may have filled the FIFO, and senders drop what does not fit.
 _CROWDED = 8 * select.PIPE_BUF
@@ -48,15 +48,19 @@ def _write(path: str, messages: list[bytes]) -> None:
 
 
 class FifoListener:
-    def __init__(self, folder: str, mode: int) -> None:
-        """Whoever `mode` lets write to the database may send hints."""
+    def __init__(self, folder: str, database: os.stat_result | None) -> None:
+        """Whoever may write to the `database` file may send hints."""
         self._owner = os.getpid()
         draft = f"{folder}/{self._owner}-{os.urandom(6).hex()}"
         self._path = f"{draft}.fifo"
         try:
-            os.makedirs(folder, exist_ok=True)
-            os.mkfifo(draft)
-            os.chmod(draft, stat.S_IMODE(mode))
+            folders = os.path.dirname(folder), folder
+            for each in folders:
+                os.makedirs(each, 0o700, exist_ok=True)
+            os.mkfifo(draft, 0o600)
+            if database:
+                for each in (*folders, draft):
+                    files.share_like(each, database)
             self._reader = os.open(draft, os.O_RDONLY | os.O_NONBLOCK)
             # With no writer at all, a FIFO reads as ended and is always readable.
             self._writer = os.open(draft, os.O_WRONLY | os.O_NONBLOCK)

@@ -13,13 +13,13 @@ from typing import Protocol
 
 
 class Connected(Protocol):
-    lock: threading.Lock
+    lock: threading.RLock
 
     def disconnect(self) -> None: ...
 
 
 _registry: weakref.WeakSet[Connected] = weakref.WeakSet()
-_registry_lock = threading.Lock()
+_registry_lock = threading.RLock()  # a signal handler may open a store
 _paused: list[Connected] = []
 
 

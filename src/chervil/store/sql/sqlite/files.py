@@ -1,0 +1,132 @@
+"""The files of a store: making them private, and noticing when one is deleted or replaced.
+
+SQLite finds its log by the database's name, and does not check that the two belong together. A log that
+outlives its database would be played into the next one, so it is removed first.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import sqlite3
+import stat
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+_BYTE_LOCK = struct.Struct("hhqqi4x")  # Linux's struct flock: type, whence, start, length and pid
+_HAS_BYTE_LOCKS = hasattr(fcntl, "F_OFD_GETLK")
+_OFFSETS = 2**62
+
+
+def busy(message: str = "database is locked") -> sqlite3.OperationalError:
+    """The error with which SQLite asks for another try."""
+    error = sqlite3.OperationalError(message)
+    error.sqlite_errorcode = sqlite3.SQLITE_BUSY
+    return error
+
+
+class ForeignLog(sqlite3.OperationalError):
+    """The log belongs to a file that was replaced, and that another connection still has open."""
+
+    sqlite_errorcode = sqlite3.SQLITE_BUSY
+
+
+def inode_of(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ino
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def create(path: str) -> None:
+    """Makes a missing file, for its owner alone. SQLite gives the log the same mode."""
+    if not os.path.exists(path):
+        with suppress(OSError), _folder_locked(path):  # SQLite reports what is wrong with the folder
+            if not os.path.exists(path):
+                _remove_log(path)
+                # Closing a descriptor drops this process's locks on the file, so it gets its name last.
+                draft = f"{path}-new"
+                os.close(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600))
+                try:
+                    os.link(draft, path)  # unlike a rename, it never replaces a file
+                finally:
+                    os.unlink(draft)
+
+
+def share_like(path: str, database: os.stat_result) -> None:
+    """Gives a file or folder of ours to those who may use the database, as far as this user can."""
+    mode = stat.S_IMODE(database.st_mode) & 0o666
+    with suppress(OSError):
+        own = os.lstat(path)
+        if stat.S_ISLNK(own.st_mode):
+            return
+        if stat.S_ISDIR(own.st_mode):
+            mode |= (mode & 0o444) >> 2
+        with suppress(PermissionError):  # its group is then not the database's, and gets nothing
+            owner = database.st_uid if os.geteuid() == 0 else -1
+            os.chown(path, owner, database.st_gid, follow_symlinks=False)
+        if os.lstat(path).st_gid != database.st_gid:
+            mode = mode & ~0o070 | (mode & 0o007) << 3
+        os.chmod(path, stat.S_IMODE(own.st_mode) | mode)
+
+
+def share_companions(path: str, prefix: str) -> None:
+    """Follows an owner who has opened the database to a group since its other files were made."""
+    with suppress(OSError):
+        database = os.stat(path)
+        for suffix in ("wal", "shm", "reserve", "hints", f"hints/{prefix}-work", f"hints/{prefix}-jobs"):
+            share_like(f"{path}-{suffix}", database)
+
+
+def sign_log(log: int, inode: int) -> None:
+    """Says whose log this is for as long as `log` is open, by locking the byte at the database's inode."""
+    if _HAS_BYTE_LOCKS:
+        with suppress(OSError):
+            lock = _BYTE_LOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, inode % _OFFSETS + 1, 1, 0)
+            fcntl.fcntl(log, fcntl.F_OFD_SETLK, lock)
+
+
+def refuse_foreign_log(path: str, inode: int) -> None:
+    if not _HAS_BYTE_LOCKS:
+        return
+    own = inode % _OFFSETS + 1
+    with suppress(OSError), open(f"{path}-wal", "rb") as log:
+        for start, length in (0, own), (own + 1, 0):
+            asked = _BYTE_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, length, 0)
+            kind, _, _, held, _ = _BYTE_LOCK.unpack(fcntl.fcntl(log, fcntl.F_OFD_GETLK, asked))
+            if kind != fcntl.F_UNLCK and held == 1:
+                raise ForeignLog
+
+
+@contextmanager
+def retiring_log(path: str, log: int) -> Iterator[bool]:
+    """Removes the log that is open as `log`. Yields False if another process has done so already."""
+    with _folder_locked(path):
+        is_ours = inode_of(f"{path}-wal") in (None, os.fstat(log).st_ino)
+        yield is_ours
+        if is_ours:
+            _remove_log(path)
+
+
+def _remove_log(path: str) -> None:
+    for suffix in ("-shm", "-wal"):
+        with suppress(FileNotFoundError):
+            os.unlink(path + suffix)
+
+
+@contextmanager
+def _folder_locked(path: str) -> Iterator[None]:
+    try:
+        folder = os.open(os.path.dirname(path), os.O_RDONLY)
+    except OSError:  # it is gone, or may not be listed
+        yield
+        return
+    try:
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise busy() from None
+        yield
+    finally:
+        os.close(folder)
