@@ -12,10 +12,10 @@ from msgspec.structs import replace as changed
 from chervil.canvas import eager, turns
 from chervil.canvas.compiling import compile_onto
 from chervil.canvas.graph import COLLECT, Graph
-from chervil.canvas.intervening import workflow_of
 from chervil.canvas.sending import build_jobs
 from chervil.canvas.signatures import Signature
 from chervil.client import staging
+from chervil.client.actions import workflow_of
 from chervil.client.options import JobOptions, payload_context
 from chervil.common import units
 from chervil.exceptions import InvalidOption, KeyDeadlock, TaskRevokedError

@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 from uuid import NAMESPACE_OID, uuid5
 
-from chervil.canvas.intervening import edges_of, parents_first, revive, workflow_of
 from chervil.client import staging
+from chervil.client.actions import cancel, edges_of, parents_first, revive, workflow_of
 from chervil.job import Job
-from chervil.store.changes import Cancel
 from chervil.store.records import ENDED, JobRecord, Query, State, When
 
 if TYPE_CHECKING:
@@ -36,9 +35,7 @@ class Workflow:
         while live := [
             each.id for each in self._records() if each.state not in ENDED and each.id not in reached
         ]:
-            # Last first, or each cancelled step would make dead letters of those after it.
-            self.app.client.change(live[::-1], Cancel(None, terminate))
-            reached.update(live)
+            reached.update(live, cancel(self.app.client, live, terminate))
         return len(reached)
 
     def retry(self) -> int:

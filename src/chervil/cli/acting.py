@@ -16,7 +16,7 @@ from chervil.client.limits import amend_queue
 from chervil.common import units
 from chervil.common.wording import counted
 from chervil.operations import Action, Filter
-from chervil.operations.searching import Scan
+from chervil.operations.actions import count_matching, start_cursor
 
 _DONE = {
     Action.RETRY: "Retried",
@@ -105,15 +105,12 @@ def _act(
 
 
 def _act_on_matching(app: Chervil, action: Action, wanted: Filter, yes: bool, terminate: bool) -> int:
-    # Its cursor marks this moment, so that jobs which come while the question is open are left alone.
-    start, total, changed = Scan(app, wanted, None, action.states).cursor, None, 0
-    if start is None:
-        return 0
+    # Jobs that come while the question is open are left alone.
+    start, total, changed = start_cursor(app), None, 0
     if not yes:
-        scan, total = Scan(app, wanted, start, action.states), 0
         with showing.progress_bar("Counting") as show:
-            while not scan.is_done:
-                show(total := total + len(scan.step()), None)
+            for total in count_matching(app, action, wanted, start):
+                show(total, None)
         if not total:
             return 0
         _ask(app, action, total)

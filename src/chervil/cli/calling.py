@@ -12,6 +12,7 @@ from chervil.cli.options import confirm, split_names, yes_option
 from chervil.cli.showing import say
 from chervil.cli.target import Target
 from chervil.codec import json
+from chervil.common import units
 from chervil.common.wording import counted
 from chervil.control import purging
 from chervil.exceptions import DecodeError
@@ -101,9 +102,11 @@ def purge(target: Target, /, queues: str | None, exclude_queues: str | None, for
     app = target.app_for_operating()
     chosen = purging.configured_queues(app) if queues is None else split_names(queues)
     names = [name for name in chosen if name not in split_names(exclude_queues)]
-    where = ", ".join(names) or "no queue"
+    where = ", ".join(units.name("A queue's name", name) for name in names) or "no queue"
+    # Jobs that come while the question is open have not been agreed to.
+    began = None if app.client.sends_messages else app.client.store.now()
     if not (force or yes) and (count := sum(purging.count(app.client, name) for name in names)):
         confirm(f"Delete {counted(count, 'job')} from {where}, for good?")
     elif not (force or yes):  # what arrives from now on has not been agreed to
         names = []
-    say(f"Purged {counted(app.control.purge(names), 'job')} from {where}.")
+    say(f"Purged {counted(purging.purge(app.client, names, began), 'job')} from {where}.")

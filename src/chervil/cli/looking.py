@@ -94,7 +94,7 @@ def dead(target: Target, /, queue: str | None, as_json: bool) -> None:
     if not found.is_whole:
         click.echo(f"These are the latest {found.read:,} dead letters, and there are more.", err=True)
     if found.groups and not as_json:
-        click.echo("To run a group again: chervil retry --error 'ERROR'", err=True)
+        click.echo("To run a group again: chervil retry --error-group GROUP", err=True)
 
 
 @click.command()

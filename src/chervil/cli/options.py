@@ -37,6 +37,7 @@ filter_options = together(
     click.option("--name", help="Only this task or job name."),
     click.option("--tag", help="Only with this tag."),
     click.option("--error", help="Only this type of error, or a line of `chervil dead`."),
+    click.option("--error-group", metavar="ID", help="Only this group of `chervil dead`."),
     click.option("--search", "text", help="Only with this text in the id, name, arguments or error."),
 )
 

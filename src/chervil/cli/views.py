@@ -128,6 +128,7 @@ def _sections(detail: JobDetail) -> Iterator[tuple[str, RenderableType]]:
 def dead_letters(groups: Iterable[ErrorGroup]) -> Table:
     rows = [
         (
+            each.id,
             each.count,
             cell(each.signature, "red"),
             ", ".join(each.names),
@@ -136,7 +137,7 @@ def dead_letters(groups: Iterable[ErrorGroup]) -> Table:
         )
         for each in groups
     ]
-    headings = [">jobs", "+error", "~names", ">latest", *([] if is_narrow() else ["example"])]
+    headings = ["group", ">jobs", "+error", "~names", ">latest", *([] if is_narrow() else ["example"])]
     return table(headings, [row[: len(headings)] for row in rows])
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Protocol
 
-from chervil.canvas.intervening import cancel
+from chervil.client.actions import cancel
 from chervil.client.plan import new_id
 from chervil.common import units
 from chervil.control import purging

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from chervil.canvas.intervening import cancel, revive
-from chervil.client import streams
+from chervil.client import actions, streams
 from chervil.client.flavours import Awaited, Blocking, Flavoured, operation
 from chervil.client.plan import store_priority
 from chervil.client.reports import whole_log
@@ -21,7 +20,7 @@ from chervil.client.waiter import Watch
 from chervil.common import units
 from chervil.exceptions import InvalidOption
 from chervil.job.snapshot import Snapshot, Stored, as_sent
-from chervil.store.changes import Amend, Change, Delete, Reschedule
+from chervil.store.changes import Amend, Change, Reschedule
 from chervil.store.records import (
     ENDED,
     FOREVER,
@@ -113,25 +112,27 @@ class BaseJob(Snapshot, Flavoured):
     @operation
     def retry(self) -> bool:
         """Runs a failed or cancelled job again, with all of its attempts, then the jobs that it held up."""
-        is_revived = bool(revive(self.app, self.app.client.records([self.id])))
+        is_revived = bool(actions.revive(self.app, self.app.client.records([self.id])))
         self._refresh()
         return is_revived
 
     @operation
     def cancel(self, terminate: bool = False) -> bool:
         """A running job goes on, but is not retried; with `terminate` it is stopped."""
-        is_cancelled = bool(cancel(self.app.client, [self.id], terminate))
+        is_cancelled = bool(actions.cancel(self.app.client, [self.id], terminate))
         self._refresh()
         return is_cancelled
 
     @operation
     def delete(self) -> bool:
-        return bool(self.app.client.change([self.id], Delete()))
+        return bool(actions.delete(self.app.client, self.id))
 
     @operation
     def promote(self) -> bool:
         """Makes a delayed job due now."""
-        return self._change(Reschedule(0.0))
+        is_promoted = bool(actions.promote(self.app.client, [self.id]))
+        self._refresh()
+        return is_promoted
 
     @operation
     def change_delay(self, delay: units.Duration) -> bool:

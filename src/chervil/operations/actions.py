@@ -2,40 +2,26 @@
 
 from __future__ import annotations
 
+import math
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from enum import StrEnum
 
 from msgspec import Struct
 
 from chervil.app import Chervil
-from chervil.canvas.intervening import cancel, revive
+from chervil.client import actions
+from chervil.client.actions import Action as Action
 from chervil.common import units
-from chervil.operations.searching import STATES, Filter, Scan
-from chervil.store.changes import Delete, Reschedule
-from chervil.store.records import ENDED, JobRecord, State
+from chervil.exceptions import InvalidOption
+from chervil.operations.searching import Filter, Scan
+from chervil.store.records import JobRecord, State
 
 STINT_SECONDS = 1.0
 
+_MOST_PAUSED = 8
 
-class Action(StrEnum):
-    RETRY = "retry"
-    CANCEL = "cancel"
-    PROMOTE = "promote"
-    DELETE = "delete"
-
-    @property
-    def states(self) -> tuple[State, ...]:
-        """Those of the jobs that it fits."""
-        return _FITS[self]
-
-
-_FITS: dict[Action, tuple[State, ...]] = {
-    Action.RETRY: (State.FAILED, State.CANCELLED),
-    Action.CANCEL: tuple(state for state in STATES if state not in ENDED),
-    Action.PROMOTE: (State.DELAYED,),
-    Action.DELETE: tuple(state for state in STATES if state is not State.ACTIVE),
-}
+_Strides = Iterator[list[JobRecord]]
 
 
 class Progress(Struct, frozen=True):
@@ -45,20 +31,46 @@ class Progress(Struct, frozen=True):
 
 def apply(app: Chervil, action: Action, ids: Sequence[str], terminate: bool = False) -> list[str]:
     """Returns the ids of the jobs that changed. With `terminate`, cancelling stops a running job."""
-    records = app.client.records([units.name("A job's id", job_id) for job_id in ids])
-    return _apply(app, action, [each for each in records if each and each.state in action.states], terminate)
+    return actions.apply(app, action, [units.name("A job's id", job_id) for job_id in ids], terminate)
+
+
+def start_cursor(app: Chervil) -> str:
+    """Marks this moment. An action from this cursor leaves alone the jobs that are added or end later."""
+    return f"{app.client.store.now()!r}_0"
+
+
+def count_matching(app: Chervil, action: Action, wanted: Filter, cursor: str) -> Iterator[int]:
+    """Yields the number so far of the jobs that an action from this cursor would choose."""
+    began, count = _read_cursor(cursor)[0], 0
+    for page in Scan(app, wanted, None, action.states, began):
+        count += sum(actions.predates(job, began) for job in page)
+        yield count
 
 
 def apply_to_matching(
     app: Chervil, action: Action, wanted: Filter, cursor: str | None = None, terminate: bool = False
 ) -> Iterator[Progress]:
-    """Works a stride at a time, as it is iterated. Jobs added after it began are left alone."""
-    scan, changed = Scan(app, wanted, cursor, action.states), 0
-    if scan.is_done:
-        yield Progress(0, None)
-    while not scan.is_done:
-        changed += len(_apply(app, action, scan.step(), terminate))
-        yield Progress(changed, scan.cursor)
+    """Works a stride at a time, as it is iterated. Jobs that are added or end after it began are left alone.
+
+    This process keeps its choice of jobs for whoever goes on from a cursor. Another process chooses
+    again, among the jobs that are left.
+    """
+    began, step = _read_cursor(cursor or start_cursor(app))
+    paused, key = app.client.attached(_Paused, _Paused), (action, wanted, began)
+    report_at, strides = time.monotonic() + STINT_SECONDS, paused.take(key)
+    if strides is None and step:
+        report_at = math.inf  # the next call may reach yet another process, so this one must get somewhere
+    strides = strides or _choose(app, action, wanted, began)
+    count = 0
+    while (stride := next(strides, None)) is not None:
+        count += len(actions.act(app, action, stride, terminate))
+        if stride or time.monotonic() >= report_at:
+            step += 1
+            paused.put(key, strides)
+            yield Progress(count, f"{began!r}_{step}")
+            report_at = time.monotonic() + STINT_SECONDS
+            strides = paused.take(key) or _choose(app, action, wanted, began)
+    yield Progress(count, None)
 
 
 def apply_for_a_while(
@@ -72,20 +84,46 @@ def apply_for_a_while(
     return progress
 
 
-def _apply(app: Chervil, action: Action, records: list[JobRecord], terminate: bool) -> list[str]:
-    ids = [record.id for record in records]
-    match action:
-        case Action.RETRY:
-            return revive(app, records)
-        case Action.CANCEL:  # last first, or a cancelled step would make dead letters of those after it
-            return cancel(app.client, ids[::-1], terminate)
-        case Action.PROMOTE:
-            return app.client.change(ids, Reschedule(0.0))
-        case Action.DELETE:  # only in the state that matched: a dead letter just retried must stay
-            return [
-                job_id
-                for state in action.states
-                for job_id in app.client.change(
-                    [each.id for each in reversed(records) if each.state is state], Delete((state,))
-                )
-            ]
+def _choose(app: Chervil, action: Action, wanted: Filter, began: float) -> _Strides:
+    scan = Scan(app, wanted, None, action.states, began)
+
+    def is_chosen(job: JobRecord) -> bool:
+        # A job that has run since and is delayed again may be one that this action promoted.
+        has_run_since = action is Action.PROMOTE and (job.started_at or 0.0) > began
+        return actions.predates(job, began) and not has_run_since and scan.matches(job)
+
+    def found() -> _Strides:
+        if State.ACTIVE in action.states:  # these too, before a retry takes one back to a state already read
+            yield from Scan(app, wanted, None, [State.ACTIVE], began)
+        yield from scan
+
+    return actions.strides(app.client, action, found(), is_chosen)
+
+
+def _read_cursor(cursor: str) -> tuple[float, int]:
+    began, _, step = cursor.partition("_")
+    try:
+        return float(began), int(step)
+    except ValueError as error:
+        raise InvalidOption("This cursor is not from an action. Start again without one.") from error
+
+
+class _Paused:
+    """The latest actions that are between two strides. Only one thread at a time has each."""
+
+    def __init__(self) -> None:
+        self._actions: dict[object, _Strides] = {}
+        self._lock = threading.Lock()
+
+    def take(self, key: object) -> _Strides | None:
+        with self._lock:
+            return self._actions.pop(key, None)
+
+    def put(self, key: object, strides: _Strides) -> None:
+        with self._lock:
+            self._actions[key] = strides
+            if len(self._actions) > _MOST_PAUSED:
+                del self._actions[next(iter(self._actions))]
+
+    def close(self) -> None:
+        self._actions.clear()

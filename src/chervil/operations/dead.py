@@ -11,11 +11,10 @@ from chervil.operations.opening import Failure, Opener
 from chervil.operations.searching import SEARCH_SECONDS, Filter, Scan
 from chervil.store.records import JobRecord, State
 
-_UNKNOWN = Failure("Unknown error", "")
-
 
 class ErrorGroup(Struct, kw_only=True):
-    signature: str  # as `Filter.error`, it finds the whole group
+    id: str  # as `Filter.error_group`, it finds this group and no other job
+    signature: str
     example: Failure
     example_id: str
     count: int = 0
@@ -43,7 +42,8 @@ def dead_letters(app: Chervil, queue: str | None = None, seconds: float = SEARCH
         if (scan := scans.pop(0)).is_done:
             continue
         for record in scan.step():
-            _count(groups, record, opener.failure(record) or _UNKNOWN)
+            if failure := opener.failure(record):
+                _count(groups, record, failure)
         if not scan.is_done:
             scans.append(scan)
     ordered = sorted(groups.values(), key=lambda group: (-group.count, group.signature))
@@ -52,11 +52,16 @@ def dead_letters(app: Chervil, queue: str | None = None, seconds: float = SEARCH
 
 def _count(groups: dict[str, ErrorGroup], record: JobRecord, failure: Failure) -> None:
     at = record.ended_at or record.created_at
-    if (signature := failure.signature) not in groups:
-        groups[signature] = ErrorGroup(
-            signature=signature, example=failure, example_id=record.id, first_at=at, last_at=at
+    if (key := failure.group_id) not in groups:
+        groups[key] = ErrorGroup(
+            id=key,
+            signature=failure.signature,
+            example=failure,
+            example_id=record.id,
+            first_at=at,
+            last_at=at,
         )
-    group = groups[signature]
+    group = groups[key]
     group.count += 1
     group.first_at, group.last_at = min(group.first_at, at), max(group.last_at, at)
     for seen, value in ((group.names, record.name), (group.queues, record.queue)):

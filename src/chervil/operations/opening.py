@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -49,8 +50,14 @@ class Failure(Struct, frozen=True):
     @property
     def signature(self) -> str:
         """What like errors have in common: the type and the first line, with `#` for each number or id."""
-        line = _VARYING.sub("#", self.message.partition("\n")[0])[:_SIGNATURE_CHARACTERS]
-        return f"{self.type}: {line}".rstrip(": ")
+        first = next(iter(self.message.strip().splitlines()), "")
+        line = _VARYING.sub("#", first)[:_SIGNATURE_CHARACTERS].rstrip(": \t")
+        return f"{self.type}: {line}" if line else f"{self.type} (no message)"
+
+    @property
+    def group_id(self) -> str:
+        """Names the signature in a form that survives forms and shells. No hidden secret goes into it."""
+        return hashlib.blake2b(self.signature.encode(), digest_size=6).hexdigest()
 
 
 class Opener:
@@ -105,6 +112,8 @@ class Opener:
         """Why it failed or was cancelled; while it is live, the error of its last retry."""
         if record.cause and record.state is State.FAILED:
             return Failure("DependencyFailed", "A job that it depends on did not succeed.")
+        if record.state is State.FAILED and not record.result:
+            return Failure("Unknown error", "")
         if record.state is State.COMPLETED or not record.result:
             return None
         return self.error(record.id, record.result, with_traceback)

@@ -10,21 +10,15 @@ import msgspec
 from msgspec import Struct, structs
 
 from chervil.app import Chervil
+from chervil.client.actions import STATES, STRIDE
 from chervil.common import units
 from chervil.exceptions import InvalidOption
 from chervil.operations.describing import JobSummary, summarise
 from chervil.operations.opening import Opener
 from chervil.operations.plain import as_json
-from chervil.store.records import MAX_BATCH_JOBS, JobRecord, Query, State
+from chervil.store.records import ENDED, MAX_BATCH_JOBS, JobRecord, Query, State
 
 SEARCH_SECONDS = 0.05
-# Jobs in line come before those ahead of them, so that a bulk action lets none out.
-STATES = (
-    *(State.BLOCKED, State.DELAYED, State.WAITING, State.ACTIVE),
-    *(State.FAILED, State.CANCELLED, State.COMPLETED),
-)
-
-_STRIDE = 250  # jobs read in one call: a Redis serves nobody else meanwhile
 
 
 class Filter(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -35,7 +29,8 @@ class Filter(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     name: str | None = None
     tag: str | None = None
     workflow: str | None = None
-    error: str | None = None  # an error's type, or the whole signature of a group of dead letters
+    error: str | None = None  # an error's type, or its whole signature
+    error_group: str | None = None  # the id of a group of dead letters
     text: str | None = None  # in any case, within the id, name, arguments or error, as they are shown
 
 
@@ -55,14 +50,21 @@ class Scan:
     """Walks the store's indexes a stride at a time. Its `cursor` lets any process go on from there."""
 
     def __init__(
-        self, app: Chervil, wanted: Filter, cursor: str | None = None, states: Sequence[State] = STATES
+        self,
+        app: Chervil,
+        wanted: Filter,
+        cursor: str | None = None,
+        states: Sequence[State] = STATES,
+        began: float | None = None,
     ) -> None:
         self._store = app.client.store
         self._opener = Opener.of(app)
         self._wanted = wanted = _checked(wanted)
         self._workflow = wanted.workflow and app.workflow(wanted.workflow).stored_id
         self._states = [state for state in states if wanted.state in (None, state)]
-        self._at = _decode(cursor) if cursor else _Position(self._store.now())
+        if wanted.error_group:
+            self._states = [state for state in self._states if state is State.FAILED]
+        self._at = _decode(cursor) if cursor else _Position(self._store.now() if began is None else began)
         self._indexes = [
             each for each in self._list_indexes() if each[:2] >= (self._at.state, self._at.queue)
         ]
@@ -80,12 +82,16 @@ class Scan:
         self._at.state, self._at.queue, _ = self._indexes[0]
         return urlsafe_b64encode(msgspec.msgpack.encode(self._at)).decode()
 
-    def step(self, limit: int = _STRIDE) -> list[JobRecord]:
-        page = self._store.find(self._indexes[0][2], min(limit, _STRIDE), self._at.inner)
+    def __iter__(self) -> Iterator[list[JobRecord]]:
+        while not self.is_done:
+            yield self.step()
+
+    def step(self, limit: int = STRIDE) -> list[JobRecord]:
+        page = self._store.find(self._indexes[0][2], min(limit, STRIDE), self._at.inner)
         self._at.inner = page.cursor
         if page.cursor is None:
             del self._indexes[0]
-        return [record for record in page.jobs if self._matches(record)]
+        return [record for record in page.jobs if self.matches(record)]
 
     def _list_indexes(self) -> list[tuple[int, str, Query]]:
         wanted = self._wanted
@@ -97,17 +103,21 @@ class Scan:
             (STATES.index(state), queue, Query(queue=queue, state=state, name=wanted.name))
             for state in self._states
             for queue in sorted(counts)
-            if state in counts[queue]
+            # A live job may move to a state that is empty now.
+            if state in counts[queue] or (state not in ENDED and counts[queue].keys() - ENDED)
         ]
 
-    def _matches(self, record: JobRecord) -> bool:
-        error, text = self._wanted.error, self._wanted.text
+    def matches(self, record: JobRecord) -> bool:
+        """Tests the fields that the store's indexes do not, and the state, which may have changed."""
+        error, group, text = self._wanted.error, self._wanted.error_group, self._wanted.text
         if record.state not in self._states or record.created_at > self._at.before:
             return False
-        if error is None and text is None:
+        if error is None and group is None and text is None:
             return True
         failure = self._opener.failure(record)
         if error is not None and not (failure and error in (failure.type, failure.signature)):
+            return False
+        if group is not None and not (failure and group == failure.group_id):
             return False
         if text is None:
             return True
@@ -134,9 +144,8 @@ def search(
 
 def matching(app: Chervil, wanted: Filter) -> Iterator[JobRecord]:
     """Every match, however long that takes, as it is stored: nothing is hidden."""
-    scan = Scan(app, wanted)
-    while not scan.is_done:
-        yield from scan.step()
+    for page in Scan(app, wanted):
+        yield from page
 
 
 def _checked(wanted: Filter) -> Filter:

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from chervil.canvas.intervening import revive
+from chervil.client import actions
 from chervil.client.flavours import Flavoured, operation
 from chervil.client.limits import amend_queue, queue_limits
 from chervil.common import units
 from chervil.exceptions import InvalidOption
 from chervil.job import BaseJob
-from chervil.store.changes import Change, Delete
 from chervil.store.protocol import Store
-from chervil.store.records import ENDED, MAX_BATCH_JOBS, UNSTARTED, JobRecord, Limits, Query, Scope, State
+from chervil.store.records import ENDED, MAX_BATCH_JOBS, UNSTARTED, Limits, Query, Scope, State
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -126,22 +123,21 @@ class Managing(Flavoured, Generic[J]):
     def retry_dead_letters(self, job_id: str | None = None) -> int:
         """Runs one again, or all of them, with the jobs that their failures ended. Returns how many."""
         if job_id is None:
-            pages = self.app.client.scan_pages(Query(queue=self.name, state=State.FAILED))
-            return sum(len(revive(self.app, page)) for page in pages)
+            return actions.retry_dead_letters(self.app, self.name)
         records = self.app.client.records([units.name("job_id", job_id)])
         ours = [each for each in records if each and (each.queue, each.state) == (self.name, State.FAILED)]
-        return len(revive(self.app, ours))
+        return len(actions.revive(self.app, ours))
 
     @operation
     def purge_dead_letters(self) -> int:
-        return self._delete(State.FAILED)
+        return self._clean(State.FAILED, self._store.now())
 
     # Removing. Each returns how many jobs it deleted.
 
     @operation
     def drain(self) -> int:
-        """Deletes waiting and delayed jobs, and those in line behind their key."""
-        return sum(self._delete(state, lambda job: not job.pending, UNSTARTED) for state in UNSTARTED)
+        """Deletes waiting and delayed jobs, those in line behind their key, and their dependants here."""
+        return actions.drain(self.app.client, self.name)
 
     @operation
     def clean(
@@ -151,9 +147,8 @@ class Managing(Flavoured, Generic[J]):
         before = self._store.now() - (units.time_limit("older_than", older_than) or 0.0)
         if (chosen := units.member("state", state, State)) is State.ACTIVE:
             raise InvalidOption("clean leaves running jobs alone. Cancel them with terminate=True.")
-        old = (job for job in self._scan(chosen) if (job.ended_at or job.created_at) <= before)
         most = None if limit is None else units.whole_number("limit", limit, 1)
-        return self._change(islice(old, most), Delete((chosen,)))
+        return self._clean(chosen, before, most)
 
     @operation
     def obliterate(self, force: bool = False) -> int:
@@ -161,8 +156,10 @@ class Managing(Flavoured, Generic[J]):
         if not force and (active := self._counts().get(State.ACTIVE)):
             raise InvalidOption(f"{active:,} jobs of {self.name!r} are running. Wait, or pass force=True.")
         amend_queue(self._store, self.name, paused=True)
+        # Ended jobs go in a pass of their own, which needs no list of them.
+        passes = ((*UNSTARTED, State.ACTIVE), tuple(ENDED))
         deleted = sum(
-            self._delete(state, states=tuple(State)) for state in (*UNSTARTED, State.ACTIVE, *ENDED)
+            actions.delete_all(self.app.client, [self.name], each, lambda _: True) for each in passes
         )
         for scope in [*self._store.limits("group", self.name), Scope("queue", self.name)]:
             self._store.set_limits(scope, None)
@@ -178,6 +175,11 @@ class Managing(Flavoured, Generic[J]):
     def _group(self, key: str | None) -> Scope:
         return Scope("group", self.name, None if key is None else units.name("key", key))
 
+    def _clean(self, state: State, before: float, limit: int | None = None) -> int:
+        return actions.delete_all(
+            self.app.client, [self.name], [state], lambda job: actions.predates(job, before), limit
+        )
+
     def _page(self, query: Query, limit: int, cursor: str | None) -> JobPage[J]:
         limit = units.whole_number("limit", limit, 1, MAX_BATCH_JOBS)
         page: JobPage[J] = JobPage()
@@ -188,20 +190,6 @@ class Managing(Flavoured, Generic[J]):
             if cursor is None or len(page) == limit:
                 break
         return page
-
-    def _scan(self, state: State) -> Iterator[JobRecord]:
-        return self.app.client.scan(Query(queue=self.name, state=state))
-
-    def _delete(
-        self, state: State, only: Callable[[JobRecord], bool] | None = None, states: tuple[State, ...] = ()
-    ) -> int:
-        return self._change(filter(only, self._scan(state)), Delete(states or (state,)))
-
-    def _change(self, records: Iterable[JobRecord], change: Change) -> int:
-        ids, changed = (record.id for record in records), 0
-        while page := list(islice(ids, MAX_BATCH_JOBS)):
-            changed += len(self._store.change(page, change))
-        return changed
 
 
 def _concurrency(value: int | None) -> int | None:

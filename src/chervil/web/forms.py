@@ -15,7 +15,7 @@ from chervil import operations
 from chervil.common import units
 from chervil.exceptions import InvalidOption
 from chervil.operations import Action
-from chervil.operations.actions import apply_for_a_while
+from chervil.operations.actions import apply_for_a_while, start_cursor
 from chervil.web.pages import filter_fields, read_filter
 from chervil.web.rendering import link, render
 from chervil.web.site import read_body, site_of
@@ -41,6 +41,7 @@ def act_on_matching(request: Request, form: QueryParams) -> Response:
     action = units.member("action", form.get("action"), Action)
     fields = [("back", form.get("back", "")), *filter_fields(wanted).items()]
     if "confirmed" not in form:
+        fields.append(("cursor", start_cursor(app)))  # what comes while the question is open is left alone
         sample = operations.search(app, wanted, _SAMPLE, states=action.states)
         return render(request, "confirm.html", action=action, fields=fields, count=None, sample=sample)
     progress = apply_for_a_while(app, action, wanted, form.get("cursor"), "terminate" in form)

@@ -12,7 +12,7 @@ from chervil import states
 from chervil.broker.backends.base import Chords
 from chervil.broker.endings import result_of, stored
 from chervil.broker.labels import ENDING
-from chervil.canvas.intervening import cancel
+from chervil.client.actions import cancel
 from chervil.common import units
 from chervil.exceptions import OperationalError, TaskRevokedError
 from chervil.protocol import TaskMessage

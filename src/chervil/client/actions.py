@@ -1,0 +1,295 @@
+"""Cancels, retries, promotes and deletes stored jobs, for every API, page and command that does so.
+
+Changing one job moves others: its dependants fail or start, and the next job in its line is let out.
+An action on many jobs therefore chooses them all first, and then takes them in an order in which
+none disturbs another. It holds their ids and edges in memory meanwhile, but not their records.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from enum import StrEnum
+from graphlib import TopologicalSorter
+from itertools import groupby, islice
+from typing import TYPE_CHECKING, Literal
+
+from chervil.client.client import Client
+from chervil.client.options import JobOptions
+from chervil.common import units
+from chervil.exceptions import DecodeError
+from chervil.store.calls import pages
+from chervil.store.changes import Cancel, Delete, Reschedule, Revive
+from chervil.store.records import ENDED, UNSTARTED, ClaimedJob, Edge, JobRecord, Query, State
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+
+STRIDE = 250  # jobs read in one call: a Redis serves nobody else meanwhile
+# The order in which jobs pass through the states, so a scan in this order meets one that moves on.
+STATES = (*UNSTARTED, State.ACTIVE, State.FAILED, State.CANCELLED, State.COMPLETED)
+
+Test = Callable[[JobRecord], bool]
+
+
+class Action(StrEnum):
+    RETRY = "retry"
+    CANCEL = "cancel"
+    PROMOTE = "promote"
+    DELETE = "delete"
+
+    @property
+    def states(self) -> tuple[State, ...]:
+        """Those of the jobs that it fits."""
+        return _FITS[self]
+
+
+_FITS: dict[Action, tuple[State, ...]] = {
+    Action.RETRY: (State.FAILED, State.CANCELLED),
+    Action.CANCEL: tuple(state for state in STATES if state not in ENDED),
+    Action.PROMOTE: (State.DELAYED,),
+    Action.DELETE: tuple(state for state in STATES if state is not State.ACTIVE),
+}
+
+
+# Jobs by id. Each function returns the ids of those that changed.
+
+
+def apply(app: Chervil, action: Action, ids: Sequence[str], terminate: bool = False) -> list[str]:
+    """Acts on those that are in a state that the action fits. `terminate` stops a running job."""
+    client = app.client
+    chosen = strides(client, action, _read(client, ids), lambda job: job.state in action.states)
+    return list(dict.fromkeys(key for stride in chosen for key in act(app, action, stride, terminate)))
+
+
+def cancel(client: Client, ids: Sequence[str], terminate: bool) -> list[str]:
+    """Also cancels the steps that replace these jobs, whose ids come last."""
+    if len(ids) == 1:
+        return _cancel(client, ids, terminate)
+    chosen = _choose(_read(client, ids), lambda job: job.state not in ENDED)
+    cancelled = dict.fromkeys(_cancel(client, _in_order(client, Action.CANCEL, dict(chosen)), terminate))
+    return list(dict.fromkeys(job_id for job_id in ids if job_id in cancelled) | cancelled)
+
+
+def promote(client: Client, ids: Sequence[str]) -> list[str]:
+    return client.change(ids, Reschedule(0.0))
+
+
+def delete(client: Client, job_id: str) -> list[str]:
+    """Deletes one job in any state. If it is running, its lease is lost."""
+    return client.change([job_id], Delete())
+
+
+# Whole queues. Each function returns the number of jobs that changed.
+
+
+def retry_dead_letters(app: Chervil, queue: str) -> int:
+    client, began = app.client, app.client.store.now()
+    found = _scan(client, [queue], [State.FAILED])
+    chosen = strides(
+        client, Action.RETRY, found, lambda job: job.state is State.FAILED and predates(job, began)
+    )
+    return sum(len(revive(app, stride)) for stride in chosen if stride)
+
+
+def delete_all(
+    client: Client, queues: Sequence[str], states: Sequence[State], only: Test, limit: int | None = None
+) -> int:
+    """Deletes the jobs in these queues and states that pass `only`, or the first `limit` of them."""
+
+    def is_chosen(job: JobRecord) -> bool:
+        return job.state in states and only(job)
+
+    jobs = islice((job for page in _scan(client, queues, states) for job in page if is_chosen(job)), limit)
+    found = iter(lambda: list(islice(jobs, STRIDE)), [])
+    chosen = strides(client, Action.DELETE, found, is_chosen)
+    return sum(len(_delete(client, stride, states)) for stride in chosen)
+
+
+def drain(client: Client, queue: str) -> int:
+    """Deletes a queue's jobs that have not started, except those that wait only for jobs that stay."""
+    began, drained, dependants = client.store.now(), [], defaultdict(list)
+    for page in _scan(client, [queue], UNSTARTED):
+        for job in page:
+            if job.created_at > began:
+                continue
+            if not job.pending:
+                drained.append(job.id)
+            for edge in edges_of(job):
+                dependants[edge.parent].append(job.id)
+    for job_id in drained:
+        drained += dependants.pop(job_id, ())
+    ids = set(drained)
+    return delete_all(client, [queue], UNSTARTED, lambda job: job.id in ids)
+
+
+# Any choice of jobs, a stride at a time
+
+
+def predates(job: JobRecord, moment: float) -> bool:
+    """Whether a job was added by then and, if it has ended, had ended by then."""
+    return max(job.created_at, job.ended_at or 0.0) <= moment
+
+
+def strides(
+    client: Client, action: Action, found: Iterable[Sequence[JobRecord]], is_chosen: Test
+) -> Iterator[list[JobRecord]]:
+    """Yields the chosen jobs among `found`, in the order in which to `act` on them.
+
+    It yields an empty stride for each page while it is still choosing, so that its caller can pause.
+    Each job is read and tested again at its turn, since it may have moved on.
+    """
+    chosen: dict[str, _Place] = {}
+    for page in found:
+        if action is Action.DELETE and not chosen and all(job.state in ENDED for job in page):
+            yield list(filter(is_chosen, page))  # these move no other job, and there may be millions
+        else:
+            chosen.update(_choose([page], is_chosen))
+            yield []
+    for page in _read(client, _in_order(client, action, chosen)):
+        yield list(filter(is_chosen, page))
+
+
+def act(app: Chervil, action: Action, stride: Sequence[JobRecord], terminate: bool = False) -> list[str]:
+    """Returns the ids of the jobs that changed."""
+    if not stride:
+        return []
+    match action:
+        case Action.RETRY:
+            return revive(app, stride)
+        case Action.CANCEL:
+            return _cancel(app.client, [job.id for job in stride], terminate)
+        case Action.PROMOTE:
+            return promote(app.client, [job.id for job in stride])
+        case Action.DELETE:
+            return _delete(app.client, stride, action.states)
+
+
+_Place = tuple[float, tuple[str, ...]]  # a job's rank among the others, and its parents' ids
+
+
+def _choose(found: Iterable[Sequence[JobRecord]], is_chosen: Test) -> Iterator[tuple[str, _Place]]:
+    for page in found:
+        for job in filter(is_chosen, page):
+            # Dead jobs rejoin their lines in the order in which they were added. Live ones leave from
+            # the back of a line, so that none is let out.
+            rank = job.created_at if job.state in ENDED else STATES.index(job.state)
+            yield job.id, (rank, _parents_of(job))
+
+
+def _in_order(client: Client, action: Action, chosen: Mapping[str, _Place]) -> list[str]:
+    """A retry takes parents first. Ending a parent would fail its dependants, so those go before it."""
+    if action is Action.RETRY:
+        ids = sorted(chosen, key=lambda job_id: (chosen[job_id][0], job_id))
+    else:
+        ids = sorted(chosen, key=lambda job_id: chosen[job_id][0])
+    graph = {job_id: parents for job_id in ids if (parents := chosen[job_id][1])}
+    if action is Action.PROMOTE or len(ids) == 1 or not graph:
+        return ids
+    # One chosen job may depend on another through jobs that were not chosen, as in another queue.
+    unread = {parent for parents in graph.values() for parent in parents} - chosen.keys()
+    while unread:
+        read = {job.id: _parents_of(job) for page in _read(client, list(unread)) for job in page}
+        graph |= dict.fromkeys(unread, ()) | read
+        unread = {
+            key for parents in read.values() for key in parents if key not in graph and key not in chosen
+        }
+    tied = [key for key in TopologicalSorter(graph).static_order() if key in chosen and chosen[key][1]]
+    free = [job_id for job_id in ids if not chosen[job_id][1]]
+    return free + tied if action is Action.RETRY else tied[::-1] + free
+
+
+def _parents_of(job: JobRecord) -> tuple[str, ...]:
+    """Empty for a job that its parents can no longer affect."""
+    is_tied = job.pending or job.state in (State.FAILED, State.CANCELLED)
+    return tuple(edge.parent for edge in edges_of(job)) if is_tied else ()
+
+
+def _read(client: Client, ids: Sequence[str]) -> Iterator[list[JobRecord]]:
+    for start in range(0, len(ids), STRIDE):
+        yield list(filter(None, client.records(ids[start : start + STRIDE])))
+
+
+def _scan(client: Client, queues: Sequence[str], states: Sequence[State]) -> Iterator[list[JobRecord]]:
+    for state in sorted(states, key=STATES.index):
+        for queue in queues:
+            yield from client.scan_pages(Query(queue=queue, state=state))
+
+
+def _delete(client: Client, jobs: Iterable[JobRecord], states: Sequence[State]) -> list[str]:
+    """The store checks each job's state again, so that a dead letter which was just retried stays."""
+    live = tuple(state for state in states if state not in ENDED)
+    runs = groupby(jobs, lambda job: (job.state,) if job.state in ENDED else live)
+    return [key for fitting, run in runs for key in client.change([job.id for job in run], Delete(fitting))]
+
+
+def _cancel(client: Client, ids: Sequence[str], terminate: bool) -> list[str]:
+    """A job that is replacing itself just now sees that it was cancelled."""
+    cancelled: dict[str, None] = {}
+    while ids:
+        reached = client.change(ids, Cancel(None, terminate))
+        cancelled |= dict.fromkeys(reached)
+        steps = _replacing(client, (job for page in _read(client, reached) for job in page))
+        # Last first, or each cancelled step would make dead letters of those after it.
+        ids = [step.id for step in reversed(steps) if step.state not in ENDED and step.id not in cancelled]
+    return list(cancelled)
+
+
+def revive(app: Chervil, records: Iterable[JobRecord | None]) -> list[str]:
+    """Runs dead jobs again, with all that their endings ended. For one of those, starts at the cause."""
+    client = app.client
+    dead = [each for each in records if each and each.state in (State.FAILED, State.CANCELLED)]
+    origins = [each for each in dead if not (each.cause and each.state is State.FAILED)]
+    causes = {each.cause for each in dead if each.cause and each.state is State.FAILED}
+    causes |= _in_use(client, "cause", [each.id for each in origins])
+    dependants = _ended_by(app, causes)
+    origins += filter(None, client.records(list(causes - {each.id for each in origins})))
+    replacements = _replacing(client, [each for each in origins if each.state is State.CANCELLED])
+    # In this order each is revived once, so the retry ends even if a job fails again at once.
+    ids = dict.fromkeys(each.id for each in (*replacements, *parents_first([*origins, *dependants])))
+    revived = client.change(list(ids), Revive())
+    # Since we looked, another job may have been tied to one of these while it was still dead.
+    ended_since = _ended_by(app, _in_use(client, "cause", revived))
+    late = [each for each in ended_since if each.state is State.FAILED and each.id not in ids]
+    return revived + client.change([each.id for each in parents_first(late)], Revive())
+
+
+def _ended_by(app: Chervil, causes: set[str]) -> list[JobRecord]:
+    # A failure spreads a batch at a time, and must have got to its end before it is undone.
+    while causes and app.client.store.tick(units.seconds("worker_lease", app.conf.worker_lease)):
+        pass
+    return [each for cause in causes for each in app.client.scan(Query(cause=cause))]
+
+
+def workflow_of(job: JobRecord | ClaimedJob) -> str:
+    """A job that was sent alone belongs to none, yet gives its id to the steps that replace it."""
+    return (job.links and job.links.workflow) or job.id
+
+
+def parents_first(records: Iterable[JobRecord]) -> list[JobRecord]:
+    by_id = {record.id: record for record in sorted(records, key=lambda each: (each.created_at, each.id))}
+    sorter = TopologicalSorter({key: [edge.parent for edge in edges_of(by_id[key])] for key in by_id})
+    return [by_id[job_id] for job_id in sorter.static_order() if job_id in by_id]
+
+
+def edges_of(record: JobRecord) -> tuple[Edge, ...]:
+    return record.links.parents if record.links else ()
+
+
+def _in_use(client: Client, field: Literal["cause", "workflow"], names: Sequence[str]) -> set[str]:
+    return {name for page in pages(names) for name in client.store.in_use(field, page)}
+
+
+def _replacing(client: Client, jobs: Iterable[JobRecord]) -> list[JobRecord]:
+    """The steps that replace these jobs, and those that replace them in turn, parents first."""
+    started = [job for job in jobs if job.started_at is not None]
+    by_job: defaultdict[str | None, list[JobRecord]] = defaultdict(list)
+    for workflow in _in_use(client, "workflow", list(set(map(workflow_of, started)))):
+        for step in client.scan(Query(workflow=workflow)):
+            with suppress(DecodeError):
+                by_job[JobOptions.decode(step.options).replaces].append(step)
+    found = list(started)
+    for job in found:  # an older step replaced an earlier job with this id
+        found += [step for step in by_job.pop(job.id, ()) if step.created_at >= job.created_at]
+    return parents_first(found[len(started) :])
