@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, overload
 
+from chervil.exceptions import ImproperlyConfigured
+
 log = logging.getLogger(__name__)
 
 Receiver = TypeVar("Receiver", bound=Callable[..., Any])
@@ -67,6 +69,16 @@ class Signal:
         return responses
 
     send_robust = send
+
+    def send_or_raise(self, sender: object, **named: Any) -> list[tuple[Callable[..., Any], Any]]:
+        """For the signals of a start: a process that a receiver has left unprepared must not go on."""
+        responses = self.send(sender, **named)
+        for _, response in responses:
+            if isinstance(response, Exception):
+                raise ImproperlyConfigured(
+                    f"Starting failed, since a receiver of {self.name} raised {response!r}."
+                ) from response
+        return responses
 
     def has_listeners(self, sender: object = None) -> bool:
         return any(wanted is None or wanted == sender for _, wanted, _ in self.receivers)

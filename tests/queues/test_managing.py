@@ -91,5 +91,7 @@ def test_signed_jobs_of_queues_and_tasks_can_be_changed(store_url):
         assert job.change_data("new")
         assert task_job.change_data({"args": [3], "kwargs": {"y": 4}})
         assert task_job.change_priority(5)
-        assert [job.data for job in queue.pull_batch(2)] == [{"args": [3], "kwargs": {"y": 4}}, "new"]
+        assert [(each.id, each.data) for each in queue.pull_batch(2)] == [(job.id, "new")]
+        changed = app.job(task_job.id)
+        assert (changed.data, changed.priority) == ({"args": [3], "kwargs": {"y": 4}}, 5)
         assert not job.promote()

@@ -11,6 +11,7 @@ import pytest
 
 from chervil import chord
 from chervil.store.records import FORMAT_VERSION
+from chervil.worker.verdicts import released
 from tests.snapshots import dumps
 from tests.support.project import Project
 from tests.support.servers import PostgresServer, RedisServer
@@ -40,8 +41,8 @@ def fill(project, tasks):
     tasks.measure.apply_async(("y" * LARGE,), task_id="compressed", compression="gzip")
     for place in range(3):
         tasks.in_turn.apply_async((place,), task_id=f"in-turn-{place}", queue="turns")
-    [first] = app.queue("turns").pull_batch(3, lease=60)  # a claim puts the others in their task's line
-    first.release()
+    [first] = app.client.store.claim(["turns"], 3, 60).jobs  # which puts the others in their task's line
+    app.client.store.settle([released(first)])
 
     letters = app.queue("letters")
     letters.add("post", "dead", job_id="dead")

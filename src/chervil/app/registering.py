@@ -79,10 +79,16 @@ class Registering:
         """Has workers import each package's `tasks` module; with `force`, imports them now."""
         self._discoveries.append((packages or self.default_packages, related_name))
         if force:
-            self.import_tasks()
+            for receiver, response in signals.import_modules.send(self):
+                if isinstance(response, Exception):  # the project may be half imported, so try again later
+                    signals.import_modules.connect(receiver)
+            self._import_modules()
 
     def import_tasks(self) -> None:
-        signals.import_modules.send(self)
+        signals.import_modules.send_or_raise(self)
+        self._import_modules()
+
+    def _import_modules(self) -> None:
         for setting in (self.conf.imports, self.conf.include):
             for module in [setting] if isinstance(setting, str) else setting:
                 import_module(module)

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self
 
+from chervil.beat.receipts import Receipt
 from chervil.beat.scheduler import RETRY_SECONDS, state_store
 from chervil.exceptions import ChervilError
 from chervil.schedules import maybe_schedule
@@ -112,12 +113,18 @@ class Scheduler:
         return wait
 
     def _serve(self, schedule: dict[str, ScheduleEntry], name: str, entry: ScheduleEntry) -> float:
-        """Sends before it records, so that a crash between the two repeats a tick, and loses none."""
+        """Sends before it records, so a crash between the two loses no tick. Its receipt stops a repeat."""
         try:
             is_due, pause = self.is_due(entry)
             if is_due:
-                self.apply_entry(entry)
+                receipt = Receipt(self.app.client, name, entry.last_run_at)
+                if receipt.sent_at is None:
+                    with receipt.stored_with_jobs():
+                        self.apply_entry(entry)
                 schedule[name] = self.reserve(entry)
+                if receipt.sent_at is not None:  # the next tick counts from then, and may be due already
+                    log.info("Schedule %r had sent this tick, and now records it.", name)
+                    schedule[name].last_run_at, pause = receipt.sent_at, 0.0
                 self.sync()
         except Exception as error:
             log.error("Schedule %r cannot be sent, and will be tried again: %r", name, error)

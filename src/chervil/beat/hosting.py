@@ -58,12 +58,24 @@ class Host(Scheduler):
         self._tick_at = 0.0
 
     def step(self) -> float:
+        progressed_at = self.progressed_at
         pause = super().step()  # for the schedules that `add_cron` has stored
+        # The pass counts for /readyz only once the guest has done its part too.
+        stepped_at, self.progressed_at = self.progressed_at, progressed_at
+        pause = self._step_guest(pause)
+        self.progressed_at = stepped_at
+        return pause
+
+    def _step_guest(self, pause: float) -> float:
         if not (self._swap(self._name, self._name) or self._take_turn()):
             return pause
         if self._guest is None:
             log.info("Schedules now come from %s.", self._guest_class.__name__)
-            self._guest, self._tick_at = self._guest_class(app=self.app), 0.0
+            try:
+                self._guest, self._tick_at = self._guest_class(app=self.app), 0.0
+            except Exception:
+                self._swap(self._name, None)  # another host may be able to start it
+                raise
         if self._tick_at <= time.monotonic():
             # Never later than our own poll, so that a changed row is seen as soon as a changed entry is.
             self._tick_at = min(self._guest.tick() or 0.0, POLL_SECONDS) + time.monotonic()

@@ -16,7 +16,6 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from chervil import signals
 from chervil.beat import rules
 from chervil.beat.entries import CodeEntries, Entry
 from chervil.beat.holdings import Holdings, Source
@@ -90,7 +89,6 @@ class Scheduler:
 
     def run(self, wait_for_stop: Callable[[float], object]) -> None:
         """`wait_for_stop` sleeps for up to some seconds, and returns something true to end the loop."""
-        signals.beat_init.send(self)
         pause, trouble = 0.0, None
         while not wait_for_stop(pause):
             self.turned_at = time.monotonic()

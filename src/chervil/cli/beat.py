@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from chervil import signals
 from chervil.app import Chervil
 from chervil.cli.daemon import Daemon, daemon_options, unneeded
 from chervil.cli.monitoring import monitoring_options
@@ -56,6 +57,7 @@ def _run(app: Chervil, loglevel: str, metrics_port: int | None, metrics_host: st
         # On a thread, since the interrupted code may hold the event's lock.
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
     scheduler = open_scheduler(app, store)
+    signals.beat_init.send_or_raise(scheduler)
     if metrics_port is not None:
         lines.append(f"Metrics and probes are at {scheduler_port(scheduler, metrics_port, metrics_host).url}")
     click.echo("\n".join([f"Chervil beat on {store.location}", *lines, "beat ready."]))

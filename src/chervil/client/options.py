@@ -51,6 +51,11 @@ class JobOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def reads_parents(self) -> bool:
         return bool(self.input or self.needs_own_failure)
 
+    @property
+    def is_task_call(self) -> bool:
+        """Whether the job calls a task, and was not added by a queue."""
+        return self.max_attempts is None
+
     def data_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """What a queue was given, which travels as the one argument, or else a task's arguments."""
         return args[0] if self.max_attempts and args else {"args": args, "kwargs": kwargs}

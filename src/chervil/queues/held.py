@@ -5,14 +5,15 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from chervil.canvas.builtin import BUILT_IN
 from chervil.client.flavours import operation
 from chervil.client.options import shared_options
 from chervil.client.reports import Kind
 from chervil.common import units
-from chervil.exceptions import JobFailed, RefreshNeeded, Reject, TaskRevokedError
+from chervil.exceptions import JobFailed, NotRegistered, RefreshNeeded, Reject, TaskRevokedError
 from chervil.job import AsyncJob, BaseJob, Job
 from chervil.store.records import ClaimedJob, JobRecord, Outcome, State, Verdict
-from chervil.worker.verdicts import Verdicts, released
+from chervil.worker.verdicts import Verdicts, left_for_another, released
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -166,13 +167,17 @@ class AsyncHeldJob(BaseHeldJob, AsyncJob):
 
 
 def open_job(kind: type[Held], app: Chervil, claim: ClaimedJob, custodian: Custodian) -> Held | Outcome:
-    """Gives an outcome instead for a job that must not start: one that has expired, or cannot be read."""
+    """Gives an outcome instead for a job that must not start: a task's, an expired or an unreadable one."""
     job = kind(app, claim, custodian)
     try:
         job.data = job._read_data()
-        expires = shared_options(claim.options).expires
-        if expires is not None and expires <= units.now():
+        options = shared_options(claim.options)
+        if options.expires is not None and options.expires <= units.now():
             raise TaskRevokedError("expired")
+        if options.is_task_call:  # only `chervil worker` runs tasks
+            if claim.name in app.tasks or claim.name in BUILT_IN:
+                return left_for_another(claim)
+            raise NotRegistered(claim.name)
     except Exception as error:
         return custodian.verdicts.unrunnable(claim, error)
     return job

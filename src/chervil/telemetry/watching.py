@@ -37,6 +37,7 @@ def worker_port(
     meter: Meter,
     feeds: Sequence[Feed],
     is_serving: Callable[[], bool],
+    failed_start: Callable[[], str | None] = lambda: None,
 ) -> Iterator[MetricsServer]:
     """Busy slots are no obstacle: a worker that is full is doing what it should."""
     from chervil.telemetry.server import MetricsServer
@@ -44,7 +45,7 @@ def worker_port(
     def obstacle() -> str | None:
         if not all(feed.is_up for feed in feeds):
             return "The store or the broker cannot be reached."
-        return None if is_serving() else "The worker is starting or stopping."
+        return failed_start() or (None if is_serving() else "The worker is starting or stopping.")
 
     health = Health(app.conf, lambda: max(feed.tended_at for feed in feeds), obstacle)
     with closing(MetricsServer(app, port, host, health=health, meter=meter)) as server:

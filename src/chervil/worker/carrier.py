@@ -2,16 +2,35 @@
 
 from __future__ import annotations
 
+import logging
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from io import TextIOWrapper
 from typing import TYPE_CHECKING, Any
 
 from chervil.app.loading import load_app
+from chervil.exceptions import ChervilError
 from chervil.worker.config import WorkerConfig
 from chervil.worker.logs import set_up_logging
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
+
+log = logging.getLogger("chervil.worker")
+
+
+@contextmanager
+def exiting_on_failure() -> Iterator[None]:
+    """Ends a process whose start fails, even if a receiver has left a thread that would keep it alive."""
+    try:
+        yield
+    except BaseException as error:
+        try:
+            log.error("This process cannot start: %s", error, exc_info=not isinstance(error, ChervilError))
+        finally:
+            os._exit(1)
 
 
 class AppCarrier:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from chervil.client.options import shared_options
 from chervil.common import units
-from chervil.exceptions import InvalidOption, WorkerLostError
+from chervil.exceptions import DecodeError, InvalidOption, WorkerLostError
 from chervil.settings.table import ROWS
 from chervil.store.records import ClaimedJob, Limits
 from chervil.worker.allowance import Allowance
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
 LOSSES_BEFORE_ISOLATION = 2
 MAX_LOSSES = 3
-_BUILT_IN = ("chervil.", "celery.")  # the steps that hold workflows together
 
 
 class Catalog:
@@ -41,24 +41,29 @@ class Catalog:
         self._handled_on_loop = frozenset(queue for queue, each in app.handlers.items() if each.needs_loop)
 
     def is_for_handler(self, job: ClaimedJob) -> bool:
-        """A queue's handler gets every job that is not named after a task."""
-        return (
-            job.queue in self._handled
-            and job.name not in self.limits
-            and not (job.is_message or job.name.startswith(_BUILT_IN))
-        )
+        """How the job was sent decides, and not its name: workers of two versions know different names."""
+        if job.queue not in self._handled or job.is_message:
+            return False
+        try:
+            return not shared_options(job.options).is_task_call
+        except DecodeError:  # which the handler's runner reports
+            return True
 
     def is_coroutine(self, job: ClaimedJob) -> bool:
-        return job.name in self._coroutines or (
-            job.queue in self._handled_on_loop and self.is_for_handler(job)
-        )
+        if job.name in self._coroutines:
+            return job.queue in self._handled_on_loop or not self.is_for_handler(job)
+        return job.queue in self._handled_on_loop and self.is_for_handler(job)
+
+    def is_at_most_once(self, job: ClaimedJob) -> bool:
+        return job.name in self.at_most_once and not self.is_for_handler(job)
 
     def is_stoppable(self, job: ClaimedJob) -> bool:
         """Whether its child can stop it alone, and so need not be killed."""
         return self._is_green or self.is_coroutine(job)
 
     def allowance(self, job: ClaimedJob, now: float) -> Allowance | None:
-        return Allowance.of(job, now, self._time_limits.get(job.name))
+        limit = self._time_limits.get(job.name)
+        return Allowance.of(job, now, None if limit and self.is_for_handler(job) else limit)
 
     def set_time_limits(self, name: str, hard: float | None, soft: float | None) -> None:
         self._time_limits[name] = hard
@@ -78,7 +83,7 @@ class Catalog:
                 f"The process running this job died {job.losses} times, so the job is taken for the cause. "
                 "Look for a crash or a memory limit in the worker's log, then retry the job."
             )
-        if job.losses and job.name in self.at_most_once:
+        if job.losses and self.is_at_most_once(job):
             return WorkerLostError(
                 "The job was interrupted, and has acks_late=False, so it is not run again."
             )

@@ -8,6 +8,7 @@ import selectors
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from chervil import signals
@@ -62,16 +63,15 @@ def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
     print(banner(app, config), flush=True)
     if flags.purge:
         print(f"Purged jobs: {app.control.purge(config.queues)}.", flush=True)
-    signals.worker_before_create_process.send(node)
+    signals.worker_before_create_process.send_or_raise(node)
     store.close()  # so that children inherit no connection
     with ExitStack() as stack:
         program = ChildProgram(app, app_name, config, catalog)
         nursery = stack.enter_context(closing(Nursery(config.start_method, program)))
         herald = stack.enter_context(closing(Herald(node, app_name, config)))
         verdicts.on_mishap = herald.tell_mishap
-        if flags.beat:
-            stack.callback(EmbeddedBeat(app, app_name, config).close)
-        elif has_store:
+        beat = stack.enter_context(closing(EmbeddedBeat(app, app_name, config))) if flags.beat else None
+        if has_store and not beat:
             stack.callback(Lookout(app, app_name, config.lease).close)
         herald.start()
         selector, bell = stack.enter_context(selectors.DefaultSelector()), Bell()
@@ -86,7 +86,8 @@ def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
         supervisor = Supervisor(config, catalog, crew, dealer, feeds, selector, bell)
         if flags.metrics_port is not None:
             address = flags.metrics_port, flags.metrics_host
-            server = stack.enter_context(worker_port(app, *address, meter, feeds, supervisor.is_serving))
+            checks = supervisor.is_serving, partial(_failed_start, crew, beat)
+            server = stack.enter_context(worker_port(app, *address, meter, feeds, *checks))
             print(f"Metrics and probes are at {server.url}", flush=True)
         supervisor.chores += sizing_chores(crew, config)
         stack.enter_context(stopped_by_signals(supervisor, bell, herald, app.conf))
@@ -155,6 +156,14 @@ def _check(store: Store, config: WorkerConfig) -> None:
         if risk.is_fatal and not config.accept_store_risks:
             raise ImproperlyConfigured(f"{risk.message} To run anyway, pass --accept-store-risks.")
         log.warning(risk.message)
+
+
+def _failed_start(crew: Crew, beat: EmbeddedBeat | None) -> str | None:
+    if crew.cannot_start:
+        return "The worker's children fail to start. See its log."
+    if beat and beat.cannot_start:
+        return "The worker's scheduler fails to start. See its log."
+    return None
 
 
 def _say_ready(config: WorkerConfig, supervisor: Supervisor, herald: Herald) -> None:

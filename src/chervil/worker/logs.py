@@ -35,12 +35,14 @@ def set_up_logging(conf: Settings, level: str) -> None:
     """A receiver of `setup_logging` takes the whole of it over."""
     root, tasks = logging.getLogger(), logging.getLogger(TASK_LOGGER)
     about = {"loglevel": mlevel(level), "logfile": conf.worker_log_file, "colorize": False}
-    if signals.setup_logging.send(None, format=conf.worker_log_format, **about):
+    if signals.setup_logging.send_or_raise(None, format=conf.worker_log_format, **about):
         return
     if conf.worker_hijack_root_logger or not root.handlers:
         _install_handlers(conf, level, root, tasks)
-    signals.after_setup_logger.send(None, logger=root, format=conf.worker_log_format, **about)
-    signals.after_setup_task_logger.send(None, logger=tasks, format=conf.worker_task_log_format, **about)
+    signals.after_setup_logger.send_or_raise(None, logger=root, format=conf.worker_log_format, **about)
+    signals.after_setup_task_logger.send_or_raise(
+        None, logger=tasks, format=conf.worker_task_log_format, **about
+    )
 
 
 def redirect_output(conf: Settings) -> None:

@@ -20,12 +20,12 @@ def prepare(app: Chervil, flags: Flags) -> WorkerConfig:
     app.import_tasks()
     app.finalize()
     name = node_name(flags.hostname)
-    signals.celeryd_init.send(
+    signals.celeryd_init.send_or_raise(
         name, instance=Node(app, name, os.getpid()), conf=app.conf, options=asdict(flags)
     )
     config = configure(app, flags)
     if not config.is_green:
-        signals.worker_init.send(config.node(app))
+        signals.worker_init.send_or_raise(config.node(app))
     set_up_logging(app.conf, flags.loglevel)
-    signals.celeryd_after_setup.send(name, instance=config.node(app), conf=app.conf)
+    signals.celeryd_after_setup.send_or_raise(name, instance=config.node(app), conf=app.conf)
     return configure(app, flags)  # again, since receivers may have changed settings or added tasks

@@ -50,6 +50,11 @@ def lost(job: ClaimedJob) -> Outcome:
     return Outcome(job.id, job.token, Verdict.LOSE)
 
 
+def left_for_another(job: ClaimedJob) -> Outcome:
+    """Hands back a sound job that is not this worker's kind, for longer the older it is."""
+    return released(job, min(max((units.now() - job.created_at) / 2, _SHORTEST_WAIT), _LONGEST_WAIT))
+
+
 def patience_for_newer(conf: Settings, job: ClaimedJob, error: Exception, waited: float) -> float | None:
     """How long until a job that this worker cannot read is offered again, if at all."""
     left = units.seconds("unknown_task_grace", conf.unknown_task_grace) - waited

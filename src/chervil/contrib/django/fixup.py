@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from chervil import signals
 from chervil.contrib.django.task import DjangoTask
-from chervil.exceptions import FixupWarning
+from chervil.exceptions import FixupWarning, ImproperlyConfigured
 from chervil.task import Task
 
 if TYPE_CHECKING:
@@ -25,6 +25,8 @@ def install(app: Chervil) -> None:
         app.task_cls = DjangoTask
     app.default_packages = _installed_apps
     signals.import_modules.connect(_set_up_and_check)
+    signals.celeryd_init.connect(_require_apps)
+    signals.beat_init.connect(_require_apps)
     signals.worker_init.connect(_worker_starts)
     signals.worker_process_init.connect(_child_starts)
 
@@ -51,6 +53,14 @@ def _set_up_and_check(**_: Any) -> None:
     set_up()
     if apps.ready and not os.environ.get("CELERY_SKIP_CHECKS"):
         run_checks()  # which imports the URLs, and so any task that only a view imports
+
+
+def _require_apps(**_: Any) -> None:
+    """After a failed `django.setup()` the apps count as loading for ever, so `set_up` does not try again."""
+    from django.apps import apps
+
+    if not apps.ready:
+        raise ImproperlyConfigured("django.setup() failed earlier, so the project's apps are not loaded")
 
 
 def _worker_starts(sender: Any, **_: Any) -> None:

@@ -54,8 +54,12 @@ class InlineWorker:
         self._thread = threading.Thread(target=self._loop.run_forever, name="chervil-loop", daemon=True)
         self._thread.start()
         self.retry_in: float | None = None  # seconds until time alone makes a job runnable
-        self.reload()
-        self._send(signals.worker_process_init)
+        try:
+            self.reload()
+            self._await(signals.worker_process_init.send_or_raise(None))
+        except BaseException:
+            self._close_loop()
+            raise
 
     def reload(self) -> None:
         """Tests define and patch tasks as they go."""
@@ -92,7 +96,10 @@ class InlineWorker:
     def close(self) -> None:
         for future in self._coroutines:
             future.cancel()
-        self._send(signals.worker_process_shutdown)
+        self._await(signals.worker_process_shutdown.send(None))
+        self._close_loop()
+
+    def _close_loop(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
@@ -113,11 +120,11 @@ class InlineWorker:
         client = self._app.client
         for state in (State.WAITING, State.DELAYED):
             for record in client.store.find(Query(queue=queue, state=state), 1).jobs:
-                return JobOptions.decode(record.options).max_attempts is None
+                return JobOptions.decode(record.options).is_task_call
         return False
 
-    def _send(self, signal: signals.Signal) -> None:
-        for _, response in signal.send(None):
+    def _await(self, responses: list[tuple[Any, Any]]) -> None:
+        for _, response in responses:
             if inspect.isawaitable(response):
                 asyncio.run_coroutine_threadsafe(asyncio.wait_for(response, None), self._loop).result()
 

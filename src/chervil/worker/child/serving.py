@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from chervil import signals
 from chervil.store.records import ClaimedJob, Outcome, Verdict
 from chervil.telemetry import hooks
-from chervil.worker.carrier import AppCarrier
+from chervil.worker.carrier import AppCarrier, exiting_on_failure
 from chervil.worker.catalog import Catalog
 from chervil.worker.channel import ChildEnd
 from chervil.worker.child import soft_limits
@@ -40,16 +40,18 @@ class ChildProgram(AppCarrier):
 
     def __call__(self, slots: int, descriptors: Sequence[int]) -> None:
         kind, config = Child, self._config
-        if config.is_green:
-            from chervil.worker.child import green
+        with exiting_on_failure():
+            if config.is_green:
+                from chervil.worker.child import green
 
-            green.patch(config.pool)
-            kind = green.GreenChild
-        app = self.load()
-        if config.is_green:  # in Celery such a pool's tasks see what these receivers have set up
-            signals.worker_init.send(config.node(app))
-        redirect_output(app.conf)
-        kind(app, config, self._catalog, ChildEnd(descriptors), slots).serve()
+                green.patch(config.pool)
+                kind = green.GreenChild
+            app = self.load()
+            if config.is_green:  # in Celery such a pool's tasks see what these receivers have set up
+                signals.worker_init.send_or_raise(config.node(app))
+            redirect_output(app.conf)
+            child = kind(app, config, self._catalog, ChildEnd(descriptors), slots)
+        child.serve()
 
 
 class Child:
@@ -85,13 +87,16 @@ class Child:
         os.register_at_fork(after_in_child=lambda: setattr(self, "_is_fork", True))
 
     def serve(self) -> None:
-        self._send(signals.worker_process_init)
+        with exiting_on_failure():
+            for _, response in signals.worker_process_init.send_or_raise(None):
+                if inspect.isawaitable(response):
+                    self._coroutines.wait_for(response)
         for _ in range(self._slots):
             self._free_slots.put(None)
             if self._has_threads:
                 threading.Thread(target=self._serve_on_thread, daemon=True).start()
         self._dispatch()
-        self._send(signals.worker_process_shutdown)
+        self._shut_down()
 
     def _dispatch(self) -> None:
         channel, is_coroutine = self._channel, self._catalog.is_coroutine
@@ -142,10 +147,10 @@ class Child:
         self._reporter.beat_listeners.append(lane.beat)
         return lane
 
-    def _send(self, signal: signals.Signal) -> None:
-        for _, response in signal.send(None):
+    def _shut_down(self) -> None:
+        for _, response in signals.worker_process_shutdown.send(None):
             if inspect.isawaitable(response):
                 try:
                     self._coroutines.wait_for(response)
                 except Exception as error:
-                    log.exception("A receiver of %s raised %r", signal.name, error)
+                    log.exception("A receiver of worker_process_shutdown raised %r", error)

@@ -6,8 +6,10 @@ import logging
 import os
 import select
 import shlex
+import socket
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from chervil import signals
@@ -15,7 +17,7 @@ from chervil.beat.entries import CodeEntries
 from chervil.beat.hosting import open_scheduler, scheduler_class
 from chervil.beat.registry import Registry
 from chervil.common.threads import Repeater
-from chervil.worker.carrier import AppCarrier
+from chervil.worker.carrier import AppCarrier, exiting_on_failure
 from chervil.worker.config import WorkerConfig
 from chervil.worker.supervising.nursery import Nursery
 
@@ -24,14 +26,19 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("chervil.worker")
 
+_STARTED = b"1"
 _RESTART_SECONDS = 1.0
 _FAREWELL_SECONDS = 1.0  # killing a scheduler loses nothing, so it gets little time
 
 
 class _BeatProgram(AppCarrier):
     def __call__(self, slots: int, descriptors: Sequence[int]) -> None:
-        scheduler = open_scheduler(self.load())
-        signals.beat_embedded_init.send(scheduler)
+        with exiting_on_failure():
+            scheduler = open_scheduler(self.load())
+            signals.beat_embedded_init.send_or_raise(scheduler)
+            signals.beat_init.send_or_raise(scheduler)
+        with suppress(ConnectionError):  # the worker has stopped meanwhile
+            os.write(descriptors[0], _STARTED)
         scheduler.run(lambda pause: select.select(descriptors, [], [], pause)[0])
 
 
@@ -45,7 +52,9 @@ class EmbeddedBeat:
         if scheduler_class(app) is None:
             CodeEntries(app)()  # a bad entry stops the worker from starting
         self._nursery = Nursery(config.start_method, _BeatProgram(app, app_name, config))
-        self._leash: int | None = None  # the scheduler stops when this is closed
+        self._leash: socket.socket | None = None  # the scheduler stops when this is closed
+        self._has_started = False
+        self.cannot_start = False
         self._minder = Repeater("beat", self._mind, _RESTART_SECONDS)
 
     def close(self) -> None:
@@ -58,10 +67,17 @@ class EmbeddedBeat:
 
     def _mind(self) -> float:
         if self._leash is None:
-            theirs, self._leash = os.pipe()
-            self._nursery.start_child(0, 1, [theirs])
-        elif self._has_exited(0):
+            theirs, self._leash = socket.socketpair()
+            self._leash.setblocking(False)
+            self._has_started = False
+            self._nursery.start_child(0, 1, [theirs.detach()])
+        has_exited = self._has_exited(0)
+        with suppress(OSError):  # it has said nothing new
+            if self._leash.recv(1) == _STARTED:
+                self._has_started, self.cannot_start = True, False
+        if has_exited:
             log.error("The scheduler's process died. Starting another.")
+            self.cannot_start = not self._has_started
             self._let_go()
         return _RESTART_SECONDS
 
@@ -74,7 +90,7 @@ class EmbeddedBeat:
     def _let_go(self) -> bool:
         leash, self._leash = self._leash, None
         if leash is not None:
-            os.close(leash)
+            leash.close()
         return leash is not None
 
 

@@ -24,6 +24,8 @@ log = logging.getLogger("chervil.worker")
 
 FAREWELL_SECONDS = 5.0  # for children's shutdown hooks, and for a store that is away, after the last job
 _RESTART_PAUSE_SECONDS = 1.0  # after a child that died before it was ready
+# The most that a kill waits for at-most-once jobs, since the job that it is meant for may be blocking them.
+_SPARE_SECONDS = 600.0
 _HIRES_PER_TURN = 32  # the nursery takes no more orders while its news goes unread
 
 
@@ -42,6 +44,7 @@ class Crew:
         self.children: dict[int, ChildHandle] = {}
         self.outcomes: list[Outcome] = []
         self.isolated: ChildHandle | None = None
+        self.failed_starts = 0  # since a child last started
         self._config = config
         self._catalog = catalog
         self._verdicts = verdicts
@@ -63,6 +66,13 @@ class Crew:
         return [
             each for each in self.children.values() if not each.is_dismissed and each is not self.isolated
         ]
+
+    @property
+    def cannot_start(self) -> bool:
+        """Whether no child takes jobs, and the last one died as it started. Safe on any thread."""
+        return self.failed_starts > 0 and not any(
+            child.has_started and not child.is_dismissed for child in self.children.copy().values()
+        )
 
     @property
     def has_vacancies(self) -> bool:
@@ -98,7 +108,7 @@ class Crew:
                 self.outcomes += map(released, child.audit(now))
                 if child.is_overdue(now):
                     self._enforce_deadlines(child, now)
-            if not child.held and not child.is_dismissed and (child.quota <= 0 or self._is_disbanding):
+            if not child.held and child.exit_by == math.inf and (child.quota <= 0 or self._is_disbanding):
                 self._dismiss(child)
             elif now >= child.exit_by and not child.is_killed:
                 log.warning("Child %s is killed: a thread or a shutdown hook kept it alive.", child.pid)
@@ -134,6 +144,15 @@ class Crew:
         for child in self.children.values():
             self.outcomes += map(released, child.take_back())
 
+    def kill_repeatable(self) -> bool:
+        """Kills each busy child whose jobs can all run again. Returns whether no other is left."""
+        now = time.monotonic()
+        spared = [child for child in self.children.values() if child.runs_at_most_once(now)]
+        for child in self.children.values():
+            if child.held and child not in spared:
+                self._kill(child)
+        return not spared
+
     def kill_all(self) -> None:
         for child in self.children.values():
             self._kill(child)
@@ -148,9 +167,9 @@ class Crew:
         return child
 
     def _dismiss(self, child: ChildHandle) -> None:
-        self.shrink(child)
-        if child is not self.isolated:
+        if child is not self.isolated and not child.is_dismissed:
             self._vacancies.append((0.0, child.slots))
+        self.shrink(child)
 
     def _hear(self, child: ChildHandle) -> None:
         if child.number not in self.children:  # it was buried in this same turn
@@ -158,6 +177,8 @@ class Crew:
         if (work := child.channel.read_rings()) is None:
             self._selector.unregister(child.channel)
             return
+        if not child.has_started:
+            self.failed_starts = 0
         child.hear(work)
         self.outcomes += child.collect()
 
@@ -166,8 +187,22 @@ class Crew:
         # Close the door first, so that the kill cannot hit a job that starts just as the late one ends.
         self.outcomes += map(released, child.take_back())
         self.outcomes += child.collect()
-        if child.is_overdue(now):
+        if not child.is_overdue(now):
+            return
+        if not child.runs_at_most_once(now) or now >= (child.spared_until or math.inf):
             self._kill(child)
+        elif child.spared_until is None:
+            self._spare(child, now)
+
+    def _spare(self, child: ChildHandle, now: float) -> None:
+        """Puts its kill off, and gives its free slots to a new child meanwhile."""
+        log.warning(
+            "Child %s has a job to stop. It is killed when its acks_late=False jobs have ended.",
+            child.pid,
+        )
+        child.spared_until, child.quota, child.is_dismissed = now + _SPARE_SECONDS, 0, True
+        if not self._is_disbanding:
+            self._hire(child.slots, self._config.max_tasks_per_child or math.inf).predecessor = child
 
     def _kill(self, child: ChildHandle) -> None:
         if not child.is_killed and child.pid:
@@ -191,8 +226,15 @@ class Crew:
 
     def _bury(self, child: ChildHandle, exit_code: int) -> None:
         self.outcomes += child.collect()
-        self.outcomes += map(released, child.take_back())
-        if not child.is_killed and not child.is_dismissed:
+        pause = 0.0 if child.has_started else _RESTART_PAUSE_SECONDS
+        self.outcomes += [released(job, pause) for job in child.take_back()]
+        is_unexpected = not child.is_killed and (bool(child.held) or not child.is_dismissed)
+        if is_unexpected and not child.has_started and not child.held:
+            self.failed_starts += 1
+            log.error(
+                "Child %s %s before it was ready, and took no job.", child.pid, _how_it_ended(exit_code)
+            )
+        elif is_unexpected:
             jobs = ", ".join(f"{job.name}[{job.id}]" for job in itertools.islice(child.held.values(), 10))
             log.error("Child %s %s while it ran %s", child.pid, _how_it_ended(exit_code), jobs or "no job")
         self.outcomes += [self._interrupted(child, lease, job) for lease, job in child.held.items()]
@@ -201,12 +243,14 @@ class Crew:
             self._selector.unregister(child.channel)
         self._selector.unregister(child.channel.beat_pipe)
         child.channel.close()
+        for successor in self.children.values():
+            if successor.predecessor is child:
+                successor.predecessor = None
         if child is self.isolated:
             self.isolated = None
             for lender in self.children.values():
                 lender.lent_slots = 0
         elif not child.is_dismissed:
-            pause = 0.0 if child.has_started else _RESTART_PAUSE_SECONDS
             self._vacancies.append((time.monotonic() + pause, child.slots))
 
     def _interrupted(self, child: ChildHandle, lease: Lease, job: ClaimedJob) -> Outcome:
@@ -216,7 +260,7 @@ class Crew:
         if deadline and deadline.allowance and deadline.at <= time.monotonic():
             return self._verdicts.attempt_failed(job, deadline.allowance.error())
         # When we did the killing, the job is not to blame. But it did start, which at-most-once must count.
-        return released(job) if child.is_killed and job.name not in self._catalog.at_most_once else lost(job)
+        return released(job) if child.is_killed and not self._catalog.is_at_most_once(job) else lost(job)
 
 
 def _how_it_ended(exit_code: int) -> str:

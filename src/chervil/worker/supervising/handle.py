@@ -50,6 +50,8 @@ class ChildHandle:
         self.running_since: dict[Lease, float] = {}  # Unix times, of the jobs that an audit found running
         self.quota = quota  # the jobs that it may still be given
         self.lent_slots = 0  # to a job that runs in a process of its own
+        self.predecessor: ChildHandle | None = None  # the jobs that it still runs take this one's slots
+        self.spared_until: float | None = None  # its kill waits for at-most-once jobs
         self.has_started = False
         self.is_dismissed = False
         self.exit_by = math.inf
@@ -65,12 +67,13 @@ class ChildHandle:
         return not self._has_threads and not self._catalog.is_coroutine(job)
 
     def free_slots(self) -> int:
-        free = min(self.slots - self.lent_slots - len(self.held), self._most())
+        taken = self.lent_slots + len(self.held) + (len(self.predecessor.held) if self.predecessor else 0)
+        free = min(self.slots - taken, self._most())
         return 0 if free <= 0 or any(map(self.is_filled_by, self.held.values())) else free
 
     def buffer_room(self) -> int:
         """Half of the buffer at a time, so that one batch is there to start on when another ends."""
-        if not self._buffer or self.lent_slots:
+        if not self._buffer or self.lent_slots or self.predecessor:
             return 0
         waiting = max(len(self.held) - self._width(), 0)
         return max(min(self._buffer - waiting, (self._buffer + 1) // 2, self._most() - self.free_slots()), 0)
@@ -185,9 +188,17 @@ class ChildHandle:
     def is_overdue(self, now: float) -> bool:
         return any(deadline.at <= now for deadline in self.deadlines.values())
 
+    def runs_at_most_once(self, now: float) -> bool:
+        """Whether a kill would cut off a job that cannot run again, and that is not itself to be stopped."""
+        overdue = {lease for lease, deadline in self.deadlines.items() if deadline.at <= now}
+        jobs = (job for lease, job in self.held.items() if lease not in overdue)
+        return not self.is_killed and any(map(self._catalog.is_at_most_once, jobs))
+
     def wake_at(self, now: float) -> float:
         if self.is_killed:
             return math.inf
+        if self.spared_until is not None:
+            return now + AUDIT_SECONDS
         wake_at = min((deadline.at for deadline in self.deadlines.values()), default=math.inf)
         if self._unaudited:
             wake_at = min(wake_at, now + LOOK_SECONDS if len(self.held) > 1 else self._unaudited[0].audit_at)

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from chervil.common.threads import Bell
+from chervil.exceptions import WorkerLostError
 from chervil.worker.catalog import Catalog
 from chervil.worker.config import WorkerConfig
 from chervil.worker.leasing.feed import POLL_SECONDS, Feed
@@ -79,19 +80,22 @@ class Supervisor:
         crew.disband()
         if not crew.is_idle:
             log.warning("Stopping when the running jobs have ended. Signal again to stop at once.")
-        self._run_until(
-            lambda: crew.is_idle or self._stop_requests > 1 or time.monotonic() >= self._stop_by,
-            math.inf if timeout is None else timeout,
-        )
+        self._run_until(lambda: crew.is_idle or self._must_stop(), math.inf if timeout is None else timeout)
+        if not self._must_stop() and not crew.kill_repeatable():
+            log.warning("Still waiting for jobs with acks_late=False, since they cannot run again.")
+            self._run_until(lambda: crew.kill_repeatable() or self._must_stop())
         if crew.is_idle:
             self._run_until(lambda: not crew.children or self._stop_requests > 1, FAREWELL_SECONDS)
         else:
-            log.warning("Stopping now. The jobs that were running go back to their queues.")
+            log.warning("Stopping now. Running jobs go back to their queues, or fail if acks_late=False.")
         crew.kill_all()
         self._run_until(lambda: not crew.children, FAREWELL_SECONDS)
         self._run_until(lambda: self._is_settled() or self._stop_requests > 1, FAREWELL_SECONDS)
         if unsettled := sum(len(feed.keeper.held) for feed in self._feeds):
             log.error("Outcomes that could not be stored: %d. Their jobs will count as lost.", unsettled)
+
+    def _must_stop(self) -> bool:
+        return self._stop_requests > 1 or time.monotonic() >= self._stop_by
 
     def _run_until(self, is_done: Callable[[], bool], timeout: float = math.inf) -> None:
         deadline = time.monotonic() + timeout
@@ -108,6 +112,8 @@ class Supervisor:
             while feed.keeper.notices:
                 self._crew.heed(*feed.keeper.notices.popleft())
         self._crew.tend(now)
+        if self._config.burst and self._has_given_up():
+            raise WorkerLostError("The worker's children fail to start. The log above has the cause.")
         for chore in self.chores:
             chore(now)
         self._settle(may_overlap=True)
@@ -151,6 +157,11 @@ class Supervisor:
 
     def _is_any_child_ready(self) -> bool:
         return any(child.has_started for child in self._crew.children.values())
+
+    def _has_given_up(self) -> bool:
+        crew = self._crew
+        has_tried_all = crew.failed_starts >= len(self._config.slots)
+        return has_tried_all and crew.cannot_start and crew.is_idle and not self._stop_requests
 
     def _is_settled(self) -> bool:
         return not any(feed.keeper.held for feed in self._feeds)
