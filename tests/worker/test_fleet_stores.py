@@ -175,7 +175,8 @@ def test_workers_go_on_when_redis_forgets_their_lua(project):
 
 
 @pytest.mark.parametrize("store_kind", ["redis", "postgres"])
-def test_a_resend_does_not_repeat_an_at_most_once_job_whose_result_is_ignored(project, store_url):
+@pytest.mark.parametrize("task", ["work", "at_most_once"])
+def test_a_resend_does_not_repeat_a_job_whose_result_is_ignored(project, store_url, task):
     with Proxy(port := urlsplit(store_url).port) as proxy, ThreadPoolExecutor(1) as threads:
         core = project.load("core", proxy.url_for(store_url), **STEADY)
         project.configure(store_url)
@@ -183,10 +184,10 @@ def test_a_resend_does_not_repeat_an_at_most_once_job_whose_result_is_ignored(pr
         core.add.delay(0, 0)
         proxy.refuse()
         proxy.swallow_next_reply(b"only-once")
-        sending = threads.submit(core.at_most_once.apply_async, ["only-once"], ignore_result=True)
+        sending = threads.submit(getattr(core, task).apply_async, ["only-once"], ignore_result=True)
         project.wait_for("end", "only-once")
         with Chervil(store=store_url) as direct:
-            wait_until(lambda: set(direct.counts()["default"]) == {"completed"})
+            wait_until(lambda: direct.counts()["default"] == {"completed": 1})
         proxy.repoint(port)
         result = sending.result()
         assert (proxy.swallowed, result.ignored, result.get()) == (1, True, None)

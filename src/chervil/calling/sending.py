@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
-from msgspec.structs import replace
-
 from chervil.canvas.signatures import Signature, has_callbacks
-from chervil.client.options import JobOptions
 from chervil.client.plan import CALL_OPTIONS, SHAREABLE, TIMING_OPTIONS, Plan, make_plan, new_id, with_timing
 from chervil.common import units
 from chervil.exceptions import DuplicateJob, InvalidOption
@@ -27,8 +24,6 @@ _TASK_OPTIONS = (
     *("queue", "exchange", "routing_key", "priority", "expires"),
     *("serializer", "compression", "ignore_result"),
 )
-# A store knows a resent job by its record, so that of an at-most-once job must outlast any resend.
-_RECEIPT_SECONDS = 600.0
 _FROM_NOW = frozenset({"countdown", "expires"})
 _MOST_PLANS = 256  # kept for each task
 
@@ -49,7 +44,6 @@ class Sender:
         self._name = name
         self._task = task
         self._plans: dict[Hashable, Plan] = {}
-        self._is_at_most_once = False  # read with each new plan, and so after any change of settings
         self._has_shadow = task is not None and task.overrides("shadow_name")
 
     @property
@@ -87,7 +81,7 @@ class Sender:
     def job(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> NewJob:
         given_id = options.get("task_id")
         job_id = new_id() if given_id is None else units.name("task_id", given_id)
-        return self._call_plan(args, kwargs, options).job(self._app.client.codec, job_id, args, kwargs)
+        return self.plan(args, kwargs, options).job(self._app.client.codec, job_id, args, kwargs)
 
     def _lone_job(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> NewJob:
         job = self.job(args, kwargs, options)
@@ -101,19 +95,8 @@ class Sender:
             raise InvalidOption("task_id names one job, and cannot be given for many.")
         if self.reads_arguments:
             return [self.job(args, kwargs, options) for args, kwargs in calls]
-        build, codec = self._call_plan((), {}, options).job, self._app.client.codec
+        build, codec = self.plan((), {}, options).job, self._app.client.codec
         return [build(codec, new_id(), args, kwargs) for args, kwargs in calls]
-
-    def _is_ignored(self, job: NewJob) -> bool:
-        return job.keep == 0 or (
-            self._is_at_most_once and JobOptions.decode(job.options).ignore_result is True
-        )
-
-    def _call_plan(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> Plan:
-        plan = self.plan(args, kwargs, options)
-        if self._is_at_most_once and plan.ignores_result:
-            return replace(self.plan(args, kwargs, {**options, "ignore_result": True}), keep=_RECEIPT_SECONDS)
-        return plan
 
     def plan(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> Plan:
         """Making one costs several times the rest of a call, so calls that are alike share it."""
@@ -129,7 +112,6 @@ class Sender:
         key = conf.revision if parent is None and not options else _likeness(conf.revision, parent, options)
         if plan := self._plans.get(key):
             return plan
-        self._is_at_most_once = (self._task.acks_late if self._task else conf.task_acks_late) is False
         merged = self.all_options(args, kwargs, options)
         if not conf.sends_messages and (merged.get("routing_key") or merged.get("exchange")):
             from chervil.calling.addressing import bound_queue
@@ -168,7 +150,7 @@ class Sender:
     def _result(self, job: NewJob, refused: dict[int, str], options: Mapping[str, Any]) -> AsyncResult:
         if current_request.get() is not None and options.get("add_to_parent", True):
             note_children([refused.get(0, job.id)])
-        return self._result_of(job.id, self._is_ignored(job), refused.get(0), options)
+        return self._result_of(job.id, job.keep == 0, refused.get(0), options)
 
     def _results(self, jobs: list[NewJob], refused: dict[int, str], options: Mapping[str, Any]) -> Results:
         ids = [job.id for job in jobs]
@@ -176,7 +158,7 @@ class Sender:
         if options.get("add_to_parent", True):
             note_children(standing)
         # The calls share their options, unless a route that reads arguments has told them apart.
-        ignored = list(map(self._is_ignored, jobs if self.reads_arguments else jobs[:1]))
+        ignored = [job.keep == 0 for job in (jobs if self.reads_arguments else jobs[:1])]
         return Results(
             standing,
             lambda index: self._result_of(

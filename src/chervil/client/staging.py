@@ -61,8 +61,7 @@ def stage(store: Store, jobs: Sequence[NewJob]) -> str:
     for number, chunk in enumerate(chunks):
         after = replace(manifest, phase="committed") if number == len(chunks) - 1 else manifest
         swaps = [_moved(key, manifest, after), Swap(CHUNKS, f"{key}:{number}", msgspec.msgpack.encode(chunk))]
-        # The check also fails for a commit that is sent again after its reply was lost.
-        if store.add([], swaps) is None and not _has_begun(store, key, jobs[0].id):
+        if store.add([], swaps) is None:
             raise StoreUnavailable(
                 "Storing the workflow took over 10 minutes, so none of it runs. Send it again."
             )
@@ -142,11 +141,6 @@ def _check_parents(store: Store, jobs: Sequence[NewJob]) -> None:
         for parent, record in zip(page, store.get(page), strict=True):
             if record is None:
                 raise UnknownParent(f"A step depends on job {parent}, which the store does not have.")
-
-
-def _has_begun(store: Store, key: str, first_id: str) -> bool:
-    manifest = _read(store, key)
-    return manifest.phase == "committed" if manifest else store.get([first_id]) != [None]
 
 
 def _read(store: Store, key: str) -> _Manifest | None:

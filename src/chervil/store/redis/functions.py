@@ -10,6 +10,7 @@ from typing import Any
 import hiredis
 
 from chervil.store.protocol import StoreOptions
+from chervil.store.receipts import Sender, Senders
 from chervil.store.records import FORMAT_VERSION
 from chervil.store.redis import library
 from chervil.store.redis.client import Client
@@ -20,6 +21,8 @@ from chervil.store.redis.wire import Staged
 _BEFORE_PAYLOAD = b"*5\r\n$3\r\nSET\r\n$%d\r\n%b\r\n$%d\r\n"
 _AFTER_PAYLOAD = b"\r\n$2\r\nEX\r\n$%d\r\n%b\r\n"
 _SLOWEST_LINK = 16_000  # bytes a second. The first staged payload must last until the others have arrived.
+_RECEIPT = struct.Struct(">xdd")  # ends the sender's name; then how long its receipt is kept, and the stamp
+_NO_RECEIPT = _RECEIPT.pack(0, 0)
 
 
 class Functions:
@@ -27,6 +30,7 @@ class Functions:
         address = client.address
         self._attempt = client.attempt
         self._options = options
+        self._senders = Senders(options)
         self._replicas = address.replicas
         self._key_prefix = address.key_prefix.encode()
         channels = address.channel_prefix.encode() + b"\0"
@@ -35,14 +39,32 @@ class Functions:
     def call(self, verb: str, *args: Any) -> Any:
         return self._attempt(self._call, verb, args)
 
-    def call_to_add(self, verb: str, args: Sequence[Any], staged: Staged) -> Any:
-        """As `call`, after staging long payloads, and then waits for the replicas to have it all."""
-        return self._attempt(self._call_and_replicate if self._replicas else self._call, verb, args, staged)
+    def call_once(self, verb: str, args: Sequence[Any], stamp: int, staged: Staged | None = None) -> Any:
+        """As `call`, with a receipt, so that a resend changes nothing and gets the first reply.
+
+        A call that adds jobs has `staged` payloads, which go first, and waits for the replicas afterwards.
+        """
+        sender = self._senders.take(stamp)
+        exchange = self._call_and_replicate if self._replicas and staged is not None else self._call
+        reply = self._attempt(exchange, verb, args, staged, sender)
+        self._senders.give_back(sender)
+        return reply
 
     def _call(
-        self, link: Link, is_resend: bool, verb: str, args: Sequence[Any], staged: Staged | None = None
+        self,
+        link: Link,
+        is_resend: bool,
+        verb: str,
+        args: Sequence[Any],
+        staged: Staged | None = None,
+        sender: Sender | None = None,
     ) -> Any:
         context = self._contexts[is_resend]
+        if sender is None:
+            context += _NO_RECEIPT
+        else:
+            sender.has_resent = is_resend
+            context += sender.name + _RECEIPT.pack(self._senders.keep, sender.stamp)
         command: Command = (b"FCALL", library.FUNCTIONS[verb], b"1", self._key_prefix, *args, context)
         try:
             if staged:
@@ -76,7 +98,7 @@ class Functions:
 
     def _call_and_replicate(self, link: Link, *call: Any) -> Any:
         reply = self._call(link, *call)
-        # WAIT covers only this connection's writes, and a resend that found its jobs has made none.
+        # WAIT covers only this connection's writes, and a resend that found its receipt has made none.
         link.ask(("HSET", self._key_prefix + b"store", "format", FORMAT_VERSION))
         reached = link.ask(("WAIT", self._replicas, math.ceil(1000 * min(self._options.timeout / 4, 1))))
         if reached < self._replicas:

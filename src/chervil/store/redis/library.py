@@ -13,7 +13,7 @@ from importlib.resources import files
 from chervil.store import records
 
 _SHARED = (
-    *("layout", "hashes", "limits", "paces", "logs", "map"),
+    *("layout", "hashes", "limits", "paces", "logs", "map", "receipts"),
     *("jobs", "payloads", "indexes", "replies", "watchers"),
     *("lines", "unique", "workflows", "moves", "setbacks", "splices"),
 )

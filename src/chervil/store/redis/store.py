@@ -43,7 +43,7 @@ class RedisStore:
         self._options = options
         self._client = Client(address, options)
         functions = Functions(self._client, options)
-        self._call, self._call_to_add = functions.call, functions.call_to_add
+        self._call, self._call_once = functions.call, functions.call_once
 
     @property
     def location(self) -> str:
@@ -56,13 +56,14 @@ class RedisStore:
             raise InvalidOption(_NO_TRANSACTIONS)
         stamp = new_token()
         staged: wire.Staged = {}
+        arguments: Sequence[Any]
         if len(jobs) == 1 and not swaps:
-            verb, arguments = "add_one", [stamp, *wire.job_arguments(jobs[0], stamp, staged)]
+            verb, arguments = "add_one", wire.job_arguments(jobs[0], stamp, staged)
         else:
             # Swaps alone are how workers register, which they must be able to do on a full or lone primary.
             verb = "add" if jobs else "swap"
-            arguments = [stamp, *wire.swap_arguments(swaps), *wire.run_arguments(jobs, stamp, staged)]
-        reply = self._call_to_add(verb, arguments, staged) if jobs else self._call(verb, *arguments)
+            arguments = [*wire.swap_arguments(swaps), *wire.run_arguments(jobs, stamp, staged)]
+        reply = self._call_once(verb, arguments, stamp, staged if jobs else None)
         if not reply:
             return None if reply is None else {}
         return {position: job_id.decode() for position, job_id in _pairs(reply)}
@@ -145,7 +146,9 @@ class RedisStore:
     def change(self, ids: Sequence[str], change: Change) -> list[str]:
         arguments = wire.change_arguments(change)
         return [
-            job_id.decode() for batch in pages(ids) for job_id in self._call("change", *batch, *arguments)
+            job_id.decode()
+            for batch in pages(ids)
+            for job_id in self._call_once("change", (*batch, *arguments), new_token())
         ]
 
     def terms(self, ids: Sequence[str]) -> list[Terms | None]:
@@ -154,8 +157,9 @@ class RedisStore:
 
     def restore(self, jobs: Sequence[SavedJob]) -> list[str]:
         staged: wire.Staged = {}
-        arguments = moving.restore_arguments(jobs, new_token(), staged)
-        return [job_id.decode() for job_id in self._call_to_add("restore", arguments, staged)]
+        stamp = new_token()
+        arguments = moving.restore_arguments(jobs, stamp, staged)
+        return [job_id.decode() for job_id in self._call_once("restore", arguments, stamp, staged)]
 
     def report(self, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry] = ()) -> bool:
         lines = chain.from_iterable((entry.kind, wire.pack(entry.data), entry.attempt) for entry in entries)

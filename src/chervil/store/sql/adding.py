@@ -12,27 +12,22 @@ from chervil.store.sql.tables import Writes
 from chervil.store.sql.work import Work
 
 _ENTRY = """
-    SELECT value, stamp FROM {entries}
+    SELECT value FROM {entries}
     WHERE space = :space AND key = :key AND (visit_at IS NULL OR visit_at > :now)"""
 
 
 def add(work: Work, jobs: Sequence[NewJob], swaps: Sequence[Swap], stamp: int) -> dict[int, str] | None:
-    """Needs `ids_around` loaded. `stamp` is this call's own: if it is stored, an earlier try committed."""
+    """Needs `ids_around` loaded. `stamp` marks this call's jobs, which it never replaces."""
     all_ties = list(map(ties_of, jobs))
-    own = {new.id for new in jobs if (stored := work.jobs[new.id]) and stored.stamp == stamp}
-    if swaps and not own and not _swap(work, swaps, stamp):
+    if swaps and not _swap(work, swaps, stamp):
         return None
     for new, ties in zip(jobs, all_ties, strict=True):
         work.expect(new, ties)
     load_holders(work)
 
-    is_resend = bool(own)
     refused: dict[int, str] = {}
     for position, (new, ties) in enumerate(zip(jobs, all_ties, strict=True)):
-        if new.id in own:
-            own.remove(new.id)
-            continue
-        if new.links and not is_resend:
+        if new.links:
             for edge in new.links.parents:
                 check_parent(is_kept(work.find(edge.parent)), edge.parent, new.id)
         if (in_the_way := admit(work, new, ties, stamp, work.now)) is not None:
@@ -150,8 +145,6 @@ def reschedule(work: Work, job: Job, delay: float) -> None:
 def _swap(work: Work, swaps: Sequence[Swap], stamp: int) -> bool:
     checked = [swap for swap in swaps if swap.checked]
     found = work.session.read_all([(_ENTRY, {"space": swap.space, "key": swap.key}) for swap in checked])
-    if any(rows and rows[0][1] == stamp for rows in found):
-        return True
     if any(
         (rows[0][0] if rows else None) != swap.expected for swap, rows in zip(checked, found, strict=True)
     ):

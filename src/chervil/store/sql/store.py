@@ -82,6 +82,12 @@ class SqlStore(ABC, Generic[Dialect]):
         """Runs `move` under the app's lock, with `ids` loaded. It may write `values`, which can be long."""
         return self._database.run(Mode.GENERAL, lambda session: self._apply(session, move, ids))
 
+    def _once(
+        self, move: Callable[[Work], Result], ids: Sequence[str] = (), values: Iterable[bytes | None] = ()
+    ) -> Result:
+        """As `_general`, for a move that must not be made twice. Only a server's reply can be lost."""
+        return self._general(move, ids, values)
+
     def _read(self, read: Callable[[Session], Result]) -> Result:
         return self._database.run(Mode.READ, read)
 
@@ -99,9 +105,7 @@ class SqlStore(ABC, Generic[Dialect]):
         if not swaps and (not jobs or self._database.add_plain(jobs, stamp)):
             return {}
         values = (value for job in jobs for value in (job.payload, job.options))
-        return self._general(
-            lambda work: adding.add(work, jobs, swaps, stamp), adding.ids_around(jobs), values
-        )
+        return self._once(lambda work: adding.add(work, jobs, swaps, stamp), adding.ids_around(jobs), values)
 
     async def add_within(self, jobs: Sequence[NewJob], connection: object) -> dict[int, str]:
         if not callers.is_async(connection):
@@ -230,7 +234,7 @@ class SqlStore(ABC, Generic[Dialect]):
         return self._read(lambda session: reading.longest_waits(session, list(queues)))
 
     def change(self, ids: Sequence[str], change: Change) -> list[str]:
-        return self._general(lambda work: changing.change(work, ids, change), ids)
+        return self._once(lambda work: changing.change(work, ids, change), ids)
 
     def terms(self, ids: Sequence[str]) -> list[Terms | None]:
         return self._read(lambda session: transferring.terms(Work(session, float), list(ids)))
@@ -241,7 +245,7 @@ class SqlStore(ABC, Generic[Dialect]):
             for job in jobs
             for value in (job.record.payload, job.record.result, job.record.meta, *(e.data for e in job.log))
         )
-        return self._general(lambda work: transferring.restore(work, jobs), (), values)
+        return self._once(lambda work: transferring.restore(work, jobs), (), values)
 
     def report(self, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry] = ()) -> bool:
         stamp = new_token()

@@ -57,7 +57,6 @@ class Routine:
         self.performer = Performer(task)
         self.soft_limit = time_limits(task)[1]
         self.ignore_result = task.ignore_result
-        self.is_at_most_once = task.acks_late is False
         self.track_started = task.track_started
 
 
@@ -167,12 +166,8 @@ class Runner:
         if is_ignored is None:
             is_ignored = routine.ignore_result
         if is_ignored and not (job.links and job.links.workflow):
-            return self._seal_receipt if routine.is_at_most_once else None
+            return None
         return self._client.statuses.seal_value
-
-    def _seal_receipt(self, job_id: str, _: object) -> bytes:
-        """Without a result the record would go, and a resend of the job would then run it again."""
-        return self._client.statuses.seal_value(job_id, None)
 
     def _close(self, job: ClaimedJob, routine: Routine, request: Request, ending: Ending) -> Outcome:
         if ending.state != states.SUCCESS:

@@ -3,11 +3,12 @@
 -- The one declared key is the bare prefix, which never exists. While a cluster moves the app's slot, Redis
 -- therefore turns every call away, and none runs against the half of the keys that is left.
 
+-- Returns the sender's receipt, if it is for this very call.
 local function begin(keys, context)
   local time = redis.call('TIME')
   prefix, now = keys[1], time[1] * SECOND + time[2]
-  local may_create, is_resend, channels = struct.unpack('>BBs', context)
-  local store = run('HMGET', 'store', 'format', 'sequence', 'has_limits', 'has_marks')
+  local may_create, is_resend, channels, sender, keep, stamp = struct.unpack('>BBssdd', context)
+  local store = run('HMGET', 'store', 'format', 'sequence', 'has_limits', 'has_marks', sender)
   if not store[1] then
     if may_create == 0 then refuse('CHERVIL_MISSING there is no store') end
     run('HSET', 'store', 'format', digits(FORMAT_VERSION))
@@ -19,17 +20,23 @@ local function begin(keys, context)
   call = {
     channels = channels, is_resend = is_resend == 1, first_sequence = sequence, sequence = sequence,
     has_limits = store[3], has_marks = store[4], fired = 0, let_out = 0,
-    jobs = {}, changed = {}, queues = {},
+    jobs = {}, changed = {}, queues = {}, sender = sender, receipt_keep = keep, stamp = stamp,
   }
+  if store[5] and struct.unpack('>d', store[5]) == stamp then return store[5] end
 end
 
-local function commit()
+local function commit(reply)
   move_lines_up()
   flush()
   if call.lines then close_lines() end
   if call.hashes then close_hashes() end
   if call.workflows then workflows.close() end
-  if call.sequence > call.first_sequence then run('HSET', 'store', 'sequence', digits(call.sequence)) end
+  if call.sender ~= ABSENT then
+    local receipt = receipts.pack(call.stamp, call.receipt_keep, reply)
+    run('HSET', 'store', 'sequence', digits(call.sequence), call.sender, receipt)
+  elseif call.sequence > call.first_sequence then
+    run('HSET', 'store', 'sequence', digits(call.sequence))
+  end
 end
 
 local function announce()
@@ -44,9 +51,10 @@ local function announce()
 end
 
 function perform(verb, keys, args)
-  begin(keys, table.remove(args))
+  local receipt = begin(keys, table.remove(args))
+  if receipt then return receipts.reply_in(receipt) end
   local reply = verb(args)
-  commit()
+  commit(reply)
   announce()
   call = nil
   return reply

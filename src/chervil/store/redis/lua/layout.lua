@@ -6,7 +6,8 @@
 -- Every key begins with "{prefix}:", which puts an app in one cluster slot. A user's text comes only last
 -- in a name, after a word with no colon in it, so two names never collide. Times are microseconds.
 --
---   store                 hash    format, sequence, when ticks came, and whether there are limits or marks
+--   store                 hash    format, sequence, when ticks came, whether there are limits or marks,
+--                                 and sender:<name> -> the receipt of its last call (see receipts.lua)
 --   jobs                  hash    id -> record (see jobs.lua)
 --   payload:<name>        string  a payload too long for its record
 --   staged:<name>         string  such a payload on its way in; the only key with a TTL

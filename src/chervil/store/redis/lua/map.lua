@@ -5,19 +5,15 @@ local map = {}
 function map.read(space, key)
   local entry = run('HGET', 'map:' .. space, key)
   if not entry then return ABSENT end
-  local stamp, deadline = struct.unpack('>dd', entry)
-  return deadline > now and entry:sub(17) or ABSENT, stamp
+  local deadline = struct.unpack('>d', entry, 9)
+  return deadline > now and entry:sub(17) or ABSENT
 end
 
--- Says whether the swaps' checks hold, and whether this very call has made them already.
-function map.check_swaps(swaps, stamp)
-  local do_hold = true
+function map.do_checks_hold(swaps)
   for _, swap in ipairs(swaps) do
-    local value, written_by = map.read(swap.space, swap.key)
-    if written_by == stamp then return true, true end
-    if swap.checked and value ~= swap.expected then do_hold = false end
+    if swap.checked and map.read(swap.space, swap.key) ~= swap.expected then return false end
   end
-  return do_hold, false
+  return true
 end
 
 function map.apply_swap(swap, stamp)

@@ -34,6 +34,11 @@ class PostgresStore(SqlStore[PostgresDatabase]):
     ) -> Result:
         return self._database.run(Mode.GENERAL, lambda session: self._apply(session, move, ids), values)
 
+    def _once(
+        self, move: Callable[[Work], Result], ids: Sequence[str] = (), values: Iterable[bytes | None] = ()
+    ) -> Result:
+        return self._database.run_once(lambda session: self._apply(session, move, ids), values)
+
     def _claim(self, request: Request) -> Claim:
         if self._is_idle and request.limit > 0:
             found, jobs = self._database.run(Mode.SINGLE, LoneClaim(request).attempt)

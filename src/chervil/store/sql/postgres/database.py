@@ -15,11 +15,12 @@ from contextlib import suppress
 from itertools import chain
 
 from chervil.exceptions import ChervilError
-from chervil.store.calls import tries
+from chervil.store.calls import new_token, tries
 from chervil.store.protocol import Listener, Risk, StoreOptions, Topic
+from chervil.store.receipts import Senders
 from chervil.store.records import NewJob, Outcome
 from chervil.store.sql import adding, schema
-from chervil.store.sql.postgres import faults, health, plain
+from chervil.store.sql.postgres import faults, health, plain, receipts
 from chervil.store.sql.postgres.listener import PostgresListener
 from chervil.store.sql.postgres.pool import Pool
 from chervil.store.sql.postgres.session import (
@@ -68,6 +69,7 @@ class PostgresDatabase:
         self.location, self.prefix = location, prefix
         self._conninfo, self._options = conninfo, options
         self.next_place = Places().next
+        self._senders = Senders(options)
         self._order_lock = lock_number(f"{prefix}:order")
         self._pool = Pool(options.pool_size, self._connect)
         # Renewals have a connection of their own, which no wait for the lock can tie up.
@@ -169,16 +171,23 @@ class PostgresDatabase:
             return True
         return False
 
+    def run_once(self, call: Callable[[PostgresSession], Result], values: Iterable[bytes | None]) -> Result:
+        """As `run` on the general path, with a receipt, so that only one try takes effect."""
+        sender = self._senders.take(new_token())
+        answer = self.run(Mode.GENERAL, receipts.once(sender, self._senders.keep, call), values)
+        self._senders.give_back(sender)
+        return answer
+
     def add_plain(self, jobs: Sequence[NewJob], stamp: int) -> bool:
         def add(session: PostgresSession) -> bool:
-            try:
-                return plain.add(session, self.prefix, jobs, stamp)
-            except Fault as fault:
-                if fault.code == faults.UNIQUE_VIOLATION:
-                    return False
-                raise
+            return plain.add(session, self.prefix, jobs, sender, self._senders.keep)
 
-        return adding.are_plain(jobs) and self.run(Mode.SINGLE, add)
+        if not adding.are_plain(jobs):
+            return False
+        sender = self._senders.take(stamp)
+        is_added = self.run(Mode.SINGLE, receipts.noting_resends(sender, add))
+        self._senders.give_back(sender)
+        return is_added
 
     def complete_plain(self, outcomes: Sequence[Outcome]) -> list[str]:
         return self.run(Mode.SINGLE, lambda session: plain.complete(session, self.prefix, outcomes))

@@ -7,9 +7,10 @@ from chervil.exceptions import ChervilError, InvalidOption, StoreError, StoreFul
 from chervil.store.sql.postgres.wire import Fault
 
 UNIQUE_VIOLATION, LOCK_TIMEOUT, _DISK_FULL, _READ_ONLY = "23505", "55P03", "53100", "25006"
+RECEIPT_EXISTS = "23502"  # a NULL where none may be, which is how receipts.py stops a second try
 # Classes of SQLSTATE after which the same call can work, on a new connection or on this one.
 _BROKEN = ("08", "25P03", _READ_ONLY, "53", "57", "58")
-_CONTENDED = ("40", LOCK_TIMEOUT, UNIQUE_VIOLATION)
+_CONTENDED = ("40", LOCK_TIMEOUT, UNIQUE_VIOLATION, RECEIPT_EXISTS)
 # libpq gives no SQLSTATE for a refused connection.
 _REFUSALS = ("authentication failed", "no password supplied", "does not exist", "pg_hba.conf")
 

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 from operator import attrgetter
 
+from chervil.store.receipts import Sender
 from chervil.store.records import MAX_KEPT_PAYLOAD, NewJob, Outcome
 from chervil.store.sql import hints
-from chervil.store.sql.postgres import wire
+from chervil.store.sql.postgres import faults, receipts, wire
 from chervil.store.sql.postgres.session import (
     NOTIFY_SIZE,
     PostgresSession,
@@ -17,7 +18,7 @@ from chervil.store.sql.postgres.session import (
     given,
     rewrite,
 )
-from chervil.store.sql.postgres.wire import Parameter
+from chervil.store.sql.postgres.wire import Fault, Parameter
 from chervil.store.sql.rows import COMPLETED, DELAYED, WAITING, queue_id
 from chervil.store.sql.session import Row
 
@@ -36,6 +37,7 @@ NEW = (
 )
 _OUTCOME = ("id", "token", "result")
 _FLAGS = {flag: wire.scalar(flag) for flag in (False, True)}
+_seconds = lru_cache(maxsize=16)(wire.scalar)
 
 _NOW = "(SELECT :now)"  # read once, and not for each row
 _IS_DELAYED = f"greatest({_NOW} + delay, eta) > {_NOW}"
@@ -59,19 +61,22 @@ _ADD_MANY = f"""
         {INSERT}) SELECT {COPIED}, $12, {PLACING} FROM {given(NEW, False)} WHERE (SELECT is_clear FROM way)),
     long AS (
         INSERT INTO {{payloads}} SELECT id, payload FROM {given(NEW, False)}
-        WHERE length(payload) > {MAX_KEPT_PAYLOAD} AND $15 AND (SELECT is_clear FROM way))
+        WHERE length(payload) > {MAX_KEPT_PAYLOAD} AND $15 AND (SELECT is_clear FROM way)),
+    receipt AS ({receipts.upsert("$16", "$12", "$17", receipts.NONE_REFUSED, "FROM way WHERE is_clear")})
     SELECT pg_notify('{{work}}', message) IS NULL FROM unnest($14) AS message
     WHERE (SELECT is_clear FROM way)"""
 # Setting a statement up costs more than one row does, so a lone job that is due now has smaller ones.
 _INSERT_ONE = f"""
     {INSERT}) SELECT $1, $2, $3, $4, $5, $6, $7, :now, length($8), <PAYLOAD>, $11, $9, {WAITING}, -$5, :now
     WHERE NOT EXISTS (SELECT FROM {{limits}} WHERE id = 'queue:' || $2 AND events)
-    ON CONFLICT (id) DO NOTHING RETURNING"""
-_WAKE = "pg_notify('{work}', $10) IS NULL"
-_ADD_SHORT = f"{_INSERT_ONE.replace('<PAYLOAD>', '$8')} {_WAKE}"
+    ON CONFLICT (id) DO NOTHING RETURNING id"""
+_RECEIPT_AND_WAKE = f"""
+    {receipts.upsert("$12", "$9", "$13", receipts.NONE_REFUSED, "FROM added")}
+    RETURNING pg_notify('{{work}}', $10) IS NULL"""
+_ADD_SHORT = f"WITH added AS ({_INSERT_ONE.replace('<PAYLOAD>', '$8')}) {_RECEIPT_AND_WAKE}"
 _ADD_LONG = f"""
-    WITH added AS ({_INSERT_ONE.replace("<PAYLOAD>", "NULL")} id)
-    INSERT INTO {{payloads}} SELECT id, $8 FROM added RETURNING {_WAKE}"""
+    WITH added AS ({_INSERT_ONE.replace("<PAYLOAD>", "NULL")}),
+    long AS (INSERT INTO {{payloads}} SELECT id, $8 FROM added) {_RECEIPT_AND_WAKE}"""
 
 
 @lru_cache(maxsize=256)
@@ -90,8 +95,9 @@ def new_rows(jobs: Sequence[NewJob]) -> list[Row]:
     return list(map(attrgetter(*NEW), jobs))
 
 
-def add(session: PostgresSession, prefix: str, jobs: Sequence[NewJob], stamp: int) -> bool:
-    job = jobs[0]
+def add(session: PostgresSession, prefix: str, jobs: Sequence[NewJob], sender: Sender, kept: float) -> bool:
+    """Inserts all of these and a receipt, `kept` for so long; or nothing, if anything is in the way."""
+    job, stamp = jobs[0], sender.stamp
     if len(jobs) == 1 and not (job.delay or job.eta):
         sql = _ADD_SHORT if len(job.payload) <= MAX_KEPT_PAYLOAD else _ADD_LONG
         queue, name, priority, keep, keep_dead, hint = _shared(
@@ -110,7 +116,14 @@ def add(session: PostgresSession, prefix: str, jobs: Sequence[NewJob], stamp: in
             wire.scalar([message.decode() for message in hints.pack(queues, (), False, NOTIFY_SIZE)]),
             wire.scalar(max([len(job.payload) for job in jobs]) > MAX_KEPT_PAYLOAD),
         ]
-    return bool(session.exchange([(_encoded(sql, prefix), parameters)])[0])
+    parameters += (wire.TEXT, sender.name), _seconds(kept)
+    try:
+        if session.exchange([(_encoded(sql, prefix), parameters)])[0]:
+            return True
+    except Fault as fault:
+        if fault.code not in (faults.UNIQUE_VIOLATION, faults.RECEIPT_EXISTS):
+            raise
+    return receipts.has_committed(session, sender)
 
 
 @lru_cache(maxsize=256)

@@ -23,7 +23,7 @@ end
 -- Returns the batch as lists, and each run of jobs with what they share.
 local function read_batch(args)
   local runs, ids, staged, keyed, is_taken, count, last_spec = {}, {}, {}, {}, {}, 0, nil
-  for head, first, last in runs_in(args, 3) do
+  for head, first, last in runs_in(args, 2) do
     local spec, outside, extra = plain_spec(head, 1, last_spec)
     if not spec then return end
     local tie, value

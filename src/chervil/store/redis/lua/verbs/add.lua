@@ -74,10 +74,6 @@ end
 -- Returns the id of the job in the way, if there is one.
 local function add_job(job)
   local old = call.jobs[job.id]
-  if old and old.stamp == job.stamp and old.created ~= now and not old.is_resent then
-    old.is_resent = true
-    return nil
-  end
   if (old and not is_replaceable(old, job)) or is_firing(job.id) then return job.id end
 
   local holder_id, holder
@@ -103,15 +99,15 @@ local function read_swaps(args, first, count)
   return swaps
 end
 
--- The arguments are the stamp, the number of swaps, three for each swap, and then runs of jobs. Returns the
+-- The arguments are the number of swaps, three for each swap, and then runs of jobs. Returns the
 -- positions of the jobs that were not added, each followed by the id in its way; or 0 if there are none, or
 -- nothing if a swap's check fails.
 function verbs.add(args)
-  local stamp = tonumber(args[1])
-  if args[2] == '0' and plain.add(args, stamp) then return 0 end
-  local swaps = read_swaps(args, 3, tonumber(args[2]))
+  local stamp = call.stamp
+  if args[1] == '0' and plain.add(args, stamp) then return 0 end
+  local swaps = read_swaps(args, 2, tonumber(args[1]))
   local jobs, ids, staged, has_parents = {}, {}, {}, false
-  for head, first, last in runs_in(args, 3 + 3 * #swaps) do
+  for head, first, last in runs_in(args, 2 + 3 * #swaps) do
     for at = first, last, 2 do
       local job, position = new_job(stamp, head, args[at], args[at + 1]), #jobs + 1
       jobs[position], ids[position] = job, job.id
@@ -123,17 +119,13 @@ function verbs.add(args)
   preload(ids)
 
   payloads.require_staged(staged)
-  local do_hold, are_made = map.check_swaps(swaps, stamp)
-  for _, id in ipairs(swaps[1] and ids or NONE) do
-    are_made = are_made or (job_with(id) and job_with(id).stamp == stamp)
-  end
-  if not (do_hold or are_made) then
+  if not map.do_checks_hold(swaps) then
     payloads.drop_staged(staged)
     return false
   end
   if has_parents then check_parents(jobs) end
 
-  for _, swap in ipairs(are_made and NONE or swaps) do map.apply_swap(swap, stamp) end
+  for _, swap in ipairs(swaps) do map.apply_swap(swap, stamp) end
   local turned_away = {}
   for position = 1, #jobs do
     local obstacle = add_job(jobs[position])
@@ -147,8 +139,8 @@ function verbs.add(args)
 end
 
 function verbs.add_one(args)
-  local stamp, head, id, payload = args[1], args[2], args[3], args[4]
-  return plain.add_one(stamp, head, id, payload) and 0 or verbs.add({ stamp, '0', head, '1', id, payload })
+  local head, id, payload = args[1], args[2], args[3]
+  return plain.add_one(call.stamp, head, id, payload) and 0 or verbs.add({ '0', head, '1', id, payload })
 end
 
 verbs.swap = verbs.add -- for a call with no jobs, which a full Redis lets through

@@ -120,6 +120,7 @@ function verbs.tick(args)
   for _, queue in ipairs(call.queues) do run('ZADD', 'queues', digits(now), queue.name) end
   has_more = tend_queues(room, may_reap) >= room or has_more
   has_more = fire_marked() or has_more
+  has_more = receipts.expire() or has_more
   for _, chore in ipairs({ expire_keys, map.expire, paces.expire }) do
     has_more = chore(MAX_BATCH_JOBS) == MAX_BATCH_JOBS or has_more
   end
