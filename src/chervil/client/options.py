@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from chervil.codec import json
+from chervil.codec.limits import MAX_BYTES
 from chervil.exceptions import DecodeError, PayloadTooLarge
 from chervil.store.records import Links, UniqueMode
 
@@ -76,7 +77,8 @@ class JobOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             except (TypeError, UnicodeEncodeError):
                 pass
         fields = msgspec.structs.asdict(self)
-        return json.dumps({name: value for name, value in fields.items() if value is not None})
+        given = {name: value for name, value in fields.items() if value is not None}
+        return json.dumps(given, max_bytes=MAX_BYTES)
 
     @classmethod
     def decode(cls, data: bytes) -> JobOptions:

@@ -72,9 +72,9 @@ class Codec:
     ) -> bytes:
         """Encode a value. If there are keys, the blob opens only with the same `context`."""
         if serializer == "json" or (found := find_serializer(serializer)) is JSON:
-            content_type, data = None, dumps(value)
+            content_type, data = None, dumps(value, True, self.max_bytes)
         else:
-            content_type, data = found.content_type, found.dumps(value)
+            content_type, data = found.content_type, found.dumps(value, self.max_bytes)
         if len(data) > self.max_bytes:
             raise too_large(self.max_bytes, len(data))
         if self._writes_bare and content_type is None and compression is None:

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from chervil import exceptions
-from chervil.codec.limits import brief
+from chervil.codec.limits import MAX_BYTES, brief
 from chervil.codec.serializers import JSON, find_serializer
 from chervil.exceptions import ChervilError, RemoteError
 
@@ -123,7 +123,7 @@ class _Describer:
         """The value's encoded size, or None if it would not come back from inside a stored error."""
         try:
             serializer = find_serializer(self._serializer)
-            data = serializer.dumps([value])
+            data = serializer.dumps([value], MAX_BYTES)
             if serializer is not JSON or type(value) not in _ALWAYS_JSON:
                 serializer.loads(data)
                 serializer.dumps([[[[[[[[value]]]]]]]])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from chervil.codec.extras import require
-from chervil.codec.limits import MAX_DEPTH, check_nesting
+from chervil.codec.limits import MAX_DEPTH
 from chervil.exceptions import DecodeError
 
 # The most values that the aliases of one YAML document may repeat.
@@ -13,7 +13,6 @@ MAX_YAML_REPEATS = 1_000_000
 
 
 def dump_msgpack(value: object) -> Any:
-    check_nesting(value)
     return require("msgpack", "MessagePack", "msgpack").packb(value)
 
 
@@ -22,7 +21,6 @@ def load_msgpack(data: bytes) -> Any:
 
 
 def dump_yaml(value: object) -> Any:
-    check_nesting(value)
     return require("yaml", "YAML", "yaml").safe_dump(value, sort_keys=False)
 
 
@@ -60,7 +58,6 @@ def _check_yaml_shape(yaml: Any, text: str) -> None:
 
 
 def dump_bson(value: object) -> Any:
-    check_nesting(value)
     bson, options = _bson()
     # Only a document can stand at the top of BSON.
     return bson.encode({"value": value}, codec_options=options)

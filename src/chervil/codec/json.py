@@ -7,6 +7,7 @@ differently. So it gets only values proven plain; the rest are tagged and go to 
 from __future__ import annotations
 
 import json
+import math
 import sys
 from itertools import accumulate
 from typing import Any
@@ -14,8 +15,8 @@ from typing import Any
 import msgspec
 
 from chervil.codec import tags
-from chervil.codec.limits import MAX_DEPTH, brief, too_deep
-from chervil.codec.plain import SCALARS, all_plain
+from chervil.codec.limits import MAX_DEPTH, brief, check_shape, too_deep, too_large
+from chervil.codec.plain import SCALARS, Bulky, prove_plain
 from chervil.exceptions import ChervilError, DecodeError, EncodeError
 
 _encode_plain = msgspec.json.Encoder().encode
@@ -25,25 +26,38 @@ _decode_tagged = json.JSONDecoder(object_hook=tags.restore).decode
 
 _UNDERSCORE = ord("_")
 _TAG_KEY = b'"__type__"'
+_TAG_BYTES = len('{"__type__":"","__value__":}')
 _BYTES_A_HOP = 2048
+# A value that seems larger than these is measured before it is written out, since one that holds the same
+# part many times over can take little memory, and its text all that there is.
+_UNMEASURED_PLAIN_BYTES, _UNMEASURED_TAGGED_BYTES = 32.0 * 2**20, 2**18
 # Parsers recurse in C, and are stopped in time by a recursion limit up to this, which is the default.
 _SAFE_RECURSION = 1000
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # As signed bytes: one level in, one level out.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 
 
-def dumps(value: object, escape: bool = True) -> bytes:
-    """Encode a value. Without `escape`, as for Celery, a dict that looks like a tag is written as one."""
+def dumps(value: object, escape: bool = True, max_bytes: float = math.inf) -> bytes:
+    """Encode a value. Without `escape`, as for Celery, a dict that looks like a tag is written as one.
+
+    It refuses a value that is far past `max_bytes` without writing it. The caller checks the exact size.
+    """
     try:
         # A call is a tuple, and looking into it here saves one round of the proof.
         items, room = (value, MAX_DEPTH - 1) if type(value) is tuple else ((value,), MAX_DEPTH)
-        if type(value) is int or all_plain(items, room):
+        try:
+            is_plain = type(value) is int or prove_plain(items, room, _UNMEASURED_PLAIN_BYTES) >= 0
+        except Bulky:
+            check_shape(value, max_bytes)
+            is_plain = prove_plain(items, room, math.inf) >= 0
+        if is_plain:
             try:
                 return _encode_plain(value)
             except UnicodeEncodeError:
                 pass
+        tagged = _Tagger(value, escape, max_bytes).copy(value, MAX_DEPTH)
         # Only a lone surrogate has no UTF-8, and Python's escape for one is JSON's too.
-        return _encode_tagged(_tagged(value, MAX_DEPTH, escape)).encode("utf-8", "backslashreplace")
+        return _encode_tagged(tagged).encode("utf-8", "backslashreplace")
     except ChervilError:
         raise
     except Exception as error:
@@ -89,23 +103,54 @@ def _may_hold_tags(data: bytes) -> bool:
     return data.find(_TAG_KEY, start) >= 0
 
 
-def _tagged(value: Any, room: int, escape: bool) -> Any:
-    """A copy of the value that holds only what the standard encoder knows."""
-    kind = type(value)
-    if kind is not dict and kind is not list and (value is None or issubclass(kind, (str, int, float))):
-        return value
-    if not room:
-        raise too_deep(value)
-    if kind is not dict and issubclass(kind, (list, tuple)):
-        return [item if type(item) in SCALARS else _tagged(item, room - 1, escape) for item in value]
-    if issubclass(kind, dict):
-        copy = {
-            key: item if type(item) in SCALARS else _tagged(item, room - 1, escape)
-            for key, item in value.items()
-        }
-        if escape and tags.TYPE in copy and tags.looks_like_tag(copy):
-            return {tags.TYPE: tags.ESCAPE, tags.VALUE: list(copy.items())}
-        return copy
-    marker, simpler = tags.reduce(value)
-    simpler = _tagged(simpler, room - 1, escape)
-    return simpler if marker is None else {tags.TYPE: marker, tags.VALUE: simpler}
+class _Tagger:
+    """Copies a value into what the standard encoder knows, and stops once the copy is sure to be too long."""
+
+    __slots__ = ("_escape", "_look_at", "_max_bytes", "_root", "_size")
+
+    def __init__(self, root: object, escape: bool, max_bytes: float) -> None:
+        self._root = root
+        self._escape = escape
+        self._max_bytes = max_bytes
+        self._size = 0  # no more than that of the text so far
+        self._look_at: float = _UNMEASURED_TAGGED_BYTES
+
+    def copy(self, value: Any, room: int) -> Any:
+        kind = type(value)
+        if kind is not dict and kind is not list and (value is None or issubclass(kind, (str, int, float))):
+            self._size += len(value) if issubclass(kind, str) else 0
+            return value
+        if not room:
+            raise too_deep(value)
+        copied: Any
+        if kind is not dict and issubclass(kind, (list, tuple)):
+            self._size += 2 * len(value)
+            copied = []
+            for item in value:
+                if type(item) is str:
+                    self._size += len(item)
+                copied.append(item if type(item) in SCALARS else self.copy(item, room - 1))
+        elif issubclass(kind, dict):
+            copied = {}
+            for key, item in value.items():
+                self._size += (
+                    (len(key) if type(key) is str else 0) + (len(item) if type(item) is str else 0) + 4
+                )
+                copied[key] = item if type(item) in SCALARS else self.copy(item, room - 1)
+            if self._escape and tags.TYPE in copied and tags.looks_like_tag(copied):
+                copied = {tags.TYPE: tags.ESCAPE, tags.VALUE: list(copied.items())}
+        else:
+            marker, simpler = tags.reduce(value)
+            copied = self.copy(simpler, room - 1)
+            if marker is not None:
+                self._size += _TAG_BYTES
+                copied = {tags.TYPE: marker, tags.VALUE: copied}
+        if self._size > self._look_at:
+            self._look()
+        return copied
+
+    def _look(self) -> None:
+        if self._size > self._max_bytes:
+            raise too_large(self._max_bytes, self._size, is_exact=False)
+        check_shape(self._root, self._max_bytes)
+        self._look_at = self._max_bytes

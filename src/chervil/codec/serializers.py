@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from chervil.codec import formats, json
-from chervil.codec.limits import brief
+from chervil.codec.limits import brief, check_shape
 from chervil.exceptions import (
     ChervilError,
     ContentDisallowed,
     DecodeError,
     EncodeError,
     ImproperlyConfigured,
+    PayloadTooLarge,
     UnknownEncoding,
 )
 
 _BINARY = ("binary", "ascii-8bit")
+# An application's own format may be far more compact than any that we know.
+_BENEFIT_OF_DOUBT = 16
 
 
 class Serializer(NamedTuple):
@@ -29,10 +33,14 @@ class Serializer(NamedTuple):
     encoder: Callable[[Any], bytes | str] | None
     decoder: Callable[[Any], Any] | None
 
-    def dumps(self, value: object) -> bytes:
+    def dumps(self, value: object, max_bytes: float = math.inf) -> bytes:
+        """Refuses a value far past `max_bytes` without writing it. The caller checks the exact size."""
+        if self is JSON:
+            return json.dumps(value, False, max_bytes)
         if self.encoder is None:
             raise UnknownEncoding(f"The serializer {self.name!r} cannot write. Register it with an encoder.")
         try:
+            self._check(value, max_bytes)
             data = self.encoder(value)
             if isinstance(data, str):
                 return data.encode("utf-8" if self.content_encoding in _BINARY else self.content_encoding)
@@ -41,6 +49,17 @@ class Serializer(NamedTuple):
             raise
         except Exception as error:
             raise EncodeError(f"Cannot encode the value as {self.name}: {brief(error)}") from error
+
+    def _check(self, value: object, max_bytes: float) -> None:
+        if _STANDARD.get(self.name) is not self:
+            try:
+                check_shape(value, _BENEFIT_OF_DOUBT * max_bytes)
+            except PayloadTooLarge:
+                check_shape(value, max_bytes)  # for its error, which names the real limit
+            except EncodeError:
+                pass  # whether it can write a circular value is its own affair
+        elif self.name != "pickle":  # which writes a shared part only once
+            check_shape(value, max_bytes)
 
     def loads(self, data: bytes) -> Any:
         if self.decoder is None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from chervil.codec import AllowList, Serializer, json
-from chervil.codec.limits import MAX_BYTES, MAX_DEPTH, check_nesting, too_large
+from chervil.codec.limits import MAX_BYTES, MAX_DEPTH, check_shape, too_large
 from chervil.codec.serializers import JSON
 from chervil.exceptions import DecodeError, EncodeError
 
@@ -28,6 +28,9 @@ class Policy:
         self.max_name_length = max_name_length
         self.max_retries = max_retries
 
+    def dump(self, serializer: Serializer, value: object) -> bytes:
+        return self.check_size(serializer.dumps(value, self.max_bytes))
+
     def check_size(self, data: bytes) -> bytes:
         if len(data) > self.max_bytes:
             raise too_large(self.max_bytes, len(data))
@@ -41,7 +44,7 @@ class Policy:
             return json.loads(data)
         value = serializer.loads(data)
         try:
-            check_nesting(value, self.max_depth)
+            check_shape(value, max_depth=self.max_depth)
         except EncodeError:
             raise DecodeError(f"The payload is nested more than {self.max_depth} levels deep.") from None
         return value

@@ -70,7 +70,7 @@ class ResultFormat:
         return self.from_fields(self.loads(data), task_id)
 
     def dumps(self, value: object) -> bytes:
-        data = self.policy.check_size(self.serializer.dumps(value))
+        data = self.policy.dump(self.serializer, value)
         if self._compression:
             data, label = compress(data, self._compression)
             return b"%s%s\0%s" % (_COMPRESSED, label.encode(), data)

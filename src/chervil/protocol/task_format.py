@@ -48,10 +48,12 @@ class TaskFormat:
             raise InvalidOption(objection)
         found = find_serializer(serializer)
         headers, body = lay_out(task, self.protocol)
-        data = self.policy.check_size(found.dumps(body))
+        data = self.policy.dump(found, body)
         if self.protocol == 2:
-            headers.setdefault("argsrepr", self._shown(tuple(task.args), data))
-            headers.setdefault("kwargsrepr", self._shown(task.kwargs, data))
+            # A short pickle can stand for a value of any length.
+            is_short = len(data) <= _SHORT_BODY and found.name != "pickle"
+            headers.setdefault("argsrepr", self._shown(tuple(task.args), is_short))
+            headers.setdefault("kwargsrepr", self._shown(task.kwargs, is_short))
         message = Message(data, found.content_type, found.content_encoding, headers, properties_of(task))
         if compression:
             message.body, headers["compression"] = compress(data, compression)
@@ -80,11 +82,11 @@ class TaskFormat:
             raise DecodeError(objection)
         return task
 
-    def _shown(self, value: object, body: bytes) -> str:
+    def _shown(self, value: object, is_short: bool) -> str:
         """What monitors display. It travels in the clear."""
         if self._cipher:
             return "(encrypted)"
-        text = brief(value, repr if len(body) <= _SHORT_BODY else reprlib.repr, _REPR_LENGTH)
+        text = brief(value, repr if is_short else reprlib.repr, _REPR_LENGTH)
         return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
 
 

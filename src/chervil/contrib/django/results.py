@@ -129,7 +129,7 @@ class DjangoBackend(Backend):
         return {"content_type": serializer.content_type, "content_encoding": serializer.content_encoding}
 
     def _text(self, value: object) -> str:
-        data = self.format.policy.check_size(self.format.serializer.dumps(value))
+        data = self.format.policy.dump(self.format.serializer, value)
         return (b64encode(data) if self._labels["content_encoding"] == "binary" else data).decode()
 
     def _value(self, text: str | None, encoding: str) -> Any:
