@@ -7,7 +7,7 @@ import math
 import selectors
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from queue import SimpleQueue
@@ -17,7 +17,7 @@ from chervil.common.threads import Bell
 from chervil.exceptions import StoreUnavailable, TimeoutError
 from chervil.store.calls import pages
 from chervil.store.protocol import Listener, Store
-from chervil.store.records import ENDED, JobRecord, State
+from chervil.store.records import ENDED, MAX_BATCH_JOBS, JobRecord, State
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ Records = dict[str, JobRecord | None]
 POLL_SECONDS = 1.0  # hints can be lost
 PATIENCE_SECONDS = 5.0  # before a wait is worth a word
 LINGER_SECONDS = 30.0  # before an unused thread gives up its connection
+_REST_FACTOR = 3  # a wait for very many jobs reads them all for at most a quarter of the time
 
 
 class Watch:
@@ -36,6 +37,8 @@ class Watch:
         self.pending = set(ids)
         # An id that was never seen may belong to a job that is yet to be added.
         self.seen: dict[str, float | None] = dict.fromkeys(ids) if exist else {}  # with its `created_at`
+        self.gone_after: dict[str, float] = {}  # the Unix time from which an unseen id counts as expired
+        self.read_at = 0.0  # for a large watch: when it may next be read whole
         self.ended: Records = {}
         self.is_foreseen = False  # whether its one job is new, and has been watched from its add
         self.timeout = timeout
@@ -46,11 +49,11 @@ class Watch:
     def observe(self, job_id: str, record: JobRecord | None) -> None:
         if record is not None and record.state not in ENDED:
             self.seen[job_id] = record.created_at
-        elif record is not None or job_id in self.seen:
+        elif record or job_id in self.seen or time.time() > self.gone_after.get(job_id, math.inf):
             self.pending.discard(job_id)
             self.ended[job_id] = record
             has_failed = record is None or record.state is not State.COMPLETED
-            if not self.pending or (has_failed and self.until_failure):
+            if (not self.pending or (has_failed and self.until_failure)) and not self.future.done():
                 with suppress(InvalidStateError):
                     self.future.set_result(dict(self.ended))
 
@@ -199,12 +202,25 @@ class Waiter:
                     self._observe(job_id, record)
                 else:
                     stale.add(job_id)
-        if unread := self._by_id if is_polling else stale:
-            self._read(unread)
+        self._read_watches(stale, is_polling)
         self._outage = None
 
-    def _read(self, job_ids: Iterable[str]) -> None:
-        for page in pages(list(job_ids)):
+    def _read_watches(self, stale: set[str], is_polling: bool) -> None:
+        started, large = time.monotonic(), []
+        for watch in self._watches if is_polling else ():
+            if len(watch.pending) > MAX_BATCH_JOBS:
+                if started < watch.read_at:
+                    self._poll_at = min(self._poll_at, watch.read_at)
+                    continue
+                large.append(watch)
+            stale |= watch.pending
+        if stale:
+            self._read([job_id for job_id in stale if job_id in self._by_id])
+        for watch in large:
+            watch.read_at = (now := time.monotonic()) + _REST_FACTOR * (now - started)
+
+    def _read(self, job_ids: Sequence[str]) -> None:
+        for page in pages(job_ids):
             for job_id, record in zip(page, self._store.get(page, watch=True), strict=True):
                 self._observe(job_id, record)
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, overload
 
-from chervil.client.waiter import Records, Watch
+from chervil.client.waiter import Records
 from chervil.common import units
-from chervil.result.single import AsyncResult, R
-from chervil.result.waiting import flavour_for_reading, refuse_wait_in_task, timeout_seconds
-from chervil.store.calls import pages
+from chervil.result.single import AsyncResult, R, watch_for
+from chervil.result.waiting import flavour_for_reading, refuse_wait_in_task
 
 
 class Results(Sequence[AsyncResult[R]]):
@@ -22,16 +21,16 @@ class Results(Sequence[AsyncResult[R]]):
     def get(self, timeout: units.Duration | None = None, propagate: bool = True) -> list[R]:
         """Waits for all the jobs, for `timeout` in all, and returns their values."""
         results = list(self)
-        for page, watch in _watches(results, timeout, propagate):
+        if live := [result for result in results if result._needs_wait()]:
             refuse_wait_in_task()
-            _accept_all(page, page[0].app.client.wait(watch), propagate)
+            _accept_all(live, live[0].app.client.wait(watch_for(live, timeout, propagate)), propagate)
         return [result._value(propagate) for result in results]
 
     async def aget(self, timeout: units.Duration | None = None, propagate: bool = True) -> list[R]:
         results = list(self)
-        for page, watch in _watches(results, timeout, propagate):
-            records = await page[0].app.client.await_(watch)
-            await flavour_for_reading(records).run(_accept_all, page, records, propagate)
+        if live := [result for result in results if result._needs_wait()]:
+            records = await live[0].app.client.await_(watch_for(live, timeout, propagate))
+            await flavour_for_reading(records).run(_accept_all, live, records, propagate)
         return [result._value(propagate) for result in results]
 
     def __iter__(self) -> Iterator[AsyncResult[R]]:
@@ -49,19 +48,6 @@ class Results(Sequence[AsyncResult[R]]):
     def __getitem__(self, index: int | slice) -> AsyncResult[R] | list[AsyncResult[R]]:
         found = range(len(self))[index]
         return self._result_at(found) if isinstance(found, int) else [self._result_at(each) for each in found]
-
-
-def _watches(
-    results: Sequence[AsyncResult[Any]], timeout: units.Duration | None, until_failure: bool
-) -> Iterator[tuple[Sequence[AsyncResult[Any]], Watch]]:
-    """One wait after another, each for as many jobs as one call can read, under one deadline."""
-    watch = None
-    for page in pages([result for result in results if result._needs_wait()]):
-        deadline = watch and watch.deadline
-        ids = [result.id for result in page]
-        watch = Watch(ids, timeout_seconds(timeout), all(result.was_stored for result in page), until_failure)
-        watch.deadline = deadline or watch.deadline
-        yield page, watch
 
 
 def _accept_all(results: Sequence[AsyncResult[Any]], records: Records, propagate: bool) -> None:

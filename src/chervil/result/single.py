@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from uuid import UUID
 
 from chervil import states
 from chervil.client import children
@@ -18,6 +21,7 @@ from chervil.current import get_current_app
 from chervil.exceptions import ImproperlyConfigured, ResultExpired
 from chervil.result.following import OnMessage, follow
 from chervil.result.waiting import flavour_for_reading, refuse_wait_in_task, timeout_seconds
+from chervil.settings import CELERY_DEFAULTS
 from chervil.store.records import ENDED, JobRecord, Query, State, When
 
 if TYPE_CHECKING:
@@ -38,7 +42,8 @@ class AsyncResult(Generic[R]):
     is_duplicate = False  # whether a `unique_key` made this the result of an earlier job
     ignored = False
     # Whether the job is known to have been stored, so that a missing record means it is gone.
-    was_stored = False
+    # False for one that may be yet to come, as in a transaction, and None for a bare id.
+    was_stored: bool | None = None
     _final: Status | None = None
 
     def __init__(self, id: str, app: Chervil | None = None, parent: Any = None) -> None:
@@ -93,10 +98,10 @@ class AsyncResult(Generic[R]):
 
     def stream(self, after: int = 0, timeout: units.Duration | None = None) -> Generator[Event, None, None]:
         """The chunks that the task emits, then its error if it fails. `timeout` is the longest silence."""
-        return drive_all(chunks(self.app.client, BLOCKING, self.id, after, timeout, self.was_stored))
+        return drive_all(chunks(self.app.client, BLOCKING, self.id, after, timeout, self._must_exist()))
 
     def astream(self, after: int = 0, timeout: units.Duration | None = None) -> AsyncGenerator[Event, None]:
-        return chunks(self.app.client, AWAITED, self.id, after, timeout, self.was_stored)
+        return chunks(self.app.client, AWAITED, self.id, after, timeout, self._must_exist())
 
     @property
     def state(self) -> str:
@@ -215,7 +220,25 @@ class AsyncResult(Generic[R]):
         return not self.ignored
 
     def _watch(self, timeout: units.Duration | None) -> Watch:
-        return Watch([self.id], timeout_seconds(timeout), exist=self.was_stored, until_failure=False)
+        return watch_for([self], timeout, until_failure=False)
+
+    def _must_exist(self) -> bool:
+        return bool(self.was_stored) or time.time() > self._gone_after()
+
+    def _gone_after(self) -> float:
+        """The time from which a bare id with no record is taken to have expired, and not to be yet to come.
+
+        Our ids show when they were made. A Celery app waits, as Celery does, and a broker may have the job.
+        """
+        app = self.app
+        if self.was_stored is not None or app.defaults is CELERY_DEFAULTS or app.client.broker:
+            return math.inf
+        try:
+            uuid = UUID(self.id)
+        except ValueError:
+            return math.inf
+        keep = units.time_limit("result_expires", app.conf.result_expires)
+        return (uuid.int >> 80) / 1_000 + keep if keep and uuid.version == 7 else math.inf
 
     def _accept(self, records: Records) -> None:
         if (record := records[self.id]) is None:
@@ -278,6 +301,19 @@ class _ExpiredResult(AsyncResult[Any]):
 
     def _needs_wait(self) -> bool:
         raise _expired(self.id)
+
+
+def watch_for(
+    results: Sequence[AsyncResult[Any]], timeout: units.Duration | None, until_failure: bool
+) -> Watch:
+    """One wait for all of them, so that each is read when it ends, however long the others take."""
+    watch = Watch([result.id for result in results], timeout_seconds(timeout), False, until_failure)
+    for result in results:
+        if result.was_stored:
+            watch.seen[result.id] = None
+        else:
+            watch.gone_after[result.id] = result._gone_after()
+    return watch
 
 
 def ended_results(app: Chervil, ids: Sequence[str]) -> list[AsyncResult[Any]]:
