@@ -161,6 +161,26 @@ def test_events_come_in_batches_and_keep_encrypted_data_secret(new_fleet, redis_
     assert fleet.producer("celery").app.control.ping(limit=1, **PATIENT)  # in MessagePack
 
 
+def test_flower_signs_its_commands(new_fleet):
+    fleet, port = new_fleet(signing_keys="k" * 32), free_port()
+    fleet.settings["control_exchange"] = fleet.queue
+    worker = fleet.worker("-n", "w@here", "-c", 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FLOWER_UNAUTHENTICATED_API", "true")
+        flower = fleet.launch("chervil", "flower", f"--address={HOST}", f"--port={port}")
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def workers():
+        try:
+            with opener.open(f"http://{HOST}:{port}/api/workers?refresh=1", timeout=30) as response:
+                return response.read().decode()
+        except urllib.error.URLError:
+            return ""
+
+    wait_until(lambda: "tasks.add" in workers(), 60, lambda: flower.log)
+    assert "refused" not in worker.log
+
+
 def test_flower_shows_and_steers_a_worker(fleet):
     tasks, port = fleet.producer(), free_port()
     fleet.worker("-n", "w@here", "-c", 1, "-E")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
@@ -10,6 +12,8 @@ import click
 from chervil.app import Chervil
 from chervil.cli.target import Target
 from chervil.codec.extras import require
+from chervil.control.signing import SEAL, SignedCommand
+from chervil.protocol.control import Command
 from chervil.settings.table import ROWS
 
 _ROUTING = ("queue", "exchange", "routing_key", "priority")
@@ -37,10 +41,26 @@ def _stand_in(app: Chervil) -> Any:
     twin.conf.update(imports=(), include=(), beat_schedule={}, task_annotations=None)
     twin.set_default()
     twin.control.mailbox.serializer = "json"
+    if app.conf.signing_keys or app.conf.encryption_keys:
+        twin.control.broadcast = partial(_broadcast_signed, app, twin.control.broadcast)
     for name, task in app.tasks.items():  # Flower limits and sends only the tasks that it knows
         routing = {option: getattr(task, option) for option in _ROUTING if task.overrides(option)}
         twin.task(name=name, **routing)(_runs_on_workers)
     return twin
+
+
+def _broadcast_signed(
+    app: Chervil,
+    broadcast: Callable[..., Any],
+    command: str,
+    arguments: dict[str, Any] | None = None,
+    destination: list[str] | None = None,
+    **options: Any,
+) -> Any:
+    reach = list(destination or ()) or None, options.get("pattern"), options.get("matcher")
+    signed = SignedCommand(app, Command(command, arguments, *reach))
+    replies = broadcast(command, {**(arguments or {}), SEAL: signed.command.seal}, destination, **options)
+    return replies and [signed.open(reply) for reply in replies]
 
 
 def _runs_on_workers(*args: Any, **kwargs: Any) -> None:

@@ -13,6 +13,7 @@ from chervil.common import units
 from chervil.control import purging
 from chervil.control.inspecting import Inspect
 from chervil.control.mailbox import StoreMailbox
+from chervil.control.signing import SignedCommand
 from chervil.control.stopping import gentle_signal
 from chervil.exceptions import InvalidOption
 from chervil.protocol.control import Command, Reply
@@ -183,6 +184,8 @@ class Control:
             else timeout + units.seconds("worker_lease", self.app.conf.worker_lease)
         )
         in_store, on_broker = self._mailboxes()
+        signed = SignedCommand(self.app, sent)
+        sent = signed.command
         if not reply:
             if in_store:
                 in_store.tell(sent, keep)
@@ -196,7 +199,8 @@ class Control:
                 incoming.append(stack.enter_context(in_store.ask(sent, timeout, keep)))
             if on_broker:
                 incoming.append(stack.enter_context(on_broker.ask(sent, timeout)))
-            return _gather(incoming, timeout, limit or (len(set(names)) if names else None), callback)
+            limit = limit or (len(set(names)) if names else None)
+            return _gather(incoming, signed, timeout, limit, callback)
 
     def _broadcasts(self) -> BrokerMailbox | None:
         broker = self.app.client.broker
@@ -215,12 +219,16 @@ class Control:
 
 
 def _gather(
-    incoming: list[_Incoming], timeout: float, limit: int | None, callback: Callable[[Reply], object] | None
+    incoming: list[_Incoming],
+    signed: SignedCommand,
+    timeout: float,
+    limit: int | None,
+    callback: Callable[[Reply], object] | None,
 ) -> list[Reply]:
     replies: list[Reply] = []
     deadline = time.monotonic() + timeout
     while (left := deadline - time.monotonic()) > 0 and not all(each.is_complete for each in incoming):
-        for reply in (reply for each in incoming for reply in each.read(min(left, _READ_SECONDS))):
+        for reply in (signed.open(got) for each in incoming for got in each.read(min(left, _READ_SECONDS))):
             replies.append(reply)
             if callback:
                 callback(reply)

@@ -27,6 +27,7 @@ class Command(msgspec.Struct, omit_defaults=True):
     matcher: str | None = None  # "glob" or "pcre"
     ticket: str | None = None
     reply_to: ReplyTo | None = None
+    seal: str | None = None  # a signed copy; Celery ignores it
 
     @classmethod
     def read(cls, body: object) -> Command:

@@ -11,6 +11,7 @@ from typing import Any
 
 from chervil.client import roster
 from chervil.control.mailbox import StoreMailbox
+from chervil.control.signing import CommandGuard
 from chervil.exceptions import ChervilError, InvalidOption
 from chervil.protocol.control import Clock, Command, Reply
 from chervil.protocol.events import shown
@@ -26,8 +27,9 @@ log = logging.getLogger("chervil.worker")
 
 
 class Desk:
-    def __init__(self, name: str, *tables: object) -> None:
+    def __init__(self, name: str, guard: CommandGuard, *tables: object) -> None:
         self._name = name
+        self._guard = guard
         self._commands: dict[str, Callable[..., Any]] = {
             method: getattr(table, method) for table in tables for method in dir(table) if method[0] != "_"
         }
@@ -35,13 +37,19 @@ class Desk:
     def obey(self, command: Command) -> Reply | None:
         if not command.is_for(self._name):
             return None
+        command_id = None
         try:
-            return {self._name: self._call(command.method, command.arguments or {})}
+            command, command_id = self._guard.admit(command)
+            if not command.is_for(self._name):
+                return None
+            return self._guard.reply(
+                self._name, self._call(command.method, command.arguments or {}), command_id
+            )
         except Exception as error:
             is_ours = isinstance(error, ChervilError)
             reason = shown(str(error) if is_ours else repr(error))
             log.warning("The command %.80r was refused: %s", command.method, reason, exc_info=not is_ours)
-            return {self._name: {"error": reason}}
+            return self._guard.reply(self._name, {"error": reason}, command_id)
 
     def _call(self, method: str, arguments: dict[str, Any]) -> Any:
         if method not in self._commands:
@@ -72,7 +80,7 @@ def open_desk(parts: Parts, selector: selectors.BaseSelector) -> Iterator[None]:
             reporter = stack.enter_context(closing(Reporter(parts, broker.events)))
             reporter.switch(bool(conf.worker_send_task_events))
         tables = Questions(parts, clock, revocations), Steering(parts, clock, revocations, reporter, announce)
-        obey, mailbox = Desk(config.name, *tables).obey, broker and broker.mailbox
+        obey, mailbox = Desk(config.name, CommandGuard(parts.app), *tables).obey, broker and broker.mailbox
         if conf.worker_enable_remote_control:
             if feed := parts.store_feed:
                 listener = StoreListener(StoreMailbox(client.store), obey, config.lease, bool(mailbox))
@@ -80,5 +88,7 @@ def open_desk(parts: Parts, selector: selectors.BaseSelector) -> Iterator[None]:
                 info.obeys, info.hears_broker = True, bool(mailbox)
                 announce()
             if mailbox:
-                stack.callback(BrokerListener(mailbox, obey, config.name, revocations, config.mingles).close)
+                stack.callback(
+                    BrokerListener(parts.app, mailbox, obey, config.name, revocations, config.mingles).close
+                )
         yield

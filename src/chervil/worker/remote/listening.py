@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING
 from chervil.client.plan import new_id
 from chervil.common.threads import Repeater
 from chervil.control.mailbox import SPACE, StoreMailbox
+from chervil.control.signing import SignedCommand
 from chervil.exceptions import ChervilError, OperationalError
 from chervil.protocol.control import Command, Reply
 from chervil.store.records import Hints
 from chervil.worker.remote.revoking import Revocations
 
 if TYPE_CHECKING:
+    from chervil.app import Chervil
     from chervil.broker.mailbox import BrokerMailbox
     from chervil.broker.transports.bus import Subscription
     from chervil.protocol import Message
@@ -65,8 +67,15 @@ class StoreListener:
 
 class BrokerListener:
     def __init__(
-        self, mailbox: BrokerMailbox, obey: Obey, name: str, revocations: Revocations, mingles: bool
+        self,
+        app: Chervil,
+        mailbox: BrokerMailbox,
+        obey: Obey,
+        name: str,
+        revocations: Revocations,
+        mingles: bool,
     ) -> None:
+        self._app = app
         self._mailbox = mailbox
         self._obey = obey
         self._name = name
@@ -133,9 +142,11 @@ class BrokerListener:
         )
         deadline = time.monotonic() + _GREETING_SECONDS
         try:
-            with self._mailbox.ask(hello, _GREETING_SECONDS, plain_only=True) as replies:
+            signed = SignedCommand(self._app, hello)
+            with self._mailbox.ask(signed.command, _GREETING_SECONDS, plain_only=True) as replies:
                 while not (replies.is_complete or self._is_closed) and time.monotonic() < deadline:
-                    for answer in (each for reply in replies.read(_READ_SECONDS) for each in reply.values()):
+                    opened = map(signed.open, replies.read(_READ_SECONDS))
+                    for answer in (each for reply in opened for each in reply.values()):
                         if isinstance(answer, dict) and isinstance(
                             revoked := answer.get("revoked"), list | dict
                         ):
