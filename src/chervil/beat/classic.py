@@ -117,7 +117,7 @@ class Scheduler:
         try:
             is_due, pause = self.is_due(entry)
             if is_due:
-                receipt = Receipt(self.app.client, name, entry.last_run_at)
+                receipt = Receipt(self.app.client, f"{self.app.main} {name}", entry.last_run_at)
                 if receipt.sent_at is None:
                     with receipt.stored_with_jobs():
                         self.apply_entry(entry)

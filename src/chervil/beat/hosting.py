@@ -23,6 +23,7 @@ log = logging.getLogger("chervil.beat")
 _OUR_OWN = (None, "celery.beat:PersistentScheduler", "celery.beat.PersistentScheduler")
 _NICKNAMES = {"django": "django_celery_beat.schedulers:DatabaseScheduler"}
 _TURNS = "beat-turns"
+_BY_APP = b"by app"
 _NO_ENTRIES: dict[str, Entry] = {}
 
 
@@ -47,7 +48,7 @@ def scheduler_class(app: Chervil) -> type[classic.Scheduler] | None:
 
 
 class Host(Scheduler):
-    """Its guest takes over `beat_schedule`. Guests assume that they are alone, so hosts take turns."""
+    """Runs a Celery-style scheduler under a lock, so that each app has only one that is active."""
 
     def __init__(self, app: Chervil, guest_class: type[classic.Scheduler], store: Store | None) -> None:
         app.finalize()
@@ -69,6 +70,9 @@ class Host(Scheduler):
     def _step_guest(self, pause: float) -> float:
         if not (self._swap(self._name, self._name) or self._take_turn()):
             return pause
+        if not self._shut_out_older_hosts():
+            self._guest = None
+            return pause
         if self._guest is None:
             log.info("Schedules now come from %s.", self._guest_class.__name__)
             try:
@@ -84,14 +88,20 @@ class Host(Scheduler):
     def close(self) -> None:
         if self._guest is not None:
             self._guest.close()
-            with suppress(OperationalError):  # the turn ends by itself
-                self._swap(self._name, None)
+        with suppress(OperationalError):  # the turn ends by itself
+            self._swap(self._name, None)
         super().close()
 
     def _take_turn(self) -> bool:
         self._guest = None  # what it remembers is stale once another may have run
         return self._swap(None, self._name)
 
-    def _swap(self, expected: bytes | None, value: bytes | None) -> bool:
-        swap = Swap(_TURNS, self._guest_class.__name__, value, True, expected, self._lease)
+    def _shut_out_older_hosts(self) -> bool:
+        """Those of Chervil 0.1 have one lock for all apps. Newer ones hold it together."""
+        key = self._guest_class.__name__
+        return self._swap(_BY_APP, _BY_APP, key) or self._swap(None, _BY_APP, key)
+
+    def _swap(self, expected: bytes | None, value: bytes | None, key: str | None = None) -> bool:
+        key = key or f"{self._guest_class.__name__} {self._info.app}"
+        swap = Swap(_TURNS, key, value, True, expected, self._lease)
         return self._store.add([], [swap]) is not None

@@ -19,7 +19,7 @@ _KEEP_SECONDS = 30 * 86_400.0  # so that those of deleted entries go
 
 
 class Receipt:
-    """A tick's id is its entry's name and last recorded run, which a crash before the record leaves as it is.
+    """A tick's id is its app, its entry and the last recorded run. A crash before the record changes none.
 
     `sent_at` is set if this tick has been sent already. A broker keeps no receipts.
     """

@@ -33,6 +33,8 @@ class SchedulerInfo(msgspec.Struct, kw_only=True):
     host: str
     pid: int
     versions: list[str]  # of the entries in its code
+    names: list[str] = []  # of the same entries, in the same order
+    app: str | None = None  # None if the scheduler does not say
 
 
 class ScheduleInfo(msgspec.Struct, frozen=True, kw_only=True):

@@ -25,7 +25,7 @@ from chervil.beat.rules import Decision, Leeway, Standing
 from chervil.beat.sealing import Sealer
 from chervil.client.plan import new_id
 from chervil.common import units
-from chervil.exceptions import OperationalError, StoreUnavailable
+from chervil.exceptions import ImproperlyConfigured, OperationalError, StoreUnavailable
 from chervil.store import open_store
 from chervil.store.calls import batches
 from chervil.store.protocol import Store
@@ -78,6 +78,7 @@ class Scheduler:
         self._latest_asking = units.time_limit("beat_max_loop_interval", conf.beat_max_loop_interval) or 300.0
         self._lease = units.seconds("worker_lease", conf.worker_lease)
         self._info = SchedulerInfo(id=new_id(), host=socket.gethostname(), pid=os.getpid(), versions=[])
+        self._info.app = app.main or ""
         self._announced_at = -math.inf
         self._revision: bytes | None = None
         self._is_stale = True
@@ -86,6 +87,23 @@ class Scheduler:
         self._complaints: dict[str, str] = {}  # the versions that the log has said cannot be sent
         self.turned_at = time.monotonic()  # when the loop last began a pass
         self.progressed_at: float | None = None  # `time.monotonic()` at the end of the last whole pass
+
+    def refuse_clashes(self) -> None:
+        """Raises if another app's live scheduler has an entry of the same name, which ours would displace."""
+        self._read_source()
+        self._registry.announce(
+            self._info, self._lease
+        )  # first, so that of two that race, one sees the other
+        ours = self._holdings.versions
+        for other in self._registry.schedulers():
+            theirs = zip(other.names, other.versions, strict=False)
+            clashes = [name for name, version in theirs if ours.get(name, version) != version]
+            if clashes and other.app != self._info.app:
+                self.close()
+                raise ImproperlyConfigured(
+                    f"The app {other.app!r} has a schedule named {clashes[0]!r} on this store too (on "
+                    f"{other.host}, pid {other.pid}), and only one of the two would fire. Rename one."
+                )
 
     def run(self, wait_for_stop: Callable[[float], object]) -> None:
         """`wait_for_stop` sleeps for up to some seconds, and returns something true to end the loop."""
@@ -119,10 +137,14 @@ class Scheduler:
         until_next = min(self._due_at.values(), default=math.inf) - now - (self.progressed_at - started)
         return max(0.0, min(until_next, POLL_SECONDS, self._lease / 3))
 
-    def _refresh(self, now: float) -> None:
+    def _read_source(self) -> None:
         if self._holdings.read_source():
+            self._info.names = list(self._holdings.versions)
             self._info.versions = list(self._holdings.versions.values())
             self._announced_at, self._is_stale = -math.inf, True
+
+    def _refresh(self, now: float) -> None:
+        self._read_source()
         if not 0 <= now - self._announced_at < self._lease / 3:
             self._registry.announce(self._info, self._lease)
             self._announced_at = now

@@ -58,6 +58,7 @@ def _run(app: Chervil, loglevel: str, metrics_port: int | None, metrics_host: st
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
     scheduler = open_scheduler(app, store)
     signals.beat_init.send_or_raise(scheduler)
+    scheduler.refuse_clashes()
     if metrics_port is not None:
         lines.append(f"Metrics and probes are at {scheduler_port(scheduler, metrics_port, metrics_host).url}")
     click.echo("\n".join([f"Chervil beat on {store.location}", *lines, "beat ready."]))

@@ -11,6 +11,7 @@ from chervil.common import units
 from chervil.exceptions import InvalidOption
 from chervil.queues.held import AsyncHeldJob, BaseHeldJob, HeldJob, open_job
 from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Outcome
+from chervil.telemetry.hooks import handler_edge
 from chervil.worker.verdicts import Verdicts
 
 if TYPE_CHECKING:
@@ -59,6 +60,8 @@ class Processor:
 
     def run(self, jobs: list[BaseHeldJob]) -> list[Outcome]:
         try:
+            if handler_edge.receivers:
+                handler_edge.send(self.handler, call=id(jobs), is_start=True)
             returned = self.handler.function(list(jobs) if self.handler.takes_batches else jobs[0])
             if inspect.iscoroutine(returned):
                 returned.close()
@@ -66,14 +69,22 @@ class Processor:
             return self._returned(jobs, returned)
         except BaseException as error:  # such as a call of sys.exit
             return self.raised(jobs, error)
+        finally:
+            if handler_edge.receivers:
+                handler_edge.send(self.handler, call=id(jobs), is_start=False)
 
     async def arun(self, jobs: list[BaseHeldJob]) -> list[Outcome]:
         """Lets through whatever is not an `Exception`, since only the caller knows if it cancelled."""
         try:
+            if handler_edge.receivers:
+                handler_edge.send(self.handler, call=id(jobs), is_start=True)
             returned = await self.handler.function(list(jobs) if self.handler.takes_batches else jobs[0])
             return self._returned(jobs, returned)
         except Exception as error:
             return self.raised(jobs, error)
+        finally:
+            if handler_edge.receivers:
+                handler_edge.send(self.handler, call=id(jobs), is_start=False)
 
     def raised(self, jobs: list[BaseHeldJob], error: BaseException) -> list[Outcome]:
         return [job.outcome or job.failed(error) for job in jobs]

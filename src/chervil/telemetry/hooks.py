@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+from chervil.signals import Signal
 from chervil.store.records import ClaimedJob
 
 if TYPE_CHECKING:
@@ -29,6 +30,9 @@ class Observer:
 
 
 observers: list[Observer] = []
+
+# Sent before and after each call of a queue's handler, on its thread, with `call` and `is_start`.
+handler_edge = Signal("handler_edge")
 
 # Gives the stored options of a job that is about to be built, with a trace's context added.
 stamp: Callable[[Plan, str], bytes] | None = None

@@ -1,4 +1,4 @@
-"""Keeps Django's connections from crossing a fork, or going stale between two tasks."""
+"""Keeps Django's connections from crossing a fork, or going stale between two jobs."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from django.db import Error, connections
 from chervil import signals
 from chervil.task import Task
 
-_running_coroutines: set[str] = set()
+_running_coroutines: set[object] = set()
 
 
 def close_before_forks() -> None:
@@ -42,16 +42,19 @@ def close_around_tasks() -> None:
 
 
 def _at_edge_of_task(signal: signals.Signal, sender: Task, task_id: str, **_: Any) -> None:
-    if sender.request.is_eager:
-        return
-    if not sender.is_async:
+    if not sender.request.is_eager:
+        at_edge_of_job(task_id, sender.is_async, signal is signals.task_prerun)
+
+
+def at_edge_of_job(key: object, is_async: bool, is_start: bool) -> None:
+    if not is_async:
         _release()
         return
     # Coroutines share the connections of the one thread on which Django runs their queries.
-    _running_coroutines.discard(task_id)
+    _running_coroutines.discard(key)
     SyncToAsync.single_thread_executor.submit(_release, only_broken=bool(_running_coroutines))
-    if signal is signals.task_prerun:
-        _running_coroutines.add(task_id)
+    if is_start:
+        _running_coroutines.add(key)
 
 
 def _release(only_broken: bool = False) -> None:

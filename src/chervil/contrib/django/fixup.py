@@ -12,6 +12,7 @@ from chervil import signals
 from chervil.contrib.django.task import DjangoTask
 from chervil.exceptions import FixupWarning, ImproperlyConfigured
 from chervil.task import Task
+from chervil.telemetry.hooks import handler_edge
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -29,6 +30,7 @@ def install(app: Chervil) -> None:
     signals.beat_init.connect(_require_apps)
     signals.worker_init.connect(_worker_starts)
     signals.worker_process_init.connect(_child_starts)
+    handler_edge.connect(_at_edge_of_handler)
 
 
 def set_up() -> None:
@@ -71,6 +73,12 @@ def _worker_starts(sender: Any, **_: Any) -> None:
 
         RowWriter(sender.app).connect()
     connections.close_before_forks()
+
+
+def _at_edge_of_handler(sender: Any, call: int, is_start: bool, **_: Any) -> None:
+    from chervil.contrib.django import connections
+
+    connections.at_edge_of_job(call, sender.is_async, is_start)
 
 
 def _child_starts(**_: Any) -> None:

@@ -37,6 +37,7 @@ class _BeatProgram(AppCarrier):
             scheduler = open_scheduler(self.load())
             signals.beat_embedded_init.send_or_raise(scheduler)
             signals.beat_init.send_or_raise(scheduler)
+            scheduler.refuse_clashes()
         with suppress(ConnectionError):  # the worker has stopped meanwhile
             os.write(descriptors[0], _STARTED)
         scheduler.run(lambda pause: select.select(descriptors, [], [], pause)[0])
