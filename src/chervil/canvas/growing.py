@@ -91,16 +91,16 @@ def _store(app: Chervil, job: ClaimedJob, steps: list[NewJob], held: turns.Turns
     """Looks again afterwards, since a cancel or a rival that came meanwhile cannot have seen the steps."""
     client = app.client
 
-    def check() -> None:
+    def check(are_stored: bool) -> None:
         lease = units.seconds("worker_lease", app.conf.worker_lease)
         if client.store.renew({job.id: job.token}, lease).get(job.id) in (Notice.CANCEL, Notice.TERMINATE):
             raise TaskRevokedError("revoked")
-        turns.refuse_deadlock(client, steps, held or {})
+        turns.refuse_deadlock(client, steps, held or {}, are_stored)
 
-    check()
+    check(are_stored=False)
     client.add_whole(steps)
     try:
-        check()
+        check(are_stored=True)
     except (TaskRevokedError, KeyDeadlock):
         client.change([step.id for step in reversed(steps)], Delete(_LIVE))
         raise

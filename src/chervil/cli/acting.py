@@ -97,11 +97,11 @@ def _act(
     else:
         click.echo(f"{_DONE[action]} {counted(changed, 'job')}.")
     if missed:
-        found = zip(missed, app.client.records(missed), strict=True)
+        found = list(zip(missed, app.client.records(missed), strict=True))
+        is_barred = action is Action.RETRY and any(job and job.state in action.states for _, job in found)
         reasons = [f"{each!r} is {record.state if record else 'not in the store'}" for each, record in found]
-        raise click.ClickException(
-            f"{action} takes jobs that are {_either(action)}, but {', '.join(reasons)}."
-        )
+        fitting = _either(action) + (", and whose unique keys are free" if is_barred else "")
+        raise click.ClickException(f"{action} takes jobs that are {fitting}, but {', '.join(reasons)}.")
 
 
 def _act_on_matching(app: Chervil, action: Action, wanted: Filter, yes: bool, terminate: bool) -> int:

@@ -237,7 +237,10 @@ def _cancel(client: Client, ids: Sequence[str], terminate: bool) -> list[str]:
 
 
 def revive(app: Chervil, records: Iterable[JobRecord | None]) -> list[str]:
-    """Runs dead jobs again, with all that their endings ended. For one of those, starts at the cause."""
+    """Runs dead jobs again, with all that their endings ended. For one of those, starts at the cause.
+
+    A job whose unique key is held stays dead, and so do its replacement and its dependants.
+    """
     client = app.client
     dead = [each for each in records if each and each.state in (State.FAILED, State.CANCELLED)]
     origins = [each for each in dead if not (each.cause and each.state is State.FAILED)]
@@ -247,12 +250,30 @@ def revive(app: Chervil, records: Iterable[JobRecord | None]) -> list[str]:
     origins += filter(None, client.records(list(causes - {each.id for each in origins})))
     replacements = _replacing(client, [each for each in origins if each.state is State.CANCELLED])
     # In this order each is revived once, so the retry ends even if a job fails again at once.
-    ids = dict.fromkeys(each.id for each in (*replacements, *parents_first([*origins, *dependants])))
-    revived = client.change(list(ids), Revive())
+    jobs = {each.id: each for each in (*replacements, *parents_first([*origins, *dependants]))}
+    barred = _barred(client, list(jobs.values()))
+    revived = client.change([job_id for job_id in jobs if job_id not in barred], Revive())
     # Since we looked, another job may have been tied to one of these while it was still dead.
     ended_since = _ended_by(app, _in_use(client, "cause", revived))
-    late = [each for each in ended_since if each.state is State.FAILED and each.id not in ids]
+    late = [each for each in ended_since if each.state is State.FAILED and each.id not in jobs]
     return revived + client.change([each.id for each in parents_first(late)], Revive())
+
+
+def _barred(client: Client, dead: Sequence[JobRecord]) -> set[str]:
+    """The store refuses a job whose key is held, but would take its replacement and its dependants."""
+    keyed = [(job, job.links.unique.key) for job in dead if job.links and job.links.unique]
+    terms = [each for page in pages(keyed) for each in client.store.terms([job.id for job, _ in page])]
+    refused, taken = [], set()
+    for (job, key), own in zip(keyed, terms, strict=True):
+        if own is None or own.is_key_taken or (hold := (job.queue, own.key_name or job.name, key)) in taken:
+            refused.append(job)
+        else:
+            taken.add(hold)
+    barred = {job.id for job in (*refused, *_replacing(client, refused))}
+    for job in parents_first(dead) if barred else ():
+        if any(edge.parent in barred for edge in edges_of(job)):
+            barred.add(job.id)
+    return barred
 
 
 def _ended_by(app: Chervil, causes: set[str]) -> list[JobRecord]:

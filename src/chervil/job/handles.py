@@ -111,8 +111,11 @@ class BaseJob(Snapshot, Flavoured):
 
     @operation
     def retry(self) -> bool:
-        """Runs a failed or cancelled job again, with all of its attempts, then the jobs that it held up."""
-        is_revived = bool(actions.revive(self.app, self.app.client.records([self.id])))
+        """Runs a failed or cancelled job again, with all of its attempts, then the jobs that it held up.
+
+        While another job holds its `unique_key`, it stays as it is.
+        """
+        is_revived = self.id in actions.revive(self.app, self.app.client.records([self.id]))
         self._refresh()
         return is_revived
 

@@ -28,7 +28,7 @@ class Revive(Struct, frozen=True, tag=True):
     """Admits a failed or cancelled job again, with its log, at once, and with no retries or losses.
 
     It waits for its parents anew; one whose record is gone counts as met. It takes its unique key
-    back if that is free, and runs without it otherwise.
+    back. While another job holds that, the change does not fit, and the job stays as it is.
     """
 
 

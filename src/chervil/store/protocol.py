@@ -13,6 +13,8 @@ line with no concurrency limit lets out a few jobs, and one more as each is clai
 keys take turns. A task with limits has a line too. A job joins that when a claim first meets it
 (so that limits hold for jobs that are already stored) and leaves it whenever it stops being active.
 Rates are charged at the claim; a job that its line's rate refuses is delayed, and keeps its place.
+The line of a `turn_key` stands for one place in its owner's line: it lets out one job, if the owner limits
+concurrency at all, and its starts are charged to the owner's rate. No order depends on the clock.
 
 One routine, `end`, ends a job in any way. In one step it records the outcome, frees the job's lines
 and unique key, and fires its edges. What does not fit in one call is marked, and `tick` goes on with
@@ -142,13 +144,18 @@ class Store(Source, Protocol):
     async def add_within(self, jobs: Sequence[NewJob], connection: object) -> dict[int, str]:
         """As `add` with `connection`, for a connection that is asynchronous."""
 
-    def tick(self, lease: float) -> bool:
+    def tick(self, lease: float, saw_outage: bool = False) -> bool:
         """Does a bounded amount of upkeep, and says whether more is left.
 
         It makes due jobs ready, takes back jobs whose lease ran out (as `Verdict.LOSE`), fires marked
         edges, and removes what has expired. When no tick came for half a lease, the store may have
-        been away while workers were well, so it takes nothing back for one lease.
+        been away while workers were well. For one lease it then only marks a lease that has run out, and
+        takes it back if the mark is a lease old. Marks outlast silences, so callers that tick just once
+        also recover jobs. A caller that `saw_outage` within the last lease takes nothing back in that time.
         """
+
+    def has_lapsed(self, queues: Sequence[str]) -> bool:
+        """Whether a lease in these queues has run out, and is neither renewed nor taken back yet."""
 
     def get(self, ids: Sequence[str], watch: bool = False) -> list[JobRecord | None]:
         """Reads records. With `watch`, listeners to "jobs" will hear when the live ones end or log."""
@@ -190,7 +197,8 @@ class Store(Source, Protocol):
 
         An ended job is stored as it was, and fires nothing; a workflow's retention counts from now. A live
         one is made ready, at the back of its priority and of its line. If it had parents pending, it waits
-        for those that are stored and live, so they must come first.
+        for those that are stored and live, so they must come first. If another job holds its unique key, it
+        takes the key over, and waits for that job to end or for the throttle's window.
         """
 
     def report(self, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry] = ()) -> bool:

@@ -65,8 +65,8 @@ class UniqueMode(IntEnum):
 class Unique(Struct, array_like=True, frozen=True, gc=False):
     """A key that one job holds at a time, within its queue and name.
 
-    Under DEBOUNCE and RERUN, a repeat gives its payload and options to a holder that is not active.
-    One that a `Rewrite` has renamed counts as active until it ends.
+    Under DEBOUNCE and RERUN, a repeat gives its payload, options and `created_at` to a holder that is not
+    active. One that a `Rewrite` has renamed counts as active until it ends.
     """
 
     key: str
@@ -82,6 +82,23 @@ class Links(Struct, array_like=True, frozen=True, gc=False):
     group_key: str | None = None
     unique: Unique | None = None
     tags: tuple[str, ...] = ()
+
+
+_TURN = "chervil.turn:"
+
+
+def turn_key(turn_id: str, group_key: str) -> str:
+    """The key of a line for the jobs that share one place in the line of `group_key`. See `protocol`."""
+    return f"{_TURN}{turn_id}:{group_key}"
+
+
+def is_turn_key(group_key: str) -> bool:
+    return group_key.startswith(_TURN)
+
+
+def owner_key(group_key: str) -> str:
+    """The key whose limits a line has: for a `turn_key` the one that it was made from, or else its own."""
+    return (is_turn_key(group_key) and group_key.removeprefix(_TURN).partition(":")[2]) or group_key
 
 
 class NewJob(Struct, array_like=True, gc=False):
@@ -114,6 +131,7 @@ class ClaimedJob(Struct, array_like=True, gc=False):
     created_at: float = 0.0
     links: Links | None = None
     is_message: bool = False  # it came from a broker, and `payload` is the whole message
+    clock_skew: float = 0.0  # the store's clock less the claimer's, which sets it if the job can expire
 
 
 class Claim(Struct, gc=False):

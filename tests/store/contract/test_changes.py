@@ -164,9 +164,7 @@ def test_a_revived_job_takes_its_key_back_only_if_it_is_free(store):
     key = Unique("key")
     run(store, job("a", unique=key), Verdict.FAIL)
     run(store, job("b", unique=key), Verdict.FAIL)
-    store.change(["a", "b"], Revive())
-    _, b = claim(store)
-    settle(store, [b])
+    assert store.change(["a", "b"], Revive()) == ["a"]
     assert store.add([job("c", unique=key)]) == {0: "a"}
 
 

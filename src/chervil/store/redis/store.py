@@ -110,8 +110,11 @@ class RedisStore:
     def close(self) -> None:
         self._client.close()
 
-    def tick(self, lease: float) -> bool:
-        return bool(self._call("tick", lease))
+    def tick(self, lease: float, saw_outage: bool = False) -> bool:
+        return bool(self._call("tick", lease, int(saw_outage)))
+
+    def has_lapsed(self, queues: Sequence[str]) -> bool:
+        return any(self._call("has_lapsed", *page) for page in pages(queues))
 
     def get(self, ids: Sequence[str], watch: bool = False) -> list[JobRecord | None]:
         found: dict[str, JobRecord] = {}

@@ -117,6 +117,7 @@ def _contest(work: Work, new: NewJob, ties: Ties, unique: Unique) -> str | None:
         if holder and holder.state < ACTIVE and holder.ties.key_name is None:
             work.set_payload(holder, new.payload)
             work.set_column(holder, "options", new.options)
+            work.set_column(holder, "created_at", work.now)
             if unique.mode == UniqueMode.DEBOUNCE:
                 _put_off(work, holder, unique.window or 0.0)
             return holder_id

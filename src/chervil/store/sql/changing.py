@@ -50,7 +50,7 @@ def _apply(work: Work, job: Job, change: Change) -> bool:
                 moves.end(work, job, CANCELLED, None)
             moves.remove(work, job)
         case Revive() if job.state in (FAILED, CANCELLED) and not job.ties.has_dependants:
-            _revive(work, job)
+            return _revive(work, job)
         case Reschedule() if job.state in (WAITING, DELAYED):
             adding.reschedule(work, job, change.delay)
         case Amend() if job.state < ACTIVE or (job.state == ACTIVE and change.priority is None):
@@ -62,18 +62,22 @@ def _apply(work: Work, job: Job, change: Change) -> bool:
     return True
 
 
-def _revive(work: Work, job: Job) -> None:
+def _revive(work: Work, job: Job) -> bool:
     ties, links = job.ties, job.links
+    if links.unique:
+        holder = adding.holder_of(work, key := hold_id(job, ties, links.unique.key))
+        if holder not in (None, job.id):
+            return False
+        work.holds.put(adding.new_hold(key, job.id, links.unique, work.now))
     if links.workflow is not None:
         moves.count_member(work, job, live=1, dead=-(job.state == FAILED))
-    if links.unique and adding.holder_of(work, key := hold_id(job, ties, links.unique.key)) is None:
-        work.holds.put(adding.new_hold(key, job.id, links.unique, work.now))
     job.retries = job.losses = 0
     job.ended_at = job.cause = ties.ending = ties.eta = None
     ties.delay = 0.0
     work.set_column(job, "result", None)
     work.set_column(job, "meta", None)
     moves.await_parents(work, job, links.parents)
+    return True
 
 
 def _amend(work: Work, job: Job, change: Amend) -> None:

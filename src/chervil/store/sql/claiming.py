@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from chervil.store.records import MAX_BATCH_BYTES, PARENT_BYTES, Claim, ClaimedJob, Links
+from chervil.store.records import MAX_BATCH_BYTES, PARENT_BYTES, Claim, ClaimedJob, Links, owner_key
 from chervil.store.sql.rows import (
     ACTIVE,
     DELAYED,
@@ -172,7 +172,7 @@ def _are_limited(session: Session, jobs: Sequence[ClaimedJob]) -> bool:
     """Whether one of these jobs has a task with limits, or a group that has gained a rate."""
     scopes = [task_id(name) for name in {job.name for job in jobs}]
     groups = {(job.queue, job.links.group_key) for job in jobs if job.links}
-    if groups := {(queue, key) for queue, key in groups if key is not None}:
+    if groups := {(queue, owner_key(key)) for queue, key in groups if key is not None}:
         scopes += [group_id(*group) for group in groups | {(queue, None) for queue, _ in groups}]
     return bool(session.read(_LIMITED, scopes=scopes))
 

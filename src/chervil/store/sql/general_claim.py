@@ -146,9 +146,8 @@ class GeneralClaim:
         """Counts the job as started in its lines, or else blocks or delays it."""
         work, ties = self._work, job.ties
         group, group_limit = "", None
-        if ties.in_group:
-            group = group_id(job.queue, job.links.group_key)
-            group_limit = lines.group_limit(work, group, job.queue)
+        if ties.in_group and (key := job.links.group_key) is not None:
+            group, group_limit = group_id(job.queue, key), lines.group_limit(work, job.queue, key)
             if self._must_wait(job, group, group_limit):
                 lines.leave_task(work, job)
                 return False
@@ -166,7 +165,7 @@ class GeneralClaim:
         if not limit.rate:
             return False
         work = self._work
-        starts, wait = lines.allowance(work.lines.edit(line_id), limit.rate, work.now)
+        starts, wait = lines.allowance(lines.pacer(work, line_id), limit.rate, work.now)
         if starts < 1:
             moves.make_ready(work, job, work.now + max(wait, 1e-6))
         return starts < 1

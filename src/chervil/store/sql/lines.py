@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from chervil.store.records import is_turn_key, owner_key
 from chervil.store.sql.rows import (
     BLOCKED,
     IN_LINE,
@@ -13,8 +14,8 @@ from chervil.store.sql.rows import (
     Job,
     Limit,
     Line,
-    default_of,
     group_id,
+    scope_of,
     task_id,
 )
 from chervil.store.sql.work import Work
@@ -23,19 +24,25 @@ WINDOW = 4  # jobs out and unclaimed, in a line with no concurrency limit
 _ONE_AT_A_TIME = Limit("", concurrency=1)
 
 
-def group_limit(work: Work, line_id: str, queue: str) -> Limit:
-    return work.limits.get(line_id) or _default_limit(work, group_id(queue, None))
+def group_limit(work: Work, queue: str, key: str) -> Limit:
+    if is_turn_key(key) and (owner := owner_key(key)) != key:
+        limit = group_limit(work, queue, owner)
+        return Limit(limit.id, limit.concurrency and 1, limit.rate)
+    return work.limits.get(group_id(queue, key)) or work.limits.get(group_id(queue, None)) or _ONE_AT_A_TIME
 
 
-def _default_limit(work: Work, default_id: str) -> Limit:
-    return work.limits.get(default_id) or _ONE_AT_A_TIME
+def pacer(work: Work, line_id: str) -> Line:
+    """The line that is charged for this one's starts."""
+    scope = scope_of(line_id)
+    if scope.key and (owner := owner_key(scope.key)) != scope.key:
+        work.stirred.add(line_id := group_id(scope.name, owner))  # so that it is dropped once it is empty
+    return work.lines.edit(line_id)
 
 
 def limit_of(work: Work, line_id: str) -> Limit | None:
     """None for a task whose limits have been removed."""
-    if line_id.startswith("group:"):
-        return work.limits.get(line_id) or _default_limit(work, default_of(line_id))
-    return work.limits.get(line_id)
+    scope = scope_of(line_id)
+    return work.limits.get(line_id) if scope.key is None else group_limit(work, scope.name, scope.key)
 
 
 def room(line: Line, limit: Limit | None) -> int:
@@ -61,7 +68,7 @@ def join(work: Work, job: Job, line_id: str, limit: Limit) -> int:
         return let_one_out(line, limit)
     line.blocked += 1
     job.line = line_id
-    work.enter(job, BLOCKED, work.next_place(work.now))
+    work.enter(job, BLOCKED, work.places.in_line(line_id, work.now))
     return IN_LINE
 
 
@@ -73,7 +80,7 @@ def start(work: Work, line_id: str, standing: int, limit: Limit | None) -> int:
         if limit is None or limit.concurrency is None:
             work.stirred.add(line_id)
     if limit and limit.rate:
-        charge(line, limit.rate, work.now, 1)
+        charge(pacer(work, line_id), limit.rate, work.now, 1)
     return PASSED
 
 

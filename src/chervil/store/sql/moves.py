@@ -56,11 +56,13 @@ def make_ready(work: Work, job: Job, due: float = 0.0) -> None:
         return
     if not ties.in_group and ties.links and ties.links.group_key is not None:
         line_id = group_id(job.queue, ties.links.group_key)
-        ties.in_group = lines.join(work, job, line_id, lines.group_limit(work, line_id, job.queue))
+        ties.in_group = lines.join(
+            work, job, line_id, lines.group_limit(work, job.queue, ties.links.group_key)
+        )
         if ties.in_group == IN_LINE:
             return
     if job.place is None:
-        job.place = work.next_place(work.now) * (-1 if ties.lifo else 1)
+        job.place = work.places.in_queue(job, ties.lifo, work.now)
         ties.lifo = False
     work.enter(job, WAITING, job.place, -job.priority)
     work.woken.add(job.queue)

@@ -45,6 +45,7 @@ class Ties(Struct, array_like=True, gc=False):
     eta: float | None = None
     lifo: bool = False
     has_readers: bool = False  # see readers.py
+    lapsed_at: float = 0.0  # when a tick spared its lease, which had run out; void once that is renewed
 
     @property
     def concerns_lines(self) -> bool:
@@ -153,12 +154,6 @@ def task_id(name: str) -> str:
 def group_id(queue: str, key: str | None) -> str:
     """A group's id starts with that of its queue's default, which the length keeps unambiguous."""
     return f"group:{len(queue)}:{queue}" if key is None else f"group:{len(queue)}:{queue}:{key}"
-
-
-def default_of(line_id: str) -> str:
-    """The id of the limits for a group that has none of its own."""
-    length = line_id.split(":", 2)[1]
-    return line_id[: len("group::") + len(length) + int(length)]
 
 
 def hold_id(job: Job | NewJob, ties: Ties, key: str) -> str:

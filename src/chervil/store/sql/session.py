@@ -110,27 +110,11 @@ class Database(Protocol):
     def complete_plain(self, outcomes: Sequence[Outcome]) -> list[str]:
         """Completes those of these distinct jobs that are tied to nothing, and returns their ids."""
 
-    def next_place(self, now: float) -> float:
-        """A position at the back of a queue or line."""
-
     def listen(self, topic: Topic) -> Listener: ...
 
     def check(self) -> list[Risk]: ...
 
     def close(self) -> None: ...
-
-
-class Places:
-    """Positions are times, nudged so that no two from one process are equal."""
-
-    STEP = 2.0**-21
-
-    def __init__(self) -> None:
-        self._last = 0.0
-
-    def next(self, now: float) -> float:
-        self._last = place = now if now > self._last else self._last + self.STEP
-        return place
 
 
 def with_prefix(sql: str, prefix: str) -> str:

@@ -65,7 +65,7 @@ class SqlStore(ABC, Generic[Dialect]):
         return self._database.location
 
     def _begin(self, session: Session, ids: Iterable[str] = ()) -> Work:
-        work = Work(session, self._database.next_place, ids)
+        work = Work(session, ids)
         if session.has_staged:
             staging.admit_staged(work)
         return work
@@ -203,8 +203,8 @@ class SqlStore(ABC, Generic[Dialect]):
             return {}
         return self._database.run(Mode.RENEWAL, lambda session: settling.renew(session, tokens, lease))
 
-    def tick(self, lease: float) -> bool:
-        chores = self._read(lambda session: upkeep.find_chores(session, lease))
+    def tick(self, lease: float, saw_outage: bool = False) -> bool:
+        chores = self._read(lambda session: upkeep.find_chores(session, lease, saw_outage))
         # Noting every tick would make each of a fleet's idle workers write all the time.
         if chores.silence > lease / 20:
             self._database.run(Mode.SINGLE, lambda session: upkeep.note_tick(session, lease))
@@ -214,6 +214,9 @@ class SqlStore(ABC, Generic[Dialect]):
             return upkeep.tick(work, chores) | moves.finish(work) | session.has_staged
 
         return bool(chores) and self._database.run(Mode.GENERAL, do_chores)
+
+    def has_lapsed(self, queues: Sequence[str]) -> bool:
+        return self._read(lambda session: upkeep.has_lapsed(session, list(queues)))
 
     def get(self, ids: Sequence[str], watch: bool = False) -> list[JobRecord | None]:
         return self._read(lambda session: reading.get(session, list(ids)))
@@ -237,7 +240,7 @@ class SqlStore(ABC, Generic[Dialect]):
         return self._once(lambda work: changing.change(work, ids, change), ids)
 
     def terms(self, ids: Sequence[str]) -> list[Terms | None]:
-        return self._read(lambda session: transferring.terms(Work(session, float), list(ids)))
+        return self._read(lambda session: transferring.terms(Work(session), list(ids)))
 
     def restore(self, jobs: Sequence[SavedJob]) -> list[str]:
         values = (

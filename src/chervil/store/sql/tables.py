@@ -51,9 +51,9 @@ def _selection(table: str, columns: tuple[str, ...]) -> str:
 class Cache(Generic[Kept]):
     """Rows of one table. A miss loads all that is `wanted` here, and in `peers` that want only a few."""
 
-    def __init__(self, session: Session, kind: type[Kept], peers: list[Cache[Any]]) -> None:
+    def __init__(self, session: Session, kind: type[Kept], peers: list[Cache[Any]], select: str = "") -> None:
         self._session, self._kind, self._peers = session, kind, peers
-        self._select = _selection(kind.table, kind.__struct_fields__)
+        self._select = select or _selection(kind.table, kind.__struct_fields__)
         self._rows: dict[str, Kept | None] = {}
         self.wanted: set[str] = set()
         self.changed: dict[str, Kept | None] = {}
@@ -70,7 +70,9 @@ class Cache(Generic[Kept]):
 
     def _load(self, caches: Sequence[Cache[Any]]) -> None:
         asked = {each: keys for each in caches if (keys := list(each.wanted.difference(each._rows)))}
-        found = self._session.read_all([(each._select, {"ids": keys}) for each, keys in asked.items()])
+        now = self._session.now  # the call's, where :now may be the statement's
+        reads = [(each._select, {"ids": keys, "since": now}) for each, keys in asked.items()]
+        found = self._session.read_all(reads)
         for (each, keys), rows in zip(asked.items(), found, strict=True):
             each._rows |= dict.fromkeys(keys) | {row[0]: each._kind(*row) for row in rows}
             each.wanted.clear()

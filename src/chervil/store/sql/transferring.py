@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from chervil.store.records import State
+from chervil.store.records import Edge, State, UniqueMode, When
 from chervil.store.saved import SavedJob, Terms
 from chervil.store.sql import adding, moves
 from chervil.store.sql.rows import (
@@ -31,8 +31,8 @@ def terms(work: Work, ids: Sequence[str]) -> list[Terms | None]:
 
 def _terms(work: Work, job: Job) -> Terms:
     ties, unique = job.ties, job.links.unique
-    hold = None
-    if unique and adding.holder_of(work, key := hold_id(job, ties, unique.key)) == job.id:
+    hold = holder = None
+    if unique and (holder := adding.holder_of(work, key := hold_id(job, ties, unique.key))) == job.id:
         hold = work.holds.get(key)
     return Terms(
         keep=job.keep,
@@ -43,6 +43,7 @@ def _terms(work: Work, job: Job) -> Terms:
         is_let_out=ties.in_group > IN_LINE,
         line_place=job.at if ties.in_group == IN_LINE else None,
         holds_key=hold is not None,
+        is_key_taken=holder not in (None, job.id),
         key_until=hold.visit_at if hold else None,
         key_name=ties.key_name,
         is_averted=ties.ending == AVERTED,
@@ -74,7 +75,7 @@ def _job(saved: SavedJob) -> Job:
 
 
 def _insert(work: Work, job: Job, saved: SavedJob) -> None:
-    record, terms, links = saved.record, saved.terms, job.links
+    record, links = saved.record, job.links
     work.insert(job, record.payload, record.options, record.created_at)
     for column, value in (("result", record.result), ("meta", record.meta)):
         if value is not None:
@@ -83,11 +84,26 @@ def _insert(work: Work, job: Job, saved: SavedJob) -> None:
         work.log(job, entry.kind, entry.data, entry.attempt, entry.at)
     if links.workflow is not None:
         moves.count_member(work, job, members=1, live=1)
-    if links.unique and terms.holds_key:
-        key = hold_id(job, job.ties, links.unique.key)
-        if adding.holder_of(work, key) is None:
-            hold = work.holds.edit(key)
-            hold.holder, hold.visit_at = job.id, terms.key_until
+
+
+def _take_key(work: Work, job: Job, saved: SavedJob) -> None:
+    """If the key is held, a live job takes it over, and waits for the holder or for the throttle's window."""
+    terms, ties, unique = saved.terms, job.ties, job.links.unique
+    is_live = saved.record.ended_at is None
+    # Under RERUN, a job that was running has passed its key to the one that follows it.
+    if not (unique and (terms.holds_key or (is_live and unique.mode == UniqueMode.RERUN))):
+        return
+    key, until = hold_id(job, ties, unique.key), terms.key_until
+    holder = adding.holder_of(work, key)
+    if holder is not None and (not is_live or (until is not None and until <= work.now)):
+        return
+    hold = work.holds.edit(key)
+    if holder is not None and unique.mode == UniqueMode.THROTTLE:
+        ties.eta = max(ties.eta or 0.0, hold.visit_at or 0.0)
+        until = ties.eta + (unique.window or 0.0)
+    elif holder not in (None, job.id):
+        ties.follows = holder
+    hold.holder, hold.visit_at = job.id, until
 
 
 def _resume(work: Work, job: Job, saved: SavedJob) -> None:
@@ -96,7 +112,11 @@ def _resume(work: Work, job: Job, saved: SavedJob) -> None:
     ties.eta = None if terms.is_let_out else due_at or terms.eta
     for parent in filter(None, (work.find(edge.parent) for edge in job.links.parents)):
         moves.note_reader(work, job, parent)
-    moves.await_parents(work, job, job.links.parents if saved.record.pending else ())
+    _take_key(work, job, saved)
+    edges = job.links.parents if saved.record.pending else ()
+    if ties.follows and all(edge.parent != ties.follows for edge in edges):
+        edges += (Edge(ties.follows, When.ALWAYS),)
+    moves.await_parents(work, job, edges)
     if terms.is_let_out and due_at and job.state == WAITING:  # it has its place in its group again
         adding.reschedule(work, job, due_at - work.now)
 
@@ -104,6 +124,7 @@ def _resume(work: Work, job: Job, saved: SavedJob) -> None:
 def _lay_to_rest(work: Work, job: Job, saved: SavedJob) -> None:
     record, is_in_workflow = saved.record, job.links.workflow is not None
     state = STATES.index(record.state)
+    _take_key(work, job, saved)
     job.ended_at, job.cause = record.ended_at, record.cause
     job.ties.ending = AVERTED if saved.terms.is_averted else None
     keep = job.keep_dead if record.state is State.FAILED else job.keep

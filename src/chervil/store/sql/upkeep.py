@@ -20,6 +20,7 @@ from chervil.store.sql.rows import (
     GONE,
     JOB_COLUMNS,
     STAGED,
+    Job,
     anyone_in,
     first_in,
 )
@@ -41,11 +42,14 @@ _STATUS = f"""
     FROM {{status}}"""
 _NOTE_TICK = """
     UPDATE {status} SET ticked_at = :now,
-        reap_from = CASE WHEN :now - ticked_at > :lease / 2 THEN :now + :lease ELSE reap_from END"""
+        reap_from = CASE WHEN abs(:now - ticked_at) > :lease / 2 THEN :now + :lease ELSE reap_from END"""
 _OVERDUE = f"""
     SELECT {JOB_COLUMNS} FROM {{jobs}} AS job
     WHERE queue = :queue AND state = :state AND rank = 0 AND at <= :now
     ORDER BY at, seq LIMIT :count FOR UPDATE SKIP LOCKED"""
+_LAPSED = f"""
+    SELECT 1 FROM {{jobs}}
+    WHERE queue AMONG :queues AND state = {ACTIVE} AND rank = 0 AND at <= :now LIMIT 1"""
 _EXPIRE_PLAIN = f"""
     DELETE FROM {{jobs}} WHERE HANDLE AMONG [
         SELECT HANDLE FROM {{jobs}} WHERE queue = :queue AND state = :state AND rank = 0 AND at <= :now
@@ -62,8 +66,9 @@ def _to_visit(table: str, key: str = "id") -> str:
 
 class Chores(Struct):
     overdue: list[tuple[str, int]]  # queues, each with a state in which some job's time has come
+    lease: float
     silence: float  # seconds since a tick was last noted
-    may_reap: bool
+    may_reap: bool  # whether the store has been ticking for a whole lease
     firing: bool
     staged: bool
     lines: bool
@@ -76,11 +81,17 @@ class Chores(Struct):
         return bool(self.overdue) or any(marked)
 
 
-def find_chores(session: Session, lease: float) -> Chores:
-    chores = Chores(session.read(_OVERDUE_QUEUES), *session.read(_STATUS)[0])
-    if chores.silence > lease / 2 or not chores.may_reap:
+def find_chores(session: Session, lease: float, saw_outage: bool = False) -> Chores:
+    overdue, (silence, *status) = session.read(_OVERDUE_QUEUES), session.read(_STATUS)[0]
+    chores = Chores(overdue, lease, abs(silence), *status)  # it is negative once the clock has stepped back
+    chores.may_reap = chores.may_reap and chores.silence <= lease / 2
+    if saw_outage and not chores.may_reap:
         chores.overdue = [(queue, state) for queue, state in chores.overdue if state != ACTIVE]
     return chores
+
+
+def has_lapsed(session: Session, queues: Sequence[str]) -> bool:
+    return bool(session.read(_LAPSED, queues=queues))
 
 
 def note_tick(session: Session, lease: float) -> None:
@@ -89,8 +100,9 @@ def note_tick(session: Session, lease: float) -> None:
 
 def tick(work: Work, chores: Chores) -> bool:
     """Does a batch of each kind of chore, and says whether any may have more."""
+    grace = 0.0 if chores.may_reap else chores.lease
     more = [
-        move_on(work, state, [queue for queue, overdue in chores.overdue if overdue == state])
+        move_on(work, state, [queue for queue, overdue in chores.overdue if overdue == state], grace)
         for state in _TIMED
     ]
     if chores.workflows:
@@ -110,8 +122,11 @@ def tick(work: Work, chores: Chores) -> bool:
     return any(more)
 
 
-def move_on(work: Work, state: int, queues: Sequence[str]) -> bool:
-    """Moves on the jobs whose time in `state` is up, and says whether there may be more."""
+def move_on(work: Work, state: int, queues: Sequence[str], grace: float = 0.0) -> bool:
+    """Moves on the jobs whose time in `state` is up, and says whether there may be more.
+
+    A lease is taken back only `grace` seconds after it was first found to have run out.
+    """
     if not queues:
         return False
     work.save()
@@ -127,6 +142,9 @@ def move_on(work: Work, state: int, queues: Sequence[str]) -> bool:
     found = read_overdue(_OVERDUE)
     jobs = work.adopt(chain.from_iterable(found.values()))
     is_more = any(len(rows) == counts[queue] for queue, rows in found.items())
+    if state == ACTIVE and grace:
+        jobs = [job for job in jobs if _has_outstayed(work, job, grace)]
+        is_more &= bool(jobs)
     spared = work.job_readers.still_read(
         job.id for job in jobs if job.ties.has_readers and state >= COMPLETED
     )
@@ -141,6 +159,12 @@ def move_on(work: Work, state: int, queues: Sequence[str]) -> bool:
         else:
             moves.remove(work, job)
     return is_more
+
+
+def _has_outstayed(work: Work, job: Job, grace: float) -> bool:
+    if not job.at <= job.ties.lapsed_at <= work.now:
+        job.ties.lapsed_at, work.changed[job.id] = work.now, job
+    return work.now >= job.ties.lapsed_at + grace
 
 
 def _expire_workflows(work: Work) -> bool:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
 
 from chervil.store.records import MAX_BATCH_JOBS, MAX_KEPT_PAYLOAD, NewJob
 from chervil.store.sql.logs import Logs
+from chervil.store.sql.places import Places
 from chervil.store.sql.readers import Readers
 from chervil.store.sql.rows import (
     GONE,
@@ -40,19 +41,16 @@ _DELETE_JOBS = Bulk("delete", "jobs", ("id",), key=("id",))
 _LOAD_JOBS = f"SELECT {JOB_COLUMNS} FROM {{jobs}} AS job WHERE id AMONG :ids FOR UPDATE"
 _SET = {
     column: Bulk("update", "jobs", ("id", column), key=("id",))
-    for column in ("payload", "options", "result", "meta", "watched")
+    for column in ("payload", "options", "result", "meta", "watched", "created_at")
 }
 
 
 class Work:
     """Call `save` before a query that must see the changes so far, and `close` at the end."""
 
-    def __init__(
-        self, session: Session, next_place: Callable[[float], float], ids: Iterable[str] = ()
-    ) -> None:
+    def __init__(self, session: Session, ids: Iterable[str] = ()) -> None:
         """Loads `ids` first, so that on a server they share a trip with the lock and the clock."""
         self.session = session
-        self.next_place = next_place
         self.jobs: dict[str, Job | None] = {}
         self.changed: dict[str, Job] = {}
         self._caches: list[Cache[Any]] = []
@@ -60,6 +58,7 @@ class Work:
         self.holds = Cache(session, Hold, self._caches)
         self.limits = Cache(session, Limit, self._caches)
         self.workflows = Cache(session, Workflow, self._caches)
+        self.places = Places(session, self._caches)
         self.logs = Logs(session, self.limits)
         self.edges = Writes("edges", ("parent", "child", "needs"), ("parent", "child"))
         self.job_readers, self.workflow_readers = Readers(session, "job"), Readers(session, "workflow")
@@ -113,8 +112,12 @@ class Work:
             self.lines.wanted.add(task_id(job.name))
         if (links := ties.links) is None:
             return
+        if links.group_key is not None or links.workflow is not None or isinstance(job, NewJob):
+            self.places.expect_queue(job)  # it, or a job that it holds up, is likely to be made ready
         if links.group_key is not None:
             line = group_id(job.queue, links.group_key)
+            if not ties.in_group:
+                self.places.expect_line(line)
             self.lines.wanted.add(line)
             self.limits.wanted.update((line, group_id(job.queue, None)))
         if links.unique is not None:
@@ -164,7 +167,7 @@ class Work:
         self._payloads.put[job.id,] = (job.id, payload)
         return None
 
-    def set_column(self, job: Job, column: str, value: bytes | None) -> None:
+    def set_column(self, job: Job, column: str, value: bytes | float | None) -> None:
         self.changed[job.id] = job
         self._columns[column][job.id] = value
 

@@ -21,7 +21,7 @@ local function key_of(line)
   return line.family.stem .. line.key
 end
 
-local function open_line(family, key, limits)
+local function open_line(family, key, limits, pace)
   local counts = read_field(family.counts, key)
   local waiting, out, unclaimed = 0, 0, 0
   if counts then waiting, out, unclaimed = struct.unpack(COUNTS, counts) end
@@ -29,7 +29,7 @@ local function open_line(family, key, limits)
     family = family, key = key, seat = family.seat, limits = limits or family.limits,
     waiting = waiting, out = out, unclaimed = unclaimed,
   }
-  if line.limits.rate then line.pace = paces.open(key_of(line), line.limits.rate) end
+  if line.limits.rate then line.pace = pace or paces.open(key_of(line), line.limits.rate) end
   family.lines[key] = line
   return note('lines', line)
 end
@@ -47,7 +47,12 @@ end)
 
 local function group_line(queue, key)
   local groups = groups_of(queue)
-  return groups.lines[key] or open_line(groups, key, has_limits('group') and read_limits('group', queue.name, key))
+  if groups.lines[key] then return groups.lines[key] end
+  if not has_limits('group') then return open_line(groups, key) end
+  local owner_key = key:match('^chervil%.turn:[^:]*:(.+)') -- see `turn_key` in records.py
+  if not owner_key then return open_line(groups, key, read_limits('group', queue.name, key)) end
+  local owner = group_line(queue, owner_key)
+  return open_line(groups, key, { concurrency = owner.limits.concurrency and 1, rate = owner.limits.rate }, owner.pace)
 end
 
 local task_line = once_per_call(function(name)

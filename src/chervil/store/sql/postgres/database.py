@@ -33,7 +33,7 @@ from chervil.store.sql.postgres.session import (
 )
 from chervil.store.sql.postgres.wire import Fault, Wire
 from chervil.store.sql.rows import WAITING
-from chervil.store.sql.session import Declined, Mode, Places, Result
+from chervil.store.sql.session import Declined, Mode, Result
 
 _VACUUM_OFTEN = (
     "WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_cost_delay = 0, vacuum_truncate = off)"
@@ -68,7 +68,6 @@ class PostgresDatabase:
     def __init__(self, conninfo: str, location: str, prefix: str, options: StoreOptions) -> None:
         self.location, self.prefix = location, prefix
         self._conninfo, self._options = conninfo, options
-        self.next_place = Places().next
         self._senders = Senders(options)
         self._order_lock = lock_number(f"{prefix}:order")
         self._pool = Pool(options.pool_size, self._connect)

@@ -16,6 +16,7 @@ from psycopg.rows import tuple_row
 from chervil.store.calls import new_token
 from chervil.store.records import MAX_KEPT_PAYLOAD, NewJob, UniqueMode
 from chervil.store.sql import adding, callers, hints
+from chervil.store.sql.places import last_place
 from chervil.store.sql.postgres import plain
 from chervil.store.sql.postgres.session import NOTIFY_SIZE, PostgresSession, rewrite
 from chervil.store.sql.rows import BLOCKED, COMPLETED, GONE, STAGED, Ties, encode, hold_id, queue_id
@@ -58,8 +59,11 @@ _INSERT = f"""{_INPUT}, given AS (
     SELECT CAST(coalesce(json_agg(id), '[]') AS text) FROM added WHERE (
         SELECT count(pg_notify(document ->> 'channel', message))
         FROM input, json_array_elements_text(document -> 'hints') AS message) > 0"""
-_INSERT_PLAIN = _INSERT.replace("<PLACING>", f"{plain.PLACING}, NULL, NULL, NULL")
-_INSERT_STAGED = _INSERT.replace("<PLACING>", f"{BLOCKED}, 0, :now, ties, workflow, '{STAGED}'")
+_INSERT_PLAIN = _INSERT.replace("<PLACING>", f"{plain.PLACING}, NULL, NULL, NULL").replace(
+    "<LEVELS>", "given"
+)
+_LAST_STAGED = last_place(f"line = '{STAGED}'")
+_INSERT_STAGED = _INSERT.replace("<PLACING>", f"{BLOCKED}, 0, {_LAST_STAGED}, ties, workflow, '{STAGED}'")
 
 
 class Whereabouts(Struct):

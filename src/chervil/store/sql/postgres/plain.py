@@ -9,6 +9,7 @@ from operator import attrgetter
 from chervil.store.receipts import Sender
 from chervil.store.records import MAX_KEPT_PAYLOAD, NewJob, Outcome
 from chervil.store.sql import hints
+from chervil.store.sql.places import last_place, waiting_in
 from chervil.store.sql.postgres import faults, receipts, wire
 from chervil.store.sql.postgres.session import (
     NOTIFY_SIZE,
@@ -41,11 +42,15 @@ _seconds = lru_cache(maxsize=16)(wire.scalar)
 
 _NOW = "(SELECT :now)"  # read once, and not for each row
 _IS_DELAYED = f"greatest({_NOW} + delay, eta) > {_NOW}"
+# It looks once at each queue and priority, and all rows share the latest place that it finds.
+LAST_PLACE = f"""(
+    SELECT max({last_place(waiting_in("level.queue", "-level.priority"), _NOW)})
+    FROM (SELECT DISTINCT queue, priority FROM <LEVELS>) AS level)"""
 # These and `created_at` follow from a row of `given`, for a job with no ties.
 PLACING = f"""
     CASE WHEN {_IS_DELAYED} THEN {DELAYED} ELSE {WAITING} END,
     CASE WHEN {_IS_DELAYED} THEN 0 ELSE -priority END,
-    greatest({_NOW} + delay, eta, {_NOW})"""
+    CASE WHEN {_IS_DELAYED} THEN greatest({_NOW} + delay, eta) ELSE {LAST_PLACE} END"""
 INSERT = """INSERT INTO {jobs} (
     id, queue, name, options, priority, keep, keep_dead, created_at, size, payload, watched, stamp,
     state, rank, at"""
@@ -54,11 +59,13 @@ COPIED = f"""id, queue, name, options, priority, keep, keep_dead, {_NOW}, length
 
 
 _LOGS_EVENTS = "EXISTS (SELECT FROM {limits} WHERE id = ANY($13) AND events)"
+_PLACING_MANY = PLACING.replace("<LEVELS>", "unnest($2, $6) AS given(queue, priority)")
 _ADD_MANY = f"""
     WITH way AS (
         SELECT NOT EXISTS (SELECT FROM {{jobs}} WHERE id = ANY($1)) AND NOT {_LOGS_EVENTS} AS is_clear),
     added AS (
-        {INSERT}) SELECT {COPIED}, $12, {PLACING} FROM {given(NEW, False)} WHERE (SELECT is_clear FROM way)),
+        {INSERT}) SELECT {COPIED}, $12, {_PLACING_MANY} FROM {given(NEW, False)}
+        WHERE (SELECT is_clear FROM way)),
     long AS (
         INSERT INTO {{payloads}} SELECT id, payload FROM {given(NEW, False)}
         WHERE length(payload) > {MAX_KEPT_PAYLOAD} AND $15 AND (SELECT is_clear FROM way)),
@@ -67,7 +74,8 @@ _ADD_MANY = f"""
     WHERE (SELECT is_clear FROM way)"""
 # Setting a statement up costs more than one row does, so a lone job that is due now has smaller ones.
 _INSERT_ONE = f"""
-    {INSERT}) SELECT $1, $2, $3, $4, $5, $6, $7, :now, length($8), <PAYLOAD>, $11, $9, {WAITING}, -$5, :now
+    {INSERT}) SELECT $1, $2, $3, $4, $5, $6, $7, :now, length($8), <PAYLOAD>, $11, $9, {WAITING}, -$5,
+        {last_place(waiting_in("$2", "-$5"))}
     WHERE NOT EXISTS (SELECT FROM {{limits}} WHERE id = 'queue:' || $2 AND events)
     ON CONFLICT (id) DO NOTHING RETURNING id"""
 _RECEIPT_AND_WAKE = f"""

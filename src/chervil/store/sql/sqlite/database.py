@@ -21,7 +21,7 @@ from chervil.exceptions import ChervilError, StoreError
 from chervil.store.protocol import Listener, Risk, StoreOptions, Topic
 from chervil.store.records import MAX_KEPT_PAYLOAD, NewJob, Outcome
 from chervil.store.sql import adding, schema
-from chervil.store.sql.session import Declined, Mode, Places, Result
+from chervil.store.sql.session import Declined, Mode, Result
 from chervil.store.sql.sqlite import faults, fifo, files, forks, plain
 from chervil.store.sql.sqlite.connection import MEMORY, Connection
 from chervil.store.sql.sqlite.reserve import Reserve
@@ -59,7 +59,6 @@ class SqliteDatabase:
         self.path, self.prefix, self._options = path, prefix, options
         self.location = f"sqlite:///{path}" + ("" if prefix == "chervil" else f"?prefix={prefix}")
         self.clock: Callable[[], float] = time.time
-        self.next_place = Places().next
         self.lock = threading.RLock()
         self.intent = Intent()
         self.reserve = None if path == MEMORY else Reserve(os.path.realpath(path))
@@ -237,11 +236,11 @@ class SqliteDatabase:
             if not adding.are_plain(jobs):
                 if not all(map(plain.needs_at_most_a_key, jobs)):
                     return False
-                self.run(Mode.PLAIN, lambda it: plain.add_with_keys(it, jobs, stamp, self.next_place(it.now)))
+                self.run(Mode.PLAIN, lambda it: plain.add_with_keys(it, jobs, stamp))
             elif len(jobs) == 1 and len(jobs[0].payload) <= MAX_KEPT_PAYLOAD:
-                self.run(Mode.SINGLE, lambda it: plain.add_alone(it, jobs[0], stamp, self.next_place(it.now)))
+                self.run(Mode.SINGLE, lambda it: plain.add_alone(it, jobs[0], stamp))
             else:
-                self.run(Mode.PLAIN, lambda it: plain.add(it, jobs, stamp, self.next_place(it.now)))
+                self.run(Mode.PLAIN, lambda it: plain.add(it, jobs, stamp))
         except Declined:
             return False
         return True

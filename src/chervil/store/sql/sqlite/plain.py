@@ -8,6 +8,7 @@ from msgspec.structs import astuple
 
 from chervil.store.records import MAX_KEPT_PAYLOAD, Links, NewJob, Outcome, UniqueMode
 from chervil.store.sql.adding import new_hold
+from chervil.store.sql.places import last_place, waiting_in
 from chervil.store.sql.rows import COMPLETED, DELAYED, NO_TIES, WAITING, Hold, Ties, encode, hold_id, queue_id
 from chervil.store.sql.session import Bulk, Declined, Row
 from chervil.store.sql.sqlite.session import SqliteSession
@@ -24,8 +25,10 @@ _INSERT_PAYLOADS = Bulk("insert", "payloads", ("id", "payload"))
 _LOGS_EVENTS = "SELECT 1 FROM {limits} WHERE id AMONG :queues AND events"
 # If the queue logs events, the stamp is NULL, which its column refuses.
 _INSERT_ALONE = f"""
-    INSERT INTO {{jobs}} ({", ".join(_COLUMNS)}) VALUES ({"?, " * (len(_COLUMNS) - 1)}
-        (SELECT ? WHERE NOT EXISTS (SELECT 1 FROM {{limits}} WHERE id = ? AND events)))"""
+    INSERT INTO {{jobs}} ({", ".join(_COLUMNS)}) VALUES ({"?, " * _COLUMNS.index("at")}
+        {last_place(f"{waiting_in('?2', '?11')} AND ?10 = {WAITING}", "?12")}, ?13,
+        (SELECT ?14 WHERE NOT EXISTS (SELECT 1 FROM {{limits}} WHERE id = 'queue:' || ?2 AND events)))"""
+_LAST_PLACE = f"SELECT {last_place(waiting_in(':queue', ':rank'))}"
 
 _SURROUNDINGS = """
     SELECT EXISTS (SELECT 1 FROM {limits} WHERE id >= 'queue:' AND id < 'queue;'),
@@ -55,18 +58,24 @@ def _row(job: NewJob, now: float, stamp: int, place: float) -> Row:
     )  # fmt: skip
 
 
-def add_alone(session: SqliteSession, job: NewJob, stamp: int, place: float) -> None:
+def add_alone(session: SqliteSession, job: NewJob, stamp: int) -> None:
     """Adds one short job with one statement, which needs no transaction around it."""
-    values = [*_row(job, session.now, stamp, place), queue_id(job.queue)]
+    values = list(_row(job, session.now, stamp, session.now))
     # sqlite3 looks for an adapter for bytes, which takes longer than these copies.
     values[_PAYLOAD], values[_OPTIONS] = bytearray(job.payload), bytearray(job.options)
     session.execute(_INSERT_ALONE, values)
     session.announce("work", (job.queue,), (), False)
 
 
-def add(session: SqliteSession, jobs: Sequence[NewJob], stamp: int, place: float) -> None:
-    now = session.now
+def add(session: SqliteSession, jobs: Sequence[NewJob], stamp: int) -> None:
+    now, place = session.now, _last_place(session, jobs)
     _insert(session, jobs, _INSERT_JOBS, [_row(job, now, stamp, place) for job in jobs])
+
+
+def _last_place(session: SqliteSession, jobs: Sequence[NewJob]) -> float:
+    levels = {(job.queue, job.priority) for job in jobs}
+    found: list[float] = [session.read(_LAST_PLACE, queue=queue, rank=-it)[0][0] for queue, it in levels]
+    return max(found)
 
 
 def needs_at_most_a_key(job: NewJob) -> bool:
@@ -77,9 +86,9 @@ def needs_at_most_a_key(job: NewJob) -> bool:
     return not job.lifo and bool(unique and unique.mode == _DEFAULT_MODE) and links == Links(unique=unique)
 
 
-def add_with_keys(session: SqliteSession, jobs: Sequence[NewJob], stamp: int, place: float) -> None:
+def add_with_keys(session: SqliteSession, jobs: Sequence[NewJob], stamp: int) -> None:
     """A key that is not free fails the first insert, and so leaves its contest to the general path."""
-    now = session.now
+    now, place = session.now, _last_place(session, jobs)
     holds = [
         astuple(new_hold(hold_id(job, NO_TIES, unique.key), job.id, unique, now))
         for job in jobs

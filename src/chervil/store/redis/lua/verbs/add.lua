@@ -39,6 +39,7 @@ local function absorb_repeat(holder, job)
   payloads.drop(holder)
   holder.options, holder.payload, holder.outside = job.options, job.payload, job.outside
   if job.outside > 0 then payloads.keep_staged(job.payload) end
+  if holder.stamp ~= job.stamp then holder.created = now end -- in a resend, `add_job` needs the old time
   save(holder)
   local delay = debounce_delay(job)
   if not delay then return end

@@ -26,6 +26,7 @@ end
 
 function CHANGES.Revive(job)
   if job.state < FAILED or is_firing(job.id) then return false end
+  if job.extra.unique and (key_holder(job) or job.id) ~= job.id then return false end
   workflows.count(job, -1)
   clear_cause(job)
   clear_meta(job)
@@ -33,7 +34,7 @@ function CHANGES.Revive(job)
   local extra = edit(job)
   job.state, job.result, job.at, extra.retries, extra.losses = UNBORN, NO_RESULT, 0, nil, nil
   workflows.count(job, 1)
-  if extra.unique and not key_holder(job) then take_key(job) end
+  if extra.unique then take_key(job) end
   local edges = {}
   for position, member in ipairs(parents_of(job) or NONE) do
     edges[position] = { member:sub(2), tonumber(member:sub(1, 1)) }

@@ -15,6 +15,8 @@ local function terms_of(job)
   if extra.unique and key_holder(job) == job.id then
     local _, deadline = read_hold(unique_field(job))
     terms.holds_key, terms.key_until = true, deadline < NEVER and deadline / SECOND or nil
+  elseif extra.unique and key_holder(job) then
+    terms.is_key_taken = true
   end
   return cmsgpack.pack(terms)
 end
@@ -44,13 +46,26 @@ local function restore_contents(job, past, meta, log)
     logs.append('log:' .. job.id, kind, data, job.id, attempt, moment(time))
     extra.has_log = true
   end
-  if past.holds_key and extra.unique and not key_holder(job) then
-    take_key(job, past.key_until and moment(past.key_until) or NEVER)
-  end
   index_ties(job)
 end
 
+-- If the key is held, a live job takes it over. It waits out a throttle's window, and any other holder is returned.
+local function restore_key(job, past)
+  local unique = job.extra.unique
+  -- Under RERUN, a job that was running has passed its key to the one that follows it.
+  if not (unique and (past.holds_key or (not past.ended_at and unique[2] == RERUN))) then return end
+  local holder, deadline = key_holder(job), past.key_until and moment(past.key_until) or NEVER
+  if holder and (past.ended_at or deadline <= now) then return end
+  if holder and unique[2] == THROTTLE then
+    job.at = math.max(job.at, (select(2, read_hold(unique_field(job)))))
+    holder, deadline = nil, math.min(job.at + moment(unique[3] or 0), NEVER)
+  end
+  take_key(job, deadline)
+  return holder ~= job.id and holder
+end
+
 local function lay_to_rest(job, past)
+  restore_key(job, past)
   local extra = job.extra
   extra.cause, extra.is_unneeded, extra.delay, extra.lifo = past.cause, past.is_averted, nil, nil
   if past.cause then run('ZADD', 'cause:' .. past.cause, digits(next_in_sequence()), job.id) end
@@ -66,7 +81,10 @@ local function revive(job, past, edges)
   for _, edge in ipairs(past.pending and NONE or edges) do
     if job_with(edge[1]) then note_reader(job, job_with(edge[1])) end
   end
-  if not wait_for_all(job, past.pending and edges or NONE) then return end
+  local holder, awaited = restore_key(job, past), past.pending and edges or NONE
+  for _, edge in ipairs(awaited) do holder = holder ~= edge[1] and holder end
+  if holder then wait_for(job, holder, ALWAYS) end
+  if not wait_for_all(job, awaited) then return end
   admit(job)
   if past.is_let_out and past.due_at and job.state == WAITING then -- it has its place in its group again
     job.at = moment(past.due_at)

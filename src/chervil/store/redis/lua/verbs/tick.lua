@@ -3,11 +3,11 @@
 local TIMED_STATES = { DELAYED, ACTIVE, COMPLETED, FAILED, CANCELLED }
 local QUEUE_COST = 5 -- looking at a queue is about as much work as this many jobs
 
--- Notes this tick, and returns the time before which no lease is taken back.
+-- Notes this tick, and returns the time before which a lease that has run out gets a grace.
 local function note_tick(lease_seconds)
   local times = run('HMGET', 'store', 'ticked_at', 'reap_from')
   local reap_from = tonumber(times[2]) or 0
-  if now - (tonumber(times[1]) or 0) > lease_seconds * SECOND / 2 then reap_from = later(lease_seconds) end
+  if math.abs(now - (tonumber(times[1]) or 0)) > lease_seconds * SECOND / 2 then reap_from = later(lease_seconds) end
   run('HSET', 'store', 'ticked_at', digits(now), 'reap_from', digits(reap_from))
   return reap_from
 end
@@ -20,9 +20,20 @@ local function for_each_due(queue, state, room, action)
   return #ids
 end
 
-local function reap(job)
-  take_back(job, LOSE, NO_RESULT, 0, ABSENT)
-  call.has_notices = true
+-- Takes back the leases that were found to have run out at least `grace` ago. A renewal voids `lapsed_at`.
+local function reap_due(queue, room, grace)
+  local key, reaped = index_key(queue.name, ACTIVE), 0
+  for_each_due(queue, ACTIVE, room, function(job)
+    if grace > 0 then
+      local lapsed_at = job.extra.lapsed_at or 0
+      if lapsed_at < tonumber(run('ZSCORE', key, job.id)) or lapsed_at > now then edit(job).lapsed_at = now end
+      if now < job.extra.lapsed_at + grace then return end
+    end
+    edit(job).lapsed_at = nil
+    take_back(job, LOSE, NO_RESULT, 0, ABSENT)
+    call.has_notices, reaped = true, reaped + 1
+  end)
+  return reaped
 end
 
 -- When to look again at a record or a workflow whose time is up, if one of its readers may be live. Those
@@ -63,19 +74,26 @@ local function reschedule_queue(queue)
   end
 end
 
-local function tend_queues(room, may_reap)
+local function tend_queues(room, grace, saw_outage)
   local used = 0
   for _, name in ipairs(due_members('queues', math.ceil(room / QUEUE_COST))) do
     if used >= room then break end
     local queue = queue_named(name)
     flush()
     used = used + promote_due(queue, room - used)
-    if may_reap then used = used + for_each_due(queue, ACTIVE, room - used, reap) end
+    if grace == 0 or not saw_outage then used = used + reap_due(queue, room - used, grace) end
     for state = COMPLETED, CANCELLED do used = used + for_each_due(queue, state, room - used, expire) end
     reschedule_queue(queue)
-    used = used + (may_reap and QUEUE_COST or 0)
+    used = used + (grace == 0 and QUEUE_COST or 0)
   end
   return used
+end
+
+function verbs.has_lapsed(names)
+  for _, name in ipairs(names) do
+    if due_members(index_key(name, ACTIVE), 1)[1] then return 1 end
+  end
+  return 0
 end
 
 -- Says whether some are left.
@@ -110,15 +128,16 @@ local function expire_workflows(room)
   return used
 end
 
--- Returns 1 if there is more to do.
+-- The arguments are the lease, and whether the caller has seen an outage. Returns 1 if there is more to do.
 function verbs.tick(args)
-  local may_reap = now >= note_tick(tonumber(args[1]))
+  local lease = tonumber(args[1])
+  local grace = now < note_tick(lease) and lease * SECOND or 0
   local room = MAX_BATCH_JOBS
   -- Workflows go first, so that the queues they empty are forgotten in the same tick.
   room = room - expire_workflows(room / 2)
   local has_more = room == MAX_BATCH_JOBS / 2
   for _, queue in ipairs(call.queues) do run('ZADD', 'queues', digits(now), queue.name) end
-  has_more = tend_queues(room, may_reap) >= room or has_more
+  has_more = tend_queues(room, grace, args[2] == '1') >= room or has_more
   has_more = fire_marked() or has_more
   has_more = receipts.expire() or has_more
   for _, chore in ipairs({ expire_keys, map.expire, paces.expire }) do
