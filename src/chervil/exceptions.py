@@ -59,6 +59,10 @@ class MessageRefused(OperationalError):
     """The broker did not take a message: no queue is bound to its route, or its queue is full."""
 
 
+class ResultRefused(ChervilError):
+    """The result backend did not take a result, for its size, its value or its key, and never will."""
+
+
 class DuplicateJob(ChervilError):
     """A job with this id has not ended yet."""
 

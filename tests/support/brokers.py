@@ -140,9 +140,10 @@ class SharedRabbit:
 class MemcachedServer(Server):
     ready_line = "server listening"
 
-    def __init__(self):
+    def __init__(self, *flags):
         super().__init__()
         self._program = find_program("memcached")
+        self._flags = flags
 
     @property
     def url(self):
@@ -153,7 +154,7 @@ class MemcachedServer(Server):
 
     def _command(self):
         as_user = ["-u", "nobody"] if os.geteuid() == 0 else []
-        return [self._program, "-vv", "-l", HOST, "-p", str(self.port), "-U", "0", *as_user]
+        return [self._program, "-vv", "-l", HOST, "-p", str(self.port), "-U", "0", *as_user, *self._flags]
 
 
 class MotoServer(Server):

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import datetime
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
 from chervil.broker.routing import DEAD_SUFFIX, Route
 from chervil.broker.transports.protocol import Consumer, Delivery, Parcel, Return
+from chervil.codec import compress, decompress
 from chervil.codec.limits import brief
 from chervil.common import units
 from chervil.exceptions import ChervilError
@@ -22,7 +25,11 @@ from chervil.settings import Settings
 if TYPE_CHECKING:
     from chervil.broker.hub import Broker
 
+log = logging.getLogger("chervil.worker")
+
 _CONTENT_TYPE = "application/x-chervil-dead-letter"
+_COMPRESSION_HEADER = "chervil_compression"
+_LARGEST_ENVELOPE = 2**28
 _REASON_LENGTH = 1_000
 _LEASE_SECONDS = 60.0
 _AT_A_TIME = 10
@@ -46,12 +53,14 @@ class DeadLetter(Struct, frozen=True):
             return cls(message.headers.get("id"), message.headers.get("task"), "unknown", None, envelope)
         get = message.headers.get
         failed_at = units.moment(get("chervil_failed_at"))
-        return cls(get("chervil_id"), get("chervil_task"), get("chervil_reason", ""), failed_at, message.body)
+        raw = message.body
+        if get(_COMPRESSION_HEADER):
+            with suppress(ChervilError):
+                raw = decompress(raw, "zlib", _LARGEST_ENVELOPE)
+        return cls(get("chervil_id"), get("chervil_task"), get("chervil_reason", ""), failed_at, raw)
 
 
-def dead_letter(
-    conf: Settings, queue: str, envelope: bytes, reason: BaseException, keeps_bytes: bool = True
-) -> Parcel:
+def dead_letter(conf: Settings, queue: str, envelope: bytes, reason: BaseException) -> Parcel:
     """It wraps the message's own bytes, whatever they are."""
     now = int(time.time())
     text = "an encrypted error" if conf.encryption_keys else brief(reason, length=_REASON_LENGTH)
@@ -62,8 +71,36 @@ def dead_letter(
     with suppress(ChervilError):
         own = Message.from_envelope(envelope).headers
         headers |= {f"chervil_{key}": _printable(own[key]) for key in ("task", "id") if key in own}
-    message = Message(envelope if keeps_bytes else b"", _CONTENT_TYPE, "binary", headers)
-    return Parcel.of(message, Route.to(_dead_queue(queue)))
+    return Parcel.of(Message(envelope, _CONTENT_TYPE, "binary", headers), Route.to(_dead_queue(queue)))
+
+
+def is_dead_letter(parcel: Parcel) -> bool:
+    return Message.from_envelope(parcel.envelope).content_type == _CONTENT_TYPE
+
+
+def bury_anyhow(broker: Broker, refused: Parcel, refusal: Exception) -> None:
+    """For a dead letter that the broker did not take. Its task has ended, so this must stop no worker."""
+    whole = Message.from_envelope(refused.envelope)
+    # Wrapping a message makes it a third larger, which compression takes back.
+    packed = Message(
+        compress(whole.body, "zlib")[0],
+        _CONTENT_TYPE,
+        "binary",
+        whole.headers | {_COMPRESSION_HEADER: "zlib"},
+    )
+    bare = Message(b"", _CONTENT_TYPE, "binary", whole.headers)
+    routes = dict.fromkeys((refused.route, Route.to(_dead_queue(broker.conf.task_default_queue))))
+    task = f"{whole.headers.get('chervil_task')}[{whole.headers.get('chervil_id')}]"
+    for message, route in product((packed, bare), routes):
+        if not broker.transport.publish([Parcel.of(message, route)]):
+            if message is bare:
+                log.error(
+                    "The dead letter of %s lacks its message, and cannot be replayed. %s", task, refusal
+                )
+            elif route != refused.route:
+                log.warning("The dead letter of %s is in %s. %s", task, route.routing_key, refusal)
+            return
+    log.error("%s failed with %s, and has no dead letter. %s", task, whole.headers["chervil_reason"], refusal)
 
 
 def oldest_letters(broker: Broker, queue: str, limit: int) -> list[DeadLetter]:

@@ -11,6 +11,7 @@ from typing import Any
 from chervil import states
 from chervil.broker import shapes
 from chervil.broker.backends.base import Backend, CountingBackend, Part, Stored, Tree
+from chervil.broker.dead_letters import dead_letter
 from chervil.broker.hub import Broker, Effects
 from chervil.broker.workflows import Complete, Dispatch
 from chervil.exceptions import (
@@ -21,7 +22,7 @@ from chervil.exceptions import (
     RemoteError,
     ResultExpired,
 )
-from chervil.protocol import ResultMessage, TaskMessage
+from chervil.protocol import Message, ResultMessage, TaskMessage
 from chervil.protocol.tasks import Signature
 from chervil.settings import Settings
 
@@ -56,12 +57,13 @@ def extended(conf: Settings, task: TaskMessage, result: ResultMessage, **known: 
 def stored(backend: Backend, task: TaskMessage, result: ResultMessage) -> Stored:
     """A failure must be recorded even if its exception cannot be."""
     try:
-        return Stored(task.id, backend.encode(result), task.reply_to)
+        return Stored(task.id, backend.encode(result), task.reply_to, result.status)
     except ChervilError:
         if result.status not in states.EXCEPTION_STATES:
             raise
     stand_in = RemoteError(f"{type(result.result).__name__}, which could not be stored")
-    return Stored(task.id, backend.encode(result_of(task, result.status, stand_in)), task.reply_to)
+    data = backend.encode(result_of(task, result.status, stand_in))
+    return Stored(task.id, data, task.reply_to, result.status)
 
 
 def show_state(
@@ -93,8 +95,19 @@ class Aftermath:
             self.effects.results.append(stored(self._backend, task, result))
 
     def flush(self) -> None:
-        self._broker.apply(self.effects)
+        broker, parcels = self._broker, self.effects.parcels
+        broker.write(self.effects.results)
+        refused = broker.follow_up(parcels)
         self.effects = Effects()
+        for index, refusal in refused.items():
+            parcel = parcels[index]
+            task = broker.tasks.parse(Message.from_envelope(parcel.envelope))
+            log.error("Task %s[%s] is not run: %s", task.task, task.id, refusal)
+            after = Aftermath(broker, self._complete, self._call_errback, task, self._worker)
+            after.failed(states.FAILURE, refusal, None, is_kept=True)
+            queue = parcel.route.queue or broker.conf.task_default_queue
+            after.effects.parcels.append(dead_letter(broker.conf, queue, parcel.envelope, refusal))
+            after.flush()
 
     def start(self, sigs: Sequence[Signature], args: Sequence[Any] = ()) -> None:
         task = self._task

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from chervil.broker.backends import open_backend
 from chervil.broker.backends.base import Backend, Context, Stored
-from chervil.broker.dead_letters import dead_letter
+from chervil.broker.dead_letters import bury_anyhow, is_dead_letter
 from chervil.broker.events import EventChannel
 from chervil.broker.mailbox import BrokerMailbox
 from chervil.broker.routing import Topology
 from chervil.broker.transports import open_transport
-from chervil.broker.transports.protocol import Parcel
-from chervil.exceptions import ImproperlyConfigured
+from chervil.broker.transports.protocol import Parcel, QueueFull, Refusals
+from chervil.exceptions import ImproperlyConfigured, ResultRefused, StoreError
 from chervil.protocol import Policy, ResultFormat, TaskFormat
 from chervil.protocol.control import Clock
 from chervil.settings import Settings
 from chervil.store.calls import batches
-
-log = logging.getLogger("chervil.worker")
 
 
 class Effects(msgspec.Struct, array_like=True, gc=False):
@@ -59,29 +57,38 @@ class Broker:
 
     def send(self, parcels: Sequence[Parcel]) -> None:
         """Returns once the broker has them all, and raises for the first that it refuses."""
+        if not self.conf.store_accept_risks and (risk := self.transport.loss_risk()):
+            raise StoreError(f"{risk} To send anyway, set store_accept_risks.")
         for batch in batches(parcels, _size):
             for refusal in self.transport.publish(batch).values():
                 raise refusal
             if self._says_sent and self.events:
                 self.events.say_sent(batch)
 
-    def apply(self, effects: Effects) -> None:
-        """Results go first, or a retry's state could be overwritten by that of the attempt before it."""
-        if effects.results and self.backend:
-            self.backend.write(effects.results)
-        for batch in batches(effects.parcels, _size):
-            # Waiting for room would stop the very workers that can make it.
-            for index, refusal in self.transport.publish(batch).items():
-                self._bury_refused(batch[index], refusal)
+    def write(self, results: Sequence[Stored]) -> dict[str, ResultRefused]:
+        """Returns the successes that the backend refused, by id. It has the reason in their place."""
+        return self.backend.write_or_explain(results) if results and self.backend else {}
 
-    def _bury_refused(self, parcel: Parcel, refusal: Exception) -> None:
-        log.error("A message is set aside as a dead letter. %s", refusal)
-        default = self.conf.task_default_queue
-        for queue in (parcel.route.queue or default, default):
-            if not self.transport.publish([dead_letter(self.conf, queue, parcel.envelope, refusal)]):
-                return
-        # It is too large for the broker. If nothing is taken at all, this raises and the worker tries again.
-        self.send([dead_letter(self.conf, default, parcel.envelope, refusal, keeps_bytes=False)])
+    def follow_up(self, parcels: Sequence[Parcel]) -> Refusals:
+        """Sends what follows from endings. Returns the refused tasks by position, for the caller to fail.
+
+        Write the results first, or a retry's state could be overwritten by that of the attempt before it.
+        """
+        refused: Refusals = {}
+        start = 0
+        for batch in batches(parcels, _size):
+            for index, refusal in self.transport.publish(batch).items():
+                if is_dead_letter(batch[index]):
+                    bury_anyhow(self, batch[index], refusal)
+                elif not (isinstance(refusal, QueueFull) and self._leave_to_wait(batch[index])):
+                    refused[start + index] = refusal
+            start += len(batch)
+        return refused
+
+    def _leave_to_wait(self, parcel: Parcel) -> bool:
+        """In the broker: to wait for room here would stop the very workers that can make it."""
+        route = self.transport.overflow_for(parcel.route)
+        return route is not None and not self.transport.publish([replace(parcel, route=route)])
 
     def close(self) -> None:
         if self.backend:

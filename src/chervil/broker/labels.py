@@ -20,6 +20,8 @@ UNLABELLED = "chervil.unlabelled"
 ENDING = "chervil.ending"
 ENDING_HEADER = "chervil_ending"
 NOT_BEFORE_HEADER = "chervil_not_before"
+# With an ending that a refusal caused: the name of the error, its text, and the queue that the task was for.
+REFUSAL_HEADER = "chervil_refusal"
 
 
 class Label(msgspec.Struct, array_like=True, gc=False):

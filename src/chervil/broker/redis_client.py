@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import ssl
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ from chervil.store.redis.link import Command, Link
 _NO_VERIFICATION = (ssl.CERT_NONE, "none", "CERT_NONE")
 # Celery's clients take these in a URL. Ours have `store_timeout` and `store_pool_size` for them.
 _TUNING = ("socket_", "retry_on_", "health_check_", "max_connections")
+_ABOUT_A_KEY = re.compile(r"WRONGTYPE|(NOPERM|ACL failure|executing the script).* access .*\bkeys?\b")
 
 
 def read_address(url: str, options: Mapping[str, Any], use_ssl: object) -> Address:
@@ -58,6 +60,11 @@ def read_address(url: str, options: Mapping[str, Any], use_ssl: object) -> Addre
 def ask_all(client: Client, commands: Sequence[Command]) -> Any:
     """In one round trip, if there are any. Returns the last reply."""
     return commands and client.attempt(lambda link, _: link.ask_all(commands))
+
+
+def is_about_a_key(error: BaseException | None) -> bool:
+    """Whether Redis objects to one key, which holds another type or is denied, and may still take others."""
+    return isinstance(error, hiredis.ReplyError) and bool(_ABOUT_A_KEY.search(str(error)))
 
 
 class Script:

@@ -72,20 +72,26 @@ class Topology:
             if queue.endswith(DEAD_SUFFIX):
                 keep = units.time_limit("dead_letter_expires", self._conf.dead_letter_expires)
                 lifetime = {"x-message-ttl": int(min(keep, _LONGEST_TTL_SECONDS) * 1_000)} if keep else {}
-                self.add(self.companion(queue.removesuffix(DEAD_SUFFIX), queue, lifetime))
+                own = self.spec(queue.removesuffix(DEAD_SUFFIX)).arguments
+                kind = {"x-queue-type": "quorum"} if own.get("x-queue-type") == "quorum" else {}
+                self.add(QueueSpec(queue, (), lifetime | kind))
             else:
                 exchange = Exchange(queue, self._conf.task_create_missing_queue_exchange_type or "direct")
                 arguments = self._arguments(self._conf.task_create_missing_queue_type)
                 self.add(QueueSpec(queue, ((exchange, queue),), arguments))
         return self._specs[queue]
 
-    def companion(self, queue: str, name: str, arguments: dict[str, Any]) -> QueueSpec:
-        """A queue that holds `queue`'s messages for a while, as safely as that does."""
-        if self.spec(queue).arguments.get("x-queue-type") == "quorum":
-            arguments = arguments | {"x-queue-type": "quorum"}
-            if "x-dead-letter-exchange" in arguments:
-                arguments |= {"x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish"}
-        return QueueSpec(name, (), arguments)
+    def add_expiring(self, name: str, into: str, lifetimes: dict[str, int]) -> QueueSpec:
+        """A queue whose messages expire into another. Only a quorum queue keeps those that find it full."""
+        way_back = {
+            "x-dead-letter-exchange": "",
+            "x-dead-letter-routing-key": into,
+            "x-dead-letter-strategy": "at-least-once",
+            "x-overflow": "reject-publish",
+            "x-queue-type": "quorum",
+        }
+        self.add(spec := QueueSpec(name, (), lifetimes | way_back))
+        return spec
 
     def route(self, options: Mapping[str, Any]) -> Route:
         """From a call's `queue`, `exchange` and `routing_key`, by Celery's rules."""

@@ -2,12 +2,14 @@
 
 A child's outcome carries the `Effects` of whatever became of its message: as its result if it completed,
 and otherwise as the payload of its rewrite. An ending with neither was made without opening the message,
-so that goes to a child once more, to have its effects listed.
+so that goes to a child once more, to have its effects listed. So does a task whose result or message is
+refused, while the delivery that led to it is still held.
 """
 
 from __future__ import annotations
 
 import itertools
+import logging
 import time
 from base64 import b64encode
 from collections import deque
@@ -18,15 +20,25 @@ import msgspec
 
 from chervil.broker.dead_letters import dead_letter
 from chervil.broker.hub import Broker, Effects
-from chervil.broker.labels import ENDING, ENDING_HEADER, UNLABELLED, Label, read_label, with_headers
+from chervil.broker.labels import (
+    ENDING,
+    ENDING_HEADER,
+    REFUSAL_HEADER,
+    UNLABELLED,
+    Label,
+    read_label,
+    with_headers,
+)
 from chervil.broker.pacing import MOST_WAITING, Pacer
 from chervil.broker.routing import Route
 from chervil.broker.transports.protocol import Delivery, Parcel, Return
 from chervil.common.threads import Repeater
-from chervil.exceptions import ChervilError, OperationalError, WorkerLostError
+from chervil.exceptions import ChervilError, OperationalError, StoreUnavailable, WorkerLostError
 from chervil.protocol import Message
 from chervil.store.protocol import Listener, Topic
 from chervil.store.records import FOREVER, Claim, ClaimedJob, Notice, Outcome, Verdict
+
+log = logging.getLogger("chervil.worker")
 
 _CLEANUP_SECONDS = 3_600.0
 _POLL_WHILE_PACING_SECONDS = 0.1  # a broker pushes nothing more to a worker that holds its share
@@ -44,6 +56,7 @@ class BrokerSource:
     ) -> None:
         self.pacer = Pacer(rates)
         self._broker = broker
+        self._lease = lease
         self._consumer = broker.transport.consumer(queues, lease, is_thorough=is_burst)
         self._tokens = itertools.count(-1, -1)  # a store's are positive
         self._held: dict[int, Delivery] = {}
@@ -52,12 +65,18 @@ class BrokerSource:
         self._at_most_once: Collection[str] = ()
         self._is_wary = False  # whether the last claim met a job that may not wait in a buffer
         # What is still to be told to the broker, so that an outage in the middle of a call repeats nothing.
-        self._effects = Effects()
+        self._effects: dict[int, Effects] = {}
         self._finished: list[int] = []
+        self._refused: dict[Delivery, list[bytes]] = {}  # endings that must be told before it is acknowledged
         self._returns: dict[int, float] = {}
         self._unstarted: list[int] = []
         self._taken_in: set[int] = set()
-        self._repeaters = [Repeater("broker", self._tend, lease / 30)]
+        self._can_renew = True
+        self._risk: str | None = None
+        self._repeaters = [
+            Repeater("broker", self._tend, lease / 30),
+            Repeater("risks", self._look_for_risk, lease / 3),
+        ]
         if broker.backend:
             self._repeaters.append(Repeater("cleanup", self._clean_up, _CLEANUP_SECONDS))
 
@@ -79,7 +98,13 @@ class BrokerSource:
             self._tell_broker()
 
     def listen(self, topic: Topic) -> Listener:
-        return self._consumer.listen()
+        listener = self._consumer.listen()
+        try:
+            self._tend()  # a worker may not live until the thread's next turn
+        except BaseException:
+            listener.close()
+            raise
+        return listener
 
     def claim(
         self,
@@ -96,6 +121,8 @@ class BrokerSource:
         room = (free_slots if self._is_wary else limit) - len(self._ready)
         if self.pacer.waiting:
             room = min(room, MOST_WAITING - len(self.pacer.waiting))
+        if not self._can_renew:
+            raise StoreUnavailable(f"The broker at {self.location} does not renew this worker's messages.")
         fetched = self._consumer.fetch(queues, room, min(free_slots, room)) if room > 0 else []
         for delivery in fetched:
             self._admit(self._hold(delivery), delivery.envelope, read_label(delivery.envelope))
@@ -121,7 +148,7 @@ class BrokerSource:
                 self._take_in(outcome)
             else:
                 stale.append(outcome.id)
-                self._let_go(outcome.token)
+                self._refused.pop(self._let_go(outcome.token), None)
         self._tell_broker()
         self._taken_in.clear()
         return stale
@@ -211,9 +238,7 @@ class BrokerSource:
         token, verdict = outcome.token, outcome.verdict
         if verdict is Verdict.COMPLETE or outcome.rewrite:
             if packed := outcome.rewrite.payload if outcome.rewrite else outcome.result:
-                effects = _unpack_effects(packed)
-                self._effects.results += effects.results
-                self._effects.parcels += effects.parcels
+                self._effects[token] = _unpack_effects(packed)
             self._finished.append(token)
         elif verdict is Verdict.RELEASE and outcome.result:
             delivery = self._let_go(token)
@@ -231,7 +256,7 @@ class BrokerSource:
     def _release(self, token: int, delay: float) -> None:
         if ending := self._endings.get(token):  # the copy that says so takes the original's place
             message = Message.from_envelope(ending.payload)
-            self._effects.parcels.append(Parcel.of(message, Route.to(ending.queue)))
+            self._effects[token] = Effects([], [Parcel.of(message, Route.to(ending.queue))])
             self._finished.append(token)
         elif delay:
             self._returns[token] = delay
@@ -252,16 +277,51 @@ class BrokerSource:
 
     def _bury(self, token: int, reason: Exception) -> None:
         delivery = self._held[token]
-        self._effects.parcels.append(
-            dead_letter(self._broker.conf, delivery.queue, delivery.envelope, reason)
-        )
+        letter = dead_letter(self._broker.conf, delivery.queue, delivery.envelope, reason)
+        self._effects[token] = Effects([], [letter])
         self._finished.append(token)
+
+    def _apply_effects(self) -> None:
+        every = self._effects
+        if refused := self._broker.write([result for each in every.values() for result in each.results]):
+            for token, effects in every.items():
+                for result in effects.results:
+                    if refusal := refused.get(
+                        result.id
+                    ):  # its task has failed after all, and nothing follows
+                        every[token] = Effects()
+                        delivery = self._held[token]
+                        self._note_refusal(delivery, delivery.envelope, delivery.queue, refusal)
+        sent = [(token, parcel) for token, each in every.items() for parcel in each.parcels]
+        for index, error in self._broker.follow_up([parcel for _, parcel in sent]).items():
+            token, parcel = sent[index]
+            delivery = self._held[token]
+            self._note_refusal(delivery, parcel.envelope, parcel.route.queue or delivery.queue, error)
+        self._effects = {}
+
+    def _note_refusal(self, delivery: Delivery, envelope: bytes, queue: str, refusal: Exception) -> None:
+        notes = {ENDING_HEADER: "FAIL:", REFUSAL_HEADER: [type(refusal).__name__, str(refusal), queue]}
+        self._refused.setdefault(delivery, []).append(with_headers(envelope, **notes).to_envelope("", queue))
+
+    def _end_refused(self) -> None:
+        """Each finished delivery that led to refusals stands for the next of their endings."""
+        finished, self._finished = self._finished, []
+        for token in finished:
+            if endings := self._refused.pop(self._held[token], None):
+                delivery = self._let_go(token)
+                self._admit(self._hold(delivery), endings[0], read_label(endings[0]))
+                if endings[1:]:
+                    self._refused[delivery] = endings[1:]
+            else:
+                self._finished.append(token)
 
     def _tell_broker(self) -> None:
         """An acknowledgement comes last, so a crash at any point loses nothing."""
+        if self._effects:
+            self._apply_effects()
+        if self._refused:
+            self._end_refused()
         if self._finished:
-            self._broker.apply(self._effects)
-            self._effects = Effects()
             self._consumer.acknowledge([self._held[token] for token in self._finished])
             while self._finished:
                 self._let_go(self._finished.pop())
@@ -277,7 +337,21 @@ class BrokerSource:
                 self._let_go(self._returns.popitem()[0])
 
     def _tend(self) -> float:
-        return self._consumer.tend(list(self._held.values()))
+        try:
+            pause = self._consumer.tend(list(self._held.values()))
+        except OperationalError as error:
+            if self._can_renew:
+                log.warning("Messages cannot be renewed, so no more are taken until they can. %s", error)
+            self._can_renew = False
+            raise
+        self._can_renew = True
+        return pause
+
+    def _look_for_risk(self) -> float:
+        known, self._risk = self._risk, self._broker.transport.loss_risk()
+        if self._risk and not known:
+            log.error(self._risk)  # the worker goes on, since an empty queue has nothing to lose
+        return self._lease / 3
 
     def _clean_up(self) -> float:
         self._broker.backend_for("Cleaning up").remove_expired()

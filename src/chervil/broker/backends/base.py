@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import logging
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from enum import Enum
 from typing import Any
 
 from msgspec import Struct
 
+from chervil import states
 from chervil.broker.routing import Topology
 from chervil.broker.transports.protocol import Transport
 from chervil.broker.transports.ticker import Ticker
 from chervil.common import units
 from chervil.common.redaction import redact, redact_url
-from chervil.exceptions import InvalidOption, StoreUnavailable
+from chervil.exceptions import InvalidOption, ResultRefused, StoreError, StoreUnavailable
 from chervil.protocol import ResultFormat, ResultMessage
 from chervil.settings import Settings
 from chervil.store.protocol import Listener
+
+log = logging.getLogger("chervil.worker")
 
 POLL_SECONDS = 0.1
 
@@ -34,10 +40,11 @@ class Context(Struct):
     topology: Topology
 
 
-class Stored(Struct, array_like=True, gc=False):
+class Stored(Struct, array_like=True, omit_defaults=True, gc=False):
     id: str
     data: bytes
     reply_to: str | None = None
+    state: str = states.SUCCESS
 
 
 class Part(Struct, array_like=True, gc=False):
@@ -74,7 +81,19 @@ class Backend(ABC):
 
     @abstractmethod
     def write(self, results: Sequence[Stored]) -> None:
-        """In order. A SUCCESS is never overwritten."""
+        """In order. A SUCCESS is never overwritten. After `ResultRefused`, some may have been written."""
+
+    def write_or_explain(self, results: Sequence[Stored]) -> dict[str, ResultRefused]:
+        """Writes the reason in place of each result that is refused. Returns the refused successes, by id."""
+        try:
+            self.write(results)
+        except ResultRefused as refusal:
+            if half := len(results) // 2:
+                return self.write_or_explain(results[:half]) | self.write_or_explain(results[half:])
+            [result] = results
+            self._explain(result, refusal)
+            return {result.id: refusal} if result.state == states.SUCCESS else {}
+        return {}
 
     @abstractmethod
     def read(self, ids: Sequence[str], watch: bool = False) -> list[bytes | None]:
@@ -105,6 +124,32 @@ class Backend(ABC):
     def delete_group(self, group_id: str) -> None:
         raise self._keeps_no_groups()
 
+    def is_refusal(self, error: Exception) -> bool:
+        """Whether one of `failures` is about what was sent, and so would only come again."""
+        return False
+
+    def refused(self, problem: object) -> ResultRefused:
+        return ResultRefused(f"The result backend at {self.location} does not take the result ({problem}).")
+
+    def _explain(self, result: Stored, refusal: ResultRefused) -> None:
+        state = states.FAILURE if result.state == states.SUCCESS else result.state
+        reason = ResultMessage(result.id, state, refusal, date_done=datetime.now(UTC))
+        try:
+            self.write([Stored(result.id, self.encode(reason), result.reply_to, state)])
+        except ResultRefused:
+            self._check_that_it_takes_any()
+        log.error("The %s of task %s is not stored. %s", result.state, result.id, refusal)
+
+    def _check_that_it_takes_any(self) -> None:
+        """A backend that takes no result at all is set up wrongly. Results wait for it, as in an outage."""
+        probe = str(uuid.uuid4())
+        try:
+            self.write([Stored(probe, self.encode(ResultMessage(probe, states.SUCCESS)))])
+        except ResultRefused as refusal:
+            raise StoreError(f"{refusal} It takes no other either. Check its permissions.") from refusal
+        with suppress(StoreError):  # it expires too
+            self.forget([probe])
+
     def _keeps_no_groups(self) -> InvalidOption:
         return InvalidOption(f"The backend {self.location} cannot keep a group. Use another, or store=.")
 
@@ -114,6 +159,8 @@ class Backend(ABC):
             yield
         except self.failures as error:
             problem = redact(str(error).partition("\n")[0][:200])
+            if self.is_refusal(error):
+                raise self.refused(problem) from error
             raise StoreUnavailable(
                 f"The result backend at {self.location} could not be used ({problem}). "
                 "Check that it is running, and that the URL is right."

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+import select
+import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 from pymemcache import PooledClient
@@ -16,6 +19,7 @@ from chervil.client.setup import store_options
 from chervil.codec.limits import too_large
 from chervil.exceptions import ChervilError, ImproperlyConfigured, InvalidOption
 from chervil.protocol import ResultMessage
+from chervil.store.silence import wait_for_socket
 
 _ITEM_BYTES = 2**20 - 1_024  # a stock server's limit, less its own share
 _LONGEST_RELATIVE = 30 * 86_400  # memcached reads more seconds than this as a date
@@ -57,6 +61,9 @@ class MemcachedBackend(CountingBackend):
 
     def forget(self, ids: Sequence[str]) -> None:
         self._call("delete_many", [self.task_prefix + each for each in ids if self._fits(each)])
+
+    def is_refusal(self, error: Exception) -> bool:
+        return isinstance(error, MemcacheIllegalInputError) or "too large" in str(error)
 
     def close(self) -> None:
         if client := self._clients.pop(os.getpid(), None):
@@ -112,13 +119,39 @@ class MemcachedBackend(CountingBackend):
         if os.getpid() not in self._clients:
             timeouts = {"connect_timeout": self._timeout, "timeout": self._timeout}
             self._clients[os.getpid()] = PooledClient(
-                self._server, no_delay=True, default_noreply=False, allow_unicode_keys=True, **timeouts
+                self._server,
+                no_delay=True,
+                default_noreply=False,
+                allow_unicode_keys=True,
+                socket_module=SimpleNamespace(**vars(socket) | {"socket": _PatientSocket}),
+                **timeouts,
             )
         return self._clients[os.getpid()]
 
     def _call(self, method: str, *arguments: Any) -> Any:
         with self.reaching():
             return getattr(self._client, method)(*arguments)
+
+
+class _PatientSocket(socket.socket):
+    """Its timeout is for a silence, where that of `sendall` is for the whole transfer."""
+
+    _request_size = 0
+
+    def sendall(self, data: Any, flags: int = 0) -> None:
+        rest = memoryview(data)
+        self._request_size = len(rest)
+        while rest:
+            self._wait_for(select.POLLOUT)
+            rest = rest[self.send(rest, flags) :]
+
+    def recv(self, size: int, flags: int = 0) -> bytes:
+        self._wait_for(select.POLLIN)
+        return super().recv(size, flags)
+
+    def _wait_for(self, events: int) -> None:
+        if not wait_for_socket(self.fileno(), events, self.gettimeout() or 0.0, lambda: self._request_size):
+            raise TimeoutError("timed out")
 
 
 def _leaves(tree: Tree) -> int:

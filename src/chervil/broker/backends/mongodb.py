@@ -8,7 +8,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 import pymongo
-from pymongo.errors import BulkWriteError, PyMongoError
+from bson.errors import BSONError
+from pymongo.errors import BulkWriteError, OperationFailure, PyMongoError
 
 from chervil.broker.backends.base import Context, Stored, Tree
 from chervil.broker.backends.rows import Row, RowBackend, pack, unpack
@@ -16,10 +17,12 @@ from chervil.client.setup import store_options
 from chervil.exceptions import ImproperlyConfigured
 
 _DUPLICATE_KEY = 11_000
+# A bad value, a validator's refusal, and a document or key that is too large.
+_REFUSING_CODES = frozenset({2, 121, 10_334, 17_280, 17_419, 17_420})
 
 
 class MongoBackend(RowBackend):
-    failures = (PyMongoError,)
+    failures = (PyMongoError, BSONError)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -93,6 +96,13 @@ class MongoBackend(RowBackend):
         with self.reaching():
             self._groups.delete_one({"_id": group_id})
 
+    def is_refusal(self, error: Exception) -> bool:
+        if isinstance(error, BulkWriteError):
+            return any(each["code"] in _REFUSING_CODES for each in error.details["writeErrors"])
+        return isinstance(error, BSONError) or (
+            isinstance(error, OperationFailure) and error.code in _REFUSING_CODES
+        )
+
     def close(self) -> None:
         if (client := self._clients.pop(os.getpid(), None)) is not None:
             client.close()
@@ -108,7 +118,9 @@ class MongoBackend(RowBackend):
     def _collection(self, kind: str) -> Any:
         settings = self._settings
         if os.getpid() not in self._clients:
-            options = {"timeoutMS": self._timeout_ms, **settings.get("options", {})}
+            # Not `timeoutMS`, which would also end a slow transfer.
+            waits = ("serverSelectionTimeoutMS", "connectTimeoutMS", "socketTimeoutMS")
+            options = dict.fromkeys(waits, self._timeout_ms) | settings.get("options", {})
             self._clients[os.getpid()] = pymongo.MongoClient(self._url, **options)
         client = self._clients[os.getpid()]
         database = (

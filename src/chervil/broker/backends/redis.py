@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from chervil.broker.backends.base import Context, CountingBackend, Part, Stored, Tree
-from chervil.broker.redis_client import Script, read_address
+from chervil.broker.redis_client import Script, is_about_a_key, read_address
 from chervil.client.setup import store_options
 from chervil.codec.serializers import JSON
-from chervil.exceptions import DecodeError
+from chervil.exceptions import DecodeError, StoreError
 from chervil.protocol import ResultMessage
 from chervil.store.calls import batches, pages
 from chervil.store.records import Hints
@@ -103,10 +103,21 @@ class RedisBackend(CountingBackend):
         self._run("close_chord", self.group_prefix + group_id)
 
     def _run(self, verb: str, stem: str, *arguments: Any) -> Any:
-        return _SCRIPT(self._client, verb, stem, self.expires, *arguments)
+        with self._telling_refusals():
+            return _SCRIPT(self._client, verb, stem, self.expires, *arguments)
 
     def _set(self, key: str, value: bytes | int) -> None:
-        self._client.ask("SET", key, value, *(("EX", self.expires) if self.expires else ()))
+        with self._telling_refusals():
+            self._client.ask("SET", key, value, *(("EX", self.expires) if self.expires else ()))
+
+    @contextmanager
+    def _telling_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreError as error:
+            if is_about_a_key(error.__cause__):
+                raise self.refused(str(error.__cause__).partition(" script: ")[0]) from error
+            raise
 
 
 class _Subscriber(RedisListener):

@@ -21,11 +21,15 @@ function verbs.write()
   local options = expires > 0 and { 'EX', ARGV[3] } or {}
   for i = 4, #ARGV, 2 do
     local key, result = stem .. ARGV[i], ARGV[i + 1]
-    local old = redis.call('SET', key, result, 'GET', unpack(options))
+    local old = redis.pcall('SET', key, result, 'GET', unpack(options))
+    if type(old) == 'table' then -- a key of another type is replaced, and any other error comes again
+      old = false
+      redis.call('SET', key, result, unpack(options))
+    end
     if old and is_success(old) then
       redis.call('SET', key, old, 'KEEPTTL')
     else
-      redis.call('PUBLISH', key, result)
+      redis.pcall('PUBLISH', key, result) -- a user may be denied channels, and waits also poll
     end
   end
 end

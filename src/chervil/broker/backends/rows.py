@@ -10,6 +10,11 @@ import msgspec
 from chervil.broker.backends.base import Backend
 from chervil.protocol import ResultMessage
 
+# Refusals that drivers raise as they do outages: bad values, limits and triggers, by SQLSTATE's class ...
+_REFUSING_STATES = ("22", "23", "54", "P0")
+# ... and MySQL's for a row or packet that is too large, text that does not fit, a trigger and a check.
+_REFUSING_NUMBERS = (1118, 1153, 1301, 1366, 1644, 3819)
+
 
 class Row(msgspec.Struct, gc=False):
     status: str
@@ -21,6 +26,13 @@ class Row(msgspec.Struct, gc=False):
 
 pack = msgspec.msgpack.Encoder().encode
 unpack = msgspec.msgpack.Decoder(Row).decode
+
+
+def is_refused_by_database(error: BaseException | None) -> bool:
+    """Takes the error of any SQL driver."""
+    state = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or ""
+    number = error.args[0] if error and error.args else None
+    return str(state).startswith(_REFUSING_STATES) or number in _REFUSING_NUMBERS
 
 
 class RowBackend(Backend):

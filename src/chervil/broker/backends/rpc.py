@@ -53,8 +53,8 @@ class RpcBackend(Backend):
                     each.data, serializer.content_type, serializer.content_encoding, {}, properties
                 )
                 parcels.append(Parcel.of(message, Route(None, each.reply_to), self._queue_expires))
-        if parcels:
-            self._transport.publish(parcels)
+        for refusal in self._transport.publish(parcels).values() if parcels else ():
+            raise self.refused(str(refusal).rstrip("."))
 
     def read(self, ids: Sequence[str], watch: bool = False) -> list[bytes | None]:
         queue = self.reply_to()

@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from chervil.broker.backends.base import Context, Stored, Tree
-from chervil.broker.backends.rows import Row, RowBackend, pack, unpack
+from chervil.broker.backends.rows import Row, RowBackend, is_refused_by_database, pack, unpack
 from chervil.common.redaction import redact
 from chervil.exceptions import ImproperlyConfigured, InvalidOption
 from chervil.protocol import ResultMessage
@@ -106,6 +106,10 @@ class SqlBackend(RowBackend):
 
     def delete_group(self, group_id: str) -> None:
         self._execute(self._groups.delete().where(self._groups.c.taskset_id == group_id))
+
+    def is_refusal(self, error: Exception) -> bool:
+        is_about_data = isinstance(error, sa.exc.DataError | sa.exc.IntegrityError)
+        return is_about_data or is_refused_by_database(getattr(error, "orig", None))
 
     def close(self) -> None:
         self._engine.dispose(close=self._pid == os.getpid())

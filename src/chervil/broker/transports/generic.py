@@ -24,14 +24,14 @@ from chervil.broker.transports.protocol import (
 )
 from chervil.broker.transports.ticker import Ticker
 from chervil.codec import json
-from chervil.exceptions import ImproperlyConfigured
+from chervil.exceptions import ImproperlyConfigured, MessageRefused
 from chervil.protocol import Message
 from chervil.settings import Settings
 
 
 class Session:
-    def __init__(self, url: str, conf: Settings) -> None:
-        self._connection = kombu_connection(url, conf)
+    def __init__(self, url: str, conf: Settings, **more: Any) -> None:
+        self._connection = kombu_connection(url, conf, **more)
         self.channel = self._connection.channel()
         self._declared: set[str] = set()
 
@@ -64,7 +64,13 @@ class KombuTransport:
 
     def publish(self, parcels: Sequence[Parcel]) -> Refusals:
         sent = (self.line.attempt(lambda session: self._send(session, parcel)) for parcel in parcels)  # noqa: B023
-        return {index: unroutable(parcels[index].route) for index, is_sent in enumerate(sent) if not is_sent}
+        return {index: refusal for index, refusal in enumerate(sent) if refusal}
+
+    def loss_risk(self) -> None:
+        return None
+
+    def overflow_for(self, route: Route) -> None:
+        return None
 
     def declare(self, queue: str) -> None:
         self.line.attempt(lambda session: self.channel_for(session, queue))
@@ -89,16 +95,16 @@ class KombuTransport:
     def channel_for(self, session: Session, queue: str) -> Any:
         return session.declare(self.topology.spec(queue))
 
-    def _send(self, session: Session, parcel: Parcel) -> bool:
+    def _send(self, session: Session, parcel: Parcel) -> MessageRefused | None:
         route, message = parcel.route, json.loads(parcel.envelope)
         channel = self.channel_for(session, route.queue) if route.queue else session.channel
         if route.exchange.type == "fanout" and channel.supports_fanout:
             channel._put_fanout(route.exchange.name, message, route.routing_key)
-            return True
+            return None
         queues = channel._lookup(route.exchange.name, route.routing_key)
         for queue in queues:
             channel._put(queue, message)
-        return bool(queues)
+        return None if queues else unroutable(route)
 
 
 class KombuConsumer:

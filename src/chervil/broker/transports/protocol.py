@@ -22,6 +22,10 @@ SUSPECT_HEADER = "chervil_suspect"
 Refusals = dict[int, MessageRefused]
 
 
+class QueueFull(MessageRefused):
+    """The one refusal that passes, once workers have made room."""
+
+
 class Parcel(Struct, array_like=True, gc=False):
     route: Route
     envelope: bytes
@@ -75,7 +79,7 @@ class Consumer(Protocol):
     def acknowledge(self, deliveries: Sequence[Delivery]) -> None: ...
 
     def hand_back(self, returns: Sequence[Return]) -> None:
-        """Puts messages back with their `losses`. A delayed one waits in the broker."""
+        """Puts messages back with their `losses`. A delayed one waits in the broker, if that has room."""
 
     def holds(self, delivery: Delivery) -> bool:
         """False once the broker is known to have given it to somebody else."""
@@ -96,6 +100,12 @@ class Transport(Protocol):
 
     def publish(self, parcels: Sequence[Parcel]) -> Refusals:
         """Returns once the broker has the messages, with those that it refused by position."""
+
+    def loss_risk(self) -> str | None:
+        """A setting with which the server deletes messages, and what to do about it. Cheap to ask often."""
+
+    def overflow_for(self, route: Route) -> Route | None:
+        """Where a message can wait until its full queue has room, on a broker whose queues can be full."""
 
     def declare(self, queue: str) -> None:
         """Makes the queue and its bindings, as the topology has them."""

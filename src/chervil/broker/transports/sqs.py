@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import math
+import time
 from binascii import a2b_base64
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,83 +12,257 @@ from contextlib import suppress
 from typing import Any
 
 import boto3  # noqa: F401  # kombu would notice that it is missing only when it connects
+from botocore.exceptions import ClientError, ParamValidationError
+from kombu.transport.SQS import (  # type: ignore[attr-defined]  # older kombu has them only here
+    AccessDeniedQueueException,
+    UndefinedQueueException,
+)
+from msgspec import Struct
 
-from chervil.broker.routing import Route
+from chervil.broker.routing import DEAD_SUFFIX, Route, Topology
+from chervil.broker.transports.connection import Line, unavailable
 from chervil.broker.transports.generic import KombuConsumer, KombuTransport, Session
 from chervil.broker.transports.protocol import Delivery, Parcel, Return, copy_of, losses_in
+from chervil.broker.transports.ticker import Ticker
 from chervil.codec import json
-from chervil.exceptions import ChervilError
+from chervil.common.redaction import redact
+from chervil.exceptions import ChervilError, MessageRefused
 from chervil.protocol import Message
+from chervil.settings import Settings
+
+log = logging.getLogger("chervil.worker")
 
 _BATCH = 10
 _LONGEST_DELAY = 900  # a longer wait is made of several
+_LONG_POLLS = 5  # at the most, while a queue's count says that it has messages
+_GIVE_UP_AFTER = 0.6  # of a lease, which leaves time to stop a task before its message is visible
+# The starts of the codes with which SQS objects to one message or one queue, and will again.
+_OBJECTIONS = (
+    "413",
+    "AccessDenied",
+    "InvalidAttribute",
+    "InvalidMessageContents",
+    "InvalidParameter",
+    "KMS.AccessDenied",
+    "KMS.Disabled",
+    "KMS.NotFound",
+    "MessageNotInflight",
+    "MissingParameter",
+    "ReceiptHandleIsInvalid",
+    "RequestEntityTooLarge",
+    "UnsupportedOperation",
+)
+_NO_SUCH_QUEUE = ("NonExistentQueue", "QueueDoesNotExist")
+_NOT_OURS = ("MessageNotInflight", "ReceiptHandleIsInvalid")
+
+
+class _Receipt(Struct, gc=False):
+    message_id: str
+    handle: str
+    renewed_at: float
+    is_lost: bool = False
 
 
 class SqsTransport(KombuTransport):
+    def __init__(self, url: str, conf: Settings, topology: Topology) -> None:
+        super().__init__(url, conf, topology)
+        self._url = url
+        self._conf = conf
+
+    def purge(self, queue: str) -> int:
+        """Kombu's own count is the sum of ten looks at the queue."""
+        size = self.size(queue)
+        super().purge(queue)
+        return size
+
     def consumer(self, queues: Sequence[str], lease: float, is_thorough: bool = True) -> SqsConsumer:
-        return SqsConsumer(self, queues, lease)
+        """Renewals have a connection of their own, and give up in time for another try."""
+        options = dict(self._conf.broker_transport_options or {})
+        patience = {"connect_timeout": lease / 4, "read_timeout": lease / 4, "retries": {"max_attempts": 0}}
+        options["client-config"] = (options.get("client-config") or {}) | patience
+        line = Line(
+            self._conf, self.location, lambda: Session(self._url, self._conf, transport_options=options)
+        )
+        return SqsConsumer(self, queues, lease, line, is_thorough)
+
+    def _send(self, session: Session, parcel: Parcel) -> MessageRefused | None:
+        try:
+            return super()._send(session, parcel)
+        except ClientError as error:
+            if _code(error) in _NO_SUCH_QUEUE and not session.channel.predefined_queues:
+                session.channel._queue_cache.clear()  # so that the next try makes the queue again
+                raise
+            if not _code(error).startswith(_OBJECTIONS + _NO_SUCH_QUEUE):
+                raise
+            reason = str(error)
+        except (UndefinedQueueException, AccessDeniedQueueException, ParamValidationError) as error:
+            reason = str(error)
+        return MessageRefused(
+            f"SQS does not take the message for {parcel.route.routing_key!r}: {redact(reason)[:500]}"
+        )
 
 
 class SqsConsumer(KombuConsumer):
+    def __init__(
+        self,
+        transport: SqsTransport,
+        queues: Sequence[str],
+        lease: float,
+        renewals: Line[Session],
+        is_thorough: bool,
+    ) -> None:
+        super().__init__(transport, queues, lease)
+        self._renewals = renewals
+        self._is_thorough = is_thorough
+        self._held: dict[str, Delivery] = {}  # by the message's id
+
+    def listen(self) -> Ticker:
+        self._renewals.attempt(lambda _: None)
+        return super().listen()
+
+    def fetch(self, queues: Sequence[str], limit: int, free_slots: int) -> list[Delivery]:
+        """A short poll asks only some of SQS's servers. Before a caller stops, a long one asks all."""
+        found = super().fetch(queues, limit, free_slots)
+        if found or not (self._is_thorough and free_slots):
+            return found
+        is_running_tasks = len(self._held) > len(self._delayed)  # then its worker will ask again
+        for queue in queues:
+            for _ in range(_LONG_POLLS if queue.endswith(DEAD_SUFFIX) or not is_running_tasks else 0):
+                if found := self._receive(queue, limit, wait_seconds=1):
+                    return found
+                if not self._transport.size(queue):
+                    break
+        return []
+
     def acknowledge(self, deliveries: Sequence[Delivery]) -> None:
-        self._in_batches("delete_message_batch", deliveries)
+        self._finish("delete_message", deliveries)
 
     def hand_back(self, returns: Sequence[Return]) -> None:
         """As a copy, since each further receipt of the original would count as a loss."""
         for each in returns:
-            if each.delay > 0 and each.delivery.queue.endswith(".fifo"):  # which delay no single message
-                super().hand_back([each])
-                continue
-            try:
-                self._transport.publish([_delayed(each)])
-            except ValueError:  # it is no message, and is yet to be set aside as such
-                self._in_batches("change_message_visibility_batch", [each.delivery], VisibilityTimeout=0)
-            else:
+            if self._held.get(each.delivery.receipt.message_id) is not each.delivery:
+                continue  # it is lost, or went back before an outage broke off this call
+            is_delayed = each.delay > 0
+            # A FIFO queue delays no single message.
+            if not (is_delayed and each.delivery.queue.endswith(".fifo")) and self._send_copy(each):
                 self.acknowledge([each.delivery])
+            elif is_delayed:
+                super().hand_back([each])
+            else:
+                self._finish("change_message_visibility", [each.delivery], VisibilityTimeout=0)
+
+    def holds(self, delivery: Delivery) -> bool:
+        return not delivery.receipt.is_lost
 
     def tend(self, held: Sequence[Delivery]) -> float:
-        everything = [*held, *(delivery for *_, delivery in list(self._delayed))]
-        self._in_batches(
-            "change_message_visibility_batch", everything, VisibilityTimeout=math.ceil(self._lease)
+        everything, now = list(self._held.values()), time.monotonic()
+        failed = self._call_for_each(
+            self._renewals, "change_message_visibility", everything, VisibilityTimeout=math.ceil(self._lease)
         )
-        return self._lease / 4
+        for delivery in everything:
+            receipt: _Receipt = delivery.receipt
+            if (code := failed.get(delivery)) is None:
+                receipt.renewed_at = now
+            elif self._held.get(receipt.message_id) is delivery:
+                log.warning("SQS did not renew the message %s (%s)", receipt.message_id, code)
+                if code in _NOT_OURS or time.monotonic() > receipt.renewed_at + _GIVE_UP_AFTER * self._lease:
+                    receipt.is_lost = True
+                    self._held.pop(receipt.message_id, None)
+        return self._lease / (20 if failed else 4)
 
-    def _receive(self, queue: str, most: int) -> list[Delivery]:
+    def close(self) -> None:
+        super().close()
+        self._renewals.close()
+
+    def _receive(self, queue: str, most: int, wait_seconds: int = 0) -> list[Delivery]:
+        asked_at = time.monotonic()
         reply = self._call(
+            self._transport.line,
             queue,
             "receive_message",
             MaxNumberOfMessages=min(most, _BATCH),
             VisibilityTimeout=math.ceil(self._lease),
-            WaitTimeSeconds=0,
+            WaitTimeSeconds=wait_seconds,
             AttributeNames=["ApproximateReceiveCount"],
         )
-        return [_delivery(queue, message) for message in reply.get("Messages", ())]
+        found = []
+        for message in reply.get("Messages", ()):
+            receipt = _Receipt(message["MessageId"], message["ReceiptHandle"], asked_at)
+            if ours := self._held.get(receipt.message_id):  # a renewal came late, or SQS delivered it twice
+                ours.receipt = receipt
+            else:
+                self._held[receipt.message_id] = delivery = _delivery(queue, message, receipt)
+                found.append(delivery)
+        return found
 
-    def _in_batches(self, method: str, deliveries: Sequence[Delivery], **fields: Any) -> None:
-        entries: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
-        for number, delivery in enumerate(deliveries):
-            entries[delivery.queue].append({"Id": str(number), "ReceiptHandle": delivery.receipt, **fields})
-        for queue, own in entries.items():
+    def _send_copy(self, returned: Return) -> bool:
+        try:
+            return not self._transport.publish([_delayed(returned)])
+        except ValueError:  # it is no message, and is yet to be set aside as such
+            return False
+
+    def _finish(self, method: str, deliveries: Sequence[Delivery], **fields: Any) -> None:
+        """Raises if SQS may yet do it, so that the caller tries again."""
+        line = self._transport.line
+        for delivery, code in self._call_for_each(line, method, deliveries, **fields).items():
+            if not code.startswith(_OBJECTIONS):
+                raise unavailable(self._transport.location, ConnectionError(f"{method} failed with {code}"))
+            log.warning("SQS may deliver the message %s again (%s)", delivery.receipt.message_id, code)
+        for delivery in deliveries:
+            if self._held.get(delivery.receipt.message_id) is delivery:
+                self._held.pop(delivery.receipt.message_id, None)
+
+    def _call_for_each(
+        self, line: Line[Session], method: str, deliveries: Sequence[Delivery], **fields: Any
+    ) -> dict[Delivery, str]:
+        """In batches, whose entries fail one by one. Returns the codes of those that also failed alone."""
+        by_queue: defaultdict[str, list[Delivery]] = defaultdict(list)
+        for delivery in deliveries:
+            by_queue[delivery.queue].append(delivery)
+        failed = {}
+        for queue, own in by_queue.items():
             for start in range(0, len(own), _BATCH):
-                self._call(queue, method, Entries=own[start : start + _BATCH])
+                entries = [
+                    {"Id": str(number), "ReceiptHandle": delivery.receipt.handle, **fields}
+                    for number, delivery in enumerate(own[start : start + _BATCH], start)
+                ]
+                for entry in self._call(line, queue, f"{method}_batch", Entries=entries).get("Failed", ()):
+                    delivery = own[int(entry["Id"])]
+                    reply = self._call(
+                        line, queue, method, may_fail=True, ReceiptHandle=delivery.receipt.handle, **fields
+                    )
+                    if isinstance(reply, ClientError):
+                        failed[delivery] = _code(reply)
+        return failed
 
-    def _call(self, queue: str, method: str, **parameters: Any) -> Any:
+    def _call(
+        self, line: Line[Session], queue: str, method: str, may_fail: bool = False, **parameters: Any
+    ) -> Any:
         def call(session: Session) -> Any:
-            channel = self._transport.channel_for(session, queue)
+            channel = session.channel
             client = channel.sqs(queue=channel.canonical_queue_name(queue))
-            return getattr(client, method)(QueueUrl=channel._new_queue(queue), **parameters)
+            try:
+                return getattr(client, method)(QueueUrl=channel._new_queue(queue), **parameters)
+            except ClientError as error:
+                if may_fail:
+                    return error
+                raise
 
-        return self._transport.line.attempt(call)
+        return line.attempt(call)
 
 
-def _delivery(queue: str, received: dict[str, Any]) -> Delivery:
+def _code(error: ClientError) -> str:
+    return str(error.response.get("Error", {}).get("Code")).removeprefix("AWS.SimpleQueueService.")
+
+
+def _delivery(queue: str, received: dict[str, Any], receipt: _Receipt) -> Delivery:
     envelope = received["Body"].encode()
     with suppress(ValueError):  # kombu's `sqs_base64_encoding` may be off
         envelope = a2b_base64(envelope, strict_mode=True)
     losses = int(received["Attributes"]["ApproximateReceiveCount"]) - 1
     with suppress(ChervilError):
         losses += losses_in(Message.from_envelope(envelope).headers)
-    return Delivery(queue, envelope, received["ReceiptHandle"], losses)
+    return Delivery(queue, envelope, receipt, losses)
 
 
 def _delayed(returned: Return) -> Parcel:

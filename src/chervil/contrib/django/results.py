@@ -11,11 +11,12 @@ from typing import Any
 
 import msgspec
 from django.apps import apps
-from django.db import Error, connections, router, transaction
+from django.db import DataError, Error, IntegrityError, connections, router, transaction
 from django.utils import timezone
 
 from chervil import states
 from chervil.broker.backends.base import Backend, Stored, Tree
+from chervil.broker.backends.rows import is_refused_by_database
 from chervil.contrib.django.fixup import set_up
 from chervil.exceptions import ImproperlyConfigured
 from chervil.protocol import ResultMessage
@@ -91,6 +92,9 @@ class DjangoBackend(Backend):
     def delete_group(self, group_id: str) -> None:
         with self._using(self._groups) as groups:
             groups.filter(group_id=group_id).delete()
+
+    def is_refusal(self, error: Exception) -> bool:
+        return isinstance(error, DataError | IntegrityError) or is_refused_by_database(error.__cause__)
 
     def close(self) -> None:
         """The connections are Django's."""

@@ -102,6 +102,11 @@ class Link:
         """Sends several commands in one round trip. Returns the last reply, or raises the first error."""
         return self.ask_packed(list(map(hiredis.pack_command, commands)), len(commands))
 
+    def ask_each(self, commands: Sequence[Command]) -> list[Any]:
+        """As `ask_all`, but returns every reply, errors too."""
+        self._send_pieces(list(map(hiredis.pack_command, commands)))
+        return [self.receive() for _ in commands]
+
     def ask_packed(self, pieces: list[bytes], count: int) -> Any:
         """As `ask_all`, for `count` commands that are in Redis's protocol already."""
         self._send_pieces(pieces)

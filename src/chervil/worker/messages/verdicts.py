@@ -15,7 +15,14 @@ from chervil import states
 from chervil.broker.dead_letters import dead_letter
 from chervil.broker.endings import Aftermath, result_of
 from chervil.broker.hub import Broker
-from chervil.broker.labels import ENDING, ENDING_HEADER, NOT_BEFORE_HEADER, UNLABELLED, with_headers
+from chervil.broker.labels import (
+    ENDING,
+    ENDING_HEADER,
+    NOT_BEFORE_HEADER,
+    REFUSAL_HEADER,
+    UNLABELLED,
+    with_headers,
+)
 from chervil.broker.routing import Route
 from chervil.broker.source import pack
 from chervil.broker.transports.protocol import LOSSES_HEADER, Parcel
@@ -26,9 +33,11 @@ from chervil.client.plan import read_job_options
 from chervil.common import units
 from chervil.exceptions import (
     ChervilError,
+    MessageRefused,
     NotRegistered,
     OperationalError,
     Replaced,
+    ResultRefused,
     Retry,
     TaskRevokedError,
     UnknownEncoding,
@@ -95,8 +104,14 @@ class MessageVerdicts(Verdicts):
         return self._unopened(job, states.REVOKED if is_revoked else states.FAILURE, error, None)
 
     def ended_elsewhere(self, job: ClaimedJob) -> Outcome:
-        """For a job that the supervisor ended: by a time limit, for its losses, or on request."""
-        verdict, _, sealed = str(Message.from_envelope(job.payload).headers[ENDING_HEADER]).partition(":")
+        """For a job that the supervisor ended: by a limit or a refusal, for its losses, or on request."""
+        headers = Message.from_envelope(job.payload).headers
+        match headers.get(REFUSAL_HEADER):
+            case [str() as kind, str() as text, str() as queue]:
+                refusal = ResultRefused(text) if kind == ResultRefused.__name__ else MessageRefused(text)
+                log.error("Task %s failed: %s", job.id, refusal)
+                return self._unopened(replace(job, queue=queue), states.FAILURE, refusal, None)
+        verdict, _, sealed = str(headers[ENDING_HEADER]).partition(":")
         state = states.REVOKED if verdict == Verdict.CANCEL.name else states.FAILURE
         try:
             status = self._client.statuses.open_error(job.id, b64decode(sealed))

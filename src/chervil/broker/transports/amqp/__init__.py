@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from chervil.broker.routing import Topology
+from chervil.broker.routing import Route, Topology
 from chervil.broker.transports.amqp.bus import AmqpBus
 from chervil.broker.transports.amqp.consumer import AmqpConsumer
 from chervil.broker.transports.amqp.intake import Intake
@@ -18,6 +19,8 @@ from chervil.exceptions import EncodeError, MessageRefused
 from chervil.protocol import Message
 from chervil.settings import Settings
 
+_SHORTEST_DELAY_MS, _DELAY_LEVELS = 125, 24  # each level is twice the one before
+
 
 class AmqpTransport:
     def __init__(self, url: str, conf: Settings, topology: Topology) -> None:
@@ -26,6 +29,7 @@ class AmqpTransport:
         self._conf = conf
         self._topology = topology
         self._line = Line(conf, self.location, lambda: Publisher(url, conf, topology))
+        self._delay_queues: dict[tuple[str, int], str] = {}
 
     def publish(self, parcels: Sequence[Parcel]) -> Refusals:
         refused: Refusals = {}
@@ -36,6 +40,28 @@ class AmqpTransport:
             except EncodeError as error:
                 refused[index] = MessageRefused(str(error))
         return refused | self._line.attempt(lambda publisher: publisher.publish(messages))
+
+    def loss_risk(self) -> None:
+        return None
+
+    def overflow_for(self, route: Route) -> Route | None:
+        return None if route.exchange.name else self.delay_route(route.routing_key, 0.0)
+
+    def delay_route(self, queue: str, seconds: float) -> Route:
+        """To the longest wait that is not too long. Whoever gets the message then sends it on to the next."""
+        level = min(int(math.log2(max(seconds * 1_000 / _SHORTEST_DELAY_MS, 1))), _DELAY_LEVELS)
+        milliseconds = _SHORTEST_DELAY_MS << level
+        if (queue, level) not in self._delay_queues:
+            lifetime = {"x-message-ttl": milliseconds}
+            spec = self._topology.add_expiring(f"{queue}.delay.{milliseconds}", queue, lifetime)
+            # A queue cannot change its type, and a classic one under this name would lose messages.
+            if self._line.attempt(lambda publisher: publisher.exists_otherwise(spec)):
+                spec = self._topology.add_expiring(f"{queue}.delay.0{milliseconds}", queue, lifetime)
+            self._delay_queues[queue, level] = spec.name
+        return Route.to(self._delay_queues[queue, level])
+
+    def connect(self) -> None:
+        self._line.attempt(lambda _: None)
 
     def declare(self, queue: str) -> None:
         self._line.attempt(lambda session: session.declare(self._topology.spec(queue)))

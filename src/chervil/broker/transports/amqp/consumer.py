@@ -2,7 +2,8 @@
 
 AMQP cannot renew a delivery, delay one, or count how often one was lost. Each of these is done by
 publishing a copy and then acknowledging the original. A copy that is to come back later waits in a
-queue whose messages expire into the queue that they came from.
+queue whose messages expire into the queue that they came from. If the broker has no room for the copy, the
+worker keeps the message. It never rejects one, since a quorum queue drops what is rejected too often.
 
 A redelivery does not say that a task had started: Celery's workers return all that they prefetched in the
 same way. So it only makes a message suspect, and a suspect's start is written down before it happens.
@@ -11,14 +12,13 @@ same way. So it only makes a message suspect, and a suspect's start is written d
 from __future__ import annotations
 
 import logging
-import math
 import secrets
 import selectors
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import amqp
 from msgspec.structs import replace
@@ -27,17 +27,21 @@ from chervil.broker.routing import Route, Topology
 from chervil.broker.transports.amqp.connecting import FAILURES
 from chervil.broker.transports.amqp.intake import Intake, Receipt
 from chervil.broker.transports.connection import unavailable
-from chervil.broker.transports.protocol import Delivery, Return, Transport, copy_of
+from chervil.broker.transports.protocol import Delivery, Return, copy_of
 from chervil.common.threads import Bell
-from chervil.exceptions import OperationalError
+from chervil.exceptions import MessageRefused, OperationalError
 from chervil.store.records import Hints
+
+if TYPE_CHECKING:
+    from chervil.broker.transports.amqp import AmqpTransport
 
 log = logging.getLogger("chervil.worker")
 
 _TEND_SECONDS = 0.1
 _LOOK_SECONDS, _LOOKS_WHEN_STUCK = 0.04, 3  # about as long as a message may sit here while the worker is busy
-_SHORTEST_DELAY_MS, _DELAY_LEVELS = 125, 24  # each level is twice the one before
-_HOLDING_QUEUE_EXPIRES_MS = 86_400_000
+_HOLDING_QUEUE_EXPIRES_MS = 7 * 86_400_000  # after its worker's death; also the longest wait for room
+_COPIES_AT_A_TIME = 20  # all must be taken before the first expires
+_RETRY_SECONDS = 1.0
 
 
 class AmqpConsumer:
@@ -45,7 +49,7 @@ class AmqpConsumer:
 
     def __init__(
         self,
-        transport: Transport,
+        transport: AmqpTransport,
         topology: Topology,
         connect: Callable[[], Intake],
         queues: Sequence[str],
@@ -62,6 +66,7 @@ class AmqpConsumer:
         self._intake: Intake | None = None
         self._looks_without_progress = 0
         self._has_sent_back = False
+        self._offer_kept_at = self._copy_kept_at = 0.0
         self._holding_queues: set[str] = set()
 
     def serve(self, queues: Sequence[str]) -> None:
@@ -80,13 +85,23 @@ class AmqpConsumer:
                 with self._connected() as intake:
                     for queue in self._queues:
                         intake.session.declare(self._topology.spec(queue))
+            self._transport.connect()  # renewals publish, and by then the broker may take no more connections
             return _Listener(self._intake.session.connection.sock, self._bell, self._read_hints)
 
     def fetch(self, queues: Sequence[str], limit: int, free_slots: int) -> list[Delivery]:
         with self._connected() as intake:
             if free_slots:  # or what is taken now may well come straight back
                 self._looks_without_progress = 0
-            return intake.take(queues, limit, free_slots)
+            now = time.monotonic()
+            due = [each for each, due_at in intake.kept.items() if due_at <= now and each.queue in queues]
+            for delivery in reversed(due[:limit]):
+                del intake.kept[delivery]
+                intake.arrived.appendleft(delivery)
+            taken = intake.take(queues, limit, free_slots)
+            if intake.worn:
+                worn, intake.worn = intake.worn, []
+                self._hold_copies(worn, is_started=False)  # whose count starts at none
+            return taken
 
     def unfetch(self, deliveries: Sequence[Delivery]) -> None:
         with self._lock:
@@ -94,7 +109,7 @@ class AmqpConsumer:
                 self._intake.arrived.extendleft(filter(self.holds, reversed(deliveries)))
 
     def note_start(self, delivery: Delivery) -> None:
-        self._renew(delivery)
+        self._renew([delivery])
         with self._connected() as intake:
             intake.flush(delivery.queue)  # so that the broker has the original's acknowledgement
 
@@ -108,9 +123,12 @@ class AmqpConsumer:
     def hand_back(self, returns: Sequence[Return]) -> None:
         """A rejection would keep a message's place, but the next worker could not tell it from a crash."""
         with self._lock:
-            for delivery in self._swap_for_copies(returns):
-                with self._connected() as intake:
-                    intake.reject(delivery.receipt.tag)
+            returns = [each for each in returns if self.holds(each.delivery)]
+            copies = [copy_of(each.delivery, self._way_back(each)) for each in returns]
+            refused = self._transport.publish(copies) if copies else {}
+            self.acknowledge([each.delivery for index, each in enumerate(returns) if index not in refused])
+            if refused:
+                self._keep([returns[index] for index in sorted(refused)], next(iter(refused.values())))
 
     def holds(self, delivery: Delivery) -> bool:
         receipt: Receipt = delivery.receipt
@@ -126,18 +144,22 @@ class AmqpConsumer:
             if intake.arrived:
                 self._bell.ring()  # this thread has read what would have woken the listener
         overdue = time.monotonic() - self._lease
-        for delivery in held:
-            if delivery.receipt.received_at < overdue:
-                self._renew(delivery)
+        self._renew([delivery for delivery in held if delivery.receipt.received_at < overdue])
+        if intake.kept:
+            self._tend_kept()
         return _LOOK_SECONDS if intake.arrived else _TEND_SECONDS
 
     def next_due(self) -> float | None:
-        return None
+        with self._lock:
+            kept = self._intake.kept if self._intake else {}
+            times = [due_at for delivery, due_at in kept.items() if delivery.queue in self._queues]
+        return max(min(times) - time.monotonic(), 0.0) if times else None
 
     def close(self) -> None:
         with self._lock:
             with suppress(OperationalError), self._connected() as intake:
                 self._send_back(self._queues)
+                self._offer_kept()
                 for queue in self._holding_queues if not intake.unacknowledged else ():
                     intake.session.ask("queue_delete", queue)
             self._disconnect()
@@ -159,7 +181,8 @@ class AmqpConsumer:
             # The copies that we held are back in these queues, to be neither taken nor deleted.
             self._name, self._holding_queues = secrets.token_hex(6), set()
             intake.session.close()
-            intake.arrived.clear()  # they refer to it, in a cycle that the collector does not see
+            for deliveries in (intake.arrived, intake.kept, intake.worn):
+                deliveries.clear()  # they refer to it, in a cycle that the collector does not see
             self._bell.ring()
 
     def _read_hints(self) -> Hints:
@@ -169,13 +192,39 @@ class AmqpConsumer:
             has_sent_back, self._has_sent_back = self._has_sent_back, False
             return Hints(anything=bool(intake.arrived or has_sent_back))
 
-    def _swap_for_copies(self, returns: Sequence[Return]) -> list[Delivery]:
-        """Returns those whose copies were refused, which are still ours."""
-        returns = [each for each in returns if self.holds(each.delivery)]
-        copies = [copy_of(each.delivery, Route.to(self._waiting_room(each))) for each in returns]
-        refused = self._transport.publish(copies) if copies else {}
-        self.acknowledge([each.delivery for index, each in enumerate(returns) if index not in refused])
-        return [returns[index].delivery for index in sorted(refused)]
+    def _keep(self, returns: Sequence[Return], refusal: MessageRefused) -> None:
+        """As copies where that is possible, since an original fills its consumer's window."""
+        with self._connected() as intake:
+            now = time.monotonic()
+            if not intake.kept and now >= self._offer_kept_at:
+                log.warning("Messages wait in this worker until the broker takes them back. %s", refusal)
+                self._offer_kept_at = now + self._lease
+            intake.kept |= {each.delivery: now + each.delay for each in returns}
+            self._tend_kept(may_offer=False)
+            self._has_sent_back = True  # so that the worker asks when they are due
+            self._bell.ring()
+
+    def _tend_kept(self, may_offer: bool = True) -> None:
+        with self._connected() as intake:
+            now = time.monotonic()
+            if may_offer and now >= self._offer_kept_at:
+                self._offer_kept_at = now + self._lease
+                self._offer_kept()
+            stale = [
+                each
+                for each in intake.kept
+                if not each.receipt.is_copy or each.receipt.received_at < now - self._lease
+            ]
+            if stale and now >= self._copy_kept_at and self._hold_copies(stale, is_started=False):
+                self._copy_kept_at = now + _RETRY_SECONDS
+
+    def _offer_kept(self) -> None:
+        with self._connected() as intake:
+            kept, intake.kept, now = intake.kept, {}, time.monotonic()
+            try:
+                self.hand_back([Return(delivery, due_at - now) for delivery, due_at in kept.items()])
+            finally:
+                intake.kept = {each: due_at for each, due_at in kept.items() if self.holds(each)}
 
     def _share_if_stuck(self, intake: Intake) -> None:
         """What was pushed to a worker that has stopped fetching goes back, for those that have room."""
@@ -192,41 +241,67 @@ class AmqpConsumer:
             self.hand_back([Return(delivery) for delivery in intake.arrived])
             intake.arrived.clear()
 
-    def _waiting_room(self, returned: Return) -> str:
-        """The longest wait that is not too long. Whoever gets the message then sends it on to the next."""
+    def _way_back(self, returned: Return) -> Route:
         queue = returned.delivery.queue
-        if returned.delay <= 0:
-            return queue
-        level = min(max(int(math.log2(returned.delay * 1_000 / _SHORTEST_DELAY_MS)), 0), _DELAY_LEVELS)
-        milliseconds = _SHORTEST_DELAY_MS << level
-        return self._expiring(queue, f"{queue}.delay.{milliseconds}", {"x-message-ttl": milliseconds})
+        return self._transport.delay_route(queue, returned.delay) if returned.delay > 0 else Route.to(queue)
 
-    def _expiring(self, queue: str, name: str, arguments: dict[str, Any]) -> str:
-        way_back = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": queue}
-        self._topology.add(self._topology.companion(queue, name, arguments | way_back))
-        return name
+    def _renew(self, deliveries: Sequence[Delivery]) -> None:
+        """Swaps deliveries for new ones, well before `consumer_timeout` would close the channel."""
+        for delivery, refusal in self._hold_copies(deliveries, is_started=True).items():
+            log.error("A task may run again, since no copy of its message can be held. %s", refusal)
+            delivery.receipt.received_at = time.monotonic()
 
-    def _renew(self, delivery: Delivery) -> None:
-        """Swaps a delivery for a new one, well before `consumer_timeout` would close the channel.
+    def _hold_copies(
+        self, deliveries: Sequence[Delivery], is_started: bool
+    ) -> dict[Delivery, MessageRefused]:
+        """Each copy is taken from a queue of our own. If we die, it expires from there into its old queue.
 
-        The copy is taken from a queue of our own. If we die, it expires from there into its old queue.
+        Returns the deliveries that were left as they were.
         """
+        left: dict[Delivery, MessageRefused] = {}
+        waiting = list(deliveries)
+        while waiting:
+            with self._lock:
+                some = list(filter(self.holds, waiting[:_COPIES_AT_A_TIME]))
+                refused = self._swap_for_copies(some, is_started) if some else {}
+            del waiting[:_COPIES_AT_A_TIME]
+            if len(refused) < len(some):  # a length limit has room again, now that the others are taken
+                waiting += refused
+            else:
+                left |= refused
+        return left
+
+    def _swap_for_copies(
+        self, deliveries: list[Delivery], is_started: bool
+    ) -> dict[Delivery, MessageRefused]:
+        routes = [self._holding_route(each.queue) for each in deliveries]
+        counted = [replace(each, losses=each.losses + is_started) for each in deliveries]
+        try:
+            refused = self._transport.publish(list(map(copy_of, counted, routes)))
+        except OperationalError:
+            self._name = secrets.token_hex(6)  # copies that did arrive must not be taken for later ones
+            self._holding_queues.difference_update(route.routing_key for route in routes)
+            raise
+        with self._connected() as intake:
+            copies = {
+                delivery: intake.take_copy(routes[index].routing_key)
+                for index, delivery in enumerate(deliveries)
+                if index not in refused
+            }
+            if None in copies.values():
+                raise amqp.RecoverableChannelError("a message that was set aside has gone")
+            originals = {delivery.receipt.tag for delivery in copies}
+            for delivery, receipt in copies.items():
+                delivery.receipt = receipt
+            intake.acknowledge(originals)
+        return {deliveries[index]: refusal for index, refusal in refused.items()}
+
+    def _holding_route(self, queue: str) -> Route:
+        name = f"{queue}.held.{self._name}"
         lifetimes = {"x-message-ttl": int(self._lease * 1_000), "x-expires": _HOLDING_QUEUE_EXPIRES_MS}
-        with self._lock:
-            if not self.holds(delivery):
-                return
-            holding = self._expiring(delivery.queue, f"{delivery.queue}.held.{self._name}", lifetimes)
-            self._holding_queues.add(holding)
-            copy = copy_of(replace(delivery, losses=delivery.losses + 1), Route.to(holding))
-            for refusal in self._transport.publish([copy]).values():
-                log.error("A task may run again, since no copy of its message can be held. %s", refusal)
-                delivery.receipt.received_at = time.monotonic()
-                return
-            with self._connected() as intake:
-                if (receipt := intake.take_copy(holding)) is None:
-                    raise amqp.RecoverableChannelError("a message that was set aside has gone")
-                old, delivery.receipt = delivery.receipt, receipt
-                intake.acknowledge({old.tag})
+        self._topology.add_expiring(name, queue, lifetimes)
+        self._holding_queues.add(name)
+        return Route.to(name)
 
 
 class _Listener:

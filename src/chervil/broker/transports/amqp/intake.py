@@ -24,12 +24,14 @@ from chervil.broker.transports.protocol import SUSPECT_HEADER, Delivery, losses_
 _STREAM_FROM = 16  # free slots; for fewer slow jobs than this, messages are asked for
 _WIDEST_WINDOW = 2_000
 _LEAST_SHARE = 32  # of a window that many busy queues divide
+_WORN_AFTER = 2  # redeliveries
 
 
 class Receipt(Struct, gc=False):
     intake: Intake
     tag: int
     received_at: float
+    is_copy: bool = False  # taken from a holding queue, and so in no consumer's window
 
 
 class _Consumer(NamedTuple):
@@ -44,6 +46,10 @@ class Intake:
         self.session = session
         self._is_thorough = is_thorough
         self.arrived: deque[Delivery] = deque()
+        self.kept: dict[Delivery, float] = {}  # what the broker had no room to take back, and when it is due
+        self.worn: list[
+            Delivery
+        ] = []  # redelivered again and again, which a quorum queue answers by dropping
         self.unacknowledged: dict[int, None] = {}  # tags, which rise
         self._channel = session.channel()
         self._consumers: dict[str, _Consumer] = {}
@@ -57,13 +63,13 @@ class Intake:
             self._stream(queues, limit, free_slots)
         else:
             self._ask(queues, limit)
-        if not self.unacknowledged:
+        if len(self.unacknowledged) <= len(self.kept):
             self._make_sure(queues if self._is_thorough else self._busy(queues))
         return [arrived.popleft() for _ in range(min(limit, len(arrived)))]
 
     def take_copy(self, queue: str) -> Receipt | None:
         native = self._channel.basic_get(queue)
-        return None if native is None else self._receipt(native)
+        return None if native is None else self._receipt(native, is_copy=True)
 
     def stop_consuming(self, queues: Iterable[str]) -> None:
         """When this returns, all that they pushed has arrived."""
@@ -80,10 +86,6 @@ class Intake:
             self._channel.basic_ack(tag)
         for tag in tags:
             del self.unacknowledged[tag]
-
-    def reject(self, tag: int) -> None:
-        self._channel.basic_reject(tag, requeue=True)
-        del self.unacknowledged[tag]
 
     def flush(self, queue: str) -> None:
         """A round trip to the queue, which waits behind all that was on its way in either direction."""
@@ -146,7 +148,9 @@ class Intake:
         self.arrived.append(
             Delivery(queue, to_envelope(native, queue), self._receipt(native), losses_in(headers), is_suspect)
         )
+        if type(count := headers.get("x-delivery-count")) is int and count >= _WORN_AFTER:
+            self.worn.append(self.arrived[-1])
 
-    def _receipt(self, native: Any) -> Receipt:
+    def _receipt(self, native: Any, is_copy: bool = False) -> Receipt:
         self.unacknowledged[native.delivery_tag] = None
-        return Receipt(self, native.delivery_tag, time.monotonic())
+        return Receipt(self, native.delivery_tag, time.monotonic(), is_copy)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import select
+import ssl
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
@@ -10,17 +12,19 @@ import amqp
 from amqp import serialization, spec
 from amqp.method_framing import frame_writer
 
-from chervil.broker.routing import Route, Topology
+from chervil.broker.routing import QueueSpec, Route, Topology
 from chervil.broker.transports.amqp.session import Session
-from chervil.broker.transports.protocol import Refusals, unroutable
+from chervil.broker.transports.protocol import QueueFull, Refusals, unroutable
 from chervil.exceptions import MessageRefused
 from chervil.settings import Settings
+from chervil.store.silence import wait_for_socket
 
 Batch = dict[int, tuple[Route, Any]]  # by position
 
 # As to a message that is too large, or for an exchange that is forbidden or gone.
 _OBJECTIONS = (amqp.PreconditionFailed, amqp.AccessRefused, amqp.NotFound)
 _METHOD_FRAME, _WRITE_SIZE = 1, 2**16
+_LONGEST_NAME = 255
 
 
 class Publisher(Session):
@@ -39,6 +43,7 @@ class Publisher(Session):
         self._returned: set[tuple[str, str]] = set()
         # `basic_publish` would make several system calls for each message.
         self._frames = bytearray()
+        self._written = 0  # bytes of this batch
         self._add_frames = frame_writer(self.connection, SimpleNamespace(write=self._frames.extend))
         self._ask_for_confirms()
 
@@ -49,6 +54,16 @@ class Publisher(Session):
             refused = {index: refused[index] for index in self._nacked}
             refused |= self._send({index: messages[index] for index in lost}, declare_again=True)
         return refused
+
+    def exists_otherwise(self, spec: QueueSpec) -> bool:
+        """Whether a queue of this name has other arguments. If there is none, this declares it."""
+        if len(spec.name.encode()) > _LONGEST_NAME:
+            return False
+        try:
+            self.ask("queue_declare", spec.name, arguments=spec.arguments, durable=True, auto_delete=False)
+        except (*_OBJECTIONS, amqp.ResourceLocked) as error:
+            return isinstance(error, amqp.PreconditionFailed)
+        return False
 
     def _ask_for_confirms(self) -> None:
         self._channel.confirm_select()
@@ -66,7 +81,7 @@ class Publisher(Session):
             if (route.exchange.name, route.routing_key) in self._returned:
                 refused[index] = unroutable(route)
         for index in self._nacked:
-            refused[index] = MessageRefused(
+            refused[index] = QueueFull(
                 f"RabbitMQ refused the message for {messages[index][0].routing_key!r}, as it does when "
                 "a queue is full. Let workers drain the queue, or raise its limit."
             )
@@ -74,6 +89,7 @@ class Publisher(Session):
 
     def _send_prepared(self, messages: Batch) -> Refusals:
         unsent, channel = dict(messages), self._channel.channel_id
+        self._written = 0
         try:
             for index, (route, message) in messages.items():
                 self._count += 1
@@ -85,6 +101,7 @@ class Publisher(Session):
                     self.read_arrived()  # or returned messages could fill the socket, and stop the broker
             self._write_frames()
             while self._unconfirmed:
+                self._wait_for(select.POLLIN)
                 self.connection.drain_events(timeout=self.timeout)
             return {}
         except _OBJECTIONS as error:
@@ -103,12 +120,23 @@ class Publisher(Session):
         """In pieces, since the socket's timeout is for a whole write."""
         while piece := self._frames[:_WRITE_SIZE]:
             del self._frames[:_WRITE_SIZE]
+            self._wait_for(select.POLLOUT)
             self.connection.transport.write(piece)
+            self._written += len(piece)
+
+    def _wait_for(self, events: int) -> None:
+        """After many bytes, a slow link may still be carrying them when the socket's own timeout ends."""
+        if self._written < _WRITE_SIZE:
+            return
+        transport = self.connection.transport
+        if events == select.POLLIN and (transport._read_buffer or _has_decrypted_bytes(transport.sock)):
+            return
+        if not wait_for_socket(transport.sock.fileno(), events, self.timeout, lambda: self._written):
+            raise TimeoutError("timed out")
 
     def _prepare(self, route: Route, again: bool) -> MessageRefused | None:
-        if any(
-            len(name.encode()) > 255 for name in (route.queue or "", route.routing_key, route.exchange.name)
-        ):
+        names = route.queue or "", route.routing_key, route.exchange.name
+        if any(len(name.encode()) > _LONGEST_NAME for name in names):
             return MessageRefused(
                 "AMQP's queues, exchanges and routing keys have names of at most 255 bytes."
             )
@@ -123,6 +151,10 @@ class Publisher(Session):
     def _confirmed(self, number: int, and_earlier: bool) -> list[int]:
         numbers = [each for each in self._unconfirmed if each <= number] if and_earlier else [number]
         return [self._unconfirmed.pop(each) for each in numbers]
+
+
+def _has_decrypted_bytes(sock: object) -> bool:
+    return isinstance(sock, ssl.SSLSocket) and sock.pending() > 0
 
 
 @lru_cache(maxsize=1_024)

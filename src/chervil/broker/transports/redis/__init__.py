@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 import math
+import os
+import secrets
+import threading
+import time
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
-from chervil.broker.redis_client import ask_all, read_address
+import hiredis
+
+from chervil.broker.redis_client import ask_all, is_about_a_key, read_address
 from chervil.broker.routing import Route, Topology
 from chervil.broker.transports.protocol import Parcel, Refusals, unroutable
 from chervil.broker.transports.redis.bus import RedisBus
 from chervil.broker.transports.redis.consumer import RedisConsumer
 from chervil.broker.transports.redis.layout import Layout
 from chervil.client.setup import store_options
-from chervil.exceptions import ImproperlyConfigured
+from chervil.exceptions import ImproperlyConfigured, MessageRefused, StoreError
 from chervil.settings import Settings
+from chervil.store.calls import new_token
 from chervil.store.redis.client import Client
-from chervil.store.redis.link import Command
+from chervil.store.redis.link import Command, Link
+from chervil.store.redis.risks import read_info, setting_risks
+
+_RISK_SECONDS = 1.0  # between two looks at the server's settings
 
 
 class RedisTransport:
@@ -30,35 +41,52 @@ class RedisTransport:
         self.location = self._address.location
         self._client = Client(self._address, self._options)
         self._layout = Layout(options, self._address.database)
+        self._receipt_stem = f"{self._layout.prefix}chervil.sent.{secrets.token_hex(6)}"
+        self._receipt_seconds = math.ceil(10 * self._options.timeout)
+        self._risk: str | None = None
+        self._ask_about_risk_at = 0.0
 
     def publish(self, parcels: Sequence[Parcel]) -> Refusals:
         commands: list[Command] = []
-        lists: defaultdict[str, list[bytes]] = defaultdict(list)
+        lists: defaultdict[str, list[int]] = defaultdict(list)
         expiries: dict[str, float] = {}
-        targets: dict[Route, set[str]] = {}
+        targets: dict[Route, set[str] | MessageRefused] = {}
         refused: Refusals = {}
         for index, parcel in enumerate(parcels):
             route = parcel.route
             if route.exchange.type == "fanout":
                 commands.append(("PUBLISH", self._layout.channel(route), parcel.envelope))
                 continue
-            if route not in targets:
-                if route.queue and route.exchange.name:
-                    self.declare(route.queue)
-                targets[route] = self._layout.bound_queues(
-                    self._client, route.exchange.name, route.routing_key
-                )
-            if not targets[route]:
-                refused[index] = unroutable(route)
-            for queue in targets[route]:
+            if (queues := targets.get(route)) is None:
+                queues = targets[route] = self._queues_of(route)
+            if isinstance(queues, MessageRefused):
+                refused[index] = queues
+                continue
+            for queue in queues:
                 key = self._layout.list_key(queue, parcel.priority)
-                lists[key].append(parcel.envelope)
+                lists[key].append(index)
                 if parcel.queue_expires:
                     expiries[key] = parcel.queue_expires
-        commands += [("LPUSH", key, *envelopes) for key, envelopes in lists.items()]
-        commands += [("EXPIRE", key, math.ceil(seconds)) for key, seconds in expiries.items()]
         ask_all(self._client, commands)
+        if lists:
+            pushes = [
+                ("LPUSH", key, *[parcels[index].envelope for index in own]) for key, own in lists.items()
+            ]
+            replies = self._client.attempt(self._push, pushes, expiries, new_token())
+            for own, reply in zip(lists.values(), replies, strict=True):
+                if isinstance(reply, hiredis.ReplyError):
+                    refused |= dict.fromkeys(own, _refused(parcels[own[0]].route, reply))
         return refused
+
+    def loss_risk(self) -> str | None:
+        if (now := time.monotonic()) >= self._ask_about_risk_at:
+            risks = setting_risks(self._client.attempt(lambda link, _: read_info(link)))
+            self._risk = next((risk.message for risk in risks if risk.is_fatal), None)
+            self._ask_about_risk_at = now + _RISK_SECONDS
+        return self._risk
+
+    def overflow_for(self, route: Route) -> None:
+        return None
 
     def declare(self, queue: str) -> None:
         if queue not in self._declared:
@@ -88,3 +116,36 @@ class RedisTransport:
 
     def close(self) -> None:
         self._client.close()
+
+    def _queues_of(self, route: Route) -> set[str] | MessageRefused:
+        try:
+            if route.queue and route.exchange.name:
+                self.declare(route.queue)
+            queues = self._layout.bound_queues(self._client, route.exchange.name, route.routing_key)
+        except StoreError as error:
+            if not is_about_a_key(error.__cause__):
+                raise
+            return _refused(route, error)
+        return queues or unroutable(route)
+
+    def _push(
+        self, link: Link, is_resend: bool, pushes: list[Command], expiries: dict[str, float], token: int
+    ) -> list[Any]:
+        """Returns each push's reply. A receipt follows them, by which a resend knows that they arrived."""
+        receipt = f"{self._receipt_stem}.{os.getpid()}.{threading.get_ident()}"
+        if is_resend and link.ask_each([("GET", receipt)]) == [b"%d" % token]:
+            pushes = [("LLEN", push[1]) for push in pushes]  # which a key refuses if it refused the push
+        commands = [
+            *pushes,
+            *[("EXPIRE", key, math.ceil(seconds)) for key, seconds in expiries.items()],
+            ("SET", receipt, token, "EX", self._receipt_seconds),
+        ]
+        replies = link.ask_each(commands)[: len(pushes)]
+        for reply in replies:
+            if isinstance(reply, hiredis.ReplyError) and not is_about_a_key(reply):
+                raise reply
+        return replies
+
+
+def _refused(route: Route, error: Exception) -> MessageRefused:
+    return MessageRefused(f"Redis does not take the message for {route.routing_key!r}: {error}")

@@ -5,18 +5,25 @@
 -- And ours, which Celery ignores:
 --   chervil.leases                sorted set: tag -> when its holder counts as dead
 --   chervil.parked                sorted set: tag -> when it is due
---   chervil.sweep                 hash: when the last sweep was, and from when one may take messages back
+--   chervil.sweep                 hash: when the last sweep was, and which leases one may take back
+--   chervil.sent.<sender>         the last call of a sender that arrived, for a short while
 --
 -- A tag of ours is chervil:<token>:<number>:<length of the queue's name>:<queue><rest of its list's key>.
 -- A parked message stays in `unacked`, dated so that a Celery worker would restore it when it is due.
 
 local verb, prefix, unacked, index = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
 local leases, parked, sweeps = prefix .. 'chervil.leases', prefix .. 'chervil.parked', prefix .. 'chervil.sweep'
-local FIRST, MOST, MOST_BYTES, LISTS_A_LOOK = 5, 1000, 4 * 2 ^ 20, 16
+local FIRST, MOST, MOST_BYTES, LISTS_A_LOOK, RETRY_SECONDS = 5, 1000, 4 * 2 ^ 20, 16, 5
 local LOSSES = '^{"chervil_losses":(%d+),'
 
 local clock = redis.call('TIME')
 local now = clock[1] + clock[2] / 1e6
+
+-- A list's key may be denied, or hold something else. That must not break off the work on the others.
+local function try(...)
+  local reply = redis.pcall(...)
+  return not (type(reply) == 'table' and reply.err) and reply
+end
 
 local function entry_ending(queue)
   return ',"",' .. cjson.encode(queue) .. ']'
@@ -43,13 +50,17 @@ local function restore(tag, count)
   if entry then
     local envelope = entry:sub(2, -#entry_ending(list:sub(1, length)) - 1)
     if count then envelope = with_losses(envelope, count(tonumber(envelope:match(LOSSES)) or 0)) end
-    redis.call('RPUSH', prefix .. list, envelope)
+    if not try('RPUSH', prefix .. list, envelope) then
+      redis.call('ZREM', leases, tag)
+      redis.call('ZADD', parked, now + RETRY_SECONDS, tag)
+      return
+    end
   end
   forget({ tag })
 end
 
-local function restore_overdue(set, count)
-  local tags = redis.call('ZRANGEBYSCORE', set, '-inf', now, 'LIMIT', 0, MOST)
+local function restore_overdue(set, count, before)
+  local tags = redis.call('ZRANGEBYSCORE', set, '-inf', before or now, 'LIMIT', 0, MOST)
   for i = #tags, 1, -1 do restore(tags[i], count) end
   return #tags
 end
@@ -71,7 +82,7 @@ function verbs.fetch()
   local function take(queue, list)
     local place, ending, run = ':' .. #queue .. ':' .. list, entry_ending(queue), 1
     while left > 0 and bytes < MOST_BYTES do
-      local envelopes = redis.call('RPOP', prefix .. list, math.min(run, left))
+      local envelopes = try('RPOP', prefix .. list, math.min(run, left))
       if not envelopes then return end
       for _, envelope in ipairs(envelopes) do
         count, left, bytes = count + 1, left - 1, bytes + #envelope
@@ -144,17 +155,20 @@ end
 -- Returns the tags and entries that Celery's workers have held for too long.
 function verbs.sweep()
   local lease = tonumber(ARGV[FIRST])
-  local last, from = unpack(redis.call('HMGET', sweeps, 'last', 'from'))
+  local last, from, since, excused = unpack(redis.call('HMGET', sweeps, 'last', 'from', 'since', 'excused'))
   redis.call('DEL', sweeps)
   -- After a silence it may be Redis that was away, so holders get a lease in which to show themselves.
-  if not last or now - last > lease / 2 then from = now + lease end
-  redis.call('HSET', sweeps, 'last', now, 'from', from)
-  redis.call('EXPIRE', sweeps, math.ceil(lease))
+  -- They get it once: with workers that come and go, every sweep follows a silence.
+  if since and now >= since + lease then excused, since = since, false end
+  if not last or now - last > lease / 2 then from, since = now + lease, since or now end
+  redis.call('HSET', sweeps, 'last', now, 'from', from, 'excused', excused or 0)
+  if since then redis.call('HSET', sweeps, 'since', since) end
+  if redis.call('EXISTS', leases) == 0 then redis.call('EXPIRE', sweeps, math.ceil(lease)) end
   restore_overdue(parked)
-  if now >= tonumber(from) then restore_overdue(leases, function(losses) return losses + 1 end) end
+  restore_overdue(leases, function(losses) return losses + 1 end, now >= tonumber(from) and now or excused or 0)
   for i = FIRST + 2, #ARGV do
     for _ = 1, MOST do
-      local expires_at = (redis.call('LINDEX', ARGV[i], -1) or ''):match('"chervil_expires_at":(%d+)')
+      local expires_at = (try('LINDEX', ARGV[i], -1) or ''):match('"chervil_expires_at":(%d+)')
       if not expires_at or tonumber(expires_at) > now then break end
       redis.call('RPOP', ARGV[i])
     end

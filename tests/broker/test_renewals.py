@@ -1,0 +1,72 @@
+"""A message stays with a live worker and leaves a dead one, also over slow links and lost replies."""
+
+import time
+from contextlib import closing
+
+import redis
+
+from chervil.broker.backends.base import Stored
+from chervil.protocol import ResultMessage
+from tests.support.brokers import MemcachedServer
+from tests.support.proxy import Proxy
+from tests.support.servers import RedisServer
+
+PATIENCE = 30
+
+
+def test_on_redis_a_dead_workers_message_returns_though_every_worker_is_a_newcomer(new_fleet):
+    lease = 0.3
+    with RedisServer() as server:
+        fleet = new_fleet(broker=server.url)
+        t = fleet.producer()
+        transport = t.app.client.broker.transport
+        t.add.delay(1, 2)
+
+        def visit():
+            with closing(transport.consumer([fleet.queue], lease)) as consumer:
+                consumer.tend([])
+                found = consumer.fetch([fleet.queue], 1, 1)
+            time.sleep(1.2 * lease)
+            return [delivery.losses for delivery in found]
+
+        # The first takes it and dies. The second cannot tell that from an outage, and leaves it a lease.
+        assert [visit() for _ in range(3)] == [[0], [], [1]]
+
+
+def test_on_redis_a_worker_that_cannot_renew_says_so_and_takes_nothing(new_fleet):
+    with RedisServer() as server, redis.Redis.from_url(server.url) as client:
+        fleet = new_fleet(broker=server.url)
+        t, worker = fleet.producer(), fleet.worker("-c", 1)
+        client.execute_command("ACL", "SETUSER", "default", "-hmget")  # which only the renewals' chores use
+        worker.wait_for_log("cannot be renewed")
+        result = t.mark.delay("waiting")
+        worker.wait_for_log("will keep trying")
+        assert not fleet.ledger("start")
+        client.execute_command("ACL", "SETUSER", "default", "+hmget")
+        assert result.get(timeout=PATIENCE) == "waiting"
+
+
+def test_on_redis_a_call_whose_reply_is_lost_is_sent_once(new_fleet, redis_server):
+    with Proxy(redis_server.port) as proxy:
+        fleet = new_fleet(broker=proxy.url_for(redis_server.url))
+        t = fleet.producer()
+        t.add.delay(0, 0)
+        proxy.swallow_next_reply(b"LPUSH")
+        t.add.delay_many([(1, 1)] * 10)
+        assert (proxy.swallowed, t.app.client.broker.transport.size(fleet.queue)) == (1, 11)
+
+
+def test_a_message_that_takes_longer_than_the_timeout_to_send_is_sent_once(new_fleet, server):
+    with Proxy(server.port, bandwidth=1_000_000) as proxy:
+        fleet = new_fleet(broker=proxy.url_for(server.url), store_timeout=1)
+        t = fleet.producer()
+        t.echo.delay("x" * 1_200_000)
+        assert t.app.client.broker.transport.purge(fleet.queue) == 1
+
+
+def test_a_result_that_takes_longer_than_the_timeout_to_send_reaches_memcached(new_fleet):
+    with MemcachedServer() as server, Proxy(server.port, bandwidth=700_000) as proxy:
+        slow = new_fleet(backend=proxy.url_for(server.url), store_timeout=1)
+        backend = slow.producer().app.client.broker.backend
+        backend.write([Stored("slow", backend.encode(ResultMessage("slow", "SUCCESS", "x" * 900_000)))])
+        assert slow.producer(backend=server.url).app.AsyncResult("slow").state == "SUCCESS"
