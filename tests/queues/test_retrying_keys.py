@@ -17,7 +17,7 @@ def test_dead_letters_with_one_key_come_back_one_at_a_time(queue):
         assert len(queue.dead_letters()) == left
         [job] = queue.pull_batch(5, timeout=5)
         done.append(job.data)
-        job.complete()
+        job.ack()
     assert sorted(done) == list(range(5))
 
 

@@ -48,7 +48,10 @@ def _as_parcel(client: Client, broker: Broker, record: JobRecord) -> Parcel | No
         carried = ("priority", "time_limit", "soft_time_limit", "ignore_result", "headers", "shadow")
         options = {option: getattr(own, option) for option in (*carried, "root_id", "parent_id")}
         options |= {"queue": record.queue, "retries": record.retries}
-        options |= {"eta": units.moment(record.due_at), "expires": units.moment(own.expires)}
+        options |= {
+            "eta": units.moment(record.due_at),
+            "expires": units.moment(own.expires_at(record.created_at)),
+        }
         given = {option: value for option, value in options.items() if value is not None}
         return plan_message(broker, record.name, given).parcel(record.id, args, kwargs)
     except (ValueError, TypeError):

@@ -10,8 +10,9 @@ import msgspec
 
 from chervil.codec import json
 from chervil.codec.limits import MAX_BYTES
+from chervil.common import units
 from chervil.exceptions import DecodeError, PayloadTooLarge
-from chervil.store.records import Links, UniqueMode
+from chervil.store.records import ClaimedJob, Links, UniqueMode
 
 MAX_OPTIONS_BYTES = 128 * 2**10
 
@@ -21,6 +22,7 @@ class JobOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     eta: float | None = None
     expires: float | None = None
+    lifetime: float | None = None  # if `expires` was given in seconds: those, which count from `created_at`
     priority: int | None = None  # as the caller gave it; a record has it in the store's direction
     time_limit: float | None = None
     soft_time_limit: float | None = None
@@ -56,6 +58,14 @@ class JobOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def is_task_call(self) -> bool:
         """Whether the job calls a task, and was not added by a queue."""
         return self.max_attempts is None
+
+    def expires_at(self, created_at: float) -> float | None:
+        """On the store's clock. With a `lifetime`, `expires` is on the producer's, which may be wrong."""
+        return self.expires if self.lifetime is None else created_at + self.lifetime
+
+    def has_expired(self, job: ClaimedJob) -> bool:
+        deadline = self.expires_at(job.created_at)
+        return deadline is not None and deadline <= units.now() + job.clock_skew
 
     def data_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """What a queue was given, which travels as the one argument, or else a task's arguments."""

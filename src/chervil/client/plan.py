@@ -120,7 +120,9 @@ def with_timing(conf: Settings, plan: Plan, timing: Mapping[str, Any]) -> Plan:
     options = shared_options(plan.options)
     delay, eta = plan.delay, plan.eta
     if "expires" in timing:
-        options = replace(options, expires=_expiry(conf, timing["expires"]))
+        options = replace(
+            options, expires=_expiry(conf, timing["expires"]), lifetime=_lifetime(timing["expires"])
+        )
     if "countdown" in timing or "eta" in timing:
         delay, options = _delay(timing), replace(options, eta=_eta(conf, timing))
         eta = options.eta if "eta" in timing else None
@@ -137,6 +139,7 @@ def read_job_options(conf: Settings, options: Mapping[str, Any]) -> JobOptions:
     return JobOptions(
         eta=_eta(conf, options),
         expires=_expiry(conf, get("expires")),
+        lifetime=_lifetime(get("expires")),
         priority=get("priority"),
         time_limit=units.time_limit("time_limit", get("time_limit")),
         soft_time_limit=units.time_limit("soft_time_limit", get("soft_time_limit")),
@@ -204,11 +207,15 @@ def _eta(conf: Settings, options: Mapping[str, Any]) -> float | None:
 
 
 def _expiry(conf: Settings, expires: object) -> float | None:
-    if expires is None:
+    if (lifetime := _lifetime(expires)) is not None:
+        return units.now() + lifetime
+    return None if expires is None else units.timestamp("expires", expires, conf.zone)
+
+
+def _lifetime(expires: object) -> float | None:
+    if expires is None or isinstance(expires, datetime | str):
         return None
-    if isinstance(expires, datetime | str):
-        return units.timestamp("expires", expires, conf.zone)
-    return units.now() + min(units.seconds("expires", expires), FOREVER)
+    return min(units.seconds("expires", expires), FOREVER)
 
 
 def _unknown_options(conf: Settings, options: Mapping[str, Any]) -> dict[str, Any] | None:

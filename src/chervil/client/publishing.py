@@ -72,6 +72,7 @@ class Publication:
             fields |= {"time_limit": hard, "soft_time_limit": soft}
         if "expires" in changed:
             fields["expires"] = changed["expires"] and datetime.fromisoformat(changed["expires"]).timestamp()
+            fields["lifetime"] = None
         own = {key: value for key, value in headers.items() if key not in standard}
         hidden = {key: value for key, value in (self._options.headers or {}).items() if key in standard}
         return replace(self._options, headers=own | hidden or None, **fields)

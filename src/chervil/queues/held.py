@@ -172,7 +172,7 @@ def open_job(kind: type[Held], app: Chervil, claim: ClaimedJob, custodian: Custo
     try:
         job.data = job._read_data()
         options = shared_options(claim.options)
-        if options.expires is not None and options.expires <= units.now():
+        if options.expires is not None and options.has_expired(claim):
             raise TaskRevokedError("expired")
         if options.is_task_call:  # only `chervil worker` runs tasks
             if claim.name in app.tasks or claim.name in BUILT_IN:

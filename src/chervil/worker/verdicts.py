@@ -156,6 +156,9 @@ class Verdicts:
         carried: dict[str, Any] = {
             option: getattr(read, option) for option in CARRIED_OPTIONS if option in changes
         }
+        if "expires" in changes:  # seconds count from now, on the store's clock
+            carried["lifetime"] = None
+            carried["expires"] += 0.0 if read.lifetime is None else job.clock_skew
         args = request.args if request.own_args is None else request.own_args
         if retry.new_args is not None:  # these stand for a step's input too
             args, carried["input"] = retry.new_args, None

@@ -15,7 +15,6 @@ from chervil.canvas import inputs
 from chervil.canvas.builtin import find_task
 from chervil.client import children
 from chervil.client.options import JobOptions, payload_context
-from chervil.common import units
 from chervil.exceptions import ChervilError, DecodeError, Replaced, TaskRevokedError
 from chervil.running import mishaps
 from chervil.running.attempt import Ending, Performer, Seal
@@ -119,7 +118,7 @@ class Runner:
             case _:
                 raise DecodeError("The job's payload is not a pair of arguments and keywords.")
         options = JobOptions.decode(job.options)
-        if options.expires is not None and options.expires <= units.now():
+        if options.expires is not None and options.has_expired(job):
             raise TaskRevokedError("expired")
         request = Request(name, job.id, args, kwargs, job.retries, options, job)
         request.hostname = self._hostname
