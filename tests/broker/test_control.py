@@ -189,6 +189,23 @@ def test_a_revoke_is_shared_with_workers_that_start_later(fleet_on, kind):
     assert revoked.state == "REVOKED"
 
 
+def test_a_revoked_countdown_stays_revoked_when_no_worker_remembers_it(fleet_on):
+    fleet = fleet_on("redis-broker")
+    tasks = fleet.producer()
+    first = fleet.worker("-c", 1, "-Q", f"{fleet.queue}-other")
+    revoked = tasks.mark.apply_async(("revoked",), countdown=0.1)
+    later = tasks.mark.apply_async(("later",), countdown=0.2)
+    revoked.revoke()
+    with pytest.raises(TaskRevokedError):
+        revoked.get(**PATIENT)
+    first.stop()
+
+    second = fleet.worker("-c", 1)
+    assert later.get(**PATIENT) == "later"
+    second.wait_for_log("is not run")
+    assert (fleet.keys("start"), revoked.state) == (["later"], "REVOKED")
+
+
 def test_commands_are_heard_again_after_an_outage_and_after_garbage(new_fleet):
     with RedisServer() as server:
         fleet = new_fleet(broker=server.url)

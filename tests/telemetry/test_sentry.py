@@ -1,3 +1,4 @@
+from chervil.contrib.sentry import _redacted
 from tests.support.scraping import port_of, scrape
 from tests.support.waiting import wait_until
 
@@ -24,6 +25,17 @@ def test_each_dead_letter_is_reported_once_from_whichever_process_ended_it(proje
     assert report["exception"]["values"][-1]["stacktrace"]["frames"][-1]["function"] == "fail"
     assert "hunter2" not in str(report)
     assert "of another job" not in str(report)
+
+
+def test_breadcrumbs_and_source_lines_hide_their_secrets():
+    frame = {"context_line": "connect(pwd='hunter2')", "pre_context": ["DB_PASS = 'hunter2'"]}
+    event = {
+        "exception": {"values": [{"value": "refused", "stacktrace": {"frames": [frame]}}]},
+        "breadcrumbs": {"values": [{"message": "Authorization: Token hunter2", "data": {"pwd": "hunter2"}}]},
+    }
+    shown = str(_redacted(event, {}))
+    assert "hunter2" not in shown
+    assert "Authorization" in shown
 
 
 def test_a_brokers_jobs_are_reported_and_counted_too(project, redis_server, tmp_path):

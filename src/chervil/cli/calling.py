@@ -13,6 +13,7 @@ from chervil.cli.showing import say
 from chervil.cli.target import Target
 from chervil.codec import json
 from chervil.common import units
+from chervil.common.redaction import redact
 from chervil.common.wording import counted
 from chervil.control import purging
 from chervil.exceptions import DecodeError
@@ -87,7 +88,8 @@ def result(target: Target, /, task_id: str, traceback: bool, timeout: float | No
     if found.state not in states.PROPAGATE_STATES:
         click.echo(inert(str(value), keep_lines=True))
         return
-    click.echo(inert((traceback and found.traceback) or f"{found.state}: {value!r}", keep_lines=True))
+    failure = (traceback and found.traceback) or f"{found.state}: {value!r}"
+    click.echo(inert(redact(failure), keep_lines=True))
     raise click.exceptions.Exit(1)
 
 

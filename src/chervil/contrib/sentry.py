@@ -23,6 +23,8 @@ except ModuleNotFoundError as error:
 if TYPE_CHECKING:
     from sentry_sdk.types import Event, Hint
 
+_SOURCE_LINES = ("pre_context", "context_line", "post_context")
+
 
 class ChervilIntegration(Integration):
     """With `report_retries`, an attempt that will be retried is reported too, as a warning."""
@@ -75,4 +77,9 @@ def _redacted(event: Event, hint: Hint) -> Event:
         for frame in exception.get("stacktrace", {}).get("frames", ()):
             if "vars" in frame:
                 frame["vars"] = plain(frame["vars"])
+            frame.update({key: plain(frame[key]) for key in _SOURCE_LINES if key in frame})
+    # Log lines become breadcrumbs before any formatter has seen them.
+    if crumbs := event.get("breadcrumbs"):
+        for crumb in crumbs["values"] if isinstance(crumbs, dict) else ():
+            crumb.update({key: plain(crumb[key]) for key in ("message", "data") if key in crumb})
     return event

@@ -6,12 +6,13 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import date, time
 from decimal import Decimal
+from itertools import chain, pairwise
 from typing import Any, TypeVar
 from uuid import UUID
 
 from msgspec import json
 
-from chervil.common.redaction import HIDDEN, is_secret, redact
+from chervil.common.redaction import HIDDEN, LOOK_AHEAD, is_secret, redact
 
 Item = TypeVar("Item")
 
@@ -20,7 +21,6 @@ MAX_CHARACTERS = 64_000
 
 _MAX_DEPTH = 32
 _ITEM_COST = 8
-_LOOK_AHEAD = 2_400  # a secret that a cut would divide must still be recognised
 
 
 def plain(value: object, room: int = MAX_CHARACTERS) -> Any:
@@ -29,8 +29,8 @@ def plain(value: object, room: int = MAX_CHARACTERS) -> Any:
 
 
 def plain_text(text: str, room: int = MAX_CHARACTERS) -> str:
-    shown = redact(text[: room + _LOOK_AHEAD])
-    if len(shown) > room or len(text) > room + _LOOK_AHEAD:
+    shown = redact(text[: room + LOOK_AHEAD])
+    if len(shown) > room or len(text) > room + LOOK_AHEAD:
         shown = shown[:room] + CUT
     return shown.encode("utf-8", "backslashreplace").decode()  # a lone surrogate cannot be sent
 
@@ -38,6 +38,16 @@ def plain_text(text: str, room: int = MAX_CHARACTERS) -> str:
 def as_json(shown: object) -> str:
     """On one line, as lists show it and as a search reads it."""
     return json.format(json.encode(shown), indent=0).decode()
+
+
+def _is_secret_name(name: str | bytes) -> bool:
+    text = name.decode("latin-1") if isinstance(name, bytes) else name
+    return text.replace("-", "_").isidentifier() and is_secret(text)
+
+
+def _is_secret_flag(item: object) -> bool:
+    """As in a command's arguments, where the next item is its value."""
+    return isinstance(item, str) and item.startswith("--") and _is_secret_name(item)
 
 
 class _Flattener:
@@ -62,7 +72,7 @@ class _Flattener:
             case Decimal() | UUID():
                 return self._text(str(value))
             case bytes():
-                return self._text(repr(value[: MAX_CHARACTERS + _LOOK_AHEAD]))
+                return self._text(repr(value[: MAX_CHARACTERS + LOOK_AHEAD]))
             case _ if depth > _MAX_DEPTH:
                 return CUT
             case Mapping():
@@ -71,10 +81,13 @@ class _Flattener:
                     for key, each in self._fitting(value.items())
                 }
                 return shown if len(shown) == len(value) else shown | {CUT: CUT}
-            case [str() as name, _] if name.replace("-", "_").isidentifier() and is_secret(name):
-                return [self._text(name), HIDDEN]  # as in a list of headers
+            case [str() | bytes() as name, _] if _is_secret_name(name):
+                return [self.flatten(name, depth), HIDDEN]  # as in a list of headers
             case list() | tuple() | set() | frozenset():
-                items = [self.flatten(each, depth + 1) for each in self._fitting(value)]
+                items = [
+                    HIDDEN if _is_secret_flag(before) else self.flatten(each, depth + 1)
+                    for before, each in pairwise(chain([None], self._fitting(value)))
+                ]
                 return items if len(items) == len(value) else [*items, CUT]
         return self._text(repr(value))
 

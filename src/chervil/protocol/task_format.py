@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import reprlib
 from contextlib import suppress
 
 from chervil.codec import Cipher, Context, Keys, Signer, compress, decompress, find_serializer
 from chervil.codec.limits import brief
+from chervil.common.redaction import ShortRepr
 from chervil.exceptions import DecodeError, InvalidOption, UnknownEncoding
 from chervil.protocol.message import Message
 from chervil.protocol.policy import Policy
@@ -22,6 +22,7 @@ from chervil.protocol.tasks import (
 _PROTOCOLS = {1: 1, 2: 2, 5: 2}  # Celery 5 speaks protocol 2, and some libraries name it after that
 _SHORT_BODY = 512
 _REPR_LENGTH = 1_024
+_short_repr = ShortRepr().repr
 
 
 class TaskFormat:
@@ -86,7 +87,7 @@ class TaskFormat:
         """What monitors display. It travels in the clear."""
         if self._cipher:
             return "(encrypted)"
-        text = brief(value, repr if is_short else reprlib.repr, _REPR_LENGTH)
+        text = brief(value, repr if is_short else _short_repr, _REPR_LENGTH)
         return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import reprlib
 from typing import TYPE_CHECKING, Any
 
 from chervil import signals
 from chervil.codec.limits import brief
+from chervil.common.redaction import ShortRepr
 from chervil.protocol.events import TEXT_LENGTH, shown
 from chervil.running.attempt import ExceptionInfo
 from chervil.store.records import ClaimedJob
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _TRACEBACK_LENGTH = 8 * TEXT_LENGTH
 _ENCRYPTED = "(encrypted)"
 
-_short = reprlib.Repr()
+_short = ShortRepr()
 vars(_short).update(
     maxlevel=4, maxlist=50, maxtuple=50, maxdict=50, maxset=50, maxstring=TEXT_LENGTH, maxother=200
 )

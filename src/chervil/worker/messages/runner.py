@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from chervil import states
-from chervil.broker.backends.base import Stored
+from chervil.broker.backends.base import Chords, Stored
 from chervil.broker.endings import extended, result_of, show_state
 from chervil.broker.hub import Broker, Effects
 from chervil.broker.labels import ENDING, UNLABELLED, Label
@@ -76,6 +76,8 @@ class MessageRunner(Runner):
         message = self._broker.tasks.parse(Message.from_envelope(job.payload))
         if message.expires and is_past(message.expires):
             raise TaskRevokedError("expired")
+        if message.eta and self._was_revoked(message.id):
+            raise TaskRevokedError("revoked")
         routine = self._routines.get(message.task) or self._learn(message.task)
         if routine.track_started and is_kept(message, routine.ignore_result):
             with suppress(ChervilError):  # a state that could not be shown is no reason to fail the job
@@ -87,6 +89,14 @@ class MessageRunner(Runner):
                     {"pid": os.getpid(), "hostname": self._hostname},
                 )
         return routine, MessageRequest(message, job, self._hostname)
+
+    def _was_revoked(self, task_id: str) -> bool:
+        """A delay can outlast the workers that remember a revoke, but the result backend still shows it."""
+        if self._backend and self._backend.chords is not Chords.REFUSED:  # rpc:// cannot be read here
+            with suppress(ChervilError):
+                [data] = self._backend.read([task_id])
+                return data is not None and self._backend.decode(task_id, data).status == states.REVOKED
+        return False
 
     def _own_soft_limit(self, request: Request) -> float | None:
         assert request.message is not None

@@ -9,12 +9,12 @@ from collections.abc import Iterable
 from signal import Signals
 
 from chervil import states
-from chervil.broker.backends.base import Chords
+from chervil.broker.backends.base import Backend, Chords
 from chervil.broker.endings import result_of, stored
 from chervil.broker.labels import ENDING
 from chervil.client.actions import cancel
 from chervil.common import units
-from chervil.exceptions import OperationalError, TaskRevokedError
+from chervil.exceptions import DecodeError, OperationalError, TaskRevokedError
 from chervil.protocol import TaskMessage
 from chervil.store.calls import pages
 from chervil.store.records import ClaimedJob, Notice
@@ -108,10 +108,17 @@ class Revocations:
             tasks = [
                 TaskMessage("", id=each)
                 for each, data in zip(page, backend.read(page), strict=True)
-                if not data
+                if not data or _awaits_retry(backend, each, data)
             ]
             if tasks:
                 error = TaskRevokedError("revoked")
                 backend.write(
                     [stored(backend, task, result_of(task, states.REVOKED, error)) for task in tasks]
                 )
+
+
+def _awaits_retry(backend: Backend, task_id: str, data: bytes) -> bool:
+    try:
+        return backend.decode(task_id, data).status == states.RETRY
+    except DecodeError:
+        return False
