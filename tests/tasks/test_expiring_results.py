@@ -9,6 +9,7 @@ import pytest
 
 from chervil import Celery, Chervil
 from chervil.client.plan import new_id
+from chervil.client.trimmer import Trimmer
 from chervil.exceptions import ResultExpired, TimeoutError
 from chervil.result import ResultSet
 from chervil.store.records import Outcome, Verdict
@@ -98,3 +99,20 @@ def test_a_parent_outlasts_its_expiry_until_its_dependant_has_ended(store_url):
         complete(app, claim(app))
         tick_until(app.client.store, lambda: app.job(other.id) is None)
         assert app.AsyncResult(parent.id).get(10) == 7
+
+
+def test_keep_completed_count_spares_a_parent_until_its_dependant_has_ended(store_url):
+    def run_and_trim(jobs):
+        with closing(Trimmer(app.client.store)) as trimmer:
+            trimmer.claimed(jobs)
+            complete(app, jobs)
+            trimmer.settled([Outcome(job.id, job.token, Verdict.COMPLETE) for job in jobs])
+
+    with Chervil("test", store=store_url) as app:
+        parent, other = (app.send_task("t", keep_completed_count=0) for _ in range(2))
+        app.send_task("t", depends_on=parent, keep_completed_count=0)
+        run_and_trim(claim(app))
+        wait_until(lambda: app.job(other.id) is None)
+        assert app.job(parent.id)
+        run_and_trim(claim(app))
+        wait_until(lambda: app.job(parent.id) is None)

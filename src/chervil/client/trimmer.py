@@ -49,7 +49,7 @@ class Trimmer:
             due, self._due = self._due, {}
         for query, count in due.items():
             for ids in self._surplus(query, count):
-                self._store.change(ids, Delete((State.COMPLETED,)))
+                self._store.change(ids, Delete((State.COMPLETED,), spares_parents=True))
         return _PAUSE_SECONDS
 
     def _surplus(self, query: Query, count: int) -> Iterator[list[str]]:

@@ -22,6 +22,7 @@ class Delete(Struct, frozen=True, tag=True):
     """
 
     states: tuple[State, ...] = ()
+    spares_parents: bool = False  # leaves a job, outside any workflow, that a live job has among its parents
 
 
 class Revive(Struct, frozen=True, tag=True):

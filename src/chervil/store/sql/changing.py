@@ -44,6 +44,8 @@ def _apply(work: Work, job: Job, change: Change) -> bool:
             job.ties.notice, job.ties.cancel_result = max(job.ties.notice, int(notice)), change.result
             work.changed[job.id] = job
             work.has_notices = True
+        case Delete(spares_parents=True) if job.ties.has_readers and work.job_readers.still_read([job.id]):
+            return False
         case Delete() if not change.states or STATES[job.state] in change.states:
             work.has_notices |= job.state == ACTIVE
             if job.state < COMPLETED:

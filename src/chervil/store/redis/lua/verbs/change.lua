@@ -16,7 +16,18 @@ function CHANGES.Cancel(job, change)
   return true
 end
 
+local function has_live_reader(job)
+  for from_end = 1, job.extra.has_readers and MAX_BATCH_JOBS or 0 do
+    local id = run('LINDEX', 'job-readers:' .. job.id, digits(-from_end))
+    if not id then return false end
+    local reader = job_with(id)
+    if reader and not has_ended(reader) then return true end
+  end
+  return job.extra.has_readers -- too many to look at, so it is left to expire
+end
+
 function CHANGES.Delete(job, change)
+  if change.spares_parents and has_live_reader(job) then return false end
   if change.states and not change.states[STATE_NAMES[job.state]] then return false end
   if job.state == ACTIVE then call.has_notices = true end
   if not has_ended(job) then end_job(job, CANCELLED, NO_RESULT) end
