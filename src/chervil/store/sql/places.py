@@ -32,9 +32,16 @@ def waiting_in(queue: str, rank: str) -> str:
 _IN_LEVEL = waiting_in(
     f"substr(ids.value, {_RANK_WIDTH + 1})", f"CAST(substr(ids.value, 1, {_RANK_WIDTH}) AS bigint)"
 )
-_IN_LINE = "line = ids.value"
-_LAST = "SELECT ids.value, (SELECT {at} FROM {{jobs}} WHERE {where} LIMIT 1) FROM EACH(:ids) AS ids"
-_BACK = "AND at >= :since ORDER BY at DESC"
+_BACK = "AND at >= :since ORDER BY at DESC LIMIT 1"
+# One statement serves both kinds of id: a line's starts with a letter, and a level's with a number.
+_BACKS = f"""
+    SELECT ids.value, CASE WHEN substr(ids.value, 1, 1) IN ('0', '-')
+        THEN (SELECT at FROM {{jobs}} WHERE {_IN_LEVEL} {_BACK})
+        ELSE (SELECT at FROM {{jobs}} WHERE line = ids.value {_BACK}) END
+    FROM EACH(:ids) AS ids"""
+_FRONTS = f"""
+    SELECT ids.value, (SELECT -at FROM {{jobs}} WHERE {_IN_LEVEL} AND at < 0 ORDER BY at LIMIT 1)
+    FROM EACH(:ids) AS ids"""
 
 
 class _End(Keyed):
@@ -45,30 +52,23 @@ class Places:
     """Gives out one call's places. The ends that it is told to expect are read with the call's other rows."""
 
     def __init__(self, session: Session, peers: list[Cache[Any]]) -> None:
-        def ends(at: str, where: str) -> Cache[_End]:
-            return Cache(session, _End, peers, _LAST.format(at=at, where=where))
-
-        self._backs = ends("at", f"{_IN_LEVEL} {_BACK}")
-        self._fronts = ends("-at", f"{_IN_LEVEL} AND at < 0 ORDER BY at")
-        self._lines = ends("at", f"{_IN_LINE} {_BACK}")
+        self._backs = Cache(session, _End, peers, _BACKS)
+        self._fronts = Cache(session, _End, peers, _FRONTS)
         self._last = 0.0
 
     def expect_queue(self, job: Job | NewJob) -> None:
         self._backs.wanted.add(_level(job))
 
     def expect_line(self, line_id: str) -> None:
-        self._lines.wanted.add(line_id)
+        self._backs.wanted.add(line_id)
 
     def in_queue(self, job: Job, at_front: bool, now: float) -> float:
-        level = _level(job)
-        return (
-            -self._after(self._fronts.get(level), now)
-            if at_front
-            else self._after(self._backs.get(level), now)
-        )
+        if at_front:
+            return -self._after(self._fronts.get(_level(job)), now)
+        return self._after(self._backs.get(_level(job)), now)
 
     def in_line(self, line_id: str, now: float) -> float:
-        return self._after(self._lines.get(line_id), now)
+        return self._after(self._backs.get(line_id), now)
 
     def _after(self, end: _End | None, now: float) -> float:
         self._last = max(now, max(self._last, (end and end.place) or 0.0) + _STEP)
@@ -76,4 +76,5 @@ class Places:
 
 
 def _level(job: Job | NewJob) -> str:
+    """Names the waiting jobs of one queue and priority."""
     return f"{-job.priority:0{_RANK_WIDTH}d}{job.queue}"

@@ -36,6 +36,7 @@ NEW = (
     "eta",
     "watched",
 )
+_LEVEL = ("queue", "priority")
 _OUTCOME = ("id", "token", "result")
 _FLAGS = {flag: wire.scalar(flag) for flag in (False, True)}
 _seconds = lru_cache(maxsize=16)(wire.scalar)
@@ -59,7 +60,7 @@ COPIED = f"""id, queue, name, options, priority, keep, keep_dead, {_NOW}, length
 
 
 _LOGS_EVENTS = "EXISTS (SELECT FROM {limits} WHERE id = ANY($13) AND events)"
-_PLACING_MANY = PLACING.replace("<LEVELS>", "unnest($2, $6) AS given(queue, priority)")
+_PLACING_MANY = PLACING.replace("<LEVELS>", "unnest($18, $19) AS given(queue, priority)")
 _ADD_MANY = f"""
     WITH way AS (
         SELECT NOT EXISTS (SELECT FROM {{jobs}} WHERE id = ANY($1)) AND NOT {_LOGS_EVENTS} AS is_clear),
@@ -106,6 +107,7 @@ def new_rows(jobs: Sequence[NewJob]) -> list[Row]:
 def add(session: PostgresSession, prefix: str, jobs: Sequence[NewJob], sender: Sender, kept: float) -> bool:
     """Inserts all of these and a receipt, `kept` for so long; or nothing, if anything is in the way."""
     job, stamp = jobs[0], sender.stamp
+    receipt = (wire.TEXT, sender.name), _seconds(kept)
     if len(jobs) == 1 and not (job.delay or job.eta):
         sql = _ADD_SHORT if len(job.payload) <= MAX_KEPT_PAYLOAD else _ADD_LONG
         queue, name, priority, keep, keep_dead, hint = _shared(
@@ -113,18 +115,20 @@ def add(session: PostgresSession, prefix: str, jobs: Sequence[NewJob], sender: S
         )
         parameters = [
             (wire.TEXT, job.id.encode()), queue, name, (wire.BYTEA, job.options), priority, keep, keep_dead,
-            (wire.BYTEA, job.payload), wire.scalar(stamp), hint, _FLAGS[job.watched],
+            (wire.BYTEA, job.payload), wire.scalar(stamp), hint, _FLAGS[job.watched], *receipt,
         ]  # fmt: skip
     else:
-        sql, queues = _ADD_MANY, {job.queue for job in jobs}
+        levels = list(set(map(attrgetter(*_LEVEL), jobs)))
+        sql, queues = _ADD_MANY, {queue for queue, _ in levels}
         parameters = [
             *arrays_of(NEW, new_rows(jobs)),
             wire.scalar(stamp),
             wire.scalar(list(map(queue_id, queues))),
             wire.scalar([message.decode() for message in hints.pack(queues, (), False, NOTIFY_SIZE)]),
             wire.scalar(max([len(job.payload) for job in jobs]) > MAX_KEPT_PAYLOAD),
+            *receipt,
+            *arrays_of(_LEVEL, levels),
         ]
-    parameters += (wire.TEXT, sender.name), _seconds(kept)
     try:
         if session.exchange([(_encoded(sql, prefix), parameters)])[0]:
             return True
