@@ -189,12 +189,15 @@ def test_a_revoke_is_shared_with_workers_that_start_later(fleet_on, kind):
     assert revoked.state == "REVOKED"
 
 
-def test_a_revoked_countdown_stays_revoked_when_no_worker_remembers_it(fleet_on):
+@pytest.mark.parametrize("is_retry", [False, True])
+def test_a_revoked_countdown_stays_revoked_when_no_worker_remembers_it(fleet_on, is_retry):
     fleet = fleet_on("redis-broker")
     tasks = fleet.producer()
     first = fleet.worker("-c", 1, "-Q", f"{fleet.queue}-other")
     revoked = tasks.mark.apply_async(("revoked",), countdown=0.1)
     later = tasks.mark.apply_async(("later",), countdown=0.2)
+    if is_retry:
+        tasks.mark.update_state(revoked.id, "RETRY", OSError("again"))
     revoked.revoke()
     with pytest.raises(TaskRevokedError):
         revoked.get(**PATIENT)

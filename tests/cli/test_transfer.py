@@ -8,7 +8,7 @@ import pytest
 
 from chervil import Chervil, chain, group
 from chervil.client.roster import live_workers
-from chervil.operations.transfer import import_store
+from chervil.operations.transfer import export_store, import_store
 from chervil.store.records import Limits, Scope, Verdict
 from tests.support.stores import LONG, add, claim, drain, ids, job, numbered, settle, start
 from tests.support.waiting import wait_until
@@ -176,3 +176,20 @@ def test_export_is_careful(source, export, file):
     assert file.read_text() == "precious"
     assert export("--yes", "--live", "--json") == {"exported": 1}
     assert file.stat().st_mode & 0o077 == 0
+
+
+def test_a_running_job_that_was_cancelled_does_not_run_again(store_url, target):
+    with Chervil(store=store_url) as source:
+        queue, file = source.queue("work"), io.BytesIO()
+        stopped, other = queue.add_bulk([("a", 1), ("a", 2)])
+        after = queue.add("a", 3, depends_on=[stopped.id])
+        source.client.store.claim(["work"], 2, 60)
+        assert stopped.cancel()
+        export_store(source, file)
+    file.seek(0)
+    import_store(target, file)
+    assert [target.job(each.id).state for each in (stopped, other, after)] == [
+        "cancelled",
+        "waiting",
+        "failed",
+    ]

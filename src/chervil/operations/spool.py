@@ -10,7 +10,7 @@ import msgspec
 
 from chervil.operations.archive import EntryLine, JobLine, LimitsLine, refusal
 from chervil.store.protocol import Store
-from chervil.store.records import ENDED, MAX_BATCH_JOBS, State
+from chervil.store.records import ENDED, MAX_BATCH_JOBS, JobRecord, State
 
 _SCHEMA = """
     CREATE TABLE jobs (id TEXT PRIMARY KEY, line INTEGER, turn INTEGER, place REAL, unmet INTEGER, data BLOB);
@@ -88,6 +88,11 @@ class Spool:
             "SELECT data FROM jobs ORDER BY turn, unmet, place, line LIMIT -1 OFFSET ?", (skip,)
         )
         return (_decode_job(data) for (data,) in rows)
+
+    def cancelling(self) -> list[JobRecord]:
+        """The running jobs that had been asked to stop."""
+        rows = self._db.execute(f"SELECT data FROM jobs WHERE turn = {_ACTIVE}")
+        return [job.record for (data,) in rows if (job := _decode_job(data)).terms.is_cancelling]
 
     def settings(self, are_limits: bool) -> Iterator[LimitsLine | EntryLine]:
         rows = self._db.execute("SELECT data FROM settings WHERE is_limits = ? ORDER BY rowid", (are_limits,))

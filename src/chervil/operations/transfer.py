@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from chervil.app import Chervil
 from chervil.beat.registry import new_revision
+from chervil.client import actions
 from chervil.client.client import Client
 from chervil.client.reports import whole_log
 from chervil.common import units
@@ -17,7 +18,7 @@ from chervil.operations import archive
 from chervil.operations.archive import End, EntryLine, Header, JobLine, LimitsLine
 from chervil.operations.spool import Spool
 from chervil.store.protocol import Store
-from chervil.store.records import MAX_BATCH_BYTES, MAX_BATCH_JOBS, Limits, Query, State, Swap
+from chervil.store.records import MAX_BATCH_BYTES, MAX_BATCH_JOBS, JobRecord, Limits, Query, State, Swap
 
 _IMPORTS = "imports"  # how far each file has got, so that a job which has run and gone is not brought back
 _REMEMBERED_SECONDS = 14 * 86_400.0
@@ -98,10 +99,19 @@ def import_store(
         for batch in _batches(spool.jobs(skip=done)):
             added += len(store.restore(batch))
             done += len(batch)
+            if done == total:  # their dependants are stored by now
+                _cancel(app.client, spool.cancelling())
             store.add([], [Swap(_IMPORTS, key, b"%d" % done, ttl=_REMEMBERED_SECONDS)])
             on_progress(done, total)
         _restore_settings(app, spool.settings(are_limits=False))
     return Imported(added, total - added)
+
+
+def _cancel(client: Client, saved: list[JobRecord]) -> None:
+    """Spares a job that the store already had under the same id."""
+    pairs = zip(saved, client.records([each.id for each in saved]), strict=True)
+    ids = [old.id for old, new in pairs if new and abs(new.created_at - old.created_at) < 1e-5]
+    actions.cancel(client, ids, terminate=False)
 
 
 def _batches(jobs: Iterable[JobLine]) -> Iterator[list[JobLine]]:

@@ -23,6 +23,7 @@ class Terms(Struct, kw_only=True, omit_defaults=True, gc=False):
     key_until: float | None = None  # None is for as long as the job lives
     key_name: str | None = None  # the name under which it took the key, if that has changed since
     is_averted: bool = False  # cancelled for want of a failure
+    is_cancelling: bool = False  # it is running, and was asked to stop; `restore` does not read this
     has_log: bool = False
 
 

@@ -47,6 +47,7 @@ def _terms(work: Work, job: Job) -> Terms:
         key_until=hold.visit_at if hold else None,
         key_name=ties.key_name,
         is_averted=ties.ending == AVERTED,
+        is_cancelling=bool(ties.notice),
         has_log=ties.logged > 0,
     )
 

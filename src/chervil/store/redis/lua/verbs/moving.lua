@@ -5,6 +5,7 @@ local function terms_of(job)
   local terms = {
     keep = spec.keep, keep_dead = spec.keep_dead, delay = extra.delay, lifo = extra.lifo or nil,
     key_name = extra.first_name, is_averted = extra.is_unneeded, has_log = extra.has_log,
+    is_cancelling = extra.notice and true,
   }
   if extra.pending and job.at > 0 then terms.eta = job.at / SECOND end
   if extra.group_seat == IN_LINE then
