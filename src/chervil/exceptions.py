@@ -12,6 +12,9 @@ class ChervilError(Exception):
     """The base of all our errors. `is_retryable` says whether the same call may work later."""
 
     is_retryable: ClassVar[bool] = False
+    # Only on an error from `delay_many` or `add_bulk`: job ids, by their position in the call.
+    stored: dict[int, str]
+    uncertain: dict[int, str]
 
 
 CeleryError = ChervilError
@@ -64,7 +67,7 @@ class ResultRefused(ChervilError):
 
 
 class DuplicateJob(ChervilError):
-    """A job with this id has not ended yet."""
+    """A job with this id has not ended yet, or belongs to another queue."""
 
 
 class UnknownParent(ChervilError):

@@ -13,6 +13,7 @@ from chervil.calling.arguments import accept_any, checker_for
 from chervil.calling.sending import Arguments, Sender, read_arguments
 from chervil.canvas import shapes
 from chervil.canvas.signatures import Signature
+from chervil.client.failures import BulkAdd
 from chervil.common import units
 from chervil.current import get_current_app
 from chervil.exceptions import InvalidOption, MaxRetriesExceededError, OperationalError, Replaced, Retry
@@ -136,16 +137,19 @@ class Task(Reporting, Generic[P, R]):
         return await self.sender.asend(args, kwargs, options)
 
     def delay_many(self, calls: Iterable[Sequence[Any] | Mapping[str, Any]], **options: Any) -> Results[R]:
-        """Sends a job for each tuple of arguments, or dict of keywords, all with the same options."""
+        """Sends a job for each tuple of arguments, or dict of keywords, all with the same options.
+
+        Whatever it raises has `stored` and `uncertain`: job ids, by position. The other calls were not sent.
+        """
         if self.app.is_eager:
-            return _all_of([self.apply_async(*call, **options) for call in self._checked_all(calls)])
+            return _all_of([self.apply_async(*call, **options) for call in self._listed(calls)])
         return self.sender.send_many(self._checked_all(calls), options)
 
     async def adelay_many(
         self, calls: Iterable[Sequence[Any] | Mapping[str, Any]], **options: Any
     ) -> Results[R]:
         if self.app.is_eager:
-            return _all_of([await self.aapply_async(*call, **options) for call in self._checked_all(calls)])
+            return _all_of([await self.aapply_async(*call, **options) for call in self._listed(calls)])
         return await self.sender.asend_many(self._checked_all(calls), options)
 
     def apply(self, args: Args = None, kwargs: Kwargs = None, **options: Any) -> EagerResult[R]:
@@ -315,6 +319,11 @@ class Task(Reporting, Generic[P, R]):
             args, kwargs = read_arguments(args, kwargs)
         self._check(*args, **kwargs)
         return args, kwargs
+
+    def _listed(self, calls: Iterable[Any]) -> list[Arguments]:
+        """For eager calls, so that there too a bad one in the middle runs nothing."""
+        with BulkAdd():
+            return list(self._checked_all(calls))
 
     def _checked_all(self, calls: Iterable[Any]) -> Iterator[Arguments]:
         no_keywords: dict[str, Any] = {}

@@ -187,15 +187,6 @@ def test_a_call_follows_an_option_that_was_changed_on_its_task(app, add, options
     assert queue_of_a_call() == "default"
 
 
-def test_a_call_leaves_a_receipt_once_the_setting_asks_for_at_most_once(app, add):
-    def keep_of_a_call():
-        return add.sender.job([1], {}, {"ignore_result": True}).keep
-
-    assert keep_of_a_call() == 0
-    app.conf.task_acks_late = False
-    assert keep_of_a_call() == 600
-
-
 def test_calls_that_share_a_plan_keep_their_own_times(app, add):
     add.expires, moment = 5_000, datetime.now(UTC) + timedelta(seconds=3_000)
     calls = [

@@ -239,7 +239,7 @@ class Scheduler:
         if refused is None:
             return None  # they are still due, so the next pass reads what the winner wrote
         self.app.client.published.note(jobs, refused)
-        holders = {jobs[index].id: holder for index, holder in refused.items()}
+        holders = {jobs[index].id: str(holder) for index, holder in refused.items()}
         for firing in firings:
             self._due_at[firing.name] = firing.standing.due_at
             self._complaints.pop(firing.name, None)

@@ -15,11 +15,12 @@ from chervil.broker.mailbox import BrokerMailbox
 from chervil.broker.routing import Topology
 from chervil.broker.transports import open_transport
 from chervil.broker.transports.protocol import Parcel, QueueFull, Refusals
+from chervil.client.failures import note_failure
 from chervil.exceptions import ImproperlyConfigured, ResultRefused, StoreError
 from chervil.protocol import Policy, ResultFormat, TaskFormat
 from chervil.protocol.control import Clock
 from chervil.settings import Settings
-from chervil.store.calls import batches
+from chervil.store.calls import batches, without_effect
 
 
 class Effects(msgspec.Struct, array_like=True, gc=False):
@@ -58,12 +59,23 @@ class Broker:
     def send(self, parcels: Sequence[Parcel]) -> None:
         """Returns once the broker has them all, and raises for the first that it refuses."""
         if not self.conf.store_accept_risks and (risk := self.transport.loss_risk()):
-            raise StoreError(f"{risk} To send anyway, set store_accept_risks.")
+            raise without_effect(StoreError(f"{risk} To send anyway, set store_accept_risks."))
+        start = 0
         for batch in batches(parcels, _size):
-            for refusal in self.transport.publish(batch).values():
-                raise refusal
-            if self._says_sent and self.events:
-                self.events.say_sent(batch)
+            try:
+                self._send_batch(batch)
+            except BaseException as error:
+                note_failure(error, range(start), range(start, start + len(batch)))
+                raise
+            start += len(batch)
+
+    def _send_batch(self, batch: Sequence[Parcel]) -> None:
+        refused = self.transport.publish(batch)
+        if self._says_sent and self.events:
+            self.events.say_sent([parcel for index, parcel in enumerate(batch) if index not in refused])
+        for refusal in refused.values():
+            note_failure(refusal, (index for index in range(len(batch)) if index not in refused))
+            raise refusal
 
     def write(self, results: Sequence[Stored]) -> dict[str, ResultRefused]:
         """Returns the successes that the backend refused, by id. It has the reason in their place."""

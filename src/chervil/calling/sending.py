@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from chervil.canvas.signatures import Signature, has_callbacks
+from chervil.client.failures import BulkAdd
 from chervil.client.plan import CALL_OPTIONS, SHAREABLE, TIMING_OPTIONS, Plan, make_plan, new_id, with_timing
 from chervil.common import units
 from chervil.exceptions import DuplicateJob, InvalidOption
@@ -66,12 +67,16 @@ class Sender:
         return self._result(job, await self._app.client.aadd([job], options.get("connection")), options)
 
     def send_many(self, calls: Iterable[Arguments], options: Mapping[str, Any]) -> Results:
-        jobs = self._jobs(calls, options)
-        return self._results(jobs, self._app.client.add(jobs, options.get("connection")), options)
+        with BulkAdd() as bulk:
+            jobs = bulk.jobs = self._jobs(calls, options)
+            refused = bulk.refused = self._app.client.add(jobs, options.get("connection"))
+            return self._results(jobs, refused, options)
 
     async def asend_many(self, calls: Iterable[Arguments], options: Mapping[str, Any]) -> Results:
-        jobs = self._jobs(calls, options)
-        return self._results(jobs, await self._app.client.aadd(jobs, options.get("connection")), options)
+        with BulkAdd() as bulk:
+            jobs = bulk.jobs = self._jobs(calls, options)
+            refused = bulk.refused = await self._app.client.aadd(jobs, options.get("connection"))
+            return self._results(jobs, refused, options)
 
     def signature(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
@@ -148,9 +153,10 @@ class Sender:
         return plan_message(self._app.client.broker, self._name, options)
 
     def _result(self, job: NewJob, refused: dict[int, str], options: Mapping[str, Any]) -> AsyncResult:
+        result = self._result_of(job.id, job.keep == 0, refused.get(0), options)
         if current_request.get() is not None and options.get("add_to_parent", True):
-            note_children([refused.get(0, job.id)])
-        return self._result_of(job.id, job.keep == 0, refused.get(0), options)
+            note_children([result.id])
+        return result
 
     def _results(self, jobs: list[NewJob], refused: dict[int, str], options: Mapping[str, Any]) -> Results:
         ids = [job.id for job in jobs]

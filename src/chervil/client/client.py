@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from chervil.client import staging
 from chervil.client.alarms import Alarms
+from chervil.client.failures import note_failure
 from chervil.client.flavours import AWAITED
 from chervil.client.foresight import Foresight
 from chervil.client.published import Published
@@ -76,7 +77,11 @@ class Client:
         refused: Refusals = {}
         start = 0
         for batch in batches(jobs, _size):
-            refused |= _shifted(self.published.note(batch, self.store.add(batch, (), connection)), start)
+            try:
+                refused |= _shifted(self.published.note(batch, self.store.add(batch, (), connection)), start)
+            except BaseException as error:
+                note_failure(error, range(start), range(start, start + len(batch)), refused)
+                raise
             start += len(batch)
         return refused
 
@@ -89,7 +94,11 @@ class Client:
         refused: Refusals = {}
         start = 0
         for batch in batches(jobs, _size):
-            own = await self.store.add_within(batch, connection)
+            try:
+                own = await self.store.add_within(batch, connection)
+            except BaseException as error:
+                note_failure(error, range(start), range(start, start + len(batch)), refused)
+                raise
             refused |= _shifted(self.published.note(batch, own), start)
             start += len(batch)
         return refused

@@ -10,6 +10,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from chervil.client import failures
 from chervil.exceptions import StoreUnavailable
 
 Item = TypeVar("Item")
@@ -61,15 +62,32 @@ class Merger(Generic[Item]):
         try:
             refused = self._write([item for call in calls for item in call.items])
         except Exception as error:
-            # Calls that queued up behind an outage have used their time too.
-            late = self._waiting() if isinstance(error, StoreUnavailable) else []
-            return [(call, error) for call in calls + late]
+            return self._share(error, calls)
         answers: list[_Answer] = []
         start = 0
         for call in calls:
             own = range(start, start + len(call.items)) if refused else ()
             answers.append((call, {index - start: refused[index] for index in own if index in refused}))
             start += len(call.items)
+        return answers
+
+    def _share(self, error: Exception, calls: list[_Call]) -> list[_Answer]:
+        """Tells each call what became of its own items."""
+        if failures.fates_in(error) is None:
+            failures.note_failure(error, (), range(sum(len(call.items) for call in calls)))
+        fates = failures.fates_in(error)
+        assert fates is not None
+        is_outage = isinstance(error, StoreUnavailable)
+        if is_outage:  # calls that queued up behind it have used their time too
+            calls = calls + self._waiting()
+        shares = failures.split(error, fates, [len(call.items) for call in calls])
+        answers: list[_Answer] = []
+        for call, share in zip(calls, shares, strict=True):
+            own = failures.fates_in(share) if isinstance(share, Exception) else None
+            if own and not (own.stored or own.uncertain or is_outage) and len(calls) > 1:
+                answers += self._send([call])  # the refusal may have been of another call's item
+            else:
+                answers.append((call, share))
         return answers
 
 

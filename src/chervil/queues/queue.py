@@ -11,20 +11,23 @@ from typing import Any, Generic, TypeVar, Unpack, overload
 
 from msgspec.structs import replace
 
+from chervil.client.failures import BulkAdd, note_failure
 from chervil.client.flavours import Awaited, Blocking, operation
 from chervil.client.limits import want_events
+from chervil.client.options import JobOptions
 from chervil.client.planner import AddOptions, Planner, Spec
 from chervil.client.reports import lease_lost, whole_log
 from chervil.client.streams import Event, deadline_in, queue_events
 from chervil.client.waiter import POLL_SECONDS
 from chervil.common import units
-from chervil.exceptions import InvalidOption
+from chervil.exceptions import DuplicateJob, InvalidOption
 from chervil.job import AsyncJob, Job
 from chervil.queues.handlers import BATCH_WAIT_SECONDS, Handler
 from chervil.queues.held import AsyncHeldJob, BaseHeldJob, Held, HeldJob
 from chervil.queues.managing import J, Managing
 from chervil.queues.pulling import Puller
-from chervil.store.records import MAX_BATCH_JOBS, NewJob
+from chervil.store.calls import TakenId
+from chervil.store.records import MAX_BATCH_JOBS, JobRecord, NewJob
 
 Function = TypeVar("Function", bound=Callable[[Any], Any])
 
@@ -45,11 +48,16 @@ class BaseQueue(Managing[J], Generic[J, Held]):
     async def add_bulk(
         self, jobs: Iterable[Spec | tuple[str, Any]], **options: Unpack[AddOptions]
     ) -> list[J]:
-        """Each is a `(name, data)` pair, or a dict of "name", "data" and options that win over these."""
-        new = self._planner.jobs(self.name, jobs, options)
-        if refused := await self._calls.add(self.app.client, new, options.get("connection")):
-            return await self._calls.run(self._with_duplicates, new, refused)
-        return [self._job_kind(self.app, job) for job in new]
+        """Each is a `(name, data)` pair, or a dict of "name", "data" and options that win over these.
+
+        Whatever it raises has `stored` and `uncertain`: job ids, by position. The other jobs were not added.
+        """
+        with BulkAdd() as bulk:
+            new = bulk.jobs = self._planner.jobs(self.name, jobs, options)
+            refused = bulk.refused = await self._calls.add(self.app.client, new, options.get("connection"))
+            if refused:
+                return await self._calls.run(self._with_duplicates, new, refused)
+            return [self._job_kind(self.app, job) for job in new]
 
     @operation
     async def add_flow(
@@ -58,12 +66,20 @@ class BaseQueue(Managing[J], Generic[J, Held]):
         """Adds a job that runs after its children, each a dict that may have a "queue" and "children"."""
         connection = options.pop("connection", None)
         jobs = self._planner.flow(self.name, {"name": name, "data": data, "children": children, **options})
-        root = jobs[-1]
-        if options.get("job_id") is None or not (await self._calls.run(self._store.get, [root.id]))[0]:
-            refused = await self._add_whole(jobs, connection)
-            if len(jobs) - 1 not in refused:
-                return self._job_kind(self.app, root)
-        return (await self._calls.run(self._with_duplicates, [root], {0: root.id}))[0]
+        root, last = jobs[-1], len(jobs) - 1
+        # Found out later, a taken id would leave the other jobs stored and tied to a stranger.
+        named = [root] if options.get("job_id") is not None else []
+        if connection is None:
+            named = [job for job in jobs if named or not job.id.startswith(root.id)]
+        records = await self._calls.run(self.app.client.records, [job.id for job in named]) if named else []
+        if records and records[-1] and named[-1] is root:
+            return (await self._calls.run(self._with_duplicates, [root], {0: root.id}))[0]
+        for job, record in zip(named, records, strict=True):
+            if record and (clash := _clash(job, record.id, record)):
+                raise clash
+        if refused := await self._add_whole(jobs, connection):
+            return (await self._calls.run(self._with_duplicates, jobs, refused))[last]
+        return self._job_kind(self.app, root)
 
     async def _add_whole(self, jobs: list[NewJob], connection: object) -> dict[int, str]:
         if connection is not None:  # the caller's transaction makes it whole
@@ -71,11 +87,21 @@ class BaseQueue(Managing[J], Generic[J, Held]):
         return await self._calls.run(self.app.client.add_whole, jobs)
 
     def _with_duplicates(self, jobs: Sequence[NewJob], refused: dict[int, str]) -> list[J]:
-        holders = dict(zip(refused, self.app.client.records(list(refused.values())), strict=True))
+        holders = dict(zip(refused, self.app.client.records(list(map(str, refused.values()))), strict=True))
+        clashes = {
+            index: clash
+            for index in refused
+            if (clash := _clash(jobs[index], refused[index], holders[index]))
+        }
+        for clash in clashes.values():
+            note_failure(
+                clash, (index for index in range(len(jobs)) if index not in clashes), refused=refused
+            )
+            raise clash
         handles = [self._job_kind(self.app, holders.get(index) or job) for index, job in enumerate(jobs)]
         for index, holder_id in refused.items():
             if holders[index] is None:  # a throttled key can outlast its holder's record
-                handles[index] = self._job_kind(self.app, replace(jobs[index], id=holder_id))
+                handles[index] = self._job_kind(self.app, replace(jobs[index], id=str(holder_id)))
             handles[index].is_duplicate = True
         return handles
 
@@ -226,6 +252,23 @@ class AsyncQueue(BaseQueue[AsyncJob, AsyncHeldJob], Awaited):
 
     _job_kind = AsyncJob
     _held_kind = AsyncHeldJob
+
+
+def _clash(job: NewJob, in_the_way: str, holder: JobRecord | None) -> DuplicateJob | None:
+    """The error for a job whose id belongs to other work, of which it is therefore no repeat."""
+    if in_the_way != job.id:
+        return None
+    queue = in_the_way.queue if isinstance(in_the_way, TakenId) else holder.queue if holder else job.queue
+    if queue != job.queue:
+        owner = f"a job of the queue {queue!r}"
+    elif holder and holder.name != job.name and JobOptions.decode(holder.options).max_attempts is None:
+        owner = f"a call of the task {holder.name!r}"
+    else:
+        return None
+    return DuplicateJob(
+        f"The job_id {job.id!r} belongs to {owner}, so {job.name!r} was not added to {job.queue!r}. "
+        f"Ids are shared by a whole store: use one such as {f'{job.queue}:{job.id}'!r}."
+    )
 
 
 def _origin(function: object) -> object:

@@ -8,10 +8,45 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from chervil.exceptions import ChervilError, MessageRefused, OperationalError
 from chervil.store.protocol import StoreOptions
-from chervil.store.records import MAX_BATCH_BYTES, MAX_BATCH_JOBS
+from chervil.store.records import MAX_BATCH_BYTES, MAX_BATCH_JOBS, NewJob
 
 Item = TypeVar("Item")
+Error = TypeVar("Error", bound=BaseException)
+
+
+class TakenId(str):
+    """The id of a job that an add turned away for that id. `queue` is that of the job that has it.
+
+    The store must say, since that job may be in the caller's transaction, or gone before it can be read.
+    """
+
+    queue: str
+
+    @classmethod
+    def by(cls, queue: str, job_id: str) -> TakenId:
+        taken = cls(job_id)
+        taken.queue = queue
+        return taken
+
+
+def is_foreign(in_the_way: str, job: NewJob) -> bool:
+    """Whether `job` was turned away for an id that a job of another queue has."""
+    return isinstance(in_the_way, TakenId) and in_the_way.queue != job.queue
+
+
+def without_effect(error: Error) -> Error:
+    """Marks the error of a call that is known to have written nothing."""
+    vars(error)["_had_no_effect"] = True
+    return error
+
+
+def may_have_had_effect(error: BaseException) -> bool:
+    """Whether the call that raised this may have been applied all the same."""
+    if "_had_no_effect" in vars(error) or isinstance(error, MessageRefused):
+        return False
+    return isinstance(error, OperationalError) or not isinstance(error, ChervilError)
 
 
 def new_token() -> int:

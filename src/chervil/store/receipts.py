@@ -23,12 +23,12 @@ SENDER_CALLS = 1_000
 
 
 class Sender:
-    __slots__ = ("calls_left", "has_resent", "name", "stamp", "until")
+    __slots__ = ("calls_left", "name", "stamp", "tries", "until")
 
     def __init__(self) -> None:
         self.name = b"sender:" + os.urandom(8).hex().encode()
         self.stamp = 0  # of its current call
-        self.has_resent = False
+        self.tries = 0  # of its current call, that got as far as a connection
         self.calls_left = SENDER_CALLS
         self.until = time.monotonic() + SENDER_SECONDS
 
@@ -48,13 +48,13 @@ class Senders:
             sender = Sender()
         if sender.until < time.monotonic():
             sender = Sender()
-        sender.stamp = stamp
+        sender.stamp, sender.tries = stamp, 0
         return sender
 
     def give_back(self, sender: Sender) -> None:
         """For a call that has its answer. After a resend the receipt must stay: a try may be on its way."""
         sender.calls_left -= 1
-        if sender.calls_left and not sender.has_resent:
+        if sender.calls_left and sender.tries == 1:
             self._idle.append(sender)
 
 

@@ -156,3 +156,12 @@ def test_receipts_expire(store_url, monkeypatch):
             add(store, each)
         assert receipts_in(store_url) == 100
         tick_until(store, lambda: not receipts_in(store_url))
+
+
+def test_a_resend_still_says_whose_id_was_taken(store, client, losing_reply):
+    add(store, job("taken", queue="other"))
+    with losing_reply(client.add, [job("taken"), job("a", group_key="k", **VANISHING)]) as answer:
+        run_all(store, 1)
+    assert {position: (each, each.queue) for position, each in answer.result().items()} == {
+        0: ("taken", "other")
+    }

@@ -23,6 +23,7 @@ from chervil.broker.transports.protocol import (
     unroutable,
 )
 from chervil.broker.transports.ticker import Ticker
+from chervil.client.failures import note_failure
 from chervil.codec import json
 from chervil.exceptions import ImproperlyConfigured, MessageRefused
 from chervil.protocol import Message
@@ -63,8 +64,16 @@ class KombuTransport:
         self.poll_interval = float((conf.broker_transport_options or {}).get("polling_interval", 1.0))
 
     def publish(self, parcels: Sequence[Parcel]) -> Refusals:
-        sent = (self.line.attempt(lambda session: self._send(session, parcel)) for parcel in parcels)  # noqa: B023
-        return {index: refusal for index, refusal in enumerate(sent) if refusal}
+        refused: Refusals = {}
+        for index, parcel in enumerate(parcels):
+            try:
+                if refusal := self.line.attempt(lambda session: self._send(session, parcel)):  # noqa: B023
+                    refused[index] = refusal
+            except BaseException as error:
+                sent = (earlier for earlier in range(index) if earlier not in refused)
+                note_failure(error, sent, range(index, index + 1))
+                raise
+        return refused
 
     def loss_risk(self) -> None:
         return None

@@ -9,6 +9,8 @@ from typing import Any
 
 import hiredis
 
+from chervil.exceptions import OperationalError, StoreFull
+from chervil.store.calls import without_effect
 from chervil.store.protocol import StoreOptions
 from chervil.store.receipts import Sender, Senders
 from chervil.store.records import FORMAT_VERSION
@@ -46,7 +48,13 @@ class Functions:
         """
         sender = self._senders.take(stamp)
         exchange = self._call_and_replicate if self._replicas and staged is not None else self._call
-        reply = self._attempt(exchange, verb, args, staged, sender)
+        try:
+            reply = self._attempt(exchange, verb, args, staged, sender)
+        except OperationalError as error:
+            is_refused = sender.tries == 1 and isinstance(error, StoreFull) and not self._replicas
+            if is_refused or not sender.tries:
+                without_effect(error)
+            raise
         self._senders.give_back(sender)
         return reply
 
@@ -63,7 +71,7 @@ class Functions:
         if sender is None:
             context += _NO_RECEIPT
         else:
-            sender.has_resent = is_resend
+            sender.tries += 1
             context += sender.name + _RECEIPT.pack(self._senders.keep, sender.stamp)
         command: Command = (b"FCALL", library.FUNCTIONS[verb], b"1", self._key_prefix, *args, context)
         try:

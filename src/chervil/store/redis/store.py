@@ -9,7 +9,7 @@ from typing import Any, Literal
 from msgspec import msgpack
 
 from chervil.exceptions import InvalidOption
-from chervil.store.calls import new_token, pages
+from chervil.store.calls import TakenId, new_token, pages
 from chervil.store.changes import Change
 from chervil.store.protocol import Listener, Risk, StoreOptions, Topic
 from chervil.store.records import (
@@ -66,7 +66,7 @@ class RedisStore:
         reply = self._call_once(verb, arguments, stamp, staged if jobs else None)
         if not reply:
             return None if reply is None else {}
-        return {position: job_id.decode() for position, job_id in _pairs(reply)}
+        return {position: _in_the_way(*obstacle) for position, obstacle in _pairs(reply)}
 
     async def add_within(self, jobs: Sequence[NewJob], connection: object) -> dict[int, str]:
         raise InvalidOption(_NO_TRANSACTIONS)
@@ -240,6 +240,10 @@ class RedisStore:
         while cursor != b"0":
             now, cursor, found = self._call("scan_hash", key, cursor or b"0")
             yield from ((field, value, now) for field, value in _pairs(found))
+
+
+def _in_the_way(job_id: bytes, queue: bytes | None = None) -> str:
+    return job_id.decode() if queue is None else TakenId.by(queue.decode(), job_id.decode())
 
 
 def _pairs(flat: list[Any]) -> Iterator[tuple[Any, Any]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from chervil.exceptions import UnknownParent
+from chervil.store.calls import TakenId
 from chervil.store.records import Edge, JobRecord, NewJob, Swap, Unique, UniqueMode, When
 from chervil.store.sql import lines, moves
 from chervil.store.sql.rows import ACTIVE, COMPLETED, GONE, IN_LINE, Hold, Job, Ties, hold_id
@@ -76,7 +77,7 @@ def admit(work: Work, new: NewJob, ties: Ties, stamp: int, created_at: float) ->
     old = work.jobs[new.id]
     is_replaceable = old and COMPLETED <= old.state < GONE and not old.ties.has_dependants
     if old and not (new.rerun and is_replaceable and old.stamp != stamp):
-        return new.id
+        return TakenId.by(old.queue, new.id)
     edges = new.links.parents if new.links else ()
     if new.links and new.links.unique:
         if (holder := _contest(work, new, ties, new.links.unique)) is not None:

@@ -102,7 +102,11 @@ def format_of_reply(request: Request) -> Format:
 
 
 def problem(request: Request, status: int, error: ChervilError, message: str) -> Response:
-    response = _reply(request, Problem(type(error).__name__, message, error.is_retryable), status)
+    body = Problem(type(error).__name__, message, error.is_retryable)
+    if hasattr(error, "uncertain"):
+        body.stored = {str(position): job_id for position, job_id in error.stored.items()}
+        body.uncertain = {str(position): job_id for position, job_id in error.uncertain.items()}
+    response = _reply(request, body, status)
     if status == 401:
         response.headers["www-authenticate"] = "Bearer"
     return response

@@ -221,3 +221,6 @@ class Problem(Struct):
     error: str
     message: str
     is_retryable: bool
+    # After a bulk add: the ids of the jobs that were stored, and that may have been, by position.
+    stored: dict[str, str] | UnsetType = UNSET
+    uncertain: dict[str, str] | UnsetType = UNSET

@@ -31,7 +31,7 @@ async def add_job(request: Request, queue: str, body: schemas.NewJob) -> schemas
 
 @api("POST", "/queues/{queue}/jobs/bulk")
 def add_jobs(request: Request, queue: str, body: schemas.NewJobs) -> schemas.AddedMany:
-    """Add many jobs. If one is invalid, none is added."""
+    """Add many jobs. If one is invalid, none is added. An error's `stored` and `uncertain` say which were."""
     specs = [
         {"name": job.name, "data": job.data, **job.options.given()} if job.options else (job.name, job.data)
         for job in body.jobs

@@ -14,10 +14,10 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
 
-from chervil.exceptions import ChervilError
-from chervil.store.calls import new_token, tries
+from chervil.exceptions import ChervilError, OperationalError
+from chervil.store.calls import new_token, tries, without_effect
 from chervil.store.protocol import Listener, Risk, StoreOptions, Topic
-from chervil.store.receipts import Senders
+from chervil.store.receipts import Sender, Senders
 from chervil.store.records import NewJob, Outcome
 from chervil.store.sql import adding, schema
 from chervil.store.sql.postgres import faults, health, plain, receipts
@@ -173,7 +173,25 @@ class PostgresDatabase:
     def run_once(self, call: Callable[[PostgresSession], Result], values: Iterable[bytes | None]) -> Result:
         """As `run` on the general path, with a receipt, so that only one try takes effect."""
         sender = self._senders.take(new_token())
-        answer = self.run(Mode.GENERAL, receipts.once(sender, self._senders.keep, call), values)
+        return self._run_for(sender, Mode.GENERAL, receipts.once(sender, self._senders.keep, call), values)
+
+    def _run_for(
+        self,
+        sender: Sender,
+        mode: Mode,
+        call: Callable[[PostgresSession], Result],
+        values: Iterable[bytes | None] = (),
+    ) -> Result:
+        def attempt(session: PostgresSession) -> Result:
+            sender.tries += 1
+            return call(session)
+
+        try:
+            answer = self.run(mode, attempt, values)
+        except OperationalError as error:
+            if not sender.tries:
+                without_effect(error)
+            raise
         self._senders.give_back(sender)
         return answer
 
@@ -184,9 +202,7 @@ class PostgresDatabase:
         if not adding.are_plain(jobs):
             return False
         sender = self._senders.take(stamp)
-        is_added = self.run(Mode.SINGLE, receipts.noting_resends(sender, add))
-        self._senders.give_back(sender)
-        return is_added
+        return self._run_for(sender, Mode.SINGLE, add)
 
     def complete_plain(self, outcomes: Sequence[Outcome]) -> list[str]:
         return self.run(Mode.SINGLE, lambda session: plain.complete(session, self.prefix, outcomes))

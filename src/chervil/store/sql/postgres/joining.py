@@ -13,7 +13,7 @@ import psycopg
 from msgspec import Struct, json
 from psycopg.rows import tuple_row
 
-from chervil.store.calls import new_token
+from chervil.store.calls import TakenId, new_token
 from chervil.store.records import MAX_KEPT_PAYLOAD, NewJob, UniqueMode
 from chervil.store.sql import adding, callers, hints
 from chervil.store.sql.places import last_place
@@ -38,7 +38,7 @@ def _listed(field: str) -> str:
 
 
 _LOOK = f"""{_INPUT} SELECT CAST(json_build_array(
-    (SELECT json_object_agg(id, json_build_array(state, line, keep > 0 OR workflow IS NOT NULL))
+    (SELECT json_object_agg(id, json_build_array(state, line, keep > 0 OR workflow IS NOT NULL, queue))
         FROM {{jobs}} WHERE id AMONG {_listed("ids")}),
     (SELECT json_object_agg(id, holder) FROM {{holds}}
         WHERE id AMONG {_listed("keys")} AND (visit_at IS NULL OR visit_at > :now)),
@@ -79,6 +79,7 @@ class _Stored(Struct, array_like=True):
     state: int
     line: str | None
     is_kept: bool
+    queue: str
 
 
 _decode_look = json.Decoder(tuple[dict[str, _Stored] | None, dict[str, str] | None, bool]).decode
@@ -130,7 +131,7 @@ def _exclusive_key(job: NewJob) -> str | None:
 
 def _screen(jobs: Sequence[NewJob], stored: dict[str, _Stored], holders: dict[str, str]) -> dict[int, str]:
     """The jobs that can be turned away already."""
-    refused = {}
+    refused: dict[int, str] = {}
     for position, job in enumerate(jobs):
         for edge in job.links.parents if job.links else ():
             parent = stored.get(edge.parent)
@@ -139,11 +140,12 @@ def _screen(jobs: Sequence[NewJob], stored: dict[str, _Stored], holders: dict[st
             )
         old, key = stored.get(job.id), _exclusive_key(job)
         if old and not (job.rerun and COMPLETED <= old.state < GONE and old.line is None):
-            refused[position] = job.id
+            refused[position] = TakenId.by(old.queue, job.id)
         elif key in holders:
             refused[position] = holders[key]
         else:
-            stored[job.id] = _Stored(BLOCKED, STAGED, bool(job.keep or (job.links and job.links.workflow)))
+            is_kept = bool(job.keep or (job.links and job.links.workflow))
+            stored[job.id] = _Stored(BLOCKED, STAGED, is_kept, job.queue)
             if key is not None:
                 holders[key] = job.id
     return refused

@@ -7,12 +7,17 @@ from typing import cast
 
 from msgspec import msgpack
 
+from chervil.store.calls import TakenId
 from chervil.store.receipts import Sender
 from chervil.store.sql.postgres.session import PostgresSession
 from chervil.store.sql.session import Result
 
 SPACE = "chervil.receipts"
 NONE_REFUSED = f"'\\x{msgpack.encode({}).hex()}'::bytea"
+
+# An answer is plain data, apart from its taken ids.
+_encode = msgpack.Encoder(enc_hook=lambda it: msgpack.Ext(0, msgpack.encode((it.queue, str(it))))).encode
+_decode = msgpack.Decoder(ext_hook=lambda _, data: TakenId.by(*msgpack.decode(data))).decode
 
 _READ = f"SELECT value FROM {{entries}} WHERE space = '{SPACE}' AND key = :sender AND stamp = :stamp"
 
@@ -39,22 +44,8 @@ def has_committed(session: PostgresSession, sender: Sender) -> bool:
 
 
 def _stored_answer(session: PostgresSession, sender: Sender) -> bytes | None:
-    rows = sender.has_resent and session.read(_READ, sender=sender.name.decode(), stamp=sender.stamp)
+    rows = sender.tries > 1 and session.read(_READ, sender=sender.name.decode(), stamp=sender.stamp)
     return rows[0][0] if rows else None
-
-
-def noting_resends(
-    sender: Sender, call: Callable[[PostgresSession], Result]
-) -> Callable[[PostgresSession], Result]:
-    has_tried = False
-
-    def attempt(session: PostgresSession) -> Result:
-        nonlocal has_tried
-        sender.has_resent |= has_tried
-        has_tried = True
-        return call(session)
-
-    return attempt
 
 
 def once(
@@ -64,9 +55,9 @@ def once(
 
     def attempt(session: PostgresSession) -> Result:
         if (stored := _stored_answer(session, sender)) is not None:
-            return cast("Result", msgpack.decode(stored))
+            return cast("Result", _decode(stored))
         answer, name = call(session), sender.name.decode()
-        session.write(_WRITE, sender=name, stamp=sender.stamp, keep=keep, answer=msgpack.encode(answer))
+        session.write(_WRITE, sender=name, stamp=sender.stamp, keep=keep, answer=_encode(answer))
         return answer
 
-    return noting_resends(sender, attempt)
+    return attempt

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sqlite3
 
 from chervil.exceptions import ChervilError, StoreError, StoreFull, StoreUnavailable
+from chervil.store.calls import without_effect
 from chervil.store.sql.sqlite.files import ForeignLog
 
 OLDEST_VERSION = (3, 35, 0)  # the first with RETURNING
@@ -19,10 +20,11 @@ def require_version() -> None:
 
 
 def full(path: str) -> StoreFull:
-    return StoreFull(
+    error = StoreFull(
         f"The disk that holds {path} is full. Free some space, or let workers drain or `chervil purge` "
         "empty the store; no job was lost."
     )
+    return without_effect(error)
 
 
 def may_be_full(error: sqlite3.Error) -> bool:
@@ -48,10 +50,11 @@ def explain(error: sqlite3.Error, path: str, prefix: str, timeout: float) -> Che
     if "no such table: json_each" in str(error):
         return StoreError("This Python's SQLite was built without JSON, which Chervil needs. Upgrade it.")
     if is_contention(error):
-        return StoreUnavailable(
+        locked = StoreUnavailable(
             f"Another connection kept {path} locked for {timeout:g} s. "
             "End its transaction, or pass it as connection= if it is your own."
         )
+        return without_effect(locked)
     if code == sqlite3.SQLITE_FULL:
         return full(path)
     if code == sqlite3.SQLITE_IOERR:

@@ -72,10 +72,10 @@ local function tie(job, running_holder)
   return wait_for_all(job, edges)
 end
 
--- Returns the id of the job in the way, if there is one.
+-- Returns the id of the job in the way, if there is one; and its queue, if the id is the new job's own.
 local function add_job(job)
   local old = call.jobs[job.id]
-  if (old and not is_replaceable(old, job)) or is_firing(job.id) then return job.id end
+  if (old and not is_replaceable(old, job)) or is_firing(job.id) then return job.id, old and old.spec.queue.name end
 
   local holder_id, holder
   if job.extra.unique then holder_id, holder = contest_key(job) end
@@ -101,8 +101,8 @@ local function read_swaps(args, first, count)
 end
 
 -- The arguments are the number of swaps, three for each swap, and then runs of jobs. Returns the
--- positions of the jobs that were not added, each followed by the id in its way; or 0 if there are none, or
--- nothing if a swap's check fails.
+-- positions of the jobs that were not added, each followed by what `add_job` said; or 0 if there are none,
+-- or nothing if a swap's check fails.
 function verbs.add(args)
   local stamp = call.stamp
   if args[1] == '0' and plain.add(args, stamp) then return 0 end
@@ -129,10 +129,10 @@ function verbs.add(args)
   for _, swap in ipairs(swaps) do map.apply_swap(swap, stamp) end
   local turned_away = {}
   for position = 1, #jobs do
-    local obstacle = add_job(jobs[position])
+    local obstacle, queue_name = add_job(jobs[position])
     if obstacle then
       table.insert(turned_away, position - 1)
-      table.insert(turned_away, obstacle)
+      table.insert(turned_away, { obstacle, queue_name or nil })
     end
   end
   payloads.drop_staged(staged)
