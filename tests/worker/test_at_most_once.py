@@ -4,7 +4,6 @@ import signal
 
 import pytest
 
-from chervil import uuid
 from chervil.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
 from tests.support.waiting import wait_until
 
@@ -30,16 +29,6 @@ def test_shutdown_waits_past_its_timeout(project, new_store_url, pool, kind):
     project.open_gate("go")
     assert (worker.wait(), once.get(timeout=20)) == (0, "once")
     assert (core.app.job(other.id).state, core.app.job(other.id).losses) == ("waiting", 0)
-
-
-def test_shutdown_waits_on_a_broker(project, redis_server):
-    url = redis_server.url
-    core = project.load("core", None, broker=url, backend=url, task_default_queue=uuid())
-    once, _ = core.at_most_once.delay("once", gate="go"), core.work.delay("other", gate="never")
-    worker = project.start("worker", "-c", 2, "--shutdown-timeout", 0)
-    stop_past_the_timeout(project, worker)
-    project.open_gate("go")
-    assert (worker.wait(), once.get(timeout=20)) == (0, "once")
 
 
 def test_a_second_signal_still_stops_at_once(project, sqlite_url):

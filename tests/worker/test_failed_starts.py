@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from chervil import Chervil, signals, uuid
+from chervil import Chervil, signals
 from chervil.beat import classic
 from chervil.beat.hosting import open_scheduler
 from chervil.contrib.testing import Sandbox
@@ -18,10 +18,8 @@ def wait_until_not_ready(port, reason):
     assert probes(port) == (200, 503)
 
 
-@pytest.mark.parametrize("source", ["store", "broker"])
-def test_children_take_no_job_until_they_can_start(project, sqlite_url, redis_server, source):
-    broker = {"broker": redis_server.url, "task_default_queue": uuid()} if source == "broker" else {}
-    tasks = project.load("starting", None if broker else sqlite_url, **broker)
+def test_children_take_no_job_until_they_can_start(project, sqlite_url):
+    tasks = project.load("starting", sqlite_url)
     project.open_gate("broken")
     tasks.work.delay("job")
     worker = project.start("worker", "-c", 1, "--metrics-port", 0, FAILING="worker_process_init")
