@@ -40,6 +40,16 @@ def echo(value):
 
 
 @app.task
+def sized(size):
+    return os.urandom(size // 2).hex()
+
+
+@app.task
+def length(value):
+    return len(value)
+
+
+@app.task
 def talk(text):
     print(text)
     log.warning("logged %s", text)

@@ -43,10 +43,11 @@ class Proxy:
         credentials, at, _ = parts.netloc.rpartition("@")
         return parts._replace(netloc=f"{credentials}{at}{HOST}:{self.port}").geturl()
 
-    def reset(self):
-        """Breaks every open connection."""
+    def reset(self, having_sent=b""):
+        """Breaks every open connection, or those that had these bytes among their first requests."""
         for link in self._open_links():
-            link.cut()
+            if having_sent in link.opening:
+                link.cut()
 
     def black_hole(self):
         """Open connections go silent, with neither end told. New ones work."""
@@ -107,6 +108,8 @@ class Proxy:
                     if self._trap is not None and self._trap in tail[-len(self._trap) :][1:] + chunk:
                         self._trap, link.is_trapped = None, True
                 tail = chunk
+                if len(link.opening) < 2**14:
+                    link.opening += chunk
                 link.server.sendall(chunk)
 
     def _pass_replies(self, link):
@@ -142,6 +145,7 @@ class _Link:
         self.client, self.server = self._ends = client, server
         self.is_silent = False
         self.is_trapped = False
+        self.opening = b""  # what the client sent first
         for end in self._ends:
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 

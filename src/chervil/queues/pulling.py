@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 import time
 import weakref
 from collections.abc import Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -15,16 +17,17 @@ from chervil.client.reports import lease_lost
 from chervil.client.trimmer import Trimmer
 from chervil.client.waiter import POLL_SECONDS
 from chervil.common.threads import Repeater
+from chervil.exceptions import OperationalError
 from chervil.queues.held import BaseHeldJob, Held, open_job
 from chervil.queues.watchdog import Watchdog
 from chervil.store.calls import batches
-from chervil.store.records import ClaimedJob, JobRecord, Notice, Outcome, State
+from chervil.store.records import Claim, ClaimedJob, JobRecord, Notice, Outcome, State
 from chervil.telemetry.meter import Meter
 from chervil.worker.allowance import Allowance
 from chervil.worker.catalog import Catalog
 from chervil.worker.channel import Lease
 from chervil.worker.config import lease_seconds
-from chervil.worker.leasing.keeper import open_keeper
+from chervil.worker.leasing.keeper import LeaseKeeper, open_keeper
 from chervil.worker.leasing.settler import outcome_size
 from chervil.worker.leasing.upkeep import Upkeep, describe_this_process
 from chervil.worker.verdicts import Verdicts, released
@@ -51,7 +54,8 @@ class Puller:
         self._used_at: dict[str, float] = {}  # by queue
         self._watchdog = Watchdog(app.client.reporter)
         self._trimmer = Trimmer(self._store)
-        self._keeper = open_keeper(app, self._lease, lambda: self._minder.hurry())
+        self._keeper: LeaseKeeper | None = None  # until a job is pulled that it must renew
+        self._opening = threading.Lock()
         self._minder: Repeater = Repeater("pulled", self._mind, POLL_SECONDS)
         self._meter = Meter((), app.client.published)
         info = describe_this_process("puller", [], 0)
@@ -67,27 +71,22 @@ class Puller:
         is_new, self._used_at[queue] = queue not in self._used_at, time.monotonic()
         if is_new:  # or for a while it would seem to have no worker
             self._upkeep.hurry()
-        claim = self._store.claim([queue], limit, lease or self._lease)
+        claim = self._store.claim([queue], limit, lease) if lease else self._claim_and_hold(queue, limit)
         if claim.jobs:
             self._meter.sample_wait(claim.jobs)
-        jobs: list[Held] = []
-        refused: list[Outcome] = []
-        for claimed in claim.jobs:
-            refusal = self._catalog.refusal(claimed)
-            job = (
-                self.verdicts.failed(claimed, refusal)
-                if refusal
-                else open_job(kind, self._app, claimed, self)
-            )
-            if isinstance(job, Outcome):
-                refused.append(job)
-            else:
-                jobs.append(job)
-        self._settle(refused)
+        try:
+            opened = [self._open(kind, claimed) for claimed in claim.jobs]
+        except BaseException:
+            for claimed in claim.jobs:
+                self._let_go((claimed.id, claimed.token))
+            raise
+        jobs = [each for each in opened if not isinstance(each, Outcome)]
+        refused = [each for each in opened if isinstance(each, Outcome)]
         for job in jobs:
             job.is_shared = lease is not None
             if lease is None:
                 self._keep(job)
+        self._end_leases(refused)
         return jobs, 0.0 if refused else POLL_SECONDS if claim.retry_in is None else claim.retry_in
 
     def attach(self, kind: type[Held], queue: str, leases: Sequence[Lease]) -> list[Held | None]:
@@ -123,7 +122,8 @@ class Puller:
             raise lease_lost(job.id)
 
     def close(self) -> None:
-        self._keeper.close()
+        if self._keeper:
+            self._keeper.close()
         self._minder.close()
         self._watchdog.close()
         self._trimmer.close()
@@ -134,6 +134,23 @@ class Puller:
         from chervil.client.merger import Merger  # asyncio is slow to import
 
         return Merger(self._end)
+
+    def _claim_and_hold(self, queue: str, limit: int) -> Claim:
+        """Raises, with nothing claimed, while leases cannot be renewed."""
+        with self._opening:
+            if self._keeper is None:
+                self._keeper = open_keeper(self._app, self._lease, self._minder.hurry, beside_user_code=True)
+        self._keeper.connect()
+        unstarted: list[Outcome] = []
+        try:
+            return self._keeper.claim(partial(self._store.claim, [queue], limit, self._lease), unstarted)[0]
+        finally:
+            with suppress(OperationalError):
+                self._end_leases(unstarted)
+
+    def _open(self, kind: type[Held], claimed: ClaimedJob) -> Held | Outcome:
+        refusal = self._catalog.refusal(claimed)
+        return self.verdicts.failed(claimed, refusal) if refusal else open_job(kind, self._app, claimed, self)
 
     def _attach(self, kind: type[Held], record: JobRecord, token: int) -> Held | None:
         claim = ClaimedJob(
@@ -180,13 +197,13 @@ class Puller:
     def _keep(self, job: BaseHeldJob) -> None:
         lease = job.id, job.token
         self._jobs[lease] = job
-        self._keeper.held.add(lease)
         weakref.finalize(job, self._let_go, lease)
         if self._watchdog.watch(job.claim, time.monotonic()):
             self._minder.hurry()
 
     def _let_go(self, lease: Lease) -> None:
-        self._keeper.held.discard(lease)
+        if self._keeper:
+            self._keeper.held.discard(lease)
         self._watchdog.forget(lease)
 
     def _settle(self, outcomes: list[Outcome]) -> list[str]:
@@ -198,10 +215,16 @@ class Puller:
                 self._jobs.pop((outcome.id, outcome.token), None)
         return stale
 
+    def _end_leases(self, outcomes: list[Outcome]) -> None:
+        """Settles outcomes that nobody will send again, so their leases must run out if the store is away."""
+        if self._keeper:
+            self._keeper.let_go(outcomes)
+        self._settle(outcomes)
+
     def _mind(self) -> float:
         overdue = self._watchdog.take_overdue(time.monotonic())
         outcomes = [self.verdicts.attempt_failed(each.job, each.error()) for each in overdue]
-        while self._keeper.notices:
+        while self._keeper and self._keeper.notices:
             lease, notice = self._keeper.notices.popleft()
             if notice is Notice.LOST:
                 self._let_go(lease)
@@ -209,6 +232,5 @@ class Puller:
                 job.is_cancelled = True
                 if notice is Notice.TERMINATE:
                     outcomes.append(self.verdicts.cancelled(job.claim))
-        self._keeper.let_go(outcomes)  # so that they run out, even if the store is away just now
-        self._settle(outcomes)
+        self._end_leases(outcomes)
         return min(max(self._watchdog.wake_at() - time.monotonic(), 0.0), self._lease)

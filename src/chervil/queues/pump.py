@@ -17,6 +17,7 @@ from chervil.queues.handlers import Handler, Processor
 from chervil.queues.held import BaseHeldJob
 from chervil.queues.slots import Hand, LoopSlots, Slots, ThreadSlots
 from chervil.queues.watchdog import Watchdog
+from chervil.store import has_server
 from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Notice, Outcome, Verdict
 from chervil.telemetry import hooks
 from chervil.telemetry.watching import metered, worker_port
@@ -68,6 +69,7 @@ class Pump:
         self._buffer = 0
         self._has_worked = False
         self._untold: dict[Lease, BaseHeldJob] = {}
+        self._refusals: dict[str, BaseException] = {}  # by id: why the store would not take a job's outcome
         kind = LoopSlots if handler.is_async else ThreadSlots
         processor = Processor(app, handler, self._verdicts)
         hooks.observe(processor)
@@ -85,8 +87,11 @@ class Pump:
             selector.register(self._bell, selectors.EVENT_READ, self._bell.clear)
             self._watchdog = stack.enter_context(closing(Watchdog(client.reporter)))
             trimmer = stack.enter_context(closing(Trimmer(client.store)))
-            keeper = stack.enter_context(closing(open_keeper(self._app, self._lease, self._bell.ring)))
-            feed = self._feed = Feed(client.store, keeper, self._queues, selector, self._bell.ring)
+            store, ring = client.store, self._bell.ring
+            keeper = open_keeper(self._app, self._lease, ring, beside_user_code=True)
+            stack.callback(keeper.close)
+            feed = Feed(store, keeper, self._queues, selector, ring, has_server(store), self._seal_refusal)
+            self._feed = feed
             stack.callback(feed.close)
             feed.on_claimed.append(trimmer.claimed)
             feed.on_settled += [trimmer.settled, self._on_settled]
@@ -113,9 +118,10 @@ class Pump:
         self._enforce(now)
         feed.flush()
         if self._stop_at is not None:
-            return not self._out and (not feed.unsettled or now >= self._stop_at + FAREWELL_SECONDS)
+            has_given_up = now >= self._stop_at + FAREWELL_SECONDS and not feed.is_sending
+            return not self._out and (feed.is_settled or has_given_up)
         if feed.is_up and feed.claim_at <= now:
-            self._claim(now)
+            self._claim()
         if self._gathering and now >= self._gathered_at + self._handler.batch_wait:
             self._deal_gathered()
         if self._has_worked and feed.is_drained and not self._out and not self._gathering:
@@ -145,17 +151,17 @@ class Pump:
         room = free + self._buffer if free > 0 or -free <= self._buffer // 2 else 0
         return min(max(free, 0), MAX_BATCH_JOBS), min(max(room, 0), MAX_BATCH_JOBS)
 
-    def _claim(self, now: float) -> None:
+    def _claim(self) -> None:
         free, wanted = self._appetite()
         claims = self._feed.claim(wanted, free, ()) if wanted else []
-        hands, dealt_at = [], time.monotonic()
+        hands, leased_at, dealt_at = [], self._feed.leased_at, time.monotonic()
         for claim in claims:
             if claim.losses and (refusal := self._catalog.refusal(claim)):
                 self._feed.unsettled.append(self._verdicts.failed(claim, refusal))
             elif claim.losses or not self._handler.takes_batches:  # a suspect takes no others with it
-                hands.append(Hand([claim], now, dealt_at))
+                hands.append(Hand([claim], leased_at, dealt_at))
             else:
-                self._gathered_at = self._gathered_at if self._gathering else now
+                self._gathered_at = self._gathered_at if self._gathering else leased_at
                 self._gathering.append(claim)
                 if len(self._gathering) == self._handler.batch_size:
                     self._deal_gathered()
@@ -205,7 +211,14 @@ class Pump:
             job = self._untold.pop((outcome.id, outcome.token), None)
             if job and outcome.id not in stale and outcome.verdict in _EVENTS:
                 job.note_settled(outcome)
+                if outcome.verdict is Verdict.FAIL:
+                    job.value = self._refusals.pop(job.id, job.value)
                 self._tell(_EVENTS[outcome.verdict], job, job.value)
+
+    def _seal_refusal(self, job_id: str, error: BaseException) -> bytes:
+        if "failed" in self._listeners:
+            self._refusals[job_id] = error
+        return self._app.client.statuses.seal_error(job_id, error)
 
     def _enforce(self, now: float) -> None:
         notices = _take_all(self._feed.keeper.notices)

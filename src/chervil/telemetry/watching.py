@@ -45,6 +45,8 @@ def worker_port(
     def obstacle() -> str | None:
         if not all(feed.is_up for feed in feeds):
             return "The store or the broker cannot be reached."
+        if not all(feed.keeper.is_renewing for feed in feeds):
+            return "Leases cannot be renewed, so the worker claims no job. See its log."
         return failed_start() or (None if is_serving() else "The worker is starting or stopping.")
 
     health = Health(app.conf, lambda: max(feed.tended_at for feed in feeds), obstacle)

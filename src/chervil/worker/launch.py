@@ -111,7 +111,8 @@ def _store_feed(
     with ExitStack() as stack:
         trimmer = stack.enter_context(closing(Trimmer(store)))
         keeper = open_keeper(app, config.lease, bell.ring)
-        feed = Feed(store, keeper, config.queues, selector, bell.ring, has_server(store))
+        seal_error = app.client.statuses.seal_error
+        feed = Feed(store, keeper, config.queues, selector, bell.ring, has_server(store), seal_error)
         stack.callback(feed.close)
         feed.on_claimed.append(trimmer.claimed)
         feed.on_settled.append(trimmer.settled)

@@ -18,7 +18,8 @@ from chervil.store.records import NewJob, Swap
 class JoiningStore:
     """A SQL store, whose `add` uses this thread's Django connection while that is in a transaction."""
 
-    def __init__(self, store: Store, alias: str) -> None:
+    def __init__(self, store: Store, alias: str, plain_url: str) -> None:
+        self.plain_url = plain_url  # for a process that has no Django settings
         self._store = store
         self._alias = alias
 
@@ -66,7 +67,7 @@ def open_url(url: str, options: StoreOptions) -> Store:
         return open_store(f"sqlite:///:memory:?{query}", options)
     else:
         address = f"sqlite:///{quote(str(database.settings_dict['NAME']))}?{query}"
-    return cast("Store", JoiningStore(open_store(address, options), alias))
+    return cast("Store", JoiningStore(open_store(address, options), alias, address))
 
 
 def _postgres_url(settings: Mapping[str, Any], query: str) -> str:

@@ -187,14 +187,18 @@ class SqlStore(ABC, Generic[Dialect]):
         tied = self._tied_tokens.copy()
         plain = [each for each in outcomes if each.verdict == Verdict.COMPLETE and each.token not in tied]
         if plain and len({each.id for each in outcomes}) == len(outcomes):
-            done = self._database.complete_plain(plain)
+            done = []
+            with suppress(Declined):
+                done = self._database.complete_plain(plain)
             if len(done) == len(outcomes):
                 return []
             completed = set(done)
             outcomes = [each for each in outcomes if each.id not in completed]
         ids = [each.id for each in outcomes]
         values = (
-            value for each in outcomes for value in (each.result, each.rewrite and each.rewrite.payload)
+            value
+            for each in outcomes
+            for value in (each.result, each.rewrite.payload if each.rewrite else None)
         )
         return self._general(lambda work: settling.settle(work, outcomes), ids, values) if ids else []
 

@@ -7,13 +7,15 @@ import selectors
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from functools import partial
 
 from chervil.common.threads import Repeater
 from chervil.exceptions import OperationalError
 from chervil.store.protocol import Listener, Source
-from chervil.store.records import ClaimedJob, Hints, Outcome
-from chervil.worker.leasing.keeper import LeaseKeeper
-from chervil.worker.leasing.settler import Settler
+from chervil.store.records import MAX_BATCH_JOBS, Claim, ClaimedJob, Hints, Outcome
+from chervil.worker.leasing.keeper import RENEWALS_PER_LEASE, LeaseKeeper
+from chervil.worker.leasing.settler import SealError, Settler
 
 log = logging.getLogger("chervil.worker")
 
@@ -33,14 +35,15 @@ class Feed:
         queues: Sequence[str],
         selector: selectors.BaseSelector,
         wake: Callable[[], None],
-        has_server: bool = False,
+        has_server: bool = False,  # which works on two calls at once
+        seal_error: SealError | None = None,
     ) -> None:
         self.source = source
         self.keeper = keeper
-        self._settler = Settler(source, self._settled, wake)
-        self._has_server = has_server  # which works on two calls at once
+        self._settler = Settler(source, self._settled, wake, has_server, seal_error)
         self.unsettled = self._settler.outcomes
         self.claim_at = 0.0  # when there may next be something to claim
+        self.leased_at = 0.0  # when the source last said that the jobs of the last claim are ours
         self.is_drained = False  # whether the last claim found all that there was
         self.settled_count = 0
         self.tended_at = time.monotonic()  # shows that the worker's loop is turning
@@ -57,26 +60,45 @@ class Feed:
         self._prober: Repeater | None = None
         self._new_listener: Listener | None = None
         self._rest = _FIRST_REST_SECONDS
+        self._claim_limit = MAX_BATCH_JOBS  # halved by a claim that is slow or fails
+        self._is_held_back = False
         self._listen(source.listen("work"))
+        with suppress(OperationalError):  # the keeper has said so, and keeps trying
+            keeper.connect()
 
     @property
     def is_up(self) -> bool:
         return self._listener is not None
 
+    @property
+    def is_settled(self) -> bool:
+        return self._settler.is_empty
+
+    @property
+    def is_sending(self) -> bool:
+        """Whether a long outcome is on its way, which a worker that is stopping should wait for."""
+        return self.is_up and self._settler.is_sending_long
+
     def claim(self, limit: int, free_slots: int, unbuffered: Collection[str]) -> list[ClaimedJob]:
         if not self._queues:
             self.claim_at, self.is_drained = time.monotonic() + POLL_SECONDS, True
             return []
+        if not self._may_claim():
+            self.claim_at, self.is_drained, self._is_held_back = time.monotonic() + POLL_SECONDS, False, True
+            return []
         self._queues.rotate(-1)  # each queue in turn is served first
+        limit = min(limit, self._claim_limit)
         try:
-            claim = self.source.claim(list(self._queues), limit, self.keeper.lease, free_slots, unbuffered)
+            claim = self._lease(limit, free_slots, unbuffered)
         except OperationalError as error:
+            self._claim_limit = max(1, limit // 2)
             self._lose(error)
             return []
         self._rest = _FIRST_REST_SECONDS
-        self.keeper.hold(claim.jobs)
-        if self._settler.is_settling_any(claim.jobs):
-            self.flush()  # a job went back to its queue, and watchers must hear of that first
+        try:
+            self._settler.await_any_of(claim.jobs)  # watchers must hear first that a job went back
+        except OperationalError as error:
+            self._lose(error)
         for on_claimed in self.on_claimed:
             on_claimed(claim.jobs)
         wait = 0.0 if len(claim.jobs) == limit else POLL_SECONDS if claim.retry_in is None else claim.retry_in
@@ -87,14 +109,24 @@ class Feed:
         self.is_drained = not claim.jobs and bool(free_slots) and bool(wait)
         return claim.jobs
 
+    def _may_claim(self) -> bool:
+        return self.keeper.is_renewing and not self._settler.is_full
+
+    def _lease(self, limit: int, free_slots: int, unbuffered: Collection[str]) -> Claim:
+        lease, started, unsettled = self.keeper.lease, time.monotonic(), len(self.unsettled)
+        call = partial(self.source.claim, list(self._queues), limit, lease, free_slots, unbuffered)
+        claim, self.leased_at = self.keeper.claim(call, self.unsettled)
+        if len(self.unsettled) > unsettled:
+            self._wake()
+        is_slow = self.leased_at > started + lease / RENEWALS_PER_LEASE
+        self._claim_limit = max(1, limit // 2) if is_slow else min(2 * self._claim_limit, MAX_BATCH_JOBS)
+        return claim
+
     def flush(self, may_overlap: bool = False) -> None:
-        """Settles `unsettled`. With `may_overlap` it may return first, and wake us to call again."""
-        if self.unsettled and self.is_up:
+        """Settles `unsettled`. For a long outcome, or with `may_overlap`, it may return first and wake us."""
+        if not self._settler.is_empty and self.is_up:
             try:
-                if may_overlap and self._has_server:
-                    self._settler.flush_in_background()
-                else:
-                    self._settler.flush()
+                self._settler.flush(may_overlap)
             except OperationalError as error:
                 self._lose(error)
 
@@ -122,6 +154,9 @@ class Feed:
 
     def tend(self, now: float) -> None:
         self.tended_at = now
+        if self._is_held_back and self._may_claim():
+            self._is_held_back = False
+            self.look_again()
         if self._prober and (listener := self._new_listener):
             self._prober.close()
             self._prober = self._new_listener = None

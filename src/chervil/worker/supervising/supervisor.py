@@ -90,6 +90,7 @@ class Supervisor:
             log.warning("Stopping now. Running jobs go back to their queues, or fail if acks_late=False.")
         crew.kill_all()
         self._run_until(lambda: not crew.children, FAREWELL_SECONDS)
+        self._run_until(lambda: not any(feed.is_sending for feed in self._feeds) or self._stop_requests > 1)
         self._run_until(lambda: self._is_settled() or self._stop_requests > 1, FAREWELL_SECONDS)
         if unsettled := sum(len(feed.keeper.held) for feed in self._feeds):
             log.error("Outcomes that could not be stored: %d. Their jobs will count as lost.", unsettled)
@@ -136,12 +137,11 @@ class Supervisor:
         appetite = self._dealer.appetite()
         if not appetite.jobs:
             return
-        start_by = time.monotonic() + self._config.lease
         jobs = feed.claim(appetite.jobs, appetite.free_slots, self._catalog.at_most_once)
         if self._stop_requests:
             self._crew.outcomes += map(released, jobs)
         elif jobs:
-            self._dealer.deal(jobs, start_by)
+            self._dealer.deal(jobs, feed.leased_at + self._config.lease)
 
     def _may_claim(self, feed: Feed) -> bool:
         return feed.is_up and not self._stop_requests

@@ -124,8 +124,11 @@ class PostgresDatabase:
     ) -> Result:
         """`values` are those that a transaction may write. If they are long, they go ahead of its locks."""
         ahead = worth_sending_ahead(values) if values else []
-        pool = self._renewals if mode is Mode.RENEWAL else self._pool
-        return self._retrying(lambda deadline: self._try(pool, mode, call, deadline, ahead))
+        return self._retrying(lambda deadline: self._try(self._pool_for(mode), mode, call, deadline, ahead))
+
+    def _pool_for(self, mode: Mode) -> Pool:
+        # A renewal takes any connection that is idle, since a full server would give it no new one.
+        return self._renewals if mode is Mode.RENEWAL and not self._pool.has_idle else self._pool
 
     def _try(
         self,

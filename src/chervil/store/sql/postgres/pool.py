@@ -24,6 +24,10 @@ class Pool:
         self._lock = threading.RLock()  # a signal handler may send a job
         self._returned = threading.Condition(self._lock)
 
+    @property
+    def has_idle(self) -> bool:
+        return bool(self._idle)
+
     def take(self, deadline: float) -> Wire:
         with self._lock:
             while self._lent >= self._size:
