@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
+
 import msgspec
 
 from chervil.store.protocol import Store
 from chervil.store.records import Swap
 
 _SPACE = "workers"
-_HISTORY, _SERVED = "history", "served"
+_HISTORY, _SERVED, _GENERATION, _JOINED = "history", "served", "generation", "joined"
 
 
 class WorkerInfo(msgspec.Struct, kw_only=True):
@@ -39,6 +41,19 @@ def note_served(store: Store) -> None:
 
 def was_ever_served(store: Store) -> bool:
     return bool(store.entries(_HISTORY, [_SERVED]))
+
+
+def generation(store: Store) -> bytes:
+    """A random value, which is new once the store has lost its data."""
+    while not (found := store.entries(_HISTORY, [_GENERATION])):
+        store.add([], [Swap(_HISTORY, _GENERATION, os.urandom(8), checked=True)])
+    return found[_GENERATION]
+
+
+def joining(store: Store) -> Swap:
+    """A swap that fails if another worker commits such a swap first."""
+    seen = store.entries(_HISTORY, [_JOINED]).get(_JOINED)
+    return Swap(_HISTORY, _JOINED, os.urandom(8), checked=True, expected=seen)
 
 
 def withdraw(store: Store, worker: WorkerInfo) -> None:

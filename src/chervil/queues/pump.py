@@ -28,6 +28,7 @@ from chervil.worker.leasing.feed import POLL_SECONDS, Feed
 from chervil.worker.leasing.keeper import RENEWALS_PER_LEASE, in_doubt, open_keeper
 from chervil.worker.leasing.upkeep import Upkeep, describe_this_process, describer
 from chervil.worker.pacing import AUDIT_SECONDS, LOOK_SECONDS, next_buffer
+from chervil.worker.registration import Registration
 from chervil.worker.supervising.crew import FAREWELL_SECONDS
 from chervil.worker.verdicts import Verdicts, released
 
@@ -83,6 +84,8 @@ class Pump:
         client = self._app.client
         with ExitStack() as stack:
             stack.callback(self.slots.close)
+            info = describe_this_process(f"in-process-{id(self):x}", self._queues, self.slots.count)
+            registration = stack.enter_context(Registration(self._app, info, self._lease, {}, self._queues))
             selector = stack.enter_context(selectors.DefaultSelector())
             selector.register(self._bell, selectors.EVENT_READ, self._bell.clear)
             self._watchdog = stack.enter_context(closing(Watchdog(client.reporter)))
@@ -96,8 +99,8 @@ class Pump:
             feed.on_claimed.append(trimmer.claimed)
             feed.on_settled += [trimmer.settled, self._on_settled]
             feed.on_outage.append(lambda error: self._tell("error", error))
-            info = describe_this_process(f"in-process-{id(self):x}", self._queues, self.slots.count)
             meter = metered(self._app, self._queues, feed)
+            stack.enter_context(registration.guarding(feed))
             upkeep = Upkeep(client.store, self._lease, describer(info, feed), meter)
             feed.on_hints.append(upkeep.hear)
             stack.callback(lambda: upkeep.close(feed.is_up))

@@ -26,8 +26,9 @@ from chervil.worker.child.serving import ChildProgram
 from chervil.worker.config import Flags, WorkerConfig
 from chervil.worker.leasing.feed import Feed
 from chervil.worker.leasing.keeper import LeaseKeeper, open_keeper
-from chervil.worker.leasing.upkeep import Upkeep, describe_this_process, describer, publish_task_limits
+from chervil.worker.leasing.upkeep import Upkeep, describe_this_process, describer
 from chervil.worker.preparing import prepare
+from chervil.worker.registration import Registration
 from chervil.worker.remote import Parts, open_desk
 from chervil.worker.supervising.beat import EmbeddedBeat, Lookout
 from chervil.worker.supervising.crew import Crew
@@ -54,18 +55,21 @@ def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
     _allow_open_files(config.autoscale or len(config.slots))
     node, catalog, verdicts = config.node(app), Catalog(app, config.is_green), Verdicts(app)
     store, has_store = app.client.store, not app.client.sends_messages
-    if has_store:
-        _check(store, config)
-        publish_task_limits(store, catalog.limits)
-        note_served(store)
-    else:
-        _refuse_what_needs_records(app, catalog)
-    print(banner(app, config), flush=True)
-    if flags.purge:
-        print(f"Purged jobs: {app.control.purge(config.queues)}.", flush=True)
-    signals.worker_before_create_process.send_or_raise(node)
-    store.close()  # so that children inherit no connection
+    info = describe_this_process(config.name, config.queues, sum(config.slots))
     with ExitStack() as stack:
+        registration = None
+        if has_store:
+            _check(store, config)
+            registration = Registration(app, info, config.lease, catalog.limits, list(app.handlers))
+            stack.enter_context(registration)
+            note_served(store)
+        else:
+            _refuse_what_needs_records(app, catalog)
+        print(banner(app, config), flush=True)
+        if flags.purge:
+            print(f"Purged jobs: {app.control.purge(config.queues)}.", flush=True)
+        signals.worker_before_create_process.send_or_raise(node)
+        store.close()  # so that children inherit no connection
         program = ChildProgram(app, app_name, config, catalog)
         nursery = stack.enter_context(closing(Nursery(config.start_method, program)))
         herald = stack.enter_context(closing(Herald(node, app_name, config)))
@@ -81,7 +85,8 @@ def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
         if broker := app.client.broker:
             feeds.append(stack.enter_context(_broker_feed(broker, config, catalog, selector, bell)))
         meter = metered(app, config.queues, *feeds)
-        info = describe_this_process(config.name, config.queues, sum(config.slots))
+        if registration:
+            stack.enter_context(registration.guarding(feeds[0]))
         dealer = Dealer(crew, catalog, verdicts, config.has_threads)
         supervisor = Supervisor(config, catalog, crew, dealer, feeds, selector, bell)
         if flags.metrics_port is not None:
@@ -91,7 +96,7 @@ def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
             print(f"Metrics and probes are at {server.url}", flush=True)
         supervisor.chores += sizing_chores(crew, config)
         stack.enter_context(stopped_by_signals(supervisor, bell, herald, app.conf))
-        parts = Parts(app, config, catalog, verdicts, crew, feeds, meter, supervisor, info)
+        parts = Parts(app, config, catalog, verdicts, crew, feeds, meter, supervisor, info, registration)
         stack.enter_context(open_desk(parts, selector))
         # After the desk, or its first announcement could replace the one that says that we take commands.
         if has_store:

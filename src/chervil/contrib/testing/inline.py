@@ -13,11 +13,11 @@ from typing import Any
 from chervil import signals
 from chervil.app import Chervil
 from chervil.client.options import JobOptions
+from chervil.client.task_limits import set_task_limits
 from chervil.store.records import FOREVER, ClaimedJob, Outcome, Query, State
 from chervil.worker.catalog import Catalog
 from chervil.worker.child import soft_limits
 from chervil.worker.child.handling import HandlingRunner
-from chervil.worker.leasing.upkeep import publish_task_limits
 
 POLL_SECONDS = 0.01
 
@@ -65,7 +65,7 @@ class InlineWorker:
         """Tests define and patch tasks as they go."""
         self._catalog = Catalog(self._app)
         self._runner = HandlingRunner(self._app, "chervil@test", self._catalog)
-        publish_task_limits(self._app.client.store, self._catalog.limits)
+        set_task_limits(self._app.client.store, self._catalog.limits)
 
     def step(self, queues: Sequence[str] | None) -> list[tuple[ClaimedJob, Outcome]] | None:
         """Starts one job, and returns the attempts that have ended. None if there is nothing to do."""

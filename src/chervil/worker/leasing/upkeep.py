@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ from chervil.client.staging import Rescuer
 from chervil.common.threads import Repeater
 from chervil.exceptions import OperationalError
 from chervil.store.protocol import Store
-from chervil.store.records import Hints, Limits, Scope
+from chervil.store.records import Hints
 from chervil.telemetry.meter import Meter
 from chervil.telemetry.timeline import Recorder
 from chervil.worker.leasing.feed import Feed
@@ -77,11 +77,3 @@ def describe_this_process(name: str, queues: Sequence[str], concurrency: int) ->
 
 def describer(worker: WorkerInfo, feed: Feed) -> Callable[[], WorkerInfo]:
     return lambda: replace(worker, active=len(feed.keeper.held), processed=feed.settled_count)
-
-
-def publish_task_limits(store: Store, limits: Mapping[str, Limits | None]) -> None:
-    """Limits hold across the fleet, so they live in the store. The worker that started last has the say."""
-    stored = store.limits("task")
-    for name, wanted in limits.items():
-        if stored.get(scope := Scope("task", name)) != wanted:
-            store.set_limits(scope, wanted)

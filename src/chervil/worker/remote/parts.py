@@ -17,6 +17,7 @@ from chervil.telemetry.meter import Meter
 from chervil.worker.catalog import Catalog
 from chervil.worker.config import WorkerConfig
 from chervil.worker.leasing.feed import Feed
+from chervil.worker.registration import Registration
 from chervil.worker.supervising.crew import Crew
 from chervil.worker.supervising.supervisor import Supervisor
 from chervil.worker.verdicts import Verdicts
@@ -40,6 +41,7 @@ class Parts:
     meter: Meter
     supervisor: Supervisor
     info: WorkerInfo
+    registration: Registration | None  # with a store
     _errands: deque[tuple[Callable[[], Any], Future[Any]]] = field(default_factory=deque)
     _bell: Bell = field(default_factory=Bell)
 

@@ -13,7 +13,6 @@ from chervil.common import units
 from chervil.control.stopping import gentle_signal
 from chervil.exceptions import InvalidOption
 from chervil.protocol.control import Clock
-from chervil.store.records import Limits, Scope
 from chervil.worker.remote.parts import Parts
 from chervil.worker.remote.reporting import Reporter
 from chervil.worker.remote.revoking import Revocations
@@ -61,10 +60,8 @@ class Steering:
     def rate_limit(self, task_name: str, rate_limit: Any, **_: Any) -> Answer:
         parts, rate = self._parts, units.per_second("rate_limit", rate_limit or None)
         task = self._task(task_name)
-        if parts.store_feed:
-            store, scope = parts.app.client.store, Scope("task", task_name)
-            limits = replace(store.limits("task", task_name).get(scope, Limits()), rate=rate)
-            store.set_limits(scope, None if limits == Limits() else limits)
+        if parts.registration:
+            parts.registration.set_rate(task_name, rate)
         if feed := parts.broker_feed:
             parts.on_loop(lambda: cast("BrokerSource", feed.source).pacer.set_rate(task_name, rate))
             parts.on_loop(feed.look_again)
@@ -134,6 +131,8 @@ class Steering:
 
     def _serve(self, queues: list[str]) -> None:
         parts = self._parts
+        if parts.registration:
+            parts.registration.serve(queues)
 
         def serve() -> None:
             parts.meter.expect_any_queue(parts.held())

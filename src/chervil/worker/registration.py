@@ -1,0 +1,278 @@
+"""A worker's entry among those that share its store, and the limits that it keeps in force there.
+
+Each worker declares its tasks and their limits, for as long as it lives. The limits in the store are the
+strictest of those declared. Any worker puts them right when they are not: after the store has lost its
+data, or after a 0.1.0 worker, which writes its own at its start.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import TYPE_CHECKING, Self
+
+import msgspec
+from msgspec.structs import replace
+
+from chervil.app.registry import MAIN_MODULES
+from chervil.client import roster, task_limits
+from chervil.client.roster import WorkerInfo
+from chervil.client.task_limits import Rates, strictest
+from chervil.common.threads import Repeater
+from chervil.exceptions import ImproperlyConfigured, OperationalError
+from chervil.store.records import ClaimedJob, Limits, Scope, Swap
+from chervil.worker.leasing.feed import Feed
+from chervil.worker.verdicts import released
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+
+log = logging.getLogger("chervil.worker")
+
+_SERVICES = "worker-tasks"
+_BUILT_IN = ("chervil.", "celery.")
+_NO_LIMITS = Limits()
+_TRUST_SECONDS = 0.02  # no store restarts faster than this
+_SCOPES_READ_A_SECOND = 100
+
+
+class _Service(msgspec.Struct):
+    """What one worker runs, and where."""
+
+    app: str
+    queues: list[str]
+    tasks: list[str]
+    handled: list[str]  # the queues for which it has a handler
+
+    def clash_with(self, other: _Service) -> str | None:
+        # One module, which names its app after itself, can be imported with or without its package.
+        shorter, longer = sorted((f".{self.app}", f".{other.app}"), key=len)
+        if longer.endswith(shorter):
+            return None
+        tasks = sorted(set(self.tasks).intersection(other.tasks))
+        for queue in (each for each in self.queues if each in other.queues):
+            if tasks:
+                return f"serves the queue {queue!r}, and has a task named {tasks[0]!r} too"
+            if queue in self.handled and queue in other.handled:
+                return f"has a handler for the queue {queue!r} too"
+        return None
+
+
+class Registration:
+    """`limits` has each task that the worker runs, and `handled` each queue for which it has a handler."""
+
+    def __init__(
+        self,
+        app: Chervil,
+        info: WorkerInfo,
+        lease: float,
+        limits: Mapping[str, Limits | None],
+        handled: Sequence[str],
+    ) -> None:
+        self._store = app.client.store
+        self._key = info.key
+        self._lease = lease
+        self._interval = min(1.0, lease / 5)
+        self._tasks = list(limits)
+        self._own = {task: each for task, each in limits.items() if each}
+        named = [task for task in limits if not task.startswith(_BUILT_IN)]
+        self._service = _Service(_name_of(app), list(info.queues), named, list(handled))
+        self._lock = threading.RLock()
+        self._generation: bytes | None = None
+        self._rates: Rates = {}
+        self._wanted: dict[str, Limits] = {}  # by task, what the store should have
+        self._unexplained_since: dict[str, float] = {}  # by task, for stricter limits that nobody declares
+        self._remembered: dict[Scope, Limits] = {}  # of queues and groups, which no worker declares
+        self._is_store_up = True
+        self._renew_at = self._remember_at = 0.0
+        self._checked_at = self._repaired_at = -math.inf
+
+    def __enter__(self) -> Self:
+        """Raises `ImproperlyConfigured` if a live worker of another app would be given this one's jobs."""
+        self.serve(self._service.queues)
+        self._rates = task_limits.operator_rates(self._store)
+        self._check(is_starting=True)
+        self._remember()
+        for task, rate in self._rates.items():
+            if task in self._tasks:
+                limit = f"{rate:g} starts a second" if rate else "no rate limit"
+                log.warning("%s has %s, set by a command in place of its code's rate_limit.", task, limit)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        swaps = [Swap(_SERVICES, self._key, None), task_limits.declaration(self._key, None, self._lease)]
+        if self._is_store_up:
+            with suppress(OperationalError):  # the entries expire by themselves
+                self._store.add([], swaps)
+
+    def serve(self, queues: Sequence[str]) -> None:
+        """Of two that clash and ask at once, one swap succeeds, and the other then sees that worker."""
+        service = replace(self._service, queues=list(queues))
+        added = [each for each in queues if self._generation is None or each not in self._service.queues]
+        with self._lock:
+            while True:
+                turn = roster.joining(self._store)
+                if added and service.app:
+                    self._refuse_clash(replace(service, queues=added))
+                if self._store.add([], [turn, *self._entries(service)]) is not None:
+                    self._service = service
+                    return
+
+    def set_rate(self, task: str, rate: float | None) -> None:
+        with self._lock:
+            task_limits.override_rate(self._store, task, rate)
+            self._rates = task_limits.operator_rates(self._store)
+            self._check()
+
+    @contextmanager
+    def guarding(self, feed: Feed) -> Iterator[None]:
+        """Keeps the entry alive and the limits in force, and starts no job that was claimed without them."""
+        feed.on_claimed.append(lambda jobs: self._hand_back_unlimited(feed, jobs))
+        with closing(Repeater("registration", self._tend, self._interval)):
+            try:
+                yield
+            finally:
+                self._is_store_up = feed.is_up
+
+    def _entries(self, service: _Service) -> list[Swap]:
+        entry = msgspec.json.encode(service) if service.app else None
+        return [
+            Swap(_SERVICES, self._key, entry, ttl=self._lease),
+            task_limits.declaration(self._key, self._own, self._lease),
+        ]
+
+    def _refuse_clash(self, service: _Service) -> None:
+        for key, entry in self._store.entries(_SERVICES).items():
+            other = msgspec.json.decode(entry, type=_Service)
+            if key != self._key and (clash := service.clash_with(other)):
+                raise ImproperlyConfigured(
+                    f"A live worker of the app {other.app!r} ({key}) {clash}, so it and the app "
+                    f"{service.app!r} would run each other's jobs. Give each app its own queues, task names "
+                    "or store. If they are one app, give them one name."
+                )
+
+    def _tend(self) -> float:
+        with self._lock:
+            self._check()
+            if time.monotonic() >= self._renew_at:
+                self._renew()
+            if time.monotonic() >= self._remember_at:
+                self._remember()
+        return self._interval
+
+    def _renew(self) -> None:
+        self._store.add([], self._entries(self._service))
+        self._renew_at = time.monotonic() + self._lease / 5
+
+    def _hand_back_unlimited(self, feed: Feed, jobs: list[ClaimedJob]) -> None:
+        wanted = self._wanted
+        is_task_limited = bool(wanted) and any(job.name in wanted for job in jobs)
+        if not (is_task_limited or (jobs and self._remembered)):
+            return
+        try:
+            if is_task_limited or time.monotonic() > self._checked_at + _TRUST_SECONDS:
+                self._check()
+            if self._repaired_at < feed.tended_at:  # which was before the claim
+                return
+        except OperationalError as error:
+            log.debug("The limits could not be checked: %s", error)
+        queues = {scope.name for scope in self._remembered}
+        feed.unsettled += [released(job) for job in jobs if job.name in wanted or job.queue in queues]
+        jobs[:] = [job for job in jobs if job.name not in wanted and job.queue not in queues]
+
+    def _check(self, is_starting: bool = False) -> None:
+        with self._lock:
+            started, generation = time.monotonic(), roster.generation(self._store)
+            if self._generation not in (None, generation):
+                self._restore()
+            self._generation = generation
+            if self._tasks:
+                self._publish(is_starting)
+            self._checked_at = started
+
+    def _remember(self) -> None:
+        found = self._store.limits("queue") | self._store.limits("group")
+        # Read second, or the limits of a store that has just lost them would be taken for the truth.
+        if roster.generation(self._store) == self._generation:
+            kept = {scope: replace(limits, events=False) for scope, limits in found.items()}
+            self._remembered = {
+                scope: limits
+                for scope, limits in kept.items()
+                if scope.kind == "group" or limits != _NO_LIMITS
+            }
+            self._remember_at = time.monotonic() + len(found) / _SCOPES_READ_A_SECOND
+
+    def _restore(self) -> None:
+        log.warning("%s has lost its data. Its limits are set again.", self._store.location)
+        self._renew()
+        task_limits.restore_rates(self._store, self._rates)
+        newer = self._store.limits("queue") | self._store.limits("group")
+        for scope, limits in self._remembered.items():
+            if scope not in newer:
+                self._store.set_limits(scope, limits)
+        if self._tasks:
+            roster.note_served(self._store)
+        self._repaired_at = time.monotonic()
+
+    def _publish(self, is_starting: bool) -> None:
+        stored = self._stored()
+        if stored == self._combined([]):  # if another worker is stricter, that one will see to it
+            self._wanted, self._unexplained_since = stored, {}
+            return
+        declared, rates = task_limits.declarations(self._store), task_limits.operator_rates(self._store)
+        if roster.generation(self._store) != self._generation:
+            self._repaired_at = time.monotonic()
+            return  # the data has only just been lost, and the next check restores it
+        self._rates = rates
+        while True:
+            wanted = self._combined(list(declared.values()))
+            differing = [task for task in {*stored, *wanted} if stored.get(task) != wanted.get(task)]
+            now = time.monotonic()
+            self._unexplained_since = {task: self._unexplained_since.get(task, now) for task in differing}
+            has_older = bool(differing) and self._has_older_workers(declared)
+            for task in differing:
+                old, new = stored.get(task, _NO_LIMITS), wanted.get(task, _NO_LIMITS)
+                # A 0.1.0 worker declares nothing, and sets its limits a while before it announces itself.
+                is_explained = is_starting or old == self._wanted.get(task)
+                is_abandoned = now > self._unexplained_since[task] + self._lease / 2
+                if has_older or not (is_explained or is_abandoned):
+                    new = strictest([old, new])
+                if task in rates:
+                    new = replace(new, rate=rates[task])
+                if new != old:
+                    self._store.set_limits(Scope("task", task), None if new == _NO_LIMITS else new)
+                if strictest([old, new]) != old:
+                    self._repaired_at = time.monotonic()
+            self._wanted = wanted
+            if not differing:
+                return
+            # A worker that joined meanwhile may have had its stricter limits overwritten.
+            before, declared = declared, task_limits.declarations(self._store)
+            if declared == before:
+                return
+            stored = self._stored()
+
+    def _stored(self) -> dict[str, Limits]:
+        found = {scope.name: limits for scope, limits in self._store.limits("task").items()}
+        return {task: found[task] for task in self._tasks if task in found}
+
+    def _combined(self, others: Sequence[Mapping[str, Limits]]) -> dict[str, Limits]:
+        combined, rates = {}, self._rates
+        for task in {*rates, *self._own}.union(*others).intersection(self._tasks):
+            limits = strictest(each.get(task) for each in (self._own, *others))
+            if (limits := replace(limits, rate=rates.get(task, limits.rate))) != _NO_LIMITS:
+                combined[task] = limits
+        return combined
+
+    def _has_older_workers(self, declared: Mapping[str, object]) -> bool:
+        return any(worker.key not in declared for worker in roster.live_workers(self._store))
+
+
+def _name_of(app: Chervil) -> str:
+    """Empty for an app whose name says nothing of which it is."""
+    is_named = app.main not in MAIN_MODULES and app.module != "chervil.app.unnamed"
+    return str(app.main or "") if is_named else ""
