@@ -7,7 +7,11 @@ from contextlib import closing
 import pytest
 from kombu import Connection
 
+from chervil.broker.dead_letters import dead_letter, replay
+from chervil.broker.handing_back import hand_back
 from chervil.broker.transports.protocol import Return
+from chervil.exceptions import MessageRefused
+from chervil.protocol import TaskMessage
 from tests.support.brokers import rabbitmqctl
 from tests.support.project import LEASE
 from tests.support.waiting import wait_until
@@ -109,6 +113,33 @@ def test_a_delayed_message_that_comes_due_at_a_full_classic_queue_waits(
     wait_until(lambda: time.time() > surely_due)
     fleet.worker()
     fleet.wait_for("end", count=2)
+
+
+def test_a_replay_that_fills_the_queue_leaves_exactly_the_rest(new_fleet, rabbit):
+    fleet = new_fleet(broker=rabbit.url)
+    full_at(fleet, 2)
+    broker = fleet.producer().app.client.broker
+    messages = [broker.tasks.build(TaskMessage("tasks.add", (1, 1))) for _ in range(5)]
+    broker.send(
+        [dead_letter(broker.conf, fleet.queue, each.to_envelope(), ValueError()) for each in messages]
+    )
+    with pytest.raises(MessageRefused, match="full"):
+        replay(broker, fleet.queue, None, 10)
+    assert [broker.transport.size(each) for each in (fleet.queue, f"{fleet.queue}.dead")] == [2, 3]
+
+
+def test_a_move_back_that_fills_the_queue_leaves_exactly_the_rest(new_fleet, rabbit, tmp_path):
+    fleet = new_fleet(broker=rabbit.url, store=f"sqlite:///{tmp_path / 'jobs.db'}")
+    full_at(fleet, 2)
+    t = fleet.producer()
+    client = t.app.client
+    t.add.delay_many([(1, 1)] * 5)
+    with pytest.raises(MessageRefused, match="full"):
+        hand_back(client, client.broker)
+    assert (client.broker.transport.size(fleet.queue), sum(client.store.count()[fleet.queue].values())) == (
+        2,
+        3,
+    )
 
 
 def test_a_step_for_a_full_queue_waits_for_room(new_fleet, limited):

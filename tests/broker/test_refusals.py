@@ -6,7 +6,7 @@ import sqlalchemy
 
 from chervil import exceptions
 from chervil.broker.dead_letters import oldest_letters
-from chervil.exceptions import ChordError, MessageRefused, StoreError
+from chervil.exceptions import ChordError, InvalidOption, MessageRefused, StoreError
 from tests.apps.wire import Refused
 from tests.support.brokers import MemcachedServer
 from tests.support.servers import RedisServer
@@ -62,6 +62,17 @@ def test_a_result_that_a_table_does_not_take(new_fleet, request, tmp_path, datab
             connection.exec_driver_sql("CREATE SEQUENCE task_id_sequence")
     engine.dispose()
     check_that_a_large_result_fails_its_task_alone(new_fleet(backend=f"db+{url}"), 10_000)
+
+
+def test_an_id_that_the_backend_cannot_keep_is_refused_at_the_call(new_fleet):
+    fleet = new_fleet()
+    with MemcachedServer() as memcached:
+        for backend in ("db+sqlite://", memcached.url):
+            t = fleet.producer(backend=backend)
+            with pytest.raises(InvalidOption, match="cannot keep"):
+                t.add.apply_async((1, 1), task_id="x" * 300)
+            t.add.apply_async((1, 1), task_id="x" * 300, ignore_result=True)
+            assert t.app.client.broker.transport.purge(fleet.queue) == 1
 
 
 def test_on_redis_a_key_of_another_type_stops_nothing(new_fleet, own_redis):

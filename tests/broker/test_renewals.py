@@ -3,13 +3,16 @@
 import time
 from contextlib import closing
 
+import pytest
 import redis
 
 from chervil.broker.backends.base import Stored
+from chervil.exceptions import OperationalError
 from chervil.protocol import ResultMessage
 from tests.support.brokers import MemcachedServer
 from tests.support.proxy import Proxy
 from tests.support.servers import RedisServer
+from tests.support.waiting import wait_until
 
 PATIENCE = 30
 
@@ -40,10 +43,26 @@ def test_on_redis_a_worker_that_cannot_renew_says_so_and_takes_nothing(new_fleet
         client.execute_command("ACL", "SETUSER", "default", "-hmget")  # which only the renewals' chores use
         worker.wait_for_log("cannot be renewed")
         result = t.mark.delay("waiting")
-        worker.wait_for_log("will keep trying")
+        surely_seen = time.time() + 0.3
+        wait_until(lambda: time.time() > surely_seen)
         assert not fleet.ledger("start")
         client.execute_command("ACL", "SETUSER", "default", "+hmget")
         assert result.get(timeout=PATIENCE) == "waiting"
+
+
+def test_on_redis_a_message_is_renewed_though_the_renewal_connection_cannot_be_opened(new_fleet):
+    with RedisServer() as server, redis.Redis.from_url(server.url) as client:
+        fleet = new_fleet(broker=server.url, worker_lease=1)
+        t = fleet.producer()
+        transport = t.app.client.broker.transport
+        t.add.delay(1, 1)
+        with closing(transport.consumer([fleet.queue], 1)) as consumer:
+            [delivery] = consumer.fetch([fleet.queue], 1, 1)
+            first_deadline = client.zscore("chervil.leases", delivery.receipt)
+            client.config_set("maxclients", 1)
+            with pytest.raises(OperationalError):
+                consumer.tend([delivery])
+            assert client.zscore("chervil.leases", delivery.receipt) > first_deadline
 
 
 def test_on_redis_a_call_whose_reply_is_lost_is_sent_once(new_fleet, redis_server):

@@ -5,6 +5,7 @@ from urllib.parse import urlencode
 
 import pytest
 
+from chervil import exceptions
 from chervil.exceptions import MessageRefused, StoreError, StoreUnavailable
 from tests.support.brokers import RabbitServer, rabbitmqctl
 from tests.support.servers import HOST, free_port, make_certificate
@@ -77,6 +78,24 @@ def test_a_message_that_is_too_large_is_refused_and_its_batch_goes_on(new_fleet,
         t.mark.delay_many([("x" * LARGEST_MESSAGE,), ("after",)])
     fleet.worker()
     fleet.wait_for("end", "after")
+
+
+def test_the_messages_around_one_that_is_too_large_are_sent_once(new_fleet, strict):
+    fleet = new_fleet(broker=strict.url)
+    t, small = fleet.producer(), [("small",)] * 50
+    with pytest.raises(MessageRefused, match="larger than"):
+        t.mark.delay_many([*small, ("x" * LARGEST_MESSAGE,), *small])
+    assert t.app.client.broker.transport.purge(fleet.queue) == 100
+
+
+def test_a_reply_or_a_step_that_is_too_large_is_answered(new_fleet, strict):
+    fleet = new_fleet(broker=strict.url, backend="rpc://")
+    t, worker = fleet.producer(), fleet.worker("-c", 1)
+    with pytest.raises(exceptions.ResultRefused, match="larger than"):
+        t.repeat.delay("x", LARGEST_MESSAGE).get(timeout=PATIENCE)
+    with pytest.raises(MessageRefused, match="larger than"):
+        (t.repeat.s("x", LARGEST_MESSAGE).set(ignore_result=True) | t.echo.s()).delay().get(timeout=PATIENCE)
+    assert "Lost" not in worker.log
 
 
 def test_a_step_too_large_even_for_a_dead_letter_does_not_stop_its_worker(new_fleet, strict):

@@ -64,6 +64,11 @@ class MessagePlan(Plan, kw_only=True):
 
     def parcel(self, task_id: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Parcel:
         template, backend = self.template, self.broker.backend
+        if backend and self.keep and not backend.takes_id(task_id):
+            raise InvalidOption(
+                f"The backend {backend.location} cannot keep a result under the id {task_id!r:.80}. "
+                "Use a shorter one, with no spaces or control characters."
+            )
         if self.options != self.template_options:
             template = _with_options(template, JobOptions.decode(self.options))
         task = replace(

@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from chervil.broker.routing import DEAD_SUFFIX, Route
 from chervil.broker.transports.protocol import Consumer, Delivery, Parcel, Return
+from chervil.client.failures import fates_in
 from chervil.codec import compress, decompress
 from chervil.codec.limits import brief
 from chervil.common import units
@@ -123,9 +124,16 @@ def replay(broker: Broker, queue: str, ids: Collection[str] | None, limit: int) 
             broker.backend.forget(
                 [each for each, data in failed if data and not _succeeded(broker, each, data)]
             )
-        broker.send([parcel for _, parcel in chosen.values()])
-        consumer.acknowledge(list(chosen))
-        deliveries[:] = [delivery for delivery in deliveries if delivery not in chosen]
+        sent = list(chosen)
+        try:
+            broker.send([parcel for _, parcel in chosen.values()])
+        except BaseException as error:  # the letters that did go must not be replayed again
+            sent = [sent[index] for index in fates.stored] if (fates := fates_in(error)) else []
+            raise
+        finally:
+            consumer.acknowledge(sent)
+            gone = set(sent)
+            deliveries[:] = [delivery for delivery in deliveries if delivery not in gone]
         return [letter for letter, _ in chosen.values()]
 
 

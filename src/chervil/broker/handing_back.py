@@ -6,6 +6,7 @@ from chervil.broker.composing import plan_message
 from chervil.broker.hub import Broker
 from chervil.broker.transports.protocol import Parcel
 from chervil.client.client import Client
+from chervil.client.failures import fates_in
 from chervil.client.options import JobOptions, payload_context
 from chervil.client.roster import live_workers
 from chervil.common import units
@@ -31,9 +32,20 @@ def hand_back(client: Client, broker: Broker, queue: str | None = None) -> tuple
             for page in pages(list(client.scan(Query(queue=each, state=state)))):
                 parcels = {record.id: _as_parcel(client, broker, record) for record in page}
                 left += [record for record in page if parcels[record.id] is None]
-                broker.send([parcel for parcel in parcels.values() if parcel])
-                moved += len(client.change([key for key in parcels if parcels[key]], Delete(_UNSTARTED)))
+                moved += _move(client, broker, {key: parcel for key, parcel in parcels.items() if parcel})
     return moved, left
+
+
+def _move(client: Client, broker: Broker, parcels: dict[str, Parcel]) -> int:
+    sent = list(parcels)
+    try:
+        broker.send(list(parcels.values()))
+    except BaseException as error:  # the jobs that did go must not also stay
+        sent = [sent[index] for index in fates.stored] if (fates := fates_in(error)) else []
+        raise
+    finally:
+        deleted = client.change(sent, Delete(_UNSTARTED))
+    return len(deleted)
 
 
 def _as_parcel(client: Client, broker: Broker, record: JobRecord) -> Parcel | None:

@@ -33,7 +33,7 @@ from chervil.broker.pacing import MOST_WAITING, Pacer
 from chervil.broker.routing import Route
 from chervil.broker.transports.protocol import Delivery, Parcel, Return
 from chervil.common.threads import Repeater
-from chervil.exceptions import ChervilError, OperationalError, StoreUnavailable, WorkerLostError
+from chervil.exceptions import ChervilError, OperationalError, WorkerLostError
 from chervil.protocol import Message
 from chervil.store.protocol import Listener, Topic
 from chervil.store.records import FOREVER, Claim, ClaimedJob, Notice, Outcome, Verdict
@@ -99,11 +99,8 @@ class BrokerSource:
 
     def listen(self, topic: Topic) -> Listener:
         listener = self._consumer.listen()
-        try:
+        with suppress(OperationalError):  # then nothing is fetched
             self._tend()  # a worker may not live until the thread's next turn
-        except BaseException:
-            listener.close()
-            raise
         return listener
 
     def claim(
@@ -122,7 +119,7 @@ class BrokerSource:
         if self.pacer.waiting:
             room = min(room, MOST_WAITING - len(self.pacer.waiting))
         if not self._can_renew:
-            raise StoreUnavailable(f"The broker at {self.location} does not renew this worker's messages.")
+            room = 0
         fetched = self._consumer.fetch(queues, room, min(free_slots, room)) if room > 0 else []
         for delivery in fetched:
             self._admit(self._hold(delivery), delivery.envelope, read_label(delivery.envelope))

@@ -105,6 +105,10 @@ class Backend(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def takes_id(self, task_id: str) -> bool:
+        """Whether a result can be kept under this id."""
+        return True
+
     def listen(self) -> Listener:
         return Ticker(POLL_SECONDS)
 

@@ -45,7 +45,7 @@ class MemcachedBackend(CountingBackend):
         return data
 
     def write(self, results: Sequence[Stored]) -> None:
-        results = [each for each in results if self._fits(each.id)]
+        results = [each for each in results if self.takes_id(each.id)]
         ids = [each.id for each in results]
         latest = dict(zip(ids, self.read(ids), strict=True))
         for each in results:
@@ -56,11 +56,11 @@ class MemcachedBackend(CountingBackend):
         )
 
     def read(self, ids: Sequence[str], watch: bool = False) -> list[bytes | None]:
-        found = self._call("get_many", [self.task_prefix + each for each in ids if self._fits(each)])
+        found = self._call("get_many", [self.task_prefix + each for each in ids if self.takes_id(each)])
         return [found.get(self.task_prefix + each) for each in ids]
 
     def forget(self, ids: Sequence[str]) -> None:
-        self._call("delete_many", [self.task_prefix + each for each in ids if self._fits(each)])
+        self._call("delete_many", [self.task_prefix + each for each in ids if self.takes_id(each)])
 
     def is_refusal(self, error: Exception) -> bool:
         return isinstance(error, MemcacheIllegalInputError) or "too large" in str(error)
@@ -103,7 +103,7 @@ class MemcachedBackend(CountingBackend):
     def _counter(self, group_id: str) -> str:
         return f"{self.prefix}chord-unlock-{group_id}"
 
-    def _fits(self, task_id: str) -> bool:
+    def takes_id(self, task_id: str) -> bool:
         """An id that is no key would fail the whole batch."""
         with suppress(MemcacheIllegalInputError):
             return bool(self._client.check_key(self.task_prefix + task_id))

@@ -57,8 +57,7 @@ class SqlBackend(RowBackend):
         rows: dict[str, Row] = {}
         for each in results:
             # An id that does not fit would fail the whole batch, and no reader could ask for it.
-            fits = len(each.id) <= _ID_LENGTH and "\0" not in each.id
-            if fits and (each.id not in rows or rows[each.id].status != "SUCCESS"):
+            if self.takes_id(each.id) and (each.id not in rows or rows[each.id].status != "SUCCESS"):
                 rows[each.id] = unpack(each.data)
         for page in pages(list(rows.items())):
             with self.reaching():
@@ -106,6 +105,9 @@ class SqlBackend(RowBackend):
 
     def delete_group(self, group_id: str) -> None:
         self._execute(self._groups.delete().where(self._groups.c.taskset_id == group_id))
+
+    def takes_id(self, task_id: str) -> bool:
+        return len(task_id) <= _ID_LENGTH and "\0" not in task_id
 
     def is_refusal(self, error: Exception) -> bool:
         is_about_data = isinstance(error, sa.exc.DataError | sa.exc.IntegrityError)

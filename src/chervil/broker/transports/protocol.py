@@ -137,9 +137,10 @@ def losses_in(headers: dict[str, Any]) -> int:
     return losses if type(losses) is int and 0 < losses < 2**31 else 0
 
 
-def copy_of(delivery: Delivery, route: Route) -> Parcel:
+def copy_of(delivery: Delivery, route: Route, headers: dict[str, Any] | None = None) -> Parcel:
     """For brokers that cannot change a message in place."""
     message = Message.copied_from(delivery.envelope)
+    message.headers |= headers or {}
     if delivery.losses:
         message.headers[LOSSES_HEADER] = delivery.losses
     if delivery.is_suspect:

@@ -57,10 +57,9 @@ class DjangoBackend(Backend):
         return self.format.from_fields({**(meta or {}), **fields, "result": value}, task_id)
 
     def write(self, results: Sequence[Stored]) -> None:
-        longest = self._tasks._meta.get_field("task_id").max_length
         with self._using(self._tasks) as tasks, transaction.atomic(tasks.db):
             for each in results:
-                if len(each.id) <= longest:  # another would fail the whole batch, and could not be read
+                if self.takes_id(each.id):  # another would fail the whole batch, and could not be read
                     self._write(tasks, each.id, _unpack(each.data))
 
     def read(self, ids: Sequence[str], watch: bool = False) -> list[bytes | None]:
@@ -92,6 +91,10 @@ class DjangoBackend(Backend):
     def delete_group(self, group_id: str) -> None:
         with self._using(self._groups) as groups:
             groups.filter(group_id=group_id).delete()
+
+    def takes_id(self, task_id: str) -> bool:
+        # Every table has room for a UUID, and a producer need not set Django up to learn that.
+        return len(task_id) <= 36 or len(task_id) <= self._tasks._meta.get_field("task_id").max_length
 
     def is_refusal(self, error: Exception) -> bool:
         return isinstance(error, DataError | IntegrityError) or is_refused_by_database(error.__cause__)

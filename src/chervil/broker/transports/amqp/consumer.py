@@ -25,7 +25,7 @@ from msgspec.structs import replace
 
 from chervil.broker.routing import Route, Topology
 from chervil.broker.transports.amqp.connecting import FAILURES
-from chervil.broker.transports.amqp.intake import Intake, Receipt
+from chervil.broker.transports.amqp.intake import COPY_HEADER, Intake, Receipt
 from chervil.broker.transports.connection import unavailable
 from chervil.broker.transports.protocol import Delivery, Return, copy_of
 from chervil.common.threads import Bell
@@ -274,26 +274,28 @@ class AmqpConsumer:
     def _swap_for_copies(
         self, deliveries: list[Delivery], is_started: bool
     ) -> dict[Delivery, MessageRefused]:
-        routes = [self._holding_route(each.queue) for each in deliveries]
-        counted = [replace(each, losses=each.losses + is_started) for each in deliveries]
-        try:
-            refused = self._transport.publish(list(map(copy_of, counted, routes)))
-        except OperationalError:
-            self._name = secrets.token_hex(6)  # copies that did arrive must not be taken for later ones
-            self._holding_queues.difference_update(route.routing_key for route in routes)
-            raise
+        marks = [secrets.token_hex(8) for _ in deliveries]
+        parcels = [
+            copy_of(
+                replace(each, losses=each.losses + is_started),
+                self._holding_route(each.queue),
+                {COPY_HEADER: mark},
+            )
+            for each, mark in zip(deliveries, marks, strict=True)
+        ]
+        refused = self._transport.publish(parcels)
+        sent = [index for index in range(len(parcels)) if index not in refused]
+        awaited: dict[object, Delivery] = {marks[index]: deliveries[index] for index in sent}
         with self._connected() as intake:
-            copies = {
-                delivery: intake.take_copy(routes[index].routing_key)
-                for index, delivery in enumerate(deliveries)
-                if index not in refused
-            }
-            if None in copies.values():
+            spent = set()
+            for holding in {parcels[index].route.routing_key for index in sent}:
+                for mark, receipt in intake.take_copies(holding):
+                    if delivery := awaited.pop(mark, None):
+                        delivery.receipt, receipt = receipt, delivery.receipt
+                    spent.add(receipt.tag)  # the original, or a copy that was sent twice
+            intake.acknowledge(spent)
+            if awaited:
                 raise amqp.RecoverableChannelError("a message that was set aside has gone")
-            originals = {delivery.receipt.tag for delivery in copies}
-            for delivery, receipt in copies.items():
-                delivery.receipt = receipt
-            intake.acknowledge(originals)
         return {deliveries[index]: refusal for index, refusal in refused.items()}
 
     def _holding_route(self, queue: str) -> Route:

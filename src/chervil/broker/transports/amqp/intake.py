@@ -10,7 +10,7 @@ from __future__ import annotations
 import secrets
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from chervil.broker.transports.amqp.messages import to_envelope
 from chervil.broker.transports.amqp.session import Session
 from chervil.broker.transports.protocol import SUSPECT_HEADER, Delivery, losses_in
 
+COPY_HEADER = "chervil_copy"  # tells copies apart, which priorities and resends can bring out of order
 _STREAM_FROM = 16  # free slots; for fewer slow jobs than this, messages are asked for
 _WIDEST_WINDOW = 2_000
 _LEAST_SHARE = 32  # of a window that many busy queues divide
@@ -67,9 +68,10 @@ class Intake:
             self._make_sure(queues if self._is_thorough else self._busy(queues))
         return [arrived.popleft() for _ in range(min(limit, len(arrived)))]
 
-    def take_copy(self, queue: str) -> Receipt | None:
-        native = self._channel.basic_get(queue)
-        return None if native is None else self._receipt(native, is_copy=True)
+    def take_copies(self, queue: str) -> Iterator[tuple[object, Receipt]]:
+        """All that the queue has, each with its mark."""
+        while (native := self._channel.basic_get(queue)) is not None:
+            yield (native.headers or {}).get(COPY_HEADER), self._receipt(native, is_copy=True)
 
     def stop_consuming(self, queues: Iterable[str]) -> None:
         """When this returns, all that they pushed has arrived."""

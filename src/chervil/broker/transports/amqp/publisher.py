@@ -25,6 +25,7 @@ Batch = dict[int, tuple[Route, Any]]  # by position
 _OBJECTIONS = (amqp.PreconditionFailed, amqp.AccessRefused, amqp.NotFound)
 _METHOD_FRAME, _WRITE_SIZE = 1, 2**16
 _LONGEST_NAME = 255
+_SURELY_TAKEN = 4_096  # bytes, whatever `max_message_size` is
 
 
 class Publisher(Session):
@@ -68,6 +69,7 @@ class Publisher(Session):
     def _ask_for_confirms(self) -> None:
         self._channel.confirm_select()
         self._count = 0
+        self._largest_taken: dict[str, int] = {}  # bytes of a body, by exchange
         self._unconfirmed: dict[int, int] = {}  # a message's position in its batch, by the broker's number
 
     def _send(self, messages: Batch, declare_again: bool = False) -> Refusals:
@@ -92,6 +94,10 @@ class Publisher(Session):
         self._written = 0
         try:
             for index, (route, message) in messages.items():
+                # An objection takes the confirms still due with it, and those messages would be sent twice.
+                if len(message.body) > self._largest_taken.get(route.exchange.name, -1):
+                    self._await_confirms()
+                    self._largest_taken[route.exchange.name] = max(len(message.body), _SURELY_TAKEN)
                 self._count += 1
                 self._unconfirmed[self._count] = index
                 del unsent[index]
@@ -99,10 +105,7 @@ class Publisher(Session):
                 if len(self._frames) >= _WRITE_SIZE:
                     self._write_frames()
                     self.read_arrived()  # or returned messages could fill the socket, and stop the broker
-            self._write_frames()
-            while self._unconfirmed:
-                self._wait_for(select.POLLIN)
-                self.connection.drain_events(timeout=self.timeout)
+            self._await_confirms()
             return {}
         except _OBJECTIONS as error:
             refusal = MessageRefused(f"RabbitMQ does not take the message: {error.reply_text}.")
@@ -115,6 +118,12 @@ class Publisher(Session):
         for index in suspects:
             refused |= self._send_prepared({index: messages[index]})
         return refused
+
+    def _await_confirms(self) -> None:
+        self._write_frames()
+        while self._unconfirmed:
+            self._wait_for(select.POLLIN)
+            self.connection.drain_events(timeout=self.timeout)
 
     def _write_frames(self) -> None:
         """In pieces, since the socket's timeout is for a whole write."""

@@ -72,7 +72,7 @@ class RedisTransport:
             pushes = [
                 ("LPUSH", key, *[parcels[index].envelope for index in own]) for key, own in lists.items()
             ]
-            replies = self._client.attempt(self._push, pushes, expiries, new_token())
+            replies = self._client.attempt(self._push, pushes, expiries, [new_token()])
             for own, reply in zip(lists.values(), replies, strict=True):
                 if isinstance(reply, hiredis.ReplyError):
                     refused |= dict.fromkeys(own, _refused(parcels[own[0]].route, reply))
@@ -129,20 +129,26 @@ class RedisTransport:
         return queues or unroutable(route)
 
     def _push(
-        self, link: Link, is_resend: bool, pushes: list[Command], expiries: dict[str, float], token: int
+        self,
+        link: Link,
+        is_resend: bool,
+        pushes: list[Command],
+        expiries: dict[str, float],
+        tokens: list[int],
     ) -> list[Any]:
         """Returns each push's reply. A receipt follows them, by which a resend knows that they arrived."""
         receipt = f"{self._receipt_stem}.{os.getpid()}.{threading.get_ident()}"
-        if is_resend and link.ask_each([("GET", receipt)]) == [b"%d" % token]:
+        if is_resend and link.ask_each([("GET", receipt)]) == [b"%d" % tokens[-1]]:
             pushes = [("LLEN", push[1]) for push in pushes]  # which a key refuses if it refused the push
         commands = [
             *pushes,
             *[("EXPIRE", key, math.ceil(seconds)) for key, seconds in expiries.items()],
-            ("SET", receipt, token, "EX", self._receipt_seconds),
+            ("SET", receipt, tokens[-1], "EX", self._receipt_seconds),
         ]
         replies = link.ask_each(commands)[: len(pushes)]
         for reply in replies:
             if isinstance(reply, hiredis.ReplyError) and not is_about_a_key(reply):
+                tokens.append(new_token())  # the receipt may have been written all the same
                 raise reply
         return replies
 

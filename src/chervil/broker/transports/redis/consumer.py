@@ -15,7 +15,7 @@ from chervil.broker.transports.protocol import Delivery, Return
 from chervil.broker.transports.redis.layout import SCRIPT, Layout
 from chervil.broker.transports.redis.watcher import Watcher
 from chervil.codec import json
-from chervil.exceptions import DecodeError
+from chervil.exceptions import DecodeError, OperationalError
 from chervil.store.calls import new_token, pages
 from chervil.store.protocol import StoreOptions
 from chervil.store.redis.client import Client
@@ -116,8 +116,13 @@ class RedisConsumer:
 
     def tend(self, held: Sequence[Delivery]) -> float:
         layout, client = self._layout, self._upkeep
-        tags = [delivery.receipt for delivery in held]
-        self._lost = {tag for page in pages(tags) for tag in layout.run(client, "renew", self._lease, *page)}
+        try:
+            self._renew(client, held)
+        except OperationalError:
+            self._renew(
+                self._client, held
+            )  # whose connections may be open, where the server takes no new one
+            raise
         dead = [layout.list_key(queue + DEAD_SUFFIX) for queue in self._queues]
         for tag, entry in layout.run(client, "sweep", self._lease, layout.visibility_timeout, *dead):
             self._restore_theirs(tag, entry)
@@ -128,6 +133,10 @@ class RedisConsumer:
 
     def close(self) -> None:
         self._upkeep.close()
+
+    def _renew(self, client: Client, held: Sequence[Delivery]) -> None:
+        tags, run = [delivery.receipt for delivery in held], self._layout.run
+        self._lost = {tag for page in pages(tags) for tag in run(client, "renew", self._lease, *page)}
 
     def _restore_theirs(self, tag: bytes, entry: bytes | None) -> None:
         """A Celery worker died with this message, and there may be no other left to put it back."""
