@@ -68,11 +68,13 @@ class Puller:
 
     def pull(self, kind: type[Held], queue: str, limit: int, lease: float | None) -> tuple[list[Held], float]:
         """Also says how soon to try again. A job with a `lease` of its own is not renewed."""
+        self._upkeep.catch_up()
         is_new, self._used_at[queue] = queue not in self._used_at, time.monotonic()
         if is_new:  # or for a while it would seem to have no worker
             self._upkeep.hurry()
         claim = self._store.claim([queue], limit, lease) if lease else self._claim_and_hold(queue, limit)
         if claim.jobs:
+            self._upkeep.note_skew(claim.jobs)
             self._meter.sample_wait(claim.jobs)
         try:
             opened = [self._open(kind, claimed) for claimed in claim.jobs]

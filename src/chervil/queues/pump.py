@@ -102,8 +102,8 @@ class Pump:
             meter = metered(self._app, self._queues, feed)
             stack.enter_context(registration.guarding(feed))
             upkeep = Upkeep(client.store, self._lease, describer(info, feed), meter)
-            feed.on_hints.append(upkeep.hear)
             stack.callback(lambda: upkeep.close(feed.is_up))
+            upkeep.attach(feed)
             if port is not None:
                 server = worker_port(self._app, port, host, meter, [feed], lambda: self._stop_at is None)
                 self.metrics_port = stack.enter_context(server).port

@@ -101,8 +101,10 @@ def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
         # After the desk, or its first announcement could replace the one that says that we take commands.
         if has_store:
             upkeep = Upkeep(store, config.lease, describer(info, feeds[0]), meter)
-            feeds[0].on_hints.append(upkeep.hear)
             stack.callback(lambda: upkeep.close(feeds[0].is_up))
+            upkeep.attach(feeds[0])
+            if config.burst:
+                feeds[0].has_lapsed = store.has_lapsed
         supervisor.run(on_ready=lambda: _say_ready(config, supervisor, herald))
     if not herald.tells_shutdown:
         signals.worker_shutdown.send(node)

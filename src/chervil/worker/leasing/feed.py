@@ -45,6 +45,8 @@ class Feed:
         self.claim_at = 0.0  # when there may next be something to claim
         self.leased_at = 0.0  # when the source last said that the jobs of the last claim are ours
         self.is_drained = False  # whether the last claim found all that there was
+        self.has_lapsed: Callable[[Sequence[str]], bool] | None = None  # if set, such jobs are waited for
+        self._had_none_lapsed = False
         self.settled_count = 0
         self.tended_at = time.monotonic()  # shows that the worker's loop is turning
         self.on_claimed: list[Callable[[list[ClaimedJob]], None]] = []  # may take jobs out, and settle them
@@ -107,7 +109,20 @@ class Feed:
             wait = POLL_SECONDS
         self.claim_at = time.monotonic() + min(wait, POLL_SECONDS)
         self.is_drained = not claim.jobs and bool(free_slots) and bool(wait)
+        if self.is_drained and self.has_lapsed:
+            self._await_lapsed(self.has_lapsed)
         return claim.jobs
+
+    def _await_lapsed(self, has_lapsed: Callable[[Sequence[str]], bool]) -> None:
+        """An empty claim counts only after no lease was found lapsed, or one just taken back is missed."""
+        had_none = self._had_none_lapsed
+        self.is_drained = self._had_none_lapsed = False
+        with suppress(OperationalError):  # the next claim meets it too
+            self._had_none_lapsed = not has_lapsed(list(self._queues))
+        if self._had_none_lapsed and had_none:
+            self.is_drained = True
+        elif self._had_none_lapsed:
+            self.look_again()
 
     def _may_claim(self) -> bool:
         return self.keeper.is_renewing and not self._settler.is_full
