@@ -31,7 +31,7 @@ from chervil.store.sql.postgres.session import (
     lock_number,
     worth_sending_ahead,
 )
-from chervil.store.sql.postgres.wire import Fault, Wire
+from chervil.store.sql.postgres.wire import Fault, Statement, Wire
 from chervil.store.sql.rows import WAITING
 from chervil.store.sql.session import Declined, Mode, Result
 
@@ -97,9 +97,9 @@ class PostgresDatabase:
         schema.migrate(session, schema.stored_format(session, _EXISTS, self.location), _WORDS)
         session.commit()
 
-    def _retrying(self, attempt: Callable[[Callable[[], float]], Result]) -> Result:
+    def _retrying(self, attempt: Callable[[Callable[[], float]], Result], started: float = 0.0) -> Result:
         """Gives `attempt` a function for the deadline of each wait."""
-        started, timeout = time.monotonic(), self._options.timeout
+        started, timeout = started or time.monotonic(), self._options.timeout
         end = started + timeout
 
         def deadline() -> float:
@@ -108,7 +108,7 @@ class PostgresDatabase:
             return time.monotonic() + min(left, timeout / 2)
 
         last = None
-        for left in chain([timeout], tries(self._options, started)):  # noqa: B007
+        for left in chain([end - time.monotonic()], tries(self._options, started)):  # noqa: B007
             try:
                 return attempt(deadline)
             except Fault as fault:
@@ -120,11 +120,17 @@ class PostgresDatabase:
         raise faults.explain(last, self.location, timeout) from last
 
     def run(
-        self, mode: Mode, call: Callable[[PostgresSession], Result], values: Iterable[bytes | None] = ()
+        self,
+        mode: Mode,
+        call: Callable[[PostgresSession], Result],
+        values: Iterable[bytes | None] = (),
+        started: float = 0.0,
     ) -> Result:
         """`values` are those that a transaction may write. If they are long, they go ahead of its locks."""
         ahead = worth_sending_ahead(values) if values else []
-        return self._retrying(lambda deadline: self._try(self._pool_for(mode), mode, call, deadline, ahead))
+        return self._retrying(
+            lambda deadline: self._try(self._pool_for(mode), mode, call, deadline, ahead), started
+        )
 
     def _pool_for(self, mode: Mode) -> Pool:
         # A renewal takes any connection that is idle, since a full server would give it no new one.
@@ -184,13 +190,14 @@ class PostgresDatabase:
         mode: Mode,
         call: Callable[[PostgresSession], Result],
         values: Iterable[bytes | None] = (),
+        started: float = 0.0,
     ) -> Result:
         def attempt(session: PostgresSession) -> Result:
             sender.tries += 1
             return call(session)
 
         try:
-            answer = self.run(mode, attempt, values)
+            answer = self.run(mode, attempt, values, started)
         except OperationalError as error:
             if not sender.tries:
                 without_effect(error)
@@ -199,13 +206,34 @@ class PostgresDatabase:
         return answer
 
     def add_plain(self, jobs: Sequence[NewJob], stamp: int) -> bool:
-        def add(session: PostgresSession) -> bool:
-            return plain.add(session, self.prefix, jobs, sender, self._senders.keep)
-
         if not adding.are_plain(jobs):
             return False
-        sender = self._senders.take(stamp)
-        return self._run_for(sender, Mode.SINGLE, add)
+        sender, started = self._senders.take(stamp), time.monotonic()
+        statement = plain.insertion(self.prefix, jobs, sender, self._senders.keep)
+        if (rows := self._try_directly(statement, sender)) is not None:
+            self._senders.give_back(sender)
+            return rows > 0
+        return self._run_for(sender, Mode.SINGLE, lambda it: plain.add(it, statement, sender), (), started)
+
+    def _try_directly(self, statement: Statement, sender: Sender) -> int | None:
+        """A first try, without the session that costs a lone job a tenth more. None if it needs `run`."""
+        if (connection := self._pool.take_idle()) is None:
+            return None
+        is_sound = not connection.is_direct
+        try:
+            if connection.is_direct:
+                sender.tries += 1
+                rows = connection.count_rows(statement, self._options.timeout / 2)
+                is_sound = True
+                return rows
+        except Fault as fault:
+            if not (is_sound := not faults.ends_connection(fault)):
+                self.close()  # the idle ones have probably met the same fate
+        finally:
+            if not is_sound:
+                connection.close()
+            self._pool.give_back(connection if is_sound else None)
+        return None
 
     def complete_plain(self, outcomes: Sequence[Outcome]) -> list[str]:
         return self.run(Mode.SINGLE, lambda session: plain.complete(session, self.prefix, outcomes))

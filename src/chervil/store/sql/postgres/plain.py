@@ -19,7 +19,7 @@ from chervil.store.sql.postgres.session import (
     given,
     rewrite,
 )
-from chervil.store.sql.postgres.wire import Fault, Parameter
+from chervil.store.sql.postgres.wire import Fault, Parameter, Statement
 from chervil.store.sql.rows import COMPLETED, DELAYED, WAITING, queue_id
 from chervil.store.sql.session import Row
 
@@ -79,9 +79,9 @@ _INSERT_ONE = f"""
         {last_place(waiting_in("$2", "-$5"))}
     WHERE NOT EXISTS (SELECT FROM {{limits}} WHERE id = 'queue:' || $2 AND events)
     ON CONFLICT (id) DO NOTHING RETURNING id"""
-_RECEIPT_AND_WAKE = f"""
-    {receipts.upsert("$12", "$9", "$13", receipts.NONE_REFUSED, "FROM added")}
-    RETURNING pg_notify('{{work}}', $10) IS NULL"""
+_RECEIPT_AND_WAKE = receipts.upsert(
+    "$12", "$9", "$13", receipts.NONE_REFUSED, "FROM added WHERE pg_notify('{work}', $10) IS NOT NULL"
+)
 _ADD_SHORT = f"WITH added AS ({_INSERT_ONE.replace('<PAYLOAD>', '$8')}) {_RECEIPT_AND_WAKE}"
 _ADD_LONG = f"""
     WITH added AS ({_INSERT_ONE.replace("<PAYLOAD>", "NULL")}),
@@ -104,8 +104,8 @@ def new_rows(jobs: Sequence[NewJob]) -> list[Row]:
     return list(map(attrgetter(*NEW), jobs))
 
 
-def add(session: PostgresSession, prefix: str, jobs: Sequence[NewJob], sender: Sender, kept: float) -> bool:
-    """Inserts all of these and a receipt, `kept` for so long; or nothing, if anything is in the way."""
+def insertion(prefix: str, jobs: Sequence[NewJob], sender: Sender, kept: float) -> Statement:
+    """Inserts these and a receipt, `kept` for so long. It counts no rows if anything is in the way."""
     job, stamp = jobs[0], sender.stamp
     receipt = (wire.TEXT, sender.name), _seconds(kept)
     if len(jobs) == 1 and not (job.delay or job.eta):
@@ -129,8 +129,13 @@ def add(session: PostgresSession, prefix: str, jobs: Sequence[NewJob], sender: S
             *receipt,
             *arrays_of(_LEVEL, levels),
         ]
+    return _encoded(sql, prefix), parameters
+
+
+def add(session: PostgresSession, statement: Statement, sender: Sender) -> bool:
+    """Runs an `insertion`, and says whether this try or an earlier one has added the jobs."""
     try:
-        if session.exchange([(_encoded(sql, prefix), parameters)])[0]:
+        if session.count_rows(statement):
             return True
     except Fault as fault:
         if fault.code not in (faults.UNIQUE_VIOLATION, faults.RECEIPT_EXISTS):

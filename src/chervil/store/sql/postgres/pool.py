@@ -42,6 +42,13 @@ class Pool:
             self.give_back(None)
             raise
 
+    def take_idle(self) -> Wire | None:
+        with self._lock:
+            if not self._idle or self._lent >= self._size:
+                return None
+            self._lent += 1
+            return self._idle.pop()
+
     def give_back(self, connection: Wire | None) -> None:
         """None stands for one that has been closed."""
         with self._lock:

@@ -187,6 +187,10 @@ class PostgresSession:
             [(self._now, self._has_staged)], self._look_at = found[self._look_at], None
         return found[len(held) :]
 
+    def count_rows(self, statement: Statement) -> int:
+        self.exchange([statement])
+        return self._connection.row_count
+
     def read(self, sql: str, **params: object) -> list[Row]:
         return self.exchange([self._statement(sql, params)])[0]
 

@@ -34,6 +34,7 @@ _length = struct.Struct("!i").pack
 _array_header = struct.Struct("!5i").pack
 _NULL = _length(-1)
 _MAX_PREPARED = 500
+_PROMPT_MILLISECONDS = 5  # an answer that takes longer gets the wait that watches for silence
 _FAILED, _HAS_ROWS = pq.ExecStatus.FATAL_ERROR, pq.ExecStatus.TUPLES_OK
 _DONE, _TRIP_OVER = pq.ExecStatus.COMMAND_OK, pq.ExecStatus.PIPELINE_SYNC
 _BROKEN = pq.ConnStatus.BAD
@@ -81,6 +82,7 @@ class Wire:
         self._owner = os.getpid()
         self._loader = Transformer()
         self.is_direct = False
+        self.row_count = 0  # that the last statement selected or wrote
         try:
             status: int = pq.PollingStatus.WRITING
             while status != pq.PollingStatus.OK:
@@ -90,6 +92,8 @@ class Wire:
                 self._wait(events, deadline - time.monotonic())
                 status = libpq.connect_poll()
             libpq.nonblocking = 1
+            self._poller = select.poll()
+            self._poller.register(libpq.socket, select.POLLIN)
             libpq.enter_pipeline_mode()
             # A pooler gives its clients a process id of its own making.
             [[(backend,)]] = self.exchange([(b"SELECT pg_backend_pid()", ())], deadline)
@@ -125,7 +129,25 @@ class Wire:
         # An error at the commit that ends the trip comes after every statement's own result.
         if failure := failure or next(iter(results[len(preparing) :]), None):
             raise _fault(failure)
+        self.row_count = (results[-1].command_tuples or 0) if results else 0
         return rows
+
+    def count_rows(self, statement: Statement, patience: float) -> int:
+        """As `exchange` for one statement, in less time, and returns only its `row_count`."""
+        libpq, (sql, parameters) = self.libpq, statement
+        kinds, values = zip(*parameters, strict=True)
+        if (name := self._prepared.get((sql, kinds))) is None:
+            self.exchange([statement], time.monotonic() + patience)
+            return self.row_count
+        try:
+            libpq.send_query_prepared(name, values, (1,) * len(values), 1)
+            libpq.pipeline_sync()
+            results = self._receive(patience, (statement,))
+        except psycopg.OperationalError as error:
+            raise Fault(str(error)) from error
+        if results[-1].status == _FAILED:
+            raise _fault(results[-1])
+        return results[0].command_tuples or 0
 
     def send(self, statements: Sequence[Statement]) -> list[_Signature | None]:
         """Returns, for each result to come, the statement that it prepares, or None if it runs one."""
@@ -155,7 +177,8 @@ class Wire:
             self._wait(select.POLLIN | select.POLLOUT, patience, sent)
             libpq.consume_input()
         while not self.collect(results):
-            self._wait(select.POLLIN, patience, sent)
+            if not self._poller.poll(_PROMPT_MILLISECONDS):
+                self._wait(select.POLLIN, patience, sent)
             libpq.consume_input()
         return results
 
