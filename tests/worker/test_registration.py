@@ -162,12 +162,15 @@ def test_two_apps_do_not_both_handle_one_queue(project, sqlite_url):
             assert worker.is_running
 
 
-def test_schedules_in_code_are_published_again_after_redis_has_lost_its_data():
+def test_schedules_are_published_again_after_redis_has_lost_its_data():
     schedule = {"often": {"task": TASK, "schedule": 60}}
     with RedisServer() as server, Chervil("shop", store=server.url, beat_schedule=schedule) as app:
         scheduler = Scheduler(app)
-        for _ in range(2):
-            scheduler.step()
+        for name in ("added", "removed"):
+            app.add_cron(name, 60, TASK)
+        scheduler.step()
+        app.remove_cron("removed")
+        scheduler.step()
         server.restart()
         scheduler.step()
-        assert [each.name for each in app.list_crons()] == ["often"]
+        assert [each.name for each in app.list_crons()] == ["added", "often"]

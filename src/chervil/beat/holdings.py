@@ -10,6 +10,9 @@ from chervil.beat.entries import Entry
 from chervil.beat.registry import Registry, Row, new_revision
 from chervil.beat.rules import Standing
 from chervil.beat.sealing import Sealer
+from chervil.client import roster
+from chervil.exceptions import OperationalError
+from chervil.store.calls import pages
 
 log = logging.getLogger("chervil.beat")
 
@@ -27,6 +30,10 @@ class Holdings:
         self._own: Mapping[str, Entry] = {}
         self._unpublished: set[str] = set()
         self._opened: dict[str, tuple[str, Entry]] = {}
+        self._generation: bytes | None = None
+        self._copies: dict[
+            str, tuple[str, bytes]
+        ] = {}  # of run-time entries: the version, and its sealed form
         self.versions: dict[str, str] = {}  # of its own entries
 
     def read_source(self) -> bool:
@@ -43,6 +50,10 @@ class Holdings:
 
     def publish(self, now: float) -> dict[str, Standing]:
         """Puts its own entries in force where the rules allow, and returns where all entries then stand."""
+        generation = roster.generation(self._registry.store)
+        if self._generation not in (None, generation):
+            self._restore()
+        self._generation = generation
         while True:
             rows = self._registry.rows()
             # Read second: a scheduler announces itself before it publishes, so none is taken for dead.
@@ -62,7 +73,30 @@ class Holdings:
                 log.warning("The schedule %r was added at run time, and hides the one in the code.", name)
         self._unpublished.clear()
         self._opened = {name: opened for name, opened in self._opened.items() if name in standings}
+        self._copy(standings)
         return standings
+
+    def _copy(self, standings: Mapping[str, Standing]) -> None:
+        """A program may add its entries only as it starts, so they must outlast the store's data."""
+        versions = {name: each.version for name, each in standings.items() if not each.is_from_code}
+        kept = {name: copy for name, copy in self._copies.items() if versions.get(name) == copy[0]}
+        for page in pages([name for name in versions if name not in kept]):
+            kept |= {
+                name: (versions[name], data) for name, data in self._registry.sealed_entries(page).items()
+            }
+        if roster.generation(self._registry.store) == self._generation:
+            self._copies = kept
+
+    def _restore(self) -> None:
+        present = self._registry.rows()
+        for name, (version, sealed) in self._copies.items():
+            try:
+                if name not in present:
+                    self._registry.put(self._sealer.open(name, version, sealed), version, sealed)
+            except OperationalError:
+                raise
+            except Exception as error:
+                log.error("The schedule %r was lost with the store's data. Add it again. %r", name, error)
 
     def fetch(self, standings: Mapping[str, Standing]) -> dict[str, bytes]:
         """The sealed form of those entries that `entry` has yet to open."""
