@@ -126,4 +126,7 @@ def test_an_evicting_redis_is_refused_by_producers_and_starting_workers(new_flee
     with pytest.raises(StoreError, match="noeviction"):
         wait_until(lambda: not t.add.delay(1, 1), timeout=5)
     running.wait_for_log("noeviction")
+    status, log = fleet.command("worker", "--burst")
+    assert status != 0
+    assert "noeviction" in log
     assert fleet.producer(store_accept_risks=True).add.delay(1, 2).get(timeout=PATIENCE) == 3

@@ -36,6 +36,17 @@ def test_on_redis_a_dead_workers_message_returns_though_every_worker_is_a_newcom
         assert [visit() for _ in range(3)] == [[0], [], [1]]
 
 
+def test_on_redis_a_burst_waits_for_a_dead_workers_message(new_fleet):
+    with RedisServer() as server:
+        fleet = new_fleet(broker=server.url, worker_lease=1)
+        t = fleet.producer()
+        t.mark.delay("orphan")
+        with closing(t.app.client.broker.transport.consumer([fleet.queue], 0.01)) as dead:
+            assert dead.fetch([fleet.queue], 1, 1)
+        assert fleet.launch("chervil", "worker", "-c", 1, "--burst").wait() == 0
+        assert fleet.keys("end") == ["orphan"]
+
+
 def test_on_redis_a_worker_that_cannot_renew_says_so_and_takes_nothing(new_fleet):
     with RedisServer() as server, redis.Redis.from_url(server.url) as client:
         fleet = new_fleet(broker=server.url)

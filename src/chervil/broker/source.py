@@ -156,6 +156,9 @@ class BrokerSource:
             job_id: Notice.LOST for job_id, each in held.items() if each and not self._consumer.holds(each)
         }
 
+    def has_lapsed(self, queues: Sequence[str]) -> bool:
+        return self._consumer.has_lapsed(queues)
+
     def close(self) -> None:
         for repeater in self._repeaters:
             repeater.close()

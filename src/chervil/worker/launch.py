@@ -131,10 +131,15 @@ def _broker_feed(
 ) -> closing[Feed]:
     from chervil.broker.source import BrokerSource
 
+    if (risk := broker.transport.loss_risk()) and not config.accept_store_risks:
+        raise ImproperlyConfigured(f"{risk} To run anyway, pass --accept-store-risks.")
     rates = {name: limits.rate for name, limits in catalog.limits.items() if limits and limits.rate}
     source = BrokerSource(broker, config.queues, config.lease, rates, config.burst)
     keeper = LeaseKeeper(source, config.lease, bell.ring)
-    return closing(Feed(source, keeper, config.queues, selector, bell.ring))
+    feed = Feed(source, keeper, config.queues, selector, bell.ring)
+    if config.burst:
+        feed.has_lapsed = source.has_lapsed
+    return closing(feed)
 
 
 def _allow_open_files(children: int) -> None:

@@ -171,6 +171,9 @@ class KombuConsumer:
     def tend(self, held: Sequence[Delivery]) -> float:
         return self._lease / 5
 
+    def has_lapsed(self, queues: Sequence[str]) -> bool:
+        return False
+
     def next_due(self) -> float | None:
         return max(self._delayed[0][0] - time.monotonic(), 0) if self._delayed else None
 

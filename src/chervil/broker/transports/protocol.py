@@ -87,6 +87,9 @@ class Consumer(Protocol):
     def tend(self, held: Sequence[Delivery]) -> float:
         """Keeps `held` ours, and does the broker's chores. Returns the seconds to the next call."""
 
+    def has_lapsed(self, queues: Sequence[str]) -> bool:
+        """Whether these queues have a message whose lease has run out, and which `tend` is yet to restore."""
+
     def next_due(self) -> float | None:
         """The seconds until a delayed message needs a fetch, if the last fetch learned of one."""
 

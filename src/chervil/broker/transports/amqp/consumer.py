@@ -149,6 +149,9 @@ class AmqpConsumer:
             self._tend_kept()
         return _LOOK_SECONDS if intake.arrived else _TEND_SECONDS
 
+    def has_lapsed(self, queues: Sequence[str]) -> bool:
+        return False
+
     def next_due(self) -> float | None:
         with self._lock:
             kept = self._intake.kept if self._intake else {}

@@ -151,6 +151,11 @@ function verbs.renew()
   return lost
 end
 
+-- Returns the tags whose leases have run out.
+function verbs.lapsed()
+  return redis.call('ZRANGEBYSCORE', leases, '-inf', now, 'LIMIT', 0, MOST)
+end
+
 -- lease, Celery's visibility timeout, then the keys of lists of dead letters.
 -- Returns the tags and entries that Celery's workers have held for too long.
 function verbs.sweep()

@@ -128,6 +128,9 @@ class RedisConsumer:
             self._restore_theirs(tag, entry)
         return min(self._lease / 5, layout.visibility_timeout / 3)
 
+    def has_lapsed(self, queues: Sequence[str]) -> bool:
+        return any(_queue_of(tag) in queues for tag in self._layout.run(self._client, "lapsed"))
+
     def next_due(self) -> float | None:
         return self._due_in
 
