@@ -21,7 +21,7 @@ from chervil.store import has_server
 from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Notice, Outcome, Verdict
 from chervil.telemetry import hooks
 from chervil.telemetry.watching import metered, worker_port
-from chervil.worker.catalog import Catalog
+from chervil.worker.catalog import LOSSES_BEFORE_ISOLATION, Catalog
 from chervil.worker.channel import Lease, Work
 from chervil.worker.config import lease_seconds
 from chervil.worker.leasing.feed import POLL_SECONDS, Feed
@@ -65,6 +65,9 @@ class Pump:
         self._is_rung = False
         self._stop_at: float | None = None
         self._out: set[Hand] = set()  # dealt, and not yet back
+        # A job that was lost twice runs alone, so that another crash is counted against no other job.
+        self._suspect: Hand | None = None  # it waits for the running jobs to end
+        self._isolated: Hand | None = None
         self._gathering: list[ClaimedJob] = []
         self._gathered_at = 0.0
         self._buffer = 0
@@ -127,14 +130,19 @@ class Pump:
             self._claim()
         if self._gathering and now >= self._gathered_at + self._handler.batch_wait:
             self._deal_gathered()
-        if self._has_worked and feed.is_drained and not self._out and not self._gathering:
+        if self._suspect:
+            self._isolate(self._suspect, now)
+        elif self._has_worked and feed.is_drained and not self._out and not self._gathering:
             self._has_worked = False
             self._tell("drained")
         return False
 
     def _wake_at(self) -> float:
         now, feed = time.monotonic(), self._feed
-        times = [now + (LOOK_SECONDS if self.slots.waiting else POLL_SECONDS), self._watchdog.wake_at()]
+        times = [
+            now + (LOOK_SECONDS if self.slots.waiting or self._suspect else POLL_SECONDS),
+            self._watchdog.wake_at(),
+        ]
         if self.slots.done or (feed.unsettled and feed.is_up):
             return now
         if self._stop_at is not None:
@@ -149,6 +157,9 @@ class Pump:
 
     def _appetite(self) -> tuple[int, int]:
         """How many jobs would start at once, and how many to claim."""
+        isolated = self._isolated
+        if self._suspect or (isolated and isolated in self._out and not isolated.taken_away):
+            return 0, 0
         free = (self.slots.count - len(self._out)) * self._handler.batch_size - len(self._gathering)
         # A buffer is topped up by halves, and not a job at a time.
         room = free + self._buffer if free > 0 or -free <= self._buffer // 2 else 0
@@ -161,6 +172,11 @@ class Pump:
         for claim in claims:
             if claim.losses and (refusal := self._catalog.refusal(claim)):
                 self._feed.unsettled.append(self._verdicts.failed(claim, refusal))
+            elif claim.losses >= LOSSES_BEFORE_ISOLATION:
+                if self._suspect:
+                    self._feed.unsettled.append(released(claim))
+                else:
+                    self._suspect = Hand([claim], leased_at, dealt_at)
             elif claim.losses or not self._handler.takes_batches:  # a suspect takes no others with it
                 hands.append(Hand([claim], leased_at, dealt_at))
             else:
@@ -171,6 +187,14 @@ class Pump:
         self._has_worked |= bool(claims)
         if hands:
             self._deal(hands)
+
+    def _isolate(self, suspect: Hand, now: float) -> None:
+        if not self._gathering and self._feed.is_settled and all(hand.taken_away for hand in self._out):
+            self._suspect, self._isolated = None, suspect
+            self._deal([suspect])
+        elif now > suspect.leased_at + self._lease / 2:  # a long job must not keep every other slot empty
+            self._suspect = None
+            self._feed.unsettled += [released(claim, 2 * self._lease) for claim in suspect.claims]
 
     def _deal_gathered(self) -> None:
         claims, self._gathering = self._gathering, []
@@ -227,7 +251,8 @@ class Pump:
         notices = _take_all(self._feed.keeper.notices)
         if notices or self._stop_at is not None:
             self._feed.unsettled += map(released, self._gathering)
-            self._gathering = []
+            self._feed.unsettled += map(released, self._suspect.claims if self._suspect else ())
+            self._gathering, self._suspect = [], None
             self._take_back(leave=0)
         elif (waiting := self.slots.waiting.copy()) and now > waiting[0].dealt_at + AUDIT_SECONDS:
             self._take_back(leave=self.slots.count)  # they are behind slow jobs, and others may be free
