@@ -59,6 +59,33 @@ def test_a_job_that_takes_longer_than_a_lease_to_arrive_runs_once(project, core,
     assert [record(app.client.store, each.id).losses for each in (task, *jobs)] == [0] * 3
 
 
+@on_a_server
+def test_jobs_run_while_a_long_argument_is_on_its_way(project, core, store_url):
+    with Proxy(urlsplit(store_url).port) as proxy:
+        project.configure(proxy.url_for(store_url))
+        project.worker("-c", 2)
+        proxy.bandwidth = 100_000
+        before, long = proxy.forwarded, core.length.delay(noise(3_000_000))
+        wait_until(lambda: proxy.forwarded > before + 50_000)
+        assert [core.add.delay(n, 1).get(timeout=20) for n in range(3)] == [1, 2, 3]
+        assert record(core.app.client.store, long.id).state == State.ACTIVE
+        proxy.bandwidth = None
+        assert long.get(timeout=20) == 3_000_000
+
+
+@on_a_server
+def test_a_worker_that_stops_hands_back_a_job_that_is_still_on_its_way(core, store_url):
+    with (
+        Proxy(urlsplit(store_url).port, bandwidth=1_000_000) as proxy,
+        Chervil("test", store=proxy.url_for(store_url)) as far,
+    ):
+        long, started = core.app.queue("work").add("long", noise(1_000_000)), []
+        with Worker(far.queue("work"), started.append):
+            wait_until(lambda: proxy.forwarded > 100_000)
+    left = record(core.app.client.store, long.id)
+    assert (left.state, left.losses) == (State.COMPLETED if started else State.WAITING, 0)
+
+
 def refuse_long_results(store_url):
     url = urlsplit(store_url)
     if url.scheme == "sqlite":

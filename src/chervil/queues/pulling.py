@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -143,9 +143,12 @@ class Puller:
             if self._keeper is None:
                 self._keeper = open_keeper(self._app, self._lease, self._minder.hurry, beside_user_code=True)
         self._keeper.connect()
+        leased_at = time.monotonic()
+        claim = self._store.begin_claim([queue], limit, self._lease)
+        self._keeper.hold(claim.jobs)
         unstarted: list[Outcome] = []
         try:
-            return self._keeper.claim(partial(self._store.claim, [queue], limit, self._lease), unstarted)[0]
+            return self._keeper.receive(claim, leased_at, unstarted)[0]
         finally:
             with suppress(OperationalError):
                 self._end_leases(unstarted)

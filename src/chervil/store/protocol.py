@@ -33,7 +33,7 @@ keeps moving has no time limit.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -41,7 +41,6 @@ from msgspec import Struct
 from chervil.store.changes import Change
 from chervil.store.records import (
     Claim,
-    ClaimedJob,
     Entry,
     Hints,
     JobRecord,
@@ -98,16 +97,12 @@ class Source(Protocol):
         lease: float,
         free_slots: int | None = None,
         unbuffered: Collection[str] = (),
-        on_leased: Callable[[list[ClaimedJob]], None] | None = None,
     ) -> Claim:
         """Leases up to `limit` jobs from the heads of `queues`, in turn, under a new random token.
 
         Jobs that have come due are made ready first. A queue's limits shrink what it gives. A job
         that has been lost before, or whose name is in `unbuffered`, must start at once: it is only
         among the first `free_slots` jobs (all, if None), and further on its queue gives no more.
-
-        Long payloads are read once the jobs are leased. Before that `on_leased` is told of the jobs, so
-        that their leases can be renewed meanwhile. One that is gone by then is left out of the claim.
         """
 
     def settle(self, outcomes: Sequence[Outcome]) -> list[str]:
@@ -128,6 +123,16 @@ class Source(Protocol):
 
 
 class Store(Source, Protocol):
+    def begin_claim(
+        self,
+        queues: Sequence[str],
+        limit: int,
+        lease: float,
+        free_slots: int | None = None,
+        unbuffered: Collection[str] = (),
+    ) -> Claim:
+        """As `claim`, but leaves long payloads `unread`, so that leases can be renewed while they travel."""
+
     def add(
         self, jobs: Sequence[NewJob], swaps: Sequence[Swap] = (), connection: object = None
     ) -> dict[int, str] | None:

@@ -5,6 +5,7 @@ A store never reads `payload`, `options`, `result`, `meta` or an entry's `data`.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
 from enum import IntEnum, StrEnum
 
 from msgspec import Struct
@@ -134,11 +135,26 @@ class ClaimedJob(Struct, array_like=True, gc=False):
     clock_skew: float = 0.0  # the store's clock less the claimer's, which sets it if the job can expire
 
 
+class Unread(Struct, gc=False):
+    """Leased jobs whose long payloads are still in the store."""
+
+    jobs: list[ClaimedJob]
+    read: Callable[[], Collection[str]]  # fills the payloads in, and returns the ids of jobs that are gone
+
+
 class Claim(Struct, gc=False):
     jobs: list[ClaimedJob]  # in the order in which to start them
     # Set when `jobs` is short of the limit and time alone will change that: seconds until a delayed
     # job is due or a rate allows more; 0 if the call merely stopped at one of its own bounds.
     retry_in: float | None = None
+    unread: Unread | None = None  # only from `begin_claim`
+
+    def completed(self) -> Claim:
+        """Reads the payloads that are missing."""
+        if self.unread is None:
+            return self
+        gone = self.unread.read()
+        return Claim([job for job in self.jobs if job.id not in gone], self.retry_in)
 
 
 class Verdict(IntEnum):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, Literal
 
@@ -26,6 +26,7 @@ from chervil.store.records import (
     Scope,
     State,
     Swap,
+    Unread,
 )
 from chervil.store.redis import moving, risks, search, wire
 from chervil.store.redis.address import Address
@@ -78,18 +79,24 @@ class RedisStore:
         lease: float,
         free_slots: int | None = None,
         unbuffered: Collection[str] = (),
-        on_leased: Callable[[list[ClaimedJob]], None] | None = None,
+    ) -> Claim:
+        return self.begin_claim(queues, limit, lease, free_slots, unbuffered).completed()
+
+    def begin_claim(
+        self,
+        queues: Sequence[str],
+        limit: int,
+        lease: float,
+        free_slots: int | None = None,
+        unbuffered: Collection[str] = (),
     ) -> Claim:
         token = new_token()
         slots = limit if free_slots is None else free_slots
         terms = (list(dict.fromkeys(queues)), limit, lease, slots, dict.fromkeys(unbuffered, True), token)
         described, retry_in = self._call("claim", wire.pack(terms))
         jobs, outside = wire.claimed_jobs(described, token)
-        if outside and on_leased:
-            on_leased(jobs)
-        if outside and (gone := self._read_payloads(outside)):
-            jobs = [job for job in jobs if job.id not in gone]
-        return Claim(jobs, None if retry_in is None else retry_in / wire.SECOND)
+        unread = Unread(list(outside.values()), lambda: self._read_payloads(outside)) if outside else None
+        return Claim(jobs, None if retry_in is None else retry_in / wire.SECOND, unread)
 
     def settle(self, outcomes: Sequence[Outcome]) -> list[str]:
         stale = self._call("settle", *wire.outcome_arguments(outcomes)) if outcomes else ()

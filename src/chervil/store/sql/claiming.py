@@ -116,11 +116,12 @@ def weight(payload_size: int, options: bytes, links: Links | None) -> int:
     return payload_size + len(options) + (PARENT_BYTES * len(links.parents) if links else 0)
 
 
-def load_long_payloads(session: Session, jobs: Sequence[ClaimedJob]) -> None:
-    """Fills in the payloads of one claim's jobs, if they are still leased."""
+def load_long_payloads(session: Session, jobs: Sequence[ClaimedJob]) -> set[str]:
+    """Fills in the payloads of one claim's jobs. Returns the ids of those that are no longer leased."""
     by_id = {job.id: job for job in jobs}
     for job_id, payload in session.read(_LONG_PAYLOADS, ids=list(by_id), token=jobs[0].token):
-        by_id[job_id].payload = payload
+        by_id.pop(job_id).payload = payload
+    return set(by_id)
 
 
 def claim_plain(session: Session, request: Request, found: Survey) -> Claim:

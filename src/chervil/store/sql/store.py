@@ -17,7 +17,6 @@ from chervil.store.protocol import Listener, Risk, Topic
 from chervil.store.records import (
     MAX_BATCH_JOBS,
     Claim,
-    ClaimedJob,
     Entry,
     JobRecord,
     Limits,
@@ -29,6 +28,7 @@ from chervil.store.records import (
     Scope,
     State,
     Swap,
+    Unread,
     Verdict,
 )
 from chervil.store.saved import SavedJob, Terms
@@ -133,7 +133,16 @@ class SqlStore(ABC, Generic[Dialect]):
         lease: float,
         free_slots: int | None = None,
         unbuffered: Collection[str] = (),
-        on_leased: Callable[[list[ClaimedJob]], None] | None = None,
+    ) -> Claim:
+        return self.begin_claim(queues, limit, lease, free_slots, unbuffered).completed()
+
+    def begin_claim(
+        self,
+        queues: Sequence[str],
+        limit: int,
+        lease: float,
+        free_slots: int | None = None,
+        unbuffered: Collection[str] = (),
     ) -> Claim:
         wanted = min(limit, MAX_BATCH_JOBS)
         slots = wanted if free_slots is None else max(0, free_slots)
@@ -148,10 +157,9 @@ class SqlStore(ABC, Generic[Dialect]):
             claim.retry_in = 0.0
         # Long payloads are read after the commit, so that no lock is held while they travel.
         if long := [job for job in claim.jobs if job.payload is None]:
-            if on_leased:
-                on_leased(claim.jobs)
-            self._read(lambda session: claiming.load_long_payloads(session, long))
-            claim.jobs = [job for job in claim.jobs if job.payload is not None]
+            claim.unread = Unread(
+                long, lambda: self._read(lambda each: claiming.load_long_payloads(each, long))
+            )
         return claim
 
     def _claim(self, request: claiming.Request) -> Claim:

@@ -8,14 +8,16 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from functools import partial
+from typing import cast
 
 from chervil.common.threads import Repeater
-from chervil.exceptions import OperationalError
-from chervil.store.protocol import Listener, Source
+from chervil.exceptions import OperationalError, StoreError
+from chervil.store.protocol import Listener, Source, Store
 from chervil.store.records import MAX_BATCH_JOBS, Claim, ClaimedJob, Hints, Outcome
-from chervil.worker.leasing.keeper import RENEWALS_PER_LEASE, LeaseKeeper
+from chervil.worker.leasing.downloads import Downloads
+from chervil.worker.leasing.keeper import LeaseKeeper
 from chervil.worker.leasing.settler import SealError, Settler
+from chervil.worker.verdicts import released
 
 log = logging.getLogger("chervil.worker")
 
@@ -35,12 +37,14 @@ class Feed:
         queues: Sequence[str],
         selector: selectors.BaseSelector,
         wake: Callable[[], None],
-        has_server: bool = False,  # which works on two calls at once
+        has_server: bool = False,  # a store's, which works on several calls at once
         seal_error: SealError | None = None,
     ) -> None:
         self.source = source
         self.keeper = keeper
         self._settler = Settler(source, self._settled, wake, has_server, seal_error)
+        self._downloads = Downloads(wake)
+        self._begin_claim = cast(Store, source).begin_claim if has_server else source.claim
         self.unsettled = self._settler.outcomes
         self.claim_at = 0.0  # when there may next be something to claim
         self.leased_at = 0.0  # when the source last said that the jobs of the last claim are ours
@@ -74,12 +78,12 @@ class Feed:
 
     @property
     def is_settled(self) -> bool:
-        return self._settler.is_empty
+        return self._settler.is_empty and not self._downloads.pending
 
     @property
     def is_sending(self) -> bool:
-        """Whether a long outcome is on its way, which a worker that is stopping should wait for."""
-        return self.is_up and self._settler.is_sending_long
+        """Whether a long value is on its way, which a worker that is stopping should wait for."""
+        return self.is_up and (self._settler.is_sending_long or bool(self._downloads.pending))
 
     def claim(self, limit: int, free_slots: int, unbuffered: Collection[str]) -> list[ClaimedJob]:
         if not self._queues:
@@ -108,7 +112,7 @@ class Feed:
         if not claim.jobs and not free_slots and not wait:
             wait = POLL_SECONDS
         self.claim_at = time.monotonic() + min(wait, POLL_SECONDS)
-        self.is_drained = not claim.jobs and bool(free_slots) and bool(wait)
+        self.is_drained = not claim.jobs and bool(free_slots) and bool(wait) and not self._downloads.pending
         if self.is_drained and self.has_lapsed:
             self._await_lapsed(self.has_lapsed)
         return claim.jobs
@@ -128,14 +132,32 @@ class Feed:
         return self.keeper.is_renewing and not self._settler.is_full
 
     def _lease(self, limit: int, free_slots: int, unbuffered: Collection[str]) -> Claim:
-        lease, started, unsettled = self.keeper.lease, time.monotonic(), len(self.unsettled)
-        call = partial(self.source.claim, list(self._queues), limit, lease, free_slots, unbuffered)
-        claim, self.leased_at = self.keeper.claim(call, self.unsettled)
+        lease, leased_at, unsettled = self.keeper.lease, time.monotonic(), len(self.unsettled)
+        downloads = self._downloads
+        if downloads.pending and (download := downloads.take_arrived(before=leased_at)):
+            claim, leased_at = download.claim(), download.leased_at
+        else:
+            if downloads.pending:  # its jobs are owed the next slots, or they might travel in vain
+                limit = free_slots = min(limit, free_slots - downloads.job_count)
+                if limit <= 0 or downloads.is_full:
+                    return Claim([])
+            claim = self._begin_claim(list(self._queues), limit, lease, free_slots, unbuffered)
+            self.keeper.hold(claim.jobs)
+            claim = downloads.without_slow_jobs(claim, leased_at)
+        received, self.leased_at = self.keeper.receive(claim, leased_at, self.unsettled)
         if len(self.unsettled) > unsettled:
             self._wake()
-        is_slow = self.leased_at > started + lease / RENEWALS_PER_LEASE
-        self._claim_limit = max(1, limit // 2) if is_slow else min(2 * self._claim_limit, MAX_BATCH_JOBS)
-        return claim
+        if self.leased_at > leased_at:  # it was slow enough for its leases to need confirming
+            self._claim_limit = max(1, len(claim.jobs) // 2)
+        else:
+            self._claim_limit = min(2 * self._claim_limit, MAX_BATCH_JOBS)
+        return received
+
+    def _tend_downloads(self, now: float) -> None:
+        if self._downloads.note_arrivals():
+            self.look_again()
+        if download := self._downloads.take_arrived(before=now - POLL_SECONDS):  # no slot has come for it
+            self.unsettled += map(released, download.jobs)
 
     def flush(self, may_overlap: bool = False) -> None:
         """Settles `unsettled`. For a long outcome, or with `may_overlap`, it may return first and wake us."""
@@ -169,6 +191,8 @@ class Feed:
 
     def tend(self, now: float) -> None:
         self.tended_at = now
+        if self._downloads.pending:
+            self._tend_downloads(now)
         if self._is_held_back and self._may_claim():
             self._is_held_back = False
             self.look_again()
@@ -187,6 +211,7 @@ class Feed:
             self._prober.close()
         self._stop_listening()
         self._settler.close()
+        self._downloads.close()
         self.keeper.close()
 
     def _read_hints(self) -> None:
@@ -218,7 +243,10 @@ class Feed:
             listener.close()
 
     def _lose(self, error: OperationalError) -> None:
-        log.warning("Lost the connection, and will keep trying. %s", error)
+        if isinstance(error, StoreError):
+            log.error("%s refused a call, and the worker will keep trying. %s", self.source.location, error)
+        else:
+            log.warning("Lost the connection, and will keep trying. %s", error)
         self._stop_listening()
         self._prober = Repeater("reconnect", self._probe, _RECONNECT_PAUSE_SECONDS)
         for on_outage in self.on_outage:

@@ -70,33 +70,24 @@ class LeaseKeeper:
                 self.hurry()
                 raise
 
-    def claim(self, call: Callable[..., Claim], unstarted: list[Outcome]) -> tuple[Claim, float]:
-        """Makes a claim, and holds its jobs while their payloads arrive. Also says when they were ours.
+    def receive(self, claim: Claim, leased_at: float, unstarted: list[Outcome]) -> tuple[Claim, float]:
+        """Reads what a held claim lacks. Gives the jobs that may start, and when they were known to be ours.
 
         A job that did not arrive, or whose lease is in doubt, goes to `unstarted` for the caller to settle.
         """
-        leased: list[ClaimedJob] = []
-        claim, leased_at = Claim([]), time.monotonic()
-
-        def on_leased(jobs: list[ClaimedJob]) -> None:
-            leased.extend(jobs)
-            self._hold(jobs)
-
+        received = Claim([])
         try:
-            claim = call(on_leased=on_leased)
+            received = claim.completed()
+            if received.jobs and (now := time.monotonic()) > leased_at + self.lease / RENEWALS_PER_LEASE:
+                doubted = in_doubt(self._fallback or self._source, received.jobs, self.lease)
+                received, leased_at = Claim([job for job in received.jobs if job.id not in doubted], 0.0), now
+            return received, leased_at
         finally:
-            if len(claim.jobs) < len(leased):
-                arrived = {job.id for job in claim.jobs}
-                unstarted += [released(job) for job in leased if job.id not in arrived]
-        if not leased:
-            self._hold(claim.jobs)
-        if claim.jobs and (now := time.monotonic()) > leased_at + self.lease / RENEWALS_PER_LEASE:
-            doubted = in_doubt(self._fallback or self._source, claim.jobs, self.lease)
-            unstarted += [released(job) for job in claim.jobs if job.id in doubted]
-            return Claim([job for job in claim.jobs if job.id not in doubted], 0.0), now
-        return claim, leased_at
+            if len(received.jobs) < len(claim.jobs):
+                ids = {job.id for job in received.jobs}
+                unstarted += [released(job) for job in claim.jobs if job.id not in ids]
 
-    def _hold(self, jobs: Iterable[ClaimedJob]) -> None:
+    def hold(self, jobs: Iterable[ClaimedJob]) -> None:
         leases = [(job.id, job.token) for job in jobs]
         self.held.update(leases)
         if leases and self._stand_in:
