@@ -216,6 +216,27 @@ def test_staged_jobs_go_ahead_of_later_ones_in_their_group(store, connection):
 
 
 @on_postgres
+@pytest.mark.parametrize("watch", [False, True])
+def test_a_staged_job_hides_the_result_of_the_one_whose_id_it_takes(store, connection, watch):
+    run(store, job("a"))
+    store.add([job("a", payload=b"again", rerun=True)], connection=connection)
+    assert states(store, "a") == [State.COMPLETED]
+    connection.commit()
+    [found] = store.get(["a"], watch)
+    assert (found.id, found.state, found.payload, found.result) == ("a", State.BLOCKED, b"again", None)
+    assert drain(store) == ["a"]
+
+
+@on_postgres
+def test_the_delay_of_a_staged_job_counts_from_its_enqueue(store, connection):
+    store.add([job("a", delay=100, tags=("red",))], connection=connection)
+    connection.commit()
+    enqueued_by = store.now()
+    assert claim(store) == []
+    assert enqueued_by + 90 < record(store, "a").due_at <= enqueued_by + 100
+
+
+@on_postgres
 def test_a_staged_job_that_loses_its_key_is_cancelled(store, connection):
     store.add([job("staged", unique=Unique("key"))], connection=connection)
     add(store, job("winner", unique=Unique("key")))

@@ -26,8 +26,10 @@ from chervil.store.sql.rows import (
     DELAYED,
     GONE,
     NO_TIES,
+    STAGED,
     STATES,
     WAITING,
+    anyone_in,
     decode_ties,
     scope_of,
 )
@@ -47,6 +49,13 @@ _RECORDS = """
         options, priority, retries, losses, created_at, at, started_at, ended_at, result, meta, cause, ties,
         watched
     FROM {jobs} AS job WHERE id AMONG :ids"""
+# A staged job that reuses an id waits under that id, a tilde and some hexadecimal digits.
+_RECORDS_AND_SUCCESSORS = _RECORDS.replace(
+    "watched",
+    f"""watched, CASE WHEN state >= {COMPLETED} AND {anyone_in(STAGED)} THEN (
+        SELECT id FROM {{jobs}} AS later WHERE line = '{STAGED}' AND later.id ~ '~[0-9a-f]+$'
+            AND later.id > job.id || '~' AND later.id < job.id || '~g' LIMIT 1) END""",
+)
 _WEIGHT = f"""
     CASE WHEN state = {COMPLETED} THEN coalesce(length(payload), 0) ELSE size END
     + length(options) + coalesce(length(result), 0) + coalesce(length(meta), 0)"""
@@ -66,10 +75,20 @@ def get_small(session: Session, ids: Sequence[str], most_bytes: int) -> list[Job
     return list(map(_record, session.read(_SMALL_RECORDS, ids=ids, most=most_bytes)))
 
 
-def get_if_watched(session: Session, ids: Sequence[str]) -> list[JobRecord | None] | None:
-    """None if one of them could end without a hint."""
-    rows = session.read(_RECORDS, ids=ids)
-    return _in_order(ids, rows) if all(row[-1] or row[3] >= COMPLETED for row in rows) else None
+def get_latest(session: Session, ids: Sequence[str], if_watched: bool = False) -> list[JobRecord | None]:
+    """As `get`, but a staged job stands in for the ended one whose id it will take.
+
+    With `if_watched`, the list is empty if one of them could end without a hint.
+    """
+    rows = session.read(_RECORDS_AND_SUCCESSORS, ids=ids)
+    if if_watched and not all(row[17] or row[3] >= COMPLETED for row in rows):
+        return []
+    if replaced := {row[18]: row[0] for row in rows if row[18]}:
+        staged = session.read(_RECORDS, ids=list(replaced))
+        if len(staged) < len(replaced):  # one has been admitted since
+            return get_latest(session, ids, if_watched)
+        rows += [(replaced[row[0]], *row[1:]) for row in staged]
+    return _in_order(ids, rows)
 
 
 def _in_order(ids: Sequence[str], rows: Iterable[Row]) -> list[JobRecord | None]:

@@ -11,7 +11,7 @@ from chervil.store.sql.work import Work
 
 
 def admit_staged(work: Work) -> None:
-    """Admits a batch of them, in order, each as if it were added now."""
+    """Admits a batch of them, in order, each as if it were added now but for its delay."""
     staged, room = [], MAX_BATCH_BYTES
     for job in work.adopt(work.session.read(first_in(STAGED))):
         if room > 0:
@@ -38,6 +38,8 @@ def _admit(work: Work, staged: Job, record: JobRecord) -> None:
         ties.links,
         staged.watched,
     )
+    if ties.delay and not staged.links.parents:  # it counts from the enqueue
+        ties.delay, ties.eta = 0.0, max(record.created_at + ties.delay, ties.eta or 0.0)
     work.drop_contents(staged)
     work.delete(staged)
     in_the_way = adding.admit(work, new, ties, staged.stamp, record.created_at)

@@ -52,10 +52,10 @@ class PostgresStore(SqlStore[PostgresDatabase]):
 
     def get(self, ids: Sequence[str], watch: bool = False) -> list[JobRecord | None]:
         if watch:
-            if records := self._read(lambda session: reading.get_if_watched(session, list(ids))):
+            if records := self._read(lambda session: reading.get_latest(session, list(ids), if_watched=True)):
                 return records
             self._database.watch(list(ids))
-        return super().get(ids)
+        return self._read(lambda session: reading.get_latest(session, list(ids)))
 
     @cached_property
     def _whereabouts(self) -> joining.Whereabouts:
