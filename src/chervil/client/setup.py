@@ -46,6 +46,7 @@ def store_options(conf: Settings) -> StoreOptions:
         backoff=units.seconds("store_reconnect_backoff", conf.store_reconnect_backoff),
         backoff_max=units.seconds("store_reconnect_backoff_max", conf.store_reconnect_backoff_max),
         create=bool(conf.store_create),
+        accept_risks=bool(conf.store_accept_risks),
     )
 
 

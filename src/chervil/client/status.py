@@ -9,7 +9,7 @@ from msgspec import Struct
 from chervil import states
 from chervil.codec import Codec
 from chervil.codec.errors import describe_error, rebuild_error
-from chervil.exceptions import DependencyFailed, RemoteTraceback, TaskRevokedError
+from chervil.exceptions import ChervilError, DependencyFailed, RemoteTraceback, TaskRevokedError
 from chervil.store.records import JobRecord, State
 
 # The result of a task that raised `Ignore`. No sealed value looks like it.
@@ -89,8 +89,11 @@ class StatusCodec:
                 return Status(states.REVOKED, TaskRevokedError("revoked"))
             case State.CANCELLED if record.result:
                 return self.open_error(record.id, record.result, states.REVOKED)
+            case State.FAILED if record.result:
+                return self.open_error(record.id, record.result)
             case State.FAILED:
-                return self.open_error(record.id, record.result or b"")
+                lost = ChervilError("The job did not run, because the store has lost some of its arguments.")
+                return Status(states.FAILURE, lost)
         if reported := self._reported(record):
             return reported
         return self.open_error(record.id, record.result, states.RETRY) if record.result else PENDING

@@ -65,6 +65,7 @@ class StoreOptions(Struct, frozen=True, kw_only=True):
     backoff: float = 0.05  # before the second retry (the first is at once); doubles, with jitter
     backoff_max: float = 1.0
     create: bool = True  # whether a store that does not exist yet is set up, or is an error
+    accept_risks: bool = False  # whether jobs are added to a server whose settings can evict them
 
 
 class Listener(Protocol):

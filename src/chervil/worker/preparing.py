@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 
 def prepare(app: Chervil, flags: Flags) -> WorkerConfig:
+    if flags.accept_store_risks:  # for the jobs that its tasks send, too
+        app.conf.override({"store_accept_risks": True})
+        app.close()
     app.import_tasks()
     app.finalize()
     name = node_name(flags.hostname)

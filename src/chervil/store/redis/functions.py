@@ -14,7 +14,7 @@ from chervil.store.calls import without_effect
 from chervil.store.protocol import StoreOptions
 from chervil.store.receipts import Sender, Senders
 from chervil.store.records import FORMAT_VERSION
-from chervil.store.redis import library
+from chervil.store.redis import damage, library
 from chervil.store.redis.client import Client
 from chervil.store.redis.link import Command, Link
 from chervil.store.redis.wire import Staged
@@ -36,7 +36,9 @@ class Functions:
         self._replicas = address.replicas
         self._key_prefix = address.key_prefix.encode()
         channels = address.channel_prefix.encode() + b"\0"
-        self._contexts = [struct.pack("??", options.create, flag) + channels for flag in (False, True)]
+        flags = options.create, options.accept_risks
+        self._contexts = [struct.pack("???", *flags, is_resend) + channels for is_resend in (False, True)]
+        self._location = address.location
 
     def call(self, verb: str, *args: Any) -> Any:
         return self._attempt(self._call, verb, args)
@@ -76,10 +78,9 @@ class Functions:
         command: Command = (b"FCALL", library.FUNCTIONS[verb], b"1", self._key_prefix, *args, context)
         try:
             if staged:
-                return link.ask_packed(
-                    [*self._staging(staged), hiredis.pack_command(command)], len(staged) + 1
-                )
-            return link.ask(command)
+                pieces = [*self._staging(staged), hiredis.pack_command(command)]
+                return self._unwrap(link.ask_packed(pieces, len(staged) + 1))
+            return self._unwrap(link.ask(command))
         except hiredis.ReplyError as error:
             if not str(error).startswith("ERR Function not found"):
                 raise
@@ -92,7 +93,14 @@ class Functions:
             if verb in library.ADDING or not str(error).startswith("OOM"):
                 raise
             command = (b"EVAL", library.as_script(verb), *command[2:])
-        return link.ask(command)
+        return self._unwrap(link.ask(command))
+
+    def _unwrap(self, reply: Any) -> Any:
+        """Logs the report that comes around a reply when the call has found something missing."""
+        if type(reply) is not list or not reply or type(reply[0]) is not hiredis.ReplyError:
+            return reply
+        damage.report(self._location, reply[1])
+        return reply[2]
 
     def _staging(self, staged: Staged) -> list[bytes]:
         pieces: list[bytes] = []

@@ -14,11 +14,12 @@ from chervil.store import records
 
 _SHARED = (
     *("layout", "hashes", "limits", "paces", "logs", "map", "receipts"),
-    *("jobs", "payloads", "indexes", "replies", "watchers"),
+    *("jobs", "payloads", "indexes", "damage", "replies", "watchers"),
     *("lines", "unique", "workflows", "moves", "setbacks", "splices"),
 )
 _SCOPED = (
     "calls",
+    *("repair/jobs", "repair/counts", "verbs/audit"),
     *(f"plain/{name}" for name in ("add", "lease", "complete")),
     *(f"verbs/{name}" for name in ("add", "claim", "settle", "change", "tick", "limits", "read", "moving")),
 )

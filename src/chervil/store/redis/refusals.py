@@ -11,6 +11,7 @@ import redis
 from chervil.exceptions import ChervilError, StoreError, StoreFull, UnknownParent
 from chervil.store.records import FORMAT_VERSION
 from chervil.store.redis.address import Address
+from chervil.store.redis.risks import evicts
 
 # Replies that mean "not here" or "not now". An ASK is never followed: half of the keys are still behind.
 _PASSING = frozenset(
@@ -54,6 +55,8 @@ def refusal_for(error: Exception, address: Address) -> ChervilError | None:
             f"{where} holds a store of format {detail}, and this version of Chervil reads format "
             f"{FORMAT_VERSION}. Upgrade Chervil."
         )
+    if code == "CHERVIL_EVICTS":
+        return StoreError(f"{evicts(where, detail)} To add jobs anyway, set store_accept_risks.")
     if code == "OOM":
         return StoreFull(f"{where} is out of memory. Let workers drain it, or raise its maxmemory.")
     if code == "MISCONF":
@@ -62,4 +65,9 @@ def refusal_for(error: Exception, address: Address) -> ChervilError | None:
         return StoreError(f"{where} has no functions. Chervil needs Redis 7 or later.")
     if code == "NOPERM":
         return StoreError(f"{where} denied a command ({text}). Grant the ACL rules in docs/redis.md.")
+    if code == "WRONGTYPE" or "user_function:" in text or "user_script:" in text:
+        return StoreError(
+            f"Chervil's script failed in {where}: {text}. Check that nothing else writes to the keys that "
+            f"begin with {address.key_prefix}."
+        )
     return StoreError(f"{where} refused a command: {text}")

@@ -28,16 +28,19 @@ def version_risk(info: dict[str, str]) -> Risk | None:
     return None
 
 
+def evicts(server: str, policy: str) -> str:
+    return (
+        f"{server} has a memory limit and maxmemory-policy {policy}, so it deletes jobs when it is full. "
+        "Set maxmemory-policy to noeviction."
+    )
+
+
 def setting_risks(info: dict[str, str]) -> Iterator[Risk]:
     if not info:
         yield Risk("Redis denies INFO, so its eviction and persistence were not checked. Grant +info.")
     policy = info.get("maxmemory_policy", "")
     if policy.startswith("allkeys-") and info.get("maxmemory") != "0":
-        yield Risk(
-            f"Redis has a memory limit and maxmemory-policy {policy}, so it deletes jobs when it is full. "
-            "Set maxmemory-policy to noeviction.",
-            is_fatal=True,
-        )
+        yield Risk(evicts("Redis", policy), is_fatal=True)
     if info.get("aof_enabled") == "0":
         yield Risk(
             "Redis has AOF off, so a crash of the server loses every job since its last snapshot. "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, Literal
@@ -27,13 +28,16 @@ from chervil.store.records import (
     State,
     Swap,
     Unread,
+    Verdict,
 )
-from chervil.store.redis import moving, risks, search, wire
+from chervil.store.redis import damage, moving, risks, search, wire
 from chervil.store.redis.address import Address
 from chervil.store.redis.client import Client
 from chervil.store.redis.functions import Functions
 from chervil.store.redis.listener import RedisListener
 from chervil.store.saved import SavedJob, Terms
+
+log = logging.getLogger("chervil")
 
 _NO_TRANSACTIONS = "A Redis store cannot join your transaction. Drop connection=, or use a SQL store."
 
@@ -43,6 +47,7 @@ class RedisStore:
         self._address = address
         self._options = options
         self._client = Client(address, options)
+        self._evicting_policy: bytes | None = None
         functions = Functions(self._client, options)
         self._call, self._call_once = functions.call, functions.call_once
 
@@ -118,7 +123,12 @@ class RedisStore:
         self._client.close()
 
     def tick(self, lease: float, saw_outage: bool = False) -> bool:
-        return bool(self._call("tick", lease, int(saw_outage)))
+        is_repairing, policy = self._call("audit", lease)
+        if policy and policy != self._evicting_policy and not self._options.accept_risks:
+            risk = risks.evicts(f"Redis at {self.location}", policy.decode())
+            log.error("%s Until then new jobs are refused, and stored ones still run.", risk)
+        self._evicting_policy = policy
+        return bool(self._call("tick", lease, int(saw_outage)) or is_repairing)
 
     def has_lapsed(self, queues: Sequence[str]) -> bool:
         return any(self._call("has_lapsed", *page) for page in pages(queues))
@@ -222,15 +232,18 @@ class RedisStore:
     def _read_payloads(self, jobs: dict[str, ClaimedJob]) -> set[str]:
         """Fills in long payloads, which Lua would be slow to copy. Returns the ids of jobs now gone."""
         payloads = self._client.ask("MGET", *(self._address.key_prefix + key for key in jobs))
-        gone = set()
+        gone, lost = set(), []
         for job, payload in zip(jobs.values(), payloads, strict=True):
             if payload is None:
                 (record,) = self.get([job.id])
-                payload = record.payload if record and record.created_at == job.created_at else None
+                if record and record.created_at == job.created_at and (payload := record.payload) is None:
+                    lost.append(Outcome(job.id, job.token, Verdict.FAIL))
             if payload is None:
                 gone.add(job.id)
             else:
                 job.payload = payload
+        if dead := sorted({each.id for each in lost} - set(self.settle(lost))):
+            damage.report(self.location, [(b"input", len(dead), *map(str.encode, dead))])
         return gone
 
     def _queues(self) -> list[str]:

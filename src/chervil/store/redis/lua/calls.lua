@@ -4,12 +4,17 @@
 -- therefore turns every call away, and none runs against the half of the keys that is left.
 
 -- Returns the sender's receipt, if it is for this very call.
-local function begin(keys, context)
+local function begin(keys, context, is_adding)
   local time = redis.call('TIME')
   prefix, now = keys[1], time[1] * SECOND + time[2]
-  local may_create, is_resend, channels, sender, keep, stamp = struct.unpack('>BBssdd', context)
+  local may_create, accepts_risks, is_resend, channels, sender, keep, stamp = struct.unpack('>BBBssdd', context)
+  local policy = is_adding and accepts_risks == 0 and damage.evicting_policy()
+  if policy then refuse('CHERVIL_EVICTS ' .. policy) end
   local store = run('HMGET', 'store', 'format', 'sequence', 'has_limits', 'has_marks', sender)
-  if not store[1] then
+  local restored = not store[1] and damage.restore_header()
+  if restored then
+    store = restored
+  elseif not store[1] then
     if may_create == 0 then refuse('CHERVIL_MISSING there is no store') end
     run('HSET', 'store', 'format', digits(FORMAT_VERSION))
   elseif tonumber(store[1]) ~= FORMAT_VERSION then
@@ -22,10 +27,12 @@ local function begin(keys, context)
     has_limits = store[3], has_marks = store[4], fired = 0, let_out = 0,
     jobs = {}, changed = {}, queues = {}, sender = sender, receipt_keep = keep, stamp = stamp,
   }
+  if restored then damage.note('header', 'store') end
   if store[5] and struct.unpack('>d', store[5]) == stamp then return store[5] end
 end
 
 local function commit(reply)
+  if call.lost then damage.clear_lost() end
   move_lines_up()
   flush()
   if call.lines then close_lines() end
@@ -50,17 +57,22 @@ local function announce()
   if call.has_notices then publish('work', 'n') end
 end
 
-function perform(verb, keys, args)
-  local receipt = begin(keys, table.remove(args))
+function perform(verb, keys, args, is_adding)
+  local receipt = begin(keys, table.remove(args), is_adding)
   if receipt then return receipts.reply_in(receipt) end
   local reply = verb(args)
   commit(reply)
   announce()
+  if call.damage then
+    if not call.is_audit then run('HSET', 'store', 'is_damaged', '1') end
+    reply = damage.report(reply)
+  end
   call = nil
   return reply
 end
 
 function register(name, verb, flags)
-  local function callback(keys, args) return perform(verb, keys, args) end
+  local is_adding = not flags[1] -- only the others may run on a full Redis
+  local function callback(keys, args) return perform(verb, keys, args, is_adding) end
   redis.register_function({ function_name = name, callback = callback, flags = flags })
 end

@@ -8,6 +8,7 @@
 --
 --   store                 hash    format, sequence, when ticks came, whether there are limits or marks,
 --                                 and sender:<name> -> the receipt of its last call (see receipts.lua)
+--                                 It also has how far the audit has got (see verbs/audit.lua).
 --   jobs                  hash    id -> record (see jobs.lua)
 --   payload:<name>        string  a payload too long for its record
 --   staged:<name>         string  such a payload on its way in; the only key with a TTL
@@ -21,6 +22,7 @@
 --   completed:<queue>     zset    id, by when it expires; failed:<queue> and cancelled:<queue> likewise
 --   events:<queue>        zset    a queue's log, by entry id
 --   queues                zset    every queue with a job, by when `tick` must next look at it
+--   damaged               zset    queues that have lost a job, until their lines have been counted again
 --   tag:<tag>             zset    id, by age; workflow:<workflow> and cause:<id> likewise
 --
 --   parents:<id>          zset    a job's edges, in the order given

@@ -36,6 +36,11 @@ end
 
 local function close_lines()
   for _, line in ipairs(call.lines) do
+    if line.waiting < 0 or line.out < 0 or line.unclaimed < 0 then
+      damage.note('count', line.key)
+      line.waiting, line.out = math.max(line.waiting, 0), math.max(line.out, 0)
+      line.unclaimed = math.max(line.unclaimed, 0)
+    end
     local counts = line.waiting + line.out > 0 and struct.pack(COUNTS, line.waiting, line.out, line.unclaimed)
     write_field(line.family.counts, line.key, counts)
   end
@@ -84,7 +89,9 @@ local function pop_heads()
   for _, line in ipairs(call.stirred) do
     local count = math.min(line.waiting, room_in(line), math.max(1, MAX_BATCH_JOBS - call.let_out))
     if count > 0 then
-      local heads, seat = run('ZPOPMAX', key_of(line), count == 1 and '1' or digits(count)), count_out(line, count)
+      local heads = run('ZPOPMAX', key_of(line), count == 1 and '1' or digits(count))
+      local seat = count_out(line, #heads / 2)
+      if #heads < 2 * count then damage.note('count', line.key) end
       line.waiting, call.let_out = line.waiting - count, call.let_out + count
       for at = 1, #heads, 2 do
         local position = #ids + 1
@@ -97,6 +104,7 @@ local function pop_heads()
 end
 
 local function let_out(job, line, seat)
+  if not job or job.extra[line.seat] ~= IN_LINE then return damage.note('count', line.key) end
   edit(job)[line.seat] = seat
   make_ready(job)
 end

@@ -259,9 +259,10 @@ end
 
 -- Returns how many jobs it made ready.
 local function promote_due(queue, limit)
-  local ids = ids_in(due_members(index_key(queue.name, DELAYED), limit), DELAYED)
-  if not ids[1] then return 0 end
+  local members = due_members(index_key(queue.name, DELAYED), limit)
+  if not members[1] then return 0 end
+  local ids = damage.stored_ids(queue, DELAYED, members)
   preload_with_ties(ids)
   for _, id in ipairs(ids) do make_ready(job_with(id)) end
-  return #ids
+  return #members
 end

@@ -16,8 +16,16 @@ end
 
 -- The id of the job that holds this job's key, if any does.
 local function key_holder(job)
-  local holder, deadline = read_hold(unique_field(job))
-  return holder and deadline > now and holder or nil
+  local field = unique_field(job)
+  local holder, deadline = read_hold(field)
+  if not holder or deadline <= now then return nil end
+  -- Only a throttle outlasts its holder's record.
+  if call.jobs[holder] or run('HEXISTS', 'jobs', holder) == 1 then return holder end
+  if deadline < NEVER and (job.extra.unique[2] == THROTTLE or run('ZSCORE', 'unique-expiry', field)) then
+    return holder
+  end
+  damage.note('holder', holder)
+  write_field(hash_named('unique'), field, false)
 end
 
 local function take_key(job, deadline, field)

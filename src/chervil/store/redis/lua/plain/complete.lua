@@ -14,8 +14,9 @@ local function let_out_successors()
   local found, records = run('HMGET', 'jobs', unpack(ids)), {}
   for position = 1, #ids do
     local id, record = ids[position], found[position]
-    local spec, _, extra = plain_spec(record, OUTSIDE_AT)
-    if spec and only_seat(extra) then
+    local spec, _, extra
+    if record then spec, _, extra = plain_spec(record, OUTSIDE_AT) end
+    if spec and only_seat(extra) == IN_LINE then
       local queue, place = spec.queue, struct.pack('>d', last_place())
       local seat_at = OUTSIDE_AT + 13 + #spec.packed + #extra
       local removed, added = index_of(queue, BLOCKED).removed, index_of(queue, WAITING).added

@@ -1,6 +1,6 @@
 -- Leasing plain jobs.
 
-local PLACE_AT = 29
+local STATE_AT, PLACE_AT = 4, 29
 
 local function leaves_claim_plain(packed)
   if packed == WATCHED then return true end
@@ -43,9 +43,11 @@ function plain.lease(queues, claim)
   local found = run('HMGET', 'jobs', unpack(ids))
   local status = struct.pack('>c3Bddd', RECORD_OPENING, ACTIVE, claim.token, 0, now)
   local records, leases, deadline, bytes = {}, {}, digits(claim.deadline), 0
-  local last_spec, members
+  local last_spec, members, is_leased = nil, nil, {}
   for position = 1, #ids do
     local id, record = ids[position], found[position]
+    if not record or record:byte(STATE_AT) ~= WAITING or is_leased[id] then return remember(ids, found) end
+    is_leased[id] = true
     local spec, outside, extra = plain_spec(record, OUTSIDE_AT, last_spec)
     bytes = bytes + #record + outside
     if (bytes > MAX_BATCH_BYTES and position > 1) or (extra ~= ABSENT and not leaves_claim_plain(extra)) then

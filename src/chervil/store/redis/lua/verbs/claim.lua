@@ -28,8 +28,11 @@ local function read_head(head, claim)
   -- Each job passed over suggests another, so a long run of them takes few rounds.
   local spare = math.min(claim.passed_over, MAX_BATCH_JOBS - claim.passed_over)
   local count = math.min(share, burst, head.room) + spare
-  head.ids = ids_in(run('ZRANGE', index_key(head.queue.name, WAITING), '0', digits(count - 1)), WAITING)
-  head.position, head.rounds, head.is_drained = 1, head.rounds + 1, #head.ids < count
+  local members = run('ZRANGE', index_key(head.queue.name, WAITING), '0', digits(count - 1))
+  head.ids = damage.stored_ids(head.queue, WAITING, members)
+  head.position, head.rounds, head.is_drained = 1, head.rounds + 1, #members < count
+  claim.passed_over = claim.passed_over + #members - #head.ids
+  if members[1] and not head.ids[1] then return read_head(head, claim) end
   preload_with_ties(head.ids)
 end
 
@@ -87,7 +90,7 @@ local function take_next(head, claim)
     if bytes > MAX_BATCH_BYTES and claim.jobs[1] then return retry_at(claim, now) end
 
     head.position = head.position + 1
-    if clear_lines(job) then
+    if not (job.extra.parent_count and damage.lacks_parents(job)) and clear_lines(job) then
       head.room, claim.bytes = head.room - 1, bytes
       if head.pace then paces.charge(head.pace) end
       lease(job, claim, now)
@@ -147,8 +150,7 @@ end
 local function reclaim(queue_names, claim)
   for _, name in ipairs(queue_names) do
     local ids = run('ZRANGE', index_key(name, ACTIVE), digits(-2 * MAX_BATCH_JOBS), '-1')
-    preload(ids)
-    for _, id in ipairs(ids) do
+    for _, id in ipairs(damage.stored_ids(queue_named(name), ACTIVE, ids)) do
       local job = job_with(id)
       -- Its start stays at the time for which its rates were charged.
       if job.token == claim.token then lease(job, claim, job.started) end

@@ -9,7 +9,8 @@ local function terms_of(job)
   }
   if extra.pending and job.at > 0 then terms.eta = job.at / SECOND end
   if extra.group_seat == IN_LINE then
-    terms.line_place = -tonumber(run('ZSCORE', groups_of(spec.queue).stem .. extra.group_key, job.id))
+    local score = run('ZSCORE', groups_of(spec.queue).stem .. extra.group_key, job.id)
+    terms.line_place = score and -tonumber(score) or job.place - MIDDLE
   elseif extra.group_seat and not has_ended(job) then
     terms.is_let_out = true
   end

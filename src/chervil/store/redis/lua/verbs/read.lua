@@ -73,6 +73,18 @@ local function rank_after(key, score, member, is_reversed)
   return rank + (is_reversed and run('ZSCORE', key, member) == score and 1 or 0)
 end
 
+-- Takes out of an index those of its first `count` members that have no record.
+local function drop_missing(key, state, members, count)
+  local ids, missing = ids_in(members, state), {}
+  for position = 1, count do
+    if not call.jobs[ids[position]] then missing[#missing + 1] = members[position] end
+  end
+  if not missing[1] then return end
+  local kind, name = key:match('^(%a+):(.*)')
+  if kind == STATE_NAMES[state] then return damage.stored_ids(queue_named(name), state, missing) end
+  run_on_all('ZREM', key, missing)
+end
+
 -- Scans part of one index. Returns the matches, how many jobs it saw, and the score and member to go on
 -- after, unless it reached the end.
 function verbs.scan(args)
@@ -82,7 +94,9 @@ function verbs.scan(args)
   local members = run(is_reversed and 'ZREVRANGE' or 'ZRANGE', key, digits(first), digits(first + room - 1))
   local jobs, seen = collect(ids_in(members, state), limit, function(job) return matches(job, query) end)
   local last = first + seen < run('ZCARD', key) and members[seen]
-  return { describe(jobs, true), seen, last and { run('ZSCORE', key, last), last } }
+  last = last and { run('ZSCORE', key, last), last }
+  drop_missing(key, state, members, seen)
+  return { describe(jobs, true), seen, last }
 end
 
 -- The arguments are names, and last the kind of their indexes. Returns those whose index has a job.
@@ -122,7 +136,9 @@ function verbs.longest_wait(args)
     below = '(' .. score
   end
   if not first then return false end
-  local job = job_with(ids_in({ first }, WAITING)[1])
+  local id = damage.stored_ids(queue_named(args[1]), WAITING, { first })[1]
+  if not id then return false end
+  local job = job_with(id)
   return math.max(now - math.max(job.created, job.started, job.at), 0)
 end
 

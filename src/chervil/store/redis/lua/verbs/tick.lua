@@ -15,8 +15,7 @@ end
 local function for_each_due(queue, state, room, action)
   flush()
   local ids = due_members(index_key(queue.name, state), room)
-  preload(ids)
-  for _, id in ipairs(ids) do action(job_with(id)) end
+  for _, id in ipairs(damage.stored_ids(queue, state, ids)) do action(job_with(id)) end
   return #ids
 end
 
@@ -121,7 +120,14 @@ local function expire_workflows(room)
     else
       local ids = run('ZRANGE', 'workflow:' .. name, '0', digits(room - used - 1))
       preload(ids)
-      for _, id in ipairs(ids) do remove(job_with(id)) end
+      local is_sound = ids[1] ~= nil
+      for _, id in ipairs(ids) do is_sound = is_sound and job_with(id) and has_ended(job_with(id)) end
+      if is_sound then
+        for _, id in ipairs(ids) do remove(job_with(id)) end
+      else
+        damage.note('workflow', name)
+        damage.recount_workflow(name)
+      end
       used = used + #ids
     end
   end
