@@ -139,6 +139,17 @@ def test_an_empty_short_poll_ends_no_listing_replay_or_burst(fleet):
     assert fleet.keys("end") == ["again"]
 
 
+def test_a_bulk_send_that_fails_says_how_far_it_got(fleet):
+    t, sends = fleet.producer(store_timeout=1), []
+    outage = fails_with("InternalError")
+    fleet.answers["SendMessage"] = lambda request: (
+        sends.append(request) or (len(sends) > 3 and outage(request))
+    )
+    with pytest.raises(StoreUnavailable) as raised:
+        t.add.delay_many([(1, 1)] * 10)
+    assert (list(raised.value.stored), list(raised.value.uncertain)) == ([0, 1, 2], [3])
+
+
 def test_a_purge_counts_each_message_once(fleet):
     t = fleet.producer()
     t.add.delay_many([(1, 1)] * 3)

@@ -6,8 +6,10 @@ from contextlib import closing
 import pytest
 
 from chervil.exceptions import DuplicateJob
+from chervil.store.records import Verdict
 from chervil.web import Dashboard
 from tests.store.sql.test_transactions import connect
+from tests.support.stores import claim, settle
 from tests.support.web import TOKEN, serving
 
 CLASH = "'order-1' belongs to a job of the queue 'mail'"
@@ -75,6 +77,30 @@ def test_tasks_and_queues_do_not_take_each_others_ids(app, mail):
         app.send_task("file", task_id="order-2", queue="other")
     with pytest.raises(DuplicateJob, match="belongs to a call of the task 'print'"):
         mail.add("send", job_id="order-2")
+
+
+@pytest.mark.parametrize(
+    "send",
+    [
+        lambda app, task_id: app.send_task("print", task_id=task_id),
+        lambda app, task_id: asyncio.run(app.asend_task("print", task_id=task_id)),
+        lambda app, task_id: (app.signature("first") | app.signature("print")).apply_async(task_id=task_id),
+    ],
+    ids=["call", "async call", "workflow"],
+)
+def test_a_task_replaces_no_ended_job_of_a_queue_and_no_dead_letter_of_another_task(app, mail, send):
+    mail.pull().ack("sent")
+    store = app.client.store
+    for name in ("file", "print"):
+        app.send_task(name, task_id=f"dead-{name}", queue="q")
+    settle(store, claim(store), Verdict.FAIL)
+    with pytest.raises(DuplicateJob, match=CLASH):
+        send(app, "order-1")
+    with pytest.raises(DuplicateJob, match="a dead letter of the task 'file'"):
+        send(app, "dead-file")
+    assert app.counts() == {"mail": {"completed": 1}, "q": {"failed": 2}}
+    assert send(app, "dead-print").id == "dead-print"
+    assert app.counts()["q"] == {"failed": 1}
 
 
 @pytest.mark.parametrize("store_kind", ["sqlite", "postgres"])

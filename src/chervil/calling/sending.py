@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any, cast
 
 from chervil.canvas.signatures import Signature, has_callbacks
 from chervil.client.failures import BulkAdd
+from chervil.client.flavours import AWAITED
 from chervil.client.plan import CALL_OPTIONS, SHAREABLE, TIMING_OPTIONS, Plan, make_plan, new_id, with_timing
+from chervil.client.reuse import check_rerun
 from chervil.common import units
 from chervil.exceptions import DuplicateJob, InvalidOption
 from chervil.result import AsyncResult, Results
@@ -56,7 +58,10 @@ class Sender:
         if options and has_callbacks(options):
             return cast("AsyncResult", self.signature(args, kwargs, options).apply_async())
         job = self._lone_job(args, kwargs, options)
-        return self._result(job, self._app.client.add([job], options.get("connection")), options)
+        refused = self._app.client.add([job], options.get("connection"))
+        if refused and refused[0] == job.id:
+            refused = self._app.client.add([self._as_rerun(job)], options.get("connection"))
+        return self._result(job, refused, options)
 
     async def asend(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
@@ -64,7 +69,11 @@ class Sender:
         if options and has_callbacks(options):
             return cast("AsyncResult", await self.signature(args, kwargs, options).aapply_async())
         job = self._lone_job(args, kwargs, options)
-        return self._result(job, await self._app.client.aadd([job], options.get("connection")), options)
+        refused = await self._app.client.aadd([job], options.get("connection"))
+        if refused and refused[0] == job.id:
+            rerun = await AWAITED.run(self._as_rerun, job)
+            refused = await self._app.client.aadd([rerun], options.get("connection"))
+        return self._result(job, refused, options)
 
     def send_many(self, calls: Iterable[Arguments], options: Mapping[str, Any]) -> Results:
         with BulkAdd() as bulk:
@@ -90,8 +99,15 @@ class Sender:
 
     def _lone_job(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> NewJob:
         job = self.job(args, kwargs, options)
-        if (foresight := self._app.client.foresight) and options.get("task_id") is None:
+        if options.get("task_id") is not None:
+            job.rerun = False  # until we know whose record it would replace, which a new id never has to read
+        elif foresight := self._app.client.foresight:
             foresight.before_add(job)
+        return job
+
+    def _as_rerun(self, job: NewJob) -> NewJob:
+        check_rerun(job.name, self._app.client.records([job.id])[0])
+        job.rerun = True
         return job
 
     def _jobs(self, calls: Iterable[Arguments], options: Mapping[str, Any]) -> list[NewJob]:

@@ -16,6 +16,7 @@ from chervil.canvas.signatures import CALLBACK_OPTIONS, Signature
 from chervil.canvas.workflow import group_tag
 from chervil.client.options import JobOptions
 from chervil.client.plan import Plan, keeps_results, new_id
+from chervil.client.reuse import check_rerun
 from chervil.exceptions import DuplicateJob, InvalidOption
 from chervil.result import AsyncResult, GroupResult
 from chervil.running.request import note_children
@@ -168,6 +169,9 @@ def _own_jobs(app: Chervil, graph: Graph) -> list[NewJob]:
 
 def _first_live(app: Chervil, graph: Graph) -> str | None:
     given, result = list(filter(None, app.client.records(graph.given_ids))), graph.result
+    for record in given:
+        if step := graph.steps.get(record.id):
+            check_rerun(step.task, record)
     if result.members is not None and result.id in graph.given_ids:
         given += [step.record for step in app.workflow(result.id).steps()]
     return next((record.id for record in given if record.state not in ENDED), None)

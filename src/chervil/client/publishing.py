@@ -105,7 +105,7 @@ def announced_job(
 
 def confirm(jobs: Sequence[NewJob], refused: Mapping[int, str]) -> None:
     for position, job in enumerate(jobs):
-        if (call := _unconfirmed.pop(job.id, None)) and position not in refused:
+        if position not in refused and (call := _unconfirmed.pop(job.id, None)):
             call.after()
 
 

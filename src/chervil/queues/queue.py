@@ -14,20 +14,19 @@ from msgspec.structs import replace
 from chervil.client.failures import BulkAdd, note_failure
 from chervil.client.flavours import Awaited, Blocking, operation
 from chervil.client.limits import want_events
-from chervil.client.options import JobOptions
 from chervil.client.planner import AddOptions, Planner, Spec
 from chervil.client.reports import lease_lost, whole_log
+from chervil.client.reuse import job_id_clash
 from chervil.client.streams import Event, deadline_in, queue_events
 from chervil.client.waiter import POLL_SECONDS
 from chervil.common import units
-from chervil.exceptions import DuplicateJob, InvalidOption
+from chervil.exceptions import InvalidOption
 from chervil.job import AsyncJob, Job
 from chervil.queues.handlers import BATCH_WAIT_SECONDS, Handler
 from chervil.queues.held import AsyncHeldJob, BaseHeldJob, Held, HeldJob
 from chervil.queues.managing import J, Managing
 from chervil.queues.pulling import Puller
-from chervil.store.calls import TakenId
-from chervil.store.records import MAX_BATCH_JOBS, JobRecord, NewJob
+from chervil.store.records import MAX_BATCH_JOBS, NewJob
 
 Function = TypeVar("Function", bound=Callable[[Any], Any])
 
@@ -75,7 +74,7 @@ class BaseQueue(Managing[J], Generic[J, Held]):
         if records and records[-1] and named[-1] is root:
             return (await self._calls.run(self._with_duplicates, [root], {0: root.id}))[0]
         for job, record in zip(named, records, strict=True):
-            if record and (clash := _clash(job, record.id, record)):
+            if record and (clash := job_id_clash(job, record.id, record)):
                 raise clash
         if refused := await self._add_whole(jobs, connection):
             return (await self._calls.run(self._with_duplicates, jobs, refused))[last]
@@ -91,7 +90,7 @@ class BaseQueue(Managing[J], Generic[J, Held]):
         clashes = {
             index: clash
             for index in refused
-            if (clash := _clash(jobs[index], refused[index], holders[index]))
+            if (clash := job_id_clash(jobs[index], refused[index], holders[index]))
         }
         for clash in clashes.values():
             note_failure(
@@ -252,23 +251,6 @@ class AsyncQueue(BaseQueue[AsyncJob, AsyncHeldJob], Awaited):
 
     _job_kind = AsyncJob
     _held_kind = AsyncHeldJob
-
-
-def _clash(job: NewJob, in_the_way: str, holder: JobRecord | None) -> DuplicateJob | None:
-    """The error for a job whose id belongs to other work, of which it is therefore no repeat."""
-    if in_the_way != job.id:
-        return None
-    queue = in_the_way.queue if isinstance(in_the_way, TakenId) else holder.queue if holder else job.queue
-    if queue != job.queue:
-        owner = f"a job of the queue {queue!r}"
-    elif holder and holder.name != job.name and JobOptions.decode(holder.options).max_attempts is None:
-        owner = f"a call of the task {holder.name!r}"
-    else:
-        return None
-    return DuplicateJob(
-        f"The job_id {job.id!r} belongs to {owner}, so {job.name!r} was not added to {job.queue!r}. "
-        f"Ids are shared by a whole store: use one such as {f'{job.queue}:{job.id}'!r}."
-    )
 
 
 def _origin(function: object) -> object:
