@@ -73,7 +73,7 @@ def test_a_store_that_refuses_writes_is_tried_ever_more_slowly_and_keeps_outcome
         began = time.monotonic()
         admin.execute_command("ACL SETUSER default -fcall")
         project.open_gate("refusing")
-        wait_until(lambda: worker.log.count("Lost the connection") >= 6)
+        wait_until(lambda: worker.log.count("refused a call") >= 6)
         assert time.monotonic() - began > 3
         admin.execute_command("ACL SETUSER default +fcall")
         assert patient.get(timeout=20) == "patient"
