@@ -88,6 +88,9 @@ def test_producers_refuse_a_policy_that_is_set_later(server, store, caplog, poli
     for jobs in [job("one")], numbered("many", 3):
         with pytest.raises(StoreError, match=f"{policy}.*store_accept_risks"):
             store.add(jobs)
+    with Chervil("shop", store=server.url) as app, pytest.raises(StoreError) as refused:
+        app.queue("q").add_bulk([{"name": "a"}, {"name": "b"}])
+    assert (refused.value.stored, refused.value.uncertain) == ({}, {})
     keep_up(store)
     keep_up(store)
     assert caplog.text.count(policy) == 1

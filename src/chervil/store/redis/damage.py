@@ -26,7 +26,7 @@ _WORDS = {
 
 def report(location: str, kinds: Sequence[Sequence[Any]]) -> None:
     """Each of `kinds` is its name, how many there were, and the names of the first few."""
-    for kind, count, *names in sorted(kinds):
+    for kind, count, *names in kinds:
         named = b", ".join(names).decode(errors="replace") + (", …" if count > len(names) else "")
         log.error(
             "Keys were evicted or deleted in Redis at %s. %s: %d (%s)",

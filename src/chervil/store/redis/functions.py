@@ -53,8 +53,9 @@ class Functions:
         try:
             reply = self._attempt(exchange, verb, args, staged, sender)
         except OperationalError as error:
-            is_refused = sender.tries == 1 and isinstance(error, StoreFull) and not self._replicas
-            if is_refused or not sender.tries:
+            is_full = isinstance(error, StoreFull) and not self._replicas
+            is_refused = is_full or str(error.__cause__).startswith("CHERVIL_EVICTS")
+            if (is_refused and sender.tries == 1) or not sender.tries:
                 without_effect(error)
             raise
         self._senders.give_back(sender)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import suppress
 from urllib.parse import parse_qsl, unquote
 
-from chervil.exceptions import ImproperlyConfigured
+from chervil.exceptions import ImproperlyConfigured, StoreFull
 from chervil.store.calls import new_token
 from chervil.store.changes import Cancel, Change, Delete
 from chervil.store.protocol import StoreOptions
@@ -22,7 +22,6 @@ from chervil.store.sql.sqlite.database import SqliteDatabase
 from chervil.store.sql.store import SqlStore
 from chervil.store.sql.work import Work
 
-_SHORT = 4_096  # bytes of payload
 _ROW_BYTES = 300
 
 
@@ -41,23 +40,27 @@ class SqliteStore(SqlStore[SqliteDatabase]):
         self._database.clock = clock
 
     def add(
-        self,
-        jobs: Sequence[NewJob],
-        swaps: Sequence[Swap] = (),
-        connection: object = None,
-        *more: Any,
-        **named: Any,
+        self, jobs: Sequence[NewJob], swaps: Sequence[Swap] = (), connection: object = None
     ) -> dict[int, str] | None:
         database = self._database
         if not jobs or connection is not None or (reserve := database.reserve) is None:
-            return super().add(jobs, swaps, connection, *more, **named)
-        before, database.intent.kind = database.intent.kind, "add"
+            return super().add(jobs, swaps, connection)
+        size = len(jobs[0].payload) if len(jobs) == 1 else sum([len(job.payload) for job in jobs])
+        size += _ROW_BYTES * len(jobs)
+        intent = database.intent
+        before, intent.kind = intent.kind, "add"
         try:
-            if len(jobs) > 1 or len(jobs[0].payload) > _SHORT or time.monotonic() >= reserve.check_at:
-                database.require_room(sum([len(job.payload) for job in jobs]) + _ROW_BYTES * len(jobs))
-            return super().add(jobs, swaps, None, *more, **named)
+            reserve.allowance -= size
+            if reserve.allowance < 0 or time.monotonic() >= reserve.check_at:
+                database.require_room(size)
+            return SqlStore.add(self, jobs, swaps)
         finally:
-            database.intent.kind = before
+            intent.kind = before
+
+    def tick(self, lease: float, saw_outage: bool = False) -> bool:
+        with suppress(StoreFull):  # this refills the reserve, which an add with `connection` cannot do
+            self._database.require_room(0)
+        return super().tick(lease, saw_outage)
 
     def restore(self, jobs: Sequence[SavedJob]) -> list[str]:
         sizes = (len(it.record.payload or b"") + len(it.record.result or b"") + _ROW_BYTES for it in jobs)

@@ -63,11 +63,16 @@ class Connection:
                 self._inode = os.stat(self._path).st_ino
             files.sign_log(self._log, self._inode)
 
-    def has_lost_file(self) -> bool:
-        return self._inode is not None and files.inode_of(self._path) != self._inode
-
-    def has_lost_log(self) -> bool:
-        return self._log is not None and not os.fstat(self._log).st_nlink
+    def lost_file(self) -> str | None:
+        """The path of the database or of its log, if that no longer leads to the file that is open."""
+        try:
+            if self._inode is not None and os.stat(self._path).st_ino != self._inode:
+                return self._path
+        except (FileNotFoundError, NotADirectoryError):
+            return self._path
+        except OSError:  # this process has given up its rights, say, and the open file still works
+            return None
+        return None if self._log is None or os.fstat(self._log).st_nlink else f"{self._path}-wal"
 
     def retire(self) -> None:
         """Moves the log into the file that we have open, wherever that is now, and removes the log."""

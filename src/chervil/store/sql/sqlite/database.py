@@ -121,15 +121,11 @@ class SqliteDatabase:
         connection = self._connection
         if connection is None:
             return self._connect()
-        if connection.has_lost_file():
-            loss = "%s was deleted or replaced. Its jobs went with it; new ones use the file now at that path"
-        elif connection.has_lost_log():
-            loss = "%s-wal was deleted. It holds committed jobs, which may be lost; a new one takes its place"
-        else:
+        if (lost := connection.lost_file()) is None:
             return connection
         connection.retire()
         self.disconnect()
-        log.error(loss, self.path)
+        log.error("%s was deleted or replaced, and its jobs may be lost. Using the file now there", lost)
         vars(self).pop("_hints_folder", None)
         self.reserve = Reserve(os.path.realpath(self.path))
         return self._connect()
@@ -144,7 +140,20 @@ class SqliteDatabase:
             self._in_use = connection
             if mode is Mode.READ:
                 return call(SqliteSession(cursor, self.prefix, self.clock())), []
-            return self._write(connection, cursor, mode, call)
+            try:
+                connection.take_turn()
+                if mode is not Mode.SINGLE:
+                    cursor.execute("BEGIN IMMEDIATE")
+                session = SqliteSession(cursor, self.prefix, self.clock())
+                result = call(session)
+                if mode is not Mode.SINGLE:
+                    cursor.execute("COMMIT")
+            except BaseException:
+                cursor.connection.rollback()
+                raise
+            finally:
+                connection.end_turn()
+            return result, session.announcements
         except sqlite3.ProgrammingError:
             if self._in_use is None:
                 raise _Interrupted from None
@@ -153,28 +162,6 @@ class SqliteDatabase:
             self._in_use = None
             if was_collecting:
                 gc.enable()
-
-    def _write(
-        self,
-        connection: Connection,
-        cursor: sqlite3.Cursor,
-        mode: Mode,
-        call: Callable[[SqliteSession], Result],
-    ) -> tuple[Result, list[Announcement]]:
-        try:
-            connection.take_turn()
-            if mode is not Mode.SINGLE:
-                cursor.execute("BEGIN IMMEDIATE")
-            session = SqliteSession(cursor, self.prefix, self.clock())
-            result = call(session)
-            if mode is not Mode.SINGLE:
-                cursor.execute("COMMIT")
-        except BaseException:
-            cursor.connection.rollback()
-            raise
-        finally:
-            connection.end_turn()
-        return result, session.announcements
 
     def require_room(self, incoming: int) -> None:
         """Refuses new jobs that would leave workers no room to drain the store."""

@@ -19,7 +19,8 @@ class Reserve:
 
     def __init__(self, path: str) -> None:
         self._database, self._path = path, f"{path}-reserve"
-        self.check_at = 0.0
+        # With room to spare, the disk is not asked again until that time, or that many bytes have come.
+        self.check_at, self.allowance = 0.0, 0
 
     def has_room(self, incoming: int, reusable: Callable[[], int]) -> bool:
         """Refills the reserve, and says whether `incoming` bytes fit beside it.
@@ -34,7 +35,7 @@ class Reserve:
         if missing:
             self._grow(missing)
         if free > needed + _MOST:
-            self.check_at = time.monotonic() + _CHECK_SECONDS
+            self.check_at, self.allowance = time.monotonic() + _CHECK_SECONDS, _MOST // 4
         return True
 
     def release(self, is_for_removal: bool) -> bool:
