@@ -157,7 +157,8 @@ class BrokerSource:
         }
 
     def has_lapsed(self, queues: Sequence[str]) -> bool:
-        return self._consumer.has_lapsed(queues)
+        """Also while nothing is fetched for want of renewals, since the queues may then not be empty."""
+        return not self._can_renew or self._consumer.has_lapsed(queues)
 
     def close(self) -> None:
         for repeater in self._repeaters:
@@ -286,9 +287,7 @@ class BrokerSource:
         if refused := self._broker.write([result for each in every.values() for result in each.results]):
             for token, effects in every.items():
                 for result in effects.results:
-                    if refusal := refused.get(
-                        result.id
-                    ):  # its task has failed after all, and nothing follows
+                    if refusal := refused.get(result.id):  # its task has failed, and nothing follows
                         every[token] = Effects()
                         delivery = self._held[token]
                         self._note_refusal(delivery, delivery.envelope, delivery.queue, refusal)

@@ -58,7 +58,9 @@ class Link:
             self.socket.settimeout(seconds)
 
     def send(self, command: Command) -> None:
-        packed = hiredis.pack_command(command)
+        self._send_packed(hiredis.pack_command(command))
+
+    def _send_packed(self, packed: bytes) -> None:
         if len(packed) < _LONG_REQUEST:
             self._long_request = 0
             self.socket.sendall(packed)
@@ -104,7 +106,7 @@ class Link:
 
     def ask_each(self, commands: Sequence[Command]) -> list[Any]:
         """As `ask_all`, but returns every reply, errors too."""
-        self._send_pieces(list(map(hiredis.pack_command, commands)))
+        self._send_packed(b"".join(map(hiredis.pack_command, commands)))
         return [self.receive() for _ in commands]
 
     def ask_packed(self, pieces: list[bytes], count: int) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import secrets
@@ -9,9 +10,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
-
-import hiredis
+from operator import attrgetter
 
 from chervil.broker.redis_client import ask_all, is_about_a_key, read_address
 from chervil.broker.routing import Route, Topology
@@ -28,6 +27,7 @@ from chervil.store.redis.link import Command, Link
 from chervil.store.redis.risks import read_info, setting_risks
 
 _RISK_SECONDS = 1.0  # between two looks at the server's settings
+_envelope = attrgetter("envelope")
 
 
 class RedisTransport:
@@ -43,6 +43,7 @@ class RedisTransport:
         self._layout = Layout(options, self._address.database)
         self._receipt_stem = f"{self._layout.prefix}chervil.sent.{secrets.token_hex(6)}"
         self._receipt_seconds = math.ceil(10 * self._options.timeout)
+        self._calls = itertools.count(new_token())
         self._risk: str | None = None
         self._ask_about_risk_at = 0.0
 
@@ -67,15 +68,14 @@ class RedisTransport:
                 lists[key].append(index)
                 if parcel.queue_expires:
                     expiries[key] = parcel.queue_expires
-        ask_all(self._client, commands)
+        if commands:
+            ask_all(self._client, commands)
         if lists:
             pushes = [
-                ("LPUSH", key, *[parcels[index].envelope for index in own]) for key, own in lists.items()
+                ("LPUSH", key, *map(_envelope, map(parcels.__getitem__, own))) for key, own in lists.items()
             ]
-            replies = self._client.attempt(self._push, pushes, expiries, [new_token()])
-            for own, reply in zip(lists.values(), replies, strict=True):
-                if isinstance(reply, hiredis.ReplyError):
-                    refused |= dict.fromkeys(own, _refused(parcels[own[0]].route, reply))
+            for key, error in self._client.attempt(self._push, pushes, expiries, [next(self._calls)]).items():
+                refused |= dict.fromkeys(lists[key], _refused(parcels[lists[key][0]].route, error))
         return refused
 
     def loss_risk(self) -> str | None:
@@ -135,22 +135,22 @@ class RedisTransport:
         pushes: list[Command],
         expiries: dict[str, float],
         tokens: list[int],
-    ) -> list[Any]:
-        """Returns each push's reply. A receipt follows them, by which a resend knows that they arrived."""
+    ) -> dict[str, Exception]:
+        """Returns the lists that refused. A receipt follows, by which a resend knows that it is a repeat."""
         receipt = f"{self._receipt_stem}.{os.getpid()}.{threading.get_ident()}"
         if is_resend and link.ask_each([("GET", receipt)]) == [b"%d" % tokens[-1]]:
             pushes = [("LLEN", push[1]) for push in pushes]  # which a key refuses if it refused the push
-        commands = [
-            *pushes,
-            *[("EXPIRE", key, math.ceil(seconds)) for key, seconds in expiries.items()],
-            ("SET", receipt, tokens[-1], "EX", self._receipt_seconds),
-        ]
-        replies = link.ask_each(commands)[: len(pushes)]
-        for reply in replies:
-            if isinstance(reply, hiredis.ReplyError) and not is_about_a_key(reply):
-                tokens.append(new_token())  # the receipt may have been written all the same
-                raise reply
-        return replies
+        commands = [*pushes, ("SET", receipt, tokens[-1], "EX", self._receipt_seconds)]
+        for key, seconds in expiries.items():
+            commands.append(("EXPIRE", key, math.ceil(seconds)))
+        errors: dict[str, Exception] = {}
+        for push, reply in zip(pushes, link.ask_each(commands), strict=False):
+            if type(reply) is not int:
+                if not is_about_a_key(reply):
+                    tokens.append(next(self._calls))  # the receipt may have been written all the same
+                    raise reply
+                errors[push[1]] = reply
+        return errors
 
 
 def _refused(route: Route, error: Exception) -> MessageRefused:
