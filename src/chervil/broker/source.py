@@ -13,7 +13,7 @@ import logging
 import time
 from base64 import b64encode
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 import msgspec
@@ -110,7 +110,6 @@ class BrokerSource:
         lease: float,
         free_slots: int | None = None,
         unbuffered: Collection[str] = (),
-        on_leased: Callable[[list[ClaimedJob]], None] | None = None,
     ) -> Claim:
         free_slots = limit if free_slots is None else free_slots
         self._at_most_once = unbuffered
