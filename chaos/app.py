@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from chaos import ledger
 from chervil import Chervil
-from chervil.running.request import running_request
+from chervil.app.request import running_request
 
 LEASE = 3.0  # a fifth of the default, so that many leases run out in a few minutes
 QUEUES = ("default", "other", "flows", "batches", "tenants")

@@ -18,9 +18,8 @@ from chaos.plan import Plan
 from chaos.producer import BATCHES_SENT, COUNTERS, JOBS_DONE, produce
 from chervil.store import open_store
 from chervil.store.calls import pages
-from chervil.store.changes import Delete
 from chervil.store.protocol import Store
-from chervil.store.records import ENDED, JobRecord, Query, Swap
+from chervil.store.records import ENDED, Delete, JobRecord, Query, Swap
 from tests.support.leftovers import leftovers
 from tests.support.stores import find_all
 from tests.support.waiting import wait_until

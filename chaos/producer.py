@@ -13,8 +13,7 @@ from chaos.kinds.base import insist
 from chaos.ledger import Incident, Seen, Sent
 from chaos.plan import Batch
 from chervil.exceptions import StoreUnavailable
-from chervil.store.changes import Delete
-from chervil.store.records import ENDED, JobRecord, State
+from chervil.store.records import ENDED, Delete, JobRecord, State
 
 MOST_UNENDED = 8_000
 LOOK_SECONDS = 0.2

@@ -19,8 +19,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.fixture
 def chervil_app(pytestconfig: pytest.Config) -> Chervil:
     """The app that the `chervil_app` option names, or else the current one. Override it for a factory's."""
-    from chervil.app.loading import load_app
-    from chervil.current import get_current_app
+    from chervil.app.current import get_current_app
+    from chervil.app.loader import load_app
 
     name = pytestconfig.getini("chervil_app")
     return load_app(name) if name else get_current_app()

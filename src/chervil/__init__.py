@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from chervil.app import Celery, Chervil
+from chervil.app.current import current_app, current_task, shared_task
+from chervil.app.job import Job
+from chervil.app.task import Task
 from chervil.canvas import Signature, chain, chord, chunks, group, signature, subtask, xmap, xstarmap
-from chervil.current import current_app, current_task, shared_task
-from chervil.job import Job
-from chervil.task import Task
 from chervil.utils import uuid
 
 if TYPE_CHECKING:

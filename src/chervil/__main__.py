@@ -1,4 +1,4 @@
-from chervil.cli import main
+from chervil.admin.cli import main
 
 if __name__ == "__main__":
     main()

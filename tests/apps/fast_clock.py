@@ -1,5 +1,5 @@
 """Puts the clock of the worker that includes it a minute ahead of its store's."""
 
-from chervil.common import units
+from chervil.utils import units
 
 units.clock_offset = 60.0

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from chervil import Celery
-from chervil.broker.backends.base import Stored
+from chervil.broker.results.base import Stored
 from chervil.exceptions import ImproperlyConfigured, InvalidOption
 from chervil.protocol import ResultMessage
 from tests.apps.wire import Refused

@@ -10,7 +10,7 @@ import time
 import pytest
 import redis
 
-from chervil.client.roster import live_workers
+from chervil.client.worker_registry import live_workers
 from chervil.exceptions import InvalidOption, TaskRevokedError, TimeLimitExceeded
 from chervil.protocol import Message
 from tests.support.brokers import OTHER_PASSWORD as SECRET

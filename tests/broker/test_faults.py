@@ -14,7 +14,7 @@ import redis
 
 from chervil.broker.dead_letters import oldest_letters
 from chervil.broker.routing import Route
-from chervil.broker.transports.protocol import Parcel, Return
+from chervil.broker.transports.base import OutgoingMessage, Return
 from chervil.exceptions import (
     ChordError,
     ContentDisallowed,
@@ -59,14 +59,14 @@ def letters(t, fleet, count):
 
 
 def send(t, fleet, message):
-    t.app.client.broker.send([Parcel.of(message, Route.to(fleet.queue))])
+    t.app.client.broker.send([OutgoingMessage.of(message, Route.to(fleet.queue))])
 
 
 def test_a_message_that_breaks_a_celery_worker_runs(served):
     t = served.producer()
     result = t.app.AsyncResult("550e8400-e29b-41d4-a716-446655440000")
     result.forget()
-    t.app.client.broker.send([Parcel(Route.to(served.queue), FROM_RUST)])
+    t.app.client.broker.send([OutgoingMessage(Route.to(served.queue), FROM_RUST)])
     assert result.get(timeout=PATIENCE) == 3
 
 

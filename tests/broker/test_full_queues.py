@@ -8,8 +8,8 @@ import pytest
 from kombu import Connection
 
 from chervil.broker.dead_letters import dead_letter, replay
-from chervil.broker.handing_back import hand_back
-from chervil.broker.transports.protocol import Return
+from chervil.broker.migrate_back import hand_back
+from chervil.broker.transports.base import Return
 from chervil.exceptions import MessageRefused
 from chervil.protocol import TaskMessage
 from tests.support.brokers import rabbitmqctl

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 import redis
 
-from chervil.broker.backends.base import Stored
+from chervil.broker.results.base import Stored
 from chervil.exceptions import OperationalError
 from chervil.protocol import ResultMessage
 from tests.support.brokers import MemcachedServer

@@ -4,10 +4,10 @@ import pytest
 from msgspec.structs import replace
 
 from chervil import Chervil
-from chervil.control.mailbox import StoreMailbox
-from chervil.control.signing import CommandGuard, SignedCommand
+from chervil.app.mailbox import StoreMailbox
+from chervil.app.signed_commands import CommandGuard, SignedCommand
+from chervil.broker.protocol.control import Command
 from chervil.exceptions import SignatureInvalid
-from chervil.protocol.control import Command
 from tests.broker.test_control import ASKED, answer, fleet_on  # noqa: F401
 from tests.support.waiting import wait_until
 

@@ -2,9 +2,8 @@
 
 import pytest
 
-from chervil.store.changes import Delete
-from chervil.store.records import Edge, Verdict, When
-from chervil.worker.child.parents import ParentReader
+from chervil.store.records import Delete, Edge, Verdict, When
+from chervil.worker.runner import ParentReader
 from tests.support.stores import add, claim, job, settle
 
 

@@ -6,9 +6,9 @@ from itertools import accumulate
 import pytest
 
 from chervil import group
-from chervil.canvas import turns
+from chervil.canvas import replace
 from chervil.exceptions import KeyDeadlock
-from chervil.store.changes import Delete
+from chervil.store.records import Delete
 from tests.support import stores
 from tests.support.waiting import wait_until
 
@@ -30,15 +30,15 @@ def test_members_with_their_jobs_key_keep_to_its_concurrency(project, tasks):
 
 def test_of_two_jobs_that_close_a_circle_at_once_only_one_fails(project, sqlite_url):
     client = project.load("canvas", sqlite_url).app.client
-    held = {key: {"q": {key: turns.turn_key(key, key)}} for key in "ab"}
+    held = {key: {"q": {key: replace.turn_key(key, key)}} for key in "ab"}
     steps = {
-        key: turns.in_its_turn(stores.job(key, group_key=other), held[key]) for key, other in ("ab", "ba")
+        key: replace.in_its_turn(stores.job(key, group_key=other), held[key]) for key, other in ("ab", "ba")
     }
     stores.add(client.store, *(stores.job(f"holder-{key}", group_key=key) for key in "ab"), *steps.values())
     with ThreadPoolExecutor() as pool:
-        patient = pool.submit(turns.refuse_deadlock, client, [steps["a"]], held["a"], are_stored=True)
+        patient = pool.submit(replace.refuse_deadlock, client, [steps["a"]], held["a"], are_stored=True)
         with pytest.raises(KeyDeadlock):
-            turns.refuse_deadlock(client, [steps["b"]], held["b"], are_stored=True)
+            replace.refuse_deadlock(client, [steps["b"]], held["b"], are_stored=True)
         client.change(["b"], Delete())
         assert patient.result() is None
 

@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 
 from chervil import chain, chord, group
-from chervil.canvas.compiling import compile_canvas
-from chervil.canvas.sending import build_jobs
+from chervil.canvas.compiler import compile_canvas
+from chervil.canvas.submit import build_jobs
 from chervil.client import staging
 from chervil.exceptions import (
     DuplicateJob,
@@ -19,10 +19,10 @@ from chervil.exceptions import (
     TaskRevokedError,
     UnknownParent,
 )
-from chervil.operations.workflows import workflow_steps
+from chervil.operations.search import workflow_steps
 from chervil.store.records import Verdict
-from chervil.worker.child import soft_limits
-from chervil.worker.child.runner import Runner
+from chervil.worker import time_limits
+from chervil.worker.runner import Runner
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
@@ -300,11 +300,11 @@ def test_a_step_whose_input_cannot_be_read_is_handed_back(project, store_url, re
         tasks = project.load("canvas", proxy.url_for(store_url), store_timeout=0.2)
         (tasks.add.s(1, 1) | tasks.add.s(1)).delay()
         store, runner = tasks.app.client.store, Runner(tasks.app, "here")
-        store.settle([runner.run(store.claim(["default"], 1, 30).jobs[0], soft_limits.on_main_thread)])
+        store.settle([runner.run(store.claim(["default"], 1, 30).jobs[0], time_limits.on_main_thread)])
         [second] = store.claim(["default"], 1, 30).jobs
     with pytest.raises(StoreUnavailable):
         store.now()
-    assert runner.run(second, soft_limits.on_main_thread).verdict is Verdict.RELEASE
+    assert runner.run(second, time_limits.on_main_thread).verdict is Verdict.RELEASE
 
 
 def test_jobs_depend_on_others_across_queues(project, tasks):

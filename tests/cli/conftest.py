@@ -3,7 +3,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from chervil.cli import main
+from chervil.admin.cli import main
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import sys
 import pytest
 from celery.bin.celery import celery
 
-from chervil.cli import main
-from chervil.cli.beat import beat
-from chervil.cli.worker import worker
+from chervil.admin.cli import main
+from chervil.admin.cli.beat import beat
+from chervil.admin.cli.worker import worker
 from tests.support.project import WorkerProcess, is_gone
 from tests.support.waiting import wait_until
 

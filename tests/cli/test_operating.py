@@ -11,7 +11,7 @@ import pytest
 from rich.cells import cell_len
 
 from chervil import Chervil
-from chervil.cli import main
+from chervil.admin.cli import main
 from tests.support.waiting import wait_until
 
 HOSTILE = "[red]x[/] :smile: \x1b]0;t\x07\x9b2J"
@@ -184,7 +184,7 @@ def test_every_listed_command_loads():
 def test_starting_imports_nothing_that_only_operators_need(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "chervil", *arguments]
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert "chervil.cli" in imported
+    assert "chervil.admin.cli" in imported
     for module in ("rich.table", "chervil.operations", "prometheus_client", "http.server"):
         assert module not in imported
 

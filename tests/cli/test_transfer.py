@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from chervil import Chervil, chain, group
-from chervil.client.roster import live_workers
+from chervil.client.worker_registry import live_workers
 from chervil.operations.transfer import export_store, import_store
 from chervil.store.records import Limits, Scope, Verdict
 from tests.support.stores import LONG, add, claim, drain, ids, job, numbered, settle, start

@@ -11,7 +11,7 @@ from tests.support.servers import RedisServer, free_port
 def run(folder, source, *arguments, blocked=None):
     (folder / "shop.py").write_text(f"from chervil import Chervil\n{source}\n")
     block = f"import sys; sys.modules[{blocked!r}] = None; " if blocked else ""
-    command = [sys.executable, "-c", f"{block}from chervil.cli import main; main()", *arguments]
+    command = [sys.executable, "-c", f"{block}from chervil.admin.cli import main; main()", *arguments]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=60)
 
 

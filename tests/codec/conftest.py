@@ -2,15 +2,15 @@ import sys
 
 import pytest
 
-from chervil.codec import serializers, tags
+from chervil.codec import json, serializers
 
 
 @pytest.fixture(autouse=True)
 def own_registries(monkeypatch):
     """Registrations end with the test that made them."""
     monkeypatch.setattr(serializers, "_registered", {})
-    monkeypatch.setattr(tags, "_encoders", {})
-    monkeypatch.setattr(tags, "_decoders", {})
+    monkeypatch.setattr(json, "_encoders", {})
+    monkeypatch.setattr(json, "_decoders", {})
 
 
 @pytest.fixture

@@ -14,9 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chervil.codec import register_type
-from chervil.codec.json import check_depth, dumps, loads
+from chervil.codec.json import NOT_PLAIN, check_depth, dumps, loads, prove_plain
 from chervil.codec.limits import MAX_DEPTH
-from chervil.codec.plain import NOT_PLAIN, prove_plain
 from chervil.exceptions import DecodeError, EncodeError, UnknownEncoding
 from tests.codec.values import nested, scalars, seeded, trees
 

@@ -11,7 +11,7 @@ from kombu import compression as kombu_compression
 from kombu import serialization as kombu
 from kombu.utils import json as kombu_json
 
-from chervil.codec import Codec, compress, decompress, find_serializer, formats
+from chervil.codec import Codec, compress, decompress, find_serializer, serializers
 from chervil.codec.json import dumps, loads
 from chervil.exceptions import ContentDisallowed
 from tests.codec.values import COMPRESSIONS, scalars, seeded, trees
@@ -39,7 +39,7 @@ def test_serializers_agree(name):
 
 
 def test_our_bounded_yaml_is_used_rather_than_kombus():
-    assert find_serializer("application/x-yaml").decoder is formats.load_yaml
+    assert find_serializer("application/x-yaml").decoder is serializers.load_yaml
 
 
 @pytest.mark.parametrize("name", [*COMPRESSIONS, "zlib", "bzip", "xz", "zstandard"])

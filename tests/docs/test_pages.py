@@ -10,7 +10,7 @@ from signal import SIGKILL
 import click
 import pytest
 
-from chervil.cli import main
+from chervil.admin.cli import main
 from tests.docs import samples
 from tests.support.project import ROOT, WorkerProcess
 from tests.support.servers import RedisServer

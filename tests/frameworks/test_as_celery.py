@@ -15,7 +15,7 @@ def test_every_name_that_is_offered_resolves(site):
         """
         import chervil.as_celery, chervil.result, celery
         from importlib import import_module
-        from chervil.as_celery.modules import FACADES, SAME
+        from chervil.as_celery import FACADES, SAME
 
         for name, ours in SAME.items():
             assert import_module(name) is import_module(ours)

@@ -4,8 +4,9 @@ from datetime import timedelta
 import pytest
 
 from chervil import Celery, Chervil, chord, current_app, signals
-from chervil.common import units
-from chervil.contrib.testing import Sandbox, sandbox
+from chervil.contrib import testing
+from chervil.contrib.testing import Sandbox
+from chervil.utils import units
 
 
 @pytest.fixture
@@ -89,7 +90,7 @@ def test_schedules_fire_at_each_tick_that_is_lived_through(chervil_sandbox, cher
 
 
 def test_a_task_that_loops_fails_the_test(chervil_sandbox, chervil_app, monkeypatch):
-    monkeypatch.setattr(sandbox, "MAX_ATTEMPTS", 20)
+    monkeypatch.setattr(testing, "MAX_ATTEMPTS", 20)
     again = chervil_app.task(lambda: again.delay().id, name="again")
     again.delay()
     with pytest.raises(AssertionError, match="Not idle after 20"):

@@ -5,13 +5,13 @@ import celery.schedules
 import pytest
 
 from chervil import Chervil
-from chervil.beat import classic
-from chervil.beat.hosting import open_scheduler
+from chervil.beat import celery_scheduler, schedules
+from chervil.beat.host import open_scheduler
 from chervil.exceptions import ImproperlyConfigured
-from chervil.schedules import ParseException, solar, sun
+from chervil.schedules import ParseException, solar
 
 
-class Custom(classic.PersistentScheduler):
+class Custom(celery_scheduler.PersistentScheduler):
     pass
 
 
@@ -37,7 +37,7 @@ def test_a_scheduler_that_cannot_run_is_refused(sqlite_url, name, advice):
         open_scheduler(Chervil(store=sqlite_url, beat_scheduler=name, set_as_current=False))
 
 
-@pytest.mark.parametrize("event", sun.EVENTS)
+@pytest.mark.parametrize("event", schedules.EVENTS)
 def test_solar_events_are_celerys(event):
     now = datetime(2030, 3, 1, 1, tzinfo=UTC)
     theirs = celery.schedules.solar(event, 52.5, 13.4, nowfun=lambda: now).remaining_estimate(now)

@@ -6,13 +6,13 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from chervil import Chervil
-from chervil.beat import classic
-from chervil.store.changes import Delete
+from chervil.beat import celery_scheduler
+from chervil.store.records import Delete
 
 LONG_AGO = datetime(2020, 1, 1, tzinfo=UTC)
 
 
-class Crashing(classic.PersistentScheduler):
+class Crashing(celery_scheduler.PersistentScheduler):
     def reserve(self, entry):
         raise SystemExit
 
@@ -39,14 +39,14 @@ def test_the_tick_is_not_repeated_even_if_its_job_has_left_no_record(app, option
     crash_after_sending(app, timedelta(days=1), **options)
     assert take_jobs(app)
     for _ in range(2):
-        classic.PersistentScheduler(app).tick()
+        celery_scheduler.PersistentScheduler(app).tick()
     assert take_jobs(app) == []
 
 
 def test_a_tick_that_came_due_since_the_crash_is_sent(app):
     crash_after_sending(app, 0.01)
     time.sleep(0.02)
-    successor = classic.PersistentScheduler(app)
+    successor = celery_scheduler.PersistentScheduler(app)
     successor.tick()
     assert len(take_jobs(app)) == 1
     successor.tick()
@@ -54,10 +54,10 @@ def test_a_tick_that_came_due_since_the_crash_is_sent(app):
 
 
 def test_a_stalled_scheduler_cannot_send_what_its_successor_has(app, store_url):
-    class Stalling(classic.PersistentScheduler):
+    class Stalling(celery_scheduler.PersistentScheduler):
         def apply_entry(self, entry, producer=None):
             with Chervil(store=store_url, beat_schedule=app.conf.beat_schedule) as other:
-                classic.PersistentScheduler(other).tick()
+                celery_scheduler.PersistentScheduler(other).tick()
             super().apply_entry(entry)
 
     app.conf.beat_schedule = {"report": {"task": "report", "schedule": 3600, "last_run_at": LONG_AGO}}

@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from chervil import Chervil, chain, operations
-from chervil.cli import calling, main
+from chervil.admin.cli import control, main
 from chervil.operations import Action, Filter, actions
 from chervil.store.records import State, Verdict
 from chervil.web import Dashboard
@@ -174,7 +174,7 @@ def test_a_purge_follows_edges_through_other_queues(app):
 
 def test_a_purge_leaves_what_came_while_it_asked(app, queue, cli, monkeypatch):
     queue.add("old")
-    monkeypatch.setattr(calling, "confirm", lambda question: queue.add("new"))
+    monkeypatch.setattr(control, "confirm", lambda question: queue.add("new"))
     cli("purge")
     assert [each.name for each in queue.get_jobs()] == ["new"]
 

@@ -4,9 +4,9 @@ from decimal import Decimal
 
 import pytest
 
-from chervil.common.redaction import ShortRepr, redact
-from chervil.operations.plain import plain, plain_text
+from chervil.operations.display import plain, plain_text
 from chervil.store import open_store
+from chervil.utils.redaction import ShortRepr, redact
 from chervil.worker.logs import JsonFormatter, TextFormatter
 
 

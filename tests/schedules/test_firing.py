@@ -6,8 +6,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from chervil.beat.entries import read_entry
-from chervil.beat.rules import MAX_TICKS_AT_ONCE
+from chervil.beat.entries import MAX_TICKS_AT_ONCE, read_entry
 from chervil.beat.scheduler import Scheduler
 from chervil.schedules import BaseSchedule, crontab
 from chervil.store.records import Outcome, Verdict

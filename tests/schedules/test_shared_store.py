@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 import pytest
 
 from chervil import Chervil
-from chervil.beat import classic
-from chervil.beat.hosting import open_scheduler
+from chervil.beat import celery_scheduler
+from chervil.beat.host import open_scheduler
 from chervil.store.records import Swap
 
 LONG_AGO = datetime(2020, 1, 1, tzinfo=UTC)
@@ -17,7 +17,7 @@ LONG_AGO = datetime(2020, 1, 1, tzinfo=UTC)
 def new_host(store_url):
     def new_host(name):
         entry = {"task": f"{name}.clean", "schedule": 3600, "last_run_at": LONG_AGO}
-        settings = {"beat_scheduler": classic.Scheduler, "beat_schedule": {"clean": entry}}
+        settings = {"beat_scheduler": celery_scheduler.Scheduler, "beat_schedule": {"clean": entry}}
         return open_scheduler(stack.enter_context(Chervil(name, store=store_url, **settings)))
 
     with ExitStack() as stack:

@@ -9,9 +9,9 @@ import pytest
 from celery.app.defaults import _TO_OLD_KEY, NAMESPACES, flatten
 
 import chervil
+from chervil.client.celery_settings import ROWS, TABLE, Standing
 from chervil.exceptions import ImproperlyConfigured
-from chervil.settings.page import with_tables
-from chervil.settings.table import ROWS, TABLE, Standing
+from scripts.settings_page import with_tables
 
 ROOT = Path(__file__).parents[2]
 THEIRS = dict(flatten(NAMESPACES))
@@ -26,7 +26,7 @@ def test_the_table_has_each_of_celerys_settings_once_with_its_default():
 
 def test_the_page_is_up_to_date():
     page = (ROOT / "docs/settings.md").read_text()
-    assert page == with_tables(page), "Run: python -m chervil.settings.page docs/settings.md"
+    assert page == with_tables(page), "Run: python -m scripts.settings_page docs/settings.md"
 
 
 def test_a_setting_is_honoured_exactly_if_the_code_reads_it():

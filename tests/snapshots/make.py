@@ -11,7 +11,7 @@ import pytest
 
 from chervil import chord
 from chervil.store.records import FORMAT_VERSION
-from chervil.worker.verdicts import released
+from chervil.worker.outcomes import released
 from tests.snapshots import dumps
 from tests.support.project import Project
 from tests.support.servers import PostgresServer, RedisServer

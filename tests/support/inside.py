@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import chervil
-from chervil.running.request import running_request
+from chervil.app.request import running_request
 
 FOLDER_VARIABLE = "CHERVIL_TEST_FOLDER"
 

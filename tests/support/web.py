@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import httpx
 import uvicorn
 
+from chervil.admin.web.dashboard import Server, listen
 from chervil.web import Dashboard
-from chervil.web.server import Server, listen
 from tests.support.waiting import wait_until
 
 TOKEN = "a-token-for-the-tests"

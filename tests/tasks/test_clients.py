@@ -11,7 +11,8 @@ from urllib.parse import urlsplit
 import pytest
 
 from chervil import Chervil
-from chervil.client import foresight, waiter
+from chervil.client import waiter
+from chervil.client import waiter as foresight
 from chervil.exceptions import StoreUnavailable, TimeoutError
 from tests.support.proxy import Proxy
 from tests.support.servers import free_port

@@ -9,7 +9,7 @@ import pytest
 
 from chervil import Celery, Chervil
 from chervil.client.plan import new_id
-from chervil.client.trimmer import Trimmer
+from chervil.client.retention import Trimmer
 from chervil.exceptions import ResultExpired, TimeoutError
 from chervil.result import ResultSet
 from chervil.store.records import Outcome, Verdict

@@ -4,7 +4,7 @@ import traceback
 
 import pytest
 
-from chervil.running.tracebacks import format_error
+from chervil.app.tracebacks import format_error
 
 
 def plain(number):

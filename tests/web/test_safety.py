@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from chervil.admin.web import api, forms, pages, site
 from chervil.exceptions import ImproperlyConfigured
-from chervil.web import Dashboard, api, forms, guard, pages
+from chervil.web import Dashboard
 from tests.support.servers import RedisServer
 from tests.support.waiting import wait_until
 from tests.support.web import MARKUP, PAGES, TOKEN, add_dead, client_for, serving
@@ -55,7 +56,7 @@ def test_a_session_is_not_the_token_and_cannot_be_forged_or_kept(stranger, monke
     stranger.cookies.clear()
     longer = f"{int(time.time()) + 10**8}.{value.partition('.')[2]}"
     assert stranger.get("queues", headers={"cookie": f"{name}={longer}"}).status_code == 401
-    monkeypatch.setattr(guard, "SESSION_SECONDS", -1)
+    monkeypatch.setattr(site, "SESSION_SECONDS", -1)
     expired = stranger.get(f"login?token={TOKEN}").headers["set-cookie"].partition(";")[0]
     assert stranger.get("queues", headers={"cookie": expired}).status_code == 401
 

@@ -5,8 +5,8 @@ import time
 import pytest
 
 from chervil import Chervil, signals
-from chervil.beat import classic
-from chervil.beat.hosting import open_scheduler
+from chervil.beat import celery_scheduler
+from chervil.beat.host import open_scheduler
 from chervil.contrib.testing import Sandbox
 from chervil.exceptions import ImproperlyConfigured
 from tests.support.scraping import fetch, port_of, probes
@@ -82,7 +82,7 @@ def test_beat_exits_and_an_embedded_one_fails_its_workers_probe(project, sqlite_
 
 
 def test_a_scheduler_class_that_cannot_start_makes_no_progress_and_lets_another_try(sqlite_url):
-    class Fragile(classic.Scheduler):
+    class Fragile(celery_scheduler.Scheduler):
         def setup_schedule(self):
             if failures:
                 raise failures.pop()

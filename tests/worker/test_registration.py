@@ -8,13 +8,13 @@ import pytest
 
 from chervil import Chervil
 from chervil.beat.scheduler import Scheduler
-from chervil.client import roster
+from chervil.client import worker_registry
 from chervil.client.plan import new_id
 from chervil.client.task_limits import operator_rates
 from chervil.exceptions import ImproperlyConfigured
 from chervil.queues import Worker
 from chervil.store.records import Limits, Scope, State
-from chervil.worker.leasing.upkeep import describe_this_process
+from chervil.worker.maintenance import describe_this_process
 from chervil.worker.registration import Registration
 from tests.support.servers import RedisServer
 from tests.support.waiting import wait_until
@@ -55,7 +55,7 @@ def test_limits_hold_from_the_first_claim_after_redis_has_lost_its_data(project,
         tasks.process.delay_many([(key,) for key in range(4)])
         project.workers[0].process.send_signal(signal.SIGCONT)
         assert_one_runs_and_three_wait(project, tasks.app)
-        assert roster.was_ever_served(tasks.app.client.store)
+        assert worker_registry.was_ever_served(tasks.app.client.store)
 
 
 def test_a_rate_that_an_operator_set_outlasts_other_workers_and_the_stores_data(project):
@@ -67,7 +67,9 @@ def test_a_rate_that_an_operator_set_outlasts_other_workers_and_the_stores_data(
         later = project.worker("-c", 1, "-P", "threads", **code(limits={"rate_limit": "5/s"}))
         assert (in_force(store), "set by a command" in later.log) == (Limits(rate=9), True)
         server.restart()
-        wait_until(lambda: in_force(store) == Limits(rate=9) and len(roster.live_workers(store)) == 2)
+        wait_until(
+            lambda: in_force(store) == Limits(rate=9) and len(worker_registry.live_workers(store)) == 2
+        )
         app.control.rate_limit(TASK, "5/s", **ASKED)
         assert (in_force(store), operator_rates(store)) == (Limits(rate=5), {})
 
@@ -102,10 +104,10 @@ def test_a_removed_limit_goes_once_no_live_worker_has_it(store_url, store):
     old.__exit__()
 
     undeclared = describe_this_process("of 0.1.0", ["default"], 1)
-    roster.announce(store, undeclared, 60)
+    worker_registry.announce(store, undeclared, 60)
     registered(store_url).__exit__()
     assert in_force(store) == Limits(1)
-    roster.withdraw(store, undeclared)
+    worker_registry.withdraw(store, undeclared)
 
     registered(store_url)
     assert in_force(store) is None

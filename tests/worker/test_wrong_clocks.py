@@ -3,8 +3,8 @@
 import pytest
 
 from chervil import Chervil
-from chervil.common import units
 from chervil.exceptions import TaskRevokedError
+from chervil.utils import units
 from tests.support import stores
 
 

@@ -2,7 +2,7 @@
 
 from bench.contenders import job
 from chervil import Chervil
-from chervil.control import purging
+from chervil.app import control
 
 QUEUE = "default"
 
@@ -20,5 +20,5 @@ def result(handle):
 
 def waiting():
     if _backend:
-        return purging.count(app.client, QUEUE)
+        return control.count_unstarted(app.client, QUEUE)
     return sum(states.get("waiting", 0) for states in app.counts().values())

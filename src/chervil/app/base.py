@@ -4,36 +4,245 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime, tzinfo
 from functools import cached_property, lru_cache
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
-from chervil import canvas, current
-from chervil.app.configuring import Configuring, refuse_replaced_parts
-from chervil.app.loading import module_of
-from chervil.app.registering import Registering
-from chervil.app.registry import import_name
+from chervil import canvas, signals
+from chervil.app import current
+from chervil.app.control import Control
+from chervil.app.job import Job
+from chervil.app.loader import CONFIG_VARIABLE, import_related, module_of
+from chervil.app.producer import Sender, read_arguments
+from chervil.app.registry import MAIN_MODULES, TaskDecorator, TaskRegistry, annotate, import_name, make_task
+from chervil.app.request import current_request, running_request
+from chervil.app.result_sets import GroupResult as Group
+from chervil.app.results import AsyncResult as Result
+from chervil.app.task import Task as BaseTask
 from chervil.beat.api import Scheduling
-from chervil.calling.sending import Sender, read_arguments
 from chervil.canvas.workflow import Workflow
 from chervil.client import setup
 from chervil.client.client import Client
-from chervil.common import units
-from chervil.control import Control
-from chervil.job import Job
-from chervil.result import AsyncResult as Result
-from chervil.result import GroupResult as Group
-from chervil.settings import CELERY_DEFAULTS, DEFAULTS, Settings, check_settings
-from chervil.settings.routes import Router
+from chervil.client.routes import Router
+from chervil.client.settings import CELERY_DEFAULTS, DEFAULTS, Settings, check_settings, read_object
+from chervil.exceptions import ImproperlyConfigured
+from chervil.signals import Milestone, Signal
 from chervil.store import open_store
 from chervil.store.records import Query, State
-from chervil.task import Task as BaseTask
+from chervil.utils import units
 
 if TYPE_CHECKING:
+    from chervil.app.task import Task
     from chervil.queues import AsyncQueue, Queue
     from chervil.queues.handlers import Handler
+
+_CELERYS_PARTS = ("loader", "amqp", "events", "log", "control", "fixups")
+
+
+def refuse_replaced_parts(arguments: dict[str, Any]) -> None:
+    for part in _CELERYS_PARTS:
+        if arguments.pop(part, None):
+            raise ImproperlyConfigured(
+                f"{part}= replaces a part of Celery that Chervil does not have. Use settings and signals."
+            )
+
+
+class Configuring:
+    """A mixin of `Chervil`."""
+
+    conf: Settings
+    namespace: str | None
+    _tasks: TaskRegistry
+    configured = False
+    finalized = False
+
+    @cached_property
+    def on_configure(self) -> Signal:
+        return Milestone("on_configure")
+
+    @cached_property
+    def on_after_configure(self) -> Signal:
+        return Milestone("on_after_configure")
+
+    @cached_property
+    def on_after_finalize(self) -> Signal:
+        return Signal("on_after_finalize")
+
+    def config_from_object(
+        self, obj: object, silent: bool = False, force: bool = False, namespace: str | None = None
+    ) -> None:
+        """Takes a mapping, class, module or instance, or its import name, and reads it on first use.
+
+        `force` reads it now, and `silent` lets the module be missing.
+        """
+        self.namespace = namespace or self.namespace
+        self.conf.load_from(lambda: self._read(obj, silent))
+        if force:
+            self.conf.load()
+
+    def config_from_envvar(self, variable_name: str, silent: bool = False, force: bool = False) -> None:
+        if module := os.environ.get(variable_name):
+            self.config_from_object(module, silent, force)
+        elif not silent:
+            raise ImproperlyConfigured(
+                f"{variable_name} is not set. Set it to the name of a settings module."
+            )
+
+    def add_defaults(self, fun: Mapping[str, Any] | Callable[[], Mapping[str, Any]]) -> None:
+        self.conf.add_defaults(fun)
+
+    @property
+    def timezone(self) -> tzinfo:
+        return self.conf.zone
+
+    def now(self) -> datetime:
+        return datetime.now(self.timezone)
+
+    @property
+    def current_task(self) -> Task | None:
+        request = current_request.get()
+        return self._tasks.get(request.task) if request else None
+
+    @property
+    def current_worker_task(self) -> Task | None:
+        request = running_request()
+        return self._tasks.get(request.task) if request else None
+
+    @property
+    def loader(self) -> SimpleNamespace:
+        """Programs call `app.loader.import_default_modules()` to list their tasks."""
+        return SimpleNamespace(import_default_modules=cast("Chervil", self).import_tasks)
+
+    def before_settings_load(self) -> None:
+        self.configured = True
+        self._announce(self.on_configure)
+
+    def after_settings_load(self) -> None:
+        self.after_setting_change("task_annotations")
+        self._announce(self.on_after_configure, source=self.conf)
+
+    def after_setting_change(self, key: str) -> None:
+        if key == "task_annotations":
+            for task in list(self._tasks.values()):
+                annotate(task, self.conf.peek(key))
+
+    def _announce(self, signal: Signal, **named: Any) -> None:
+        """A receiver's error is raised, since going on would silently lose the schedules that it declares."""
+        for _, response in signal.send(self, **named):
+            if isinstance(response, Exception):
+                raise response
+
+    def _complete_configuration(self) -> None:
+        """For receivers that were connected after a setting had been read."""
+        self.before_settings_load()
+        self.conf.load()
+        self.after_settings_load()
+
+    def _read_config_module(self) -> dict[str, Any]:
+        module = os.environ.get(CONFIG_VARIABLE)
+        return (
+            self._read(module) if module and cast("Chervil", self).defaults["read_celery_environment"] else {}
+        )
+
+    def _read(self, source: object, silent: bool = False) -> dict[str, Any]:
+        try:
+            source = resolve_name(source) if isinstance(source, str) else source
+        except (ImportError, AttributeError) as error:
+            if silent:
+                return {}
+            raise ImproperlyConfigured(f"The settings in {source!r} cannot be imported: {error}") from error
+        if type(source).__module__ == "django.conf":
+            import_module("django.core.signals").setting_changed.connect(self._follow_django)
+        return read_object(source, self.namespace)
+
+    def _follow_django(self, setting: str, **_: Any) -> None:
+        """Test suites turn eager mode on with `override_settings`."""
+        if keys := read_object({setting: None}, self.namespace):
+            self.conf.reload(keys)
+
+
+Packages = Iterable[str] | Callable[[], Iterable[str]]
+
+
+class Registering:
+    """A mixin of `Chervil`."""
+
+    defaults: ClassVar[Mapping[str, Any]]
+    conf: Settings
+    main: str | None
+    strict_typing: bool
+    task_cls: type[BaseTask] | str = BaseTask
+
+    def __init__(self) -> None:
+        self.task = cast(TaskDecorator, self._task)
+        self._tasks = TaskRegistry(cast("Chervil", self))
+        self._lock = threading.RLock()
+        self._shared: list[BaseTask] = []
+        self._discoveries: list[tuple[Packages, str | None]] = []
+        self.default_packages: Packages = ()  # where `autodiscover_tasks()` looks
+
+    @cached_property
+    def Task(self) -> type[BaseTask]:
+        """The base of this app's tasks. A `task_cls` given by name is imported only now."""
+        base = resolve_name(self.task_cls) if isinstance(self.task_cls, str) else self.task_cls
+        return type(base.__name__, (base,), {"app": self} | ({} if self.strict_typing else {"typing": False}))
+
+    def _task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+        if function is None:
+            return lambda function: self._task(function, **options)
+        return self.register_task(make_task(cast("Chervil", self), function, options))
+
+    def register_task(self, task: BaseTask | type[BaseTask]) -> BaseTask:
+        task = task() if isinstance(task, type) else task
+        task.name = task.name or self.gen_task_name(type(task).__name__, type(task).__module__)
+        self._tasks[task.name] = task
+        return task
+
+    def gen_task_name(self, name: str, module: str) -> str:
+        if module in MAIN_MODULES and self.defaults["name_main_after_app"]:
+            return f"{self.main or '__main__'}.{name}"
+        return f"{import_name(module)}.{name}"
+
+    @property
+    def tasks(self) -> TaskRegistry:
+        if len(self._shared) < len(current.shared_definitions):
+            self.shared_task_at(len(current.shared_definitions) - 1)
+        return self._tasks
+
+    def shared_task_at(self, index: int) -> BaseTask:
+        if index >= len(self._shared):
+            with self._lock:
+                for function, options in current.shared_definitions[len(self._shared) : index + 1]:
+                    self._shared.append(self._task(function, **options))
+        return self._shared[index]
+
+    def autodiscover_tasks(
+        self, packages: Packages | None = (), related_name: str | None = "tasks", force: bool = False
+    ) -> None:
+        """Has workers import each package's `tasks` module; with `force`, imports them now."""
+        self._discoveries.append((packages or self.default_packages, related_name))
+        if force:
+            for receiver, response in signals.import_modules.send(self):
+                if isinstance(response, Exception):  # the project may be half imported, so try again later
+                    signals.import_modules.connect(receiver)
+            self._import_modules()
+
+    def import_tasks(self) -> None:
+        signals.import_modules.send_or_raise(self)
+        self._import_modules()
+
+    def _import_modules(self) -> None:
+        for setting in (self.conf.imports, self.conf.include):
+            for module in [setting] if isinstance(setting, str) else setting:
+                import_module(module)
+        for packages, related_name in self._discoveries:
+            import_related(packages() if callable(packages) else packages, related_name)
 
 
 class Chervil(Configuring, Registering, Scheduling):
@@ -217,7 +426,7 @@ class Chervil(Configuring, Registering, Scheduling):
 
     def worker_main(self, argv: Sequence[str] | None = None) -> None:
         """Runs the command line for this app, as in `app.worker_main(["worker", "-l", "info"])`."""
-        import_module("chervil.cli").main(argv, obj=self)
+        import_module("chervil.admin.cli").main(argv, obj=self)
 
     start = worker_main
 
@@ -239,8 +448,8 @@ def _open_client(conf: Settings, store_url: str | None, app_module: Callable[[],
     if store is not None and conf.broker_url is None:
         client = Client(store, *rest)
     else:
-        from chervil.broker.clients import BrokerClient
-        from chervil.broker.hub import Broker
+        from chervil.broker.broker import Broker
+        from chervil.broker.client import BrokerClient
 
         client = BrokerClient(Broker(conf), store, *rest)
     client.call_timeout = options.timeout

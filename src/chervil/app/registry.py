@@ -1,18 +1,117 @@
-"""Turns functions into tasks, and keeps them by name."""
+"""Turns functions into tasks, applies `task_annotations` to them, and keeps them by name."""
 
 from __future__ import annotations
 
+import inspect
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from functools import cache, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, overload
+from pkgutil import resolve_name
+from types import NoneType, UnionType
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Literal,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+    overload,
+)
 
-from chervil.app.annotating import annotate
-from chervil.exceptions import NotRegistered
-from chervil.task import AsyncTask, Task
+from chervil.app.task import AsyncTask, Task
+from chervil.exceptions import MissingExtra, NotRegistered
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
+
+
+def annotate(task: Task, annotations: object) -> None:
+    """As in Celery, the first match by name applies, and then the first for "*", which so wins."""
+    if not annotations or vars(task).get("_annotations") is annotations:
+        return
+    vars(task)["_annotations"] = annotations
+    vars(task).pop("sender", None)  # it has read the task's options
+    sources = [
+        _source(each) for each in (annotations if isinstance(annotations, list | tuple) else [annotations])
+    ]
+    kind = type(task)
+    for key, method, arguments in ((task.name, "annotate", (task,)), ("*", "annotate_any", ())):
+        for name, value in _first(_ask(each, key, method, arguments) for each in sources).items():
+            if name.startswith("@"):  # a decorator of the method
+                name, value = name[1:], value(getattr(kind, name[1:]))
+            setattr(kind, name, value)
+
+
+def _source(given: object) -> object:
+    return resolve_name(given)() if isinstance(given, str) else given
+
+
+def _ask(source: object, key: str, method: str, arguments: tuple[object, ...]) -> Any:
+    if isinstance(source, Mapping):
+        return source.get(key)
+    return getattr(source, method)(*arguments) if hasattr(source, method) else None
+
+
+def _first(answers: Iterable[Mapping[str, Any] | None]) -> Mapping[str, Any]:
+    return next((answer for answer in answers if answer is not None), {})
+
+
+try:
+    from pydantic import BaseModel
+except ImportError as error:
+    raise MissingExtra.naming("pydantic=True", "pydantic") from error
+
+
+def with_models(function: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
+    signature = inspect.signature(function)
+    strict, context = bool(options.get("pydantic_strict")), options.get("pydantic_context")
+    dumping = {"mode": "json", **(options.get("pydantic_dump_kwargs") or {})}
+
+    @cache
+    def hints() -> dict[str, Any]:
+        """On first use, since an annotation may name a class that is defined further down."""
+        return get_type_hints(function)
+
+    def validated(args: Any, kwargs: Any) -> inspect.BoundArguments:
+        call = signature.bind(*args, **kwargs)
+        for name, value in call.arguments.items():
+            model, is_optional = _model_in(hints().get(name))
+            if model and not (is_optional and value is None):
+                call.arguments[name] = model.model_validate(value, strict=strict, context=context)
+        return call
+
+    def dumped(value: Any) -> Any:
+        model, _ = _model_in(hints().get("return"))
+        return value.model_dump(**dumping) if model and isinstance(value, model) else value
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        call = validated(args, kwargs)
+        return dumped(function(*call.args, **call.kwargs))
+
+    async def arun(*args: Any, **kwargs: Any) -> Any:
+        call = validated(args, kwargs)
+        return dumped(await function(*call.args, **call.kwargs))
+
+    wrapper: Any = wraps(function)(arun if inspect.iscoroutinefunction(function) else run)
+    wrapper.__signature__ = signature  # so that calls are still checked in the caller
+    return wrapper  # type: ignore[no-any-return]
+
+
+def _model_in(hint: Any) -> tuple[type[BaseModel] | None, bool]:
+    """The model in `Model` or `Model | None`, and whether it is the latter."""
+    members = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    kind, *others = [member for member in members if member is not NoneType] or [None]
+    is_model = (
+        not others and get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel)
+    )
+    return kind if is_model else None, NoneType in members
+
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -46,8 +145,6 @@ def make_task(app: Chervil, function: Callable[..., Any], options: dict[str, Any
     base = attributes.pop("base", None) or app.Task
     is_bound = attributes.pop("bind", False)
     if attributes.get("pydantic"):
-        from chervil.running.validating import with_models
-
         function = with_models(function, attributes)
     attributes.update(
         name=attributes.get("name") or app.gen_task_name(function.__name__, function.__module__),

@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING, Any, cast
 
 from msgspec.structs import replace
 
-from chervil.beat.entries import RULE_FIELDS, read_entry
-from chervil.beat.jobs import JobMaker
-from chervil.beat.registry import Registry, ScheduleInfo
-from chervil.beat.rules import digest
-from chervil.beat.sealing import Sealer
-from chervil.calling.sending import Sender, read_arguments
+from chervil.app.producer import Sender, read_arguments
+from chervil.beat.entries import RULE_FIELDS, digest, read_entry
+from chervil.beat.registry import Registry, ScheduleInfo, Sealer
+from chervil.beat.scheduler import JobMaker
 from chervil.client.plan import new_id
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""The loop that fires ticks. Any number may run: of those that race for a tick, one swap succeeds."""
+"""The loop that fires ticks. Any number may run: of those that race for a tick, one commits it."""
 
 from __future__ import annotations
 
@@ -9,32 +9,169 @@ import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from chervil.beat import rules
-from chervil.beat.entries import CodeEntries, Entry
-from chervil.beat.holdings import Holdings, Source
-from chervil.beat.jobs import JobMaker
-from chervil.beat.registry import Registry, Row, SchedulerInfo
-from chervil.beat.rules import Decision, Leeway, Standing
-from chervil.beat.sealing import Sealer
+from chervil.app.producer import Sender
+from chervil.beat import entries
+from chervil.beat.entries import CodeEntries, Decision, Entry, Leeway, Standing
+from chervil.beat.registry import Registry, Row, SchedulerInfo, Sealer, new_revision
+from chervil.canvas.compiler import compile_canvas
+from chervil.canvas.primitives import signature
+from chervil.canvas.submit import build_jobs, is_one_call
+from chervil.client import worker_registry
 from chervil.client.plan import new_id
-from chervil.common import units
-from chervil.exceptions import ImproperlyConfigured, OperationalError, StoreUnavailable
+from chervil.exceptions import ImproperlyConfigured, InvalidOption, OperationalError, StoreUnavailable
+from chervil.queues.planner import Planner
 from chervil.store import open_store
-from chervil.store.calls import batches
+from chervil.store.calls import batches, pages
 from chervil.store.protocol import Store
 from chervil.store.records import ENDED, MAX_BATCH_BYTES, MAX_BATCH_JOBS, NewJob
+from chervil.utils import units
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
 
 log = logging.getLogger("chervil.beat")
+
+# Gives entries by name. It is called on every pass, and returns the same object until they change.
+Source = Callable[[], Mapping[str, Entry]]
+
+_PUBLISHED_AT_ONCE = 200
+
+
+class Holdings:
+    def __init__(self, registry: Registry, sealer: Sealer, source: Source) -> None:
+        self._registry = registry
+        self._sealer = sealer
+        self._source = source
+        self._own: Mapping[str, Entry] = {}
+        self._unpublished: set[str] = set()
+        self._opened: dict[str, tuple[str, Entry]] = {}
+        self._generation: bytes | None = None
+        self._copies: dict[
+            str, tuple[str, bytes]
+        ] = {}  # of run-time entries: the version, and its sealed form
+        self.versions: dict[str, str] = {}  # of its own entries
+
+    def read_source(self) -> bool:
+        """Says whether the entries have changed."""
+        if (own := self._source()) is self._own:
+            return False
+        versions = {name: self._sealer.version(entry) for name, entry in own.items()}
+        self._unpublished |= {name for name in own if versions[name] != self.versions.get(name)}
+        self._own, self.versions = own, versions
+        return True
+
+    def answers_for(self, name: str, standing: Standing) -> bool:
+        return not standing.is_from_code or standing.version == self.versions.get(name)
+
+    def publish(self, now: float) -> dict[str, Standing]:
+        """Puts its own entries in force where the rules allow, and returns where all entries then stand."""
+        generation = worker_registry.generation(self._registry.store)
+        if self._generation not in (None, generation):
+            self._restore()
+        self._generation = generation
+        while True:
+            rows = self._registry.rows()
+            # Read second: a scheduler announces itself before it publishes, so none is taken for dead.
+            held = {version for scheduler in self._registry.schedulers() for version in scheduler.versions}
+            swaps = [
+                row.swap(name, entries.adopt(row.standing, self._own[name], version, True, now))
+                for name, version in self.versions.items()
+                for row in [rows.get(name, Row())]
+                if entries.may_take_over(row.standing, version, name in self._unpublished, held)
+            ]
+            if not swaps:
+                break
+            self._registry.store.add([], [*swaps[:_PUBLISHED_AT_ONCE], new_revision()])
+        standings = {name: row.standing for name, row in rows.items() if row.standing}
+        for name in self._unpublished & standings.keys():
+            if not standings[name].is_from_code:
+                log.warning("The schedule %r was added at run time, and hides the one in the code.", name)
+        self._unpublished.clear()
+        self._opened = {name: opened for name, opened in self._opened.items() if name in standings}
+        self._copy(standings)
+        return standings
+
+    def _copy(self, standings: Mapping[str, Standing]) -> None:
+        """A program may add its entries only as it starts, so they must outlast the store's data."""
+        versions = {name: each.version for name, each in standings.items() if not each.is_from_code}
+        kept = {name: copy for name, copy in self._copies.items() if versions.get(name) == copy[0]}
+        for page in pages([name for name in versions if name not in kept]):
+            kept |= {
+                name: (versions[name], data) for name, data in self._registry.sealed_entries(page).items()
+            }
+        if worker_registry.generation(self._registry.store) == self._generation:
+            self._copies = kept
+
+    def _restore(self) -> None:
+        present = self._registry.rows()
+        for name, (version, sealed) in self._copies.items():
+            try:
+                if name not in present:
+                    self._registry.put(self._sealer.open(name, version, sealed), version, sealed)
+            except OperationalError:
+                raise
+            except Exception as error:
+                log.error("The schedule %r was lost with the store's data. Add it again. %r", name, error)
+
+    def fetch(self, standings: Mapping[str, Standing]) -> dict[str, bytes]:
+        """The sealed form of those entries that `entry` has yet to open."""
+        names = [
+            name
+            for name, standing in standings.items()
+            if not standing.is_from_code and self._opened.get(name, ("",))[0] != standing.version
+        ]
+        return self._registry.sealed_entries(names)
+
+    def entry(self, name: str, standing: Standing, sealed: Mapping[str, bytes]) -> Entry:
+        if standing.is_from_code:
+            return self._own[name]
+        if self._opened.get(name, ("",))[0] != standing.version:
+            entry = self._sealer.open(name, standing.version, sealed.get(name, b""))
+            self._opened[name] = standing.version, entry
+        return self._opened[name][1]
+
+
+class JobMaker:
+    def __init__(self, app: Chervil) -> None:
+        self._app = app
+
+    def __call__(self, entry: Entry, job_id: str, tick: float) -> list[NewJob]:
+        app, options = self._app, dict(entry.options)
+        if entry.is_queue_job:
+            queue = options.pop("queue")
+            return [Planner(app).job(queue, entry.task, entry.args[0], options | {"job_id": job_id})]
+        options["task_id"] = job_id
+        options["headers"] = {
+            **(options.get("headers") or {}),
+            "periodic_task_name": entry.name,
+            "scheduled_at": datetime.fromtimestamp(tick, UTC).isoformat(),
+        }
+        call: dict[str, Any] = {"task": entry.task, "args": entry.args, "kwargs": entry.kwargs}
+        canvas = signature(call | {"options": options, "subtask_type": entry.subtask_type}, app=app)
+        if app.client.sends_messages:  # so the tick is recorded after it is sent, and may be sent twice
+            if not entry.overlap:
+                raise InvalidOption("overlap=False needs job records, and a broker keeps none. Pass store=.")
+            canvas.apply_async()
+            return []
+        if is_one_call(canvas):
+            return [Sender(app, entry.task, app.tasks.get(entry.task)).job(entry.args, entry.kwargs, options)]
+        graph = compile_canvas(canvas)
+        if len(graph.steps) > MAX_BATCH_JOBS or set(graph.given_ids) - {job_id}:
+            raise InvalidOption(
+                f"A scheduled workflow has at most {MAX_BATCH_JOBS:,} steps, and no fixed ids. "
+                "Schedule a task that starts this one."
+            )
+        if not entry.overlap and job_id not in graph.steps:
+            raise InvalidOption("overlap=False needs one last job to wait for. Make the group a chord.")
+        return build_jobs(app, graph, job_id)
+
 
 # Takes an entry, a job id and a tick, and returns the jobs to commit with that tick. One that delivers
 # by other means returns none; its ticks then fire at least once, and only one scheduler may run.
@@ -193,7 +330,7 @@ class Scheduler:
         if job_id := standing.requested_job_id:
             jobs = list(self._send(entry, job_id, now))
             return _Firing(
-                entry.name, row, rules.advance(standing, Decision([], standing.next_tick), job_id), jobs
+                entry.name, row, entries.advance(standing, Decision([], standing.next_tick), job_id), jobs
             )
         decision, jobs = self._decide(entry, standing, now), []
         for index, tick in enumerate(decision.ticks):
@@ -202,17 +339,17 @@ class Scheduler:
                 break
             job_id = new_id()
             jobs += self._send(entry, job_id, tick)
-        return _Firing(entry.name, row, rules.advance(standing, decision, job_id), jobs)
+        return _Firing(entry.name, row, entries.advance(standing, decision, job_id), jobs)
 
     def _decide(self, entry: Entry, standing: Standing, now: float) -> Decision:
         if timetable := entry.timetable:
-            decision = rules.due_ticks(entry, timetable, standing.due_at, now, self._leeway)
+            decision = entries.due_ticks(entry, timetable, standing.due_at, now, self._leeway)
         else:
             decision = self._ask(entry, standing.last_run_at or standing.since, now)
         if entry.overlap or not decision.ticks:
             return decision
         previous = self._store.get([standing.last_job_id])[0] if standing.last_job_id else None
-        return rules.without_overlap(decision, previous is not None and previous.state not in ENDED)
+        return entries.without_overlap(decision, previous is not None and previous.state not in ENDED)
 
     def _ask(self, entry: Entry, last_run_at: float, now: float) -> Decision:
         schedule = entry.schedule

@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
+from chervil.broker.protocol import Message
+from chervil.broker.protocol.tasks import ENCRYPTION_HEADER, OWN_PREFIX, SIGNATURE_HEADER
 from chervil.broker.routing import DEAD_SUFFIX, Route
-from chervil.broker.transports.protocol import Consumer, Delivery, Parcel, Return
+from chervil.broker.transports.base import Consumer, Delivery, OutgoingMessage, Return
 from chervil.client.failures import fates_in
+from chervil.client.settings import Settings
 from chervil.codec import compress, decompress
 from chervil.codec.limits import brief
-from chervil.common import units
 from chervil.exceptions import ChervilError
-from chervil.protocol import Message
-from chervil.protocol.tasks import ENCRYPTION_HEADER, OWN_PREFIX, SIGNATURE_HEADER
-from chervil.settings import Settings
+from chervil.utils import units
 
 if TYPE_CHECKING:
-    from chervil.broker.hub import Broker
+    from chervil.broker.broker import Broker
 
 log = logging.getLogger("chervil.worker")
 
@@ -61,7 +61,7 @@ class DeadLetter(Struct, frozen=True):
         return cls(get("chervil_id"), get("chervil_task"), get("chervil_reason", ""), failed_at, raw)
 
 
-def dead_letter(conf: Settings, queue: str, envelope: bytes, reason: BaseException) -> Parcel:
+def dead_letter(conf: Settings, queue: str, envelope: bytes, reason: BaseException) -> OutgoingMessage:
     """It wraps the message's own bytes, whatever they are."""
     now = int(time.time())
     text = "an encrypted error" if conf.encryption_keys else brief(reason, length=_REASON_LENGTH)
@@ -72,14 +72,16 @@ def dead_letter(conf: Settings, queue: str, envelope: bytes, reason: BaseExcepti
     with suppress(ChervilError):
         own = Message.from_envelope(envelope).headers
         headers |= {f"chervil_{key}": _printable(own[key]) for key in ("task", "id") if key in own}
-    return Parcel.of(Message(envelope, _CONTENT_TYPE, "binary", headers), Route.to(_dead_queue(queue)))
+    return OutgoingMessage.of(
+        Message(envelope, _CONTENT_TYPE, "binary", headers), Route.to(_dead_queue(queue))
+    )
 
 
-def is_dead_letter(parcel: Parcel) -> bool:
+def is_dead_letter(parcel: OutgoingMessage) -> bool:
     return Message.from_envelope(parcel.envelope).content_type == _CONTENT_TYPE
 
 
-def bury_anyhow(broker: Broker, refused: Parcel, refusal: Exception) -> None:
+def reap_anyhow(broker: Broker, refused: OutgoingMessage, refusal: Exception) -> None:
     """For a dead letter that the broker did not take. Its task has ended, so this must stop no worker."""
     whole = Message.from_envelope(refused.envelope)
     # Wrapping a message makes it a third larger, which compression takes back.
@@ -93,7 +95,7 @@ def bury_anyhow(broker: Broker, refused: Parcel, refusal: Exception) -> None:
     routes = dict.fromkeys((refused.route, Route.to(_dead_queue(broker.conf.task_default_queue))))
     task = f"{whole.headers.get('chervil_task')}[{whole.headers.get('chervil_id')}]"
     for message, route in product((packed, bare), routes):
-        if not broker.transport.publish([Parcel.of(message, route)]):
+        if not broker.transport.publish([OutgoingMessage.of(message, route)]):
             if message is bare:
                 log.error(
                     "The dead letter of %s lacks its message, and cannot be replayed. %s", task, refusal
@@ -113,7 +115,7 @@ def oldest_letters(broker: Broker, queue: str, limit: int) -> list[DeadLetter]:
 def replay(broker: Broker, queue: str, ids: Collection[str] | None, limit: int) -> list[DeadLetter]:
     """Sends dead letters to their queue again, all or those named. What is no message stays."""
     with _borrowed(broker, queue, limit) as (consumer, deliveries):
-        chosen: dict[Delivery, tuple[DeadLetter, Parcel]] = {}
+        chosen: dict[Delivery, tuple[DeadLetter, OutgoingMessage]] = {}
         for delivery in deliveries:
             letter = DeadLetter.read(delivery.envelope)
             if (ids is None or letter.id in ids) and (parcel := _afresh(letter, queue)):
@@ -152,7 +154,7 @@ def _borrowed(broker: Broker, queue: str, limit: int) -> Iterator[tuple[Consumer
             consumer.hand_back([Return(delivery) for delivery in deliveries])
 
 
-def _afresh(letter: DeadLetter, queue: str) -> Parcel | None:
+def _afresh(letter: DeadLetter, queue: str) -> OutgoingMessage | None:
     try:
         message = Message.copied_from(letter.raw)
     except ChervilError:
@@ -164,7 +166,7 @@ def _afresh(letter: DeadLetter, queue: str) -> Parcel | None:
     }
     if message.headers.get("retries"):
         message.headers["retries"] = 0
-    return Parcel.of(message, Route.to(queue.removesuffix(DEAD_SUFFIX)))
+    return OutgoingMessage.of(message, Route.to(queue.removesuffix(DEAD_SUFFIX)))
 
 
 def _succeeded(broker: Broker, task_id: str, data: bytes) -> bool:

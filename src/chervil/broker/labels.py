@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
+from chervil.broker.protocol import Message, TaskMessage, read_headers
+from chervil.broker.protocol.message import head_of
+from chervil.broker.protocol.tasks import read_moment
 from chervil.client.options import JobOptions
 from chervil.exceptions import ChervilError
-from chervil.protocol import Message, TaskMessage, read_headers
-from chervil.protocol.message import head_of
-from chervil.protocol.tasks import read_moment
 
 # The name of a job whose headers name no task. A child reads its body, and sends a better label back.
 UNLABELLED = "chervil.unlabelled"

@@ -13,11 +13,10 @@ from urllib.parse import parse_qsl, quote, urlencode
 import hiredis
 from msgspec.structs import replace
 
-from chervil.common.redaction import redact_url
 from chervil.exceptions import ImproperlyConfigured
 from chervil.store.redis.address import Address, parse_url
-from chervil.store.redis.client import Client
-from chervil.store.redis.link import Command, Link
+from chervil.store.redis.connection import Command, Link, RedisClient
+from chervil.utils.redaction import redact_url
 
 _NO_VERIFICATION = (ssl.CERT_NONE, "none", "CERT_NONE")
 # Celery's clients take these in a URL. Ours have `store_timeout` and `store_pool_size` for them.
@@ -57,7 +56,7 @@ def read_address(url: str, options: Mapping[str, Any], use_ssl: object) -> Addre
     return replace(address, location=";".join(map(redact_url, (first, *others))))
 
 
-def ask_all(client: Client, commands: Sequence[Command]) -> Any:
+def ask_all(client: RedisClient, commands: Sequence[Command]) -> Any:
     """In one round trip, if there are any. Returns the last reply."""
     return commands and client.attempt(lambda link, _: link.ask_all(commands))
 
@@ -74,7 +73,7 @@ class Script:
         self._source = path.read_bytes()
         self._digest = hashlib.sha1(self._source, usedforsecurity=False).hexdigest()
 
-    def __call__(self, client: Client, *arguments: Any) -> Any:
+    def __call__(self, client: RedisClient, *arguments: Any) -> Any:
         return client.attempt(self.run, arguments)
 
     def run(self, link: Link, is_resend: bool, arguments: tuple[Any, ...]) -> Any:

@@ -7,9 +7,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from chervil.common import units
+from chervil.client.settings import Settings
 from chervil.exceptions import InvalidOption
-from chervil.settings import Settings
+from chervil.utils import units
 
 DEAD_SUFFIX = ".dead"
 _LONGEST_TTL_SECONDS = 3_650 * 86_400  # RabbitMQ refuses more

@@ -1,13 +1,8 @@
-"""A broker behind the verbs that a worker has for any source of jobs.
-
-A child's outcome carries the `Effects` of whatever became of its message: as its result if it completed,
-and otherwise as the payload of its rewrite. An ending with neither was made without opening the message,
-so that goes to a child once more, to have its effects listed. So does a task whose result or message is
-refused, while the delivery that led to it is still held.
-"""
+"""A broker behind the verbs that a worker has for any source of jobs."""
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import logging
 import time
@@ -18,8 +13,8 @@ from contextlib import suppress
 
 import msgspec
 
+from chervil.broker.broker import Broker, Effects
 from chervil.broker.dead_letters import dead_letter
-from chervil.broker.hub import Broker, Effects
 from chervil.broker.labels import (
     ENDING,
     ENDING_HEADER,
@@ -29,14 +24,65 @@ from chervil.broker.labels import (
     read_label,
     with_headers,
 )
-from chervil.broker.pacing import MOST_WAITING, Pacer
+from chervil.broker.protocol import Message
 from chervil.broker.routing import Route
-from chervil.broker.transports.protocol import Delivery, Parcel, Return
-from chervil.common.threads import Repeater
+from chervil.broker.transports.base import Delivery, OutgoingMessage, Return
 from chervil.exceptions import ChervilError, OperationalError, WorkerLostError
-from chervil.protocol import Message
 from chervil.store.protocol import Listener, Topic
 from chervil.store.records import FOREVER, Claim, ClaimedJob, Notice, Outcome, Verdict
+from chervil.utils.threads import PeriodicThread
+
+MOST_WAITING = 32  # then the worker fetches no more, and leaves the queue to others
+
+
+class Pacer:
+    def __init__(self, rates: Mapping[str, float]) -> None:
+        self.rates = dict(rates)  # starts a second, by task; may be changed at any time
+        self.waiting: list[tuple[float, int, ClaimedJob]] = []
+        self._next_start: dict[str, float] = {}
+
+    def set_rate(self, name: str, rate: float | None) -> None:
+        """The jobs that wait get their turns anew."""
+        self.rates = {each: old for each, old in self.rates.items() if each != name} | (
+            {name: rate} if rate else {}
+        )
+        self._next_start.pop(name, None)
+        jobs = [job for *_, job in sorted(self.waiting) if job.name == name]
+        self.waiting = sorted(each for each in self.waiting if each[2].name != name)
+        for job in jobs:
+            if not self.holds_back(job):
+                heapq.heappush(self.waiting, (0.0, -job.token, job))
+
+    def holds_back(self, job: ClaimedJob) -> bool:
+        """Gives the job its turn, and keeps it if that is yet to come."""
+        if not (rate := self.rates.get(job.name)):
+            return False
+        now = time.monotonic()
+        start = max(self._next_start.get(job.name, now), now)
+        self._next_start[job.name] = start + 1 / rate
+        if start > now:
+            heapq.heappush(self.waiting, (start, -job.token, job))
+        return start > now
+
+    def is_full_for(self, job: ClaimedJob) -> bool:
+        return len(self.waiting) >= MOST_WAITING and job.name in self.rates
+
+    def take_due(self) -> list[ClaimedJob]:
+        due = []
+        while self.next_due() == 0:
+            due.append(heapq.heappop(self.waiting)[2])
+        return due
+
+    def next_due(self) -> float | None:
+        return max(self.waiting[0][0] - time.monotonic(), 0) if self.waiting else None
+
+
+# A broker behind the verbs that a worker has for any source of jobs.
+#
+# A child's outcome carries the `Effects` of whatever became of its message: as its result if it completed,
+# and otherwise as the payload of its rewrite. An ending with neither was made without opening the message,
+# so that goes to a child once more, to have its effects listed. So does a task whose result or message is
+# refused, while the delivery that led to it is still held.
 
 log = logging.getLogger("chervil.worker")
 
@@ -74,11 +120,11 @@ class BrokerSource:
         self._can_renew = True
         self._risk: str | None = None
         self._repeaters = [
-            Repeater("broker", self._tend, lease / 30),
-            Repeater("risks", self._look_for_risk, lease / 3),
+            PeriodicThread("broker", self._tend, lease / 30),
+            PeriodicThread("risks", self._look_for_risk, lease / 3),
         ]
         if broker.backend:
-            self._repeaters.append(Repeater("cleanup", self._clean_up, _CLEANUP_SECONDS))
+            self._repeaters.append(PeriodicThread("cleanup", self._clean_up, _CLEANUP_SECONDS))
 
     @property
     def location(self) -> str:
@@ -160,8 +206,8 @@ class BrokerSource:
         return not self._can_renew or self._consumer.has_lapsed(queues)
 
     def close(self) -> None:
-        for repeater in self._repeaters:
-            repeater.close()
+        for periodic in self._repeaters:
+            periodic.close()
         for job in (*self._ready, *(job for *_, job in self.pacer.waiting)):
             self._release(job.token, 0.0)
         self._ready.clear()
@@ -246,7 +292,7 @@ class BrokerSource:
         elif verdict is Verdict.RELEASE:
             self._release(token, outcome.delay)
         elif token in self._endings:
-            self._bury(token, WorkerLostError("The task failed, and so did telling its chain and errbacks."))
+            self._reap(token, WorkerLostError("The task failed, and so did telling its chain and errbacks."))
         elif verdict is Verdict.LOSE:
             self._held[token].losses += 1
             self._returns[token] = 0.0
@@ -256,7 +302,7 @@ class BrokerSource:
     def _release(self, token: int, delay: float) -> None:
         if ending := self._endings.get(token):  # the copy that says so takes the original's place
             message = Message.from_envelope(ending.payload)
-            self._effects[token] = Effects([], [Parcel.of(message, Route.to(ending.queue))])
+            self._effects[token] = Effects([], [OutgoingMessage.of(message, Route.to(ending.queue))])
             self._finished.append(token)
         elif delay:
             self._returns[token] = delay
@@ -271,11 +317,11 @@ class BrokerSource:
                 "", delivery.queue
             )
         except ChervilError as error:
-            self._bury(token, error)
+            self._reap(token, error)
         else:
             self._admit(self._hold(self._let_go(token)), envelope, Label(outcome.id, ENDING))
 
-    def _bury(self, token: int, reason: Exception) -> None:
+    def _reap(self, token: int, reason: Exception) -> None:
         delivery = self._held[token]
         letter = dead_letter(self._broker.conf, delivery.queue, delivery.envelope, reason)
         self._effects[token] = Effects([], [letter])

@@ -1,6 +1,7 @@
 """Workflows. `signatures` and `shapes` describe one, `compiling` makes it a graph, `sending` stores it."""
 
-from chervil.canvas.shapes import (
+from chervil.canvas.primitives import (
+    StampingVisitor,
     chain,
     chord,
     chunks,
@@ -12,7 +13,6 @@ from chervil.canvas.shapes import (
     xstarmap,
 )
 from chervil.canvas.signatures import Signature
-from chervil.canvas.stamping import StampingVisitor
 
 __all__ = [
     "Signature",

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from chervil.app.registry import make_task
-from chervil.canvas.graph import COLLECT, JOIN, PAGE
-from chervil.canvas.shapes import signature, xmap, xstarmap
-from chervil.task import Task
+from chervil.app.task import Task
+from chervil.canvas.compiler import COLLECT, JOIN, PAGE
+from chervil.canvas.primitives import signature, xmap, xstarmap
 
 if TYPE_CHECKING:
     from chervil.app import Chervil

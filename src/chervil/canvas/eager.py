@@ -8,20 +8,19 @@ from contextvars import ContextVar
 from typing import Any
 
 from chervil import states
-from chervil.calling import eager
+from chervil.app import eager
+from chervil.app.request import Request
+from chervil.app.results import EagerResult
 from chervil.canvas import inputs
 from chervil.canvas.builtin import find_task
-from chervil.canvas.compiling import compile_canvas, compile_onto
-from chervil.canvas.graph import Step
+from chervil.canvas.compiler import Step, compile_canvas, compile_onto
 from chervil.canvas.inputs import Ended
-from chervil.canvas.sending import results_of
 from chervil.canvas.signatures import Signature
+from chervil.canvas.submit import results_of
 from chervil.client.options import JobOptions
 from chervil.client.plan import new_id
 from chervil.client.status import Status
 from chervil.exceptions import TaskRevokedError
-from chervil.result import EagerResult
-from chervil.running.request import Request
 from chervil.store.records import Edge, When
 
 _current: ContextVar[_Run] = ContextVar("eager_workflow")

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from chervil import states
-from chervil.canvas.graph import COLLECT, JOIN, PAGE, Input
+from chervil.app.request import Request
+from chervil.canvas.compiler import COLLECT, JOIN, PAGE, Input
 from chervil.client.client import Client
 from chervil.client.options import JobOptions, payload_context
 from chervil.client.status import Status
 from chervil.exceptions import DecodeError, DependencyFailed, TaskRevokedError
-from chervil.running.request import Request
 from chervil.store.records import Edge, JobRecord, When
 
 if TYPE_CHECKING:
-    from chervil.task import Task
+    from chervil.app.task import Task
 
 
 class Ended(Struct, gc=False):

@@ -7,18 +7,17 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from chervil.broker import shapes
-from chervil.broker.backends.base import CountingBackend
-from chervil.broker.composing import plan_message
-from chervil.broker.hub import Broker
-from chervil.broker.workflows import Dispatch
-from chervil.calling.sending import Sender
-from chervil.canvas.shapes import chain, chord, chunks, group, signature, xmap, xstarmap
+from chervil.app.producer import Sender
+from chervil.app.request import note_children, running_request
+from chervil.app.results import AsyncResult
+from chervil.broker.broker import Broker
+from chervil.broker.canvas import heads, normal, tails, tasks_in, with_one_end
+from chervil.broker.compose import Dispatch, plan_message
+from chervil.broker.protocol import TaskMessage
+from chervil.broker.results.base import CountingBackend
+from chervil.canvas.primitives import chain, chord, chunks, group, signature, xmap, xstarmap
 from chervil.canvas.signatures import CALLBACK_OPTIONS, Signature
 from chervil.exceptions import InvalidOption
-from chervil.protocol import TaskMessage
-from chervil.result import AsyncResult
-from chervil.running.request import note_children, running_request
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -31,7 +30,7 @@ def send(canvas: Signature) -> Any:
     result = canvas.freeze()
     if isinstance(canvas, group) and not len(result):
         return result
-    whole = shapes.normal(wire_form(canvas))
+    whole = normal(wire_form(canvas))
     _check(canvas.app, broker, whole)
     parent = running_request()
     dispatch = Dispatch(broker, completer(canvas.app), is_foreign=False, root_id=parent and parent.root_id)
@@ -47,8 +46,8 @@ def add_to_chord(app: Chervil, task: TaskMessage, canvas: Signature) -> AsyncRes
         raise InvalidOption("add_to_chord works only in a task that is a member of a chord's header.")
     if not isinstance(broker.backend, CountingBackend):
         raise InvalidOption("add_to_chord needs a Redis backend, or store=.")
-    whole = shapes.with_one_end(shapes.normal(wire_form(canvas)))
-    [last] = shapes.tails(whole)
+    whole = with_one_end(normal(wire_form(canvas)))
+    [last] = tails(whole)
     last["options"] |= {"chord": task.chord, "group_id": task.group_id}
     dispatch = Dispatch(broker, completer(app), is_foreign=False, root_id=task.root_id)
     dispatch.add(whole)
@@ -106,11 +105,11 @@ def _complete(
 def _check(app: Chervil, broker: Broker, whole: dict[str, Any]) -> None:
     """Later steps are sent by workers, and their mistakes should be raised here."""
     reply_to = broker.backend and broker.backend.reply_to()
-    heads = {id(head) for head in shapes.heads(whole)}
-    for step in shapes.tasks_in(whole):
+    first = {id(head) for head in heads(whole)}
+    for step in tasks_in(whole):
         if reply_to:
             step["options"].setdefault("reply_to", reply_to)
-        if id(step) not in heads:
+        if id(step) not in first:
             plan_message(broker, step["task"], step["options"])
         elif task := app.tasks.get(step["task"]):
             task._checked(step["args"], step["kwargs"])

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from chervil.app.current import get_current_app
 from chervil.client.plan import new_id
-from chervil.current import get_current_app
 from chervil.exceptions import InvalidOption
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
-    from chervil.canvas.stamping import StampingVisitor
-    from chervil.task import Args, Kwargs, Task
+    from chervil.app.task import Args, Kwargs, Task
+    from chervil.canvas.primitives import StampingVisitor
 
 CALLBACK_OPTIONS = ("link", "link_error")
 _FIELDS = ("task", "args", "kwargs", "options", "subtask_type", "immutable")
@@ -123,28 +123,28 @@ class Signature(MutableMapping[str, Any]):
         return self
 
     def callbacks(self, option: str) -> list[Signature]:
-        from chervil.canvas.shapes import signatures_in
+        from chervil.canvas.primitives import signatures_in
 
         return signatures_in(self.options.get(option) or (), self._app)
 
     def stamp(
         self, visitor: StampingVisitor | None = None, append_stamps: bool = False, **stamps: Any
     ) -> Self:
-        from chervil.canvas.stamping import stamp
+        from chervil.canvas.primitives import stamp
 
         stamp(self, visitor, append_stamps, stamps)
         return self
 
     def freeze(self, _id: str | None = None) -> Any:
         """Fixes the id of every step, and returns the result that sending will give."""
-        from chervil.canvas.sending import preview
+        from chervil.canvas.submit import preview
 
         self._copy_parts()  # one signature may stand in several places, and each needs its own id
         self._fix_ids(_id)
         return preview(self)
 
     def __or__(self, other: Signature) -> Signature:
-        from chervil.canvas.shapes import chain
+        from chervil.canvas.primitives import chain
 
         return chain(self, other) if isinstance(other, Mapping) else NotImplemented
 
@@ -166,12 +166,12 @@ class Signature(MutableMapping[str, Any]):
 
     def apply_async(self, args: Args = None, kwargs: Kwargs = None, **options: Any) -> Any:
         """Returns once the store has committed every step."""
-        from chervil.canvas.sending import send
+        from chervil.canvas.submit import send
 
         return send(self._called(args, kwargs, options))
 
     async def aapply_async(self, args: Args = None, kwargs: Kwargs = None, **options: Any) -> Any:
-        from chervil.canvas.sending import asend
+        from chervil.canvas.submit import asend
 
         return await asend(self._called(args, kwargs, options))
 
@@ -229,7 +229,7 @@ class Signature(MutableMapping[str, Any]):
         return dict(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from chervil.canvas.shapes import signature
+        from chervil.canvas.primitives import signature
 
         return signature, (dict(self),)
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 from uuid import NAMESPACE_OID, uuid5
 
+from chervil.app.job import Job
 from chervil.client import staging
 from chervil.client.actions import cancel, edges_of, parents_first, revive, workflow_of
-from chervil.job import Job
 from chervil.store.records import ENDED, JobRecord, Query, State, When
 
 if TYPE_CHECKING:

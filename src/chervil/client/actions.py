@@ -17,11 +17,22 @@ from typing import TYPE_CHECKING, Literal
 
 from chervil.client.client import Client
 from chervil.client.options import JobOptions
-from chervil.common import units
 from chervil.exceptions import DecodeError
 from chervil.store.calls import pages
-from chervil.store.changes import Cancel, Delete, Reschedule, Revive
-from chervil.store.records import ENDED, UNSTARTED, ClaimedJob, Edge, JobRecord, Query, State
+from chervil.store.records import (
+    ENDED,
+    UNSTARTED,
+    Cancel,
+    ClaimedJob,
+    Delete,
+    Edge,
+    JobRecord,
+    Query,
+    Reschedule,
+    Revive,
+    State,
+)
+from chervil.utils import units
 
 if TYPE_CHECKING:
     from chervil.app import Chervil

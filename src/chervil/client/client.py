@@ -14,25 +14,23 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from chervil.client import staging
-from chervil.client.alarms import Alarms
 from chervil.client.failures import note_failure
-from chervil.client.flavours import AWAITED
-from chervil.client.foresight import Foresight
-from chervil.client.published import Published
+from chervil.client.notifier import Notifier
+from chervil.client.publish_signals import Published
 from chervil.client.reports import Reporter
-from chervil.client.roster import live_workers
 from chervil.client.status import Status, StatusCodec
-from chervil.client.waiter import Records, Waiter, Watch
+from chervil.client.sync_async import AWAITED
+from chervil.client.waiter import Foresight, Records, Waiter, Watch
+from chervil.client.worker_registry import live_workers
 from chervil.codec import Codec
 from chervil.store.calls import batches, pages
-from chervil.store.changes import Change, Delete
 from chervil.store.protocol import Store, StoreOptions, Topic
-from chervil.store.records import ENDED, MAX_BATCH_JOBS, JobRecord, NewJob, Query
+from chervil.store.records import ENDED, MAX_BATCH_JOBS, Change, Delete, JobRecord, NewJob, Query
 
 if TYPE_CHECKING:
-    from chervil.broker.hub import Broker
-    from chervil.client.merger import Merger, Refusals
-    from chervil.protocol import ResultMessage
+    from chervil.broker.broker import Broker
+    from chervil.broker.protocol import ResultMessage
+    from chervil.client.batcher import Batcher, Refusals
 
 log = logging.getLogger("chervil")
 
@@ -90,7 +88,7 @@ class Client:
             # A missing parent refuses a whole batch, so such jobs travel alone, as do batches that are full.
             if len(jobs) >= MAX_BATCH_JOBS or any(job.links and job.links.parents for job in jobs):
                 return await AWAITED.run(self.add, jobs)
-            return await self._merger.write(jobs)
+            return await self._batcher.write(jobs)
         refused: Refusals = {}
         start = 0
         for batch in batches(jobs, _size):
@@ -156,8 +154,8 @@ class Client:
         except TimeoutError as error:
             raise watch.timed_out() from (error.__cause__ if isinstance(error.__cause__, Exception) else None)
 
-    def alarms(self, topic: Topic) -> Alarms:
-        return self.attached(topic, lambda: Alarms(self.store, topic))
+    def alarms(self, topic: Topic) -> Notifier:
+        return self.attached(topic, lambda: Notifier(self.store, topic))
 
     def attached(self, key: object, make: Callable[[], Part]) -> Part:
         """Something with threads of its own, made once in each process, and closed with the client."""
@@ -182,10 +180,10 @@ class Client:
         return waiter
 
     @cached_property
-    def _merger(self) -> Merger[NewJob]:
-        from chervil.client.merger import Merger  # asyncio is slow to import
+    def _batcher(self) -> Batcher[NewJob]:
+        from chervil.client.batcher import Batcher  # asyncio is slow to import
 
-        return Merger(self.add)
+        return Batcher(self.add)
 
     def _say_if_unserved(self, record: JobRecord) -> None:
         queue = record.queue
@@ -216,7 +214,7 @@ def _forget_threads() -> None:
     """Threads do not survive a fork."""
     for client in _clients:
         vars(client).pop("_waiter", None)
-        vars(client).pop("_merger", None)
+        vars(client).pop("_batcher", None)
         client.published.reset()
         vars(client).update(_attached={}, _attaching=threading.RLock())
 

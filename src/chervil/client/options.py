@@ -10,9 +10,9 @@ import msgspec
 
 from chervil.codec import json
 from chervil.codec.limits import MAX_BYTES
-from chervil.common import units
 from chervil.exceptions import DecodeError, PayloadTooLarge
 from chervil.store.records import ClaimedJob, Links, UniqueMode
+from chervil.utils import units
 
 MAX_OPTIONS_BYTES = 128 * 2**10
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from difflib import get_close_matches
 from typing import Any
@@ -12,17 +12,90 @@ from msgspec import Struct
 from msgspec.structs import replace
 from uuid_utils import uuid7
 
-from chervil.client import publishing
-from chervil.client.links import LINK_OPTIONS, read_links
+from chervil.client import publish_signals
 from chervil.client.options import JobOptions, payload_context, shared_options
+from chervil.client.routes import queue_for
+from chervil.client.settings import Settings
 from chervil.codec import Codec
-from chervil.common import units
 from chervil.exceptions import ImproperlyConfigured, InvalidOption
-from chervil.settings import Settings
-from chervil.settings.routes import queue_for
 from chervil.signals import after_task_publish, before_task_publish
-from chervil.store.records import FOREVER, MAX_PRIORITY, Links, NewJob
+from chervil.store.records import (
+    FOREVER,
+    MAX_BATCH_JOBS,
+    MAX_PRIORITY,
+    Edge,
+    Links,
+    NewJob,
+    Unique,
+    UniqueMode,
+    When,
+)
 from chervil.telemetry import hooks
+from chervil.utils import units
+
+LINK_OPTIONS = frozenset(
+    {"depends_on", "on_parent_failure", "group_key", "unique_key", "unique_mode", "unique_for", "tags"}
+)
+MAX_TAGS = 32
+
+_WHEN = {"fail": When.SUCCESS, "run": When.ALWAYS}
+_MODES = {mode.name.lower(): mode for mode in UniqueMode}
+
+
+def read_links(options: Mapping[str, Any]) -> Links | None:
+    if LINK_OPTIONS.isdisjoint(options):
+        return None
+    when = read_when(options)
+    links = Links(
+        parents=tuple(Edge(parent, when) for parent in _names(options, "depends_on", MAX_BATCH_JOBS)),
+        group_key=units.name("group_key", options["group_key"]) if "group_key" in options else None,
+        unique=_unique(options),
+        tags=_names(options, "tags", MAX_TAGS),
+    )
+    return None if links == Links() else links
+
+
+def read_when(options: Mapping[str, Any]) -> When:
+    return _WHEN[_choice(options, "on_parent_failure", _WHEN)]
+
+
+def _unique(options: Mapping[str, Any]) -> Unique | None:
+    if "unique_key" not in options:
+        if "unique_mode" in options or "unique_for" in options:
+            raise InvalidOption("unique_mode and unique_for need a unique_key.")
+        return None
+    mode = _MODES[_choice(options, "unique_mode", _MODES)]
+    window = units.time_limit("unique_for", options.get("unique_for"))
+    if window is None and mode in (UniqueMode.THROTTLE, UniqueMode.DEBOUNCE):
+        raise InvalidOption(f"unique_mode={mode.name.lower()!r} needs a window. Give unique_for.")
+    if window is not None and mode is UniqueMode.RERUN:
+        raise InvalidOption("unique_mode='rerun' has no window. Leave unique_for out.")
+    return Unique(units.name("unique_key", options["unique_key"]), mode, window)
+
+
+def _choice(options: Mapping[str, Any], option: str, choices: Mapping[str, object]) -> str:
+    """The first choice is the default."""
+    value = options.get(option, next(iter(choices)))
+    if not isinstance(value, str) or value not in choices:
+        raise InvalidOption(f"{option} takes one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def _names(options: Mapping[str, Any], option: str, most: int) -> tuple[str, ...]:
+    """Takes one item or several; a result or a job stands for its id, and a group's for its members'."""
+    value = options.get(option, ())
+    given = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    items = (item for each in given for item in _members(each))
+    names = tuple(dict.fromkeys(units.name(option, getattr(item, "id", item)) for item in items))
+    if len(names) > most:
+        raise InvalidOption(f"{option} takes at most {most:,} items, not {len(names):,}.")
+    return names
+
+
+def _members(item: object) -> list[object]:
+    members = getattr(item, "results", None)
+    return [item] if members is None else [leaf for member in members for leaf in _members(member)]
+
 
 # Celery's ways to make a publish safe. An add is always durable, confirmed, and tried until store_timeout.
 UNNEEDED_OPTIONS = frozenset(
@@ -66,7 +139,7 @@ class Plan(Struct, kw_only=True):
         self, codec: Codec, job_id: str, args: Sequence[Any], kwargs: Mapping[str, Any], quietly: bool = False
     ) -> NewJob:
         if (before_task_publish.receivers or after_task_publish.receivers) and not quietly:
-            return publishing.announced_job(self, codec, job_id, args, kwargs)
+            return publish_signals.announced_job(self, codec, job_id, args, kwargs)
         options = self.options if hooks.stamp is None else hooks.stamp(self, job_id)
         context = payload_context(self.name, job_id, options, self.links)
         payload = codec.seal((args, kwargs), context, self.serializer, self.compression)

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from chervil.client.settings import DEFAULTS, Settings
 from chervil.client.status import StatusCodec
 from chervil.codec import Codec
-from chervil.common import units
 from chervil.exceptions import ImproperlyConfigured
-from chervil.settings import DEFAULTS, Settings
 from chervil.store.protocol import StoreOptions
+from chervil.utils import units
 
 log = logging.getLogger("chervil")
 

@@ -17,9 +17,8 @@ from msgspec.structs import replace
 from chervil.client.plan import new_id
 from chervil.exceptions import StoreUnavailable, UnknownParent
 from chervil.store.calls import pages
-from chervil.store.changes import Delete
 from chervil.store.protocol import Store
-from chervil.store.records import FOREVER, MAX_BATCH_BYTES, MAX_BATCH_JOBS, Links, NewJob, Swap
+from chervil.store.records import FOREVER, MAX_BATCH_BYTES, MAX_BATCH_JOBS, Delete, Links, NewJob, Swap
 
 log = logging.getLogger("chervil")
 

@@ -7,17 +7,45 @@ import math
 import selectors
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from queue import SimpleQueue
 
-from chervil.client.foresight import Foresight
-from chervil.common.threads import Bell
 from chervil.exceptions import StoreUnavailable, TimeoutError
 from chervil.store.calls import pages
 from chervil.store.protocol import Listener, Store
-from chervil.store.records import ENDED, MAX_BATCH_JOBS, JobRecord, State
+from chervil.store.records import ENDED, MAX_BATCH_JOBS, JobRecord, NewJob, State
+from chervil.utils.threads import Waker
+
+PROMPT_SECONDS = 0.01  # a wait that begins later reads the store, where the job may have changed since
+
+
+class Foresight:
+    """A process that waited for its last job is taken to wait for its next."""
+
+    def __init__(self) -> None:
+        self._latest = ""
+        self._was_awaited = False
+        self._unheard: tuple[str, float] | None = None  # a job whose ending no listener has been told yet
+
+    def before_add(self, job: NewJob) -> None:
+        """The job's id must be new, so that no hint can be about an earlier job."""
+        job.watched, self._was_awaited, self._latest = self._was_awaited, False, job.id
+        if job.watched:
+            self._unheard = job.id, time.monotonic() + PROMPT_SECONDS
+
+    def after_listening(self) -> None:
+        self._unheard = None
+
+    def will_hear_of(self, awaited: Collection[str]) -> bool:
+        """Whether hints alone will end a wait for these jobs."""
+        if len(awaited) != 1 or self._latest not in awaited:
+            return False
+        self._was_awaited = True
+        unheard = self._unheard
+        return unheard is not None and unheard[0] in awaited and time.monotonic() < unheard[1]
+
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +106,7 @@ class Waiter:
         self._store = store
         self._on_long_wait = on_long_wait
         self._arrivals: SimpleQueue[Watch] = SimpleQueue()
-        self._bell = Bell()
+        self._waker = Waker()
         self._is_needed = threading.Event()
         self._starting = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -88,7 +116,7 @@ class Waiter:
         self._watches: set[Watch] = set()
         self._by_id: dict[str, set[Watch]] = {}
         self._selector = selectors.PollSelector()  # it has no state in the kernel for a fork to share
-        self._selector.register(self._bell, selectors.EVENT_READ)
+        self._selector.register(self._waker, selectors.EVENT_READ)
         self._listener: Listener | None = None
         self._outage: StoreUnavailable | None = None
         self._poll_at = self._used_at = 0.0
@@ -99,7 +127,7 @@ class Waiter:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="chervil-waiter", daemon=True)
                 self._thread.start()
-        self._bell.ring()
+        self._waker.ring()
         self._is_needed.set()
 
     def submit_and_lead(self, watch: Watch, call_timeout: float) -> None:
@@ -153,7 +181,7 @@ class Waiter:
     def _turn(self) -> None:
         wake_at = min(self._poll_at, *(watch.deadline for watch in self._watches))
         ready = [key.fileobj for key, _ in self._selector.select(wake_at - time.monotonic())]
-        self._serve(self._admit() if self._bell in ready else set(), has_hints=self._listener in ready)
+        self._serve(self._admit() if self._waker in ready else set(), has_hints=self._listener in ready)
 
     def _serve(self, stale: set[str], has_hints: bool) -> None:
         now = time.monotonic()
@@ -168,7 +196,7 @@ class Waiter:
         self._sweep()
 
     def _admit(self) -> set[str]:
-        self._bell.clear()
+        self._waker.clear()
         ids: set[str] = set()
         while not self._arrivals.empty():
             ids |= self._adopt(self._arrivals.get())

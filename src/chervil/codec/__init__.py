@@ -3,8 +3,8 @@
 from chervil.codec.compression import compress, decompress
 from chervil.codec.crypto import Cipher, Context, Keys, Signer
 from chervil.codec.envelope import Codec
+from chervil.codec.json import register_type
 from chervil.codec.serializers import AllowList, Serializer, find_serializer, register, unregister
-from chervil.codec.tags import register_type
 
 __all__ = [
     "AllowList",

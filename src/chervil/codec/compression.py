@@ -7,9 +7,9 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from chervil.codec.extras import require
 from chervil.codec.limits import MAX_BYTES, too_large
 from chervil.exceptions import DecodeError, UnknownEncoding
+from chervil.utils.imports import require
 
 # A stream names the window it wants, up to gigabytes. This is enough for xz's highest preset.
 _LZMA_MEMORY = 128 * 2**20

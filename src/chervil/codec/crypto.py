@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from chervil.codec.extras import require
 from chervil.exceptions import ImproperlyConfigured, SignatureInvalid, UnknownEncoding
+from chervil.utils.imports import require
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM

@@ -1,28 +1,237 @@
-"""JSON that keeps the values and types that Celery's does, at msgspec's speed where that is safe.
-
-msgspec writes NaN as null, and dates, bytes, sets and dataclasses as things that read back
-differently. So it gets only values proven plain; the rest are tagged and go to the standard library.
-"""
+"""JSON that keeps the values and types that Celery's does, at msgspec's speed."""
 
 from __future__ import annotations
 
+import gc
 import json
 import math
 import sys
-from itertools import accumulate
-from typing import Any
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Collection
+from datetime import date, datetime, time
+from decimal import Decimal
+from itertools import accumulate, chain
+from math import isfinite
+from operator import length_hint
+from typing import Any, TypeVar
+from uuid import UUID
 
 import msgspec
 
-from chervil.codec import tags
 from chervil.codec.limits import MAX_DEPTH, brief, check_shape, too_deep, too_large
-from chervil.codec.plain import SCALARS, Bulky, prove_plain
-from chervil.exceptions import ChervilError, DecodeError, EncodeError
+from chervil.exceptions import ChervilError, DecodeError, EncodeError, ImproperlyConfigured, UnknownEncoding
+
+T = TypeVar("T")
+Convert = Callable[[Any], Any]
+
+TYPE, VALUE = "__type__", "__value__"
+# The marker for a user's dict that has the keys of a tag. Its value is the list of the dict's items.
+ESCAPE = "chervil.dict"
+
+# A datetime is also a date, so it comes first.
+_STANDARD_ENCODERS: dict[type, tuple[str | None, Convert]] = {
+    datetime: ("datetime", datetime.isoformat),
+    date: ("date", date.isoformat),
+    time: ("time", time.isoformat),
+    Decimal: ("decimal", str),
+    UUID: ("uuid", lambda uuid: {"hex": uuid.hex}),
+}
+_STANDARD_DECODERS: dict[str, Convert] = {
+    "datetime": datetime.fromisoformat,
+    "date": lambda text: datetime.fromisoformat(text).date(),
+    "time": time.fromisoformat,
+    "decimal": Decimal,
+    "uuid": lambda fields: UUID(**fields),
+    "bytes": str.encode,
+    "base64": b64decode,
+    ESCAPE: dict,
+}
+_encoders: dict[type, tuple[str | None, Convert]] = {}
+_decoders: dict[str, Convert] = {}
+
+
+def register_type(
+    t: type[T],
+    marker: str | None,
+    encoder: Callable[[T], Any],
+    decoder: Callable[[Any], T] = lambda value: value,
+) -> None:
+    """Teach JSON a type, as kombu's function of this name does. With no marker, the change is one-way."""
+    if marker == ESCAPE:
+        raise ImproperlyConfigured(f"The marker {ESCAPE!r} is reserved. Choose another.")
+    _encoders[t] = (marker, encoder)
+    if marker is not None:
+        _decoders[marker] = decoder
+
+
+def looks_like_tag(mapping: dict[Any, Any]) -> bool:
+    return len(mapping) == 2 and TYPE in mapping and VALUE in mapping
+
+
+def reduce(value: object) -> tuple[str | None, Any]:
+    """The marker, if any, and the simpler value that stand for one that JSON has no form for."""
+    if (own_form := getattr(value, "__json__", None)) is not None:
+        return None, own_form()
+    if (django := sys.modules.get("django.utils.functional")) and isinstance(value, django.Promise):
+        return None, str(value)
+    if found := _find_encoder(value):
+        marker, encoder = found
+        return marker, encoder(value)
+    if isinstance(value, bytes):
+        try:
+            return "bytes", value.decode()
+        except UnicodeDecodeError:
+            return "base64", b64encode(value).decode()
+    raise EncodeError(
+        f"Cannot encode a value of type {type(value).__qualname__} as JSON. "
+        "Convert it to plain data, or teach JSON the type with chervil.codec.register_type()."
+    )
+
+
+def restore(mapping: dict[str, Any]) -> Any:
+    """The value that a decoded JSON object stands for: itself, unless it is a tag."""
+    if TYPE not in mapping or not looks_like_tag(mapping):
+        return mapping
+    marker = mapping[TYPE]
+    for decoders in (_decoders, _kombu_table("_decoders"), _STANDARD_DECODERS):
+        if marker in decoders:
+            return decoders[marker](mapping[VALUE])
+    raise UnknownEncoding(
+        f"No JSON type is registered as {marker!r:.80}. Call chervil.codec.register_type() in this process."
+    )
+
+
+def _find_encoder(value: object) -> tuple[str | None, Convert] | None:
+    tables = (_encoders, _kombu_table("_encoders"), _STANDARD_ENCODERS)
+    for table in tables:
+        if type(value) in table:
+            return table[type(value)]
+    return next((entry for table in tables for kind, entry in table.items() if isinstance(value, kind)), None)
+
+
+def _kombu_table(name: str) -> dict[Any, Any]:
+    """A program that comes from Celery has registered its types with kombu."""
+    kombu = sys.modules.get("kombu.utils.json")
+    return getattr(kombu, name, {}) if kombu else {}
+
+
+# The proof that a value is plain: that msgspec writes it just as Celery's encoder would.
+#
+# Types must be exact, since a subclass can mean anything. A false "no" costs only time.
+
+_KEYS = frozenset({str, int})
+_NUMBERS = frozenset({int, float, bool, type(None)})
+SCALARS = _KEYS | _NUMBERS
+_PLAIN = SCALARS | {list, tuple, dict}
+
+# From this many items, it is quicker to check a container in bulk.
+_WIDE = 24
+# Measuring each number would slow every call. So the proof takes a small container, and each of a modest
+# run of integers, for far larger than they nearly ever are: an integer can have 4,300 digits.
+_NARROW_BYTES, _INTEGER_BYTES, _MOST_UNMEASURED = 2**13, 2**8, 2**12
+_ITEM_BYTES = 8
+
+NOT_PLAIN = -1.0
+
+
+class Bulky(Exception):
+    """The proof has used up its budget, so the value may be too large to write out, or endless."""
+
+
+def prove_plain(items: Collection[Any], room: int, budget: float) -> float:
+    """What is left of `budget` if the items are plain and at most `room` levels deep, or else `NOT_PLAIN`.
+
+    The budget is in bytes of JSON, roughly. It bounds the proof's work, and the encoder's after it.
+    """
+    if len(items) >= _WIDE:
+        return _prove_in_bulk(items, room, budget)
+    budget -= _NARROW_BYTES
+    for item in items:
+        kind = type(item)
+        if kind is int:
+            continue
+        if kind is str:
+            budget -= len(item)
+        elif kind is dict:
+            if not room or (item and (budget := _prove_dict(item, room, budget)) < 0):
+                return NOT_PLAIN
+        elif kind is tuple or kind is list:
+            if not room or (budget := prove_plain(item, room - 1, budget)) < 0:
+                return NOT_PLAIN
+        elif kind not in SCALARS or (kind is float and not isfinite(item)):
+            return NOT_PLAIN
+    if budget < 0:
+        raise Bulky
+    return budget
+
+
+def _prove_dict(mapping: dict[Any, Any], room: int, budget: float) -> float:
+    for key in mapping:
+        if type(key) is str:
+            budget -= len(key)
+        elif type(key) is int:
+            budget -= _INTEGER_BYTES
+        else:
+            return NOT_PLAIN
+    return NOT_PLAIN if TYPE in mapping else prove_plain(mapping.values(), room - 1, budget)
+
+
+def _prove_in_bulk(level: Collection[Any], room: int, budget: float) -> float:
+    """The same proof, a whole level of the value at a time, with no call in Python for each container."""
+    while True:
+        kinds = set(map(type, level))
+        if not kinds <= _PLAIN:
+            return NOT_PLAIN
+        if float in kinds and not isfinite(sum([item for item in level if type(item) is float])):
+            return NOT_PLAIN
+        budget -= _ITEM_BYTES * len(level) + (_size_of_integers(level, kinds) if int in kinds else 0)
+        if not kinds <= _NUMBERS:
+            lengths = sum(map(length_hint, level))  # characters, and the items of the next level
+            budget -= lengths
+            if not kinds <= SCALARS and lengths > budget / _ITEM_BYTES:
+                raise Bulky  # before the next level is listed
+        if budget < 0:
+            raise Bulky
+        if kinds <= SCALARS:
+            return budget
+        if not room:
+            return NOT_PLAIN
+        if dict in kinds:
+            dicts = [item for item in level if type(item) is dict]
+            if (budget := _prove_keys(dicts, budget)) == NOT_PLAIN:
+                return NOT_PLAIN
+        # The collector's view of a list, tuple or dict is its contents, and of a scalar nothing.
+        level = gc.get_referents(*level)
+        room -= 1
+
+
+def _size_of_integers(level: Collection[Any], kinds: set[type]) -> int:
+    if len(level) <= _MOST_UNMEASURED:
+        return _INTEGER_BYTES * len(level)
+    integers = level if len(kinds) == 1 else [item for item in level if type(item) is int]
+    return sum(map(int.bit_length, integers)) // 3
+
+
+def _prove_keys(dicts: list[dict[Any, Any]], budget: float) -> float:
+    distinct = set().union(*dicts)
+    # Rows mostly share their keys. But 1, 1.0 and True are one key to a set, so only text is judged by it.
+    only_text = set(map(type, distinct)) <= {str}
+    if TYPE in distinct or not (only_text or _KEYS.issuperset(map(type, chain(*dicts)))):
+        return NOT_PLAIN
+    if (budget := budget - max(map(length_hint, distinct), default=0) * sum(map(len, dicts))) < 0:
+        raise Bulky
+    return budget
+
+
+# JSON that keeps the values and types that Celery's does, at msgspec's speed where that is safe.
+#
+# msgspec writes NaN as null, and dates, bytes, sets and dataclasses as things that read back
+# differently. So it gets only values proven plain; the rest are tagged and go to the standard library.
 
 _encode_plain = msgspec.json.Encoder().encode
 _decode_plain = msgspec.json.Decoder().decode
 _encode_tagged = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
-_decode_tagged = json.JSONDecoder(object_hook=tags.restore).decode
+_decode_tagged = json.JSONDecoder(object_hook=restore).decode
 
 _UNDERSCORE = ord("_")
 _TAG_KEY = b'"__type__"'
@@ -137,14 +346,14 @@ class _Tagger:
                     (len(key) if type(key) is str else 0) + (len(item) if type(item) is str else 0) + 4
                 )
                 copied[key] = item if type(item) in SCALARS else self.copy(item, room - 1)
-            if self._escape and tags.TYPE in copied and tags.looks_like_tag(copied):
-                copied = {tags.TYPE: tags.ESCAPE, tags.VALUE: list(copied.items())}
+            if self._escape and TYPE in copied and looks_like_tag(copied):
+                copied = {TYPE: ESCAPE, VALUE: list(copied.items())}
         else:
-            marker, simpler = tags.reduce(value)
+            marker, simpler = reduce(value)
             copied = self.copy(simpler, room - 1)
             if marker is not None:
                 self._size += _TAG_BYTES
-                copied = {tags.TYPE: marker, tags.VALUE: copied}
+                copied = {TYPE: marker, VALUE: copied}
         if self._size > self._look_at:
             self._look()
         return copied

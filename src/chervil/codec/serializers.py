@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from chervil.codec import formats, json
-from chervil.codec.limits import brief, check_shape
+from chervil.codec import json
+from chervil.codec.limits import MAX_DEPTH, brief, check_shape
 from chervil.exceptions import (
     ChervilError,
     ContentDisallowed,
@@ -18,6 +18,92 @@ from chervil.exceptions import (
     PayloadTooLarge,
     UnknownEncoding,
 )
+from chervil.utils.imports import require
+
+# The most values that the aliases of one YAML document may repeat.
+MAX_YAML_REPEATS = 1_000_000
+
+
+def dump_msgpack(value: object) -> Any:
+    return require("msgpack", "MessagePack", "msgpack").packb(value)
+
+
+def load_msgpack(data: bytes) -> Any:
+    return require("msgpack", "MessagePack", "msgpack").unpackb(data, strict_map_key=False)
+
+
+def dump_yaml(value: object) -> Any:
+    return require("yaml", "YAML", "yaml").safe_dump(value, sort_keys=False)
+
+
+def load_yaml(text: str) -> Any:
+    yaml = require("yaml", "YAML", "yaml")
+    _check_yaml_shape(yaml, text)
+    return yaml.safe_load(text)
+
+
+def _check_yaml_shape(yaml: Any, text: str) -> None:
+    """Refuse deep nesting, and the few lines of aliases that stand for billions of values."""
+    values = repeats = 0
+    sizes: dict[str | None, int] = {}
+    unclosed: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            unclosed.append((event.anchor, values))
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = unclosed.pop()
+            sizes[anchor] = values - start
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = 1
+            values += 1
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in sizes:
+                raise DecodeError("The YAML payload contains itself, or has an alias with no anchor.")
+            values += sizes[event.anchor]
+            repeats += sizes[event.anchor]
+        if len(unclosed) > MAX_DEPTH or repeats > MAX_YAML_REPEATS:
+            raise DecodeError(
+                f"The YAML payload is nested more than {MAX_DEPTH} levels deep, "
+                f"or its aliases repeat more than {MAX_YAML_REPEATS:,} values."
+            )
+
+
+def dump_bson(value: object) -> Any:
+    bson, options = _bson()
+    # Only a document can stand at the top of BSON.
+    return bson.encode({"value": value}, codec_options=options)
+
+
+def load_bson(data: bytes) -> Any:
+    bson, options = _bson()
+    return bson.decode(data, options)["value"]
+
+
+def _bson() -> tuple[Any, Any]:
+    bson = require("bson", "BSON", "bson")
+    return bson, bson.CodecOptions(tz_aware=True, uuid_representation=bson.UuidRepresentation.STANDARD)
+
+
+def dump_protobuf(value: object) -> Any:
+    return require("chervil.codec.protobuf", "Protobuf", "protobuf").dumps(value)
+
+
+def load_protobuf(data: bytes) -> Any:
+    return require("chervil.codec.protobuf", "Protobuf", "protobuf").loads(data)
+
+
+def dump_pickle(value: object) -> bytes:
+    import pickle
+
+    return pickle.dumps(value, protocol=4)
+
+
+def load_pickle(data: bytes) -> Any:
+    import pickle
+
+    return pickle.loads(data)
+
 
 _BINARY = ("binary", "ascii-8bit")
 # An application's own format may be far more compact than any that we know.
@@ -80,15 +166,11 @@ _STANDARD = {
     key: serializer
     for serializer in (
         JSON,
-        Serializer("msgpack", "application/x-msgpack", "binary", formats.dump_msgpack, formats.load_msgpack),
-        Serializer("yaml", "application/x-yaml", "utf-8", formats.dump_yaml, formats.load_yaml),
-        Serializer("bson", "application/bson", "binary", formats.dump_bson, formats.load_bson),
-        Serializer(
-            "protobuf", "application/x-protobuf", "binary", formats.dump_protobuf, formats.load_protobuf
-        ),
-        Serializer(
-            "pickle", "application/x-python-serialize", "binary", formats.dump_pickle, formats.load_pickle
-        ),
+        Serializer("msgpack", "application/x-msgpack", "binary", dump_msgpack, load_msgpack),
+        Serializer("yaml", "application/x-yaml", "utf-8", dump_yaml, load_yaml),
+        Serializer("bson", "application/bson", "binary", dump_bson, load_bson),
+        Serializer("protobuf", "application/x-protobuf", "binary", dump_protobuf, load_protobuf),
+        Serializer("pickle", "application/x-python-serialize", "binary", dump_pickle, load_pickle),
     )
     for key in (serializer.name, serializer.content_type)
 }

@@ -8,10 +8,8 @@ from typing import Any
 
 import pytest
 
-from chervil import current
-from chervil.app import Celery
-from chervil.contrib.testing import in_memory, start_worker
-from chervil.contrib.testing.inline import InlineWorker
+from chervil.app import Celery, current
+from chervil.contrib.testing import InlineWorker, in_memory, start_worker
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from chervil import signals
-from chervil.common.redaction import redact
 from chervil.exceptions import MissingExtra
-from chervil.operations.plain import plain
+from chervil.operations.display import plain
 from chervil.store.records import ClaimedJob
 from chervil.telemetry import hooks
+from chervil.utils.redaction import redact
 
 try:
     import sentry_sdk

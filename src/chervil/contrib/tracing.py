@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from chervil import __version__, signals
 from chervil.client.options import shared_options
 from chervil.client.plan import Plan
-from chervil.common.redaction import redact
 from chervil.exceptions import ChervilError, MissingExtra
 from chervil.store.records import ClaimedJob
 from chervil.telemetry import hooks
+from chervil.utils.redaction import redact
 
 try:
     from opentelemetry import context, propagate, trace

@@ -5,11 +5,10 @@ secrets hidden, costs a bounded amount however large the store is, and has times
 """
 
 from chervil.operations.actions import Action, Progress, apply, apply_to_matching
-from chervil.operations.dead import DeadLetters, ErrorGroup, dead_letters
-from chervil.operations.describing import JobDetail, JobSummary, describe_job
+from chervil.operations.display import open_app
 from chervil.operations.fleet import QueueSummary, queue_summaries, schedules, workers
-from chervil.operations.opening import open_app
-from chervil.operations.searching import Filter, Found, matching, search
+from chervil.operations.jobs import JobDetail, JobSummary, describe_job
+from chervil.operations.search import DeadLetters, ErrorGroup, Filter, Found, dead_letters, matching, search
 
 __all__ = [
     "Action",

@@ -12,10 +12,10 @@ from msgspec import Struct
 from chervil.app import Chervil
 from chervil.client import actions
 from chervil.client.actions import Action as Action
-from chervil.common import units
 from chervil.exceptions import InvalidOption
-from chervil.operations.searching import Filter, Scan
+from chervil.operations.search import Filter, Scan
 from chervil.store.records import JobRecord, State
+from chervil.utils import units
 
 STINT_SECONDS = 1.0
 

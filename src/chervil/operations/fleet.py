@@ -6,11 +6,11 @@ from msgspec import Struct, structs
 
 from chervil.app import Chervil
 from chervil.beat.registry import ScheduleInfo
-from chervil.client.roster import WorkerInfo, live_workers
-from chervil.common import units
-from chervil.operations.plain import plain_text
+from chervil.client.worker_registry import WorkerInfo, live_workers
+from chervil.operations.display import plain_text
 from chervil.store.protocol import Store
 from chervil.store.records import Limits, Scope, State
+from chervil.utils import units
 
 # An SQL store counts by walking an index. It goes on to a higher cap while few counts reach the last.
 _CAPS = (100, 300, 1_000, 3_000, 10_000, 100_000)

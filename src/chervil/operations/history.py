@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from chervil.common import units
 from chervil.telemetry import timeline
+from chervil.utils import units
 
 if TYPE_CHECKING:
     from chervil.app import Chervil

@@ -13,12 +13,11 @@ from chervil.beat.registry import new_revision
 from chervil.client import actions
 from chervil.client.client import Client
 from chervil.client.reports import whole_log
-from chervil.common import units
 from chervil.operations import archive
-from chervil.operations.archive import End, EntryLine, Header, JobLine, LimitsLine
-from chervil.operations.spool import Spool
+from chervil.operations.archive import End, EntryLine, Header, JobLine, LimitsLine, Spool
 from chervil.store.protocol import Store
 from chervil.store.records import MAX_BATCH_BYTES, MAX_BATCH_JOBS, JobRecord, Limits, Query, State, Swap
+from chervil.utils import units
 
 _IMPORTS = "imports"  # how far each file has got, so that a job which has run and gone is not brought back
 _REMEMBERED_SECONDS = 14 * 86_400.0

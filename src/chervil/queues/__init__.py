@@ -4,10 +4,10 @@ A `queue` adds jobs. They come back as `held` jobs, through `pulling`, or to the
 of `chervil worker` or of an in-process `worker`, whose `pump` claims and settles for its `slots`.
 """
 
+from chervil.app.job import AsyncJob, Job
 from chervil.client.streams import Event
-from chervil.job import AsyncJob, Job
 from chervil.queues.held import AsyncHeldJob, HeldJob
-from chervil.queues.managing import JobPage
+from chervil.queues.manage import JobPage
 from chervil.queues.queue import AsyncQueue, Queue
 from chervil.queues.worker import AsyncWorker, Worker
 

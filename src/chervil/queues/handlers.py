@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from chervil.client.reports import lease_lost
-from chervil.common import units
 from chervil.exceptions import InvalidOption
 from chervil.queues.held import AsyncHeldJob, BaseHeldJob, HeldJob, open_job
 from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Outcome
 from chervil.telemetry.hooks import handler_edge
-from chervil.worker.verdicts import Verdicts
+from chervil.utils import units
+from chervil.worker.outcomes import Outcomes
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -41,7 +41,7 @@ class Handler:
 class Processor:
     """The custodian of the jobs that a handler is given: what `ack` or `fail` says holds when it returns."""
 
-    def __init__(self, app: Chervil, handler: Handler, verdicts: Verdicts) -> None:
+    def __init__(self, app: Chervil, handler: Handler, verdicts: Outcomes) -> None:
         self.handler = handler
         self.verdicts = verdicts
         self._app = app

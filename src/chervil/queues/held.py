@@ -5,15 +5,15 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from chervil.app.job import AsyncJob, BaseJob, Job
 from chervil.canvas.builtin import BUILT_IN
-from chervil.client.flavours import operation
 from chervil.client.options import shared_options
 from chervil.client.reports import Kind
-from chervil.common import units
+from chervil.client.sync_async import operation
 from chervil.exceptions import JobFailed, NotRegistered, RefreshNeeded, Reject, TaskRevokedError
-from chervil.job import AsyncJob, BaseJob, Job
 from chervil.store.records import ClaimedJob, JobRecord, Outcome, State, Verdict
-from chervil.worker.verdicts import Verdicts, left_for_another, released
+from chervil.utils import units
+from chervil.worker.outcomes import Outcomes, left_for_another, released
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -27,7 +27,7 @@ _CLAIMED_FIELDS = set(ClaimedJob.__struct_fields__) & set(JobRecord.__struct_fie
 class Custodian(Protocol):
     """Whoever has the lease: a handler's worker, or this process for a job that was pulled."""
 
-    verdicts: Verdicts
+    verdicts: Outcomes
 
     async def settle(self, job: BaseHeldJob, outcome: Outcome) -> None: ...
 

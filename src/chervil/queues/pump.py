@@ -11,8 +11,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from chervil.client.trimmer import Trimmer
-from chervil.common.threads import Bell
+from chervil.client.retention import Trimmer
 from chervil.queues.handlers import Handler, Processor
 from chervil.queues.held import BaseHeldJob
 from chervil.queues.slots import Hand, LoopSlots, Slots, ThreadSlots
@@ -20,17 +19,17 @@ from chervil.queues.watchdog import Watchdog
 from chervil.store import has_server
 from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Notice, Outcome, Verdict
 from chervil.telemetry import hooks
-from chervil.telemetry.watching import metered, worker_port
+from chervil.telemetry.monitor import metered, worker_port
+from chervil.utils.threads import Waker
 from chervil.worker.catalog import LOSSES_BEFORE_ISOLATION, Catalog
-from chervil.worker.channel import Lease, Work
+from chervil.worker.channel import AUDIT_SECONDS, LOOK_SECONDS, Lease, WorkDone, next_buffer
 from chervil.worker.config import lease_seconds
-from chervil.worker.leasing.feed import POLL_SECONDS, Feed
-from chervil.worker.leasing.keeper import RENEWALS_PER_LEASE, in_doubt, open_keeper
-from chervil.worker.leasing.upkeep import Upkeep, describe_this_process, describer
-from chervil.worker.pacing import AUDIT_SECONDS, LOOK_SECONDS, next_buffer
+from chervil.worker.fetcher import POLL_SECONDS, Fetcher
+from chervil.worker.lease_renewer import RENEWALS_PER_LEASE, in_doubt, open_renewer
+from chervil.worker.maintenance import Maintenance, describe_this_process, describer
+from chervil.worker.outcomes import Outcomes, released
+from chervil.worker.pool import FAREWELL_SECONDS
 from chervil.worker.registration import Registration
-from chervil.worker.supervising.crew import FAREWELL_SECONDS
-from chervil.worker.verdicts import Verdicts, released
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -58,9 +57,9 @@ class Pump:
         self._listeners = listeners
         self._tell = tell
         self._lease = lease_seconds(app.conf)
-        self._verdicts = Verdicts(app)
+        self._verdicts = Outcomes(app)
         self._catalog = Catalog(app)
-        self._bell = Bell()
+        self._waker = Waker()
         self.metrics_port: int | None = None
         self._is_rung = False
         self._stop_at: float | None = None
@@ -81,7 +80,7 @@ class Pump:
 
     def stop(self, timeout: float) -> None:
         self._stop_at = min(time.monotonic() + timeout, self._stop_at or math.inf)
-        self._bell.ring()
+        self._waker.ring()
 
     def run(self, on_ready: Callable[[], None], port: int | None, host: str | None) -> None:
         client = self._app.client
@@ -90,25 +89,27 @@ class Pump:
             info = describe_this_process(f"in-process-{id(self):x}", self._queues, self.slots.count)
             registration = stack.enter_context(Registration(self._app, info, self._lease, {}, self._queues))
             selector = stack.enter_context(selectors.DefaultSelector())
-            selector.register(self._bell, selectors.EVENT_READ, self._bell.clear)
+            selector.register(self._waker, selectors.EVENT_READ, self._waker.clear)
             self._watchdog = stack.enter_context(closing(Watchdog(client.reporter)))
             trimmer = stack.enter_context(closing(Trimmer(client.store)))
-            store, ring = client.store, self._bell.ring
-            keeper = open_keeper(self._app, self._lease, ring, beside_user_code=True)
-            stack.callback(keeper.close)
-            feed = Feed(store, keeper, self._queues, selector, ring, has_server(store), self._seal_refusal)
-            self._feed = feed
-            stack.callback(feed.close)
-            feed.on_claimed.append(trimmer.claimed)
-            feed.on_settled += [trimmer.settled, self._on_settled]
-            feed.on_outage.append(lambda error: self._tell("error", error))
-            meter = metered(self._app, self._queues, feed)
-            stack.enter_context(registration.guarding(feed))
-            upkeep = Upkeep(client.store, self._lease, describer(info, feed), meter)
-            stack.callback(lambda: upkeep.close(feed.is_up))
-            upkeep.attach(feed)
+            store, ring = client.store, self._waker.ring
+            renewer = open_renewer(self._app, self._lease, ring, beside_user_code=True)
+            stack.callback(renewer.close)
+            fetcher = Fetcher(
+                store, renewer, self._queues, selector, ring, has_server(store), self._seal_refusal
+            )
+            self._fetcher = fetcher
+            stack.callback(fetcher.close)
+            fetcher.on_claimed.append(trimmer.claimed)
+            fetcher.on_settled += [trimmer.settled, self._on_settled]
+            fetcher.on_outage.append(lambda error: self._tell("error", error))
+            meter = metered(self._app, self._queues, fetcher)
+            stack.enter_context(registration.guarding(fetcher))
+            maintenance = Maintenance(client.store, self._lease, describer(info, fetcher), meter)
+            stack.callback(lambda: maintenance.close(fetcher.is_up))
+            maintenance.attach(fetcher)
             if port is not None:
-                server = worker_port(self._app, port, host, meter, [feed], lambda: self._stop_at is None)
+                server = worker_port(self._app, port, host, meter, [fetcher], lambda: self._stop_at is None)
                 self.metrics_port = stack.enter_context(server).port
             on_ready()
             while not self._turn():
@@ -118,44 +119,44 @@ class Pump:
     def _turn(self) -> bool:
         """Returns whether the worker has stopped."""
         self._is_rung = False
-        now, feed = time.monotonic(), self._feed
-        feed.tend(now)
+        now, fetcher = time.monotonic(), self._fetcher
+        fetcher.tend(now)
         self._collect()
         self._enforce(now)
-        feed.flush()
+        fetcher.flush()
         if self._stop_at is not None:
-            has_given_up = now >= self._stop_at + FAREWELL_SECONDS and not feed.is_sending
-            return not self._out and (feed.is_settled or has_given_up)
-        if feed.is_up and feed.claim_at <= now:
+            has_given_up = now >= self._stop_at + FAREWELL_SECONDS and not fetcher.is_sending
+            return not self._out and (fetcher.is_settled or has_given_up)
+        if fetcher.is_up and fetcher.claim_at <= now:
             self._claim()
         if self._gathering and now >= self._gathered_at + self._handler.batch_wait:
             self._deal_gathered()
         if self._suspect:
             self._isolate(self._suspect, now)
-        elif self._has_worked and feed.is_drained and not self._out and not self._gathering:
+        elif self._has_worked and fetcher.is_drained and not self._out and not self._gathering:
             self._has_worked = False
             self._tell("drained")
         return False
 
     def _wake_at(self) -> float:
-        now, feed = time.monotonic(), self._feed
+        now, fetcher = time.monotonic(), self._fetcher
         times = [
             now + (LOOK_SECONDS if self.slots.waiting or self._suspect else POLL_SECONDS),
             self._watchdog.wake_at(),
         ]
-        if self.slots.done or (feed.unsettled and feed.is_up):
+        if self.slots.done or (fetcher.unsettled and fetcher.is_up):
             return now
         if self._stop_at is not None:
             times.append(self._stop_at if self._out else math.inf)
-        elif feed.is_up and self._appetite()[1]:
-            times.append(feed.claim_at)
+        elif fetcher.is_up and self._capacity()[1]:
+            times.append(fetcher.claim_at)
         if self._gathering:
             times.append(self._gathered_at + self._handler.batch_wait)
         return min(times)
 
     # Claiming
 
-    def _appetite(self) -> tuple[int, int]:
+    def _capacity(self) -> tuple[int, int]:
         """How many jobs would start at once, and how many to claim."""
         isolated = self._isolated
         if self._suspect or (isolated and isolated in self._out and not isolated.taken_away):
@@ -166,15 +167,15 @@ class Pump:
         return min(max(free, 0), MAX_BATCH_JOBS), min(max(room, 0), MAX_BATCH_JOBS)
 
     def _claim(self) -> None:
-        free, wanted = self._appetite()
-        claims = self._feed.claim(wanted, free, ()) if wanted else []
-        hands, leased_at, dealt_at = [], self._feed.leased_at, time.monotonic()
+        free, wanted = self._capacity()
+        claims = self._fetcher.claim(wanted, free, ()) if wanted else []
+        hands, leased_at, dealt_at = [], self._fetcher.leased_at, time.monotonic()
         for claim in claims:
             if claim.losses and (refusal := self._catalog.refusal(claim)):
-                self._feed.unsettled.append(self._verdicts.failed(claim, refusal))
+                self._fetcher.unsettled.append(self._verdicts.failed(claim, refusal))
             elif claim.losses >= LOSSES_BEFORE_ISOLATION:
                 if self._suspect:
-                    self._feed.unsettled.append(released(claim))
+                    self._fetcher.unsettled.append(released(claim))
                 else:
                     self._suspect = Hand([claim], leased_at, dealt_at)
             elif claim.losses or not self._handler.takes_batches:  # a suspect takes no others with it
@@ -189,19 +190,19 @@ class Pump:
             self._deal(hands)
 
     def _isolate(self, suspect: Hand, now: float) -> None:
-        if not self._gathering and self._feed.is_settled and all(hand.taken_away for hand in self._out):
+        if not self._gathering and self._fetcher.is_settled and all(hand.taken_away for hand in self._out):
             self._suspect, self._isolated = None, suspect
             self._deal([suspect])
         elif now > suspect.leased_at + self._lease / 2:  # a long job must not keep every other slot empty
             self._suspect = None
-            self._feed.unsettled += [released(claim, 2 * self._lease) for claim in suspect.claims]
+            self._fetcher.unsettled += [released(claim, 2 * self._lease) for claim in suspect.claims]
 
     def _deal_gathered(self) -> None:
         claims, self._gathering = self._gathering, []
         leased_at, now = self._gathered_at, time.monotonic()
         if now > leased_at + self._lease / RENEWALS_PER_LEASE:  # the process may have been frozen meanwhile
-            doubted = in_doubt(self._feed.source, claims, self._lease)
-            self._feed.unsettled += [released(claim) for claim in claims if claim.id in doubted]
+            doubted = in_doubt(self._fetcher.source, claims, self._lease)
+            self._fetcher.unsettled += [released(claim) for claim in claims if claim.id in doubted]
             claims, leased_at = [claim for claim in claims if claim.id not in doubted], now
         if claims:
             self._deal([Hand(claims, leased_at, now)])
@@ -214,7 +215,7 @@ class Pump:
     # Settling
 
     def _collect(self) -> None:
-        hands, unsettled = _take_all(self.slots.done), self._feed.unsettled
+        hands, unsettled = _take_all(self.slots.done), self._fetcher.unsettled
         self._out.difference_update(hands)
         is_heard = "completed" in self._listeners or "failed" in self._listeners
         for hand in hands:
@@ -230,7 +231,7 @@ class Pump:
             for claim in (claim for hand in hands for claim in hand.claims):
                 self._watchdog.forget((claim.id, claim.token))
         if hands and not self._handler.takes_batches:
-            work = Work(len(hands), sum([hand.seconds for hand in hands]))
+            work = WorkDone(len(hands), sum([hand.seconds for hand in hands]))
             self._buffer = next_buffer(self._buffer, work, self.slots.count)
 
     def _on_settled(self, outcomes: Sequence[Outcome], stale: list[str]) -> None:
@@ -248,10 +249,10 @@ class Pump:
         return self._app.client.statuses.seal_error(job_id, error)
 
     def _enforce(self, now: float) -> None:
-        notices = _take_all(self._feed.keeper.notices)
+        notices = _take_all(self._fetcher.renewer.notices)
         if notices or self._stop_at is not None:
-            self._feed.unsettled += map(released, self._gathering)
-            self._feed.unsettled += map(released, self._suspect.claims if self._suspect else ())
+            self._fetcher.unsettled += map(released, self._gathering)
+            self._fetcher.unsettled += map(released, self._suspect.claims if self._suspect else ())
             self._gathering, self._suspect = [], None
             self._take_back(leave=0)
         elif (waiting := self.slots.waiting.copy()) and now > waiting[0].dealt_at + AUDIT_SECONDS:
@@ -263,7 +264,7 @@ class Pump:
         running = {(job.id, job.token): (hand, job) for hand in self._out for job in hand.jobs}
         for lease, notice in notices:
             if lease in running:
-                self._heed(*running[lease], notice)
+                self._handle_notice(*running[lease], notice)
         for allowance in overdue:
             if found := running.get((allowance.job.id, allowance.job.token)):
                 self._take_away(*found, partial(found[1].failed, allowance.error()))
@@ -275,10 +276,10 @@ class Pump:
     def _take_back(self, leave: int) -> None:
         while len(self._out) > leave and (hand := self.slots.take(newest=True)):
             self._out.discard(hand)
-            self._feed.unsettled += map(released, hand.claims)
+            self._fetcher.unsettled += map(released, hand.claims)
             self._buffer = 0
 
-    def _heed(self, hand: Hand, job: BaseHeldJob, notice: Notice) -> None:
+    def _handle_notice(self, hand: Hand, job: BaseHeldJob, notice: Notice) -> None:
         if notice is Notice.LOST:  # its outcome will be refused, which is what ends its renewal
             self._take_away(hand, job, partial(released, job.claim))
         elif job.id not in hand.taken_away:
@@ -292,7 +293,7 @@ class Pump:
             return
         job.outcome = job.outcome or verdict()
         hand.taken_away |= {job.id}
-        self._feed.unsettled.append(job.outcome)
+        self._fetcher.unsettled.append(job.outcome)
         self._untold[job.id, job.token] = job
         if len(hand.taken_away) == len(hand.jobs):
             self.slots.interrupt(hand)
@@ -308,7 +309,7 @@ class Pump:
     def _wake(self) -> None:
         if not self._is_rung:
             self._is_rung = True
-            self._bell.ring()
+            self._waker.ring()
 
 
 def _take_all(items: deque[Item]) -> list[Item]:

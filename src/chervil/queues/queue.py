@@ -11,22 +11,21 @@ from typing import Any, Generic, TypeVar, Unpack, overload
 
 from msgspec.structs import replace
 
+from chervil.app.job import AsyncJob, Job
 from chervil.client.failures import BulkAdd, note_failure
-from chervil.client.flavours import Awaited, Blocking, operation
-from chervil.client.limits import want_events
-from chervil.client.planner import AddOptions, Planner, Spec
 from chervil.client.reports import lease_lost, whole_log
 from chervil.client.reuse import job_id_clash
-from chervil.client.streams import Event, deadline_in, queue_events
+from chervil.client.streams import Event, deadline_in, queue_events, want_events
+from chervil.client.sync_async import Awaited, Blocking, operation
 from chervil.client.waiter import POLL_SECONDS
-from chervil.common import units
 from chervil.exceptions import InvalidOption
-from chervil.job import AsyncJob, Job
 from chervil.queues.handlers import BATCH_WAIT_SECONDS, Handler
 from chervil.queues.held import AsyncHeldJob, BaseHeldJob, Held, HeldJob
-from chervil.queues.managing import J, Managing
-from chervil.queues.pulling import Puller
+from chervil.queues.manage import J, Managing
+from chervil.queues.planner import AddOptions, Planner, Spec
+from chervil.queues.pull import Puller
 from chervil.store.records import MAX_BATCH_JOBS, NewJob
+from chervil.utils import units
 
 Function = TypeVar("Function", bound=Callable[[Any], Any])
 

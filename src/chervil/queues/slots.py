@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from chervil.queues.handlers import Processor
 from chervil.queues.held import BaseHeldJob
 from chervil.store.records import ClaimedJob, Outcome
-from chervil.worker.verdicts import released
+from chervil.worker.outcomes import released
 
 if TYPE_CHECKING:
     import asyncio
@@ -136,7 +136,7 @@ class LoopSlots(Slots):
             threading.Thread(target=self._run_own_loop, name="chervil-loop", daemon=True).start()
 
     def staff(self) -> None:
-        self.loop.call_soon_threadsafe(self._hire)
+        self.loop.call_soon_threadsafe(self._spawn)
 
     def interrupt(self, hand: Hand) -> None:
         with suppress(RuntimeError):  # the loop has closed
@@ -152,7 +152,7 @@ class LoopSlots(Slots):
         with asyncio.Runner(loop_factory=lambda: self.loop) as runner:  # which ends what is left on it
             runner.get_loop().run_forever()
 
-    def _hire(self) -> None:
+    def _spawn(self) -> None:
         for _ in range(min(len(self.waiting), self.count - len(self._tasks))):
             self._tasks.add(self.loop.create_task(self._serve()))
 

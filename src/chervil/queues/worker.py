@@ -11,13 +11,13 @@ from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
-from chervil.client.flavours import Awaited, Blocking, Flavoured, operation
-from chervil.common import units
+from chervil.client.sync_async import Awaited, Blocking, Flavoured, operation
 from chervil.exceptions import InvalidOption
 from chervil.queues.handlers import BATCH_WAIT_SECONDS, Handler
 from chervil.queues.pump import Pump
 from chervil.queues.queue import AsyncQueue, Queue
 from chervil.queues.slots import LoopSlots
+from chervil.utils import units
 
 if TYPE_CHECKING:
     import asyncio

@@ -38,8 +38,8 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
-from chervil.store.changes import Change
 from chervil.store.records import (
+    Change,
     Claim,
     Entry,
     Hints,
@@ -50,11 +50,12 @@ from chervil.store.records import (
     Outcome,
     Page,
     Query,
+    SavedJob,
     Scope,
     State,
     Swap,
+    Terms,
 )
-from chervil.store.saved import SavedJob, Terms
 
 Topic = Literal["work", "jobs"]
 

@@ -286,3 +286,89 @@ class Hints(Struct, gc=False):
     notices: bool = False  # `renew` may have something to say, or `tick` some edges to fire
     jobs: dict[str, JobRecord | None] = {}  # ended or logged; with the ended record, if that was cheap
     anything: bool = False  # the store cannot say what changed
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    """Ends a job that is not active. An active one is marked instead: `renew` tells its holder, and
+    it ends as cancelled if it comes back to the store without having ended.
+    """
+
+    result: bytes | None = None
+    terminate: bool = False
+
+
+class Delete(Struct, frozen=True, tag=True):
+    """Removes a job with its log, if it is in one of `states` (any, if empty). A live job is first
+    ended as cancelled, so that its dependants and keys are released; its lease, if any, is lost.
+    """
+
+    states: tuple[State, ...] = ()
+    spares_parents: bool = False  # leaves a job, outside any workflow, that a live job has among its parents
+
+
+class Revive(Struct, frozen=True, tag=True):
+    """Admits a failed or cancelled job again, with its log, at once, and with no retries or losses.
+
+    It waits for its parents anew; one whose record is gone counts as met. It takes its unique key
+    back. While another job holds that, the change does not fit, and the job stays as it is.
+    """
+
+
+class Reschedule(Struct, frozen=True, tag=True):
+    """Makes a waiting or delayed job due `delay` seconds from now."""
+
+    delay: float
+
+
+class Amend(Struct, frozen=True, tag=True):
+    """Alters a job that has not ended. Only the payload of an active job can change."""
+
+    priority: int | None = None
+    payload: bytes | None = None
+
+
+class AddParent(Struct, frozen=True, tag=True):
+    """Makes a job that still waits for parents wait for one more. A repeat changes nothing."""
+
+    edge: Edge
+
+
+Change = Cancel | Delete | Revive | Reschedule | Amend | AddParent
+
+
+class Terms(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """What a store knows about a job beyond its record."""
+
+    keep: float
+    keep_dead: float
+    # These three matter only to a job that has not yet been ready.
+    delay: float = 0.0
+    eta: float | None = None
+    lifo: bool = False
+    is_let_out: bool = False  # of its group's line, where it keeps its place
+    line_place: float | None = None  # while it waits in its group's line; lower goes first
+    holds_key: bool = False
+    is_key_taken: bool = False  # by another job
+    key_until: float | None = None  # None is for as long as the job lives
+    key_name: str | None = None  # the name under which it took the key, if that has changed since
+    is_averted: bool = False  # cancelled for want of a failure
+    is_cancelling: bool = False  # it is running, and was asked to stop; `restore` does not read this
+    has_log: bool = False
+
+
+class SavedJob(Struct, omit_defaults=True, gc=False):
+    record: JobRecord
+    terms: Terms
+    log: list[Entry] = []
+
+    @property
+    def size(self) -> int:
+        record = self.record
+        parts = (
+            record.payload,
+            record.options,
+            record.result,
+            record.meta,
+            *(each.data for each in self.log),
+        )
+        return sum(len(part) for part in parts if part)

@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from chervil.client.options import shared_options
-from chervil.client.published import Published
+from chervil.client.publish_signals import Published
 from chervil.exceptions import ChervilError
 from chervil.store.records import ClaimedJob, Outcome, Verdict
 

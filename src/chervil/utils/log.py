@@ -7,7 +7,7 @@ import logging
 import threading
 from typing import TextIO
 
-from chervil.running.request import current_request
+from chervil.app.request import current_request
 
 TASK_LOGGER = "chervil.task"
 

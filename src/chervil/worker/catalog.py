@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from chervil.client.celery_settings import ROWS
 from chervil.client.options import shared_options
-from chervil.common import units
 from chervil.exceptions import DecodeError, InvalidOption, WorkerLostError
-from chervil.settings.table import ROWS
 from chervil.store.records import ClaimedJob, Limits
-from chervil.worker.allowance import Allowance
+from chervil.utils import units
 from chervil.worker.channel import Orders
+from chervil.worker.time_limits import TimeLimit
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
-    from chervil.task import Task
+    from chervil.app.task import Task
 
 LOSSES_BEFORE_ISOLATION = 2
 MAX_LOSSES = 3
@@ -61,9 +61,9 @@ class Catalog:
         """Whether its child can stop it alone, and so need not be killed."""
         return self._is_green or self.is_coroutine(job)
 
-    def allowance(self, job: ClaimedJob, now: float) -> Allowance | None:
+    def allowance(self, job: ClaimedJob, now: float) -> TimeLimit | None:
         limit = self._time_limits.get(job.name)
-        return Allowance.of(job, now, None if limit and self.is_for_handler(job) else limit)
+        return TimeLimit.of(job, now, None if limit and self.is_for_handler(job) else limit)
 
     def set_time_limits(self, name: str, hard: float | None, soft: float | None) -> None:
         self._time_limits[name] = hard

@@ -14,27 +14,21 @@ A child may hold the GIL for an hour, so nothing here ever needs it to answer:
 
 from __future__ import annotations
 
+import fcntl
 import os
+import selectors
 import socket
 import struct
+import termios
 import threading
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from chervil.store.records import ClaimedJob, Outcome
-from chervil.worker.pipes import (
-    LENGTH,
-    FrameReader,
-    frame,
-    read_available,
-    unread_bytes,
-    wait_until_writable,
-    write_some,
-)
+from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Outcome
 
 Lease = tuple[str, int]  # a job's id and its token
 
@@ -58,7 +52,7 @@ class Batch(msgspec.Struct, array_like=True):
     orders: Orders | None = None
 
 
-class Work(NamedTuple):
+class WorkDone(NamedTuple):
     """What a child has done since it last rang."""
 
     jobs: int
@@ -134,18 +128,18 @@ class SupervisorEnd:
         """Nothing once closed: the selector may have seen the pipe readable just before."""
         return self._beats.read() if self._beats else []
 
-    def read_rings(self) -> Work | None:
+    def read_rings(self) -> WorkDone | None:
         """None once the child has closed its end."""
         try:
             data = self._socket.recv(_RING.size * 1_024, socket.MSG_DONTWAIT)
         except BlockingIOError:
-            return Work(0, 0.0)
+            return WorkDone(0, 0.0)
         except ConnectionError:
             return None
         jobs, seconds = 0, 0.0
         for more_jobs, more_seconds in _RING.iter_unpack(data):
             jobs, seconds = jobs + more_jobs, seconds + more_seconds
-        return Work(jobs, seconds) if data else None
+        return WorkDone(jobs, seconds) if data else None
 
     def stop(self, lease: Lease) -> None:
         with suppress(BlockingIOError, BrokenPipeError):  # then the child is killed instead
@@ -246,3 +240,80 @@ class ChildEnd:
 
     def read_stops(self) -> list[Lease]:
         return self._stops.read()
+
+
+T = TypeVar("T")
+
+LENGTH = struct.Struct("Q")
+_READ_SIZE = 2**16
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def frame(value: object) -> bytes:
+    body = _encode(value)
+    return LENGTH.pack(len(body)) + body
+
+
+class FrameReader(Generic[T]):
+    def __init__(self, descriptor: int, decode: Callable[[memoryview], T]) -> None:
+        self._descriptor = descriptor
+        self._decode = decode
+        self._unread = bytearray()
+
+    def read(self) -> list[T]:
+        """The values whose frames have arrived whole."""
+        self._unread += read_available(self._descriptor)
+        values: list[T] = []
+        at, size, header = 0, len(self._unread), LENGTH.size
+        with memoryview(self._unread) as data:
+            while (start := at + header) <= size and (end := start + LENGTH.unpack_from(data, at)[0]) <= size:
+                values.append(self._decode(data[start:end]))
+                at = end
+        del self._unread[:at]
+        return values
+
+
+def read_available(descriptor: int) -> bytes:
+    try:
+        data = os.read(descriptor, _READ_SIZE)
+    except BlockingIOError:
+        return b""
+    if len(data) < _READ_SIZE:
+        return data
+    # A pipe holds more where pages are larger, and nobody will ring again for the rest.
+    return data + os.read(descriptor, left) if (left := unread_bytes(descriptor)) else data
+
+
+def unread_bytes(descriptor: int) -> int:
+    unread = array("i", [0])
+    fcntl.ioctl(descriptor, termios.FIONREAD, unread)
+    return unread[0]
+
+
+def write_some(descriptor: int, data: bytes | memoryview) -> int:
+    try:
+        return os.write(descriptor, data)
+    except BlockingIOError:
+        return 0
+
+
+def wait_until_writable(descriptor: int) -> None:
+    with selectors.DefaultSelector() as selector:
+        selector.register(descriptor, selectors.EVENT_WRITE)
+        selector.select()
+
+
+# A child is given about this much work beyond its slots, which covers a trip to the store.
+BUFFER_SECONDS = 0.02
+# What has not started by then is taken back, and what has not ended gets its time limit.
+AUDIT_SECONDS = 0.05
+# How often outcomes are fetched while a slow job could be holding them up.
+LOOK_SECONDS = 0.01
+
+
+def next_buffer(last: int, work: WorkDone, width: int) -> int:
+    """How many jobs may wait for `width` slots that have just done `work`."""
+    per_slot = int(BUFFER_SECONDS * work.jobs / max(work.seconds, 1e-9))
+    # It grows by steps, since one fast job says little about the next thousand.
+    return min(per_slot * width, 4 * last + 4, MAX_BATCH_JOBS)

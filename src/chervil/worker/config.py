@@ -12,12 +12,11 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
-from chervil.common import units
+from chervil.app.failure_signals import Node
+from chervil.client.routes import declared_queues
+from chervil.client.settings import Settings
 from chervil.exceptions import ImproperlyConfigured, MissingExtra
-from chervil.running.mishaps import Node
-from chervil.settings import Settings
-from chervil.settings.routes import declared_queues
-from chervil.utils import worker_direct
+from chervil.utils import units, worker_direct
 
 if TYPE_CHECKING:
     from chervil.app import Chervil

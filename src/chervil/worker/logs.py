@@ -13,14 +13,13 @@ from datetime import UTC, datetime
 import msgspec
 
 from chervil import signals
-from chervil.common.redaction import HIDDEN, is_secret, redact
+from chervil.app.request import running_request
+from chervil.client.settings import Settings
 from chervil.exceptions import ImproperlyConfigured
-from chervil.running.request import running_request
-from chervil.settings import Settings
 from chervil.store.records import ClaimedJob
 from chervil.telemetry import hooks
 from chervil.utils.log import TASK_LOGGER, LoggingProxy, TaskFormatter, mlevel
-from chervil.utils.terminal import inert
+from chervil.utils.redaction import HIDDEN, inert, is_secret, redact
 
 FORMAT_VARIABLE = "CHERVIL_LOG_FORMAT"
 

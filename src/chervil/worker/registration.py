@@ -19,14 +19,14 @@ import msgspec
 from msgspec.structs import replace
 
 from chervil.app.registry import MAIN_MODULES
-from chervil.client import roster, task_limits
-from chervil.client.roster import WorkerInfo
+from chervil.client import task_limits, worker_registry
 from chervil.client.task_limits import Rates, strictest
-from chervil.common.threads import Repeater
+from chervil.client.worker_registry import WorkerInfo
 from chervil.exceptions import ImproperlyConfigured, OperationalError
 from chervil.store.records import ClaimedJob, Limits, Scope, Swap
-from chervil.worker.leasing.feed import Feed
-from chervil.worker.verdicts import released
+from chervil.utils.threads import PeriodicThread
+from chervil.worker.fetcher import Fetcher
+from chervil.worker.outcomes import released
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -115,7 +115,7 @@ class Registration:
         added = [each for each in queues if self._generation is None or each not in self._service.queues]
         with self._lock:
             while True:
-                turn = roster.joining(self._store)
+                turn = worker_registry.joining(self._store)
                 if added and service.app:
                     self._refuse_clash(replace(service, queues=added))
                 if self._store.add([], [turn, *self._entries(service)]) is not None:
@@ -129,14 +129,14 @@ class Registration:
             self._check()
 
     @contextmanager
-    def guarding(self, feed: Feed) -> Iterator[None]:
+    def guarding(self, fetcher: Fetcher) -> Iterator[None]:
         """Keeps the entry alive and the limits in force, and starts no job that was claimed without them."""
-        feed.on_claimed.append(lambda jobs: self._hand_back_unlimited(feed, jobs))
-        with closing(Repeater("registration", self._tend, self._interval)):
+        fetcher.on_claimed.append(lambda jobs: self._hand_back_unlimited(fetcher, jobs))
+        with closing(PeriodicThread("registration", self._tend, self._interval)):
             try:
                 yield
             finally:
-                self._is_store_up = feed.is_up
+                self._is_store_up = fetcher.is_up
 
     def _entries(self, service: _Service) -> list[Swap]:
         entry = msgspec.json.encode(service) if service.app else None
@@ -168,7 +168,7 @@ class Registration:
         self._store.add([], self._entries(self._service))
         self._renew_at = time.monotonic() + self._lease / 5
 
-    def _hand_back_unlimited(self, feed: Feed, jobs: list[ClaimedJob]) -> None:
+    def _hand_back_unlimited(self, fetcher: Fetcher, jobs: list[ClaimedJob]) -> None:
         wanted = self._wanted
         is_task_limited = bool(wanted) and any(job.name in wanted for job in jobs)
         if not (is_task_limited or (jobs and self._remembered)):
@@ -176,17 +176,17 @@ class Registration:
         try:
             if is_task_limited or time.monotonic() > self._checked_at + _TRUST_SECONDS:
                 self._check()
-            if self._repaired_at < feed.tended_at:  # which was before the claim
+            if self._repaired_at < fetcher.tended_at:  # which was before the claim
                 return
         except OperationalError as error:
             log.debug("The limits could not be checked: %s", error)
         queues = {scope.name for scope in self._remembered}
-        feed.unsettled += [released(job) for job in jobs if job.name in wanted or job.queue in queues]
+        fetcher.unsettled += [released(job) for job in jobs if job.name in wanted or job.queue in queues]
         jobs[:] = [job for job in jobs if job.name not in wanted and job.queue not in queues]
 
     def _check(self, is_starting: bool = False) -> None:
         with self._lock:
-            started, generation = time.monotonic(), roster.generation(self._store)
+            started, generation = time.monotonic(), worker_registry.generation(self._store)
             if self._generation not in (None, generation):
                 self._restore()
             self._generation = generation
@@ -197,7 +197,7 @@ class Registration:
     def _remember(self) -> None:
         found = self._store.limits("queue") | self._store.limits("group")
         # Read second, or the limits of a store that has just lost them would be taken for the truth.
-        if roster.generation(self._store) == self._generation:
+        if worker_registry.generation(self._store) == self._generation:
             kept = {scope: replace(limits, events=False) for scope, limits in found.items()}
             self._remembered = {
                 scope: limits
@@ -215,7 +215,7 @@ class Registration:
             if scope not in newer:
                 self._store.set_limits(scope, limits)
         if self._tasks:
-            roster.note_served(self._store)
+            worker_registry.note_served(self._store)
         self._repaired_at = time.monotonic()
 
     def _publish(self, is_starting: bool) -> None:
@@ -224,7 +224,7 @@ class Registration:
             self._wanted, self._unexplained_since = stored, {}
             return
         declared, rates = task_limits.declarations(self._store), task_limits.operator_rates(self._store)
-        if roster.generation(self._store) != self._generation:
+        if worker_registry.generation(self._store) != self._generation:
             self._repaired_at = time.monotonic()
             return  # the data has only just been lost, and the next check restores it
         self._rates = rates
@@ -269,10 +269,10 @@ class Registration:
         return combined
 
     def _has_older_workers(self, declared: Mapping[str, object]) -> bool:
-        return any(worker.key not in declared for worker in roster.live_workers(self._store))
+        return any(worker.key not in declared for worker in worker_registry.live_workers(self._store))
 
 
 def _name_of(app: Chervil) -> str:
     """Empty for an app whose name says nothing of which it is."""
-    is_named = app.main not in MAIN_MODULES and app.module != "chervil.app.unnamed"
+    is_named = app.main not in MAIN_MODULES and app.module != "chervil.app.from_config"
     return str(app.main or "") if is_named else ""

@@ -2,10 +2,14 @@
 
 from hypothesis import strategies as st
 
-from chervil.store.changes import Amend, Cancel, Delete, Reschedule, Revive
 from chervil.store.records import (
+    Amend,
+    Cancel,
+    Delete,
     Limits,
     Query,
+    Reschedule,
+    Revive,
     Rewrite,
     Scope,
     State,

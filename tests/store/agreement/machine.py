@@ -14,15 +14,18 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from msgspec.structs import asdict, replace
 
 from chervil.store import open_store
-from chervil.store.changes import AddParent, Amend, Delete, Reschedule
 from chervil.store.records import (
     ENDED,
+    AddParent,
+    Amend,
+    Delete,
     Edge,
     Entry,
     Limits,
     Links,
     Outcome,
     Query,
+    Reschedule,
     Rewrite,
     Scope,
     State,

@@ -2,14 +2,16 @@
 
 import pytest
 
-from chervil.store.changes import Cancel, Delete, Revive
 from chervil.store.records import (
     MAX_BATCH_BYTES,
     MAX_BATCH_JOBS,
     PARENT_BYTES,
+    Cancel,
+    Delete,
     Entry,
     Limits,
     Query,
+    Revive,
     Scope,
     State,
     Unique,

@@ -2,8 +2,7 @@
 
 import pytest
 
-from chervil.store.changes import Delete
-from chervil.store.records import Limits, Scope, State, Verdict
+from chervil.store.records import Delete, Limits, Scope, State, Verdict
 from tests.support.stores import (
     LONG,
     SHORT,

@@ -2,8 +2,22 @@
 
 import pytest
 
-from chervil.store.changes import AddParent, Amend, Cancel, Delete, Reschedule, Revive
-from chervil.store.records import Edge, Entry, Notice, Outcome, State, Unique, Verdict, When
+from chervil.store.records import (
+    AddParent,
+    Amend,
+    Cancel,
+    Delete,
+    Edge,
+    Entry,
+    Notice,
+    Outcome,
+    Reschedule,
+    Revive,
+    State,
+    Unique,
+    Verdict,
+    When,
+)
 from tests.support.stores import (
     LONG,
     SHORT,

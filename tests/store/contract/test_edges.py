@@ -5,8 +5,7 @@ from itertools import pairwise
 import pytest
 
 from chervil.exceptions import UnknownParent
-from chervil.store.changes import Cancel
-from chervil.store.records import MAX_BATCH_JOBS, Edge, Query, Rewrite, State, Swap, Verdict, When
+from chervil.store.records import MAX_BATCH_JOBS, Cancel, Edge, Query, Rewrite, State, Swap, Verdict, When
 from tests.support.stores import (
     LONG,
     SHORT,

@@ -4,8 +4,7 @@ import itertools
 
 import pytest
 
-from chervil.store.changes import Delete
-from chervil.store.records import FOREVER, Query, State, Verdict
+from chervil.store.records import FOREVER, Delete, Query, State, Verdict
 from tests.support.stores import (
     LONG,
     add,

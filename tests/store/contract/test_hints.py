@@ -6,8 +6,19 @@ from contextlib import ExitStack, closing
 import pytest
 
 from chervil.store import open_store
-from chervil.store.changes import Cancel, Delete, Reschedule, Revive
-from chervil.store.records import MAX_BATCH_JOBS, Entry, Limits, Scope, State, Swap, Verdict
+from chervil.store.records import (
+    MAX_BATCH_JOBS,
+    Cancel,
+    Delete,
+    Entry,
+    Limits,
+    Reschedule,
+    Revive,
+    Scope,
+    State,
+    Swap,
+    Verdict,
+)
 from tests.support.stores import (
     LONG,
     SHORT,

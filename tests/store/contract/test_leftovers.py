@@ -2,8 +2,18 @@
 
 import pytest
 
-from chervil.store.changes import Cancel, Delete
-from chervil.store.records import MAX_BATCH_JOBS, Entry, Limits, Scope, Swap, Unique, UniqueMode, Verdict
+from chervil.store.records import (
+    MAX_BATCH_JOBS,
+    Cancel,
+    Delete,
+    Entry,
+    Limits,
+    Scope,
+    Swap,
+    Unique,
+    UniqueMode,
+    Verdict,
+)
 from tests.support.leftovers import leftovers
 from tests.support.stores import LONG, SHORT, add, claim, drain, ids, job, numbered, settle, start, tick_until
 

@@ -2,8 +2,17 @@
 
 import pytest
 
-from chervil.store.changes import Cancel, Delete, Reschedule
-from chervil.store.records import MAX_BATCH_JOBS, Limits, Rewrite, Scope, State, Verdict
+from chervil.store.records import (
+    MAX_BATCH_JOBS,
+    Cancel,
+    Delete,
+    Limits,
+    Reschedule,
+    Rewrite,
+    Scope,
+    State,
+    Verdict,
+)
 from tests.support.stores import (
     LONG,
     SHORT,

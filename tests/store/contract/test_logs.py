@@ -1,7 +1,6 @@
 """A job's log is whole; a queue's keeps its latest changes of state, if asked to."""
 
-from chervil.store.changes import Cancel
-from chervil.store.records import MAX_HISTORY, Entry, Limits, Scope, Verdict
+from chervil.store.records import MAX_HISTORY, Cancel, Entry, Limits, Scope, Verdict
 from tests.support.stores import LONG, add, claim, drain, job, keep_up, numbered, record, run, settle, start
 
 QUEUE = Scope("queue", "q")

@@ -6,9 +6,19 @@ import pytest
 from msgspec.structs import asdict
 
 from chervil.store import open_store
-from chervil.store.changes import Cancel, Revive
-from chervil.store.records import Edge, Entry, Query, State, Unique, UniqueMode, Verdict, When
-from chervil.store.saved import SavedJob
+from chervil.store.records import (
+    Cancel,
+    Edge,
+    Entry,
+    Query,
+    Revive,
+    SavedJob,
+    State,
+    Unique,
+    UniqueMode,
+    Verdict,
+    When,
+)
 from tests.support.stores import (
     LONG,
     SHORT,

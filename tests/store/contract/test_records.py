@@ -2,9 +2,9 @@
 
 import pytest
 
-from chervil.store.changes import Cancel
 from chervil.store.records import (
     MAX_KEPT_PAYLOAD,
+    Cancel,
     Edge,
     Entry,
     JobRecord,

@@ -9,9 +9,8 @@ import pytest
 
 from chervil.exceptions import UnknownParent
 from chervil.store import open_store, receipts
-from chervil.store.changes import Delete
 from chervil.store.protocol import StoreOptions
-from chervil.store.records import State, Swap, Unique, UniqueMode
+from chervil.store.records import Delete, State, Swap, Unique, UniqueMode
 from tests.support.leftovers import receipts_in
 from tests.support.proxy import Proxy
 from tests.support.stores import add, claim, ids, job, numbered, settle, tick_until

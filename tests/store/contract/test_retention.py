@@ -2,8 +2,17 @@
 
 import pytest
 
-from chervil.store.changes import Cancel, Delete, Revive
-from chervil.store.records import FOREVER, MAX_BATCH_JOBS, Entry, Query, State, Verdict
+from chervil.store.records import (
+    FOREVER,
+    MAX_BATCH_JOBS,
+    Cancel,
+    Delete,
+    Entry,
+    Query,
+    Revive,
+    State,
+    Verdict,
+)
 from tests.support.stores import (
     LONG,
     SHORT,

@@ -5,9 +5,7 @@ from contextlib import closing
 import pytest
 
 from chervil.store import open_store
-from chervil.store.changes import Revive
-from chervil.store.records import State, Unique, UniqueMode, Verdict
-from chervil.store.saved import SavedJob
+from chervil.store.records import Revive, SavedJob, State, Unique, UniqueMode, Verdict
 from tests.support.stores import LONG, add, claim, drain, ids, job, record, run, settle, start, states
 
 

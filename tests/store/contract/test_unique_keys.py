@@ -2,8 +2,7 @@
 
 import pytest
 
-from chervil.store.changes import Cancel, Delete
-from chervil.store.records import Edge, Rewrite, State, Unique, UniqueMode, Verdict
+from chervil.store.records import Cancel, Delete, Edge, Rewrite, State, Unique, UniqueMode, Verdict
 from tests.support.stores import (
     LONG,
     SHORT,

@@ -10,7 +10,7 @@ import pytest
 
 from chervil.exceptions import InvalidOption, StoreError, StoreUnavailable
 from chervil.store.records import FORMAT_VERSION
-from chervil.store.redis import library, risks
+from chervil.store.redis import connection, functions
 from tests.store.redis.workload import assert_works
 from tests.support.redis_topologies import command, tls_server
 from tests.support.servers import HOST, RedisServer
@@ -47,7 +47,7 @@ def test_the_documented_acl_is_enough(server, connect):
 
 
 def test_the_documented_acl_has_every_command_in_the_lua():
-    used = set(re.findall(r"'([A-Z]{3,})'(?=, | or |\))", library.SOURCE))
+    used = set(re.findall(r"'([A-Z]{3,})'(?=, | or |\))", functions.SOURCE))
     keywords = {"BYSCORE", "COUNT", "LIMIT", "REV", "WITHSCORES", "WITHVALUES"}
     assert {"HSET", "TIME", "ZREVRANK"} <= used
     assert {f"+{name.lower()}" for name in used - keywords} <= set(documented_acl_rules())
@@ -104,8 +104,8 @@ def test_a_newer_format_is_refused(server, connect):
 def test_a_redis_without_functions_is_refused(connect):
     with RedisServer("--rename-command", "FCALL", "") as server, pytest.raises(StoreError, match="Redis 7"):
         connect(server.url).check()
-    assert risks.version_risk({"redis_version": "6.2.14"}).is_fatal
-    assert risks.version_risk({"redis_version": "10.0.0"}) is None
+    assert connection.version_risk({"redis_version": "6.2.14"}).is_fatal
+    assert connection.version_risk({"redis_version": "10.0.0"}) is None
 
 
 def test_a_transaction_cannot_be_joined(store):

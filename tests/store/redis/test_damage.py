@@ -6,8 +6,7 @@ import pytest
 
 from chervil import Chervil
 from chervil.exceptions import ChervilError, StoreError
-from chervil.store.changes import Delete
-from chervil.store.records import Limits, Query, Scope, State, Unique, UniqueMode
+from chervil.store.records import Delete, Limits, Query, Scope, State, Unique, UniqueMode
 from tests.store.redis.workload import QUEUES, add_mixed_jobs
 from tests.support.redis_topologies import command
 from tests.support.servers import RedisServer

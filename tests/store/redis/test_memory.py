@@ -5,8 +5,7 @@ import uuid
 import pytest
 
 from chervil.exceptions import StoreFull, UnknownParent
-from chervil.store.changes import Delete
-from chervil.store.records import Notice, Swap
+from chervil.store.records import Delete, Notice, Swap
 from tests.store.redis.workload import QUEUES, add_mixed_jobs
 from tests.support.leftovers import leftovers
 from tests.support.redis_topologies import command, info

@@ -11,7 +11,7 @@ from chervil.exceptions import ImproperlyConfigured, StoreError, StoreUnavailabl
 from chervil.store import open_store
 from chervil.store.protocol import StoreOptions
 from chervil.store.records import Entry, State
-from chervil.store.sql import claiming
+from chervil.store.sql import claims
 from chervil.store.sql.postgres import health
 from chervil.store.sql.postgres.session import lock_number
 from tests.support.proxy import Proxy
@@ -191,7 +191,7 @@ def test_a_user_needs_no_right_but_to_create_tables(postgres_server, prefix, out
 @pytest.mark.parametrize("store_kind", ["postgres", "pgbouncer"])
 def test_a_claim_that_freezes_before_its_commit_frees_its_jobs(store, store_url, monkeypatch):
     add(store, job("a"))
-    claim_plain, taken = claiming.claim_plain, []
+    claim_plain, taken = claims.claim_plain, []
 
     def freeze(*arguments):
         monkeypatch.undo()
@@ -200,6 +200,6 @@ def test_a_claim_that_freezes_before_its_commit_frees_its_jobs(store, store_url,
         taken.extend(wait_until(lambda: claim(store)))
         return claimed
 
-    monkeypatch.setattr(claiming, "claim_plain", freeze)
+    monkeypatch.setattr(claims, "claim_plain", freeze)
     with closing(open_store(store_url)) as frozen:
         assert (claim(frozen), ids(taken)) == ([], ["a"])

@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from chervil.store.changes import Cancel
-from chervil.store.records import Limits, Outcome, Scope, State, Unique, Verdict
+from chervil.store.records import Cancel, Limits, Outcome, Scope, State, Unique, Verdict
 from tests.support.stores import add, claim, drain, ids, job, numbered, settle, start, states
 
 ROUNDS = 60

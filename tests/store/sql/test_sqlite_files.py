@@ -108,7 +108,7 @@ def test_a_sqlite_that_is_too_old_is_refused(path, monkeypatch):
     with pytest.raises(StoreError, match=r"3\.34\.1.*3\.35"):
         open_store(f"sqlite:///{path}")
     source = (
-        "import sqlite3; sqlite3.sqlite_version_info = 3, 34, 1; from chervil.cli import main; "
+        "import sqlite3; sqlite3.sqlite_version_info = 3, 34, 1; from chervil.admin.cli import main; "
         f"main(['--store', 'sqlite:///{path}', 'doctor'])"
     )
     ran = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, check=False)
@@ -140,7 +140,7 @@ from contextlib import suppress
 import pytest
 from chervil.exceptions import StoreFull
 from chervil.store import open_store
-from chervil.store.changes import Delete
+from chervil.store.records import Delete
 from tests.support.stores import add, drain, job
 
 folder, size, filler, remedy = sys.argv[1:]

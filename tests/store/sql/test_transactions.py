@@ -14,8 +14,7 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
 from chervil.exceptions import InvalidOption, UnknownParent
-from chervil.store.changes import Cancel
-from chervil.store.records import Limits, Query, Scope, State, Unique, UniqueMode
+from chervil.store.records import Cancel, Limits, Query, Scope, State, Unique, UniqueMode
 from tests.support.stores import add, claim, drain, ids, job, record, run, settle, start, states, tick_until
 from tests.support.waiting import wait_until
 

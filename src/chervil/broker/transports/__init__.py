@@ -5,10 +5,10 @@ from __future__ import annotations
 from urllib.parse import urlsplit
 
 from chervil.broker.routing import Topology
-from chervil.broker.transports.protocol import Transport
-from chervil.codec.extras import require
+from chervil.broker.transports.base import Transport
+from chervil.client.settings import Settings
 from chervil.exceptions import ImproperlyConfigured
-from chervil.settings import Settings
+from chervil.utils.imports import require
 
 _REDIS = "redis", "RedisTransport", "redis"
 _AMQP = "amqp", "AmqpTransport", "amqp"
@@ -17,7 +17,7 @@ _BY_SCHEME = {
     **dict.fromkeys(("amqp", "amqps", "pyamqp"), _AMQP),
     "sqs": ("sqs", "SqsTransport", "sqs"),
 }
-_ANY_OTHER = "generic", "KombuTransport", "amqp"
+_ANY_OTHER = "kombu", "KombuTransport", "amqp"
 
 
 def broker_url(conf: Settings) -> str:

@@ -19,16 +19,14 @@ from kombu.transport.SQS import (  # type: ignore[attr-defined]  # older kombu h
 )
 from msgspec import Struct
 
+from chervil.broker.protocol import Message
 from chervil.broker.routing import DEAD_SUFFIX, Route, Topology
-from chervil.broker.transports.connection import Line, unavailable
-from chervil.broker.transports.generic import KombuConsumer, KombuTransport, Session
-from chervil.broker.transports.protocol import Delivery, Parcel, Return, copy_of, losses_in
-from chervil.broker.transports.ticker import Ticker
+from chervil.broker.transports.base import Delivery, OutgoingMessage, Return, Ticker, copy_of, losses_in
+from chervil.broker.transports.kombu import KombuConsumer, KombuSession, KombuTransport, Line, unavailable
+from chervil.client.settings import Settings
 from chervil.codec import json
-from chervil.common.redaction import redact
 from chervil.exceptions import ChervilError, MessageRefused
-from chervil.protocol import Message
-from chervil.settings import Settings
+from chervil.utils.redaction import redact
 
 log = logging.getLogger("chervil.worker")
 
@@ -81,11 +79,11 @@ class SqsTransport(KombuTransport):
         patience = {"connect_timeout": lease / 4, "read_timeout": lease / 4, "retries": {"max_attempts": 0}}
         options["client-config"] = (options.get("client-config") or {}) | patience
         line = Line(
-            self._conf, self.location, lambda: Session(self._url, self._conf, transport_options=options)
+            self._conf, self.location, lambda: KombuSession(self._url, self._conf, transport_options=options)
         )
         return SqsConsumer(self, queues, lease, line, is_thorough)
 
-    def _send(self, session: Session, parcel: Parcel) -> MessageRefused | None:
+    def _send(self, session: KombuSession, parcel: OutgoingMessage) -> MessageRefused | None:
         try:
             return super()._send(session, parcel)
         except ClientError as error:
@@ -108,7 +106,7 @@ class SqsConsumer(KombuConsumer):
         transport: SqsTransport,
         queues: Sequence[str],
         lease: float,
-        renewals: Line[Session],
+        renewals: Line[KombuSession],
         is_thorough: bool,
     ) -> None:
         super().__init__(transport, queues, lease)
@@ -213,7 +211,7 @@ class SqsConsumer(KombuConsumer):
                 self._held.pop(delivery.receipt.message_id, None)
 
     def _call_for_each(
-        self, line: Line[Session], method: str, deliveries: Sequence[Delivery], **fields: Any
+        self, line: Line[KombuSession], method: str, deliveries: Sequence[Delivery], **fields: Any
     ) -> dict[Delivery, str]:
         """In batches, whose entries fail one by one. Returns the codes of those that also failed alone."""
         by_queue: defaultdict[str, list[Delivery]] = defaultdict(list)
@@ -236,9 +234,9 @@ class SqsConsumer(KombuConsumer):
         return failed
 
     def _call(
-        self, line: Line[Session], queue: str, method: str, may_fail: bool = False, **parameters: Any
+        self, line: Line[KombuSession], queue: str, method: str, may_fail: bool = False, **parameters: Any
     ) -> Any:
-        def call(session: Session) -> Any:
+        def call(session: KombuSession) -> Any:
             channel = session.channel
             client = channel.sqs(queue=channel.canonical_queue_name(queue))
             try:
@@ -265,7 +263,7 @@ def _delivery(queue: str, received: dict[str, Any], receipt: _Receipt) -> Delive
     return Delivery(queue, envelope, receipt, losses)
 
 
-def _delayed(returned: Return) -> Parcel:
+def _delayed(returned: Return) -> OutgoingMessage:
     parcel = copy_of(returned.delivery, Route.to(returned.delivery.queue))
     envelope = json.loads(parcel.envelope)
     properties = envelope["properties"]
@@ -273,4 +271,4 @@ def _delayed(returned: Return) -> Parcel:
         properties.pop(stale, None)
     if returned.delay > 0:
         properties["DelaySeconds"] = min(math.ceil(returned.delay), _LONGEST_DELAY)
-    return Parcel(parcel.route, json.dumps(envelope, escape=False))
+    return OutgoingMessage(parcel.route, json.dumps(envelope, escape=False))

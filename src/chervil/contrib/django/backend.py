@@ -14,13 +14,13 @@ from django.conf import settings
 from django.utils import timezone
 
 from chervil.app import Chervil
-from chervil.app.loading import load_app
+from chervil.app.job import Job
+from chervil.app.loader import load_app
+from chervil.app.task import Task
 from chervil.client.plan import store_priority
-from chervil.common import units
 from chervil.exceptions import ImproperlyConfigured, InvalidOption
-from chervil.job import Job
 from chervil.store.records import ENDED, State
-from chervil.task import Task
+from chervil.utils import units
 
 _API = (
     "django_tasks" if django.VERSION < (6,) or "django_tasks" in settings.INSTALLED_APPS else "django.tasks"

@@ -15,11 +15,10 @@ from django.db import DataError, Error, IntegrityError, connections, router, tra
 from django.utils import timezone
 
 from chervil import states
-from chervil.broker.backends.base import Backend, Stored, Tree
-from chervil.broker.backends.rows import is_refused_by_database
+from chervil.broker.protocol import ResultMessage
+from chervil.broker.results.base import ResultBackend, Stored, Tree, is_refused_by_database
 from chervil.contrib.django.fixup import set_up
 from chervil.exceptions import ImproperlyConfigured
-from chervil.protocol import ResultMessage
 from chervil.store.calls import pages
 
 _APP = "django_celery_results"
@@ -29,7 +28,7 @@ _pack = msgspec.msgpack.encode
 _unpack = msgspec.msgpack.Decoder(dict[str, Any]).decode
 
 
-class DjangoBackend(Backend):
+class DjangoBackend(ResultBackend):
     failures = (Error,)
 
     def encode(self, result: ResultMessage) -> bytes:

@@ -8,16 +8,16 @@ from asgiref.sync import SyncToAsync
 from django.db import connections
 
 from chervil import signals, states
-from chervil.broker.backends.base import Context
-from chervil.broker.endings import extended, result_of, stored
-from chervil.broker.hub import result_format
-from chervil.common.threads import Repeater
+from chervil.app.execution import ExceptionInfo, call_hook
+from chervil.app.request import Request
+from chervil.app.task import Task
+from chervil.broker.broker import result_format
+from chervil.broker.follow_ups import extended, result_of, stored
+from chervil.broker.protocol import TaskMessage
+from chervil.broker.results.base import Context
 from chervil.contrib.django.results import DjangoBackend
 from chervil.exceptions import Retry, TaskRevokedError
-from chervil.protocol import TaskMessage
-from chervil.running.attempt import ExceptionInfo, call_hook
-from chervil.running.request import Request
-from chervil.task import Task
+from chervil.utils.threads import PeriodicThread
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -78,7 +78,7 @@ class RowWriter:
         return not is_ignored or (state == states.FAILURE and task.store_errors_even_if_ignored)
 
     def _keep_tidy(self, **_: Any) -> None:
-        Repeater("results", self._remove_expired, _CLEANUP_SECONDS)
+        PeriodicThread("results", self._remove_expired, _CLEANUP_SECONDS)
 
     def _remove_expired(self) -> float:
         self._backend.remove_expired()

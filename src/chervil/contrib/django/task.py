@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from chervil.task import Task
+from chervil.app.task import Task
 
 
 class DjangoTask(Task):

@@ -8,8 +8,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from msgspec import Struct
 
-from chervil.common.redaction import HIDDEN, redact_url
 from chervil.exceptions import ImproperlyConfigured
+from chervil.utils.redaction import HIDDEN, redact_url
 
 Topology = Literal["single", "unix", "sentinel", "cluster"]
 Endpoint = tuple[str, int]  # a host and its port, or a socket's path and 0

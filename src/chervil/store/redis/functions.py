@@ -1,23 +1,114 @@
-"""Calls to the library's functions, which load it if it is missing."""
+"""Joins the Lua files into one library of Redis functions, loads it, and calls it."""
 
 from __future__ import annotations
 
+import logging
 import math
+import re
 import struct
 from collections.abc import Sequence
+from hashlib import sha256
+from importlib.resources import files
 from typing import Any
 
 import hiredis
 
 from chervil.exceptions import OperationalError, StoreFull
+from chervil.store import records
 from chervil.store.calls import without_effect
 from chervil.store.protocol import StoreOptions
 from chervil.store.receipts import Sender, Senders
 from chervil.store.records import FORMAT_VERSION
-from chervil.store.redis import damage, library
-from chervil.store.redis.client import Client
-from chervil.store.redis.link import Command, Link
+from chervil.store.redis.connection import Command, Link, RedisClient
 from chervil.store.redis.wire import Staged
+
+# The Lua files, joined into one library of Redis functions.
+#
+# Unlike a script, a library is not run again from the top on each call. It is named after its source, so
+# that the versions in a rolling deploy do not replace each other.
+
+_SHARED = (
+    *("layout", "hashes", "limits", "paces", "logs", "map", "receipts"),
+    *("jobs", "payloads", "indexes", "damage", "replies", "watchers"),
+    *("lines", "unique", "workflows", "moves", "setbacks", "splices"),
+)
+_SCOPED = (
+    "calls",
+    *("repair/jobs", "repair/counts", "verbs/audit"),
+    *(f"plain/{name}" for name in ("add", "lease", "complete")),
+    *(f"verbs/{name}" for name in ("add", "claim", "settle", "change", "tick", "limits", "read", "moving")),
+)
+_CONSTANTS = (
+    "FORMAT_VERSION",
+    "MAX_BATCH_JOBS",
+    "MAX_BATCH_BYTES",
+    "PARENT_BYTES",
+    "MAX_KEPT_PAYLOAD",
+    "MAX_HISTORY",
+    "MAX_WATCHED_PRIORITIES",
+)
+
+
+def _read(name: str) -> str:
+    return (files("chervil.store.redis") / "lua" / f"{name}.lua").read_text()
+
+
+def _join() -> str:
+    constants = "".join(f"local {name} = {getattr(records, name)}\n" for name in _CONSTANTS)
+    return (
+        constants
+        + "".join(map(_read, _SHARED))
+        + "".join(f"do (function()\n{_read(name)}end)() end\n" for name in _SCOPED)
+    )
+
+
+_ALLOW_OOM = "'allow-oom'"
+_BODY = _join()
+_NAME = f"chervil_{sha256(_BODY.encode()).hexdigest()[:12]}"
+
+# While a library loads it has no `pairs`, with which to go through the verbs itself.
+FUNCTIONS = {
+    verb: f"{_NAME}_{verb}" for verb in re.findall(r"^(?:function )?verbs\.(\w+)", _BODY, re.MULTILINE)
+}
+ADDING = ("add", "add_one", "restore")  # a full Redis refuses only these, so that workers can drain it
+SOURCE = f"#!lua name={_NAME}\n{_BODY}" + "".join(
+    f"register('{name}', verbs.{verb}, {{{'' if verb in ADDING else _ALLOW_OOM}}})\n"
+    for verb, name in FUNCTIONS.items()
+)
+
+
+def as_script(verb: str) -> str:
+    """One verb for EVAL, which is slower but needs nothing loaded."""
+    return f"#!lua flags=allow-oom\n{_BODY}return perform(verbs.{verb}, KEYS, ARGV)"
+
+
+log = logging.getLogger("chervil")
+
+_WORDS = {
+    "job": "Jobs that are lost, and will not run",
+    "result": "Results and dead letters that are lost",
+    "input": "Jobs whose arguments are lost, and which are now dead letters",
+    "index": "Jobs that were put back in an index",
+    "queue": "Queues that were listed again",
+    "line": "Jobs that were put back in their line",
+    "count": "Lines that were counted again",
+    "edge": "Jobs whose parents' endings were applied again",
+    "key": "Jobs that took their unique key again",
+    "holder": "Lost jobs whose unique key was freed",
+    "workflow": "Workflows that were counted again",
+    "header": "Keys that were rebuilt",
+}
+
+
+def report(location: str, kinds: Sequence[Sequence[Any]]) -> None:
+    """Each of `kinds` is its name, how many there were, and the names of the first few."""
+    for kind, count, *names in kinds:
+        named = b", ".join(names).decode(errors="replace") + (", …" if count > len(names) else "")
+        log.error(
+            "Keys were evicted or deleted in Redis at %s. %s: %d (%s)",
+            *(location, _WORDS[kind.decode()], count, named),
+        )
+
 
 # Long payloads are framed here, since hiredis would copy each of them twice more.
 _BEFORE_PAYLOAD = b"*5\r\n$3\r\nSET\r\n$%d\r\n%b\r\n$%d\r\n"
@@ -28,7 +119,7 @@ _NO_RECEIPT = _RECEIPT.pack(0, 0)
 
 
 class Functions:
-    def __init__(self, client: Client, options: StoreOptions) -> None:
+    def __init__(self, client: RedisClient, options: StoreOptions) -> None:
         address = client.address
         self._attempt = client.attempt
         self._options = options
@@ -76,7 +167,7 @@ class Functions:
         else:
             sender.tries += 1
             context += sender.name + _RECEIPT.pack(self._senders.keep, sender.stamp)
-        command: Command = (b"FCALL", library.FUNCTIONS[verb], b"1", self._key_prefix, *args, context)
+        command: Command = (b"FCALL", FUNCTIONS[verb], b"1", self._key_prefix, *args, context)
         try:
             if staged:
                 pieces = [*self._staging(staged), hiredis.pack_command(command)]
@@ -88,19 +179,19 @@ class Functions:
         if not self._options.create and not link.ask(("EXISTS", self._key_prefix + b"store")):
             raise hiredis.ReplyError("CHERVIL_MISSING")
         try:
-            link.ask(("FUNCTION", "LOAD", "REPLACE", library.SOURCE))
+            link.ask(("FUNCTION", "LOAD", "REPLACE", SOURCE))
         except hiredis.ReplyError as error:
             # A full Redis loads no library, and would stay full if workers could not drain it.
-            if verb in library.ADDING or not str(error).startswith("OOM"):
+            if verb in ADDING or not str(error).startswith("OOM"):
                 raise
-            command = (b"EVAL", library.as_script(verb), *command[2:])
+            command = (b"EVAL", as_script(verb), *command[2:])
         return self._unwrap(link.ask(command))
 
     def _unwrap(self, reply: Any) -> Any:
         """Logs the report that comes around a reply when the call has found something missing."""
         if type(reply) is not list or not reply or type(reply[0]) is not hiredis.ReplyError:
             return reply
-        damage.report(self._location, reply[1])
+        report(self._location, reply[1])
         return reply[2]
 
     def _staging(self, staged: Staged) -> list[bytes]:

@@ -12,7 +12,7 @@ from chervil.store.protocol import Topic
 from chervil.store.records import Hints
 from chervil.store.redis import wire
 from chervil.store.redis.address import Address
-from chervil.store.redis.link import Link
+from chervil.store.redis.connection import Link
 
 
 class RedisListener:

@@ -1,19 +1,22 @@
-"""The store's methods. Each is a call to a Lua function of the same name; lua/layout.lua is the way in."""
+"""The store's methods. Each calls a Lua function of the same name; lua/layout.lua lists the keys."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, Literal
 
-from msgspec import msgpack
+from msgspec import DecodeError, msgpack, structs
 
 from chervil.exceptions import InvalidOption
 from chervil.store.calls import TakenId, new_token, pages
-from chervil.store.changes import Change
 from chervil.store.protocol import Listener, Risk, StoreOptions, Topic
 from chervil.store.records import (
+    MAX_BATCH_BYTES,
+    MAX_BATCH_JOBS,
+    Change,
     Claim,
     ClaimedJob,
     Entry,
@@ -24,18 +27,81 @@ from chervil.store.records import (
     Outcome,
     Page,
     Query,
+    SavedJob,
     Scope,
     State,
     Swap,
+    Terms,
     Unread,
     Verdict,
 )
-from chervil.store.redis import damage, moving, risks, search, wire
+from chervil.store.redis import wire
 from chervil.store.redis.address import Address
-from chervil.store.redis.client import Client
-from chervil.store.redis.functions import Functions
+from chervil.store.redis.connection import RedisClient, evicts, read_info, setting_risks, version_risk
+from chervil.store.redis.functions import Functions, report
 from chervil.store.redis.listener import RedisListener
-from chervil.store.saved import SavedJob, Terms
+from chervil.store.redis.wire import restore_arguments
+
+Counter = Callable[[str | None], dict[str, dict[State, int]]]
+Position = tuple[str, list[bytes]]  # an index, and the score and member that were last seen in it
+
+_INDEX_COST = 20  # a round trip takes about as long as scanning this many jobs
+
+
+def find(call: Callable[..., Any], count: Counter, query: Query, limit: int, cursor: str | None) -> Page:
+    first_key, after = _decode_cursor(cursor) if cursor else ("", [])
+    jobs: list[JobRecord] = []
+    room = MAX_BATCH_JOBS
+    for key, state in sorted(_indexes(query, count).items()):
+        if key < first_key:
+            continue
+        start = after if key == first_key else []
+        if room <= 0 or len(jobs) >= limit:
+            return Page(jobs, _encode_cursor((key, start)))
+        terms = (key, wire.STATES.index(state) + 1, limit - len(jobs), room, structs.asdict(query))
+        described, seen, last = call("scan", wire.pack(terms), *start)
+        found = wire.job_records(described)
+        if jobs and sum(map(_size_of, jobs + found)) > MAX_BATCH_BYTES:
+            return Page(jobs, _encode_cursor((key, start)))
+        jobs += found
+        if last:
+            return Page(jobs, _encode_cursor((key, last)))
+        room -= seen + _INDEX_COST
+    return Page(jobs, None)
+
+
+def _indexes(query: Query, count: Counter) -> dict[str, State]:
+    """The keys to scan, each with the state whose index it is, or is laid out like."""
+    is_ordered = query.queue is not None and query.state is not None
+    for kind, name in (("cause", query.cause), ("workflow", query.workflow), ("tag", query.tag)):
+        if name is not None and not is_ordered:
+            return {f"{kind}:{name}": State.ACTIVE}
+    return {
+        f"{state}:{queue}": state
+        for queue, states in count(query.queue).items()
+        for state in states
+        if query.state in (None, state)
+    }
+
+
+def _size_of(job: JobRecord) -> int:
+    return len(job.payload or b"") + len(job.options) + len(job.result or b"")
+
+
+def _encode_cursor(position: Position) -> str:
+    return urlsafe_b64encode(wire.pack(position)).decode()
+
+
+def _decode_cursor(cursor: str) -> Position:
+    try:
+        key, after = msgpack.decode(urlsafe_b64decode(cursor), type=tuple[str, list[bytes]])
+        if after:
+            score, _ = after
+            int(score)
+    except (ValueError, DecodeError) as error:
+        raise InvalidOption("This cursor did not come from this store. Search again without it.") from error
+    return key, after
+
 
 log = logging.getLogger("chervil")
 
@@ -46,7 +112,7 @@ class RedisStore:
     def __init__(self, address: Address, options: StoreOptions) -> None:
         self._address = address
         self._options = options
-        self._client = Client(address, options)
+        self._client = RedisClient(address, options)
         self._evicting_policy: bytes | None = None
         functions = Functions(self._client, options)
         self._call, self._call_once = functions.call, functions.call_once
@@ -125,7 +191,7 @@ class RedisStore:
     def tick(self, lease: float, saw_outage: bool = False) -> bool:
         is_repairing, policy = self._call("audit", lease)
         if policy and policy != self._evicting_policy and not self._options.accept_risks:
-            risk = risks.evicts(f"Redis at {self.location}", policy.decode())
+            risk = evicts(f"Redis at {self.location}", policy.decode())
             log.error("%s Until then new jobs are refused, and stored ones still run.", risk)
         self._evicting_policy = policy
         return bool(self._call("tick", lease, int(saw_outage)) or is_repairing)
@@ -146,7 +212,7 @@ class RedisStore:
         return wire.job_records(self._call("get_small", *ids, most_bytes))
 
     def find(self, query: Query, limit: int = 100, cursor: str | None = None) -> Page:
-        return search.find(self._call, self.count, query, limit, cursor)
+        return find(self._call, self.count, query, limit, cursor)
 
     def in_use(self, field: Literal["cause", "workflow"], names: Sequence[str]) -> set[str]:
         return {name.decode() for batch in pages(names) for name in self._call("in_use", *batch, field)}
@@ -178,7 +244,7 @@ class RedisStore:
     def restore(self, jobs: Sequence[SavedJob]) -> list[str]:
         staged: wire.Staged = {}
         stamp = new_token()
-        arguments = moving.restore_arguments(jobs, stamp, staged)
+        arguments = restore_arguments(jobs, stamp, staged)
         return [job_id.decode() for job_id in self._call_once("restore", arguments, stamp, staged)]
 
     def report(self, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry] = ()) -> bool:
@@ -223,11 +289,11 @@ class RedisStore:
         return float(self._call("now") / wire.SECOND)
 
     def check(self) -> list[Risk]:
-        info = self._client.attempt(lambda link, _: risks.read_info(link))
-        if too_old := risks.version_risk(info):
+        info = self._client.attempt(lambda link, _: read_info(link))
+        if too_old := version_risk(info):
             return [too_old]
         self.now()  # proves the login, the permissions and the format
-        return list(risks.setting_risks(info))
+        return list(setting_risks(info))
 
     def _read_payloads(self, jobs: dict[str, ClaimedJob]) -> set[str]:
         """Fills in long payloads, which Lua would be slow to copy. Returns the ids of jobs now gone."""
@@ -243,7 +309,7 @@ class RedisStore:
             else:
                 job.payload = payload
         if dead := sorted({each.id for each in lost} - set(self.settle(lost))):
-            damage.report(self.location, [(b"input", len(dead), *map(str.encode, dead))])
+            report(self.location, [(b"input", len(dead), *map(str.encode, dead))])
         return gone
 
     def _queues(self) -> list[str]:

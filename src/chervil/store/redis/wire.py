@@ -13,11 +13,14 @@ from typing import Any
 
 from msgspec import Struct, msgpack, structs
 
-from chervil.store.changes import Amend, Cancel, Change, Delete
 from chervil.store.records import (
     ENDED,
     MAX_KEPT_PAYLOAD,
+    Amend,
+    Cancel,
+    Change,
     ClaimedJob,
+    Delete,
     Edge,
     Entry,
     Hints,
@@ -26,6 +29,7 @@ from chervil.store.records import (
     NewJob,
     Outcome,
     Rewrite,
+    SavedJob,
     State,
     Swap,
     Unique,
@@ -262,3 +266,39 @@ def add_hint(hints: Hints, message: bytes) -> None:
         id_end = _LENGTH.size + _LENGTH.unpack_from(body)[0]
         job_id, record = body[_LENGTH.size : id_end].decode(), body[id_end:]
         hints.jobs[job_id] = _job_record(job_id, record, *_NO_ANNEX) if record else None
+
+
+_PAST = ("retries", "losses", "created_at", "due_at", "started_at", "ended_at", "pending", "cause")
+
+
+def restore_arguments(jobs: Sequence[SavedJob], stamp: int, staged: Staged) -> Arguments:
+    arguments: Arguments = [stamp]
+    for saved in jobs:
+        record = saved.record
+        past = structs.asdict(saved.terms) | {field: getattr(record, field) for field in _PAST}
+        past |= {"state": STATES.index(record.state) + 1, "has_no_payload": record.payload is None}
+        arguments += job_arguments(_new_job(saved), stamp, staged)
+        arguments += (
+            pack({field: value for field, value in past.items() if value}),  # to Lua, 0 is true
+            pack(record.result),
+            optional(record.meta),
+            b"".join(map(_entry, saved.log)),
+        )
+    return arguments
+
+
+def _new_job(saved: SavedJob) -> NewJob:
+    record, terms = saved.record, saved.terms
+    return NewJob(
+        *(record.id, record.queue, record.name, record.payload or b"", record.options, record.priority),
+        keep=terms.keep,
+        keep_dead=terms.keep_dead,
+        delay=terms.delay,
+        lifo=terms.lifo,
+        links=record.links,
+    )
+
+
+def _entry(entry: Entry) -> bytes:
+    kind, data = entry.kind.encode(), pack(entry.data)
+    return struct.pack(f">dII{len(kind)}sI", entry.at, entry.attempt, len(kind), kind, len(data)) + data

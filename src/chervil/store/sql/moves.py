@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from operator import attrgetter
 
-from chervil.store.records import MAX_BATCH_JOBS, Edge, UniqueMode, When
-from chervil.store.sql import lines
+from chervil.store.records import MAX_BATCH_JOBS, Edge, UniqueMode, When, is_turn_key, owner_key
 from chervil.store.sql.rows import (
     ACTIVE,
     AVERTED,
@@ -21,17 +21,123 @@ from chervil.store.sql.rows import (
     GONE,
     IN_LINE,
     JOB_COLUMNS,
+    LET_OUT,
     MISCARRIED,
+    OUTSIDE,
+    PASSED,
     STAGED,
     SUCCEEDED,
     WAITING,
     Job,
     Limit,
+    Line,
     group_id,
     hold_id,
     queue_id,
+    scope_of,
+    task_id,
 )
-from chervil.store.sql.work import Work
+from chervil.store.sql.unit_of_work import UnitOfWork
+
+WINDOW = 4  # jobs out and unclaimed, in a line with no concurrency limit
+_ONE_AT_A_TIME = Limit("", concurrency=1)
+
+
+def limit_of_group(work: UnitOfWork, queue: str, key: str) -> Limit:
+    if is_turn_key(key) and (owner := owner_key(key)) != key:
+        limit = limit_of_group(work, queue, owner)
+        return Limit(limit.id, limit.concurrency and 1, limit.rate)
+    return work.limits.get(group_id(queue, key)) or work.limits.get(group_id(queue, None)) or _ONE_AT_A_TIME
+
+
+def pacer(work: UnitOfWork, line_id: str) -> Line:
+    """The line that is charged for this one's starts."""
+    scope = scope_of(line_id)
+    if scope.key and (owner := owner_key(scope.key)) != scope.key:
+        work.stirred.add(line_id := group_id(scope.name, owner))  # so that it is dropped once it is empty
+    return work.lines.edit(line_id)
+
+
+def limit_of(work: UnitOfWork, line_id: str) -> Limit | None:
+    """None for a task whose limits have been removed."""
+    scope = scope_of(line_id)
+    return work.limits.get(line_id) if scope.key is None else limit_of_group(work, scope.name, scope.key)
+
+
+def room(line: Line, limit: Limit | None) -> int:
+    """How many more jobs the line may let out."""
+    if limit is None:
+        return line.blocked
+    return WINDOW - line.unclaimed if limit.concurrency is None else limit.concurrency - line.let_out
+
+
+def let_one_out(line: Line, limit: Limit | None) -> int:
+    """Returns where that job stands. A line that only limits concurrency need not hear of its claim."""
+    line.let_out += 1
+    if limit and limit.concurrency is not None and not limit.rate:
+        return PASSED
+    line.unclaimed += 1
+    return LET_OUT
+
+
+def join(work: UnitOfWork, job: Job, line_id: str, limit: Limit) -> int:
+    """Puts a job at the back of a line, which may let it straight out. Returns where it stands."""
+    line = work.lines.edit(line_id)
+    if not line.blocked and room(line, limit) > 0:
+        return let_one_out(line, limit)
+    line.blocked += 1
+    job.line = line_id
+    work.enter(job, BLOCKED, work.places.in_line(line_id, work.now))
+    return IN_LINE
+
+
+def start(work: UnitOfWork, line_id: str, standing: int, limit: Limit | None) -> int:
+    """Counts the claim of a job that the line has let out, and charges the rate for it."""
+    line = work.lines.edit(line_id)
+    if standing == LET_OUT:
+        line.unclaimed -= 1
+        if limit is None or limit.concurrency is None:
+            work.stirred.add(line_id)
+    if limit and limit.rate:
+        charge(pacer(work, line_id), limit.rate, work.now, 1)
+    return PASSED
+
+
+def leave_group(work: UnitOfWork, job: Job) -> None:
+    if job.ties.in_group:
+        job.ties.in_group = _leave(work, job, group_id(job.queue, job.links.group_key), job.ties.in_group)
+
+
+def leave_task(work: UnitOfWork, job: Job) -> None:
+    if job.ties.in_task:
+        job.ties.in_task = _leave(work, job, task_id(job.name), job.ties.in_task)
+
+
+def _leave(work: UnitOfWork, job: Job, line_id: str, standing: int) -> int:
+    line = work.lines.edit(line_id)
+    if standing == IN_LINE:
+        line.blocked -= 1
+        job.line = None
+    else:
+        line.let_out -= 1
+        line.unclaimed -= standing == LET_OUT
+    work.stirred.add(line_id)
+    return OUTSIDE
+
+
+def allowance(line: Line, rate: float, now: float) -> tuple[int, float]:
+    """How many starts the rate allows now and, if none, in how many seconds it allows one."""
+    burst = max(1.0, rate / 10)
+    # A debt run up under a lower rate must not outlast that rate.
+    line.paid_until = min(line.paid_until, now + burst / rate)
+    credit = burst - max(0.0, line.paid_until - now) * rate
+    # Times are only exact to a quarter of a microsecond.
+    return math.floor(credit + min(0.5, rate * 1e-6)), max(0.0, (1 - credit) / rate)
+
+
+def charge(line: Line, rate: float, now: float, starts: int) -> None:
+    line.paid_until = max(line.paid_until, now) + starts / rate
+
 
 _HEADS_OF_LINES = f"""
     SELECT {JOB_COLUMNS} FROM EACH(:lines) AS lines CROSS JOIN {{jobs}} AS job
@@ -41,7 +147,7 @@ _HEADS_OF_LINES = f"""
 _EDGES = "SELECT parent, child, needs FROM {edges} WHERE parent AMONG :parents LIMIT :count"
 
 
-def make_ready(work: Work, job: Job, due: float = 0.0) -> None:
+def make_ready(work: UnitOfWork, job: Job, due: float = 0.0) -> None:
     """Sends a live job to wait for its parents, its time, its line or a worker."""
     ties = job.ties
     if ties.pending:
@@ -56,9 +162,7 @@ def make_ready(work: Work, job: Job, due: float = 0.0) -> None:
         return
     if not ties.in_group and ties.links and ties.links.group_key is not None:
         line_id = group_id(job.queue, ties.links.group_key)
-        ties.in_group = lines.join(
-            work, job, line_id, lines.group_limit(work, job.queue, ties.links.group_key)
-        )
+        ties.in_group = join(work, job, line_id, limit_of_group(work, job.queue, ties.links.group_key))
         if ties.in_group == IN_LINE:
             return
     if job.place is None:
@@ -68,7 +172,7 @@ def make_ready(work: Work, job: Job, due: float = 0.0) -> None:
     work.woken.add(job.queue)
 
 
-def await_parents(work: Work, job: Job, edges: Iterable[Edge]) -> None:
+def await_parents(work: UnitOfWork, job: Job, edges: Iterable[Edge]) -> None:
     """Ties a job to its parents and makes it ready, unless one has ended in a way that ends it too."""
     for edge in edges:
         parent = work.find(edge.parent)
@@ -85,7 +189,7 @@ def await_parents(work: Work, job: Job, edges: Iterable[Edge]) -> None:
     make_ready(work, job)
 
 
-def note_reader(work: Work, job: Job, parent: Job) -> None:
+def note_reader(work: UnitOfWork, job: Job, parent: Job) -> None:
     if (workflow := parent.links.workflow) is None:
         work.job_readers.add(parent.id, job)
         if not parent.ties.has_readers:
@@ -94,7 +198,7 @@ def note_reader(work: Work, job: Job, parent: Job) -> None:
         work.workflow_readers.add(workflow, job)
 
 
-def _lets_on(work: Work, parent: Job, child: Job, when: int) -> bool:
+def _lets_on(work: UnitOfWork, parent: Job, child: Job, when: int) -> bool:
     """Whether an ended parent lets its child go on. If not, the child is ended."""
     ending = parent.ending
     if ending == AVERTED or (ending == SUCCEEDED and when == When.FAILURE):
@@ -108,23 +212,23 @@ def _lets_on(work: Work, parent: Job, child: Job, when: int) -> bool:
     return False
 
 
-def put_down(work: Work, job: Job) -> None:
+def put_down(work: UnitOfWork, job: Job) -> None:
     """Frees what a job holds only while it runs, or is about to."""
-    lines.leave_task(work, job)
+    leave_task(work, job)
     if job.state == ACTIVE:
         job.token = None
         if (limit := work.limits.get(queue_id(job.queue))) and limit.concurrency is not None:
             work.woken.add(job.queue)
 
 
-def end(work: Work, job: Job, state: int, result: bytes | None) -> None:
+def end(work: UnitOfWork, job: Job, state: int, result: bytes | None) -> None:
     ties, links = job.ties, job.links
     if job.line == STAGED:
         job.line = None
         if links.workflow is not None:
             count_member(work, job, members=1, live=1)
     put_down(work, job)
-    lines.leave_group(work, job)
+    leave_group(work, job)
     if ties.pending:
         for parent in (*(edge.parent for edge in links.parents), ties.follows):
             if parent is not None:
@@ -153,7 +257,7 @@ def end(work: Work, job: Job, state: int, result: bytes | None) -> None:
             remove(work, job)
 
 
-def remove(work: Work, job: Job) -> None:
+def remove(work: UnitOfWork, job: Job) -> None:
     """Removes an ended job. Its row stays, unseen, while it has edges to fire."""
     work.drop_contents(job)
     if job.links.workflow is not None:
@@ -165,7 +269,7 @@ def remove(work: Work, job: Job) -> None:
         work.delete(job)
 
 
-def count_member(work: Work, job: Job, members: int = 0, live: int = 0, dead: int = 0) -> None:
+def count_member(work: UnitOfWork, job: Job, members: int = 0, live: int = 0, dead: int = 0) -> None:
     """Keeps the counts from which a workflow's expiry follows."""
     assert job.links.workflow is not None
     workflow = work.workflows.edit(job.links.workflow)
@@ -186,7 +290,7 @@ def count_member(work: Work, job: Job, members: int = 0, live: int = 0, dead: in
         workflow.visit_at = workflow.ended_at + keep
 
 
-def fire_edges(work: Work) -> bool:
+def fire_edges(work: UnitOfWork) -> bool:
     """Tells dependants of the endings so far, and of those that follow. True if it left some for `tick`."""
     while work.firing and (budget := work.edge_budget):
         parents = list(work.firing.values())
@@ -213,7 +317,7 @@ def fire_edges(work: Work) -> bool:
     return is_more
 
 
-def _finish_firing(work: Work, parent: Job) -> None:
+def _finish_firing(work: UnitOfWork, parent: Job) -> None:
     del work.firing[parent.id]
     if parent.state == GONE:
         work.delete(parent)
@@ -223,7 +327,7 @@ def _finish_firing(work: Work, parent: Job) -> None:
     work.changed[parent.id] = parent
 
 
-def let_out(work: Work) -> bool:
+def let_out(work: UnitOfWork) -> bool:
     """Lets jobs out of the lines that have room, and drops empty lines. True if it left some for `tick`."""
     budget, is_more = MAX_BATCH_JOBS, False
     by_count, limits = defaultdict(list), {}
@@ -233,8 +337,8 @@ def let_out(work: Work) -> bool:
         line = work.lines.edit(line_id)
         line.visit_at = None
         if line.blocked:
-            limit = limits[line_id] = lines.limit_of(work, line_id)
-            count = max(0, min(line.blocked, lines.room(line, limit)))
+            limit = limits[line_id] = limit_of(work, line_id)
+            count = max(0, min(line.blocked, room(line, limit)))
             if count > budget:
                 count, line.visit_at, is_more = budget, 0.0, True
             if count:
@@ -255,12 +359,12 @@ def let_out(work: Work) -> bool:
     return is_more
 
 
-def _step_out(work: Work, job: Job, limits: Mapping[str, Limit | None]) -> None:
+def _step_out(work: UnitOfWork, job: Job, limits: Mapping[str, Limit | None]) -> None:
     assert job.line is not None
     limit = limits[job.line]
     line = work.lines.edit(job.line)
     line.blocked -= 1
-    standing = lines.let_one_out(line, limit)
+    standing = let_one_out(line, limit)
     job.line = None
     if job.ties.in_task == IN_LINE:
         job.ties.in_task = standing
@@ -269,7 +373,7 @@ def _step_out(work: Work, job: Job, limits: Mapping[str, Limit | None]) -> None:
     make_ready(work, job)
 
 
-def finish(work: Work) -> bool:
+def finish(work: UnitOfWork) -> bool:
     """Follows the moves so far through, and writes everything. True if it left some for `tick`."""
     is_more = fire_edges(work)
     is_more |= let_out(work)

@@ -12,10 +12,10 @@ from typing import Any, Generic, Literal, TypeVar
 
 from chervil.exceptions import InvalidOption
 from chervil.store.calls import new_token
-from chervil.store.changes import Change
 from chervil.store.protocol import Listener, Risk, Topic
 from chervil.store.records import (
     MAX_BATCH_JOBS,
+    Change,
     Claim,
     Entry,
     JobRecord,
@@ -25,28 +25,18 @@ from chervil.store.records import (
     Outcome,
     Page,
     Query,
+    SavedJob,
     Scope,
     State,
     Swap,
+    Terms,
     Unread,
     Verdict,
 )
-from chervil.store.saved import SavedJob, Terms
-from chervil.store.sql import (
-    adding,
-    callers,
-    changing,
-    claiming,
-    moves,
-    reading,
-    settling,
-    staging,
-    transferring,
-    upkeep,
-)
-from chervil.store.sql.general_claim import GeneralClaim
-from chervil.store.sql.session import Database, Declined, Mode, Result, Session
-from chervil.store.sql.work import Work
+from chervil.store.sql import changes, claims, inserts, leases, maintenance, moves, reads, staged
+from chervil.store.sql.claims import GeneralClaim
+from chervil.store.sql.session import Database, Declined, Mode, Result, Session, is_async, other_database
+from chervil.store.sql.unit_of_work import UnitOfWork
 
 Dialect = TypeVar("Dialect", bound=Database)
 
@@ -64,26 +54,34 @@ class SqlStore(ABC, Generic[Dialect]):
     def location(self) -> str:
         return self._database.location
 
-    def _begin(self, session: Session, ids: Iterable[str] = ()) -> Work:
-        work = Work(session, ids)
+    def _begin(self, session: Session, ids: Iterable[str] = ()) -> UnitOfWork:
+        work = UnitOfWork(session, ids)
         if session.has_staged:
-            staging.admit_staged(work)
+            staged.admit_staged(work)
         return work
 
-    def _apply(self, session: Session, move: Callable[[Work], Result], ids: Iterable[str] = ()) -> Result:
+    def _apply(
+        self, session: Session, move: Callable[[UnitOfWork], Result], ids: Iterable[str] = ()
+    ) -> Result:
         work = self._begin(session, ids)
         result = move(work)
         moves.finish(work)
         return result
 
     def _general(
-        self, move: Callable[[Work], Result], ids: Sequence[str] = (), values: Iterable[bytes | None] = ()
+        self,
+        move: Callable[[UnitOfWork], Result],
+        ids: Sequence[str] = (),
+        values: Iterable[bytes | None] = (),
     ) -> Result:
         """Runs `move` under the app's lock, with `ids` loaded. It may write `values`, which can be long."""
         return self._database.run(Mode.GENERAL, lambda session: self._apply(session, move, ids))
 
     def _once(
-        self, move: Callable[[Work], Result], ids: Sequence[str] = (), values: Iterable[bytes | None] = ()
+        self,
+        move: Callable[[UnitOfWork], Result],
+        ids: Sequence[str] = (),
+        values: Iterable[bytes | None] = (),
     ) -> Result:
         """As `_general`, for a move that must not be made twice. Only a server's reply can be lost."""
         return self._general(move, ids, values)
@@ -95,7 +93,7 @@ class SqlStore(ABC, Generic[Dialect]):
         self, jobs: Sequence[NewJob], swaps: Sequence[Swap] = (), connection: object = None
     ) -> dict[int, str] | None:
         if connection is not None:
-            if callers.is_async(connection):
+            if is_async(connection):
                 raise InvalidOption(
                     "connection= is asynchronous, so the enqueue must be awaited too: use aapply_async, "
                     "adelay_many or an async queue (on a store, add_within)."
@@ -105,10 +103,12 @@ class SqlStore(ABC, Generic[Dialect]):
         if not swaps and (not jobs or self._database.add_plain(jobs, stamp)):
             return {}
         values = (value for job in jobs for value in (job.payload, job.options))
-        return self._once(lambda work: adding.add(work, jobs, swaps, stamp), adding.ids_around(jobs), values)
+        return self._once(
+            lambda work: inserts.add(work, jobs, swaps, stamp), inserts.ids_around(jobs), values
+        )
 
     async def add_within(self, jobs: Sequence[NewJob], connection: object) -> dict[int, str]:
-        if not callers.is_async(connection):
+        if not is_async(connection):
             raise InvalidOption(
                 f"An awaited enqueue needs an asynchronous connection=, not a {type(connection).__name__}. "
                 "Pass one from asyncpg, psycopg or SQLAlchemy, or use apply_async."
@@ -117,7 +117,7 @@ class SqlStore(ABC, Generic[Dialect]):
 
     async def _add_on_async(self, connection: Any, jobs: Sequence[NewJob]) -> dict[int, str]:
         if not hasattr(connection, "run_sync"):
-            raise callers.other_database(self.location)
+            raise other_database(self.location)
         return dict(await connection.run_sync(self._add_on, jobs, ()))
 
     @abstractmethod
@@ -146,7 +146,7 @@ class SqlStore(ABC, Generic[Dialect]):
     ) -> Claim:
         wanted = min(limit, MAX_BATCH_JOBS)
         slots = wanted if free_slots is None else max(0, free_slots)
-        request = claiming.Request(
+        request = claims.Request(
             list(dict.fromkeys(queues)), wanted, lease, new_token(), slots, unbuffered, self._likely_weight
         )
         claim = self._claim(request)
@@ -158,14 +158,14 @@ class SqlStore(ABC, Generic[Dialect]):
         # Long payloads are read after the commit, so that no lock is held while they travel.
         if long := [job for job in claim.jobs if job.payload is None]:
             claim.unread = Unread(
-                long, lambda: self._read(lambda each: claiming.load_long_payloads(each, long))
+                long, lambda: self._read(lambda each: claims.load_long_payloads(each, long))
             )
         return claim
 
-    def _claim(self, request: claiming.Request) -> Claim:
-        return self._lease(request, self._read(lambda session: claiming.survey(session, request.queues)))
+    def _claim(self, request: claims.Request) -> Claim:
+        return self._lease(request, self._read(lambda session: claims.survey(session, request.queues)))
 
-    def _lease(self, request: claiming.Request, found: claiming.Survey) -> Claim:
+    def _lease(self, request: claims.Request, found: claims.Survey) -> Claim:
         if request.limit <= 0 or not (found.ready or found.due or found.has_staged):
             return Claim([], found.next_due)
         tried, tried_at = Claim([]), math.inf
@@ -173,7 +173,7 @@ class SqlStore(ABC, Generic[Dialect]):
         def unless_made(session: Session, lease: Callable[[Session], Claim]) -> Claim:
             # If only the reply to the last try's commit was lost, its jobs are ours already.
             nonlocal tried, tried_at
-            if not (tried.jobs and claiming.is_leased(session, tried.jobs[0])):
+            if not (tried.jobs and claims.is_leased(session, tried.jobs[0])):
                 if time.monotonic() - tried_at > _SLOW_TRY_SECONDS:  # it may have been too much for the link
                     request.limit = max(1, request.limit // 4)
                 tried_at = time.monotonic()
@@ -181,7 +181,7 @@ class SqlStore(ABC, Generic[Dialect]):
             return tried
 
         def plainly(session: Session) -> Claim:
-            return claiming.claim_plain(session, request, found)
+            return claims.claim_plain(session, request, found)
 
         def generally(session: Session) -> Claim:
             return GeneralClaim(self._begin(session), request).run(found.due)
@@ -208,51 +208,51 @@ class SqlStore(ABC, Generic[Dialect]):
             for each in outcomes
             for value in (each.result, each.rewrite.payload if each.rewrite else None)
         )
-        return self._general(lambda work: settling.settle(work, outcomes), ids, values) if ids else []
+        return self._general(lambda work: leases.settle(work, outcomes), ids, values) if ids else []
 
     def renew(self, tokens: Mapping[str, int], lease: float) -> dict[str, Notice]:
         if not tokens:
             return {}
-        return self._database.run(Mode.RENEWAL, lambda session: settling.renew(session, tokens, lease))
+        return self._database.run(Mode.RENEWAL, lambda session: leases.renew(session, tokens, lease))
 
     def tick(self, lease: float, saw_outage: bool = False) -> bool:
-        chores = self._read(lambda session: upkeep.find_chores(session, lease, saw_outage))
+        chores = self._read(lambda session: maintenance.find_chores(session, lease, saw_outage))
         # Noting every tick would make each of a fleet's idle workers write all the time.
         if chores.silence > lease / 20:
-            self._database.run(Mode.SINGLE, lambda session: upkeep.note_tick(session, lease))
+            self._database.run(Mode.SINGLE, lambda session: maintenance.note_tick(session, lease))
 
         def do_chores(session: Session) -> bool:
             work = self._begin(session)
-            return upkeep.tick(work, chores) | moves.finish(work) | session.has_staged
+            return maintenance.tick(work, chores) | moves.finish(work) | session.has_staged
 
         return bool(chores) and self._database.run(Mode.GENERAL, do_chores)
 
     def has_lapsed(self, queues: Sequence[str]) -> bool:
-        return self._read(lambda session: upkeep.has_lapsed(session, list(queues)))
+        return self._read(lambda session: maintenance.has_lapsed(session, list(queues)))
 
     def get(self, ids: Sequence[str], watch: bool = False) -> list[JobRecord | None]:
-        return self._read(lambda session: reading.get(session, list(ids)))
+        return self._read(lambda session: reads.get(session, list(ids)))
 
     def get_small(self, ids: Sequence[str], most_bytes: int) -> list[JobRecord]:
-        return self._read(lambda session: reading.get_small(session, list(ids), most_bytes))
+        return self._read(lambda session: reads.get_small(session, list(ids), most_bytes))
 
     def find(self, query: Query, limit: int = 100, cursor: str | None = None) -> Page:
-        return self._read(lambda session: reading.find(session, query, max(1, limit), cursor))
+        return self._read(lambda session: reads.find(session, query, max(1, limit), cursor))
 
     def in_use(self, field: Literal["cause", "workflow"], names: Sequence[str]) -> set[str]:
-        return self._read(lambda session: reading.in_use(session, field, list(names)))
+        return self._read(lambda session: reads.in_use(session, field, list(names)))
 
     def count(self, queue: str | None = None, cap: int | None = None) -> dict[str, dict[State, int]]:
-        return self._read(lambda session: reading.count(session, queue, cap))
+        return self._read(lambda session: reads.count(session, queue, cap))
 
     def longest_waits(self, queues: Sequence[str]) -> dict[str, float]:
-        return self._read(lambda session: reading.longest_waits(session, list(queues)))
+        return self._read(lambda session: reads.longest_waits(session, list(queues)))
 
     def change(self, ids: Sequence[str], change: Change) -> list[str]:
-        return self._once(lambda work: changing.change(work, ids, change), ids)
+        return self._once(lambda work: changes.change(work, ids, change), ids)
 
     def terms(self, ids: Sequence[str]) -> list[Terms | None]:
-        return self._read(lambda session: transferring.terms(Work(session), list(ids)))
+        return self._read(lambda session: changes.terms(UnitOfWork(session), list(ids)))
 
     def restore(self, jobs: Sequence[SavedJob]) -> list[str]:
         values = (
@@ -260,28 +260,28 @@ class SqlStore(ABC, Generic[Dialect]):
             for job in jobs
             for value in (job.record.payload, job.record.result, job.record.meta, *(e.data for e in job.log))
         )
-        return self._once(lambda work: transferring.restore(work, jobs), (), values)
+        return self._once(lambda work: changes.restore(work, jobs), (), values)
 
     def report(self, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry] = ()) -> bool:
         stamp = new_token()
         values = [meta, *(entry.data for entry in entries)]
         return self._general(
-            lambda work: settling.report(work, job_id, token, meta, entries, stamp), [job_id], values
+            lambda work: leases.report(work, job_id, token, meta, entries, stamp), [job_id], values
         )
 
     def read_log(
         self, of: Literal["job", "queue"], name: str, after: int = 0, limit: int = 100
     ) -> list[Entry]:
-        return self._read(lambda session: reading.read_log(session, f"{of}:{name}", after, max(0, limit)))
+        return self._read(lambda session: reads.read_log(session, f"{of}:{name}", after, max(0, limit)))
 
     def set_limits(self, scope: Scope, limits: Limits | None) -> None:
-        self._general(lambda work: changing.set_limits(work, scope, limits))
+        self._general(lambda work: changes.set_limits(work, scope, limits))
 
     def limits(self, kind: str, name: str | None = None) -> dict[Scope, Limits]:
-        return self._read(lambda session: reading.limits(session, kind, name))
+        return self._read(lambda session: reads.limits(session, kind, name))
 
     def entries(self, space: str, keys: Sequence[str] | None = None) -> dict[str, bytes]:
-        return self._read(lambda session: reading.entries(session, space, keys))
+        return self._read(lambda session: reads.entries(session, space, keys))
 
     def now(self) -> float:
         return self._read(lambda session: session.now)

@@ -6,18 +6,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from chervil.broker.protocol import Message
 from chervil.broker.routing import Route, Topology
 from chervil.broker.transports.amqp.bus import AmqpBus
-from chervil.broker.transports.amqp.consumer import AmqpConsumer
-from chervil.broker.transports.amqp.intake import Intake
-from chervil.broker.transports.amqp.messages import to_amqp
+from chervil.broker.transports.amqp.connection import Session, to_amqp
+from chervil.broker.transports.amqp.consumer import AmqpConsumer, Intake
 from chervil.broker.transports.amqp.publisher import Publisher
-from chervil.broker.transports.amqp.session import Session
-from chervil.broker.transports.connection import Line, location_of
-from chervil.broker.transports.protocol import Parcel, Refusals
+from chervil.broker.transports.base import OutgoingMessage, Refusals
+from chervil.broker.transports.kombu import Line, location_of
+from chervil.client.settings import Settings
 from chervil.exceptions import EncodeError, MessageRefused
-from chervil.protocol import Message
-from chervil.settings import Settings
 
 _SHORTEST_DELAY_MS, _DELAY_LEVELS = 125, 24  # each level is twice the one before
 
@@ -31,7 +29,7 @@ class AmqpTransport:
         self._line = Line(conf, self.location, lambda: Publisher(url, conf, topology))
         self._delay_queues: dict[tuple[str, int], str] = {}
 
-    def publish(self, parcels: Sequence[Parcel]) -> Refusals:
+    def publish(self, parcels: Sequence[OutgoingMessage]) -> Refusals:
         refused: Refusals = {}
         messages = {}
         for index, parcel in enumerate(parcels):

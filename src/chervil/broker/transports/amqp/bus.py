@@ -7,15 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from chervil.broker.protocol import Message
 from chervil.broker.routing import Exchange
-from chervil.broker.transports.amqp.connecting import FAILURES
-from chervil.broker.transports.amqp.messages import to_amqp, to_envelope
-from chervil.broker.transports.amqp.session import Session
-from chervil.broker.transports.connection import Line, location_of, unavailable
-from chervil.common import units
+from chervil.broker.transports.amqp.connection import FAILURES, Session, to_amqp, to_envelope
+from chervil.broker.transports.kombu import Line, location_of, unavailable
+from chervil.client.settings import Settings
 from chervil.exceptions import ChervilError
-from chervil.protocol import Message
-from chervil.settings import Settings
+from chervil.utils import units
 
 
 class _Publisher(Session):

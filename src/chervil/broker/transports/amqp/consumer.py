@@ -1,13 +1,4 @@
-"""A worker's hold on RabbitMQ queues.
-
-AMQP cannot renew a delivery, delay one, or count how often one was lost. Each of these is done by
-publishing a copy and then acknowledging the original. A copy that is to come back later waits in a
-queue whose messages expire into the queue that they came from. If the broker has no room for the copy, the
-worker keeps the message. It never rejects one, since a quorum queue drops what is rejected too often.
-
-A redelivery does not say that a task had started: Celery's workers return all that they prefetched in the
-same way. So it only makes a message suspect, and a suspect's start is written down before it happens.
-"""
+"""Takes messages from RabbitMQ's queues for a worker, and acknowledges or returns them."""
 
 from __future__ import annotations
 
@@ -16,24 +7,180 @@ import secrets
 import selectors
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import amqp
+from msgspec import Struct
 from msgspec.structs import replace
 
 from chervil.broker.routing import Route, Topology
-from chervil.broker.transports.amqp.connecting import FAILURES
-from chervil.broker.transports.amqp.intake import COPY_HEADER, Intake, Receipt
-from chervil.broker.transports.connection import unavailable
-from chervil.broker.transports.protocol import Delivery, Return, copy_of
-from chervil.common.threads import Bell
+from chervil.broker.transports.amqp.connection import FAILURES, Session, to_envelope
+from chervil.broker.transports.base import SUSPECT_HEADER, Delivery, Return, copy_of, losses_in
+from chervil.broker.transports.kombu import unavailable
 from chervil.exceptions import MessageRefused, OperationalError
 from chervil.store.records import Hints
+from chervil.utils.threads import Waker
 
 if TYPE_CHECKING:
     from chervil.broker.transports.amqp import AmqpTransport
+
+# The messages that one connection has taken from RabbitMQ, and the two ways in which it takes more.
+#
+# Quick jobs are streamed: a consumer with a wide window has them pushed ahead of need. Slow ones are asked
+# for one by one, and so stay in the queue, in order of priority, until a slot is free. A queue that has
+# run dry gets a consumer with a window of one, only to announce its next message.
+
+COPY_HEADER = "chervil_copy"  # tells copies apart, which priorities and resends can bring out of order
+_STREAM_FROM = 16  # free slots; for fewer slow jobs than this, messages are asked for
+_WIDEST_WINDOW = 2_000
+_LEAST_SHARE = 32  # of a window that many busy queues divide
+_WORN_AFTER = 2  # redeliveries
+
+
+class Receipt(Struct, gc=False):
+    intake: Intake
+    tag: int
+    received_at: float
+    is_copy: bool = False  # taken from a holding queue, and so in no consumer's window
+
+
+class _Consumer(NamedTuple):
+    tag: str
+    window: int
+
+
+class Intake:
+    """For one thread at a time. After any error, close its session and make another."""
+
+    def __init__(self, session: Session, is_thorough: bool) -> None:
+        self.session = session
+        self._is_thorough = is_thorough
+        self.arrived: deque[Delivery] = deque()
+        self.kept: dict[Delivery, float] = {}  # what the broker had no room to take back, and when it is due
+        self.worn: list[
+            Delivery
+        ] = []  # redelivered again and again, which a quorum queue answers by dropping
+        self.unacknowledged: dict[int, None] = {}  # tags, which rise
+        self._channel = session.channel()
+        self._consumers: dict[str, _Consumer] = {}
+        self._next_window = 0
+        self._dry: set[str] = set()  # found empty, and their consumers have brought nothing since
+
+    def take(self, queues: Sequence[str], limit: int, free_slots: int) -> list[Delivery]:
+        arrived = self.arrived
+        self.session.read_arrived(lambda: len(arrived) >= limit)
+        if limit > free_slots or limit >= _STREAM_FROM:
+            self._stream(queues, limit, free_slots)
+        else:
+            self._ask(queues, limit)
+        if len(self.unacknowledged) <= len(self.kept):
+            self._make_sure(queues if self._is_thorough else self._busy(queues))
+        return [arrived.popleft() for _ in range(min(limit, len(arrived)))]
+
+    def take_copies(self, queue: str) -> Iterator[tuple[object, Receipt]]:
+        """All that the queue has, each with its mark."""
+        while (native := self._channel.basic_get(queue)) is not None:
+            yield (native.headers or {}).get(COPY_HEADER), self._receipt(native, is_copy=True)
+
+    def stop_consuming(self, queues: Iterable[str]) -> None:
+        """When this returns, all that they pushed has arrived."""
+        for queue in queues:
+            if consumer := self._consumers.pop(queue, None):
+                self._channel.basic_cancel(consumer.tag)
+            self._dry.discard(queue)
+
+    def acknowledge(self, tags: set[int]) -> None:
+        # One frame covers the oldest, as far as there is no gap.
+        if oldest := list(takewhile(tags.__contains__, self.unacknowledged)):
+            self._channel.basic_ack(oldest[-1], multiple=True)
+        for tag in tags.difference(oldest):
+            self._channel.basic_ack(tag)
+        for tag in tags:
+            del self.unacknowledged[tag]
+
+    def flush(self, queue: str) -> None:
+        """A round trip to the queue, which waits behind all that was on its way in either direction."""
+        self._channel.queue_declare(queue, passive=True)
+
+    def _busy(self, queues: Sequence[str]) -> list[str]:
+        return [queue for queue in queues if queue not in self._dry]
+
+    def _stream(self, queues: Sequence[str], limit: int, free_slots: int) -> None:
+        busy = self._busy(queues)
+        whole = min(3 * limit, _WIDEST_WINDOW) if limit > free_slots else limit
+        share = max(whole // (len(busy) or 1), min(whole, _LEAST_SHARE), free_slots)
+        for queue in busy:
+            if share > 1.5 * self._window_of(queue):
+                self._consume(queue, share)
+
+    def _ask(self, queues: Sequence[str], limit: int) -> None:
+        self.stop_consuming([queue for queue in self._busy(queues) if self._window_of(queue) > 1])
+        while len(self.arrived) < limit and (busy := self._busy(queues)):
+            for queue in busy:
+                self.stop_consuming([queue])  # what it brought fills its window for as long as that runs
+                if len(self.arrived) >= limit:
+                    return
+                self._get(queue)
+
+    def _make_sure(self, queues: Sequence[str]) -> None:
+        """That these queues are empty, at a round trip each: a push may be on its way."""
+        for queue in queues:
+            self._get(queue)
+            if self.arrived:
+                return
+        if queues:
+            self.flush(queues[-1])  # "empty" can overtake the pushes that made it so
+
+    def _get(self, queue: str) -> None:
+        self._dry.add(queue)  # unless something arrives
+        if (native := self._channel.basic_get(queue)) is not None:
+            self._arrive(queue, native)
+        elif queue not in self._consumers:
+            self._consume(queue, 1)
+
+    def _window_of(self, queue: str) -> int:
+        return consumer.window if (consumer := self._consumers.get(queue)) else 0
+
+    def _consume(self, queue: str, window: int) -> None:
+        """A window is fixed when its consumer starts, and quorum queues have no other kind of limit."""
+        if queue in self._consumers:
+            self.stop_consuming([queue])
+        if window != self._next_window:
+            self._channel.basic_qos(0, window, False)
+            self._next_window = window
+        # Never an old tag: a quorum queue remembers a consumer until its deliveries are settled.
+        self._consumers[queue] = consumer = _Consumer(f"chervil.{secrets.token_hex(6)}", window)
+        self._channel.basic_consume(queue, consumer.tag, nowait=True, callback=partial(self._arrive, queue))
+
+    def _arrive(self, queue: str, native: Any) -> None:
+        headers = native.headers or {}
+        is_suspect = native.delivery_info["redelivered"] or SUSPECT_HEADER in headers
+        self._dry.discard(queue)
+        self.arrived.append(
+            Delivery(queue, to_envelope(native, queue), self._receipt(native), losses_in(headers), is_suspect)
+        )
+        if type(count := headers.get("x-delivery-count")) is int and count >= _WORN_AFTER:
+            self.worn.append(self.arrived[-1])
+
+    def _receipt(self, native: Any, is_copy: bool = False) -> Receipt:
+        self.unacknowledged[native.delivery_tag] = None
+        return Receipt(self, native.delivery_tag, time.monotonic(), is_copy)
+
+
+# A worker's hold on RabbitMQ queues.
+#
+# AMQP cannot renew a delivery, delay one, or count how often one was lost. Each of these is done by
+# publishing a copy and then acknowledging the original. A copy that is to come back later waits in a
+# queue whose messages expire into the queue that they came from. If the broker has no room for the copy, the
+# worker keeps the message. It never rejects one, since a quorum queue drops what is rejected too often.
+#
+# A redelivery does not say that a task had started: Celery's workers return all that they prefetched in the
+# same way. So it only makes a message suspect, and a suspect's start is written down before it happens.
 
 log = logging.getLogger("chervil.worker")
 
@@ -62,7 +209,7 @@ class AmqpConsumer:
         self._lease = lease
         self._name = secrets.token_hex(6)
         self._lock = threading.RLock()
-        self._bell = Bell()
+        self._waker = Waker()
         self._intake: Intake | None = None
         self._looks_without_progress = 0
         self._has_sent_back = False
@@ -86,7 +233,7 @@ class AmqpConsumer:
                     for queue in self._queues:
                         intake.session.declare(self._topology.spec(queue))
             self._transport.connect()  # renewals publish, and by then the broker may take no more connections
-            return _Listener(self._intake.session.connection.sock, self._bell, self._read_hints)
+            return _Listener(self._intake.session.connection.sock, self._waker, self._read_hints)
 
     def fetch(self, queues: Sequence[str], limit: int, free_slots: int) -> list[Delivery]:
         with self._connected() as intake:
@@ -142,7 +289,7 @@ class AmqpConsumer:
             intake.session.connection.heartbeat_tick()
             self._share_if_stuck(intake)
             if intake.arrived:
-                self._bell.ring()  # this thread has read what would have woken the listener
+                self._waker.ring()  # this thread has read what would have woken the listener
         overdue = time.monotonic() - self._lease
         self._renew([delivery for delivery in held if delivery.receipt.received_at < overdue])
         if intake.kept:
@@ -186,11 +333,11 @@ class AmqpConsumer:
             intake.session.close()
             for deliveries in (intake.arrived, intake.kept, intake.worn):
                 deliveries.clear()  # they refer to it, in a cycle that the collector does not see
-            self._bell.ring()
+            self._waker.ring()
 
     def _read_hints(self) -> Hints:
         with self._connected() as intake:
-            self._bell.clear()
+            self._waker.clear()
             intake.session.read_arrived()
             has_sent_back, self._has_sent_back = self._has_sent_back, False
             return Hints(anything=bool(intake.arrived or has_sent_back))
@@ -205,7 +352,7 @@ class AmqpConsumer:
             intake.kept |= {each.delivery: now + each.delay for each in returns}
             self._tend_kept(may_offer=False)
             self._has_sent_back = True  # so that the worker asks when they are due
-            self._bell.ring()
+            self._waker.ring()
 
     def _tend_kept(self, may_offer: bool = True) -> None:
         with self._connected() as intake:
@@ -235,7 +382,7 @@ class AmqpConsumer:
         if self._looks_without_progress > _LOOKS_WHEN_STUCK:
             self._send_back({delivery.queue for delivery in intake.arrived})
             self._has_sent_back = True  # no consumer is left to announce them
-            self._bell.ring()
+            self._waker.ring()
 
     def _send_back(self, queues: Iterable[str]) -> None:
         """Stops these queues pushing, and returns all that has not been fetched."""
@@ -312,9 +459,9 @@ class AmqpConsumer:
 class _Listener:
     """Readable when the connection is, or when the other thread has read from it."""
 
-    def __init__(self, socket: Any, bell: Bell, read: Callable[[], Hints]) -> None:
+    def __init__(self, socket: Any, waker: Waker, read: Callable[[], Hints]) -> None:
         self._selector = selectors.DefaultSelector()
-        for source in (socket, bell):
+        for source in (socket, waker):
             self._selector.register(source.fileno(), selectors.EVENT_READ)
         self._read = read
 

@@ -14,17 +14,15 @@ from operator import attrgetter
 
 from chervil.broker.redis_client import ask_all, is_about_a_key, read_address
 from chervil.broker.routing import Route, Topology
-from chervil.broker.transports.protocol import Parcel, Refusals, unroutable
+from chervil.broker.transports.base import OutgoingMessage, Refusals, unroutable
 from chervil.broker.transports.redis.bus import RedisBus
 from chervil.broker.transports.redis.consumer import RedisConsumer
 from chervil.broker.transports.redis.layout import Layout
+from chervil.client.settings import Settings
 from chervil.client.setup import store_options
 from chervil.exceptions import ImproperlyConfigured, MessageRefused, StoreError
-from chervil.settings import Settings
 from chervil.store.calls import new_token
-from chervil.store.redis.client import Client
-from chervil.store.redis.link import Command, Link
-from chervil.store.redis.risks import read_info, setting_risks
+from chervil.store.redis.connection import Command, Link, RedisClient, read_info, setting_risks
 
 _RISK_SECONDS = 1.0  # between two looks at the server's settings
 _envelope = attrgetter("envelope")
@@ -39,7 +37,7 @@ class RedisTransport:
         self._topology = topology
         self._declared: set[str | None] = {None}
         self.location = self._address.location
-        self._client = Client(self._address, self._options)
+        self._client = RedisClient(self._address, self._options)
         self._layout = Layout(options, self._address.database)
         self._receipt_stem = f"{self._layout.prefix}chervil.sent.{secrets.token_hex(6)}"
         self._receipt_seconds = math.ceil(10 * self._options.timeout)
@@ -47,7 +45,7 @@ class RedisTransport:
         self._risk: str | None = None
         self._ask_about_risk_at = 0.0
 
-    def publish(self, parcels: Sequence[Parcel]) -> Refusals:
+    def publish(self, parcels: Sequence[OutgoingMessage]) -> Refusals:
         commands: list[Command] = []
         lists: defaultdict[str, list[int]] = defaultdict(list)
         expiries: dict[str, float] = {}

@@ -15,19 +15,18 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
+from chervil.broker.protocol import Message
 from chervil.broker.redis_client import ask_all
 from chervil.broker.routing import Exchange, Route
 from chervil.broker.transports.redis.layout import Layout
+from chervil.client.settings import Settings
 from chervil.client.setup import store_options
-from chervil.common import units
 from chervil.exceptions import DecodeError, OperationalError
-from chervil.protocol import Message
-from chervil.settings import Settings
 from chervil.store.records import Hints
 from chervil.store.redis.address import Address
-from chervil.store.redis.client import Client
-from chervil.store.redis.link import Command, Link
+from chervil.store.redis.connection import Command, Link, RedisClient
 from chervil.store.redis.listener import RedisListener
+from chervil.utils import units
 
 _OUR_KEY = re.compile(rb"chervil-until-(\d+)-[0-9a-f]+")
 _SWEEP_SECONDS = 1.0
@@ -37,7 +36,7 @@ _LONGEST_BLOCK_SECONDS = 0.1  # well inside any timeout of the connection
 class RedisBus:
     def __init__(self, conf: Settings, address: Address, layout: Layout) -> None:
         self._options = store_options(conf)
-        self._client = Client(address, self._options)  # jobs never wait for its pool
+        self._client = RedisClient(address, self._options)  # jobs never wait for its pool
         self._layout = layout
         self._reply_seconds = math.ceil(
             units.time_limit("control_queue_expires", conf.control_queue_expires) or 10
@@ -109,7 +108,7 @@ class _Listener(RedisListener):
 
 class _Broadcasts:
     def __init__(
-        self, link: Link, client: Client, channel: str, timeout: float, tidy: Callable[[], None]
+        self, link: Link, client: RedisClient, channel: str, timeout: float, tidy: Callable[[], None]
     ) -> None:
         self._listener = _Listener(link, client.address, "work", timeout, channel)
         self._selector = selectors.DefaultSelector()
@@ -129,7 +128,7 @@ class _Broadcasts:
 
 
 class _Inbox:
-    def __init__(self, client: Client, key: str, remove: Callable[[], None]) -> None:
+    def __init__(self, client: RedisClient, key: str, remove: Callable[[], None]) -> None:
         self._client = client
         self._key = key
         self._remove = remove

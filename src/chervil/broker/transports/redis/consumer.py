@@ -1,9 +1,11 @@
-"""A worker's hold on Redis queues."""
+"""Takes messages from Redis queues for a worker, and acknowledges or returns them."""
 
 from __future__ import annotations
 
 import logging
 import re
+import selectors
+import ssl
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,15 +13,74 @@ from typing import Any
 from msgspec.structs import replace
 
 from chervil.broker.routing import DEAD_SUFFIX
-from chervil.broker.transports.protocol import Delivery, Return
+from chervil.broker.transports.base import Delivery, Return
 from chervil.broker.transports.redis.layout import SCRIPT, Layout
-from chervil.broker.transports.redis.watcher import Watcher
 from chervil.codec import json
-from chervil.exceptions import DecodeError, OperationalError
+from chervil.exceptions import DecodeError, OperationalError, StoreUnavailable
 from chervil.store.calls import new_token, pages
 from chervil.store.protocol import StoreOptions
-from chervil.store.redis.client import Client
-from chervil.store.redis.link import Link
+from chervil.store.records import Hints
+from chervil.store.redis.connection import FAILURES, Link, RedisClient
+
+_WATCH_SECONDS = 10
+
+
+class Watcher:
+    """Celery's producers send no hints. Moving a list's head onto itself waits for one, and takes nothing."""
+
+    def __init__(self, client: RedisClient, keys: Sequence[str]) -> None:
+        self._location = client.address.location
+        self._selector = selectors.DefaultSelector()
+        self._links: dict[Link, str] = {}
+        self._watching_since: dict[Link, float] = {}
+        self._failure: Exception | None = None
+        try:
+            for key in keys:
+                link = client.dial(lambda link: link)
+                self._links[link] = key
+                link.set_timeout(0)
+                self._selector.register(link.socket, selectors.EVENT_READ, link)
+        except BaseException:
+            self.close()
+            raise
+
+    def fileno(self) -> int:
+        return self._selector.fileno()  # type: ignore[attr-defined,no-any-return,unused-ignore]
+
+    def watch(self) -> None:
+        try:
+            for link in self._links.keys() - self._watching_since.keys():
+                link.send(("BLMOVE", self._links[link], self._links[link], "RIGHT", "RIGHT", _WATCH_SECONDS))
+                self._watching_since[link] = time.monotonic()
+        except FAILURES as error:
+            self._failure = error  # the fetch that called has messages to hand over first
+
+    def read(self) -> Hints:
+        try:
+            replies = [self._has_replied(key.data) for key, _ in self._selector.select(0)]
+            if any(time.monotonic() - since > 2 * _WATCH_SECONDS for since in self._watching_since.values()):
+                raise TimeoutError("it has gone silent")
+            if self._failure:
+                raise self._failure
+        except FAILURES as error:
+            raise StoreUnavailable(f"Lost the connection to Redis at {self._location} ({error}).") from error
+        return Hints(anything=any(replies))
+
+    def close(self) -> None:
+        self._selector.close()
+        while self._links:
+            self._links.popitem()[0].close()
+
+    def _has_replied(self, link: Link) -> bool:
+        try:
+            reply = link.receive()
+        except (BlockingIOError, ssl.SSLWantReadError):
+            return False
+        if isinstance(reply, Exception):
+            raise reply
+        del self._watching_since[link]
+        return True
+
 
 log = logging.getLogger("chervil.worker")
 
@@ -31,7 +92,7 @@ _LOSSES = re.compile(rb'\{"chervil_losses":(\d{1,9}),')
 class RedisConsumer:
     def __init__(
         self,
-        client: Client,
+        client: RedisClient,
         options: StoreOptions,
         layout: Layout,
         queues: Sequence[str],
@@ -40,7 +101,7 @@ class RedisConsumer:
     ) -> None:
         self._client = client
         # Renewals have a connection of their own, and give up in time for another try.
-        self._upkeep = Client(client.address, replace(options, timeout=lease / 3, pool_size=1))
+        self._maintenance = RedisClient(client.address, replace(options, timeout=lease / 3, pool_size=1))
         self._layout = layout
         self._lease = lease
         self._declare = declare
@@ -115,7 +176,7 @@ class RedisConsumer:
         return delivery.receipt not in self._lost
 
     def tend(self, held: Sequence[Delivery]) -> float:
-        layout, client = self._layout, self._upkeep
+        layout, client = self._layout, self._maintenance
         try:
             self._renew(client, held)
         except OperationalError:
@@ -135,15 +196,15 @@ class RedisConsumer:
         return self._due_in
 
     def close(self) -> None:
-        self._upkeep.close()
+        self._maintenance.close()
 
-    def _renew(self, client: Client, held: Sequence[Delivery]) -> None:
+    def _renew(self, client: RedisClient, held: Sequence[Delivery]) -> None:
         tags, run = [delivery.receipt for delivery in held], self._layout.run
         self._lost = {tag for page in pages(tags) for tag in run(client, "renew", self._lease, *page)}
 
     def _restore_theirs(self, tag: bytes, entry: bytes | None) -> None:
         """A Celery worker died with this message, and there may be no other left to put it back."""
-        layout, client = self._layout, self._upkeep
+        layout, client = self._layout, self._maintenance
         try:
             envelope, exchange, routing_key = json.loads(entry or b"")
             priority = int(envelope["properties"].get("priority") or 0)

@@ -10,8 +10,7 @@ from typing import Any
 
 from chervil.broker.redis_client import Script
 from chervil.broker.routing import Exchange, Route
-from chervil.store.redis.client import Client
-from chervil.store.redis.link import Command
+from chervil.store.redis.connection import Command, RedisClient
 
 SCRIPT = Script(Path(__file__).with_name("broker.lua"))
 
@@ -35,7 +34,7 @@ class Layout:
             self.prefix + options.get("unacked_index_key", "unacked_index"),
         )
 
-    def run(self, client: Client, verb: str, *arguments: Any) -> Any:
+    def run(self, client: RedisClient, verb: str, *arguments: Any) -> Any:
         return SCRIPT(client, verb, *self.script_keys, *arguments)
 
     def list_key(self, queue: str, priority: int = 0) -> str:
@@ -62,7 +61,7 @@ class Layout:
             for kind in ("binding", "binding_permanent")
         ]
 
-    def bound_queues(self, client: Client, exchange: str, routing_key: str) -> set[str]:
+    def bound_queues(self, client: RedisClient, exchange: str, routing_key: str) -> set[str]:
         if not exchange:
             return {routing_key}
         bindings = (

@@ -12,30 +12,36 @@ import psycopg
 from psycopg import pq
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from chervil.common.redaction import redact_url
 from chervil.exceptions import ImproperlyConfigured, InvalidOption
 from chervil.store.protocol import StoreOptions
 from chervil.store.records import Claim, JobRecord, NewJob, Swap
-from chervil.store.sql import reading
-from chervil.store.sql.claiming import Request
-from chervil.store.sql.postgres import joining
+from chervil.store.sql import reads
+from chervil.store.sql.claims import Request
+from chervil.store.sql.postgres import transaction
 from chervil.store.sql.postgres.database import PostgresDatabase
-from chervil.store.sql.postgres.lone_claim import LoneClaim
+from chervil.store.sql.postgres.fastpath import LoneClaim
 from chervil.store.sql.session import Mode, Result, prefix_from
 from chervil.store.sql.store import SqlStore
-from chervil.store.sql.work import Work
+from chervil.store.sql.unit_of_work import UnitOfWork
+from chervil.utils.redaction import redact_url
 
 
 class PostgresStore(SqlStore[PostgresDatabase]):
     _is_idle = False  # whether the last claim found one job at most, and had room for more
 
     def _general(
-        self, move: Callable[[Work], Result], ids: Sequence[str] = (), values: Iterable[bytes | None] = ()
+        self,
+        move: Callable[[UnitOfWork], Result],
+        ids: Sequence[str] = (),
+        values: Iterable[bytes | None] = (),
     ) -> Result:
         return self._database.run(Mode.GENERAL, lambda session: self._apply(session, move, ids), values)
 
     def _once(
-        self, move: Callable[[Work], Result], ids: Sequence[str] = (), values: Iterable[bytes | None] = ()
+        self,
+        move: Callable[[UnitOfWork], Result],
+        ids: Sequence[str] = (),
+        values: Iterable[bytes | None] = (),
     ) -> Result:
         return self._database.run_once(lambda session: self._apply(session, move, ids), values)
 
@@ -52,29 +58,29 @@ class PostgresStore(SqlStore[PostgresDatabase]):
 
     def get(self, ids: Sequence[str], watch: bool = False) -> list[JobRecord | None]:
         if watch:
-            if records := self._read(lambda session: reading.get_latest(session, list(ids), if_watched=True)):
+            if records := self._read(lambda session: reads.get_latest(session, list(ids), if_watched=True)):
                 return records
             self._database.watch(list(ids))
-        return self._read(lambda session: reading.get_latest(session, list(ids)))
+        return self._read(lambda session: reads.get_latest(session, list(ids)))
 
     @cached_property
-    def _whereabouts(self) -> joining.Whereabouts:
-        return self._database.run(Mode.READ, joining.locate)
+    def _whereabouts(self) -> transaction.Whereabouts:
+        return self._database.run(Mode.READ, transaction.locate)
 
-    def _dialogue(self, jobs: Sequence[NewJob]) -> joining.Dialogue:
-        return joining.dialogue(jobs, self._whereabouts, self._database.prefix, self.location)
+    def _dialogue(self, jobs: Sequence[NewJob]) -> transaction.Dialogue:
+        return transaction.dialogue(jobs, self._whereabouts, self._database.prefix, self.location)
 
     def _add_on(self, connection: object, jobs: Sequence[NewJob], swaps: Sequence[Swap]) -> dict[int, str]:
         if swaps:
             raise InvalidOption("On PostgreSQL the shared map cannot be written within connection=.")
-        return joining.converse(self._dialogue(jobs), connection, self.location)
+        return transaction.converse(self._dialogue(jobs), connection, self.location)
 
     async def _add_on_async(self, connection: Any, jobs: Sequence[NewJob]) -> dict[int, str]:
         if "_whereabouts" not in vars(self):
             await asyncio.to_thread(lambda: self._whereabouts)
         if hasattr(connection, "run_sync"):
             return await super()._add_on_async(connection, jobs)
-        return await joining.converse_async(self._dialogue(jobs), connection)
+        return await transaction.converse_async(self._dialogue(jobs), connection)
 
 
 def open_url(url: str, options: StoreOptions) -> PostgresStore:

@@ -19,10 +19,19 @@ from chervil.store.calls import new_token, tries, without_effect
 from chervil.store.protocol import Listener, Risk, StoreOptions, Topic
 from chervil.store.receipts import Sender, Senders
 from chervil.store.records import NewJob, Outcome
-from chervil.store.sql import adding, schema
-from chervil.store.sql.postgres import faults, health, plain, receipts
-from chervil.store.sql.postgres.listener import PostgresListener
-from chervil.store.sql.postgres.pool import Pool
+from chervil.store.sql import inserts, schema
+from chervil.store.sql.postgres import fastpath, health, receipts
+from chervil.store.sql.postgres.connection import (
+    LOCK_TIMEOUT,
+    Fault,
+    Pool,
+    PostgresListener,
+    Statement,
+    Wire,
+    ends_connection,
+    explain,
+    may_pass,
+)
 from chervil.store.sql.postgres.session import (
     PREFER_LZ4,
     STALL_SECONDS,
@@ -31,7 +40,6 @@ from chervil.store.sql.postgres.session import (
     lock_number,
     worth_sending_ahead,
 )
-from chervil.store.sql.postgres.wire import Fault, Statement, Wire
 from chervil.store.sql.rows import WAITING
 from chervil.store.sql.session import Declined, Mode, Result
 
@@ -114,10 +122,10 @@ class PostgresDatabase:
             except Fault as fault:
                 # A try that the deadline cut short says less about the cause than the one before it.
                 last = last if last and time.monotonic() >= end else fault
-                if not faults.may_pass(fault):
+                if not may_pass(fault):
                     break
         assert last is not None
-        raise faults.explain(last, self.location, timeout) from last
+        raise explain(last, self.location, timeout) from last
 
     def run(
         self,
@@ -160,7 +168,7 @@ class PostgresDatabase:
             is_sound = True
             return result
         except (Fault, Declined, ChervilError) as error:
-            if isinstance(error, Fault) and faults.ends_connection(error):
+            if isinstance(error, Fault) and ends_connection(error):
                 self.close()  # the idle ones have probably met the same fate
             else:
                 is_sound = self._recover(connection, error, deadline)
@@ -173,7 +181,7 @@ class PostgresDatabase:
     def _recover(self, connection: Wire, error: Exception, deadline: Callable[[], float]) -> bool:
         with suppress(Fault):
             connection.exchange([(b"ROLLBACK", ())], deadline())
-            if isinstance(error, Fault) and error.code == faults.LOCK_TIMEOUT:
+            if isinstance(error, Fault) and error.code == LOCK_TIMEOUT:
                 session = PostgresSession(connection, self.prefix, Mode.SINGLE, deadline)
                 session.read(_END_STALLED_HOLDER, lock=lock_number(self.prefix))
             return True
@@ -206,14 +214,14 @@ class PostgresDatabase:
         return answer
 
     def add_plain(self, jobs: Sequence[NewJob], stamp: int) -> bool:
-        if not adding.are_plain(jobs):
+        if not inserts.are_plain(jobs):
             return False
         sender, started = self._senders.take(stamp), time.monotonic()
-        statement = plain.insertion(self.prefix, jobs, sender, self._senders.keep)
+        statement = fastpath.insertion(self.prefix, jobs, sender, self._senders.keep)
         if (rows := self._try_directly(statement, sender)) is not None:
             self._senders.give_back(sender)
             return rows > 0
-        return self._run_for(sender, Mode.SINGLE, lambda it: plain.add(it, statement, sender), (), started)
+        return self._run_for(sender, Mode.SINGLE, lambda it: fastpath.add(it, statement, sender), (), started)
 
     def _try_directly(self, statement: Statement, sender: Sender) -> int | None:
         """A first try, without the session that costs a lone job a tenth more. None if it needs `run`."""
@@ -227,7 +235,7 @@ class PostgresDatabase:
                 is_sound = True
                 return rows
         except Fault as fault:
-            if not (is_sound := not faults.ends_connection(fault)):
+            if not (is_sound := not ends_connection(fault)):
                 self.close()  # the idle ones have probably met the same fate
         finally:
             if not is_sound:
@@ -236,7 +244,7 @@ class PostgresDatabase:
         return None
 
     def complete_plain(self, outcomes: Sequence[Outcome]) -> list[str]:
-        return self.run(Mode.SINGLE, lambda session: plain.complete(session, self.prefix, outcomes))
+        return self.run(Mode.SINGLE, lambda session: fastpath.complete(session, self.prefix, outcomes))
 
     def watch(self, ids: Sequence[str]) -> None:
         def mark(session: PostgresSession) -> None:

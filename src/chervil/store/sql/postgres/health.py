@@ -10,8 +10,8 @@ from contextlib import closing
 
 from chervil.exceptions import ChervilError
 from chervil.store.protocol import Risk
+from chervil.store.sql.postgres.connection import Fault, Wire
 from chervil.store.sql.postgres.session import PostgresSession
-from chervil.store.sql.postgres.wire import Fault, Wire
 from chervil.store.sql.session import Mode
 
 logger = logging.getLogger(__name__)

@@ -8,9 +8,19 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from chervil.store.protocol import Topic
-from chervil.store.sql import hints
-from chervil.store.sql.postgres import wire
-from chervil.store.sql.postgres.wire import Parameter, Statement, Wire
+from chervil.store.sql import notifications
+from chervil.store.sql.postgres.connection import (
+    BOOL,
+    BYTEA,
+    FLOAT8,
+    INT8,
+    TEXT,
+    Parameter,
+    Statement,
+    Wire,
+    array,
+    scalar,
+)
 from chervil.store.sql.rows import STAGED, anyone_in
 from chervil.store.sql.session import Bulk, Mode, Read, Row, with_prefix
 
@@ -44,10 +54,10 @@ _SETTINGS = {
     "client_min_messages": "error",
 }
 _TYPES = {
-    wire.TEXT: "id queue name line cause workflow parent child tag holder log kind job_id space key",
-    wire.BYTEA: "ties options payload result meta data value",
-    wire.FLOAT8: "at place keep keep_dead created_at started_at ended_at visit_at paid_until rate delay eta",
-    wire.BOOL: "paused events watched",
+    TEXT: "id queue name line cause workflow parent child tag holder log kind job_id space key",
+    BYTEA: "ties options payload result meta data value",
+    FLOAT8: "at place keep keep_dead created_at started_at ended_at visit_at paid_until rate delay eta",
+    BOOL: "paused events watched",
 }
 _TYPE_OF_COLUMN = {column: kind for kind, columns in _TYPES.items() for column in columns.split()}
 
@@ -98,15 +108,15 @@ def given(columns: Sequence[str], is_one_row: bool) -> str:
 
 def columns_of(columns: Sequence[str], rows: Sequence[Row]) -> list[Parameter]:
     """The parameters for `given`."""
-    return list(map(wire.scalar, rows[0], _kinds(columns))) if len(rows) == 1 else arrays_of(columns, rows)
+    return list(map(scalar, rows[0], _kinds(columns))) if len(rows) == 1 else arrays_of(columns, rows)
 
 
 def arrays_of(columns: Sequence[str], rows: Sequence[Row]) -> list[Parameter]:
-    return list(map(wire.array, zip(*rows, strict=True), _kinds(columns)))
+    return list(map(array, zip(*rows, strict=True), _kinds(columns)))
 
 
 def _kinds(columns: Sequence[str]) -> list[int]:
-    return [_TYPE_OF_COLUMN.get(column, wire.INT8) for column in columns]
+    return [_TYPE_OF_COLUMN.get(column, INT8) for column in columns]
 
 
 @lru_cache(maxsize=1024)
@@ -145,8 +155,8 @@ class PostgresSession:
         """The caller keeps `values` alive for the session, and passes the same objects to `write_many`."""
         distinct = {id(value): value for value in values}
         self._sent_ahead = {key: f"chervil.value{number}" for number, key in enumerate(distinct)}
-        names = wire.array(list(self._sent_ahead.values()), wire.TEXT)
-        self._held.append((_SEND_AHEAD, [names, wire.array(list(distinct.values()), wire.BYTEA)]))
+        names = array(list(self._sent_ahead.values()), TEXT)
+        self._held.append((_SEND_AHEAD, [names, array(list(distinct.values()), BYTEA)]))
 
     def take_lock(self) -> None:
         # The holder waits only briefly for a row, since everyone else on the general path waits for it.
@@ -176,7 +186,7 @@ class PostgresSession:
 
     def _statement(self, sql: str, params: Mapping[str, object]) -> Statement:
         text, names = _translate(sql, self._prefix)
-        return text, [wire.scalar(params[name]) for name in names]
+        return text, [scalar(params[name]) for name in names]
 
     def exchange(self, statements: list[Statement]) -> list[list[Row]]:
         held, self._held = self._held, []
@@ -213,13 +223,13 @@ class PostgresSession:
         )
         for number, column in enumerate(zip(*rows, strict=True), 1):
             if any(names := [sent.get(id(value)) for value in column]):
-                parameters.append(wire.array(names, wire.TEXT))
+                parameters.append(array(names, TEXT))
                 sql = re.sub(rb"\$%d\b" % number, _SENT_OR_GIVEN % (number, len(parameters)), sql)
         return sql, parameters
 
     def announce(self, topic: Topic, queues: Collection[str], jobs: Collection[str], notices: bool) -> None:
         if queues or jobs or notices:
-            for message in hints.pack(queues, jobs, notices, NOTIFY_SIZE):
+            for message in notifications.pack(queues, jobs, notices, NOTIFY_SIZE):
                 self.write(f"SELECT pg_notify('{{{topic}}}', :message)", message=message.decode())
 
     def commit(self) -> None:

@@ -10,17 +10,15 @@ from urllib.parse import parse_qsl, unquote
 
 from chervil.exceptions import ImproperlyConfigured, StoreFull
 from chervil.store.calls import new_token
-from chervil.store.changes import Cancel, Change, Delete
 from chervil.store.protocol import StoreOptions
-from chervil.store.records import NewJob, Swap
-from chervil.store.saved import SavedJob
-from chervil.store.sql import adding
+from chervil.store.records import Cancel, Change, Delete, NewJob, SavedJob, Swap
+from chervil.store.sql import inserts
 from chervil.store.sql.session import prefix_from
-from chervil.store.sql.sqlite import faults, joining
-from chervil.store.sql.sqlite.connection import MEMORY
+from chervil.store.sql.sqlite import transaction
+from chervil.store.sql.sqlite.connection import MEMORY, require_version
 from chervil.store.sql.sqlite.database import SqliteDatabase
 from chervil.store.sql.store import SqlStore
-from chervil.store.sql.work import Work
+from chervil.store.sql.unit_of_work import UnitOfWork
 
 _ROW_BYTES = 300
 
@@ -28,7 +26,7 @@ _ROW_BYTES = 300
 class SqliteStore(SqlStore[SqliteDatabase]):
     def __init__(self, database: SqliteDatabase) -> None:
         super().__init__(database)
-        self._herald = joining.Herald(database)
+        self._signal_relay = transaction.CommitWatcher(database)
 
     @property
     def clock(self) -> Callable[[], float]:
@@ -78,18 +76,18 @@ class SqliteStore(SqlStore[SqliteDatabase]):
     def _add_on(
         self, connection: object, jobs: Sequence[NewJob], swaps: Sequence[Swap]
     ) -> dict[int, str] | None:
-        def add(work: Work) -> dict[int, str] | None:
-            return adding.add(work, jobs, swaps, new_token())
+        def add(work: UnitOfWork) -> dict[int, str] | None:
+            return inserts.add(work, jobs, swaps, new_token())
 
-        refused, announcements = joining.run_within(
-            self._database, connection, lambda session: self._apply(session, add, adding.ids_around(jobs))
+        refused, announcements = transaction.run_within(
+            self._database, connection, lambda session: self._apply(session, add, inserts.ids_around(jobs))
         )
-        self._herald.announce_later(announcements)
+        self._signal_relay.announce_later(announcements)
         return refused
 
 
 def open_url(url: str, options: StoreOptions) -> SqliteStore:
-    faults.require_version()
+    require_version()
     address, _, query = url.partition("://")[2].partition("?")
     if not address.startswith("/") or address == "/":
         raise ImproperlyConfigured(

@@ -20,11 +20,19 @@ from typing import Literal
 from chervil.exceptions import ChervilError, StoreError
 from chervil.store.protocol import Listener, Risk, StoreOptions, Topic
 from chervil.store.records import MAX_KEPT_PAYLOAD, NewJob, Outcome
-from chervil.store.sql import adding, schema
+from chervil.store.sql import inserts, schema
 from chervil.store.sql.session import Declined, Mode, Result
-from chervil.store.sql.sqlite import faults, fifo, files, forks, plain
-from chervil.store.sql.sqlite.connection import MEMORY, Connection
-from chervil.store.sql.sqlite.reserve import Reserve
+from chervil.store.sql.sqlite import fastpath, files, notifications
+from chervil.store.sql.sqlite.connection import (
+    MEMORY,
+    Connection,
+    disconnect_before_each,
+    explain,
+    full,
+    is_contention,
+    may_be_full,
+)
+from chervil.store.sql.sqlite.files import Reserve
 from chervil.store.sql.sqlite.session import Announcement, SqliteSession
 
 log = logging.getLogger("chervil")
@@ -65,7 +73,7 @@ class SqliteDatabase:
         self._in_use: Connection | None = None  # by the call that holds the lock
         self._connection: Connection | None = None
         self._has_listened = False
-        forks.disconnect_before_each(self)
+        disconnect_before_each(self)
 
     def run(self, mode: Mode, call: Callable[[SqliteSession], Result], timeout: float = 0.0) -> Result:
         deadline, pause = time.monotonic() + (timeout or self._options.timeout), _FIRST_PAUSE
@@ -81,9 +89,9 @@ class SqliteDatabase:
                     raise self.explain(error) from error
                 raise Declined from error
             except sqlite3.Error as error:
-                if faults.may_be_full(error) and self._make_room(has_checkpointed):
+                if may_be_full(error) and self._make_room(has_checkpointed):
                     has_checkpointed = True
-                elif not faults.is_contention(error) or time.monotonic() >= deadline:
+                elif not is_contention(error) or time.monotonic() >= deadline:
                     raise self.explain(error) from error
                 time.sleep(pause * random.uniform(0.5, 1.0))
                 pause = min(pause * 1.25, _LONGEST_PAUSE)
@@ -170,7 +178,7 @@ class SqliteDatabase:
                 self.run(Mode.READ, lambda _: None)  # makes the file
             with suppress(OSError):  # the file is gone, which the add itself deals with
                 if not self.reserve.has_room(incoming, self._reusable_bytes):
-                    raise faults.full(self.path)
+                    raise full(self.path)
 
     def _reusable_bytes(self) -> int:
         sql = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
@@ -216,27 +224,27 @@ class SqliteDatabase:
         schema.migrate(session, self.format_of(session), _WORDS)
 
     def explain(self, error: sqlite3.Error) -> ChervilError:
-        return faults.explain(error, self.path, self.prefix, self._options.timeout)
+        return explain(error, self.path, self.prefix, self._options.timeout)
 
     def add_plain(self, jobs: Sequence[NewJob], stamp: int) -> bool:
         try:
-            if not adding.are_plain(jobs):
-                if not all(map(plain.needs_at_most_a_key, jobs)):
+            if not inserts.are_plain(jobs):
+                if not all(map(fastpath.needs_at_most_a_key, jobs)):
                     return False
-                self.run(Mode.PLAIN, lambda it: plain.add_with_keys(it, jobs, stamp))
+                self.run(Mode.PLAIN, lambda it: fastpath.add_with_keys(it, jobs, stamp))
             elif len(jobs) == 1 and len(jobs[0].payload) <= MAX_KEPT_PAYLOAD:
-                self.run(Mode.SINGLE, lambda it: plain.add_alone(it, jobs[0], stamp))
+                self.run(Mode.SINGLE, lambda it: fastpath.add_alone(it, jobs[0], stamp))
             else:
-                self.run(Mode.PLAIN, lambda it: plain.add(it, jobs, stamp))
+                self.run(Mode.PLAIN, lambda it: fastpath.add(it, jobs, stamp))
         except Declined:
             return False
         return True
 
     def complete_plain(self, outcomes: Sequence[Outcome]) -> list[str]:
         try:
-            return self.run(Mode.PLAIN, lambda session: plain.complete(session, outcomes))
+            return self.run(Mode.PLAIN, lambda session: fastpath.complete(session, outcomes))
         except Declined:
-            return self.run(Mode.PLAIN, lambda session: plain.complete_some(session, outcomes))
+            return self.run(Mode.PLAIN, lambda session: fastpath.complete_some(session, outcomes))
 
     @cached_property
     def _hints_folder(self) -> str:
@@ -253,7 +261,7 @@ class SqliteDatabase:
     def publish(self, announcements: Iterable[Announcement]) -> None:
         if self.path != MEMORY or self._has_listened:
             for topic, queues, jobs, notices in announcements:
-                fifo.send(f"{self._hints_folder}/{self.prefix}-{topic}", queues, jobs, notices)
+                notifications.send(f"{self._hints_folder}/{self.prefix}-{topic}", queues, jobs, notices)
 
     def listen(self, topic: Topic) -> Listener:
         folder = self.run(Mode.READ, lambda _: self._hints_folder)
@@ -262,12 +270,12 @@ class SqliteDatabase:
         with suppress(OSError):
             database = None if self.path == MEMORY else os.stat(self.path)
         try:
-            return fifo.FifoListener(f"{folder}/{self.prefix}-{topic}", database)
+            return notifications.FifoListener(f"{folder}/{self.prefix}-{topic}", database)
         except StoreError as error:
             if not isinstance(error.__cause__, PermissionError):
                 raise
         log.warning("This user may not write to %s, and so looks for news only once a second", folder)
-        return fifo.FifoListener(f"{self._private_folder}/{topic}", None)
+        return notifications.FifoListener(f"{self._private_folder}/{topic}", None)
 
     def check(self) -> list[Risk]:
         self.run(Mode.READ, lambda session: session.read("SELECT 1 FROM json_each('[]')"))

@@ -1,0 +1,244 @@
+"""The commands that change jobs and queues, and `export` and `import`."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import click
+
+from chervil import operations
+from chervil.admin.cli.options import Target, confirm, filter_options, json_option, together, yes_option
+from chervil.admin.cli.output import print_json, progress_bar, say
+from chervil.app import Chervil
+from chervil.client.streams import amend_queue
+from chervil.operations import Action, Filter
+from chervil.operations.actions import count_matching, start_cursor
+from chervil.operations.transfer import export_store, import_store
+from chervil.utils import units
+from chervil.utils.units import counted
+
+_DONE = {
+    Action.RETRY: "Retried",
+    Action.CANCEL: "Cancelled",
+    Action.PROMOTE: "Promoted",
+    Action.DELETE: "Deleted",
+}
+
+_choosing_jobs = together(
+    click.argument("ids", metavar="[ID]...", nargs=-1),
+    filter_options,
+    click.option("--all", "everything", is_flag=True, help="Every job that it fits, with no filter."),
+    yes_option,
+    json_option,
+    click.pass_obj,
+)
+
+
+@click.command()
+@_choosing_jobs
+def retry(target: Target, /, **given: Any) -> None:
+    """Run dead letters or cancelled jobs again.
+
+    A filter takes dead letters, unless it says --state cancelled.
+    """
+    _act(target, Action.RETRY, **given)
+
+
+@click.command()
+@click.option("--terminate", is_flag=True, help="Stop those that are running, too.")
+@_choosing_jobs
+def cancel(target: Target, /, **given: Any) -> None:
+    """Cancel jobs that have not ended."""
+    _act(target, Action.CANCEL, **given)
+
+
+@click.command()
+@_choosing_jobs
+def promote(target: Target, /, **given: Any) -> None:
+    """Make delayed jobs due now."""
+    _act(target, Action.PROMOTE, **given)
+
+
+@click.command()
+@_choosing_jobs
+def delete(target: Target, /, **given: Any) -> None:
+    """Remove jobs that are not running, for good."""
+    _act(target, Action.DELETE, **given)
+
+
+def _act(
+    target: Target,
+    action: Action,
+    ids: Sequence[str],
+    everything: bool,
+    yes: bool,
+    as_json: bool,
+    terminate: bool = False,
+    **fields: Any,
+) -> None:
+    has_filter = any(value is not None for value in fields.values())
+    if bool(ids) == (has_filter or everything):
+        raise click.UsageError("Give either the ids of jobs, or a filter such as --queue, or --all.")
+    if fields["state"] not in (None, *action.states):
+        raise click.UsageError(f"{action} takes jobs that are {_either(action)}, not {fields['state']}.")
+    app, ids = target.app_for_operating(), list(dict.fromkeys(ids))
+    if not ids:
+        if action is Action.RETRY:
+            fields["state"] = fields["state"] or "failed"
+        changed, missed = _act_on_matching(app, action, Filter(**fields), yes, terminate), []
+    else:
+        if action in (Action.CANCEL, Action.DELETE) and not yes:
+            _ask(app, action, len(ids))
+        done = set(operations.apply(app, action, ids, terminate))
+        changed, missed = len(done), [each for each in ids if each not in done]
+    if as_json:
+        print_json({"changed": changed, "unchanged": missed})
+    else:
+        click.echo(f"{_DONE[action]} {counted(changed, 'job')}.")
+    if missed:
+        found = list(zip(missed, app.client.records(missed), strict=True))
+        is_barred = action is Action.RETRY and any(job and job.state in action.states for _, job in found)
+        reasons = [f"{each!r} is {record.state if record else 'not in the store'}" for each, record in found]
+        fitting = _either(action) + (", and whose unique keys are free" if is_barred else "")
+        raise click.ClickException(f"{action} takes jobs that are {fitting}, but {', '.join(reasons)}.")
+
+
+def _act_on_matching(app: Chervil, action: Action, wanted: Filter, yes: bool, terminate: bool) -> int:
+    # Jobs that come while the question is open are left alone.
+    start, total, changed = start_cursor(app), None, 0
+    if not yes:
+        with progress_bar("Counting") as show:
+            for total in count_matching(app, action, wanted, start):
+                show(total, None)
+        if not total:
+            return 0
+        _ask(app, action, total)
+    elif wanted == Filter(state=wanted.state, queue=wanted.queue):
+        counts = app.client.store.count(wanted.queue).values()
+        states = [wanted.state] if wanted.state else action.states
+        total = sum(each.get(state, 0) for each in counts for state in states)
+    with progress_bar(action.capitalize()) as show:
+        for progress in operations.apply_to_matching(app, action, wanted, start, terminate):
+            show(changed := progress.changed, total)
+    return changed
+
+
+def _ask(app: Chervil, action: Action, count: int) -> None:
+    confirm(f"{action.capitalize()} {counted(count, 'job')} in {app.client.store.location}?")
+
+
+def _either(action: Action) -> str:
+    return " or ".join(action.states)
+
+
+_choosing_queues = together(
+    click.argument("names", metavar="QUEUE...", nargs=-1, required=True), json_option, click.pass_obj
+)
+
+
+@click.command()
+@_choosing_queues
+def pause(target: Target, /, names: Sequence[str], as_json: bool) -> None:
+    """Start no more of these queues' jobs. Running ones go on."""
+    _set_paused(target, names, True, as_json)
+
+
+@click.command()
+@_choosing_queues
+def resume(target: Target, /, names: Sequence[str], as_json: bool) -> None:
+    """Undo pause."""
+    _set_paused(target, names, False, as_json)
+
+
+def _set_paused(target: Target, names: Sequence[str], paused: bool, as_json: bool) -> None:
+    app, names = target.app_for_operating(), [units.name("A queue's name", name) for name in names]
+    known = {queue.name for queue in operations.queue_summaries(app)}
+    for name in names:
+        amend_queue(app.client.store, name, paused=paused)
+        if name not in known:
+            click.echo(f"The queue {name!r} has no jobs and no workers. Is that its name?", err=True)
+    if as_json:
+        print_json({"paused" if paused else "resumed": names})
+    else:
+        say(f"{'Paused' if paused else 'Resumed'} {', '.join(names)}.")
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, allow_dash=True, path_type=Path), default="-")
+@click.option("-Q", "--queue", "queues", multiple=True, help="Only this queue. It can be repeated.")
+@click.option("--live", is_flag=True, help="Go on though workers run. A job that moves may be missed.")
+@yes_option
+@json_option
+@click.pass_obj
+def export(
+    target: Target, /, file: Path, queues: Sequence[str], live: bool, yes: bool, as_json: bool
+) -> None:
+    """Write jobs, limits and schedules as JSON Lines."""
+    app, is_piped = target.app_for_operating(), str(file) == "-"
+    if (running := operations.workers(app)) and not live:
+        raise click.ClickException(
+            f"The store has {counted(len(running), 'live worker')}, so jobs may move while they are "
+            "read, and be missed. Stop the workers first, or pass --live."
+        )
+    if unknown := set(queues) - app.counts().keys():
+        raise click.ClickException(f"The queue {min(unknown)!r} has no jobs. `chervil queues` lists them.")
+    if not is_piped and file.is_file() and not yes:
+        confirm(f"Replace {file}?")
+    with _writing(file) as output, progress_bar("Export") as show:
+        count = export_store(app, output, queues, show)
+    if as_json and not is_piped:
+        print_json({"exported": count})
+    else:
+        click.echo(f"Exported {counted(count, 'job')}.", err=is_piped)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[IO[bytes]]:
+    """A file appears only once it is whole, and only its owner can read it."""
+    if str(path) == "-":
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+        return
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device
+            with path.open("wb") as stream:
+                yield stream
+            return
+        path = path.resolve()
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
+            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(file.name, path)
+    except OSError as error:
+        raise click.ClickException(f"{path} cannot be written: {error.strerror}.") from error
+
+
+@click.command("import")
+@click.argument("file", type=click.File("rb"))
+@click.option("--partial", "is_partial", is_flag=True, help="Accept an export with lines taken out.")
+@click.option("--again", is_flag=True, help="Also bring back jobs that this file added before, if now gone.")
+@json_option
+@click.pass_obj
+def import_(target: Target, /, file: IO[bytes], is_partial: bool, again: bool, as_json: bool) -> None:
+    """Add an export's jobs, limits and schedules.
+
+    FILE may be - for standard input. Nothing in the store is replaced, and it is safe to run again.
+    """
+    app = target.app_for_operating(create=True)
+    with progress_bar("Import") as show:
+        done = import_store(app, file, is_partial=is_partial, again=again, on_progress=show)
+    if as_json:
+        print_json(done)
+    else:
+        skipped = (
+            f" Skipped {done.skipped:,} that the store has, or had from this file." if done.skipped else ""
+        )
+        click.echo(f"Imported {counted(done.added, 'job')}.{skipped}")

@@ -1,0 +1,106 @@
+"""`chervil doctor`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from difflib import get_close_matches
+from typing import NamedTuple
+
+import click
+
+from chervil.admin.cli.options import Target
+from chervil.app import Chervil
+from chervil.client import setup
+from chervil.client.celery_settings import ROWS, Standing
+from chervil.client.settings import DEFAULTS, Settings, is_refused
+from chervil.client.worker_registry import live_workers
+from chervil.exceptions import ChervilError
+from chervil.store import open_store
+from chervil.store.records import State
+from chervil.worker.catalog import Catalog
+from chervil.worker.config import Flags, configure
+
+OK, WARNING, PROBLEM, UNKNOWN = "ok", "warning", "problem", "unknown"
+_COLOURS = {PROBLEM: "red", Standing.REFUSED: "red", WARNING: "yellow"}
+
+
+class Finding(NamedTuple):
+    verdict: str
+    text: str
+
+
+@click.command()
+@click.pass_obj
+def doctor(target: Target, /) -> None:
+    """Check an app's settings, tasks and store. Exits with 1 if a worker would not start."""
+    app = target.app_with_tasks() if target.app_name else target.app_for_operating()
+    app.conf.override({"store_create": False})
+    sections = {"Settings": _settings(app.conf), "Tasks": _tasks(app), "Store": _store(app)}
+    is_well = True
+    for title, findings in sections.items():
+        click.echo(title)
+        for verdict, text in _to_first_error(findings):
+            click.echo(f"  {click.style(f'{verdict:<13}', fg=_COLOURS.get(verdict))}{text}")
+            is_well &= verdict not in (PROBLEM, Standing.REFUSED)
+    raise click.exceptions.Exit(0 if is_well else 1)
+
+
+def _to_first_error(findings: Iterator[Finding]) -> Iterator[Finding]:
+    try:
+        yield from findings
+    except ChervilError as error:
+        yield Finding(PROBLEM, str(error))
+
+
+def _settings(conf: Settings) -> Iterator[Finding]:
+    """Shows no values, since some are passwords."""
+    for name in sorted(set(conf.changed) - {"store_create"}):
+        row = ROWS.get(name)
+        if name not in DEFAULTS:
+            if name.islower() and (near := get_close_matches(name, DEFAULTS, n=1, cutoff=0.85)):
+                yield Finding(WARNING, f"{name} is not a setting. Did you mean {near[0]}?")
+            elif name.islower():
+                yield Finding(UNKNOWN, f"{name}: kept for your own code.")
+        elif row is None or row.standing is Standing.HONOURED:
+            yield Finding(Standing.HONOURED, name)
+        elif row.standing is Standing.UNNECESSARY or is_refused(conf, name):
+            yield Finding(row.standing, f"{name}: {row.note}")
+        else:
+            yield Finding(
+                Standing.UNNECESSARY, f"{name}: With these settings it does nothing in Celery either."
+            )
+
+
+def _tasks(app: Chervil) -> Iterator[Finding]:
+    Catalog(app)
+    served = configure(app, Flags()).queues
+    yield Finding(OK, f"{len(app.tasks)} registered. A worker with no -Q serves {', '.join(served)}.")
+    for name, task in sorted(app.tasks.items()):
+        for part in ("Request", "Strategy"):
+            if hasattr(task, part):
+                yield Finding(
+                    WARNING, f"{name} has a {part} of its own, which is not used. Use hooks or signals."
+                )
+    if "pickle" in " ".join(app.conf.accept_content) and not app.conf.signing_keys:
+        yield Finding(WARNING, "Pickle is accepted, so whoever can add a job can run code. Set signing_keys.")
+
+
+def _store(app: Chervil) -> Iterator[Finding]:
+    conf = app.conf
+    if conf.store_url is None and conf.broker_url:
+        yield Finding(OK, "None is named, so jobs go through the broker, which is not checked.")
+        return
+    with closing(open_store(setup.store_url(conf, app._home) or "", setup.store_options(conf))) as store:
+        risks = store.check()
+        started = time.perf_counter()
+        store.now()
+        yield Finding(OK, f"{store.location} answers in {(time.perf_counter() - started) * 1e3:.1f} ms.")
+        for risk in risks:
+            yield Finding(PROBLEM if risk.is_fatal and not conf.store_accept_risks else WARNING, risk.message)
+        workers = live_workers(store)
+        yield Finding(OK, f"Live workers: {len(workers)}.")
+        for queue, counts in sorted(store.count().items()):
+            if (waiting := counts.get(State.WAITING)) and not any(queue in each.queues for each in workers):
+                yield Finding(WARNING, f"No live worker serves {queue!r}, where jobs wait: {waiting}.")

@@ -1,0 +1,367 @@
+"""`app.control`: commands and questions for workers, with Celery's names and arguments."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
+from signal import SIGKILL, SIGTERM, Signals
+from typing import TYPE_CHECKING, Any, Protocol
+
+from chervil.app.failure_signals import announcing_revoked
+from chervil.app.mailbox import StoreMailbox
+from chervil.app.signed_commands import SignedCommand
+from chervil.broker.protocol.control import Command, Reply
+from chervil.client.actions import cancel, delete_all, predates
+from chervil.client.options import payload_context
+from chervil.client.plan import new_id
+from chervil.client.routes import declared_queues
+from chervil.exceptions import ChervilError, InvalidOption
+from chervil.store.records import UNSTARTED
+from chervil.utils import units
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+    from chervil.broker.control import BrokerMailbox
+    from chervil.client.client import Client
+
+
+def gentle_signal(signal: object) -> Signals | None:
+    """The signal that a task gets a chance to handle, or None if it is simply to be stopped."""
+    try:
+        if isinstance(signal, str):
+            signal = Signals[f"SIG{signal.upper().removeprefix('SIG')}"]
+        found = Signals(signal or SIGTERM)  # type: ignore[arg-type]
+    except (KeyError, ValueError):
+        raise InvalidOption(
+            f"signal takes a name such as 'SIGINT', or its number, not {signal!r:.80}."
+        ) from None
+    return None if found in (SIGTERM, SIGKILL) else found
+
+
+def configured_queues(app: Chervil) -> list[str]:
+    return list(dict.fromkeys(declared_queues(app.conf)))
+
+
+def count_unstarted(client: Client, queue: str) -> int:
+    stored = {} if client.sends_messages else client.store.count(queue).get(queue, {})
+    messages = client.broker.transport.size(queue) if client.broker else 0
+    return messages + sum(stored.get(state, 0) for state in UNSTARTED)
+
+
+def purge_queues(client: Client, queues: Iterable[str], as_of: float | None = None) -> int:
+    """Leaves a store's jobs that were added after `as_of`, which is by default now."""
+    queues = list(queues)
+    deleted = sum(client.broker.transport.purge(queue) for queue in queues) if client.broker else 0
+    if client.sends_messages:
+        return deleted
+    began = client.store.now() if as_of is None else as_of
+    return deleted + delete_all(client, queues, UNSTARTED, lambda job: predates(job, began))
+
+
+Answers = dict[str, Any] | None
+
+
+class Inspect:
+    """Each question returns the answers by worker's name, or None if nobody answered in time."""
+
+    def __init__(
+        self,
+        app: Chervil,
+        destination: str | Iterable[str] | None = None,
+        timeout: float = 1.0,
+        callback: Callable[[Reply], object] | None = None,
+        limit: int | None = None,
+        pattern: str | None = None,
+        matcher: str | None = None,
+    ) -> None:
+        self.app = app
+        self.destination = destination
+        self.timeout = timeout
+        self._options: dict[str, Any] = {
+            "callback": callback,
+            "limit": limit,
+            "pattern": pattern,
+            "matcher": matcher,
+        }
+
+    def ping(self, destination: str | Iterable[str] | None = None) -> Answers:
+        self.destination = destination or self.destination
+        return self.ask("ping")
+
+    def active(self, safe: bool | None = None) -> Answers:
+        return self._jobs("active", safe)
+
+    def reserved(self, safe: bool | None = None) -> Answers:
+        return self._jobs("reserved", safe)
+
+    def scheduled(self, safe: bool | None = None) -> Answers:
+        return self.ask("scheduled")
+
+    def query_task(self, *ids: str | Iterable[str]) -> Answers:
+        flat = [each for given in ids for each in ([given] if isinstance(given, str) else given)]
+        return self.ask("query_task", ids=flat)
+
+    def registered(self, *taskinfoitems: str) -> Answers:
+        return self.ask("registered", taskinfoitems=list(taskinfoitems))
+
+    registered_tasks = registered
+
+    def active_queues(self) -> Answers:
+        return self.ask("active_queues")
+
+    def revoked(self) -> Answers:
+        return self.ask("revoked")
+
+    def stats(self) -> Answers:
+        return self.ask("stats")
+
+    def conf(self, with_defaults: bool = False) -> Answers:
+        return self.ask("conf", with_defaults=with_defaults)
+
+    def report(self) -> Answers:
+        return self.ask("report")
+
+    def clock(self) -> Answers:
+        return self.ask("clock")
+
+    def ask(self, question: str, **arguments: Any) -> Answers:
+        replies = self.app.control.broadcast(
+            question, arguments, self.destination, reply=True, timeout=self.timeout, **self._options
+        )
+        return {worker: answer for reply in replies or () for worker, answer in reply.items()} or None
+
+    def _jobs(self, question: str, safe: bool | None) -> Answers:
+        answers = self.ask(question, safe=safe)
+        if not safe and not self.app.client.sends_messages:
+            lists = (jobs for jobs in (answers or {}).values() if isinstance(jobs, list))
+            self._add_arguments([job for jobs in lists for job in jobs if job.get("args") is None])
+        return answers
+
+    def _add_arguments(self, jobs: list[dict[str, Any]]) -> None:
+        """A worker's supervisor opens no payload, so those of a store's jobs are opened here."""
+        client = self.app.client
+        for job, record in zip(jobs, client.records([job["id"] for job in jobs]), strict=True):
+            if record and record.payload:
+                context = payload_context(record.name, record.id, record.options, record.links)
+                with suppress(ChervilError):
+                    job["args"], job["kwargs"] = client.codec.open(record.payload, context)
+
+
+Names = str | Iterable[str]
+Replies = list[Reply] | None
+
+# These change nothing, so they are of no use once their caller has stopped waiting.
+QUESTIONS = (
+    *("ping", "active", "reserved", "scheduled", "query_task", "registered", "active_queues"),
+    *("revoked", "stats", "conf", "report", "clock"),
+)
+_READ_SECONDS = 0.05
+
+
+class _Incoming(Protocol):
+    @property
+    def is_complete(self) -> bool: ...
+
+    def read(self, timeout: float) -> list[Reply]: ...
+
+
+class Control:
+    """A command's further keywords are those of `broadcast`."""
+
+    def __init__(self, app: Chervil) -> None:
+        self.app = app
+
+    def inspect(self, destination: Names | None = None, timeout: float = 1.0, **options: Any) -> Inspect:
+        return Inspect(self.app, destination, timeout, **options)
+
+    def ping(self, destination: Names | None = None, timeout: float = 1.0, **options: Any) -> list[Reply]:
+        return self.broadcast("ping", None, destination, reply=True, timeout=timeout, **options) or []
+
+    def revoke(
+        self,
+        task_id: Names,
+        destination: Names | None = None,
+        terminate: bool = False,
+        signal: str | int | None = None,
+        **options: Any,
+    ) -> list[Any]:
+        """Returns the ids that it cancelled in the store, or with `reply=True` the workers' replies.
+
+        In a store it holds with no worker up. On a broker it is held in the memory of those that are.
+        A job that is running goes on, but is not retried. With `terminate` it is stopped, and its
+        subprocesses with it; a `signal` other than TERM or KILL lets it clean up first.
+        """
+        client, gentle = self.app.client, gentle_signal(signal) if terminate else None
+        ids = _names("task_id", task_id)
+        cancelled = []
+        if not client.sends_messages:
+            with announcing_revoked(self.app, ids):
+                cancelled = cancel(client, ids, terminate and not gentle)
+            ids = list(dict.fromkeys([*ids, *cancelled]))  # with the steps that replace them
+        if not gentle and not options.get("reply"):  # then workers need only hear of the broker's
+            ids = sorted(set(ids) - set(cancelled)) if self._broadcasts() or client.sends_messages else []
+        if not ids:
+            return cancelled
+        name = gentle.name if gentle else signal or "SIGTERM"
+        replies = self.broadcast(
+            "revoke", {"task_id": ids, "terminate": terminate, "signal": name}, destination, **options
+        )
+        return cancelled if replies is None else replies
+
+    def terminate(
+        self,
+        task_id: Names,
+        destination: Names | None = None,
+        signal: str | int | None = None,
+        **options: Any,
+    ) -> list[Any]:
+        return self.revoke(task_id, destination, terminate=True, signal=signal, **options)
+
+    def rate_limit(
+        self, task_name: str, rate_limit: str | float | None, destination: Names | None = None, **options: Any
+    ) -> Replies:
+        units.per_second("rate_limit", rate_limit)
+        arguments = {"task_name": task_name, "rate_limit": rate_limit}
+        return self.broadcast("rate_limit", arguments, destination, **options)
+
+    def time_limit(
+        self,
+        task_name: str,
+        soft: object = None,
+        hard: object = None,
+        destination: Names | None = None,
+        **options: Any,
+    ) -> Replies:
+        limits = {"soft": units.time_limit("soft", soft), "hard": units.time_limit("hard", hard)}
+        return self.broadcast("time_limit", {"task_name": task_name, **limits}, destination, **options)
+
+    def add_consumer(
+        self,
+        queue: str,
+        exchange: str | None = None,
+        exchange_type: str = "direct",
+        routing_key: str | None = None,
+        destination: Names | None = None,
+        **options: Any,
+    ) -> Replies:
+        binding = {"exchange": exchange, "exchange_type": exchange_type, "routing_key": routing_key}
+        return self.broadcast(
+            "add_consumer", {"queue": units.name("queue", queue), **binding}, destination, **options
+        )
+
+    def cancel_consumer(self, queue: str, destination: Names | None = None, **options: Any) -> Replies:
+        return self.broadcast(
+            "cancel_consumer", {"queue": units.name("queue", queue)}, destination, **options
+        )
+
+    def pool_grow(self, n: int = 1, destination: Names | None = None, **options: Any) -> Replies:
+        return self.broadcast("pool_grow", {"n": units.whole_number("n", n, 1)}, destination, **options)
+
+    def pool_shrink(self, n: int = 1, destination: Names | None = None, **options: Any) -> Replies:
+        return self.broadcast("pool_shrink", {"n": units.whole_number("n", n, 1)}, destination, **options)
+
+    def enable_events(self, destination: Names | None = None, **options: Any) -> Replies:
+        return self.broadcast("enable_events", None, destination, **options)
+
+    def disable_events(self, destination: Names | None = None, **options: Any) -> Replies:
+        return self.broadcast("disable_events", None, destination, **options)
+
+    def heartbeat(self, destination: Names | None = None, **options: Any) -> Replies:
+        return self.broadcast("heartbeat", None, destination, **options)
+
+    def shutdown(self, destination: Names | None = None, **options: Any) -> Replies:
+        return self.broadcast("shutdown", None, destination, **options)
+
+    def purge(self, queues: Names | None = None) -> int:
+        """Deletes the jobs that have not started, by default from the configured queues, and counts them."""
+        names = configured_queues(self.app) if queues is None else _names("A queue's name", queues)
+        return purge_queues(self.app.client, names)
+
+    discard_all = purge
+
+    def broadcast(
+        self,
+        command: str,
+        arguments: Mapping[str, Any] | None = None,
+        destination: Names | None = None,
+        *,
+        reply: bool = False,
+        timeout: float = 1.0,
+        limit: int | None = None,
+        callback: Callable[[Reply], object] | None = None,
+        pattern: str | None = None,
+        matcher: str | None = None,
+    ) -> Replies:
+        """Sends a command to the workers that are up: all, those named, or those that match `pattern`.
+
+        With `reply`, waits until all have answered, or `limit` of them, or for `timeout` seconds.
+        """
+        if matcher not in (None, "glob", "pcre"):
+            raise InvalidOption(f"matcher takes 'glob' or 'pcre', not {matcher!r:.80}.")
+        names = _names("destination", destination) if destination else None
+        sent = Command(command, dict(arguments or {}), names, pattern, pattern and (matcher or "glob"))
+        timeout = max(units.seconds("timeout", timeout), 0.01)
+        # An order stays long enough for a worker that missed the hint to come across it.
+        keep = (
+            timeout
+            if command in QUESTIONS
+            else timeout + units.seconds("worker_lease", self.app.conf.worker_lease)
+        )
+        in_store, on_broker = self._mailboxes()
+        signed = SignedCommand(self.app, sent)
+        sent = signed.command
+        if not reply:
+            if in_store:
+                in_store.tell(sent, keep)
+            if on_broker:
+                on_broker.tell(sent)
+            return None
+        sent.ticket = new_id()
+        with ExitStack() as stack:
+            incoming: list[_Incoming] = []
+            if in_store:
+                incoming.append(stack.enter_context(in_store.ask(sent, timeout, keep)))
+            if on_broker:
+                incoming.append(stack.enter_context(on_broker.ask(sent, timeout)))
+            limit = limit or (len(set(names)) if names else None)
+            return _gather(incoming, signed, timeout, limit, callback)
+
+    def _broadcasts(self) -> BrokerMailbox | None:
+        broker = self.app.client.broker
+        return broker.mailbox if broker else None
+
+    def _mailboxes(self) -> tuple[StoreMailbox | None, BrokerMailbox | None]:
+        client, on_broker = self.app.client, self._broadcasts()
+        if not client.sends_messages:
+            return StoreMailbox(client.store, has_broker=on_broker is not None), on_broker
+        if on_broker is None:
+            raise InvalidOption(
+                f"Commands cannot be broadcast on {client.store.location}. "
+                "Use Redis or RabbitMQ, or add store=."
+            )
+        return None, on_broker
+
+
+def _gather(
+    incoming: list[_Incoming],
+    signed: SignedCommand,
+    timeout: float,
+    limit: int | None,
+    callback: Callable[[Reply], object] | None,
+) -> list[Reply]:
+    replies: list[Reply] = []
+    deadline = time.monotonic() + timeout
+    while (left := deadline - time.monotonic()) > 0 and not all(each.is_complete for each in incoming):
+        for reply in (signed.open(got) for each in incoming for got in each.read(min(left, _READ_SECONDS))):
+            replies.append(reply)
+            if callback:
+                callback(reply)
+            if len(replies) == limit:
+                return replies
+    return replies
+
+
+def _names(option: str, given: Names) -> list[str]:
+    each = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return [units.name(option, name) for name in each]

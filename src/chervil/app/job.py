@@ -1,0 +1,408 @@
+"""`Job`: a job as users see it, whether a task's or a queue's, and what can be done to it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from datetime import datetime
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from chervil import states
+from chervil.client import actions, streams
+from chervil.client.options import JobOptions, payload_context, shared_options
+from chervil.client.plan import store_priority
+from chervil.client.reports import PROGRESS_STATE, whole_log
+from chervil.client.status import Status
+from chervil.client.streams import Event
+from chervil.client.sync_async import Awaited, Blocking, Flavoured, operation
+from chervil.client.waiter import Watch
+from chervil.exceptions import DecodeError, InvalidOption
+from chervil.store.records import (
+    ENDED,
+    FOREVER,
+    Amend,
+    Change,
+    ClaimedJob,
+    Entry,
+    JobRecord,
+    Links,
+    NewJob,
+    Reschedule,
+    State,
+    UniqueMode,
+)
+from chervil.utils import units
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+
+Stored = JobRecord | NewJob | ClaimedJob
+
+
+class Snapshot:
+    is_duplicate = False  # whether `add` found this job in the way, and added none
+
+    def __init__(self, app: Chervil, stored: Stored) -> None:
+        self.app = app
+        self.id = stored.id
+        self._stored = stored
+
+    @property
+    def record(self) -> JobRecord:
+        """A job that was just added or claimed is read from the store when this is first needed."""
+        if not isinstance(self._stored, JobRecord):
+            self._refresh()
+        if not isinstance(self._stored, JobRecord):
+            raise streams.record_gone(self.id)
+        return self._stored
+
+    @property
+    def name(self) -> str:
+        return self._stored.name
+
+    @property
+    def queue(self) -> str:
+        return self._stored.queue
+
+    @property
+    def options(self) -> JobOptions:
+        return shared_options(self._stored.options)
+
+    @property
+    def priority(self) -> int:
+        """In the store's direction: higher runs first."""
+        return self._stored.priority
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return self._stored.links.tags if self._stored.links else ()
+
+    @property
+    def group_key(self) -> str | None:
+        return self._stored.links.group_key if self._stored.links else None
+
+    @property
+    def max_attempts(self) -> int | None:
+        """None for a task's job, whose task decides."""
+        return self.options.max_attempts
+
+    @cached_property
+    def data(self) -> Any:
+        """For a task's job, a dict of "args" and "kwargs". None once success has dropped over 1 KB."""
+        return self._read_data()
+
+    def _read_data(self) -> Any:
+        args, kwargs = self._arguments()
+        return None if args is None else self.options.data_of(args, kwargs or {})
+
+    @property
+    def args(self) -> list[Any] | None:
+        """None once success has dropped arguments of over 1 KB."""
+        return self._arguments()[0]
+
+    @property
+    def kwargs(self) -> dict[str, Any] | None:
+        return self._arguments()[1]
+
+    @property
+    def state(self) -> State:
+        return State.ACTIVE if self._is_held else self.record.state
+
+    @property
+    def retries(self) -> int:
+        return self._counted.retries
+
+    @property
+    def losses(self) -> int:
+        return self._counted.losses
+
+    @property
+    def attempts(self) -> int:
+        """How many have started, with the one that is running. Lost ones are counted in `losses`."""
+        has_run = self.state in ENDED and self.record.started_at is not None
+        return self.retries + (has_run or self.state is State.ACTIVE)
+
+    @property
+    def created_at(self) -> datetime | None:
+        return units.moment(self._counted.created_at)
+
+    @property
+    def due_at(self) -> datetime | None:
+        return units.moment(self.record.due_at)
+
+    @property
+    def next_retry_at(self) -> datetime | None:
+        return self.due_at if self.retries and self.state is State.DELAYED else None
+
+    @property
+    def started_at(self) -> datetime | None:
+        return units.moment(self.record.started_at)
+
+    @property
+    def ended_at(self) -> datetime | None:
+        return units.moment(self.record.ended_at)
+
+    @property
+    def result(self) -> Any:
+        status = self._status
+        return status.value if status.state == states.SUCCESS else None
+
+    @property
+    def error(self) -> BaseException | None:
+        """Why it failed or was cancelled; while it is live, the error of its last retry."""
+        status = self._status
+        return status.value if status.state in states.EXCEPTION_STATES else None
+
+    @property
+    def traceback(self) -> str | None:
+        return self._status.traceback
+
+    @property
+    def last_progress(self) -> Any:
+        meta = self.app.client.statuses.open_meta(self.record)
+        return meta["info"] if meta.get("state") == PROGRESS_STATE else None
+
+    def _refresh(self) -> bool:
+        [record] = self.app.client.records([self.id])
+        if record is not None:
+            self._take(record)
+            vars(self).pop("data", None)
+        return record is not None
+
+    def _take(self, record: JobRecord) -> None:
+        self._stored = record
+        vars(self).pop("_cause", None)
+
+    @cached_property
+    def _cause(self) -> JobRecord | None:
+        """The job whose ending ended this one, and whose error stands for this one's."""
+        return self.app.client.records([cause])[0] if (cause := self.record.cause) else None
+
+    @property
+    def _status(self) -> Status:
+        client, record = self.app.client, self.record
+        return client.statuses.read(record, self._cause) if record.cause else client.status(record)
+
+    @property
+    def _counted(self) -> JobRecord | ClaimedJob:
+        return self._stored if isinstance(self._stored, ClaimedJob) and self._is_held else self.record
+
+    @property
+    def _is_held(self) -> bool:
+        return False
+
+    @property
+    def _context(self) -> tuple[str | bytes, ...]:
+        stored = self._stored
+        return payload_context(stored.name, stored.id, stored.options, stored.links)
+
+    def _arguments(self) -> tuple[list[Any] | None, dict[str, Any] | None]:
+        if (payload := self._stored.payload) is None:
+            return None, None
+        match self.app.client.codec.open(payload, self._context):
+            case [list() | tuple() as args, dict() as kwargs]:
+                return list(args), kwargs
+        raise DecodeError(f"The payload of job {self.id} holds neither data nor a task's arguments.")
+
+    def __repr__(self) -> str:
+        state = f" {self._stored.state}" if isinstance(self._stored, JobRecord) else ""
+        return f"<{type(self).__name__} {self.name}[{self.id}]{state}>"
+
+
+def as_sent(job: NewJob, now: float) -> JobRecord:
+    """The record that the store made of it, as far as the sender can tell."""
+    links = job.links or Links()
+    window = links.unique.window if links.unique and links.unique.mode is UniqueMode.DEBOUNCE else None
+    due_at = max(now + max(job.delay, window or 0.0), job.eta or 0.0)
+    state = State.BLOCKED if links.parents else State.DELAYED if due_at > now else State.WAITING
+    return JobRecord(
+        id=job.id,
+        queue=job.queue,
+        name=job.name,
+        state=state,
+        payload=job.payload,
+        options=job.options,
+        priority=job.priority,
+        retries=0,
+        losses=0,
+        created_at=now,
+        due_at=due_at if state is State.DELAYED else None,
+        pending=len(links.parents),
+        links=job.links,
+    )
+
+
+class PastAttempt(Struct, frozen=True):
+    """An attempt that did not end its job."""
+
+    ended_at: datetime | None
+    was_lost: bool  # its process or worker died; otherwise it asked for a retry
+    error: BaseException | None = None
+    traceback: str | None = None
+
+
+class BaseJob(Snapshot, Flavoured):
+    """A snapshot of one job. `refresh` reads it again, as does each method that changes it."""
+
+    # Reading
+
+    @operation
+    def refresh(self) -> bool:
+        """False if the record is gone; the snapshot then stays as it was."""
+        return self._refresh()
+
+    @operation
+    async def finished(self, timeout: units.Duration | None = None) -> Any:
+        """Waits for the job to end, then returns its result or raises its error."""
+        client = self.app.client
+        seconds = None if timeout is None else units.seconds("timeout", timeout)
+        records = await self._calls.watch(client, Watch([self.id], seconds, exist=True, until_failure=False))
+        if (record := records[self.id]) is None:
+            raise streams.record_gone(self.id)
+        if record.cause:
+            await self._calls.run(self._take, record)
+        else:
+            self._take(record)
+        status = self._status
+        status.throw_if_failed()
+        return status.value
+
+    @operation
+    async def stream(
+        self, after: int = 0, timeout: units.Duration | None = None
+    ) -> AsyncGenerator[Event, None]:
+        """Its chunks, from the first or `after` an id, then its error. `timeout` is the longest silence."""
+        async with aclosing(streams.chunks(self.app.client, self._calls, self.id, after, timeout)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    @operation
+    async def events(
+        self, after: int = 0, timeout: units.Duration | None = None
+    ) -> AsyncGenerator[Event, None]:
+        """Its progress, logs, chunks, retries and losses, and last its ending, with the result or error."""
+        events = streams.job_events(self.app.client, self._calls, self.id, after, timeout)
+        async with aclosing(events):
+            async for event in events:
+                yield replace(event, data=event.data.value) if event.kind in ENDED else event
+
+    @operation
+    def logs(self) -> list[Event]:
+        return [streams.read_event(self.app.client, entry, self.id) for entry in self._entries("log")]
+
+    @operation
+    def history(self) -> list[PastAttempt]:
+        """Its retries and lost attempts, oldest first. The store keeps the first hundred."""
+        return [self._attempt(entry) for entry in self._entries("retry", "lost")]
+
+    @operation
+    def children(self) -> list[Self]:
+        """The jobs that it waits for, in order: its children in a flow, and its `depends_on`."""
+        ids = [edge.parent for edge in self._stored.links.parents] if self._stored.links else []
+        records = self.app.client.records(ids)
+        for job_id, record in zip(ids, records, strict=True):
+            if record is None:
+                raise streams.record_gone(job_id)
+        kind: Any = AsyncJob if isinstance(self, Awaited) else Job  # the children of a held job are not held
+        return [kind(self.app, record) for record in records if record]
+
+    # Changing. Each returns whether the job was in a state that allowed it.
+
+    @operation
+    def retry(self) -> bool:
+        """Runs a failed or cancelled job again, with all of its attempts, then the jobs that it held up.
+
+        While another job holds its `unique_key`, it stays as it is.
+        """
+        is_revived = self.id in actions.revive(self.app, self.app.client.records([self.id]))
+        self._refresh()
+        return is_revived
+
+    @operation
+    def cancel(self, terminate: bool = False) -> bool:
+        """A running job goes on, but is not retried; with `terminate` it is stopped."""
+        is_cancelled = bool(actions.cancel(self.app.client, [self.id], terminate))
+        self._refresh()
+        return is_cancelled
+
+    @operation
+    def delete(self) -> bool:
+        return bool(actions.delete(self.app.client, self.id))
+
+    @operation
+    def promote(self) -> bool:
+        """Makes a delayed job due now."""
+        is_promoted = bool(actions.promote(self.app.client, [self.id]))
+        self._refresh()
+        return is_promoted
+
+    @operation
+    def change_delay(self, delay: units.Duration) -> bool:
+        return self._change(Reschedule(min(max(units.seconds("delay", delay), 0.0), FOREVER)))
+
+    @operation
+    def change_priority(self, priority: int) -> bool:
+        return self._change(Amend(priority=store_priority(self.app.conf, priority)))
+
+    @operation
+    def change_data(self, data: Any) -> bool:
+        """Takes what `data` gives. A running job sees the change on its next attempt."""
+        self._refresh()  # a retry may have changed the options, to which the payload is bound
+        conf, call = self.app.conf, ((data,), {}) if self.max_attempts else _task_call(data)
+        payload = self.app.client.codec.seal(call, self._context, conf.task_serializer, conf.task_compression)
+        return self._change(Amend(payload=payload))
+
+    def _change(self, change: Change) -> bool:
+        changed = self.app.client.change([self.id], change)
+        self._refresh()
+        return bool(changed)
+
+    def _entries(self, *kinds: str) -> list[Entry]:
+        return [entry for entry in whole_log(self.app.client.store, "job", self.id) if entry.kind in kinds]
+
+    def _attempt(self, entry: Entry) -> PastAttempt:
+        ended_at, was_lost = units.moment(entry.at), entry.kind == "lost"
+        if not entry.data:
+            return PastAttempt(ended_at, was_lost)
+        status = self.app.client.statuses.open_error(self.id, entry.data)
+        return PastAttempt(ended_at, was_lost, status.value, status.traceback)
+
+
+class Job(BaseJob, Blocking):
+    """A job whose methods block."""
+
+
+class AsyncJob(BaseJob, Awaited):
+    """A job whose methods are awaited."""
+
+    def __init__(self, app: Chervil, stored: Stored) -> None:
+        super().__init__(app, stored)
+        self._made_at = time.time()
+        if isinstance(stored, JobRecord):
+            self._take(stored)
+
+    @property
+    def record(self) -> JobRecord:
+        """Until it is refreshed, a job that was just added is as it was sent: a field cannot be awaited."""
+        if isinstance(self._stored, NewJob):
+            if self.is_duplicate:  # of a holder whose record had gone
+                raise streams.record_gone(self.id)
+            self._stored = as_sent(self._stored, self._made_at)
+        return super().record
+
+    def _take(self, record: JobRecord) -> None:
+        """Called off the event loop, so this is the time to read what `error` will need."""
+        super()._take(record)
+        _ = self._cause
+
+
+def _task_call(data: Any) -> tuple[Any, Any]:
+    match data:
+        case {"args": list() | tuple() as args, "kwargs": Mapping() as kwargs}:
+            return args, dict(kwargs)
+    raise InvalidOption(f"A task's job takes {{'args': [...], 'kwargs': {{...}}}} as data, not {data!r:.80}.")

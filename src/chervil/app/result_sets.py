@@ -1,0 +1,317 @@
+"""The results of several jobs as one: a bulk call's, a group's, or any that are put together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, ClassVar, overload
+
+from chervil import states
+from chervil.app.current import get_current_app
+from chervil.app.results import (
+    AsyncResult,
+    OnMessage,
+    R,
+    allow_join_result,
+    ancestry_as_tuple,
+    flavour_for_reading,
+    follow,
+    refuse_wait_in_task,
+    timeout_seconds,
+    watch_for,
+)
+from chervil.client.waiter import Records
+from chervil.exceptions import InvalidOption, ResultExpired
+from chervil.store.records import Swap
+from chervil.utils import units
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+    from chervil.broker.results.base import ResultBackend
+    from chervil.canvas.workflow import Workflow
+
+
+class Results(Sequence[AsyncResult[R]]):
+    """The results of `delay_many`, in order. Handles are made when asked for, since there may be millions."""
+
+    def __init__(self, ids: Sequence[str], result_at: Callable[[int], AsyncResult[R]]) -> None:
+        self.ids = ids
+        self._result_at = result_at
+
+    def get(self, timeout: units.Duration | None = None, propagate: bool = True) -> list[R]:
+        """Waits for all the jobs, for `timeout` in all, and returns their values."""
+        results = list(self)
+        if live := [result for result in results if result._needs_wait()]:
+            refuse_wait_in_task()
+            _accept_all(live, live[0].app.client.wait(watch_for(live, timeout, propagate)), propagate)
+        return [result._value(propagate) for result in results]
+
+    async def aget(self, timeout: units.Duration | None = None, propagate: bool = True) -> list[R]:
+        results = list(self)
+        if live := [result for result in results if result._needs_wait()]:
+            records = await live[0].app.client.await_(watch_for(live, timeout, propagate))
+            await flavour_for_reading(records).run(_accept_all, live, records, propagate)
+        return [result._value(propagate) for result in results]
+
+    def __iter__(self) -> Iterator[AsyncResult[R]]:
+        return map(self._result_at, range(len(self.ids)))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @overload
+    def __getitem__(self, index: int) -> AsyncResult[R]: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[AsyncResult[R]]: ...
+
+    def __getitem__(self, index: int | slice) -> AsyncResult[R] | list[AsyncResult[R]]:
+        found = range(len(self))[index]
+        return self._result_at(found) if isinstance(found, int) else [self._result_at(each) for each in found]
+
+
+def _accept_all(results: Sequence[AsyncResult[Any]], records: Records, propagate: bool) -> None:
+    for result in results:
+        if result.id in records:
+            result._accept(records)
+            result._value(propagate)
+
+
+_SAVED_GROUPS = "groups"
+
+
+class ResultSet:
+    """Members may be sets themselves. States are read in batches, and no more once a job has ended."""
+
+    bound_app: ClassVar[Chervil | None] = None
+
+    def __init__(self, results: Iterable[Any] | None = None, app: Chervil | None = None) -> None:
+        self.results: list[Any] = list(results or ())
+        self.app: Chervil = (
+            app or self.bound_app or (self.results[0].app if self.results else get_current_app())
+        )
+
+    def get(
+        self,
+        timeout: units.Duration | None = None,
+        propagate: bool = True,
+        interval: float | None = None,
+        *,
+        callback: Callable[[str, Any], object] | None = None,
+        disable_sync_subtasks: bool = True,
+        on_message: OnMessage | None = None,
+        on_interval: Callable[[], object] | None = None,
+        no_ack: bool = True,
+    ) -> list[Any]:
+        """Waits for every member, for `timeout` in all, and returns their values in order."""
+        with nullcontext() if disable_sync_subtasks else allow_join_result():
+            if on_message or on_interval:
+                refuse_wait_in_task()
+                follow(
+                    list(self._leaves()),
+                    timeout_seconds(timeout),
+                    interval,
+                    propagate,
+                    on_message,
+                    on_interval,
+                )
+            values = self._shaped(iter(self._flat().get(timeout, propagate)))
+        if callback:
+            for member, value in zip(self.results, values, strict=True):
+                callback(member.id, value)
+        return values
+
+    join = join_native = get
+
+    async def aget(self, timeout: units.Duration | None = None, propagate: bool = True) -> list[Any]:
+        return self._shaped(iter(await self._flat().aget(timeout, propagate)))
+
+    def ready(self) -> bool:
+        return all(state in states.READY_STATES for state in self._states())
+
+    def waiting(self) -> bool:
+        return not self.ready()
+
+    def successful(self) -> bool:
+        return all(state == states.SUCCESS for state in self._states())
+
+    def failed(self) -> bool:
+        return states.FAILURE in self._states()
+
+    def completed_count(self) -> int:
+        return self._states().count(states.SUCCESS)
+
+    def maybe_throw(self) -> None:
+        for leaf, state in zip(self._leaves(), self._states(), strict=True):
+            if state in states.PROPAGATE_STATES:
+                leaf.maybe_throw()
+
+    maybe_reraise = maybe_throw
+
+    def revoke(self, terminate: bool = False, signal: str | int | None = None) -> None:
+        if live := [leaf.id for leaf in self._leaves() if leaf._final is None]:
+            self.app.control.revoke(live, terminate=terminate, signal=signal)
+
+    def forget(self) -> None:
+        for leaf in self._leaves():
+            leaf.forget()
+
+    def add(self, result: Any) -> None:
+        if result not in self.results:
+            self.results.append(result)
+
+    def update(self, results: Iterable[Any]) -> None:
+        for result in results:
+            self.add(result)
+
+    def remove(self, result: Any) -> None:
+        if result not in self.results:
+            raise KeyError(result)
+        self.results.remove(result)
+
+    def discard(self, result: Any) -> None:
+        if result in self.results:
+            self.results.remove(result)
+
+    def clear(self) -> None:
+        self.results.clear()
+
+    def _leaves(self) -> Iterator[AsyncResult]:
+        for member in self.results:
+            yield from member._leaves() if isinstance(member, ResultSet) else (member,)
+
+    def _flat(self) -> Results:
+        leaves = list(self._leaves())
+        return Results([leaf.id for leaf in leaves], leaves.__getitem__)
+
+    def _shaped(self, values: Iterator[Any]) -> list[Any]:
+        return [
+            each._shaped(values) if isinstance(each, ResultSet) else next(values) for each in self.results
+        ]
+
+    def _states(self) -> list[str]:
+        leaves = list(self._leaves())
+        live = [leaf for leaf in leaves if leaf._final is None]
+        records = self.app.client.results([leaf.id for leaf in live]) if live else []
+        read = {leaf.id: leaf._read(record) for leaf, record in zip(live, records, strict=True) if record}
+        statuses = (leaf._final or read.get(leaf.id) for leaf in leaves)
+        return [status.state if status else states.PENDING for status in statuses]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.results)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.results[index]
+
+    def __len__(self) -> int:
+        return len(self.results)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ResultSet) and self.results == other.results
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: [{', '.join(member.id for member in self.results)}]>"
+
+
+class GroupResult(ResultSet):
+    def __init__(
+        self,
+        id: str | None = None,
+        results: Iterable[Any] | None = None,
+        parent: Any = None,
+        app: Chervil | None = None,
+    ) -> None:
+        super().__init__(results, app)
+        self.id = id
+        self.parent = parent
+
+    @property
+    def children(self) -> list[Any]:
+        return self.results
+
+    @property
+    def workflow(self) -> Workflow:
+        if (first := next(self._leaves(), None)) is None:
+            raise ResultExpired("An empty group stores nothing, so it has no workflow.")
+        return first.workflow
+
+    def save(self) -> GroupResult:
+        """Lets `restore` find the members by the group's id, for `result_expires` from now."""
+        client, key = self.app.client, units.name("A group's id", self.id)
+        tree = GroupResult(key, self, app=self.app).as_tuple()
+        if backend := _backend_for_groups(self.app):
+            backend.save_group(key, tree)
+            return self
+        data = client.statuses.seal_value(f"group {key}", tree)
+        ttl = units.time_limit("result_expires", self.app.conf.result_expires)
+        client.store.add([], [Swap(_SAVED_GROUPS, key, data, ttl=ttl)])
+        return self
+
+    @classmethod
+    def restore(cls, id: str, app: Chervil | None = None) -> GroupResult | None:
+        app = app or cls.bound_app or get_current_app()
+        if backend := _backend_for_groups(app):
+            saved: GroupResult | None = result_from_tuple(backend.restore_group(id), app)
+            return saved
+        if (
+            data := app.client.store.entries(_SAVED_GROUPS, [units.name("A group's id", id)]).get(id)
+        ) is None:
+            return None
+        restored: GroupResult = result_from_tuple(app.client.statuses.open_value(f"group {id}", data), app)
+        return restored
+
+    def delete(self) -> None:
+        """Undoes `save`. The members' results stay."""
+        key = units.name("A group's id", self.id)
+        if backend := _backend_for_groups(self.app):
+            backend.delete_group(key)
+        else:
+            self.app.client.store.add([], [Swap(_SAVED_GROUPS, key, None)])
+
+    def as_tuple(self) -> tuple[Any, ...]:
+        return ancestry_as_tuple(self)
+
+    def _members_as_tuples(self) -> list[Any]:
+        return [member.as_tuple() for member in self.results]
+
+    def __bool__(self) -> bool:
+        return bool(self.id or self.results)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, GroupResult):
+            return self.id == other.id and self.results == other.results
+        return self.id == other
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __str__(self) -> str:
+        return str(self.id)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GroupResult, (self.id, self.results, self.parent)
+
+
+def _backend_for_groups(app: Chervil) -> ResultBackend | None:
+    broker = app.client.broker
+    return broker.backend_for("Saving a group") if broker and app.client.sends_messages else None
+
+
+def result_from_tuple(form: Any, app: Chervil | None = None) -> Any:
+    """The reverse of `as_tuple`."""
+    if isinstance(form, AsyncResult | GroupResult):
+        return form
+    ancestry = []
+    try:
+        while form:
+            (result_id, form), members = form
+            ancestry.append((result_id, members))
+    except (TypeError, ValueError):
+        raise InvalidOption(f"This did not come from a result's as_tuple(): {form!r:.80}") from None
+    result: Any = None
+    for result_id, members in reversed(ancestry):
+        if members is None:
+            result = AsyncResult(result_id, app, result)
+        else:
+            result = GroupResult(result_id, [result_from_tuple(each, app) for each in members], result, app)
+    return result

@@ -1,0 +1,429 @@
+"""`AsyncResult`: the handle on one job's result."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from uuid import UUID
+
+from chervil import states
+from chervil.app.current import get_current_app
+from chervil.app.request import running_request
+from chervil.client.client import Client
+from chervil.client.plan import keeps_results
+from chervil.client.reports import whole_log
+from chervil.client.settings import CELERY_DEFAULTS
+from chervil.client.status import PENDING, Status
+from chervil.client.streams import Event, chunks
+from chervil.client.sync_async import AWAITED, BLOCKING, Calls, drive_all
+from chervil.client.waiter import Records, Watch
+from chervil.exceptions import ImproperlyConfigured, ResultExpired, TimeoutError, WaitInsideTask
+from chervil.store.calls import pages
+from chervil.store.records import ENDED, ClaimedJob, Entry, JobRecord, Query, State, When
+from chervil.utils import units
+
+_KIND = "children"
+
+
+def write_children(client: Client, job: ClaimedJob, ids: Sequence[str]) -> None:
+    for page in pages(ids):
+        entry = Entry(_KIND, client.statuses.seal_entry(job.id, _KIND, page))
+        client.store.report(job.id, job.token, None, [entry])
+
+
+def read_children(client: Client, job_id: str) -> list[str]:
+    sealed = [entry.data for entry in whole_log(client.store, "job", job_id) if entry.kind == _KIND]
+    return [child for data in sealed for child in client.statuses.open_entry(job_id, _KIND, data)]
+
+
+OnMessage = Callable[[dict[str, Any]], object]
+
+_INTERVAL_SECONDS = 0.5
+
+
+def follow(
+    results: Sequence[AsyncResult[Any]],
+    timeout: float | None,
+    interval: float | None,
+    until_failure: bool,
+    on_message: OnMessage | None,
+    on_interval: Callable[[], object] | None,
+) -> None:
+    """Returns when all have ended. A state that lasts less than `interval` may be missed, but no ending."""
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    told: dict[str, tuple[str, str]] = {}
+    live = [result for result in results if not result.ignored]
+    while True:
+        for result in live:
+            status = result._status()
+            news = status.state, repr(status.value)
+            if on_message and status.state != states.PENDING and told.get(result.id) != news:
+                told[result.id] = news
+                about: dict[str, Any] = {"task_id": result.id, "traceback": status.traceback, "children": []}
+                on_message({"status": status.state, "result": status.value, **about})
+            if until_failure and status.state in states.PROPAGATE_STATES:
+                status.throw_if_failed()
+        if not (live := [result for result in live if result._final is None]):
+            return
+        if (left := deadline - time.monotonic()) <= 0:
+            raise live[0]._watch(timeout).timed_out()
+        with suppress(TimeoutError):
+            live[0].get(min(interval or _INTERVAL_SECONDS, left), False, disable_sync_subtasks=False)
+        if on_interval:
+            on_interval()
+
+
+_may_wait_in_task: ContextVar[bool] = ContextVar("may_wait_in_task", default=False)
+
+
+@contextmanager
+def allow_join_result() -> Iterator[None]:
+    """Lets a task wait for other jobs, for those who know that a worker is free to run them."""
+    token = _may_wait_in_task.set(True)
+    try:
+        yield
+    finally:
+        _may_wait_in_task.reset(token)
+
+
+def refuse_wait_in_task() -> None:
+    request = running_request()
+    if request is not None and not request.is_eager and not _may_wait_in_task.get():
+        raise WaitInsideTask(
+            "Never call result.get() within a task: it can deadlock the workers. "
+            "Use a chain or a chord, or wrap the call in allow_join_result()."
+        )
+
+
+def timeout_seconds(timeout: units.Duration | None) -> float | None:
+    return None if timeout is None else units.seconds("timeout", timeout)
+
+
+def flavour_for_reading(records: Records) -> Calls:
+    """An inherited failure is read from its cause, which is a call to the store."""
+    return AWAITED if any(record and record.cause for record in records.values()) else BLOCKING
+
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    from chervil.app import Chervil
+    from chervil.canvas.workflow import Workflow
+
+    R = typing_extensions.TypeVar("R", default=Any)
+else:
+    R = TypeVar("R")
+
+
+class AsyncResult(Generic[R]):
+    """The result of one job. Reading its state costs a call to the store, until the job has ended."""
+
+    parent: Any = None  # in a workflow, the result of the step or group before this one
+    is_duplicate = False  # whether a `unique_key` made this the result of an earlier job
+    ignored = False
+    # Whether the job is known to have been stored, so that a missing record means it is gone.
+    # False for one that may be yet to come, as in a transaction, and None for a bare id.
+    was_stored: bool | None = None
+    _final: Status | None = None
+
+    def __init__(self, id: str, app: Chervil | None = None, parent: Any = None) -> None:
+        self.id = id if type(id) is str else units.name("A result's id", id)
+        self.app = app or get_current_app()
+        if parent is not None:
+            self.parent = parent
+
+    @property
+    def task_id(self) -> str:
+        return self.id
+
+    def get(
+        self,
+        timeout: units.Duration | None = None,
+        propagate: bool = True,
+        interval: float | None = None,
+        *,
+        callback: Callable[[str, Any], object] | None = None,
+        disable_sync_subtasks: bool = True,
+        on_message: OnMessage | None = None,
+        on_interval: Callable[[], object] | None = None,
+        no_ack: bool = True,
+        follow_parents: bool = True,
+    ) -> R:
+        """Waits for the job to end, then returns its value or raises its exception.
+
+        The store wakes the wait, so `interval` paces only `on_interval` and `on_message`. Nothing needs
+        acknowledging, and a parent's failure always ends the job.
+        """
+        if on_message or on_interval:
+            if disable_sync_subtasks and self._needs_wait():
+                refuse_wait_in_task()
+            follow([self], timeout_seconds(timeout), interval, propagate, on_message, on_interval)
+        if self._needs_wait():
+            if disable_sync_subtasks:
+                refuse_wait_in_task()
+            self._accept(self.app.client.wait(self._watch(timeout)))
+        value: R = self._value(propagate)
+        if callback:
+            callback(self.id, value)
+        return value
+
+    wait = get
+
+    async def aget(self, timeout: units.Duration | None = None, propagate: bool = True) -> R:
+        if self._needs_wait():
+            records = await self.app.client.await_(self._watch(timeout))
+            await flavour_for_reading(records).run(self._accept, records)
+        value: R = self._value(propagate)
+        return value
+
+    def stream(self, after: int = 0, timeout: units.Duration | None = None) -> Generator[Event, None, None]:
+        """The chunks that the task emits, then its error if it fails. `timeout` is the longest silence."""
+        return drive_all(chunks(self.app.client, BLOCKING, self.id, after, timeout, self._must_exist()))
+
+    def astream(self, after: int = 0, timeout: units.Duration | None = None) -> AsyncGenerator[Event, None]:
+        return chunks(self.app.client, AWAITED, self.id, after, timeout, self._must_exist())
+
+    @property
+    def state(self) -> str:
+        return self._status().state
+
+    @property
+    def result(self) -> Any:
+        """The value, the exception, or what the task last gave `update_state`."""
+        return self._status().value
+
+    status = state
+    info = result
+
+    @property
+    def traceback(self) -> str | None:
+        return self._status().traceback
+
+    def ready(self) -> bool:
+        return self.state in states.READY_STATES
+
+    def successful(self) -> bool:
+        return self.state == states.SUCCESS
+
+    def failed(self) -> bool:
+        return self.state == states.FAILURE
+
+    def maybe_throw(self) -> None:
+        self._status().throw_if_failed()
+
+    maybe_reraise = maybe_throw
+
+    @property
+    def date_done(self) -> datetime | None:
+        return self._of_job("ended_at")  # type: ignore[no-any-return]
+
+    name = property(lambda self: self._of_job("name"))
+    args = property(lambda self: self._of_job("args"))
+    kwargs = property(lambda self: self._of_job("kwargs"))
+    queue = property(lambda self: self._of_job("queue"))
+    retries = property(lambda self: self._of_job("retries"))
+
+    def revoke(self, terminate: bool = False, signal: str | int | None = None) -> None:
+        self.app.control.revoke(self.id, terminate=terminate, signal=signal)
+
+    def forget(self) -> None:
+        """Removes the record of a job that has ended."""
+        self._final = None
+        self.app.client.forget(self.id)
+
+    @property
+    def workflow(self) -> Workflow:
+        [record] = self.app.client.records([self.id])
+        if record is None:
+            raise ResultExpired(f"The store has no record of job {self.id}, so its workflow is not known.")
+        return self.app.workflow((record.links and record.links.workflow) or self.id)
+
+    @property
+    def children(self) -> list[AsyncResult[Any]]:
+        """What the task sent, then the steps that follow it. Reads the whole of its workflow, if any."""
+        client = self.app.client
+        if kept := client.kept_by_backend(self.id):
+            from chervil.app.result_sets import result_from_tuple
+
+            return [result_from_tuple(child, self.app) for child in kept.children]
+        [record] = client.records([self.id])
+        if record is None or record.state is not State.COMPLETED:
+            return []
+        ids = read_children(client, self.id)
+        if workflow := record.links and record.links.workflow:
+            ids += sorted(
+                step.id
+                for step in client.scan(Query(workflow=workflow))
+                if step.links
+                and any(e.parent == self.id and e.when is not When.FAILURE for e in step.links.parents)
+            )
+        return [AsyncResult(child, self.app) for child in ids]
+
+    def collect(self, **waiting: Any) -> Iterator[tuple[AsyncResult[Any], Any]]:
+        """Waits for this job, its children and theirs, and yields each with its value."""
+        found: list[AsyncResult[Any]] = [self]
+        seen = {self.id}
+        for result in found:
+            yield result, result.get(**waiting)
+            found += (new := [child for child in result.children if child.id not in seen])
+            seen.update(child.id for child in new)
+
+    def as_tuple(self) -> tuple[Any, ...]:
+        return ancestry_as_tuple(self)
+
+    def _members_as_tuples(self) -> None:
+        return None
+
+    def _of_job(self, field: str) -> Any:
+        if kept := self.app.client.kept_by_backend(self.id):
+            return kept.date_done if field == "ended_at" else kept.extra.get(field)
+        job = self.app.job(self.id)
+        return job and getattr(job, field)
+
+    def _status(self) -> Status:
+        if self._final is not None:
+            return self._final
+        [record] = self.app.client.results([self.id])
+        return PENDING if record is None else self._read(record)
+
+    def _read(self, record: JobRecord) -> Status:
+        status = self.app.client.status(record)
+        if record.state in ENDED:
+            self._final = status
+        return status
+
+    def _needs_wait(self) -> bool:
+        if self._final is not None:
+            return False
+        if self.ignored and not keeps_results(self.app.conf):
+            raise ImproperlyConfigured("This app keeps no results. Set result_backend to keep them.")
+        return not self.ignored
+
+    def _watch(self, timeout: units.Duration | None) -> Watch:
+        return watch_for([self], timeout, until_failure=False)
+
+    def _must_exist(self) -> bool:
+        return bool(self.was_stored) or time.time() > self._gone_after()
+
+    def _gone_after(self) -> float:
+        """The time from which a bare id with no record is taken to have expired, and not to be yet to come.
+
+        Our ids show when they were made. A Celery app waits, as Celery does, and a broker may have the job.
+        """
+        app = self.app
+        if self.was_stored is not None or app.defaults is CELERY_DEFAULTS or app.client.broker:
+            return math.inf
+        try:
+            uuid = UUID(self.id)
+        except ValueError:
+            return math.inf
+        keep = units.time_limit("result_expires", app.conf.result_expires)
+        return (uuid.int >> 80) / 1_000 + keep if keep and uuid.version == 7 else math.inf
+
+    def _accept(self, records: Records) -> None:
+        if (record := records[self.id]) is None:
+            raise _expired(self.id)
+        self._read(record)
+
+    def _value(self, propagate: bool) -> Any:
+        if self._final is None:
+            return None
+        if propagate:
+            self._final.throw_if_failed()
+        return self._final.value
+
+    def __eq__(self, other: object) -> bool:
+        return self.id == (other.id if isinstance(other, AsyncResult) else other)
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __str__(self) -> str:
+        return self.id
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {self.id}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AsyncResult, (self.id, None, self.parent)
+
+
+class EagerResult(AsyncResult[R]):
+    """The result of a task that ran in the caller."""
+
+    def __init__(
+        self, id: str, ret_value: Any, state: str, traceback: str | None = None, app: Chervil | None = None
+    ) -> None:
+        super().__init__(id, app)
+        self._final = Status(state, ret_value, traceback)
+
+    def revoke(self, terminate: bool = False, signal: str | int | None = None) -> None:
+        """It has already ended."""
+
+    def forget(self) -> None:
+        """Nothing was stored."""
+
+    @property
+    def children(self) -> list[AsyncResult[Any]]:
+        return []
+
+    def _of_job(self, field: str) -> None:
+        return None
+
+
+class _ExpiredResult(AsyncResult[Any]):
+    """Of a job that ended and was then removed, which must not pass for one that is pending."""
+
+    was_stored = True
+
+    def _status(self) -> Status:
+        raise _expired(self.id)
+
+    def _needs_wait(self) -> bool:
+        raise _expired(self.id)
+
+
+def watch_for(
+    results: Sequence[AsyncResult[Any]], timeout: units.Duration | None, until_failure: bool
+) -> Watch:
+    """One wait for all of them, so that each is read when it ends, however long the others take."""
+    watch = Watch([result.id for result in results], timeout_seconds(timeout), False, until_failure)
+    for result in results:
+        if result.was_stored:
+            watch.seen[result.id] = None
+        else:
+            watch.gone_after[result.id] = result._gone_after()
+    return watch
+
+
+def ended_results(app: Chervil, ids: Sequence[str]) -> list[AsyncResult[Any]]:
+    """For jobs that are known to have ended. They are read at once, so `get` has nothing to wait for."""
+    results: list[AsyncResult[Any]] = []
+    for job_id, record in zip(ids, app.client.records(ids), strict=True):
+        results.append(AsyncResult(job_id, app) if record else _ExpiredResult(job_id, app))
+        if record:
+            results[-1]._read(record)
+    return results
+
+
+def ancestry_as_tuple(result: Any) -> tuple[Any, ...]:
+    """Celery's nested form of a result and its parents, built without recursion along a chain."""
+    ancestry = [result]
+    while ancestry[-1].parent is not None:
+        ancestry.append(ancestry[-1].parent)
+    form: Any = None
+    for each in reversed(ancestry):
+        form = (each.id, form), each._members_as_tuples()
+    return tuple(form)
+
+
+def _expired(job_id: str) -> ResultExpired:
+    return ResultExpired(
+        f"The record of job {job_id} is gone: it expired, was removed, or its task ignores results. "
+        "Read results sooner, or raise result_expires."
+    )

@@ -1,0 +1,141 @@
+"""Whether a task gets another attempt, when, and with what changed."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from chervil import signals
+from chervil.app.producer import read_arguments
+from chervil.client.plan import UNNEEDED_OPTIONS, read_job_options, store_priority
+from chervil.client.publish_signals import Publication
+from chervil.exceptions import InvalidOption, MaxRetriesExceededError, Retry
+from chervil.utils import units
+
+if TYPE_CHECKING:
+    from chervil.app.request import Request
+    from chervil.app.task import Task
+    from chervil.store.records import ClaimedJob
+
+CARRIED_OPTIONS = ("expires", "headers", "priority", "time_limit", "soft_time_limit", "shadow")
+
+# Not the shared generator: tasks seed that one, and retries would then march in step.
+_jitter = random.SystemRandom()
+
+
+class PlannedRetry(Retry):
+    """A `Retry` with what the next attempt does differently."""
+
+    __slots__ = ("new_args", "new_kwargs", "options")  # and so not among the attributes that are stored
+    new_args: Sequence[Any] | None
+    new_kwargs: Mapping[str, Any] | None
+    options: Mapping[str, Any]
+
+    def __init__(self, *details: Any, **named: Any) -> None:
+        super().__init__(*details, **named)
+        self.new_args, self.new_kwargs, self.options = None, None, {}
+
+
+def ask(
+    task: Task,
+    args: Sequence[Any] | None,
+    kwargs: Mapping[str, Any] | None,
+    exc: BaseException | None,
+    eta: datetime | None,
+    countdown: units.Duration | None,
+    max_retries: int | None,
+    options: Mapping[str, Any],
+) -> Retry:
+    request = task.request
+    if request.called_directly:
+        raise exc or Retry("The task was called directly, so it cannot be retried.")
+    limit = task.max_retries if max_retries is None else max_retries
+    if limit is not None and request.retries >= limit:
+        raise exc or MaxRetriesExceededError(
+            f"{task.name}[{request.id}] has used its {limit} retries.", task_args=args, task_kwargs=kwargs
+        )
+    wait = task.default_retry_delay if countdown is None else countdown
+    when = (
+        units.moment(units.timestamp("eta", eta, task.app.conf.zone))
+        if eta
+        else units.seconds("countdown", wait)
+    )
+    retry = PlannedRetry(exc=exc or sys.exception(), when=when)
+    read_arguments(args, kwargs)
+    retry.new_args, retry.new_kwargs, retry.options = args, kwargs, _checked(task, options) if options else {}
+    if request.job and (signals.before_task_publish.receivers or signals.after_task_publish.receivers):
+        _announce(request, request.job, retry)
+    request.retrying = retry
+    return retry
+
+
+def automatic(task: Task, error: Exception) -> Retry | None:
+    """The retry that `autoretry_for` asks for, if any is left."""
+    if not isinstance(error, tuple(task.autoretry_for)) or isinstance(error, tuple(task.dont_autoretry_for)):
+        return None
+    options = dict(task.retry_kwargs or {})
+    if task.retry_backoff:
+        first = 1.0 if task.retry_backoff is True else units.seconds("retry_backoff", task.retry_backoff)
+        longest = units.seconds("retry_backoff_max", task.retry_backoff_max)
+        options["countdown"] = backoff(task.request.retries, first, longest, task.retry_jitter)
+    try:
+        return task.retry(**options, exc=error, throw=False)
+    except Exception as raised:
+        if raised is error:
+            return None
+        raise
+
+
+def backoff(retries: int, first: float, longest: float, jitter: bool) -> float:
+    delay = min(first * 2.0 ** min(retries, 64), longest)
+    return _jitter.uniform(0, delay) if jitter else delay
+
+
+def seconds_until(retry: Retry) -> float:
+    when = retry.when
+    return max(when.timestamp() - units.now() if isinstance(when, datetime) else when or 0.0, 0.0)
+
+
+def _announce(request: Request, job: ClaimedJob, retry: PlannedRetry) -> None:
+    """To receivers a retry is a publish, as in Celery. It is stored with the outcome of this attempt."""
+    given = retry.options
+    options = replace(
+        request.options,
+        eta=units.now() + seconds_until(retry),
+        headers=given.get("headers", request.options.headers),
+    )
+    args = request.args if retry.new_args is None else retry.new_args
+    kwargs = request.kwargs if retry.new_kwargs is None else retry.new_kwargs
+    call = Publication(
+        job.name, job.id, given.get("queue", job.queue), args, kwargs, options, job.retries + 1
+    )
+    if (headers := call.before().headers) != options.headers:
+        retry.options = {**given, "headers": headers}
+    call.after()
+
+
+def _checked(task: Task, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Mistakes are raised inside the task, which is where they were made."""
+    given = {option: value for option, value in options.items() if value is not None}
+    given = {option: value for option, value in given.items() if option not in UNNEEDED_OPTIONS}
+    address: dict[str, Any] = {key: given.pop(key) for key in ("exchange", "routing_key") if key in given}
+    if address:
+        from chervil.app.producer import bound_queue
+
+        here = task.request.job.queue if task.request.job else task.app.conf.task_default_queue
+        given["queue"] = bound_queue(task.app.conf, dict(address, queue=given.get("queue", here)))
+    if unknown := given.keys() - {"queue", *CARRIED_OPTIONS}:
+        raise InvalidOption(f"A retry cannot change {', '.join(sorted(unknown))}.")
+    read_job_options(task.app.conf, given)
+    if "priority" in given:
+        store_priority(task.app.conf, given["priority"])
+    job = task.request.job
+    is_moving = "queue" in given and job is not None and units.name("queue", given["queue"]) != job.queue
+    if is_moving and job and job.links and (job.links.group_key or job.links.unique):
+        raise InvalidOption("A retry cannot change the queue of a job with a key, since keys are per queue.")
+    return given

@@ -1,0 +1,430 @@
+"""A task: a function that can be called here, or sent to run in a worker."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar
+
+from chervil.app import eager
+from chervil.app.current import get_current_app
+from chervil.app.producer import Arguments, Sender, read_arguments
+from chervil.app.request import Request, current_request, running_request
+from chervil.app.result_sets import Results
+from chervil.app.results import AsyncResult, EagerResult, ended_results
+from chervil.app.retry import ask
+from chervil.canvas import primitives
+from chervil.canvas.signatures import Signature
+from chervil.client.failures import BulkAdd
+from chervil.client.reports import PROGRESS_STATE, Kind
+from chervil.client.sync_async import AWAITED
+from chervil.exceptions import InvalidOption, MaxRetriesExceededError, OperationalError, Replaced, Retry
+from chervil.utils import units
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+
+
+def accept_any(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def checker_for(function: Callable[..., Any]) -> Callable[..., None]:
+    """An empty function with the same parameters: calling it is 30 times faster than `Signature.bind`."""
+    # A decorator may supply arguments of its own, so the outermost signature is the one that counts.
+    signature = inspect.signature(function, follow_wrapped=False)
+    bare = [
+        parameter.replace(
+            annotation=parameter.empty,
+            default=parameter.empty if parameter.default is parameter.empty else None,
+        )
+        for parameter in signature.parameters.values()
+    ]
+    scope: dict[str, Any] = {}
+    exec(f"def check{inspect.Signature(bare)}: pass", scope)
+    check: Callable[..., None] = scope["check"]
+    check.__qualname__ = getattr(function, "__name__", "task")
+    return check
+
+
+class Reporting:
+    """Part of `Task`. Outside a worker there is no job to report on, and these do nothing."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def app(self) -> Chervil: ...
+
+    def heartbeat(self) -> None:
+        """Pushes back the job's `stall_timeout`, as the others here do, but with no call to the store."""
+        if (request := running_request()) and request.job:
+            self.app.client.reporter.beat(request.job)
+
+    def progress(self, value: Any) -> None:
+        self._report("progress", value)
+
+    def log(self, line: str) -> None:
+        self._report("log", str(line))
+
+    def emit(self, chunk: Any) -> None:
+        """Stores a part of the output, for `stream` on the result."""
+        self._report("chunk", chunk)
+
+    async def aprogress(self, value: Any) -> None:
+        await AWAITED.run(self.progress, value)
+
+    async def alog(self, line: str) -> None:
+        await AWAITED.run(self.log, line)
+
+    async def aemit(self, chunk: Any) -> None:
+        await AWAITED.run(self.emit, chunk)
+
+    def _report(self, kind: Kind, value: Any) -> None:
+        request = running_request()
+        if request and request.message is not None:
+            if kind != "progress":
+                raise InvalidOption("log and emit need a job record, and a broker keeps none. Pass store=.")
+            self._show_on_backend(None, PROGRESS_STATE, value)
+        elif request and request.job:
+            self.app.client.reporter.write(request.job, kind, value)
+
+    def _show_on_backend(self, task_id: str | None, state: str, value: Any) -> None:
+        from chervil.broker.follow_ups import show_state
+
+        request, broker = running_request(), self.app.client.broker
+        assert broker is not None
+        show_state(broker, request.message if request else None, task_id, state, value)
+
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    from chervil.app import Chervil
+    from chervil.app.execution import ExceptionInfo
+
+    P = typing_extensions.ParamSpec("P", default=...)
+    R = typing_extensions.TypeVar("R", default=Any)
+else:
+    P = ParamSpec("P")
+    R = TypeVar("R")
+
+Args = Sequence[Any] | None
+Kwargs = Mapping[str, Any] | None
+
+
+class _FromSetting:
+    """A task attribute that follows the app's setting, unless the task sets its own."""
+
+    def __init__(self, setting: str) -> None:
+        self.setting = setting
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, task: Task | None, owner: type) -> Any:
+        if task is None:
+            return self
+        conf = task.app.conf
+        if not conf.is_loaded:
+            conf.load()  # which may annotate the task
+            return getattr(task, self.name)
+        return conf[self.setting]
+
+
+def _setting(name: str) -> Any:
+    return _FromSetting(name)
+
+
+class Task(Reporting, Generic[P, R]):
+    """Options are attributes: give them to the decorator, or set them in a subclass."""
+
+    name: str = ""
+    typing = True  # whether calls are checked against the function's parameters
+    queue: str | None = None
+    exchange: str | None = None
+    routing_key: str | None = None
+    trail = True  # whether its result lists the jobs that it sent
+    expires: units.Duration | datetime | None = None
+    priority: int | None = _setting("task_default_priority")
+    serializer: str = _setting("task_serializer")
+    compression: str | None = _setting("task_compression")
+    ignore_result: bool = _setting("task_ignore_result")
+    store_errors_even_if_ignored: bool = _setting("task_store_errors_even_if_ignored")
+    track_started: bool = _setting("task_track_started")
+    acks_late: bool = _setting("task_acks_late")
+    time_limit: units.Duration | None = _setting("task_time_limit")
+    soft_time_limit: units.Duration | None = _setting("task_soft_time_limit")
+    rate_limit: float | str | None = _setting("task_default_rate_limit")
+    concurrency_limit: int | None = None
+    throws: tuple[type[BaseException], ...] = ()  # expected errors, logged without a traceback
+
+    max_retries: int | None = 3
+    default_retry_delay: units.Duration = 180
+    autoretry_for: Sequence[type[BaseException]] = ()
+    dont_autoretry_for: Sequence[type[BaseException]] = ()
+    retry_kwargs: Mapping[str, Any] | None = None
+    retry_backoff: bool | units.Duration = False
+    retry_backoff_max: units.Duration = 600
+    retry_jitter = True
+
+    # For `except self.MaxRetriesExceededError`, as under Celery.
+    MaxRetriesExceededError = MaxRetriesExceededError
+    OperationalError = OperationalError
+
+    def run(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        raise NotImplementedError(f"{type(self).__name__} must define run().")
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Runs the function here. A subclass may wrap this, and workers then go through it too."""
+        request = current_request.get()
+        if request is None or request.task != self.name:
+            return self.run(*args, **kwargs)
+        if not request.is_entered:
+            request.is_entered = True
+            return self.run(*args, **kwargs)
+        self.push_request(args=args, kwargs=kwargs, called_directly=True)
+        try:
+            return self.run(*args, **kwargs)
+        finally:
+            self.pop_request()
+
+    # Sending
+
+    def delay(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncResult[R]:
+        return self.apply_async(args, kwargs)
+
+    async def adelay(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncResult[R]:
+        return await self.aapply_async(args, kwargs)
+
+    def apply_async(self, args: Args = None, kwargs: Kwargs = None, **options: Any) -> AsyncResult[R]:
+        """Returns once the store has committed the job."""
+        args, kwargs = self._checked(args, kwargs)
+        if self.app.is_eager:
+            return eager.run_as_if_sent(self, args, kwargs, options)
+        return self.sender.send(args, kwargs, options)
+
+    async def aapply_async(self, args: Args = None, kwargs: Kwargs = None, **options: Any) -> AsyncResult[R]:
+        args, kwargs = self._checked(args, kwargs)
+        if self.app.is_eager:
+            return await eager.arun_as_if_sent(self, args, kwargs, options)
+        return await self.sender.asend(args, kwargs, options)
+
+    def delay_many(self, calls: Iterable[Sequence[Any] | Mapping[str, Any]], **options: Any) -> Results[R]:
+        """Sends a job for each tuple of arguments, or dict of keywords, all with the same options.
+
+        Whatever it raises has `stored` and `uncertain`: job ids, by position. The other calls were not sent.
+        """
+        if self.app.is_eager:
+            return _all_of([self.apply_async(*call, **options) for call in self._listed(calls)])
+        return self.sender.send_many(self._checked_all(calls), options)
+
+    async def adelay_many(
+        self, calls: Iterable[Sequence[Any] | Mapping[str, Any]], **options: Any
+    ) -> Results[R]:
+        if self.app.is_eager:
+            return _all_of([await self.aapply_async(*call, **options) for call in self._listed(calls)])
+        return await self.sender.asend_many(self._checked_all(calls), options)
+
+    def apply(self, args: Args = None, kwargs: Kwargs = None, **options: Any) -> EagerResult[R]:
+        """Runs the task here as a worker would, with its hooks, and with its retries at once."""
+        return eager.run(self, *read_arguments(args, kwargs), options)
+
+    # Workflows
+
+    def signature(
+        self, args: Args = None, kwargs: Kwargs = None, options: Kwargs = None, **more_options: Any
+    ) -> Signature:
+        return Signature(self.name, args, kwargs, options, app=self.app, **more_options)
+
+    subtask = signature
+
+    def s(self, /, *args: Any, **kwargs: Any) -> Signature:
+        return Signature(self.name, args, kwargs, app=self.app)
+
+    def si(self, /, *args: Any, **kwargs: Any) -> Signature:
+        """A signature that is not given the result of the step before it."""
+        return Signature(self.name, args, kwargs, immutable=True, app=self.app)
+
+    def map(self, it: Iterable[Any]) -> primitives.xmap:
+        return primitives.xmap(self.s(), it)
+
+    def starmap(self, it: Iterable[Sequence[Any]]) -> primitives.xstarmap:
+        return primitives.xstarmap(self.s(), it)
+
+    def chunks(self, it: Iterable[Sequence[Any]], n: int) -> primitives.chunks:
+        return primitives.chunks(self.s(), it, n)
+
+    # Inside a task
+
+    @property
+    def request(self) -> Request:
+        request = current_request.get()
+        while request is not None and request.task != self.name:
+            request = request.outer
+        if request is None:
+            request = Request(self.name)
+            request.called_directly = True
+        return request
+
+    def push_request(self, **fields: Any) -> None:
+        """Sets `request` until `pop_request`, as tests of bound tasks do."""
+        request = Request(self.name)
+        request.update({"called_directly": True, **fields}, outer=current_request.get())
+        current_request.set(request)
+
+    def pop_request(self) -> None:
+        current_request.set(self.request.outer)
+
+    def retry(
+        self,
+        args: Args = None,
+        kwargs: Kwargs = None,
+        exc: BaseException | None = None,
+        throw: bool = True,
+        eta: datetime | None = None,
+        countdown: units.Duration | None = None,
+        max_retries: int | None = None,
+        **options: Any,
+    ) -> Retry:
+        """Asks for another attempt. With none left, or in a direct call, it raises `exc` instead."""
+        retry = ask(self, args, kwargs, exc, eta, countdown, max_retries, options)
+        if throw:
+            raise retry
+        return retry
+
+    def replace(self, sig: Signature) -> NoReturn:
+        """Ends this attempt. The job keeps its id and its place in any workflow, and ends as `sig` does."""
+        if self.request.called_directly:
+            raise InvalidOption("The task was called directly, so it has no job to replace. Use apply().")
+        raise Replaced(primitives.signature(sig, app=self.app))
+
+    def add_to_chord(self, sig: Signature) -> AsyncResult[Any]:
+        """Adds a member to the header that this job is in. Its result comes after the others."""
+        from chervil.canvas.replace import add_to_chord
+
+        if (message := self.request.message) is not None:
+            from chervil.canvas import messages
+
+            return messages.add_to_chord(self.app, message, primitives.signature(sig, app=self.app))
+        return add_to_chord(self.app, self.request, primitives.signature(sig, app=self.app))
+
+    def parent_results(self) -> list[AsyncResult[Any]]:
+        """The results of the jobs that this one waited for, in order, such as those in `depends_on`."""
+        links = self.request.job and self.request.job.links
+        return ended_results(self.app, [edge.parent for edge in links.parents]) if links else []
+
+    def update_state(self, task_id: str | None = None, state: str | None = None, meta: Any = None) -> None:
+        """Shows `state` and `meta` to `AsyncResult` while the job runs. Costs a call to the store."""
+        request = self.request
+        if request.message is not None or (task_id and not request.is_eager and self.app.conf.sends_messages):
+            self._show_on_backend(task_id, state or "PROGRESS", meta)
+            return
+        if task_id not in (None, request.id):
+            raise InvalidOption(
+                "On a store, update_state reaches only the job that is running. Omit task_id."
+            )
+        if job := request.job:
+            client = self.app.client
+            client.store.report(
+                job.id, job.token, client.statuses.seal_meta(job.id, state or "PROGRESS", meta)
+            )
+
+    # Hooks, which run in the child before the outcome is stored
+
+    def before_start(self, task_id: str, args: Any, kwargs: Any) -> None:
+        """An exception here fails the job; one in any other hook is only logged."""
+
+    def on_success(self, retval: Any, task_id: str, args: Any, kwargs: Any) -> None: ...
+
+    def on_retry(self, exc: Any, task_id: str, args: Any, kwargs: Any, einfo: ExceptionInfo) -> None: ...
+
+    def on_failure(self, exc: Any, task_id: str, args: Any, kwargs: Any, einfo: ExceptionInfo) -> None: ...
+
+    def after_return(
+        self, status: str, retval: Any, task_id: str, args: Any, kwargs: Any, einfo: ExceptionInfo | None
+    ) -> None: ...
+
+    def shadow_name(self, args: Any, kwargs: Any, options: Any) -> str | None:
+        """Gives each call its `shadow` option."""
+        return None
+
+    # Plumbing
+
+    @cached_property
+    def app(self) -> Chervil:
+        return get_current_app()
+
+    def _get_app(self) -> Chervil:
+        """Celery's, which libraries such as celery-singleton call."""
+        return self.app
+
+    @cached_property
+    def sender(self) -> Sender:
+        return Sender(self.app, self.name, self)
+
+    if not TYPE_CHECKING:  # or a type checker would let any attribute be set
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            super().__setattr__(name, value)
+            self._note_change(name)
+
+        def __delattr__(self, name: str) -> None:
+            super().__delattr__(name)
+            self._note_change(name)
+
+    def _note_change(self, attribute: str) -> None:
+        if attribute in vars(Task):  # an option, which the sender may have put in its plans
+            vars(self).pop("sender", None)
+
+    @cached_property
+    def is_async(self) -> bool:
+        return inspect.iscoroutinefunction(self.run)
+
+    def overrides(self, attribute: str) -> bool:
+        return vars(self).get(attribute, getattr(type(self), attribute)) is not vars(Task)[attribute]
+
+    @cached_property
+    def _check(self) -> Callable[..., None]:
+        return checker_for(self.run) if self.typing else accept_any
+
+    def _checked(self, args: Args, kwargs: Kwargs) -> Arguments:
+        if type(args) is not tuple or type(kwargs) is not dict:
+            args, kwargs = read_arguments(args, kwargs)
+        self._check(*args, **kwargs)
+        return args, kwargs
+
+    def _listed(self, calls: Iterable[Any]) -> list[Arguments]:
+        """For eager calls, so that there too a bad one in the middle runs nothing."""
+        with BulkAdd():
+            return list(self._checked_all(calls))
+
+    def _checked_all(self, calls: Iterable[Any]) -> Iterator[Arguments]:
+        no_keywords: dict[str, Any] = {}
+        check = self._check
+        for call in calls:
+            if type(call) is tuple:
+                check(*call)
+                yield call, no_keywords
+            else:
+                yield self._checked((), call) if isinstance(call, Mapping) else self._checked(call, None)
+
+    def __repr__(self) -> str:
+        return f"<@task: {self.name}>"
+
+    # Last, since below here this name would hide the class from annotations.
+    def AsyncResult(self, task_id: str) -> AsyncResult[R]:
+        return self.app.AsyncResult(task_id)
+
+
+class AsyncTask(Task[P, R]):
+    """How a type checker sees an `async def` task: a direct call is awaited, and `get()` gives `R`."""
+
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...  # type: ignore[override]
+
+
+def _all_of(results: list[AsyncResult[R]]) -> Results[R]:
+    return Results([result.id for result in results], results.__getitem__)

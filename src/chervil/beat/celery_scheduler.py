@@ -1,0 +1,230 @@
+"""The base classes of Celery's pluggable schedulers, such as django-celery-beat's."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, Self, cast
+
+from chervil.beat.scheduler import RETRY_SECONDS, state_store
+from chervil.beat.schedules import maybe_schedule
+from chervil.exceptions import ChervilError, DuplicateJob
+from chervil.store.protocol import Store
+from chervil.store.records import NewJob, Swap
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+    from chervil.app.results import AsyncResult
+    from chervil.client.client import Client
+
+_RECEIPTS = "beat-receipts"
+_KEEP_SECONDS = 30 * 86_400.0  # so that those of deleted entries go
+
+
+class Receipt:
+    """A tick's id is its app, its entry and the last recorded run. A crash before the record changes none.
+
+    `sent_at` is set if this tick has been sent already. A broker keeps no receipts.
+    """
+
+    def __init__(self, client: Client, name: str, last_run_at: datetime) -> None:
+        self._client = client
+        self._name = name
+        self._tick = repr(last_run_at.timestamp())
+        self._stored = None if client.sends_messages else client.store.entries(_RECEIPTS, [name]).get(name)
+        tick, _, sent_at = (self._stored or b"").decode().partition(" ")
+        self.sent_at = datetime.fromisoformat(sent_at) if tick == self._tick else None
+
+    @contextmanager
+    def stored_with_jobs(self) -> Iterator[None]:
+        """Joins the block's first enqueue at the store, since schedulers and tasks override the rest."""
+        client, store = self._client, self._client.store
+        if not client.sends_messages:
+            value = f"{self._tick} {datetime.now(UTC).isoformat()}".encode()
+            swap = Swap(_RECEIPTS, self._name, value, True, self._stored, _KEEP_SECONDS)
+            client.store = cast(Store, _StoreWithSwap(store, swap))
+        try:
+            yield
+        finally:
+            client.store = store
+
+
+class _StoreWithSwap:
+    def __init__(self, store: Store, swap: Swap) -> None:
+        self._store = store
+        self._swaps = [swap]
+
+    def add(
+        self, jobs: Sequence[NewJob], swaps: Sequence[Swap] = (), *rest: Any, **named: Any
+    ) -> dict[int, str] | None:
+        if not (jobs and self._swaps):
+            return self._store.add(jobs, swaps, *rest, **named)
+        refused = self._store.add(jobs, [*swaps, *self._swaps], *rest, **named)
+        if refused is None:
+            raise DuplicateJob("This tick has just been sent, perhaps by another scheduler.")
+        self._swaps = []
+        return refused
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._store, name)
+
+
+log = logging.getLogger("chervil.beat")
+
+DEFAULT_MAX_INTERVAL = 300
+_CLEANUP = "celery.backend_cleanup"
+_LAST_RUNS = "beat-last-runs"
+
+
+class SchedulingError(ChervilError):
+    """An entry's job could not be sent."""
+
+
+class ScheduleEntry:
+    def __init__(
+        self,
+        name: str = "",
+        task: str = "",
+        last_run_at: datetime | None = None,
+        total_run_count: int | None = None,
+        schedule: object = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        options: Mapping[str, Any] | None = None,
+        relative: bool = False,
+        app: Chervil | None = None,
+    ) -> None:
+        self.app, self.name, self.task = app, name, task
+        self.args, self.kwargs, self.options = args, kwargs or {}, options or {}
+        self.schedule = maybe_schedule(schedule, relative, app)
+        self.last_run_at = last_run_at or self.default_now()
+        self.total_run_count = total_run_count or 0
+
+    def default_now(self) -> datetime:
+        now: datetime = self.schedule.now()
+        return now
+
+    def is_due(self) -> Any:
+        return self.schedule.is_due(self.last_run_at)
+
+    def __next__(self) -> Self:
+        """The entry as it is after a run."""
+        after = copy.copy(self)
+        after.last_run_at, after.total_run_count = self.default_now(), self.total_run_count + 1
+        return after
+
+
+class Scheduler:
+    Entry = ScheduleEntry
+    max_interval: float = DEFAULT_MAX_INTERVAL
+    logger = log
+
+    def __init__(
+        self,
+        app: Chervil,
+        schedule: dict[str, ScheduleEntry] | None = None,
+        max_interval: float | None = None,
+        lazy: bool = False,
+        **_: Any,
+    ) -> None:
+        self.app = app
+        self.data = schedule or {}
+        self.max_interval = max_interval or self.max_interval
+        self._retry_at: dict[str, float] = {}
+        if not lazy:
+            self.setup_schedule()
+
+    @property
+    def schedule(self) -> dict[str, ScheduleEntry]:
+        return self.data
+
+    def setup_schedule(self) -> None:
+        self.install_default_entries(self.data)
+        self.update_from_dict(self.app.conf.beat_schedule or {})
+
+    def install_default_entries(self, data: Mapping[str, ScheduleEntry]) -> None: ...
+
+    def update_from_dict(self, mapping: Mapping[str, Mapping[str, Any]]) -> None:
+        for name, fields in mapping.items():
+            self.add(**{**fields, "name": name})
+
+    def add(self, **fields: Any) -> ScheduleEntry:
+        entry = self.Entry(app=self.app, **fields)
+        self.schedule[entry.name] = entry
+        return entry
+
+    def tick(self) -> float:
+        """Fires what is due, and returns the seconds until it should be called again."""
+        schedule, wait = self.schedule, self.max_interval
+        for name, entry in list(schedule.items()):
+            if (pause := self._retry_at.get(name, 0.0) - time.monotonic()) <= 0:
+                pause = self._serve(schedule, name, entry)
+            wait = min(wait, pause)
+        return wait
+
+    def _serve(self, schedule: dict[str, ScheduleEntry], name: str, entry: ScheduleEntry) -> float:
+        """Sends before it records, so a crash between the two loses no tick. Its receipt stops a repeat."""
+        try:
+            is_due, pause = self.is_due(entry)
+            if is_due:
+                receipt = Receipt(self.app.client, f"{self.app.main} {name}", entry.last_run_at)
+                if receipt.sent_at is None:
+                    with receipt.stored_with_jobs():
+                        self.apply_entry(entry)
+                schedule[name] = self.reserve(entry)
+                if receipt.sent_at is not None:  # the next tick counts from then, and may be due already
+                    log.info("Schedule %r had sent this tick, and now records it.", name)
+                    schedule[name].last_run_at, pause = receipt.sent_at, 0.0
+                self.sync()
+        except Exception as error:
+            log.error("Schedule %r cannot be sent, and will be tried again: %r", name, error)
+            self._retry_at[name] = time.monotonic() + RETRY_SECONDS
+            return RETRY_SECONDS
+        return self.max_interval if pause is None else float(pause)
+
+    def is_due(self, entry: ScheduleEntry) -> Any:
+        return entry.is_due()
+
+    def reserve(self, entry: ScheduleEntry) -> ScheduleEntry:
+        after = self.schedule[entry.name] = next(entry)
+        return after
+
+    def apply_entry(self, entry: ScheduleEntry, producer: object = None) -> None:
+        if entry.task != _CLEANUP or self.app.conf.sends_messages:  # a store expires its own records
+            result = self.apply_async(entry, advance=False)
+            log.info("Schedule %r sent %s[%s]", entry.name, entry.task, getattr(result, "id", None))
+
+    def apply_async(
+        self, entry: ScheduleEntry, producer: object = None, advance: bool = True, **_: Any
+    ) -> AsyncResult:
+        entry = self.reserve(entry) if advance else entry
+        if task := self.app.tasks.get(entry.task):
+            return task.apply_async(entry.args, entry.kwargs, **entry.options)
+        return self.app.send_task(entry.task, entry.args, entry.kwargs, **entry.options)
+
+    def sync(self) -> None:
+        """Saves when each entry last ran."""
+
+    def close(self) -> None:
+        self.sync()
+
+
+class PersistentScheduler(Scheduler):
+    """Keeps each entry's last run in the store, where Celery's has a file."""
+
+    def setup_schedule(self) -> None:
+        super().setup_schedule()
+        self._store = state_store(self.app)
+        self._saved = self._store.entries(_LAST_RUNS)
+        for name in self._saved.keys() & self.schedule.keys():
+            self.schedule[name].last_run_at = datetime.fromisoformat(self._saved[name].decode())
+        self.sync()
+
+    def sync(self) -> None:
+        runs = {name: entry.last_run_at.isoformat().encode() for name, entry in self.schedule.items()}
+        self._store.add([], [Swap(_LAST_RUNS, *run) for run in runs.items() - self._saved.items()])
+        self._saved = runs

@@ -1,0 +1,146 @@
+"""Results in Celery's MongoDB collections."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import pymongo
+from bson.errors import BSONError
+from pymongo.errors import BulkWriteError, OperationFailure, PyMongoError
+
+from chervil.broker.results.base import Context, Row, RowBackend, Stored, Tree, pack, unpack
+from chervil.client.setup import store_options
+from chervil.exceptions import ImproperlyConfigured
+
+_DUPLICATE_KEY = 11_000
+# A bad value, a validator's refusal, and a document or key that is too large.
+_REFUSING_CODES = frozenset({2, 121, 10_334, 17_280, 17_419, 17_420})
+
+
+class MongoBackend(RowBackend):
+    failures = (PyMongoError, BSONError)
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        if self.format.serializer.name == "bson":
+            raise ImproperlyConfigured("Results in MongoDB cannot use result_serializer='bson'. Use 'json'.")
+        self._url = context.url
+        self._settings = context.conf.mongodb_backend_settings or {}
+        self._timeout_ms = int(store_options(context.conf).timeout * 1_000)
+        self._clients: dict[int, pymongo.MongoClient[dict[str, Any]]] = {}  # by process
+
+    def write(self, results: Sequence[Stored]) -> None:
+        unless_done = {"status": {"$ne": "SUCCESS"}}
+        writes = [
+            pymongo.ReplaceOne({"_id": each.id, **unless_done}, self.document(each.data), upsert=True)
+            for each in results
+        ]
+        with self.reaching():
+            while writes:
+                try:
+                    self._tasks.bulk_write(writes)
+                    return
+                except BulkWriteError as error:
+                    # The filter misses a SUCCESS, and the insert then meets its id.
+                    first = (error.details["writeErrors"] or [{}])[0]
+                    if first.get("code") != _DUPLICATE_KEY:
+                        raise
+                    writes = writes[first["index"] + 1 :]
+
+    def read(self, ids: Sequence[str], watch: bool = False) -> list[bytes | None]:
+        with self.reaching():
+            found = {
+                each["_id"]: pack(
+                    Row(
+                        each["status"],
+                        _as_bytes(each["result"]),
+                        each["traceback"],
+                        each["children"],
+                        each["date_done"],
+                    )
+                )
+                for each in self._tasks.find({"_id": {"$in": list(ids)}})
+            }
+        return [found.get(each) for each in ids]
+
+    def forget(self, ids: Sequence[str]) -> None:
+        with self.reaching():
+            self._tasks.delete_many({"_id": {"$in": list(ids)}})
+
+    def remove_expired(self) -> None:
+        with self.reaching():
+            for collection in (self._tasks, self._groups) if self.expires else ():
+                collection.delete_many({"date_done": {"$lt": self.oldest_kept()}})
+
+    def save_group(self, group_id: str, tree: Tree) -> None:
+        ids = self._as_stored(self.format.dumps([member[0][0] for member in tree[1]]))
+        with self.reaching():
+            self._groups.replace_one(
+                {"_id": group_id}, {"result": ids, "date_done": datetime.now(UTC)}, upsert=True
+            )
+
+    def restore_group(self, group_id: str) -> Tree | None:
+        with self.reaching():
+            found = self._groups.find_one({"_id": group_id})
+        if found is None:
+            return None
+        return [group_id, None], [
+            [[each, None], None] for each in self.format.loads(_as_bytes(found["result"]))
+        ]
+
+    def delete_group(self, group_id: str) -> None:
+        with self.reaching():
+            self._groups.delete_one({"_id": group_id})
+
+    def is_refusal(self, error: Exception) -> bool:
+        if isinstance(error, BulkWriteError):
+            return any(each["code"] in _REFUSING_CODES for each in error.details["writeErrors"])
+        return isinstance(error, BSONError) or (
+            isinstance(error, OperationFailure) and error.code in _REFUSING_CODES
+        )
+
+    def close(self) -> None:
+        if (client := self._clients.pop(os.getpid(), None)) is not None:
+            client.close()
+
+    @property
+    def _tasks(self) -> Any:
+        return self._collection("taskmeta")
+
+    @property
+    def _groups(self) -> Any:
+        return self._collection("groupmeta")
+
+    def _collection(self, kind: str) -> Any:
+        settings = self._settings
+        if os.getpid() not in self._clients:
+            # Not `timeoutMS`, which would also end a slow transfer.
+            waits = ("serverSelectionTimeoutMS", "connectTimeoutMS", "socketTimeoutMS")
+            options = dict.fromkeys(waits, self._timeout_ms) | settings.get("options", {})
+            self._clients[os.getpid()] = pymongo.MongoClient(self._url, **options)
+        client = self._clients[os.getpid()]
+        database = (
+            client[settings["database"]] if "database" in settings else client.get_default_database("celery")
+        )
+        return database[settings.get(f"{kind}_collection", f"celery_{kind}")]
+
+    def document(self, encoded: bytes) -> dict[str, Any]:
+        row = unpack(encoded)
+        return {
+            "status": row.status,
+            "result": self._as_stored(row.result or b""),
+            "traceback": row.traceback,
+            "children": row.children,
+            "date_done": row.date_done,
+        }
+
+    def _as_stored(self, data: bytes) -> bytes | str:
+        is_text = self.format.serializer.content_encoding == "utf-8" and not data.startswith(b"\0")
+        return data.decode() if is_text else data
+
+
+def _as_bytes(value: bytes | str) -> bytes:
+    return value.encode() if isinstance(value, str) else bytes(value)

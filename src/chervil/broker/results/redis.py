@@ -1,0 +1,156 @@
+"""Results in Redis, where a write also wakes those who wait."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from chervil.broker.protocol import ResultMessage
+from chervil.broker.redis_client import Script, is_about_a_key, read_address
+from chervil.broker.results.base import Context, CountingBackend, Part, Stored, Tree
+from chervil.client.setup import store_options
+from chervil.codec.serializers import JSON
+from chervil.exceptions import DecodeError, StoreError
+from chervil.store.calls import batches, pages
+from chervil.store.records import Hints
+from chervil.store.redis.connection import FAILURES, Link, RedisClient
+from chervil.store.redis.listener import RedisListener
+
+_SCRIPT = Script(Path(__file__).with_name("results.lua"))
+_UNWATCH_SECONDS = 3.0  # a wait reads its results every second, so these have no wait left
+
+
+class RedisBackend(CountingBackend):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._store_options = store_options(context.conf)
+        address = read_address(context.url, self.options, context.conf.redis_backend_use_ssl)
+        self._client = RedisClient(address, self._store_options)
+        self._is_ordered = self.options.get("result_chord_ordered", True)
+        self._listener: _Subscriber | None = None
+
+    def write(self, results: Sequence[Stored]) -> None:
+        for batch in batches(results, lambda each: len(each.data)):
+            self._run("write", self.task_prefix, *[word for each in batch for word in (each.id, each.data)])
+
+    def read(self, ids: Sequence[str], watch: bool = False) -> list[bytes | None]:
+        keys = [self.task_prefix + each for each in ids]
+        if watch and self._listener:
+            self._listener.watch(keys)
+        return [value for page in pages(keys) for value in self._client.ask("MGET", *page)]
+
+    def forget(self, ids: Sequence[str]) -> None:
+        for page in pages(ids):
+            self._client.ask("UNLINK", *[self.task_prefix + each for each in page])
+
+    def listen(self) -> _Subscriber:
+        address, timeout = self._client.address, self._store_options.timeout
+        self._listener = self._client.dial(lambda link: _Subscriber(link, address, timeout, self.task_prefix))
+        return self._listener
+
+    def close(self) -> None:
+        self._client.close()
+
+    def save_group(self, group_id: str, tree: Tree) -> None:
+        self._set(self.group_prefix + group_id, self.format.dumps({"result": tree}))
+
+    def restore_group(self, group_id: str) -> Tree | None:
+        data = self._client.ask("GET", self.group_prefix + group_id)
+        return self.format.loads(data)["result"] if data else None
+
+    def delete_group(self, group_id: str) -> None:
+        self._client.ask("DEL", self.group_prefix + group_id)
+
+    def open_chord(self, group_id: str, size: int, tree: Tree) -> None:
+        if any(members is not None for _, members in tree[1]):
+            self.save_group(group_id, tree)  # the reports alone do not say how they nest
+        self._client.ask("DEL", f"{self.group_prefix}{group_id}.c")
+        self._set(f"{self.group_prefix}{group_id}.s", size)
+
+    def count_part(self, part: Part) -> bool:
+        result, position = part.result, "+inf" if part.index is None else part.index
+        report = self.format.dumps(
+            [1, result.task_id, result.status, self.format.to_fields(result)["result"]]
+        )
+        if self.format.serializer is JSON:
+            # Celery 5.6 knows a repeat only by its bytes, and writes a space after each comma.
+            with suppress(msgspec.DecodeError):
+                report = msgspec.json.format(report, indent=0)
+        arguments = f"{result.task_id}:{position}", report, position, int(self._is_ordered)
+        return bool(self._run("count_part", self.group_prefix + part.group_id, *arguments))
+
+    def grow_chord(self, group_id: str, member: str) -> None:
+        self._run("grow_chord", self.group_prefix + group_id, member)
+
+    def chord_parts(self, group_id: str) -> list[ResultMessage]:
+        key = f"{self.group_prefix}{group_id}.j"
+        parts = []
+        for report in self._client.ask("ZRANGE" if self._is_ordered else "LRANGE", key, 0, -1):
+            match self.format.loads(report):
+                case [_, str() as task_id, str() as status, value]:
+                    parts.append(ResultMessage(task_id, status, self.format.rich(status, value)))
+                case _:
+                    raise DecodeError(f"A member's report in {key} is malformed.")
+        return parts
+
+    def close_chord(self, group_id: str) -> None:
+        self._run("close_chord", self.group_prefix + group_id)
+
+    def _run(self, verb: str, stem: str, *arguments: Any) -> Any:
+        with self._telling_refusals():
+            return _SCRIPT(self._client, verb, stem, self.expires, *arguments)
+
+    def _set(self, key: str, value: bytes | int) -> None:
+        with self._telling_refusals():
+            self._client.ask("SET", key, value, *(("EX", self.expires) if self.expires else ()))
+
+    @contextmanager
+    def _telling_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreError as error:
+            if is_about_a_key(error.__cause__):
+                raise self.refused(str(error.__cause__).partition(" script: ")[0]) from error
+            raise
+
+
+class _Subscriber(RedisListener):
+    """Each result has a channel of its own."""
+
+    def __init__(self, link: Link, address: Any, timeout: float, prefix: str) -> None:
+        super().__init__(link, address, "jobs", timeout)
+        self._timeout = timeout
+        self._prefix_length = len(prefix.encode())
+        self._wanted_at: dict[str, float] = {}
+        self._prune_at = 0.0
+
+    def watch(self, keys: list[str]) -> None:
+        self._send("SUBSCRIBE", [key for key in keys if key not in self._wanted_at])
+        self._wanted_at |= dict.fromkeys(keys, time.monotonic())
+
+    def read(self) -> Hints:
+        if (now := time.monotonic()) >= self._prune_at:
+            self._prune_at = now + _UNWATCH_SECONDS
+            unwanted = [key for key, at in self._wanted_at.items() if now - at > _UNWATCH_SECONDS]
+            self._send("UNSUBSCRIBE", unwanted)
+            for key in unwanted:
+                del self._wanted_at[key]
+        return super().read()
+
+    def _hear(self, hints: Hints, reply: list[Any]) -> None:
+        # A subscription counts as news, since the result may have come just before it took hold.
+        if reply[0] in (b"message", b"subscribe"):
+            hints.jobs[reply[1][self._prefix_length :].decode()] = None
+
+    def _send(self, command: str, keys: list[str]) -> None:
+        with suppress(*FAILURES):  # the next read meets the same failure, and a poll backs it
+            self._link.set_timeout(self._timeout)
+            for page in pages(keys):
+                self._link.send((command, *page))
+        with suppress(*FAILURES):
+            self._link.set_timeout(0)

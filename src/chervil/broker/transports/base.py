@@ -1,0 +1,199 @@
+"""What every transport does. A message is always handled as the bytes of its envelope."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from chervil.broker.protocol import Message
+from chervil.broker.routing import Exchange, Route
+from chervil.exceptions import MessageRefused
+from chervil.store.protocol import Listener
+from chervil.store.records import Hints
+from chervil.utils.threads import PeriodicThread, Waker
+
+
+class Subscription(Protocol):
+    """For one thread. After any error, close it and subscribe again."""
+
+    def read(self, timeout: float) -> list[Message]:
+        """Waits for the first message. It may give up sooner."""
+
+    def close(self) -> None: ...
+
+
+class Bus(Protocol):
+    """Safe across threads and forks. A call that cannot reach the broker raises `StoreUnavailable`."""
+
+    def publish(self, exchange: Exchange, key: str, message: Message) -> int | None:
+        """Returns how many will hear it, if the broker says."""
+
+    def subscribe(self, exchange: Exchange, name: str) -> Subscription:
+        """To everything on a fanout exchange."""
+
+    def inbox(self, exchange: Exchange, seconds: float) -> tuple[str, Subscription]:
+        """A new key on a direct exchange. It is needed for `seconds`, and goes even if we are killed."""
+
+    def close(self) -> None: ...
+
+
+# What every transport does. A message is always handled as the bytes of its envelope.
+#
+# A call that cannot reach the broker raises `StoreUnavailable` within `store_timeout`.
+
+LOSSES_HEADER = "chervil_losses"
+SUSPECT_HEADER = "chervil_suspect"
+
+Refusals = dict[int, MessageRefused]
+
+
+class QueueFull(MessageRefused):
+    """The one refusal that passes, once workers have made room."""
+
+
+class OutgoingMessage(Struct, array_like=True, gc=False):
+    route: Route
+    envelope: bytes
+    priority: int = 0
+    queue_expires: float | None = None  # seconds, for a broker that is not told when a queue is declared
+
+    @classmethod
+    def of(cls, message: Message, route: Route, queue_expires: float | None = None) -> OutgoingMessage:
+        priority = message.properties.get("priority")
+        envelope = message.to_envelope(route.exchange.name, route.routing_key)
+        return cls(route, envelope, priority if type(priority) is int else 0, queue_expires)
+
+
+class Delivery(Struct, eq=False, gc=False):
+    """A message that is ours until it is acknowledged or handed back, or until we die."""
+
+    queue: str
+    envelope: bytes
+    receipt: Any  # the transport's own
+    losses: int = 0  # how often a holder has died
+    is_suspect: bool = False  # a holder left without a word, and may or may not have started it
+
+
+class Return(Struct, gc=False):
+    delivery: Delivery
+    delay: float = 0.0  # it may come back sooner, to be handed back again
+
+
+class Consumer(Protocol):
+    """One worker's hold on its queues. `tend` may be called from a second thread."""
+
+    @property
+    def poll_interval(self) -> float | None:
+        """How long to wait between fetches that find nothing. None if `listen` says when to look."""
+
+    def listen(self) -> Listener:
+        """Connects. The listener has hints after a fetch that came short."""
+
+    def serve(self, queues: Sequence[str]) -> None:
+        """Changes the queues, which are declared already. Listen again after it."""
+
+    def fetch(self, queues: Sequence[str], limit: int, free_slots: int) -> list[Delivery]:
+        """Up to `limit` messages, without waiting. Only the first `free_slots` would start at once."""
+
+    def unfetch(self, deliveries: Sequence[Delivery]) -> None:
+        """Puts back messages that never started, ahead of the rest."""
+
+    def note_start(self, delivery: Delivery) -> None:
+        """Sees to it that our death from now on counts among this message's losses."""
+
+    def acknowledge(self, deliveries: Sequence[Delivery]) -> None: ...
+
+    def hand_back(self, returns: Sequence[Return]) -> None:
+        """Puts messages back with their `losses`. A delayed one waits in the broker, if that has room."""
+
+    def holds(self, delivery: Delivery) -> bool:
+        """False once the broker is known to have given it to somebody else."""
+
+    def tend(self, held: Sequence[Delivery]) -> float:
+        """Keeps `held` ours, and does the broker's chores. Returns the seconds to the next call."""
+
+    def has_lapsed(self, queues: Sequence[str]) -> bool:
+        """Whether these queues have a message whose lease has run out, and which `tend` is yet to restore."""
+
+    def next_due(self) -> float | None:
+        """The seconds until a delayed message needs a fetch, if the last fetch learned of one."""
+
+    def close(self) -> None: ...
+
+
+class Transport(Protocol):
+    """Safe across threads and forks. It connects on first use."""
+
+    location: str  # fit for a log
+
+    def publish(self, parcels: Sequence[OutgoingMessage]) -> Refusals:
+        """Returns once the broker has the messages, with those that it refused by position."""
+
+    def loss_risk(self) -> str | None:
+        """A setting with which the server deletes messages, and what to do about it. Cheap to ask often."""
+
+    def overflow_for(self, route: Route) -> Route | None:
+        """Where a message can wait until its full queue has room, on a broker whose queues can be full."""
+
+    def declare(self, queue: str) -> None:
+        """Makes the queue and its bindings, as the topology has them."""
+
+    def size(self, queue: str) -> int:
+        """The number of messages that wait."""
+
+    def purge(self, queue: str) -> int: ...
+
+    def consumer(self, queues: Sequence[str], lease: float, is_thorough: bool = True) -> Consumer:
+        """Unless it is thorough, a fetch may miss a message that its listener is about to announce."""
+
+    def open_bus(self) -> Bus | None:
+        """None for a broker that cannot broadcast. Makes no connection."""
+
+    def close(self) -> None:
+        """Closes idle connections. A later call opens new ones."""
+
+
+def unroutable(route: Route) -> MessageRefused:
+    return MessageRefused(
+        f"No queue is bound to the exchange {route.exchange.name!r} with the key {route.routing_key!r}, "
+        "so the message was not sent. Bind one in task_queues, or fix the route."
+    )
+
+
+def losses_in(headers: dict[str, Any]) -> int:
+    losses = headers.get(LOSSES_HEADER)
+    return losses if type(losses) is int and 0 < losses < 2**31 else 0
+
+
+def copy_of(delivery: Delivery, route: Route, headers: dict[str, Any] | None = None) -> OutgoingMessage:
+    """For brokers that cannot change a message in place."""
+    message = Message.copied_from(delivery.envelope)
+    message.headers |= headers or {}
+    if delivery.losses:
+        message.headers[LOSSES_HEADER] = delivery.losses
+    if delivery.is_suspect:
+        message.headers[SUSPECT_HEADER] = True
+    return OutgoingMessage.of(message, route)
+
+
+class Ticker:
+    def __init__(self, seconds: float) -> None:
+        self._waker = waker = Waker()
+
+        def tick() -> float:
+            waker.ring()
+            return seconds
+
+        self._periodic = PeriodicThread("ticker", tick, seconds)
+
+    def fileno(self) -> int:
+        return self._waker.fileno()
+
+    def read(self) -> Hints:
+        self._waker.clear()
+        return Hints(anything=True)
+
+    def close(self) -> None:
+        self._periodic.close()

@@ -1,0 +1,266 @@
+"""Compiles a signature to a graph of steps and edges. It does no I/O, and alters no signature."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from enum import StrEnum
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from chervil.app.request import Request
+from chervil.canvas.primitives import chain, chord, chunks, group, is_empty_group
+from chervil.canvas.signatures import CALLBACK_OPTIONS, Signature
+from chervil.client.plan import new_id, read_when
+from chervil.exceptions import InvalidOption
+from chervil.store.calls import pages
+from chervil.store.records import MAX_BATCH_JOBS, Edge, When
+
+# Built-in steps. Their names are stored in jobs.
+COLLECT = "chervil.collect"  # returns its input
+JOIN = "chervil.join"  # only waits; as an input, it stands for the list of its parents' results
+PAGE = "chervil.page"  # as JOIN, for a stretch of a list that is too long for one job's edges
+PLUMBING = (COLLECT, JOIN, PAGE)
+
+
+class Input(StrEnum):
+    """What a step is given ahead of its own arguments."""
+
+    ONE = "one"  # its parent's result
+    ALL = "all"  # the list of its parents' results
+    FAILURE = "failure"  # the failure that ended its parent
+
+
+class Step(Struct, kw_only=True, gc=False):
+    id: str
+    task: str
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = {}
+    options: dict[str, Any] = {}
+    parents: tuple[Edge, ...] = ()
+    place: dict[str, Any] = {}  # the fields of `JobOptions` that tell it where it stands in the workflow
+
+
+class Outlet(Struct, eq=False):
+    """Where a value comes out: one step, or a group, which has no job of its own."""
+
+    id: str
+    parent: Outlet | None = None
+    members: list[Outlet] | None = None
+
+
+class Graph(Struct):
+    """In both lists, whatever an item refers to comes before it."""
+
+    steps: dict[str, Step]
+    outlets: list[Outlet]
+    result: Outlet
+    given_ids: list[str]
+
+    def descend_from(self, request: Request) -> None:
+        """Gives the steps that a running task adds its root, its stamps and its place in a chord."""
+        for step in self.steps.values():
+            step.place = {"root_id": request.root_id, "parent_id": request.id, **step.place}
+            if request.stamps:
+                step.place["stamps"] = request.stamps | step.place.get("stamps", {})
+        if request.chord and self.result.members is None:
+            self.steps[self.result.id].place["chord"] = request.chord
+
+
+# Options that are not handed on to steps. Celery's own signatures carry the last two.
+_NOT_INHERITED = frozenset({"task_id", *CALLBACK_OPTIONS, "connection", "throw", "reply_to", "group_index"})
+_START_OPTIONS = ("countdown", "eta", "expires", "depends_on", "on_parent_failure")
+
+
+class _Inlet(Struct, frozen=True):
+    """All that reaches the first steps of a signature from outside it."""
+
+    source: Outlet | None = None
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = {}
+    options: dict[str, Any] = {}
+    is_muted: bool = False  # the source is waited for, and its value is not passed
+    on_failure: bool = False
+    needs_own_failure: bool = False  # the errback of a step that never started does not run
+
+
+def compile_canvas(canvas: Signature, next_id: Callable[[], str] = new_id) -> Graph:
+    compiler = _Compiler(next_id)
+    return compiler.graph(compiler.whole(canvas))
+
+
+def compile_onto(canvas: Signature, next_id: Callable[[], str], job_id: str) -> tuple[Graph, Step]:
+    """Also gives the step that the job `job_id` must become in order to end with the canvas's value."""
+    compiler = _Compiler(next_id)
+    result = compiler.whole(canvas)
+    last = Step(id=job_id, task=COLLECT)
+    compiler.attach(last, _Inlet(result), When.SUCCESS)
+    return compiler.graph(result), last
+
+
+class _Compiler:
+    def __init__(self, next_id: Callable[[], str]) -> None:
+        self._next_id = next_id
+        self._steps: dict[str, Step] = {}
+        self._outlets: list[Outlet] = []
+        self._given_ids: list[str] = []
+
+    def graph(self, result: Outlet) -> Graph:
+        return Graph(self._steps, self._outlets, result, self._given_ids)
+
+    def whole(self, canvas: Signature) -> Outlet:
+        try:
+            return self._add(canvas, _Inlet())
+        except RecursionError:
+            raise InvalidOption(
+                "The workflow is nested too deeply, or contains itself. Join its stages in one chain."
+            ) from None
+
+    def _add(self, sig: Signature, inlet: _Inlet, given_id: str | None = None) -> Outlet:
+        sig = sig.group() if type(sig) is chunks else sig
+        inlet, given_id = _entering(sig, inlet), given_id or sig.id
+        if sig.subtask_type is None:
+            outlet = self._call(sig.task, inlet, given_id)
+        elif isinstance(sig, group):
+            outlet = self._group(sig.tasks, inlet, given_id)
+        elif isinstance(sig, chord):
+            outlet = self._chord(sig, inlet, given_id)
+        else:
+            assert isinstance(sig, chain)
+            outlet = self._chain(sig.tasks, inlet, given_id)
+        if sig.options:
+            self._hang_callbacks(sig, inlet, outlet)
+        return outlet
+
+    def _call(self, task: str, inlet: _Inlet, given_id: str | None = None) -> Outlet:
+        step = Step(id=given_id or self._next_id(), task=task, args=inlet.args, kwargs=inlet.kwargs)
+        step.options = options = inlet.options
+        if given_id:
+            self._given_ids.append(given_id)
+        if names := options.get("stamped_headers"):
+            step.place["stamps"] = {name: options.get(name) for name in names}
+        if "stamped_headers" in options:
+            step.options = _without(options, ["stamped_headers", *(names or ())])
+        if inlet.source is not None:
+            self.attach(step, inlet, When.FAILURE if inlet.on_failure else read_when(options))
+        return self._outlet(self._keep(step), inlet.source)
+
+    def _chain(self, steps: Sequence[Signature], inlet: _Inlet, given_id: str | None) -> Outlet:
+        if not steps:
+            raise InvalidOption("A chain needs at least one step.")
+        if len(steps) > 1:
+            # As in Celery, a chain skips an empty group, and takes a group of one for its member.
+            steps = [_unrolled(step) for step in steps if not is_empty_group(step)] or steps[-1:]
+        for step in steps[:-1]:
+            inlet = _Inlet(self._add(step, inlet))
+        return self._add(steps[-1], inlet, given_id)
+
+    def _chord(self, sig: chord, inlet: _Inlet, given_id: str | None) -> Outlet:
+        if sig.body is None:
+            raise InvalidOption("The chord has no body. Write chord(header, body) or chord(header)(body).")
+        header = self._add(sig.header, replace(inlet, options=_without(inlet.options, ["on_parent_failure"])))
+        options = _without(inlet.options, _START_OPTIONS[:-1])
+        return self._add(sig.body, _Inlet(header, options=options), given_id)
+
+    def _group(self, members: Sequence[Signature], inlet: _Inlet, given_id: str | None) -> Outlet:
+        outlets: list[Outlet] = []
+        whole = Outlet(given_id or self._next_id(), inlet.source, outlets)
+        if inlet.source is not None and inlet.source.members is not None and len(members) > 1:
+            inlet = replace(inlet, source=self._narrowed(inlet, members))
+        for member in members:
+            outlet = self._add(member, inlet)
+            is_nested = member.subtask_type == "group" or type(member) is chunks
+            outlets += (outlet.members or ()) if is_nested else [outlet]  # Celery flattens these
+        if not outlets and (inlet.source or inlet.options):
+            # What follows an empty group must still wait for what came before it.
+            return self._call(COLLECT, replace(inlet, args=([],), kwargs={}, is_muted=True), given_id)
+        for index, outlet in enumerate(outlets):
+            if outlet.members is None:
+                self._steps[outlet.id].place.update(group=whole.id, group_index=index)
+        self._outlets.append(whole)
+        if given_id:
+            self._given_ids.append(given_id)
+        return whole
+
+    def _narrowed(self, inlet: _Inlet, members: Sequence[Signature]) -> Outlet:
+        """One step between two groups, so that their edges add up and do not multiply."""
+        assert inlet.source is not None
+        when = read_when(inlet.options)
+        is_read = not (inlet.is_muted or all(member.immutable for member in members))
+        # Failures cannot be stored as a value, so members that accept them read the list for themselves.
+        if is_read and when is When.SUCCESS:
+            return self._call(COLLECT, _Inlet(inlet.source))
+        return self._outlet(self._single(inlet.source, when), inlet.source)
+
+    def _hang_callbacks(self, sig: Signature, inlet: _Inlet, outlet: Outlet) -> None:
+        if errbacks := sig.callbacks("link_error"):
+            # Any failure reaches the end of a signature, so one edge from there fires once for all of them.
+            end = self._outlet(self._single(outlet, When.SUCCESS), None)
+            follows_group = inlet.source is not None and inlet.source.members is not None
+            is_own = sig.subtask_type is None and inlet.source is not None and not follows_group
+            for errback in errbacks:
+                self._add(errback, _Inlet(end, on_failure=True, needs_own_failure=is_own))
+        for callback in sig.callbacks("link"):
+            self._add(callback, _Inlet(outlet))
+
+    def attach(self, step: Step, inlet: _Inlet, when: When) -> None:
+        source = inlet.source
+        assert source is not None
+        if source.members is None:
+            step.parents, kind = (Edge(source.id, when),), Input.FAILURE if inlet.on_failure else Input.ONE
+        else:
+            self._wait_for_all(step, [self._single(member, when) for member in source.members], when)
+            kind = Input.ALL
+        if step.parents:
+            step.place["parent_id"] = step.parents[-1].parent
+        if not inlet.is_muted:
+            step.place["input"] = kind.value
+        if inlet.needs_own_failure:
+            step.place["needs_own_failure"] = True
+
+    def _wait_for_all(self, step: Step, ids: Sequence[str], when: When) -> None:
+        while len(ids) > MAX_BATCH_JOBS:
+            ids = [self._barrier(PAGE, page, when) for page in pages(ids)]
+        step.parents = tuple(Edge(parent, when) for parent in ids)
+        for parent in ids:  # a chord's body is the last to wait for its header, after any callbacks
+            self._steps[parent].place["chord"] = step.id
+
+    def _single(self, outlet: Outlet, when: When) -> str:
+        if outlet.members is None:
+            return outlet.id
+        return self._barrier(JOIN, [self._single(member, when) for member in outlet.members], when)
+
+    def _barrier(self, task: str, ids: Sequence[str], when: When) -> str:
+        step = Step(id=self._next_id(), task=task)
+        self._wait_for_all(step, ids, when)
+        return self._keep(step)
+
+    def _keep(self, step: Step) -> str:
+        if self._steps.setdefault(step.id, step) is not step:
+            raise InvalidOption(f"Two steps have the id {step.id}. Use a frozen signature only once.")
+        return step.id
+
+    def _outlet(self, step_id: str, parent: Outlet | None) -> Outlet:
+        self._outlets.append(outlet := Outlet(step_id, parent))
+        return outlet
+
+
+def _entering(sig: Signature, inlet: _Inlet) -> _Inlet:
+    """The inlet with the signature's own arguments and options added."""
+    options = inlet.options | _without(sig.options, _NOT_INHERITED) if sig.options else inlet.options
+    if sig.immutable:
+        return replace(inlet, args=sig.args, kwargs=sig.keywords, options=options, is_muted=True)
+    return replace(inlet, args=(*inlet.args, *sig.args), kwargs=sig.keywords | inlet.kwargs, options=options)
+
+
+def _unrolled(step: Signature) -> Signature:
+    if step.subtask_type != "group" or len(step.parts) != 1:
+        return step
+    alone = chain(step.parts, immutable=step.immutable, **_without(step.options, ["task_id"]))
+    alone.args, alone.keywords = step.args, step.keywords
+    return alone
+
+
+def _without(options: dict[str, Any], names: Sequence[str] | frozenset[str]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in names and value is not None}

@@ -1,0 +1,216 @@
+"""How a running job adds to its workflow: `Task.replace` and `Task.add_to_chord`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import count
+from typing import TYPE_CHECKING, Any
+from uuid import NAMESPACE_OID, uuid5
+
+from msgspec.structs import replace
+
+from chervil.app.request import Request
+from chervil.app.results import AsyncResult
+from chervil.canvas import eager
+from chervil.canvas.compiler import COLLECT, Graph, compile_onto
+from chervil.canvas.signatures import Signature
+from chervil.canvas.submit import build_jobs
+from chervil.client import staging
+from chervil.client.actions import workflow_of
+from chervil.client.client import Client
+from chervil.client.options import JobOptions, payload_context
+from chervil.exceptions import InvalidOption, KeyDeadlock, TaskRevokedError
+from chervil.store.records import (
+    ENDED,
+    AddParent,
+    ClaimedJob,
+    Delete,
+    Edge,
+    JobRecord,
+    NewJob,
+    Notice,
+    Query,
+    Rewrite,
+    Scope,
+    State,
+    is_turn_key,
+    owner_key,
+    turn_key,
+)
+from chervil.utils import units
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+    from chervil.app.task import Task
+
+# A replaced job holds its `group_key` until its replacement ends. This keeps that from being a deadlock.
+#
+# Steps that have a key which is held on their behalf queue for a stand-in instead, whose line the store
+# holds to the key's limits (see `turn_key`). A step with any other key
+# is tagged with the keys that are held for it, so that whoever wants one of those can see what it waits for.
+
+Turns = dict[str, dict[str, str]]  # see `JobOptions.turns`
+_Line = tuple[str, str]  # a queue and a key
+
+_RIVAL_SECONDS = 2.0  # how long the other job of a circle gets to withdraw its steps
+_UNADMITTED = (State.BLOCKED, State.DELAYED)
+
+
+def with_own_turn(job: ClaimedJob, turns: Turns, turn_id: str) -> Turns:
+    """The job's key may be a stand-in itself. Earlier ones are then dropped, since recursion has no bound."""
+    if not (held := job.links and job.links.group_key):
+        return turns
+    stand_in, before = turn_key(turn_id, owner_key(held)), turns.get(job.queue, {})
+    moved = {key: stand_in for key, old in before.items() if old == held and not is_turn_key(key)}
+    others = {key: old for key, old in before.items() if old != held}
+    return turns | {job.queue: others | moved | {held: stand_in}}
+
+
+def in_its_turn(step: NewJob, turns: Turns) -> NewJob:
+    if not (turns and step.links and step.links.group_key):
+        return step
+    key = turns.get(step.queue, {}).get(step.links.group_key, step.links.group_key)
+    tags = [_tag((queue, held)) for queue, held in _held(turns) if turns[queue][held] != key]
+    return replace(step, links=replace(step.links, group_key=key, tags=(*step.links.tags, *tags)))
+
+
+def refuse_deadlock(client: Client, steps: Sequence[NewJob], turns: Turns, are_stored: bool = False) -> None:
+    """Raises if a key that the steps want is held for a step that waits, however indirectly, for ours.
+
+    Jobs that store their steps at the same moment all see the circle, and the greatest key gives way.
+    """
+    deadline = time.monotonic() + (_RIVAL_SECONDS if are_stored else 0.0)
+    while circle := _circle(client, steps, turns):
+        if circle[-1] == max(circle) or time.monotonic() >= deadline:
+            keys = " waits for ".join(repr(owner_key(key)) for _, key in [circle[-1], *circle])
+            raise KeyDeadlock(
+                f"The replacement could wait for ever: group_key {keys}. "
+                "Retry the job, and have replacements take other keys in one order only."
+            )
+        time.sleep(_RIVAL_SECONDS / 40)
+
+
+def _circle(client: Client, steps: Iterable[NewJob], turns: Turns) -> list[_Line]:
+    """The lines that wait for each other, if any do, ending with one that is held for the steps."""
+    held = set(_held(turns))
+    paths = {line: [line] for line in _lines(steps)} if held else {}
+    reached = list(paths)
+    for line in reached:
+        if line in held:
+            if _are_all_limited(client, paths[line]):
+                return paths[line]
+            continue
+        waiting = (step for step in client.scan(Query(tag=_tag(line))) if step.state in _UNADMITTED)
+        for further in _lines(waiting):
+            if further not in paths:
+                paths[further] = [*paths[line], further]
+                reached.append(further)
+    return []
+
+
+def _held(turns: Turns) -> Iterator[_Line]:
+    return ((queue, key) for queue, stand_ins in turns.items() for key in stand_ins)
+
+
+def _lines(steps: Iterable[NewJob | JobRecord]) -> Iterator[_Line]:
+    return ((step.queue, step.links.group_key) for step in steps if step.links and step.links.group_key)
+
+
+def _are_all_limited(client: Client, lines: Iterable[_Line]) -> bool:
+    """A key with only a rate makes no job wait for another to end."""
+    limits = client.store.limits("group")
+    own = (
+        limits.get(Scope("group", queue, owner_key(key))) or limits.get(Scope("group", queue))
+        for queue, key in lines
+    )
+    return all(each is None or each.concurrency is not None for each in own)
+
+
+def _tag(line: _Line) -> str:
+    return f"chervil.holding:{uuid5(NAMESPACE_OID, repr(line))}"
+
+
+# A job outside any workflow keeps its replacement's results only once its own outcome has been stored.
+_LEAST_KEEP_SECONDS = 86_400.0
+_LIVE = tuple(state for state in State if state not in ENDED)
+
+
+def replace_job(task: Task, request: Request, job: ClaimedJob, canvas: Signature) -> Rewrite:
+    """Stores the replacement, and returns what turns the job into a step that forwards its value."""
+    options = request.options
+    if canvas.id == job.id:  # which the job keeps anyway
+        canvas = canvas.clone(task_id=None)
+    graph, last = compile_onto(canvas, _derived_ids(job, "replace"), job.id)
+    if job.id in graph.steps:
+        raise InvalidOption(f"A step of the replacement has the id of job {job.id}. Leave its task_id out.")
+    held = with_own_turn(job, options.turns or {}, _derived_ids(job, "turn")()) or None
+    _store(task.app, job, _steps(task.app, request, job, graph, replaces=job.id, turns=held), held)
+    ignore_result = task.ignore_result if options.ignore_result is None else options.ignore_result
+    kept = JobOptions(
+        root_id=options.root_id, replaces=options.replaces, ignore_result=ignore_result or None, **last.place
+    ).encode()
+    payload = task.app.client.codec.seal(
+        ((), {}), payload_context(COLLECT, job.id, kept, job.links), task.serializer
+    )
+    return Rewrite(name=COLLECT, payload=payload, options=kept, parents=last.parents)
+
+
+def add_to_chord(app: Chervil, request: Request, canvas: Signature) -> AsyncResult[Any]:
+    body_id, job = request.options.chord, request.job
+    if body_id is None:
+        raise InvalidOption("add_to_chord works only in a task that is a member of a chord's header.")
+    if job is None:
+        return eager.add_to_chord(canvas, request, body_id)
+    request.chord_additions += 1
+    next_id = _derived_ids(job, f"chord {request.chord_additions}")
+    graph, last = compile_onto(canvas, next_id, next_id())
+    if graph.result.members is None:
+        last = graph.steps[graph.result.id]
+    graph.steps[last.id] = last
+    replaces, held = request.options.replaces, request.options.turns
+    steps = _steps(app, request, job, graph, replaces=replaces, turns=held)
+    refuse_deadlock(app.client, steps, held or {})
+    app.client.add_whole(steps)
+    staging.finish(app.client.store, workflow_of(job))  # the body may be in a chunk that is yet to come
+    [body] = app.client.records([body_id])
+    if body and body.links:
+        app.client.change([body_id], AddParent(Edge(last.id, body.links.parents[-1].when)))
+    return AsyncResult(last.id, app)
+
+
+def _steps(app: Chervil, request: Request, job: ClaimedJob, graph: Graph, **place: Any) -> list[NewJob]:
+    graph.descend_from(request)
+    for step in graph.steps.values():
+        step.place |= place
+    least_keep = 0.0 if job.links and job.links.workflow else _LEAST_KEEP_SECONDS
+    return [
+        in_its_turn(replace(step, rerun=False, keep=max(step.keep, least_keep)), place["turns"] or {})
+        for step in build_jobs(app, graph, workflow_of(job), job.queue)
+    ]
+
+
+def _store(app: Chervil, job: ClaimedJob, steps: list[NewJob], held: Turns | None) -> None:
+    """Looks again afterwards, since a cancel or a rival that came meanwhile cannot have seen the steps."""
+    client = app.client
+
+    def check(are_stored: bool) -> None:
+        lease = units.seconds("worker_lease", app.conf.worker_lease)
+        if client.store.renew({job.id: job.token}, lease).get(job.id) in (Notice.CANCEL, Notice.TERMINATE):
+            raise TaskRevokedError("revoked")
+        refuse_deadlock(client, steps, held or {}, are_stored)
+
+    check(are_stored=False)
+    client.add_whole(steps)
+    try:
+        check(are_stored=True)
+    except (TaskRevokedError, KeyDeadlock):
+        client.change([step.id for step in reversed(steps)], Delete(_LIVE))
+        raise
+
+
+def _derived_ids(job: ClaimedJob, purpose: str) -> Callable[[], str]:
+    """A job that runs again after a crash gets the same ids, and so adds nothing twice."""
+    numbers = count()
+    seed = f"{job.id} {job.created_at:.3f} {job.retries} {purpose}"
+    return lambda: str(uuid5(NAMESPACE_OID, f"{seed} {next(numbers)}"))

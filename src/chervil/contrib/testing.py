@@ -1,0 +1,285 @@
+"""Tools for testing code that sends or defines tasks: a sandbox, and a worker in the test's own process."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing, contextmanager
+from datetime import datetime
+from typing import Any, Self, cast
+
+from chervil import signals
+from chervil.app import Chervil, current
+from chervil.app.job import Job
+from chervil.app.task import Task
+from chervil.beat.scheduler import Scheduler
+from chervil.client.options import JobOptions
+from chervil.client.task_limits import set_task_limits
+from chervil.exceptions import InvalidOption
+from chervil.store.records import ENDED, FOREVER, ClaimedJob, Outcome, Query, State, Verdict
+from chervil.store.sql.sqlite import SqliteStore
+from chervil.utils import units
+from chervil.worker import time_limits
+from chervil.worker.catalog import Catalog
+from chervil.worker.handler_runner import HandlingRunner
+
+POLL_SECONDS = 0.01
+
+
+@contextmanager
+def in_memory(app: Chervil) -> Iterator[Chervil]:
+    """Gives `app` an empty store of its own, and cuts it off from its servers, until the block ends."""
+    conf, before = app.conf, dict(app.conf.overrides)
+    is_lower_first = str(conf.broker_url).startswith(("redis", "sentinel"))
+    app.close()
+    conf.overrides.update(
+        store_url="sqlite:///:memory:",
+        priority_order=conf.priority_order or ("lower_first" if is_lower_first else "higher_first"),
+        broker_url=None,
+        result_backend=None,
+        result_needs_backend=False,
+    )
+    conf.touch()
+    try:
+        yield app
+    finally:
+        app.close()
+        conf.overrides.clear()
+        conf.override(before)
+
+
+class InlineWorker:
+    """Sync tasks run on the caller's thread, inside its mocks and transaction, and coroutines on a loop."""
+
+    def __init__(self, app: Chervil) -> None:
+        self._app = app
+        self._coroutines: dict[Future[Outcome], ClaimedJob] = {}
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="chervil-loop", daemon=True)
+        self._thread.start()
+        self.retry_in: float | None = None  # seconds until time alone makes a job runnable
+        try:
+            self.reload()
+            self._await(signals.worker_process_init.send_or_raise(None))
+        except BaseException:
+            self._close_loop()
+            raise
+
+    def reload(self) -> None:
+        """Tests define and patch tasks as they go."""
+        self._catalog = Catalog(self._app)
+        self._runner = HandlingRunner(self._app, "chervil@test", self._catalog)
+        set_task_limits(self._app.client.store, self._catalog.limits)
+
+    def step(self, queues: Sequence[str] | None) -> list[tuple[ClaimedJob, Outcome]] | None:
+        """Starts one job, and returns the attempts that have ended. None if there is nothing to do."""
+        store = self._app.client.store
+        while store.tick(FOREVER):
+            pass
+        served = self._served() if queues is None else queues
+        claim = store.claim(served, 1, FOREVER) if served else None
+        self.retry_in = claim.retry_in if claim else None
+        ended = []
+        if claim and claim.jobs:
+            [job] = claim.jobs
+            if job.name not in self._catalog.limits:
+                self.reload()
+            if self._catalog.is_coroutine(job):
+                self._coroutines[asyncio.run_coroutine_threadsafe(self._arun(job), self._loop)] = job
+            else:
+                ended.append((job, self._runner.run(job, time_limits.on_any_thread)))
+        elif self._coroutines:
+            wait(self._coroutines, POLL_SECONDS, FIRST_COMPLETED)
+        elif self.retry_in != 0:
+            return None
+        ended += [(self._coroutines.pop(each), each.result()) for each in [*self._coroutines] if each.done()]
+        if ended:
+            store.settle([outcome for _, outcome in ended])
+        return ended
+
+    def close(self) -> None:
+        for future in self._coroutines:
+            future.cancel()
+        self._await(signals.worker_process_shutdown.send(None))
+        self._close_loop()
+
+    def _close_loop(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _arun(self, job: ClaimedJob) -> Outcome:
+        try:
+            return await self._runner.arun(job)
+        except BaseException as error:
+            return self._runner.verdicts.failed(job, error)
+
+    def _served(self) -> list[str]:
+        """Every queue but those whose jobs are for the application to pull."""
+        return [
+            queue for queue in self._app.counts() if queue in self._app.handlers or self._has_calls(queue)
+        ]
+
+    def _has_calls(self, queue: str) -> bool:
+        client = self._app.client
+        for state in (State.WAITING, State.DELAYED):
+            for record in client.store.find(Query(queue=queue, state=state), 1).jobs:
+                return JobOptions.decode(record.options).is_task_call
+        return False
+
+    def _await(self, responses: list[tuple[Any, Any]]) -> None:
+        for _, response in responses:
+            if inspect.isawaitable(response):
+                asyncio.run_coroutine_threadsafe(asyncio.wait_for(response, None), self._loop).result()
+
+
+@contextmanager
+def start_worker(app: Chervil, queues: Sequence[str] | None = None, **_: Any) -> Iterator[InlineWorker]:
+    """Runs the jobs in the app's store on a thread, until the block ends. Celery's other options are moot."""
+    stop = threading.Event()
+
+    def serve() -> None:
+        while not stop.is_set():
+            if worker.step(queues) is None:
+                stop.wait(POLL_SECONDS)
+
+    app.import_tasks()
+    with closing(InlineWorker(app)) as worker, ThreadPoolExecutor(1, "chervil-worker") as thread:
+        serving = thread.submit(serve)
+        try:
+            yield worker
+        finally:
+            stop.set()
+            serving.result()
+
+
+MAX_ATTEMPTS = 10_000
+_NUDGE = 1e-3  # keeps a rounding error from leaving the clock just short of a due time
+
+
+class Sandbox:
+    """A context manager. Inside it the app is current, is not eager, and reaches none of its servers."""
+
+    def __init__(self, app: Chervil) -> None:
+        self.app = app
+        self._stack = ExitStack()
+        self._worker: InlineWorker | None = None
+        self._scheduler: Scheduler | None = None
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            stack.callback(setattr, current, "_app", current._app)
+            stack.callback(setattr, units, "clock_offset", units.clock_offset)
+            self.app.set_current()
+            self.app.import_tasks()
+            stack.enter_context(in_memory(self.app))
+            self.app.conf.override({"task_always_eager": False})
+            cast("SqliteStore", self.app.client.store).clock = units.now
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    # What was sent
+
+    def enqueued(self, task: Task | str | None = None, queue: str | None = None) -> list[Job]:
+        """The jobs that have not ended, oldest first."""
+        jobs = self.app.jobs(queue=queue, name=task if isinstance(task, str | None) else task.name)
+        live = [job for job in jobs if job.state not in ENDED]
+        return sorted(live, key=lambda job: (job.record.created_at, job.id))
+
+    def assert_enqueued(self, task: Task | str, /, *args: Any, **kwargs: Any) -> Job:
+        """Returns the one such job. Arguments, if any are given, must be those of the call."""
+        __tracebackhide__ = True
+        matches = self._matching(task, args, kwargs)
+        if len(matches) != 1:
+            raise AssertionError(self._mismatch("one", task, args, kwargs, len(matches)))
+        return matches[0]
+
+    def assert_not_enqueued(self, task: Task | str, /, *args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        if matches := self._matching(task, args, kwargs):
+            raise AssertionError(self._mismatch("no", task, args, kwargs, len(matches)))
+
+    def _matching(self, task: Task | str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Job]:
+        jobs = self.enqueued(task)
+        if not (args or kwargs):
+            return jobs
+        return [job for job in jobs if (job.args, job.kwargs) == (list(args), kwargs)]
+
+    def _mismatch(self, wanted: str, task: Task | str, args: Any, kwargs: Any, found: int) -> str:
+        listed = "".join(f"\n  {_call(job.name, job.args, job.kwargs)}" for job in self.enqueued())
+        call = _call(getattr(task, "name", task), args, kwargs)
+        return f"Expected {wanted} {call}, but found {found}. Enqueued:{listed or ' nothing'}"
+
+    # Running
+
+    def run_until_idle(self, queues: Sequence[str] | None = None, propagate: bool = True) -> int:
+        """Runs all that is due, and what that sends, and returns the number of attempts.
+
+        The error of the first job that fails for good is raised at the end, unless `propagate` is off.
+        """
+        return self.run_for(0, queues, propagate)
+
+    def run_for(
+        self, duration: units.Duration, queues: Sequence[str] | None = None, propagate: bool = True
+    ) -> int:
+        """As `run_until_idle`, while the clock leaps from each due job or tick to the next."""
+        __tracebackhide__ = True
+        left, attempts, errors = _forwards(duration), 0, []
+        worker = self._worker = self._worker or self._stack.enter_context(closing(InlineWorker(self.app)))
+        worker.reload()
+        while True:
+            until_tick = self._fire_schedules()
+            while (ended := worker.step(queues)) is not None:
+                attempts += len(ended)
+                failed = [self.app.job(job.id) for job, outcome in ended if outcome.verdict is Verdict.FAIL]
+                errors += [job.error for job in failed if job and job.error]
+                if attempts > MAX_ATTEMPTS:
+                    raise AssertionError(f"Not idle after {MAX_ATTEMPTS:,} attempts. Does a task loop?")
+            if left <= 0:
+                break
+            leap = min(left, until_tick + _NUDGE, (worker.retry_in or left) + _NUDGE)
+            self.advance(leap)
+            left -= leap
+        if errors and propagate:
+            raise errors[0]
+        return attempts
+
+    def start_schedules(self) -> None:
+        """From now on running jobs fires schedules too. Intervals count from this moment."""
+        self._scheduler = Scheduler(self.app)
+        self._fire_schedules()
+
+    def _fire_schedules(self) -> float:
+        """Returns the seconds until the next tick."""
+        while self._scheduler is not None and self._scheduler.step() == 0:
+            pass
+        entries = self.app.list_crons() if self._scheduler else []
+        ticks = [each.next_tick.timestamp() for each in entries if each.next_tick and not each.error]
+        return max(min(ticks, default=float("inf")) - units.now(), 0.0)
+
+    # The clock
+
+    @property
+    def now(self) -> datetime:
+        return datetime.fromtimestamp(units.now(), self.app.conf.zone)
+
+    def advance(self, duration: units.Duration) -> None:
+        """Moves the clock of delays, retries, expiry, rates and schedules. It runs nothing."""
+        units.clock_offset += _forwards(duration)
+
+
+def _forwards(duration: units.Duration) -> float:
+    if (seconds := units.seconds("duration", duration)) < 0:
+        raise InvalidOption("The clock only moves forwards.")
+    return seconds
+
+
+def _call(name: object, args: Any, kwargs: Any) -> str:
+    arguments = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
+    return f"{name}({', '.join(arguments)})"

@@ -1,0 +1,188 @@
+"""A job as plain data: in brief for a list, and in full with its attempts, log and what holds it up."""
+
+from __future__ import annotations
+
+from collections import deque
+from itertools import islice
+from typing import Any
+
+from msgspec import Struct, structs
+
+from chervil.app import Chervil
+from chervil.client.reports import whole_log
+from chervil.client.streams import queue_limits
+from chervil.client.worker_registry import live_workers
+from chervil.operations.display import CUT, Failure, Opener, Shown, as_json, plain
+from chervil.store.records import JobRecord, Links, Scope, State
+from chervil.utils import units
+
+MAX_PARENTS = 50
+MAX_LOG_LINES = 200
+
+_MAX_ENTRIES_READ = 5_000
+_MAX_TRACEBACKS = 10
+_PREVIEW_CHARACTERS = 160
+_PREVIEWED_BYTES = 64 * 2**10
+_LINE_CHARACTERS = 2_000
+_NO_LINKS = Links()
+
+
+class JobSummary(Struct, kw_only=True):
+    id: str
+    queue: str
+    name: str
+    state: State
+    priority: int
+    retries: int
+    losses: int
+    tags: list[str]
+    created_at: float
+    due_at: float | None
+    started_at: float | None
+    ended_at: float | None
+    preview: str  # of its arguments
+    error: Failure | None
+
+
+class Attempt(Struct, frozen=True):
+    """One that did not end the job."""
+
+    number: int
+    ended_at: float
+    was_lost: bool
+    error: Failure | None
+
+
+class LogLine(Struct, frozen=True):
+    at: float
+    kind: str  # "log", "progress" or "chunk"
+    attempt: int
+    content: Shown
+
+
+class JobDetail(JobSummary, kw_only=True):
+    data: Shown
+    result: Shown | None
+    progress: Shown | None
+    options: dict[str, Any]
+    attempts: list[Attempt]
+    log: list[LogLine]
+    is_log_cut: bool
+    held_by: str | None  # why it is not running, in a sentence
+    parents: list[JobSummary]
+    parent_count: int
+    workflow: str | None
+    cause: str | None  # the job whose ending ended this one
+
+
+def summarise(opener: Opener, record: JobRecord) -> JobSummary:
+    return JobSummary(
+        id=record.id,
+        queue=record.queue,
+        name=record.name,
+        state=record.state,
+        priority=record.priority,
+        retries=record.retries,
+        losses=record.losses,
+        tags=list((record.links or _NO_LINKS).tags),
+        created_at=record.created_at,
+        due_at=record.due_at,
+        started_at=record.started_at,
+        ended_at=record.ended_at,
+        preview=_preview(opener, record),
+        error=opener.failure(record),
+    )
+
+
+def describe_job(app: Chervil, job_id: str) -> JobDetail | None:
+    [record] = app.client.records([units.name("A job's id", job_id)])
+    if record is None:
+        return None
+    opener, links = Opener.of(app), record.links or _NO_LINKS
+    parents = app.client.records([edge.parent for edge in links.parents[:MAX_PARENTS]])
+    attempts, log, is_log_cut = _read_log(app, opener, record)
+    options = structs.asdict(opener.options(record)) | {
+        "group_key": links.group_key,
+        "unique_key": links.unique and links.unique.key,
+    }
+    summary = summarise(opener, record)
+    summary.error = opener.failure(record, with_traceback=True)
+    return JobDetail(
+        **structs.asdict(summary),
+        data=opener.data(record),
+        result=opener.result(record),
+        progress=opener.reported(record),
+        options=plain({name: value for name, value in options.items() if value is not None}),
+        attempts=attempts,
+        log=log,
+        is_log_cut=is_log_cut,
+        held_by=_held_by(app, record),
+        parents=[summarise(opener, parent) for parent in parents if parent],
+        parent_count=len(links.parents),
+        workflow=links.workflow,
+        cause=record.cause,
+    )
+
+
+def _preview(opener: Opener, record: JobRecord) -> str:
+    if (size := len(record.payload or b"")) > _PREVIEWED_BYTES:
+        return f"({size:,} bytes)"
+    shown = opener.data(record, 2 * _PREVIEW_CHARACTERS)
+    match shown.value:
+        case _ if shown.problem:
+            return "(cannot be opened here)" if size else ""
+        case None:
+            return ""
+        case {"args": list() as args, "kwargs": dict() as kwargs}:
+            text = ", ".join([*map(as_json, args), *(f"{key}={as_json(kwargs[key])}" for key in kwargs)])
+        case value:
+            text = as_json(value)
+    return text if len(text) <= _PREVIEW_CHARACTERS else text[:_PREVIEW_CHARACTERS] + CUT
+
+
+def _read_log(app: Chervil, opener: Opener, record: JobRecord) -> tuple[list[Attempt], list[LogLine], bool]:
+    entries = list(islice(whole_log(app.client.store, "job", record.id), _MAX_ENTRIES_READ))
+    setbacks = [entry for entry in entries if entry.kind in ("retry", "lost")]
+    lines = deque((entry for entry in entries if entry.kind not in ("retry", "lost")), MAX_LOG_LINES)
+    attempts = [
+        Attempt(
+            entry.attempt,
+            entry.at,
+            entry.kind == "lost",
+            opener.error(record.id, entry.data, len(setbacks) - index <= _MAX_TRACEBACKS)
+            if entry.data
+            else None,
+        )
+        for index, entry in enumerate(setbacks)
+    ]
+    log = [
+        LogLine(entry.at, entry.kind, entry.attempt, opener.entry(record.id, entry, _LINE_CHARACTERS))
+        for entry in lines
+    ]
+    return attempts, log, len(entries) == _MAX_ENTRIES_READ or len(lines) + len(setbacks) < len(entries)
+
+
+def _held_by(app: Chervil, record: JobRecord) -> str | None:
+    store, key = app.client.store, (record.links or _NO_LINKS).group_key
+    match record.state:
+        case State.BLOCKED if record.pending:
+            return f"It waits for {record.pending:,} of the jobs that it depends on."
+        case State.BLOCKED if key is None:
+            return f"It is in line behind other jobs of {record.name}, which has a limit."
+        case State.BLOCKED:
+            also = store.limits("task", record.name).get(Scope("task", record.name))
+            return f"It is in line behind other jobs with the group key {plain(key)!r}" + (
+                f", or of {record.name}, which has a limit." if also else "."
+            )
+        case State.DELAYED:
+            return "It waits for its next retry." if record.retries else "It is not due yet."
+        case State.WAITING:
+            limits = queue_limits(store, record.queue)
+            if limits.paused:
+                return f"The queue {record.queue!r} is paused."
+            if not any(record.queue in worker.queues for worker in live_workers(store)):
+                return f"No live worker serves the queue {record.queue!r}."
+            if limits.concurrency or limits.rate:
+                return f"It waits its turn, and the queue {record.queue!r} has limits."
+            return "It waits its turn for a free worker."
+    return None

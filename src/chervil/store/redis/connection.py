@@ -1,0 +1,388 @@
+"""Connections to Redis: finding the server, a small pool, retries, and what each failure means."""
+
+from __future__ import annotations
+
+import os
+import select
+import socket
+import ssl
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+import hiredis
+import redis
+
+from chervil.exceptions import ChervilError, StoreError, StoreFull, StoreUnavailable, UnknownParent
+from chervil.store.calls import tries, wait_for_socket
+from chervil.store.protocol import Risk, StoreOptions
+from chervil.store.records import FORMAT_VERSION
+from chervil.store.redis.address import Address, Endpoint, Login
+
+Command = Any  # a tuple of strings, bytes and numbers
+
+FAILURES = (OSError, redis.RedisError, hiredis.HiredisError)
+TIMEOUTS = (TimeoutError, redis.TimeoutError)
+
+_READ_SIZE = 262_144
+_LONG_PIECE = 262_144  # from here on, one more write costs less than a copy
+_LONG_REQUEST = 32_768  # from here on, a slow link can take longer than the timeout to carry it
+
+
+class Link:
+    """redis-py connects and logs in. After that hiredis talks on its socket, in half the time."""
+
+    def __init__(self, address: Address, endpoint: Endpoint, login: Login, database: int, timeout: float):
+        host, port = endpoint
+        settings: dict[str, Any] = {
+            "db": database,
+            "username": login.username,
+            "password": login.password,
+            "socket_timeout": timeout,
+            "socket_connect_timeout": timeout,
+            "protocol": 2,
+        }
+        kind: Any
+        if address.topology == "unix":
+            kind = redis.UnixDomainSocketConnection
+            settings |= {"path": host}
+        else:
+            kind = redis.Connection if address.tls is None else redis.SSLConnection
+            settings |= {"host": host, "port": port, "socket_keepalive": True, **(address.tls or {})}
+        self._connection = kind(**settings)
+        self._connection.connect()
+        self.socket: socket.socket = self._connection._sock
+        self._reader = hiredis.Reader()
+        self._inbox = bytearray(_READ_SIZE)
+        self._timeout = timeout
+        self._long_request = 0  # its size, if the last one was long
+
+    def set_timeout(self, seconds: float) -> None:
+        if seconds != self._timeout:
+            self._timeout = seconds
+            self.socket.settimeout(seconds)
+
+    def send(self, command: Command) -> None:
+        self._send_packed(hiredis.pack_command(command))
+
+    def _send_packed(self, packed: bytes) -> None:
+        if len(packed) < _LONG_REQUEST:
+            self._long_request = 0
+            self.socket.sendall(packed)
+        else:
+            self._send_pieces([packed])
+
+    def _send_pieces(self, pieces: list[bytes]) -> None:
+        """Unlike `sendall`, whose timeout is for the whole, this goes on while the server takes bytes."""
+        size = sum(map(len, pieces))
+        self._long_request = size if size >= _LONG_REQUEST else 0
+        for _, neighbours in groupby(pieces, lambda piece: len(piece) >= _LONG_PIECE):
+            rest = memoryview(b"".join(neighbours))
+            while rest:
+                self._wait(select.POLLOUT)
+                rest = rest[self.socket.send(rest) :]
+
+    def _wait(self, events: int) -> None:
+        size = self._long_request
+        if size and not wait_for_socket(self.socket.fileno(), events, self._timeout, lambda: size):
+            raise TimeoutError("timed out")
+
+    def receive(self) -> Any:
+        """The next reply. An error is returned, not raised, so that the replies after it are still read."""
+        while (reply := self._reader.gets()) is False:
+            if self._long_request:
+                self._wait(select.POLLIN)
+            size = self.socket.recv_into(self._inbox)
+            if not size:
+                raise ConnectionResetError("the server closed the connection")
+            self._reader.feed(self._inbox, 0, size)  # type: ignore[arg-type]  # it takes any buffer
+        return reply
+
+    def ask(self, command: Command) -> Any:
+        self.send(command)
+        reply = self.receive()
+        if isinstance(reply, hiredis.ReplyError):
+            raise reply
+        return reply
+
+    def ask_all(self, commands: Sequence[Command]) -> Any:
+        """Sends several commands in one round trip. Returns the last reply, or raises the first error."""
+        return self.ask_packed(list(map(hiredis.pack_command, commands)), len(commands))
+
+    def ask_each(self, commands: Sequence[Command]) -> list[Any]:
+        """As `ask_all`, but returns every reply, errors too."""
+        self._send_packed(b"".join(map(hiredis.pack_command, commands)))
+        return [self.receive() for _ in commands]
+
+    def ask_packed(self, pieces: list[bytes], count: int) -> Any:
+        """As `ask_all`, for `count` commands that are in Redis's protocol already."""
+        self._send_pieces(pieces)
+        replies = [self.receive() for _ in range(count)]
+        for reply in replies:
+            if isinstance(reply, hiredis.ReplyError):
+                raise reply
+        return replies[-1]
+
+    def close(self) -> None:
+        self._connection.disconnect()
+
+
+def read_info(link: Link) -> dict[str, str]:
+    """Empty if this user may not ask."""
+    try:
+        text: str = link.ask(("INFO",)).decode(errors="replace")
+    except hiredis.ReplyError as error:
+        if not str(error).startswith(("NOPERM", "ERR unknown command")):
+            raise
+        return {}
+    return dict(line.split(":", 1) for line in text.splitlines() if ":" in line)
+
+
+def version_risk(info: dict[str, str]) -> Risk | None:
+    version = info.get("redis_version")
+    if version and int(version.partition(".")[0]) < 7:
+        return Risk(f"This is Redis {version}, and Chervil needs 7 or later. Upgrade it.", is_fatal=True)
+    return None
+
+
+def evicts(server: str, policy: str) -> str:
+    return (
+        f"{server} has a memory limit and maxmemory-policy {policy}, so it deletes jobs when it is full. "
+        "Set maxmemory-policy to noeviction."
+    )
+
+
+def setting_risks(info: dict[str, str]) -> Iterator[Risk]:
+    if not info:
+        yield Risk("Redis denies INFO, so its eviction and persistence were not checked. Grant +info.")
+    policy = info.get("maxmemory_policy", "")
+    if policy.startswith("allkeys-") and info.get("maxmemory") != "0":
+        yield Risk(evicts("Redis", policy), is_fatal=True)
+    if info.get("aof_enabled") == "0":
+        yield Risk(
+            "Redis has AOF off, so a crash of the server loses every job since its last snapshot. "
+            "Set appendonly to yes."
+        )
+
+
+class Dialer:
+    """Finds the primary anew for each connection, so that a new one follows a failover or a moved slot."""
+
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._guides = list(address.endpoints)
+
+    def dial(self, timeout: float) -> Link:
+        address, deadline = self._address, time.monotonic() + timeout
+        is_direct = address.topology in ("single", "unix")
+        endpoint = address.endpoints[0] if is_direct else self._find_primary(timeout / 2)
+        return Link(
+            address, endpoint, address.login, address.database, max(deadline - time.monotonic(), 0.01)
+        )
+
+    def _find_primary(self, timeout: float) -> Endpoint:
+        guides = self._guides
+        for position, guide in enumerate(guides):
+            try:
+                primary = self._ask(guide, timeout / len(guides))
+            except FAILURES:
+                if position == len(guides) - 1:
+                    raise
+            else:
+                self._guides = guides[position:] + guides[:position]
+                return primary
+        raise AssertionError("an address has at least one endpoint")
+
+    def _ask(self, guide: Endpoint, timeout: float) -> Endpoint:
+        address = self._address
+        is_sentinel = address.topology == "sentinel"
+        link = Link(address, guide, address.sentinel_login if is_sentinel else address.login, 0, timeout)
+        try:
+            if is_sentinel:
+                found = link.ask(("SENTINEL", "GET-MASTER-ADDR-BY-NAME", address.service))
+            else:
+                slot = link.ask(("CLUSTER", "KEYSLOT", address.key_prefix))
+                owners = (
+                    owner for low, high, owner, *_ in link.ask(("CLUSTER", "SLOTS")) if low <= slot <= high
+                )
+                found = next(owners, None)
+        finally:
+            link.close()
+        if not found:
+            raise ConnectionError(f"no primary is known for {address.service or address.prefix!r}")
+        return (found[0] or b"").decode() or guide[0], int(found[1])
+
+
+# Replies that mean "not here" or "not now". An ASK is never followed: half of the keys are still behind.
+_PASSING = frozenset(
+    {"ASK", "BUSY", "CLUSTERDOWN", "LOADING", "MASTERDOWN", "MOVED", "NOREPLICAS", "READONLY", "TRYAGAIN"}
+    | {"UNBLOCKED"}
+)
+# The server changed between two commands of one try: it was demoted, or lost the library just loaded.
+# Or it is at `maxclients`.
+_PASSING_WITHOUT_A_CODE = (
+    "ERR WAIT cannot be used with replica",
+    "ERR Function not found",
+    "ERR max number of clients",
+)
+
+
+def refusal_for(error: Exception, address: Address) -> ChervilError | None:
+    """The error to raise if trying again cannot help."""
+    where, text = f"Redis at {address.location}", str(error)
+    code, detail, *_ = (*text.split(" "), "")
+    if isinstance(error, redis.AuthenticationError) or code in ("NOAUTH", "WRONGPASS"):
+        return StoreError(f"{where} refused the login. Check the user and password in the URL.")
+    if isinstance(error.__context__, ssl.SSLCertVerificationError):
+        return StoreError(f"{where} has a certificate that is not trusted ({text}). Set ?ssl_ca_certs=.")
+    if isinstance(error, hiredis.ProtocolError | redis.InvalidResponse):
+        return StoreError(f"{where} does not answer as Redis does. Check the host and port.")
+    if not isinstance(error, hiredis.ReplyError | redis.ResponseError):
+        return None
+    if code == "MOVED" and address.topology != "cluster":
+        return StoreError(f"{where} is part of a cluster. Use a redis+cluster:// URL.")
+    if code in _PASSING or text.startswith(_PASSING_WITHOUT_A_CODE):
+        return None
+    if code == "CHERVIL_PARENT":
+        return UnknownParent(
+            f"The parent {unquote(detail)!r} is not in the store, or its result is not kept. "
+            "Add it first, and keep its result."
+        )
+    if code == "CHERVIL_MISSING":
+        return StoreError(f"{where} holds no store yet. Check the URL, or add a job or start a worker.")
+    if code == "CHERVIL_FORMAT":
+        return StoreError(
+            f"{where} holds a store of format {detail}, and this version of Chervil reads format "
+            f"{FORMAT_VERSION}. Upgrade Chervil."
+        )
+    if code == "CHERVIL_EVICTS":
+        return StoreError(f"{evicts(where, detail)} To add jobs anyway, set store_accept_risks.")
+    if code == "OOM":
+        return StoreFull(f"{where} is out of memory. Let workers drain it, or raise its maxmemory.")
+    if code == "MISCONF":
+        return StoreFull(f"{where} cannot write to its disk, and so takes no writes. Free some space.")
+    if text.startswith("ERR unknown command") and "FCALL" in text:
+        return StoreError(f"{where} has no functions. Chervil needs Redis 7 or later.")
+    if code == "NOPERM":
+        return StoreError(f"{where} denied a command ({text}). Grant the ACL rules in docs/redis.md.")
+    if code == "WRONGTYPE" or "user_function:" in text or "user_script:" in text:
+        return StoreError(
+            f"Chervil's script failed in {where}: {text}. Check that nothing else writes to the keys that "
+            f"begin with {address.key_prefix}."
+        )
+    return StoreError(f"{where} refused a command: {text}")
+
+
+Reply = TypeVar("Reply")
+
+
+class RedisClient:
+    def __init__(self, address: Address, options: StoreOptions) -> None:
+        self.address = address
+        self._options = options
+        self._dialer = Dialer(address)
+        self._empty_pool()
+        _clients.add(self)
+
+    def ask(self, *command: str | bytes | int) -> Any:
+        return self.attempt(lambda link, _: link.ask(command))
+
+    def attempt(self, exchange: Callable[..., Reply], *args: Any) -> Reply:
+        """Runs `exchange(link, is_resend, *args)`, again on new connections if need be, until the timeout."""
+        started, timeout = time.monotonic(), self._options.timeout
+        permits = self._permits
+        try:
+            permits.get(True, timeout)
+        except Empty:
+            raise StoreUnavailable(
+                f"All {self._options.pool_size} connections to {self.address.location} stayed busy for "
+                f"{timeout:g} s. Check the server, or raise the pool size."
+            ) from None
+        try:
+            # A try gets half of the time, which leaves some for a new connection if this one is silent.
+            return self._try(timeout / 2, exchange, False, args)
+        except FAILURES as error:
+            return self._retry(error, started, lambda left: self._try(left, exchange, True, args))
+        finally:
+            permits.put(None)
+
+    def dial(self, prepare: Callable[[Link], Reply]) -> Reply:
+        """Hands `prepare` a connection of its own, outside the pool."""
+
+        def connect(timeout: float) -> Reply:
+            link = self._dialer.dial(timeout)
+            try:
+                return prepare(link)
+            except BaseException:
+                link.close()
+                raise
+
+        started = time.monotonic()
+        try:
+            return connect(self._options.timeout / 2)
+        except FAILURES as error:
+            return self._retry(error, started, connect)
+
+    def close(self) -> None:
+        while link := self._take_idle():
+            link.close()
+
+    def _empty_pool(self) -> None:
+        self._idle: list[Link] = []
+        self._permits: SimpleQueue[None] = SimpleQueue()
+        for _ in range(self._options.pool_size):
+            self._permits.put(None)
+
+    def _take_idle(self) -> Link | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def _try(
+        self, timeout: float, exchange: Callable[..., Reply], is_resend: bool, args: Sequence[Any]
+    ) -> Reply:
+        link = self._take_idle() or self._dialer.dial(timeout)
+        try:
+            link.set_timeout(timeout)
+            reply = exchange(link, is_resend, *args)
+        except BaseException as error:
+            link.close()  # a reply may still be on its way
+            # Whatever befell one connection has likely befallen the idle ones. A failure to connect says
+            # nothing about them, and at `maxclients` they could not be replaced.
+            if isinstance(error, FAILURES) and not refusal_for(error, self.address):
+                self.close()
+            raise
+        self._idle.append(link)
+        return reply
+
+    def _retry(self, error: Exception, started: float, again: Callable[[float], Reply]) -> Reply:
+        waits = tries(self._options, started)
+        while not (refusal := refusal_for(error, self.address)):
+            left = next(waits, None)
+            if left is None:
+                raise StoreUnavailable(
+                    f"Redis at {self.address.location} could not be used for {self._options.timeout:g} s "
+                    f"({str(error).rstrip('.')}). Check that it is running, and that the URL is right."
+                ) from error
+            try:
+                return again(min(left, self._options.timeout / 2))
+            except FAILURES as next_error:
+                # A short try divides its time among its steps, so it can time out well before the deadline.
+                # That says less about the cause than the error before it.
+                if left >= self._options.timeout / 2 or not isinstance(next_error, TIMEOUTS):
+                    error = next_error
+        raise refusal from error
+
+
+def _empty_pools() -> None:
+    for client in _clients:
+        client._empty_pool()
+
+
+_clients: weakref.WeakSet[RedisClient] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_empty_pools)

@@ -1,0 +1,117 @@
+"""What the holder of a lease can do: renew it, report on the job, and settle it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from chervil.store.records import MAX_HISTORY, Entry, Notice, Outcome, Rewrite, Verdict
+from chervil.store.sql import moves
+from chervil.store.sql.rows import ACTIVE, CANCELLED, COMPLETED, FAILED, NO_LINKS, Job, decode_ties
+from chervil.store.sql.session import Session
+from chervil.store.sql.unit_of_work import UnitOfWork
+
+_ENDINGS = {Verdict.COMPLETE: COMPLETED, Verdict.FAIL: FAILED, Verdict.CANCEL: CANCELLED}
+_EXTEND = """
+    UPDATE {jobs} SET at = :now + :lease WHERE HANDLE AMONG [
+        SELECT HANDLE FROM {jobs} WHERE id AMONG :ids AND token = :token FOR UPDATE SKIP LOCKED]"""
+
+
+def renew(session: Session, tokens: Mapping[str, int], lease: float) -> dict[str, Notice]:
+    """A row that is locked just now is skipped: it is being settled, or the next renewal gets it."""
+    by_token: dict[int, list[str]] = {}
+    for job_id, token in tokens.items():
+        by_token.setdefault(token, []).append(job_id)
+    for token, ids in by_token.items():
+        session.write(_EXTEND, ids=ids, token=token, lease=float(lease))
+    notices = dict.fromkeys(tokens, Notice.LOST)
+    for job_id, token, ties in session.read(
+        "SELECT id, token, ties FROM {jobs} WHERE id AMONG :ids", ids=list(tokens)
+    ):
+        if token == tokens[job_id]:
+            if ties is not None and (notice := decode_ties(ties).notice):
+                notices[job_id] = Notice(notice)
+            else:
+                del notices[job_id]
+    return notices
+
+
+def _held(work: UnitOfWork, job_id: str, token: int) -> Job | None:
+    job = work.find(job_id)
+    return job if job and job.state == ACTIVE and job.token == token else None
+
+
+def settle(work: UnitOfWork, outcomes: Sequence[Outcome]) -> list[str]:
+    work.load([edge.parent for each in outcomes if each.rewrite for edge in each.rewrite.parents or ()])
+    stale = []
+    for outcome in outcomes:
+        if (job := _held(work, outcome.id, outcome.token)) is None:
+            stale.append(outcome.id)
+        elif outcome.verdict in _ENDINGS:
+            moves.end(work, job, _ENDINGS[outcome.verdict], outcome.result)
+        else:
+            hand_back(work, job, outcome)
+    return stale
+
+
+def hand_back(work: UnitOfWork, job: Job, outcome: Outcome) -> None:
+    """Takes back an active job that has not ended."""
+    attempt = job.retries + job.losses + 1
+    if outcome.verdict != Verdict.RELEASE and attempt <= MAX_HISTORY:
+        work.log(job, "retry" if outcome.verdict == Verdict.RETRY else "lost", outcome.result or b"", attempt)
+    job.retries += outcome.verdict == Verdict.RETRY
+    job.losses += outcome.verdict == Verdict.LOSE
+    if job.ties.notice:
+        moves.end(work, job, CANCELLED, job.ties.cancel_result)
+        return
+    moves.put_down(work, job)
+    if outcome.verdict == Verdict.RETRY:
+        work.set_column(job, "result", outcome.result)
+        work.set_column(job, "meta", None)
+    if outcome.verdict == Verdict.RETRY or outcome.delay > 0:
+        job.place = None
+    job.ties.delay = outcome.delay
+    rewrite = outcome.rewrite
+    if rewrite:
+        _rewrite(work, job, rewrite)
+    moves.await_parents(work, job, (rewrite and rewrite.parents) or ())
+
+
+def _rewrite(work: UnitOfWork, job: Job, rewrite: Rewrite) -> None:
+    if rewrite.name is not None and rewrite.name != job.name:
+        if job.links.unique and job.ties.key_name is None:
+            job.ties.key_name = job.name
+        job.name = rewrite.name
+    if rewrite.queue is not None:
+        job.queue = rewrite.queue
+    if rewrite.priority is not None:
+        job.priority = rewrite.priority
+    if rewrite.payload is not None:
+        work.set_payload(job, rewrite.payload)
+    if rewrite.options is not None:
+        work.set_column(job, "options", rewrite.options)
+    if rewrite.parents is not None:
+        job.ties.links = replace(job.ties.links or NO_LINKS, parents=rewrite.parents)
+        if rewrite.parents:
+            job.place = None
+
+
+def report(
+    work: UnitOfWork, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry], stamp: int
+) -> bool:
+    if (job := _held(work, job_id, token)) is None:
+        return False
+    if entries:
+        if job.ties.report_stamp == stamp:
+            return True
+        job.ties.report_stamp = stamp
+    if meta is not None:
+        work.set_column(job, "meta", meta)
+        work.announce(job)
+    for entry in entries:
+        attempt = entry.attempt or job.retries + job.losses + 1
+        work.log(job, entry.kind, entry.data, attempt)
+        if entry.kind == "progress":
+            work.logs.add_event(job.queue, Entry(entry.kind, entry.data, job.id, attempt))
+    return True

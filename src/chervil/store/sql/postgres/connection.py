@@ -1,0 +1,359 @@
+"""Connections to PostgreSQL: one connection, what its errors mean, a process's pool, and LISTEN."""
+
+from __future__ import annotations
+
+import os
+import select
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import psycopg
+from psycopg import pq
+from psycopg.adapt import Transformer
+from psycopg.pq.abc import PGresult
+
+from chervil.exceptions import ChervilError, InvalidOption, StoreError, StoreFull, StoreUnavailable
+from chervil.store.calls import wait_for_socket
+from chervil.store.records import Hints
+from chervil.store.sql import notifications
+from chervil.store.sql.session import Row
+from chervil.utils.redaction import redact
+
+# One connection to PostgreSQL, driven through psycopg's binding of libpq.
+#
+# Going below psycopg's cursors gives every wait a time limit, and sends many statements in one trip.
+
+# A parameter in binary form, with the number of its type.
+Parameter = tuple[int, bytes | None]
+Statement = tuple[bytes, Sequence[Parameter]]
+_Signature = tuple[bytes, tuple[int, ...]]
+
+BOOL, BYTEA, INT8, TEXT, TID, FLOAT8 = 16, 17, 20, 25, 27, 701
+_ARRAY_OF = {BOOL: 1000, BYTEA: 1001, INT8: 1016, TEXT: 1009, TID: 1010, FLOAT8: 1022}
+_TYPE_OF = {bool: BOOL, bytes: BYTEA, int: INT8, str: TEXT, float: FLOAT8}
+_FIXED = {BOOL: struct.Struct("!?"), INT8: struct.Struct("!q"), FLOAT8: struct.Struct("!d")}
+_SIZED = {kind: struct.Struct(f"!i{form.format[1:]}").pack for kind, form in _FIXED.items()}
+_length = struct.Struct("!i").pack
+_array_header = struct.Struct("!5i").pack
+_NULL = _length(-1)
+_MAX_PREPARED = 500
+_PROMPT_MILLISECONDS = 5  # an answer that takes longer gets the wait that watches for silence
+_FAILED, _HAS_ROWS = pq.ExecStatus.FATAL_ERROR, pq.ExecStatus.TUPLES_OK
+_DONE, _TRIP_OVER = pq.ExecStatus.COMMAND_OK, pq.ExecStatus.PIPELINE_SYNC
+_BAD_STATUS = pq.ConnStatus.BAD
+
+
+class Fault(Exception):
+    """An error from the server, with its SQLSTATE; or, with none, a connection that failed."""
+
+    def __init__(self, message: str, code: str = "") -> None:
+        super().__init__(" ".join(message.split()))
+        self.code = code
+
+
+def scalar(value: Any, kind: int = 0) -> Parameter:
+    if value is None:
+        return kind or TEXT, None
+    if type(value) is list:
+        # The only lists of bytes are of row addresses, which psycopg hands over undecoded.
+        return array(value, TID if value and type(value[0]) is bytes else TEXT)
+    kind = kind or _TYPE_OF.get(type(value), TEXT)
+    return kind, value.encode() if kind == TEXT else value if kind == BYTEA else _FIXED[kind].pack(value)
+
+
+def array(values: Sequence[Any], kind: int) -> Parameter:
+    count = len(values)
+    is_uniform = count > 1 and values[0] == values[-1] and values.count(values[0]) == count
+    body = _elements(values[:1], kind) * count if is_uniform else _elements(values, kind)
+    return _ARRAY_OF[kind], _array_header(1, 1, kind, count, 1) + body
+
+
+def _elements(values: Sequence[Any], kind: int) -> bytes:
+    if kind in _FIXED:
+        pack, size = _SIZED[kind], _FIXED[kind].size
+        return b"".join([_NULL if value is None else pack(size, value) for value in values])
+    if kind == TEXT:
+        values = [None if value is None else value.encode() for value in values]
+    return b"".join([_NULL if value is None else _length(len(value)) + value for value in values])
+
+
+class Wire:
+    def __init__(self, conninfo: str, deadline: float) -> None:
+        self.libpq = libpq = pq.PGconn.connect_start(conninfo.encode())
+        self._prepared: dict[_Signature, bytes] = {}
+        self._names = 0
+        self._owner = os.getpid()
+        self._loader = Transformer()
+        self.is_direct = False
+        self.row_count = 0  # that the last statement selected or wrote
+        try:
+            status: int = pq.PollingStatus.WRITING
+            while status != pq.PollingStatus.OK:
+                if status == pq.PollingStatus.FAILED or libpq.status == _BAD_STATUS:
+                    raise Fault(libpq.get_error_message())
+                events = select.POLLIN if status == pq.PollingStatus.READING else select.POLLOUT
+                self._wait(events, deadline - time.monotonic())
+                status = libpq.connect_poll()
+            libpq.nonblocking = 1
+            self._poller = select.poll()
+            self._poller.register(libpq.socket, select.POLLIN)
+            libpq.enter_pipeline_mode()
+            # A pooler gives its clients a process id of its own making.
+            [[(backend,)]] = self.exchange([(b"SELECT pg_backend_pid()", ())], deadline)
+            self.is_direct = backend == libpq.backend_pid
+        except BaseException:
+            self.close()
+            raise
+
+    def _wait(self, events: int, patience: float, sent: Sequence[Statement] = ()) -> None:
+        if not wait_for_socket(self.libpq.socket, events, patience, lambda: _size(sent)):
+            raise Fault("the server did not answer in time")
+
+    def exchange(self, statements: Sequence[Statement], deadline: float) -> list[list[Row]]:
+        """Runs statements in one trip and, outside BEGIN, as one transaction. Returns the rows of each.
+
+        The server may be silent for as long as `deadline` is away now. Any traffic starts that time anew.
+        """
+        patience = deadline - time.monotonic()
+        try:
+            preparing = self.send(statements)
+            results = self._receive(patience, statements)
+        except psycopg.OperationalError as error:
+            raise Fault(str(error)) from error
+        rows, failure = [], None
+        for result, key in zip(results, preparing, strict=False):
+            status = result.status
+            if status == _FAILED:
+                failure = failure or result
+            if key is None:
+                rows.append(self._rows(result) if status == _HAS_ROWS else [])
+            elif status != _DONE:
+                del self._prepared[key]
+        # An error at the commit that ends the trip comes after every statement's own result.
+        if failure := failure or next(iter(results[len(preparing) :]), None):
+            raise _fault(failure)
+        self.row_count = (results[-1].command_tuples or 0) if results else 0
+        return rows
+
+    def count_rows(self, statement: Statement, patience: float) -> int:
+        """As `exchange` for one statement, in less time, and returns only its `row_count`."""
+        libpq, (sql, parameters) = self.libpq, statement
+        kinds, values = zip(*parameters, strict=True)
+        if (name := self._prepared.get((sql, kinds))) is None:
+            self.exchange([statement], time.monotonic() + patience)
+            return self.row_count
+        try:
+            libpq.send_query_prepared(name, values, (1,) * len(values), 1)
+            libpq.pipeline_sync()
+            results = self._receive(patience, (statement,))
+        except psycopg.OperationalError as error:
+            raise Fault(str(error)) from error
+        if results[-1].status == _FAILED:
+            raise _fault(results[-1])
+        return results[0].command_tuples or 0
+
+    def send(self, statements: Sequence[Statement]) -> list[_Signature | None]:
+        """Returns, for each result to come, the statement that it prepares, or None if it runs one."""
+        libpq = self.libpq
+        preparing: list[_Signature | None] = []
+        for sql, parameters in statements:
+            kinds, values = zip(*parameters, strict=True) if parameters else ((), ())
+            formats, key = [1] * len(values), (sql, kinds)
+            name = self._prepared.get(key)
+            if name is None and self.is_direct and len(self._prepared) < _MAX_PREPARED:
+                self._names += 1
+                name = self._prepared[key] = b"chervil%d" % self._names
+                libpq.send_prepare(name, sql, kinds)
+                preparing.append(key)
+            if name is None:
+                libpq.send_query_params(sql, values, kinds, formats, 1)
+            else:
+                libpq.send_query_prepared(name, values, formats, 1)
+            preparing.append(None)
+        libpq.pipeline_sync()
+        return preparing
+
+    def _receive(self, patience: float, sent: Sequence[Statement]) -> list[PGresult]:
+        libpq = self.libpq
+        results: list[PGresult] = []
+        while libpq.flush():
+            self._wait(select.POLLIN | select.POLLOUT, patience, sent)
+            libpq.consume_input()
+        while not self.collect(results):
+            if not self._poller.poll(_PROMPT_MILLISECONDS):
+                self._wait(select.POLLIN, patience, sent)
+            libpq.consume_input()
+        return results
+
+    def collect(self, results: list[PGresult]) -> bool:
+        """Takes the results that have arrived, and says whether the trip is over."""
+        libpq = self.libpq
+        while not libpq.is_busy():
+            if (result := libpq.get_result()) is None:
+                if libpq.status == _BAD_STATUS:
+                    raise Fault(libpq.get_error_message())
+            elif result.status == _TRIP_OVER:
+                return True
+            else:
+                results.append(result)
+        return False
+
+    def _rows(self, result: PGresult) -> list[Row]:
+        if not result.ntuples:
+            return []
+        self._loader.set_pgresult(result)
+        return self._loader.load_rows(0, result.ntuples, tuple)
+
+    def close(self) -> None:
+        # In a forked child, this would end the parent's session.
+        if os.getpid() == self._owner:
+            self.libpq.finish()
+
+
+def _size(statements: Sequence[Statement]) -> int:
+    return sum(len(value) for _, parameters in statements for _, value in parameters if value)
+
+
+def _fault(result: PGresult) -> Fault:
+    message = result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message
+    code = result.error_field(pq.DiagnosticField.SQLSTATE) or b""
+    return Fault(message.decode(errors="replace"), code.decode())
+
+
+UNIQUE_VIOLATION, LOCK_TIMEOUT, _DISK_FULL, _READ_ONLY = "23505", "55P03", "53100", "25006"
+RECEIPT_EXISTS = "23502"  # a NULL where none may be, which is how receipts.py stops a second try
+# Classes of SQLSTATE after which the same call can work, on a new connection or on this one.
+_BROKEN = ("08", "25P03", _READ_ONLY, "53", "57", "58")
+_CONTENDED = ("40", LOCK_TIMEOUT, UNIQUE_VIOLATION, RECEIPT_EXISTS)
+# libpq gives no SQLSTATE for a refused connection.
+_REFUSALS = ("authentication failed", "no password supplied", "does not exist", "pg_hba.conf")
+
+
+def may_pass(fault: Fault) -> bool:
+    if fault.code:
+        return fault.code.startswith(_BROKEN + _CONTENDED)
+    return not ("connection" in str(fault) and any(refusal in str(fault) for refusal in _REFUSALS))
+
+
+def ends_connection(fault: Fault) -> bool:
+    return not fault.code or fault.code.startswith(_BROKEN)
+
+
+def explain(fault: Fault, location: str, timeout: float) -> ChervilError:
+    reason = redact(str(fault)).rstrip(".")
+    if fault.code == _DISK_FULL:
+        return StoreFull(f"The disk of {location} is full: {reason}. Free some space.")
+    if fault.code == LOCK_TIMEOUT:
+        return StoreUnavailable(
+            f"Another transaction on {location} held a lock for {timeout:g} s. "
+            "Find it in pg_stat_activity, and end it."
+        )
+    if may_pass(fault):
+        return StoreUnavailable(f"Cannot reach {location}: {reason}. Check the server and the URL.")
+    if fault.code.startswith(("22", "54")):
+        return InvalidOption(f"PostgreSQL cannot store a value of this call: {reason}.")
+    return StoreError(f"{location} refused: {reason}. Check the URL, and the user's rights.")
+
+
+class Pool:
+    def __init__(self, size: int, connect: Callable[[float], Wire]) -> None:
+        self._size, self._connect = size, connect
+        self._start_afresh()
+        _pools.add(self)
+
+    def _start_afresh(self) -> None:
+        # In a forked child, psycopg drops the parent's connections without a word to the server.
+        self._idle: list[Wire] = []
+        self._lent = 0
+        self._lock = threading.RLock()  # a signal handler may send a job
+        self._returned = threading.Condition(self._lock)
+
+    @property
+    def has_idle(self) -> bool:
+        return bool(self._idle)
+
+    def take(self, deadline: float) -> Wire:
+        with self._lock:
+            while self._lent >= self._size:
+                if not self._returned.wait(deadline - time.monotonic()):
+                    raise Fault(f"all {self._size} connections of this process are busy")
+            self._lent += 1
+            if self._idle:
+                return self._idle.pop()
+        try:
+            return self._connect(deadline)
+        except BaseException:
+            self.give_back(None)
+            raise
+
+    def take_idle(self) -> Wire | None:
+        with self._lock:
+            if not self._idle or self._lent >= self._size:
+                return None
+            self._lent += 1
+            return self._idle.pop()
+
+    def give_back(self, connection: Wire | None) -> None:
+        """None stands for one that has been closed."""
+        with self._lock:
+            self._lent -= 1
+            if connection is not None:
+                self._idle.append(connection)
+            self._returned.notify()
+
+    def close_idle(self) -> None:
+        with self._lock:
+            idle, self._idle = self._idle, []
+        for connection in idle:
+            connection.close()
+
+
+_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+
+
+def _forget_inherited() -> None:
+    for pool in _pools:
+        pool._start_afresh()
+
+
+os.register_at_fork(after_in_child=_forget_inherited)
+
+
+_PING_EVERY = 2.0
+
+
+class PostgresListener:
+    def __init__(self, connection: Wire, location: str, timeout: float) -> None:
+        self._connection, self._location, self._timeout = connection, location, timeout
+        self._socket = connection.libpq.socket
+        self._pinged_at = time.monotonic()
+        self._awaits_answer = False
+
+    def fileno(self) -> int:
+        return self._socket
+
+    def read(self) -> Hints:
+        libpq = self._connection.libpq
+        try:
+            libpq.consume_input()
+            self._keep_alive()
+        except (Fault, psycopg.OperationalError) as error:
+            raise StoreUnavailable(f"Stopped hearing from {self._location}: {error}") from error
+        return notifications.unpack(notification.extra for notification in iter(libpq.notifies, None))
+
+    def _keep_alive(self) -> None:
+        waited = time.monotonic() - self._pinged_at
+        if self._awaits_answer:
+            self._awaits_answer = not self._connection.collect([])
+            if self._awaits_answer and waited > self._timeout:
+                raise Fault("the connection has gone silent")
+        elif waited > min(_PING_EVERY, self._timeout):
+            self._connection.send([(b"SELECT", ())])
+            self._pinged_at, self._awaits_answer = time.monotonic(), True
+
+    def close(self) -> None:
+        self._connection.close()

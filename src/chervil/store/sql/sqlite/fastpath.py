@@ -1,0 +1,135 @@
+"""The statements for plain jobs, and for adding those whose only tie is a unique key that is free."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from msgspec.structs import astuple
+
+from chervil.store.records import MAX_KEPT_PAYLOAD, Links, NewJob, Outcome, UniqueMode
+from chervil.store.sql.inserts import new_hold
+from chervil.store.sql.places import last_place, waiting_in
+from chervil.store.sql.rows import COMPLETED, DELAYED, NO_TIES, WAITING, Hold, Ties, encode, hold_id, queue_id
+from chervil.store.sql.session import Bulk, Declined, Row
+from chervil.store.sql.sqlite.session import SqliteSession
+
+_COLUMNS = (
+    "id", "queue", "name", "payload", "options", "priority", "keep", "keep_dead",
+    "size", "state", "rank", "at", "created_at", "stamp",
+)  # fmt: skip
+_PAYLOAD, _OPTIONS = _COLUMNS.index("payload"), _COLUMNS.index("options")
+_INSERT_JOBS = Bulk("insert", "jobs", _COLUMNS)
+_INSERT_TIED_JOBS = Bulk("insert", "jobs", (*_COLUMNS, "ties"))
+_INSERT_HOLDS = Bulk("insert", Hold.table, Hold.__struct_fields__)
+_INSERT_PAYLOADS = Bulk("insert", "payloads", ("id", "payload"))
+_LOGS_EVENTS = "SELECT 1 FROM {limits} WHERE id AMONG :queues AND events"
+# If the queue logs events, the stamp is NULL, which its column refuses.
+_INSERT_ALONE = f"""
+    INSERT INTO {{jobs}} ({", ".join(_COLUMNS)}) VALUES ({"?, " * _COLUMNS.index("at")}
+        {last_place(f"{waiting_in('?2', '?11')} AND ?10 = {WAITING}", "?12")}, ?13,
+        (SELECT ?14 WHERE NOT EXISTS (SELECT 1 FROM {{limits}} WHERE id = 'queue:' || ?2 AND events)))"""
+_LAST_PLACE = f"SELECT {last_place(waiting_in(':queue', ':rank'))}"
+
+_SURROUNDINGS = """
+    SELECT EXISTS (SELECT 1 FROM {limits} WHERE id >= 'queue:' AND id < 'queue;'),
+        EXISTS (SELECT 1 FROM {payloads})"""
+_KEEP = f"""
+    UPDATE {{jobs}} AS job
+    SET state = {COMPLETED}, result = given.result, ended_at = given.now, at = given.now + keep,
+        token = NULL, place = NULL
+    FROM GIVEN WHERE job.id = given.id AND job.token = given.token AND ties IS NULL AND keep > 0"""
+_DROP = """
+    DELETE FROM {jobs} WHERE ties IS NULL AND (id, token) IN (SELECT given.id, given.token FROM GIVEN)"""
+_UNLIMITED = "AND NOT EXISTS (SELECT 1 FROM {limits} WHERE id = 'queue:' || queue)"
+_HELD = f"SELECT id, token FROM {{jobs}} WHERE id AMONG :ids AND ties IS NULL {_UNLIMITED}"
+_LEASE = ("id", "token")
+_DEFAULT_MODE = UniqueMode.UNTIL_ENDED
+
+
+def _row(job: NewJob, now: float, stamp: int, place: float) -> Row:
+    size = len(job.payload)
+    state, rank, at = WAITING, -job.priority, place
+    if (job.delay or job.eta) and (due := max(now + job.delay, job.eta or 0.0)) > now:
+        state, rank, at = DELAYED, 0, due
+    payload = job.payload if size <= MAX_KEPT_PAYLOAD else None
+    return (
+        job.id, job.queue, job.name, payload, job.options, job.priority, job.keep, job.keep_dead,
+        size, state, rank, at, now, stamp,
+    )  # fmt: skip
+
+
+def add_alone(session: SqliteSession, job: NewJob, stamp: int) -> None:
+    """Adds one short job with one statement, which needs no transaction around it."""
+    values = list(_row(job, session.now, stamp, session.now))
+    # sqlite3 looks for an adapter for bytes, which takes longer than these copies.
+    values[_PAYLOAD], values[_OPTIONS] = bytearray(job.payload), bytearray(job.options)
+    session.execute(_INSERT_ALONE, values)
+    session.announce("work", (job.queue,), (), False)
+
+
+def add(session: SqliteSession, jobs: Sequence[NewJob], stamp: int) -> None:
+    now, place = session.now, _last_place(session, jobs)
+    _insert(session, jobs, _INSERT_JOBS, [_row(job, now, stamp, place) for job in jobs])
+
+
+def _last_place(session: SqliteSession, jobs: Sequence[NewJob]) -> float:
+    levels = {(job.queue, job.priority) for job in jobs}
+    found: list[float] = [session.read(_LAST_PLACE, queue=queue, rank=-it)[0][0] for queue, it in levels]
+    return max(found)
+
+
+def needs_at_most_a_key(job: NewJob) -> bool:
+    """Only the default mode counts. The others are there for repeats, so their keys are seldom free."""
+    if (links := job.links) is None:
+        return not job.lifo
+    unique = links.unique
+    return not job.lifo and bool(unique and unique.mode == _DEFAULT_MODE) and links == Links(unique=unique)
+
+
+def add_with_keys(session: SqliteSession, jobs: Sequence[NewJob], stamp: int) -> None:
+    """A key that is not free fails the first insert, and so leaves its contest to the general path."""
+    now, place = session.now, _last_place(session, jobs)
+    holds = [
+        astuple(new_hold(hold_id(job, NO_TIES, unique.key), job.id, unique, now))
+        for job in jobs
+        if job.links and (unique := job.links.unique)
+    ]
+    session.write_many(_INSERT_HOLDS, holds)
+    rows = [(*_row(job, now, stamp, place), job.links and encode(Ties(job.links))) for job in jobs]
+    _insert(session, jobs, _INSERT_TIED_JOBS, rows)
+
+
+def _insert(session: SqliteSession, jobs: Sequence[NewJob], insert: Bulk, rows: Sequence[Row]) -> None:
+    queues = {job.queue for job in jobs}
+    if session.read(_LOGS_EVENTS, queues=list(map(queue_id, queues))):
+        raise Declined
+    session.write_many(insert, rows)
+    long = [(job.id, job.payload) for job in jobs if len(job.payload) > MAX_KEPT_PAYLOAD]
+    session.write_many(_INSERT_PAYLOADS, long)
+    session.announce("work", queues, (), False)
+
+
+def complete(session: SqliteSession, outcomes: Sequence[Outcome]) -> list[str]:
+    """Completes all of these, or declines. To ask which rows a statement changed would cost a fifth more."""
+    [(has_limits, has_long_payloads)] = session.read(_SURROUNDINGS)
+    unlimited, now = _UNLIMITED if has_limits else "", session.now
+    valued = [(it.id, it.token, it.result, now) for it in outcomes if it.result is not None]
+    done = session.write_over(f"{_KEEP} {unlimited}", ("id", "token", "result", "now"), valued)
+    if done < len(valued):
+        done += session.write_over(f"{_DROP} AND keep = 0 {unlimited}", _LEASE, [row[:2] for row in valued])
+    if len(valued) < len(outcomes):
+        empty = [(it.id, it.token) for it in outcomes if it.result is None]
+        done += session.write_over(f"{_DROP} {unlimited}", _LEASE, empty)
+    if done < len(outcomes):
+        raise Declined
+    ids = [outcome.id for outcome in outcomes]
+    if has_long_payloads:
+        session.write("DELETE FROM {payloads} WHERE id AMONG :ids", ids=ids)
+    session.announce("jobs", (), ids, False)
+    return ids
+
+
+def complete_some(session: SqliteSession, outcomes: Sequence[Outcome]) -> list[str]:
+    """Completes those that `complete` would not decline."""
+    held = set(session.read(_HELD, ids=[outcome.id for outcome in outcomes]))
+    return complete(session, [outcome for outcome in outcomes if (outcome.id, outcome.token) in held])

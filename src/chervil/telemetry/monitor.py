@@ -1,0 +1,79 @@
+"""Ties a meter, probes and a port to a worker of either kind, or to a scheduler."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
+
+from chervil.telemetry.meter import Meter
+from chervil.telemetry.server import Health
+from chervil.utils.threads import PeriodicThread
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+    from chervil.beat.scheduler import Scheduler
+    from chervil.telemetry.server import MetricsServer
+    from chervil.worker.fetcher import Fetcher
+
+_REACH_SECONDS = 1.0
+
+
+def metered(app: Chervil, queues: Sequence[str], *fetchers: Fetcher) -> Meter:
+    meter = Meter(queues, app.client.published)
+    for fetcher in fetchers:
+        fetcher.on_claimed.append(meter.claimed)
+        fetcher.on_settled.append(meter.settled)
+    return meter
+
+
+@contextmanager
+def worker_port(
+    app: Chervil,
+    port: int,
+    host: str | None,
+    meter: Meter,
+    fetchers: Sequence[Fetcher],
+    is_serving: Callable[[], bool],
+    failed_start: Callable[[], str | None] = lambda: None,
+) -> Iterator[MetricsServer]:
+    """Busy slots are no obstacle: a worker that is full is doing what it should."""
+    from chervil.telemetry.server import MetricsServer
+
+    def obstacle() -> str | None:
+        if not all(fetcher.is_up for fetcher in fetchers):
+            return "The store or the broker cannot be reached."
+        if not all(fetcher.renewer.is_renewing for fetcher in fetchers):
+            return "Leases cannot be renewed, so the worker claims no job. See its log."
+        return failed_start() or (None if is_serving() else "The worker is starting or stopping.")
+
+    health = Health(app.conf, lambda: max(fetcher.tended_at for fetcher in fetchers), obstacle)
+    with closing(MetricsServer(app, port, host, health=health, meter=meter)) as server:
+        yield server
+
+
+def scheduler_port(scheduler: Scheduler, port: int, host: str | None) -> MetricsServer:
+    from chervil.telemetry.server import MetricsServer
+
+    app, reached_at = scheduler.app, -math.inf
+    broker = app.client.broker if app.client.sends_messages else None
+
+    def reach_broker() -> float:
+        nonlocal reached_at
+        assert broker is not None
+        broker.transport.size(app.conf.task_default_queue)
+        reached_at = time.monotonic()
+        return _REACH_SECONDS
+
+    def obstacle() -> str | None:
+        since = time.monotonic() - health.late_after
+        if (scheduler.progressed_at or -math.inf) < since:
+            return "The scheduler is starting, or cannot finish a pass. See its log."
+        return "The broker cannot be reached." if broker and reached_at < since else None
+
+    health = Health(app.conf, lambda: scheduler.turned_at, obstacle)
+    if broker:  # its state is then in a file, so a pass with nothing due says nothing about the broker
+        PeriodicThread("reach", reach_broker, _REACH_SECONDS)
+    return MetricsServer(app, port, host, health=health)

@@ -1,0 +1,125 @@
+"""Reads durations, times, rates and names as users give them, and writes them for people to read."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from datetime import UTC, datetime, timedelta, tzinfo
+from enum import StrEnum
+from typing import TypeVar
+from uuid import UUID
+
+from chervil.exceptions import InvalidOption
+from chervil.store.records import FOREVER
+
+Duration = float | timedelta
+Choice = TypeVar("Choice", bound=StrEnum)
+
+MAX_NAME_BYTES = 800  # PostgreSQL indexes at most 2,700 bytes, and an entry may hold three names
+
+_RATE = re.compile(r"\s*(\d*\.?\d+)\s*(?:/\s*([smhd]))?\s*")
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_SECONDS_IN = {None: 1, "s": 1, "m": 60, "h": 3_600, "d": 86_400}
+
+# `datetime.max` is often given for "never". Any zone can show these again, which is not so a day further out.
+_EARLIEST, _LATEST = datetime(1, 1, 3, tzinfo=UTC).timestamp(), datetime(9999, 12, 30, tzinfo=UTC).timestamp()
+
+clock_offset = 0.0  # only a test's sandbox moves this
+
+
+def now() -> float:
+    """The time by which jobs fall due and expire."""
+    return time.time() + clock_offset
+
+
+def seconds(option: str, value: object) -> float:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
+        return float(value)
+    raise InvalidOption(f"{option} takes seconds or a timedelta, not {value!r}.")
+
+
+def time_limit(option: str, value: object) -> float | None:
+    """As in Celery, None and 0 both mean no limit."""
+    limit = 0.0 if value is None else seconds(option, value)
+    if limit < 0:
+        raise InvalidOption(f"{option} cannot be negative, and is {value!r}.")
+    return min(limit, FOREVER) or None  # the system's timers overflow not far past it
+
+
+def timestamp(option: str, value: object, naive_zone: tzinfo = UTC) -> float:
+    try:
+        moment = datetime.fromisoformat(value) if isinstance(value, str) else value
+    except ValueError:
+        moment = None
+    if not isinstance(moment, datetime):
+        raise InvalidOption(f"{option} takes a datetime or an ISO 8601 string, not {value!r}.")
+    return min(max(moment.replace(tzinfo=moment.tzinfo or naive_zone).timestamp(), _EARLIEST), _LATEST)
+
+
+def moment(unix_seconds: float | None) -> datetime | None:
+    return None if unix_seconds is None else datetime.fromtimestamp(unix_seconds, UTC)
+
+
+def per_second(option: str, value: object) -> float | None:
+    """As in Celery, None and 0 both mean no limit."""
+    if value is None:
+        return None
+    if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf:
+        return float(value) or None
+    if isinstance(value, str) and (match := _RATE.fullmatch(value)):
+        return float(match[1]) / _SECONDS_IN[match[2]] or None
+    raise InvalidOption(f"{option} takes a number a second, or a string such as '60/m', not {value!r}.")
+
+
+def whole_number(option: str, value: object, lowest: int, highest: int = 2**31 - 1) -> int:
+    if isinstance(value, int) and not isinstance(value, bool) and lowest <= value <= highest:
+        return int(value)
+    raise InvalidOption(f"{option} takes a whole number from {lowest:,} to {highest:,}, not {value!r}.")
+
+
+def member(option: str, value: object, choices: type[Choice]) -> Choice:
+    if value not in list(choices):
+        raise InvalidOption(f"{option} takes one of {', '.join(choices)}, not {value!r}.")
+    return choices(str(value))
+
+
+def name(option: str, value: object) -> str:
+    """An id, key, tag or queue name, in a form that every store keeps unchanged."""
+    text = str(value) if type(value) not in (str, bool) and isinstance(value, UUID | int) else value
+    if isinstance(text, str) and not _UNSTORABLE.search(text) and 0 < len(text.encode()) <= MAX_NAME_BYTES:
+        return str.__str__(text)  # a plain str, also for a member of an enum
+    raise InvalidOption(
+        f"{option} takes text of 1 to {MAX_NAME_BYTES:,} bytes with no NUL, not {value!r:.80}."
+    )
+
+
+_UNITS = ((86_400, "d"), (3_600, "h"), (60, "min"), (1, "s"), (0.001, "ms"))
+_MAGNITUDES = ((1e6, "M"), (1e3, "k"), (1, ""))
+
+
+def duration(seconds: float) -> str:
+    size, unit = next((each for each in _UNITS if seconds >= each[0]), _UNITS[-1])
+    return f"{_rounded(seconds / size)} {unit}"
+
+
+def relative(unix_seconds: float) -> str:
+    ago = time.time() - unix_seconds
+    if abs(ago) < 1:
+        return "now"
+    return f"{duration(round(ago))} ago" if ago > 0 else f"in {duration(round(-ago))}"
+
+
+def compact(number: float) -> str:
+    size, suffix = next((each for each in _MAGNITUDES if number >= each[0]), _MAGNITUDES[-1])
+    return f"{_rounded(number / size)}{suffix}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _rounded(number: float) -> str:
+    return f"{number:,.0f}" if number >= 10 else f"{number:.2g}"

@@ -1,0 +1,208 @@
+"""The supervisor's view of one child: which jobs it holds, how many more it should have, and for how long."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Outcome
+from chervil.worker.catalog import Catalog
+from chervil.worker.channel import AUDIT_SECONDS, LOOK_SECONDS, Lease, SupervisorEnd, WorkDone, next_buffer
+from chervil.worker.time_limits import TimeLimit
+
+# How long a coroutine has to obey a cancellation before its child is killed.
+CANCEL_GRACE_SECONDS = 1.0
+
+
+class _Sent(NamedTuple):
+    first_ticket: int
+    jobs: list[ClaimedJob]
+    audit_at: float
+
+
+class Deadline(NamedTuple):
+    at: float
+    allowance: TimeLimit | None  # None if the job is being terminated
+
+
+class ChildHandle:
+    def __init__(
+        self,
+        number: int,
+        slots: int,
+        quota: float,
+        has_threads: bool,
+        catalog: Catalog,
+        wake: Callable[[], None],
+    ) -> None:
+        self.number = number
+        self.slots = slots
+        self.channel = SupervisorEnd(wake)
+        self.pid: int | None = None
+        self.held: dict[Lease, ClaimedJob] = {}
+        self.deadlines: dict[Lease, Deadline] = {}
+        self.running_since: dict[Lease, float] = {}  # Unix times, of the jobs that an audit found running
+        self.quota = quota  # the jobs that it may still be given
+        self.lent_slots = 0  # to a job that runs in a process of its own
+        self.predecessor: ChildHandle | None = None  # the jobs that it still runs take this one's slots
+        self.spared_until: float | None = None  # its kill waits for at-most-once jobs
+        self.has_started = False
+        self.is_dismissed = False
+        self.exit_by = math.inf
+        self.is_killed = False
+        self._has_threads = has_threads
+        self._catalog = catalog
+        self._unaudited: deque[_Sent] = deque()
+        self._is_responsive = False
+        self._buffer = 0
+
+    def is_filled_by(self, job: ClaimedJob) -> bool:
+        """A sync job takes the main thread, which is also the one that starts jobs."""
+        return not self._has_threads and not self._catalog.is_coroutine(job)
+
+    def free_slots(self) -> int:
+        taken = self.lent_slots + len(self.held) + (len(self.predecessor.held) if self.predecessor else 0)
+        free = min(self.slots - taken, self._most())
+        return 0 if free <= 0 or any(map(self.is_filled_by, self.held.values())) else free
+
+    def buffer_room(self) -> int:
+        """Half of the buffer at a time, so that one batch is there to start on when another ends."""
+        if not self._buffer or self.lent_slots or self.predecessor:
+            return 0
+        waiting = max(len(self.held) - self._width(), 0)
+        return max(min(self._buffer - waiting, (self._buffer + 1) // 2, self._most() - self.free_slots()), 0)
+
+    def _most(self) -> int:
+        if not self._is_responsive or self.channel.is_sending or self.is_dismissed or self.is_killed:
+            return 0
+        # More tickets than this might not fit in their pipe.
+        unstarted = self.channel.unstarted() if len(self.held) > MAX_BATCH_JOBS else 0
+        return int(min(self.quota, MAX_BATCH_JOBS - unstarted))
+
+    def _width(self) -> int:
+        newest = next(reversed(self.held.values()), None)
+        return 1 if newest is None or self.is_filled_by(newest) else self.slots
+
+    def give(self, jobs: list[ClaimedJob], start_by: float) -> None:
+        self._unaudited.append(_Sent(self.channel.next_ticket, jobs, time.monotonic() + AUDIT_SECONDS))
+        self.held.update({(job.id, job.token): job for job in jobs})
+        self.quota -= len(jobs)
+        self._catalog.dealt.update([job.name for job in jobs])
+        self.channel.send(jobs, start_by, self._catalog.orders)
+
+    def hear(self, work: WorkDone) -> None:
+        """The first ring says that the start-up hooks have ended."""
+        self.has_started = self._is_responsive = True
+        if work.jobs:
+            self._buffer = next_buffer(self._buffer, work, self._width())
+
+    def hear_beats(self) -> None:
+        for lease in self.channel.read_beats():
+            if (deadline := self.deadlines.get(lease)) and (allowance := deadline.allowance):
+                allowance.beat(time.monotonic())
+                self.deadlines[lease] = self._deadline(allowance)
+
+    def collect(self) -> list[Outcome]:
+        outcomes = self.channel.read_outcomes()
+        held = self.held
+        for outcome in outcomes:
+            held.pop((outcome.id, outcome.token), None)
+        if not held:
+            self._unaudited.clear()
+        if self.running_since:
+            self.running_since = {lease: at for lease, at in self.running_since.items() if lease in held}
+        if self.deadlines:
+            self.deadlines = {lease: deadline for lease, deadline in self.deadlines.items() if lease in held}
+        return outcomes
+
+    def take_back(self) -> list[ClaimedJob]:
+        """The jobs that have not started, and now never will here."""
+        tickets = self.channel.take_back()
+        if not tickets:
+            return []
+        first = tickets[0]
+        jobs = [job for sent in self._unaudited for job in sent.jobs[max(first - sent.first_ticket, 0) :]]
+        for sent in self._unaudited:
+            del sent.jobs[max(first - sent.first_ticket, 0) :]
+        for job in jobs:
+            del self.held[job.id, job.token]
+        self.quota += len(jobs)
+        self._catalog.dealt.subtract(job.name for job in jobs)
+        self._is_responsive = False  # until it finds the tickets gone, and rings
+        return jobs
+
+    def audit(self, now: float) -> list[ClaimedJob]:
+        """Returns the jobs that were waiting behind a slow one, and starts the clock on those that run."""
+        taken_back: list[ClaimedJob] = []
+        while self._unaudited and self._unaudited[0].audit_at <= now:
+            sent = self._unaudited[0]
+            unstarted = self.channel.unstarted()
+            if self.channel.next_ticket - unstarted < sent.first_ticket + len(sent.jobs):
+                if unstarted >= len(self.held):  # nothing is in their way: they are still on theirs
+                    self._unaudited[0] = sent._replace(audit_at=now + LOOK_SECONDS)
+                    break
+                taken_back += self.take_back()
+                self._buffer = 0
+            self._unaudited.popleft()
+            for job in sent.jobs:
+                if (job.id, job.token) in self.held:
+                    self._watch(job, now)
+        return taken_back
+
+    def _watch(self, job: ClaimedJob, now: float) -> None:
+        self._buffer = 0
+        self.running_since[job.id, job.token] = time.time() - AUDIT_SECONDS
+        if allowance := self._catalog.allowance(job, now):
+            self.deadlines.setdefault((job.id, job.token), self._deadline(allowance))
+
+    def _deadline(self, allowance: TimeLimit) -> Deadline:
+        return Deadline(allowance.ends_at + self._grace(allowance.job), allowance)
+
+    def terminate(self, lease: Lease) -> None:
+        known = self.deadlines.get(lease)
+        grace = self._grace(self.held[lease])
+        if known is None or known.allowance is not None or known.at > time.monotonic() + grace:
+            self.deadlines[lease] = Deadline(time.monotonic() + grace, None)
+            if grace:
+                self.channel.stop(lease)
+
+    def interrupt(self, lease: Lease, signal: int, grace: float) -> None:
+        """Lets the job clean up before it is terminated."""
+        known = self.deadlines.get(lease)
+        if self.pid and (known is None or known.allowance is not None):
+            self.deadlines[lease] = Deadline(
+                min(time.monotonic() + grace, known.at if known else math.inf), None
+            )
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal)
+
+    def _grace(self, job: ClaimedJob) -> float:
+        return CANCEL_GRACE_SECONDS if self._catalog.is_stoppable(job) else 0.0
+
+    def is_overdue(self, now: float) -> bool:
+        return any(deadline.at <= now for deadline in self.deadlines.values())
+
+    def runs_at_most_once(self, now: float) -> bool:
+        """Whether a kill would cut off a job that cannot run again, and that is not itself to be stopped."""
+        overdue = {lease for lease, deadline in self.deadlines.items() if deadline.at <= now}
+        jobs = (job for lease, job in self.held.items() if lease not in overdue)
+        return not self.is_killed and any(map(self._catalog.is_at_most_once, jobs))
+
+    def wake_at(self, now: float) -> float:
+        if self.is_killed:
+            return math.inf
+        if self.spared_until is not None:
+            return now + AUDIT_SECONDS
+        wake_at = min((deadline.at for deadline in self.deadlines.values()), default=math.inf)
+        if self._unaudited:
+            wake_at = min(wake_at, now + LOOK_SECONDS if len(self.held) > 1 else self._unaudited[0].audit_at)
+        return wake_at
+
+    @property
+    def needs_watching(self) -> bool:
+        return bool(self._unaudited or self.deadlines)

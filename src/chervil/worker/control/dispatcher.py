@@ -1,0 +1,239 @@
+"""Receives commands from the store and the broker, and passes each to the method that handles it."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import selectors
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from chervil.app.mailbox import SPACE, StoreMailbox
+from chervil.app.signed_commands import CommandGuard, SignedCommand
+from chervil.broker.protocol.control import Clock, Command, Reply, shown
+from chervil.client import worker_registry
+from chervil.client.plan import new_id
+from chervil.exceptions import ChervilError, InvalidOption, OperationalError
+from chervil.store.records import Hints
+from chervil.utils.threads import PeriodicThread
+from chervil.worker.control.commands import ControlCommands
+from chervil.worker.control.context import WorkerContext
+from chervil.worker.control.events import EventSender
+from chervil.worker.control.inspect import InspectCommands
+from chervil.worker.control.revoke import Revocations
+from chervil.worker.maintenance import describer
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+    from chervil.broker.control import BrokerMailbox
+    from chervil.broker.protocol import Message
+    from chervil.broker.transports.base import Subscription
+
+log = logging.getLogger("chervil.worker")
+
+Obey = Callable[[Command], Reply | None]  # None if it is for other workers
+
+_POLL_WITHOUT_HINTS_SECONDS = 0.4  # as behind PgBouncer; a caller waits 1 s by default
+_READ_SECONDS = 1.0
+_GREETING_SECONDS = 10.0  # a reply to `hello` counts for this long,
+_START_WAITS_SECONDS = 0.5  # but delays the first job for no longer than this
+
+
+class StoreListener:
+    """Reads the store on a hint and, in case one is lost, as often as the worker announces itself."""
+
+    def __init__(self, mailbox: StoreMailbox, obey: Obey, lease: float, hears_broker: bool) -> None:
+        self._mailbox = mailbox
+        self._obey = obey
+        self._slow_poll = lease / 4
+        self._interval = min(_POLL_WITHOUT_HINTS_SECONDS, self._slow_poll)
+        self._hears_broker = hears_broker
+        self._seen = set(mailbox.letters())  # a shutdown from before our time is not for us
+        self._periodic = PeriodicThread("commands", self._read, self._interval)
+        mailbox.ring()
+
+    def hear(self, hints: Hints) -> None:
+        if hints.anything or SPACE in hints.queues:
+            self._interval = self._slow_poll
+            self._periodic.hurry()
+
+    def close(self) -> None:
+        self._periodic.close()
+
+    def _read(self) -> float:
+        letters = self._mailbox.letters()
+        self._seen.intersection_update(letters)
+        for key, letter in letters.items():
+            if key not in self._seen and not (letter.is_also_broadcast and self._hears_broker):
+                self._seen.add(key)
+                if reply := self._obey(letter.command):
+                    self._mailbox.reply(key, letter, reply)
+        return self._interval
+
+
+class BrokerListener:
+    def __init__(
+        self,
+        app: Chervil,
+        mailbox: BrokerMailbox,
+        obey: Obey,
+        name: str,
+        revocations: Revocations,
+        mingles: bool,
+    ) -> None:
+        self._app = app
+        self._mailbox = mailbox
+        self._obey = obey
+        self._name = name
+        self._revocations = revocations
+        self._mingles = mingles
+        self._subscription: Subscription | None = None
+        self._greeted = threading.Event()
+        self._obeying = threading.Lock()
+        self._is_closed = False
+        try:
+            self._subscribe()
+        except OperationalError as error:
+            log.warning("This worker cannot hear commands yet, and will keep trying. %s", error)
+        threading.Thread(target=self._run, name="chervil-commands", daemon=True).start()
+        if mingles:
+            self._greeted.wait(_START_WAITS_SECONDS)
+
+    def close(self) -> None:
+        """Waits for a reply that is on its way, such as that to `shutdown`."""
+        self._is_closed = True
+        if self._obeying.acquire(timeout=_READ_SECONDS):
+            self._obeying.release()
+
+    def _run(self) -> None:
+        while not self._is_closed:
+            try:
+                for message in (self._subscription or self._subscribe()).read(_READ_SECONDS):
+                    with self._obeying:
+                        self._handle(message)
+            except Exception as error:
+                is_outage = isinstance(error, OperationalError)
+                log.log(
+                    logging.DEBUG if is_outage else logging.ERROR,
+                    "Commands: %s",
+                    error,
+                    exc_info=not is_outage,
+                )
+                self._unsubscribe()
+                time.sleep(_READ_SECONDS)
+        self._unsubscribe()
+
+    def _handle(self, message: Message) -> None:
+        try:
+            command = self._mailbox.open_command(message)
+            if not self._is_closed and (reply := self._obey(command)):
+                self._mailbox.reply(message, command, reply)
+        except ChervilError as error:
+            log.warning("A command went unanswered. %s", error)
+
+    def _subscribe(self) -> Subscription:
+        self._subscription = self._mailbox.listen(self._name)
+        if self._mingles:  # also after an outage, in which revokes may have been missed
+            threading.Thread(target=self._greet, name="chervil-hello", daemon=True).start()
+        return self._subscription
+
+    def _unsubscribe(self) -> None:
+        subscription, self._subscription = self._subscription, None
+        if subscription:
+            subscription.close()
+
+    def _greet(self) -> None:
+        hello = Command(
+            "hello", {"from_node": self._name, "revoked": self._revocations.ids()}, ticket=new_id()
+        )
+        deadline = time.monotonic() + _GREETING_SECONDS
+        try:
+            signed = SignedCommand(self._app, hello)
+            with self._mailbox.ask(signed.command, _GREETING_SECONDS, plain_only=True) as replies:
+                while not (replies.is_complete or self._is_closed) and time.monotonic() < deadline:
+                    opened = map(signed.open, replies.read(_READ_SECONDS))
+                    for answer in (each for reply in opened for each in reply.values()):
+                        if isinstance(answer, dict) and isinstance(
+                            revoked := answer.get("revoked"), list | dict
+                        ):
+                            self._revocations.remember(revoked)
+        except OperationalError as error:
+            log.warning("Other workers could not be asked what has been revoked. %s", error)
+        self._greeted.set()
+
+
+class CommandDispatcher:
+    def __init__(self, name: str, guard: CommandGuard, *tables: object) -> None:
+        self._name = name
+        self._guard = guard
+        self._commands: dict[str, Callable[..., Any]] = {
+            method: getattr(table, method) for table in tables for method in dir(table) if method[0] != "_"
+        }
+
+    def obey(self, command: Command) -> Reply | None:
+        if not command.is_for(self._name):
+            return None
+        command_id = None
+        try:
+            command, command_id = self._guard.admit(command)
+            if not command.is_for(self._name):
+                return None
+            return self._guard.reply(
+                self._name, self._call(command.method, command.arguments or {}), command_id
+            )
+        except Exception as error:
+            is_ours = isinstance(error, ChervilError)
+            reason = shown(str(error) if is_ours else repr(error))
+            log.warning("The command %.80r was refused: %s", command.method, reason, exc_info=not is_ours)
+            return self._guard.reply(self._name, {"error": reason}, command_id)
+
+    def _call(self, method: str, arguments: dict[str, Any]) -> Any:
+        if method not in self._commands:
+            raise InvalidOption(
+                f"There is no command {method!r:.80}. There are: {', '.join(sorted(self._commands))}."
+            )
+        try:
+            inspect.signature(self._commands[method]).bind(**arguments)
+        except TypeError as error:
+            raise InvalidOption(f"{method} cannot take these arguments: {error}.") from None
+        return self._commands[method](**arguments)
+
+
+@contextmanager
+def open_control(parts: WorkerContext, selector: selectors.BaseSelector) -> Iterator[None]:
+    """From when this is entered, no command is missed. Those that need the loop wait for it to start."""
+    client, conf, config, info = parts.app.client, parts.app.conf, parts.config, parts.info
+    broker = client.broker
+
+    def announce() -> None:
+        if fetcher := parts.store_fetcher:
+            worker_registry.announce(client.store, describer(info, fetcher)(), config.lease)
+
+    with ExitStack() as stack:
+        parts.take_errands_on(selector)
+        clock, revocations, reporter = broker.clock if broker else Clock(), Revocations(parts), None
+        if broker and broker.events:
+            reporter = stack.enter_context(closing(EventSender(parts, broker.events)))
+            reporter.switch(bool(conf.worker_send_task_events))
+        tables = (
+            InspectCommands(parts, clock, revocations),
+            ControlCommands(parts, clock, revocations, reporter, announce),
+        )
+        obey, mailbox = (
+            CommandDispatcher(config.name, CommandGuard(parts.app), *tables).obey,
+            broker and broker.mailbox,
+        )
+        if conf.worker_enable_remote_control:
+            if fetcher := parts.store_fetcher:
+                listener = StoreListener(StoreMailbox(client.store), obey, config.lease, bool(mailbox))
+                fetcher.on_hints.append(stack.enter_context(closing(listener)).hear)
+                info.obeys, info.hears_broker = True, bool(mailbox)
+                announce()
+            if mailbox:
+                stack.callback(
+                    BrokerListener(parts.app, mailbox, obey, config.name, revocations, config.mingles).close
+                )
+        yield

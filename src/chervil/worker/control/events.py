@@ -1,0 +1,164 @@
+"""Sends a worker's events. The loop only notes whole batches, and a thread turns them into events."""
+
+from __future__ import annotations
+
+import os
+import platform
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from chervil import __version__
+from chervil.broker.control import EventChannel
+from chervil.broker.labels import ENDING, UNLABELLED
+from chervil.broker.protocol.control import Event, event
+from chervil.exceptions import OperationalError
+from chervil.store.records import ClaimedJob, Outcome, Verdict
+from chervil.utils.threads import PeriodicThread
+from chervil.worker.channel import Lease
+from chervil.worker.control.context import WorkerContext
+from chervil.worker.control.inspect import call_of
+from chervil.worker.task_events import TaskEvents
+
+_BATCH_SECONDS = 0.2
+_IDLE_SECONDS = 3_600.0
+_FAILURES = {Verdict.FAIL: "task-failed", Verdict.RETRY: "task-retried"}
+_UNEXPLAINED = "Exception('The task could not be run. See the log of its worker.')", None
+
+
+class EventSender:
+    def __init__(self, parts: WorkerContext, channel: EventChannel) -> None:
+        self._parts = parts
+        self._channel = channel
+        self._witness = TaskEvents(parts.app)  # of the endings that the supervisor brings about
+        self._is_on = False
+        self._news: deque[tuple[float, list[ClaimedJob], Sequence[Outcome], list[str]]] = deque()
+        self._has_started: dict[Lease, bool] = {}  # of each job whose receipt was reported
+        self._interval = parts.config.heartbeat_interval
+        self._beat_at: float | None = 0.0 if self._interval else None
+        self._next_beat = "worker-online"
+        self._sending = threading.Lock()
+        self._periodic = PeriodicThread("events", self._report, 1.0)
+
+    def switch(self, is_on: bool) -> bool:
+        """Turns task events on or off, and says if that is a change. Only on the loop."""
+        if is_on == self._is_on:
+            return False
+        self._is_on = is_on
+        self._parts.catalog.amend_orders(wants_accounts=is_on)
+        self._witness.observe(is_on)
+        for fetcher in self._parts.fetchers:
+            if is_on:
+                fetcher.on_claimed.insert(0, self._claimed)  # before revoked jobs are taken out
+                fetcher.on_settled.append(self._settled)
+            else:
+                fetcher.on_claimed.remove(self._claimed)
+                fetcher.on_settled.remove(self._settled)
+        if is_on:
+            self._claimed(list(self._parts.held()))
+        self._periodic.hurry()
+        return True
+
+    def beat_now(self) -> None:
+        self._beat_at = 0.0
+        self._periodic.hurry()
+
+    def close(self) -> None:
+        self._periodic.close()
+        self._witness.observe(False)
+        # A broker that is away must not hold up the exit.
+        last_words = threading.Thread(target=self._say_goodbye, name="chervil-events", daemon=True)
+        last_words.start()
+        last_words.join(2.0)
+
+    def _claimed(self, jobs: list[ClaimedJob]) -> None:
+        if jobs:
+            self._news.append((time.time(), jobs.copy(), (), []))
+
+    def _settled(self, outcomes: Sequence[Outcome], stale: list[str]) -> None:
+        self._news.append((time.time(), [], outcomes, stale))
+
+    def _say_goodbye(self) -> None:
+        self._next_beat, self._beat_at = "worker-offline", 0.0 if self._interval else None
+        with suppress(OperationalError):
+            self._report()
+
+    def _report(self) -> float:
+        """Events that cannot be sent are dropped: they must not pile up while the broker is away."""
+        with self._sending:
+            self._channel.send(self._task_events())
+            if self._beat_at is not None and time.monotonic() >= self._beat_at:
+                self._channel.send([self._worker_event(self._next_beat)])
+                self._next_beat = "worker-heartbeat"
+                self._beat_at = time.monotonic() + self._interval if self._interval else None
+            until_beat = _IDLE_SECONDS if self._beat_at is None else self._beat_at - time.monotonic()
+            return min(until_beat, _BATCH_SECONDS) if self._is_on else until_beat
+
+    def _worker_event(self, kind: str) -> Event:
+        parts = self._parts
+        dealt = sum(
+            count for name, count in parts.catalog.dealt.copy().items() if name not in (ENDING, UNLABELLED)
+        )
+        return self._event(
+            kind,
+            freq=self._interval or 2.0,
+            active=len(self._running()),
+            processed=dealt,
+            loadavg=[round(load, 2) for load in os.getloadavg()],
+            sw_ident="py-chervil",
+            sw_ver=__version__,
+            sw_sys=platform.system(),
+        )
+
+    def _running(self) -> dict[Lease, float]:
+        children = self._parts.crew.children.copy().values()
+        return {lease: since for child in children for lease, since in child.running_since.copy().items()}
+
+    def _task_events(self) -> list[Event]:
+        running = self._running() if self._is_on else {}  # first, so that the news of their receipt is in
+        events: list[Event] = []
+        for _ in range(len(self._news)):
+            at, jobs, outcomes, stale = self._news.popleft()
+            for job in jobs:
+                if job.name not in (ENDING, UNLABELLED):
+                    self._has_started[job.id, job.token] = False
+                    events.append(self._event("task-received", at, **call_of(job)))
+            for outcome in outcomes:
+                events += self._endings(outcome, at, outcome.id in stale)
+        for lease, since in running.items():
+            if self._has_started.get(lease) is False:
+                self._has_started[lease] = True
+                events.append(self._event("task-started", since, uuid=lease[0]))
+        if not self._is_on and not self._news:
+            self._has_started.clear()
+        return events
+
+    def _endings(self, outcome: Outcome, at: float, is_stale: bool) -> list[Event]:
+        """A quick job's start is reported only now, since nobody was watching it then."""
+        has_started = self._has_started.pop((outcome.id, outcome.token), True)
+        account = outcome.account or self._witness.accounts.pop(outcome.id, None)
+        verdict, uuid = outcome.verdict, outcome.id
+        if is_stale or verdict in (Verdict.RELEASE, Verdict.LOSE):
+            return []
+        if verdict is Verdict.CANCEL:
+            why = account[0] if account else "expired"
+            flags = {"terminated": why == "terminated", "expired": why == "expired", "signum": None}
+            return [self._event("task-revoked", at, uuid=uuid, **flags)]
+        events = [] if has_started else [self._event("task-started", at - outcome.seconds, uuid=uuid)]
+        if verdict is Verdict.COMPLETE:
+            result = account and account[0]
+            return [
+                *events,
+                self._event("task-succeeded", at, uuid=uuid, result=result, runtime=outcome.seconds),
+            ]
+        exception, traceback = account or _UNEXPLAINED
+        return [
+            *events,
+            self._event(_FAILURES[verdict], at, uuid=uuid, exception=exception, traceback=traceback),
+        ]
+
+    def _event(self, kind: str, at: float | None = None, **fields: Any) -> Event:
+        return event(kind, self._parts.config.name, self._channel.clock.tick(), at, **fields)

@@ -1,0 +1,124 @@
+"""Revokes jobs. A store writes that down; for a broker's messages it is remembered here, as in Celery."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Iterable
+from signal import Signals
+
+from chervil import states
+from chervil.broker.follow_ups import result_of, stored
+from chervil.broker.labels import ENDING
+from chervil.broker.protocol import TaskMessage
+from chervil.broker.results.base import Chords, ResultBackend
+from chervil.client.actions import cancel
+from chervil.exceptions import DecodeError, OperationalError, TaskRevokedError
+from chervil.store.calls import pages
+from chervil.store.records import ClaimedJob, Notice
+from chervil.utils import units
+from chervil.worker.control.context import WorkerContext
+
+log = logging.getLogger("chervil.worker")
+
+MOST_REMEMBERED = 50_000
+REMEMBER_SECONDS = 3 * 3_600.0
+
+
+class Revocations:
+    def __init__(self, parts: WorkerContext) -> None:
+        self._parts = parts
+        self._client = parts.app.client
+        self._grace = units.seconds("worker_terminate_grace", parts.app.conf.worker_terminate_grace)
+        self._until: dict[str, float] = {}  # oldest first
+        self._lock = threading.Lock()
+        if fetcher := parts.broker_fetcher:
+            fetcher.on_claimed.append(self._turn_away)
+
+    def ids(self) -> list[str]:
+        now = time.monotonic()
+        return [job_id for job_id, until in self._until.copy().items() if until > now]
+
+    def remember(self, ids: Iterable[object]) -> None:
+        """Hearing of an id again does not prolong it, or each restart in a fleet would keep it for ever."""
+        with self._lock:
+            now = time.monotonic()
+            kept = (
+                {job_id: until for job_id, until in self._until.items() if until > now}
+                if self._is_stale(now)
+                else self._until
+            )
+            for job_id in ids:
+                if isinstance(job_id, str):
+                    kept.setdefault(job_id, now + REMEMBER_SECONDS)
+            if len(kept) > MOST_REMEMBERED * 1.1:
+                kept = dict(list(kept.items())[-MOST_REMEMBERED:])
+            self._until = kept
+
+    def revoke(self, ids: list[str], terminate: bool, gentle: Signals | None) -> list[str]:
+        """Returns those that were running here."""
+        if self._parts.broker_fetcher:
+            self.remember(ids)
+        running = self._parts.on_loop(lambda: self._stop(set(ids), terminate, gentle))
+        unstarted = set(ids).difference(running)
+        if self._parts.store_fetcher:
+            unstarted.difference_update(cancel(self._client, ids, terminate and not gentle))
+        try:
+            self._show_revoked(sorted(unstarted))
+        except OperationalError as error:
+            log.warning("Revoked tasks will show as such only when their messages arrive. %s", error)
+        return running
+
+    def _is_stale(self, now: float) -> bool:
+        return next(iter(self._until.values()), now) < now - REMEMBER_SECONDS / 10
+
+    def _stop(self, ids: set[str], terminate: bool, gentle: Signals | None) -> list[str]:
+        crew, running = self._parts.crew, []
+        for child in crew.children.values():
+            for lease in [lease for lease in child.held if lease[0] in ids]:
+                crew.handle_notice(lease, Notice.CANCEL)  # takes back what has not started
+                crew.outcomes += child.collect()
+                if (job := child.held.get(lease)) is None or job.name == ENDING:
+                    continue
+                running.append(job.id)
+                if terminate and gentle and child.is_filled_by(job):  # only the main thread gets signals
+                    child.interrupt(lease, gentle, self._grace)
+                elif terminate:
+                    child.terminate(lease)
+        return running
+
+    def _turn_away(self, jobs: list[ClaimedJob]) -> None:
+        if not (until := self._until):
+            return
+        now = time.monotonic()
+        revoked = {job.token: job for job in jobs if until.get(job.id, 0.0) > now and job.name != ENDING}
+        if revoked:
+            self._parts.crew.outcomes += [
+                self._parts.verdicts.cancelled(job, "revoked") for job in revoked.values()
+            ]
+            jobs[:] = [job for job in jobs if job.token not in revoked]
+
+    def _show_revoked(self, ids: list[str]) -> None:
+        """A message may be far back in its queue, and whoever waits for it should not have to."""
+        backend = self._client.broker and self._client.broker.backend
+        if not backend or backend.chords is Chords.REFUSED:  # rpc:// has nowhere to put it
+            return
+        for page in pages(ids):
+            tasks = [
+                TaskMessage("", id=each)
+                for each, data in zip(page, backend.read(page), strict=True)
+                if not data or _awaits_retry(backend, each, data)
+            ]
+            if tasks:
+                error = TaskRevokedError("revoked")
+                backend.write(
+                    [stored(backend, task, result_of(task, states.REVOKED, error)) for task in tasks]
+                )
+
+
+def _awaits_retry(backend: ResultBackend, task_id: str, data: bytes) -> bool:
+    try:
+        return backend.decode(task_id, data).status == states.RETRY
+    except DecodeError:
+        return False

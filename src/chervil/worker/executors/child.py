@@ -1,0 +1,182 @@
+"""The life of a child: start-up hooks, then one ticket and one job after another."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from queue import SimpleQueue
+from typing import TYPE_CHECKING
+
+from chervil import signals
+from chervil.app.request import running_request
+from chervil.exceptions import SoftTimeLimitExceeded
+from chervil.store.records import ClaimedJob, Outcome, Verdict
+from chervil.telemetry import hooks
+from chervil.worker import time_limits
+from chervil.worker.catalog import Catalog
+from chervil.worker.channel import ChildEnd, Orders
+from chervil.worker.config import WorkerConfig
+from chervil.worker.forkserver import AppCarrier, exiting_on_failure
+from chervil.worker.logs import redirect_output
+from chervil.worker.outcomes import released
+from chervil.worker.runner import ParentReader, Runner
+from chervil.worker.task_events import TaskEvents
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+    from chervil.worker.executors.event_loop import CoroutineLane
+
+
+class Follower:
+    def __init__(self, app: Chervil, forget_task: Callable[[str], None]) -> None:
+        self.witness = TaskEvents(app)
+        self._app = app
+        self._forget_task = forget_task
+        self._orders = Orders()
+        signal.signal(signal.SIGUSR1, _interrupt)
+
+    def follow(self, orders: Orders) -> None:
+        if orders != self._orders:
+            self._orders = orders
+            self.witness.switch(orders.wants_accounts)
+            for name, seconds in orders.soft_limits.items():
+                self._app.tasks[name].soft_time_limit = seconds
+                self._forget_task(name)
+
+
+def _interrupt(*_: object) -> None:
+    """As in Celery, this signal is a soft time limit on demand."""
+    if running_request() is not None:
+        raise SoftTimeLimitExceeded("The task was revoked with SIGUSR1.")
+
+
+log = logging.getLogger("chervil.worker")
+
+
+class ChildProgram(AppCarrier):
+    def __init__(self, app: Chervil, app_name: str, config: WorkerConfig, catalog: Catalog) -> None:
+        super().__init__(app, app_name, config)
+        self._catalog = catalog
+
+    def __call__(self, slots: int, descriptors: Sequence[int]) -> None:
+        kind, config = Child, self._config
+        with exiting_on_failure():
+            if config.is_green:
+                from chervil.worker.executors import green
+
+                green.patch(config.pool)
+                kind = green.GreenChild
+            app = self.load()
+            if config.is_green:  # in Celery such a pool's tasks see what these receivers have set up
+                signals.worker_init.send_or_raise(config.node(app))
+            redirect_output(app.conf)
+            child = kind(app, config, self._catalog, ChildEnd(descriptors), slots)
+        child.serve()
+
+
+class Child:
+    def __init__(
+        self, app: Chervil, config: WorkerConfig, catalog: Catalog, channel: ChildEnd, slots: int
+    ) -> None:
+        self._runner = Runner(app, config.name)
+        if app.handlers:
+            from chervil.worker.handler_runner import HandlingRunner  # the queues' code is slow to import
+
+            self._runner = HandlingRunner(app, config.name, catalog)
+        if not config.has_threads:
+            self._runner.parent_reader = ParentReader(app.client, channel.upcoming)
+        hooks.observe(self._runner)
+        follower = Follower(app, self._runner.forget)
+        channel.on_orders, self._accounts = follower.follow, follower.witness.accounts
+        self._published = app.client.published
+        if broker := app.client.broker:
+            from chervil.worker.message_runner import MessageRunner
+
+            self._runner = MessageRunner(app, config.name, broker, self._runner)
+        self._reporter = app.client.reporter
+        self._reporter.beat_listeners.append(channel.beat)
+        self._catalog = catalog
+        self._channel = channel
+        self._slots = slots
+        self._config = config
+        self._has_threads = config.has_threads
+        # A queue is the fastest semaphore that Python has.
+        self._free_slots: SimpleQueue[None] = SimpleQueue()
+        self._for_threads: SimpleQueue[ClaimedJob] = SimpleQueue()
+        self._is_fork = False
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_is_fork", True))
+
+    def serve(self) -> None:
+        with exiting_on_failure():
+            for _, response in signals.worker_process_init.send_or_raise(None):
+                if inspect.isawaitable(response):
+                    self._coroutines.wait_for(response)
+        for _ in range(self._slots):
+            self._free_slots.put(None)
+            if self._has_threads:
+                threading.Thread(target=self._serve_on_thread, daemon=True).start()
+        self._dispatch()
+        self._shut_down()
+
+    def _dispatch(self) -> None:
+        channel, is_coroutine = self._channel, self._catalog.is_coroutine
+        while True:
+            self._free_slots.get()
+            job = channel.next_job()
+            if job is None:
+                return
+            started = time.monotonic()
+            if started > channel.batch.start_by:
+                self._finish(released(job), 0.0)
+            elif is_coroutine(job):
+                self._start_coroutine(job)
+            elif self._has_threads:
+                self._for_threads.put(job)
+            else:
+                self._finish(self._runner.run(job, time_limits.on_main_thread), time.monotonic() - started)
+
+    def _serve_on_thread(self) -> None:
+        while True:
+            job = self._for_threads.get()
+            started = time.monotonic()
+            self._finish(self._run_on_thread(job), time.monotonic() - started)
+            self._channel.ring()
+
+    def _run_on_thread(self, job: ClaimedJob) -> Outcome:
+        return self._runner.run(job, time_limits.on_any_thread)
+
+    def _start_coroutine(self, job: ClaimedJob) -> None:
+        self._coroutines.start(job)
+
+    def _finish(self, outcome: Outcome, seconds: float) -> None:
+        if self._is_fork:  # made by the task: it has our pipes, but must neither report nor take jobs
+            os._exit(outcome.verdict != Verdict.COMPLETE)
+        outcome.seconds = seconds
+        if self._published.counts:
+            outcome.sent = self._published.take()
+        if self._accounts:
+            outcome.account = self._accounts.pop(outcome.id, outcome.account)
+        self._channel.report(outcome, seconds)
+        self._free_slots.put(None)
+
+    @cached_property
+    def _coroutines(self) -> CoroutineLane:
+        from chervil.worker.executors.event_loop import CoroutineLane  # asyncio is slow to import
+
+        lane = CoroutineLane(self._runner, self._catalog, self._channel, self._finish)
+        self._reporter.beat_listeners.append(lane.beat)
+        return lane
+
+    def _shut_down(self) -> None:
+        for _, response in signals.worker_process_shutdown.send(None):
+            if inspect.isawaitable(response):
+                try:
+                    self._coroutines.wait_for(response)
+                except Exception as error:
+                    log.exception("A receiver of worker_process_shutdown raised %r", error)

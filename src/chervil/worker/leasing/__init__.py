@@ -1,1 +1,0 @@
-"""Claiming, renewing and settling, for the supervisor and for the queues' own workers."""

@@ -1,1 +1,0 @@
-"""Running a broker's messages in a child, by the same steps as a store's jobs."""

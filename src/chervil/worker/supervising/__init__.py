@@ -1,1 +1,0 @@
-"""The supervisor: it deals jobs to its children and keeps them alive, and runs no user code."""
