@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from chervil.store import open_store
+from tests.support.brokers import SharedRabbit
 from tests.support.project import Project
 from tests.support.servers import MissingProgram, PgBouncer, PostgresServer, RedisServer
 
@@ -71,6 +72,14 @@ def postgres_server():
 def pgbouncer(postgres_server):
     with PgBouncer(postgres_server) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def rabbit(tmp_path_factory):
+    """RabbitMQ is slow to start, so all of a run's processes share one."""
+    own = tmp_path_factory.getbasetemp()
+    with SharedRabbit(own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) as rabbit:
+        yield rabbit
 
 
 @pytest.fixture

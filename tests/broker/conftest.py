@@ -1,19 +1,10 @@
-"""Brokers for these tests. RabbitMQ is slow to start, so all of a run's processes share one."""
+"""Brokers for these tests."""
 
-import os
 from contextlib import closing
 
 import pytest
 
-from tests.support.brokers import SharedRabbit
 from tests.support.fleet import Fleet
-
-
-@pytest.fixture(scope="session")
-def rabbit(tmp_path_factory):
-    own = tmp_path_factory.getbasetemp()
-    with SharedRabbit(own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) as rabbit:
-        yield rabbit
 
 
 @pytest.fixture(scope="module", params=["redis", "amqp"])

@@ -1,0 +1,287 @@
+"""The app of tests/matrix. Each task and the handler exist twice: as a function and as a coroutine."""
+
+import asyncio
+import inspect
+import os
+import time
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from types import SimpleNamespace
+
+import sentry_sdk
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter
+
+from chervil import Task, signals
+from chervil.contrib import tracing
+from chervil.contrib.sentry import ChervilIntegration
+from chervil.result import allow_join_result
+from tests.support.inside import is_open, make_app, note
+
+app = make_app()
+TASKS = {"sync": SimpleNamespace(), "async": SimpleNamespace()}
+
+
+def task(function, **options):
+    flavour = "async" if inspect.iscoroutinefunction(function) else "sync"
+    name = function.__name__.removesuffix("_async")
+    setattr(TASKS[flavour], name, app.task(name=f"{flavour}.{name}", bind=True, **options)(function))
+    return function
+
+
+def twins(function=None, **options):
+    """Registers a function that never waits as a sync task and as an async one."""
+    if function is None:
+        return partial(twins, **options)
+
+    async def twin(self, *args, **kwargs):
+        return function(self, *args, **kwargs)
+
+    twin.__name__ = function.__name__
+    task(twin, **options)
+    return task(function, **options)
+
+
+class Hooked(Task):
+    def before_start(self, task_id, args, kwargs):
+        note("hook", task_id, name="before_start")
+
+    def on_success(self, retval, task_id, args, kwargs):
+        note("hook", task_id, name=f"on_success {retval}")
+
+    def on_retry(self, exc, task_id, args, kwargs, einfo):
+        note("hook", task_id, name=f"on_retry {type(exc).__name__}")
+
+    def on_failure(self, exc, task_id, args, kwargs, einfo):
+        note("hook", task_id, name=f"on_failure {type(exc).__name__}")
+
+    def after_return(self, status, retval, task_id, args, kwargs, einfo):
+        note("hook", task_id, name=f"after_return {status}")
+
+
+@twins
+def add(self, x, y):
+    return x + y
+
+
+@twins
+def total(self, numbers):
+    return sum(numbers)
+
+
+@twins
+def describe(self):
+    return {"id": self.request.id, "task": self.request.task, "colour": self.request.headers["colour"]}
+
+
+@twins
+def record(self, value, key):
+    note("record", key, value=value)
+
+
+@twins
+def record_failure(self, request, error, traceback, key):
+    note("record", key, value=[request.id, type(error).__name__])
+
+
+@twins
+def fail(self, tag=None):
+    if tag:
+        sentry_sdk.set_tag(f"own.{tag}", "yes")
+    raise ValueError("no tea")
+
+
+@twins(max_retries=2)
+def flaky(self, failures):
+    if self.request.retries < failures:
+        raise self.retry(exc=OSError("not yet"), countdown=0)
+    return self.request.retries
+
+
+@twins(base=Hooked, autoretry_for=(OSError,), max_retries=1, default_retry_delay=0)
+def hooked(self, failures):
+    if self.request.retries < failures:
+        raise OSError("not yet")
+    return self.request.retries
+
+
+@twins
+def replaced(self, x):
+    raise self.replace(TASKS["sync"].add.s(x, 1))
+
+
+def _until_open(gate, seconds):
+    """Yields the pauses of a job that waits at a gate, once it has noted the start."""
+    note("start", gate)
+    deadline = time.monotonic() + seconds
+    while not is_open(gate) and time.monotonic() < deadline:
+        yield 0.005
+
+
+def wait_at(gate, seconds=60):
+    try:
+        for pause in _until_open(gate, seconds):
+            time.sleep(pause)
+    finally:
+        note("end", gate)
+    return "finished"
+
+
+async def await_at(gate, seconds=60):
+    try:
+        for pause in _until_open(gate, seconds):
+            await asyncio.sleep(pause)
+    finally:
+        note("end", gate)
+    return "finished"
+
+
+# A command's limit lasts as long as the worker, so each such test has a task to itself.
+for _name in ("hold", "hold_for_soft_command", "hold_for_hard_command"):
+
+    def _hold(self, gate, seconds=60):
+        return wait_at(gate, seconds)
+
+    async def _hold_async(self, gate, seconds=60):
+        return await await_at(gate, seconds)
+
+    _hold.__name__ = _hold_async.__name__ = _name
+    task(_hold, base=Hooked)
+    task(_hold_async, base=Hooked)
+
+
+@task
+def report(self, how, gate):
+    if how == "progress":
+        self.progress({"done": 1})
+    else:
+        self.update_state(state="HALFWAY", meta={"done": 1})
+    return wait_at(gate)
+
+
+@task
+async def report_async(self, how, gate):
+    if how == "progress":
+        await self.aprogress({"done": 1})
+    else:
+        self.update_state(state="HALFWAY", meta={"done": 1})
+    return await await_at(gate)
+
+
+@task
+def speak(self, words):
+    for word in words:
+        self.emit(word)
+
+
+@task
+async def speak_async(self, words):
+    for word in words:
+        await self.aemit(word)
+
+
+@task
+def send(self, key):
+    return TASKS["sync"].record.delay("sent", key).id
+
+
+@task
+async def send_async(self, key):
+    return (await TASKS["async"].record.adelay("sent", key)).id
+
+
+@task
+def join(self, timeout, is_allowed=True):
+    with allow_join_result() if is_allowed else nullcontext():
+        return TASKS["sync"].add.delay(1, 2).get(timeout=timeout)
+
+
+@task
+async def join_async(self, timeout, is_allowed=True):
+    return await (await TASKS["async"].add.adelay(1, 2)).aget(timeout=timeout)
+
+
+def _answer(job):
+    if job.name == "fail":
+        sentry_sdk.set_tag(f"own.{job.data}", "yes")
+        raise ValueError("no tea")
+    if job.name == "flaky" and not job.retries:
+        raise OSError("not yet")
+    return job.data
+
+
+def handle(job):
+    if job.name != "hold":
+        return _answer(job)
+    job.progress({"done": 1})
+    return wait_at(job.data)
+
+
+async def handle_async(job):
+    if job.name != "hold":
+        return _answer(job)
+    await job.progress({"done": 1})
+    return await await_at(job.data)
+
+
+HANDLERS = {"sync": handle, "async": handle_async}
+if app.conf.store_url:
+    for _flavour, _handler in HANDLERS.items():
+        app.queue(_flavour).process(_handler)
+
+
+class LedgerExporter(SpanExporter):
+    def export(self, spans):
+        for span in spans:
+            note(
+                span.name.split()[0] + " span",
+                span.attributes.get("messaging.message.id"),
+                name=span.name,
+                span=span.context.span_id,
+                parent=span.parent and span.parent.span_id,
+                error=span.attributes.get("error.type"),
+            )
+
+
+class LedgerTransport(sentry_sdk.transport.Transport):
+    def capture_envelope(self, envelope):
+        if event := envelope.get_event():
+            tags = event.get("tags", {})
+            errors = [each["type"] for each in event.get("exception", {}).get("values", ())]
+            note("sentry", tags.get("chervil.job_id"), tags=tags, error=errors[-1] if errors else None)
+
+
+def _note_signal(name, sender=None, task_id=None, request=None, headers=None, **_):
+    job_id = task_id or (headers["id"] if headers else (request or sender.request).id)
+    note("publish" if "publish" in name else "signal", job_id, name=name)
+
+
+def observe(is_own_process):
+    """Sends signals, spans and Sentry's events to the ledger, until the returned stack is closed."""
+    stack = ExitStack()
+    for name in (
+        *("before_task_publish", "after_task_publish", "task_prerun", "task_postrun"),
+        *("task_success", "task_retry", "task_failure", "task_revoked"),
+    ):
+        signal, receiver = getattr(signals, name), partial(_note_signal, name)
+        signal.connect(receiver)
+        stack.callback(signal.disconnect, receiver)
+
+    provider = TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(SimpleSpanProcessor(LedgerExporter()))
+    tracing.instrument(provider)
+    stack.callback(tracing.uninstrument)
+
+    sentry_sdk.init(
+        transport=LedgerTransport(),
+        integrations=[ChervilIntegration()],
+        default_integrations=is_own_process,  # they patch the standard library for good
+        auto_enabling_integrations=False,
+        release="matrix",  # or the SDK would ask git
+    )
+    stack.callback(sentry_sdk.get_global_scope().set_client, None)
+    return stack
+
+
+if os.environ.get("OBSERVED"):
+    observe(is_own_process=True)

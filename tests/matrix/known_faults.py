@@ -1,0 +1,42 @@
+"""Cells that are wrong today. Each is a strict xfail, so its fix has to remove it from here.
+
+An entry is a pattern for the row, one for the mode, and the reason. `|` separates alternatives.
+"""
+
+from fnmatch import fnmatchcase
+
+import pytest
+
+KNOWN_FAULTS = [
+    (
+        "link.delay_many.*|link.adelay_many.*",
+        "*.prefork.*|*.threads.*|*.solo.*|*.gevent.*|*.eventlet.*|*.sandbox.*",
+        "delay_many drops link= on a Celery app, and refuses it on a Chervil app",
+    ),
+    ("spans.*|sentry_scope.*", "*_broker.*", "Observers do not wrap a broker's job"),
+    ("control_time_limit.soft.*", "*_broker.*", "The command is acknowledged, and does nothing"),
+    ("*spans.*|*sentry_scope.*", "*.sandbox.*", "Observers do not wrap a job in the sandbox"),
+    ("spans.*|sentry_*", "*.eager.*", "Observers neither wrap an eager call nor hear of its failure"),
+    ("task_waits_for_a_result.sync", "*.eventlet.*", "get() needs poll, which eventlet removes"),
+    (
+        "progress.*|stream.*|task_*|chain_and_chord.*|replace.*|errback.*|link.*|handler_progress.*|handler_t*",
+        "postgres.eventlet.*",
+        "Every call to PostgreSQL needs poll, which eventlet removes",
+    ),
+    ("time_limit_in_an_outage", "*", "The supervisor's loop blocks on the store"),
+    ("stream.*", "*.eager.*", "stream() on an eager result waits for a job that does not exist"),
+    ("link.send_task.*|link.asend_task.*", "*.eager.*", "send_task is eager only if it is given link="),
+]
+
+
+def expect_known_fault(request, row, mode):
+    """Marks the running test if its cell is in the table, and says whether it is."""
+    for rows, modes, reason in KNOWN_FAULTS:
+        if _matches(row, rows) and _matches(mode, modes):
+            request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+            return True
+    return False
+
+
+def _matches(name, patterns):
+    return any(fnmatchcase(str(name), pattern) for pattern in patterns.split("|"))

@@ -1,0 +1,493 @@
+"""Every behaviour on every mode. A row is one decorated function here, and a mode one entry in modes.py.
+
+No cell is skipped. Where a mode differs by design, the row says how; where it cannot run the row's kind of
+job at all, the cell asserts the refusal.
+
+    pytest tests/matrix -k sqlite.prefork    # one mode
+    pytest tests/matrix -k hard_time_limit   # one row
+"""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from functools import partial
+
+import pytest
+
+from chervil import chord, group
+from chervil.exceptions import (
+    ChervilError,
+    ImproperlyConfigured,
+    InvalidOption,
+    SoftTimeLimitExceeded,
+    TaskRevokedError,
+    TimeLimitExceeded,
+    TimeoutError,
+    WaitInsideTask,
+)
+from tests.matrix.known_faults import expect_known_fault
+from tests.support.project import is_gone
+from tests.support.waiting import wait_until
+
+LIMIT = 0.1
+ROWS = []
+
+
+@dataclass
+class Row:
+    name: str
+    check: object
+    job: str
+    flavour: str
+
+
+def row(job="task", flavours=("sync", "async"), each=None):
+    """Adds a row for a "task" or a queue's "handler". With `each`, adds one for each of its values."""
+
+    def add(check):
+        cases = (
+            {f".{name}": partial(check, case=case) for name, case in each.items()} if each else {"": check}
+        )
+        for suffix, case in cases.items():
+            ROWS.extend(
+                Row(f"{check.__name__}{suffix}.{flavour}", case, job, flavour) for flavour in flavours
+            )
+
+    return add
+
+
+# Results, errors and retries
+
+
+@row()
+def result(cell):
+    result = cell.tasks.describe.apply_async(task_id=cell.key, headers={"colour": "green"})
+    assert cell.get(result) == {"id": cell.key, "task": cell.tasks.describe.name, "colour": "green"}
+    assert result.state == "SUCCESS"
+
+
+@row()
+def error(cell):
+    result = cell.tasks.fail.delay()
+    with pytest.raises(ValueError, match="no tea"):
+        cell.get(result)
+    assert result.state == "FAILURE"
+    assert "in fail" in result.traceback
+
+
+@row()
+def retries(cell):
+    assert cell.get(cell.tasks.flaky.delay(2)) == 2
+    with pytest.raises(OSError, match="not yet"):
+        cell.get(cell.tasks.flaky.delay(3))
+
+
+# Hooks and signals
+
+
+@row()
+def hooks(cell):
+    recovered, failed = cell.tasks.hooked.delay(1), cell.tasks.hooked.delay(2)
+    assert cell.get(recovered) == 1
+    with pytest.raises(OSError, match="not yet"):
+        cell.get(failed)
+    retried = ["before_start", "on_retry OSError", "before_start"]
+    assert cell.names("hook", recovered.id, 0) == [*retried, "on_success 1", "after_return SUCCESS"]
+    assert cell.names("hook", failed.id, 0) == [*retried, "on_failure OSError", "after_return FAILURE"]
+
+
+@row()
+def signals(cell):
+    recovered, failed = cell.tasks.flaky.delay(1), cell.tasks.fail.delay()
+    cell.run()
+    retried = ["task_prerun", "task_retry", "task_postrun"]
+    assert cell.names("signal", recovered.id, 6) == [*retried, "task_prerun", "task_success", "task_postrun"]
+    assert cell.names("signal", failed.id, 3) == ["task_prerun", "task_failure", "task_postrun"]
+    published = [] if cell.mode.is_eager else ["before_task_publish", "after_task_publish"]
+    assert cell.names("publish", failed.id, 0) == published
+    assert sorted(cell.names("publish", recovered.id, 0)) == sorted(published * 2)
+
+
+# Time limits and revoking
+
+
+def assert_stopped(cell):
+    """The job's code no longer runs, though its gate is shut. A limit may strike before its first line."""
+    for start in cell.noted("start", cell.key, 0):
+        wait_until(lambda pid=start.pid: cell.noted("end", cell.key, 0) or is_gone(pid))
+
+
+@row()
+def soft_time_limit(cell):
+    if cell.mode.is_eager:
+        assert (
+            cell.get(cell.tasks.hold.apply_async((cell.key, 2 * LIMIT), soft_time_limit=LIMIT)) == "finished"
+        )
+        return
+    result = cell.tasks.hold.apply_async((cell.key,), soft_time_limit=LIMIT)
+    with pytest.raises(SoftTimeLimitExceeded):
+        cell.get(result)
+    assert "on_failure SoftTimeLimitExceeded" in cell.names("hook", result.id, 0)
+    assert_stopped(cell)
+
+
+@row()
+def hard_time_limit(cell):
+    if not cell.mode.has_pool:
+        assert cell.get(cell.tasks.hold.apply_async((cell.key, 2 * LIMIT), time_limit=LIMIT)) == "finished"
+        return
+    result = cell.tasks.hold.apply_async((cell.key,), time_limit=LIMIT)
+    with pytest.raises(TimeLimitExceeded):
+        cell.get(result)
+    assert_stopped(cell)
+    wait_until(lambda: "task_failure" in cell.names("signal", result.id, 0))
+    assert "on_failure TimeLimitExceeded" in cell.names("hook", result.id, 0)
+    assert [line.error for line in cell.noted("sentry", result.id)] == ["TimeLimitExceeded"]
+
+
+@row(each={"soft": ("soft", SoftTimeLimitExceeded), "hard": ("hard", TimeLimitExceeded)})
+def control_time_limit(cell, case):
+    kind, error = case
+    task = getattr(cell.tasks, f"hold_for_{kind}_command")
+    command = partial(cell.app.control.time_limit, task.name, **{kind: LIMIT}, reply=True, limit=1)
+    if not cell.mode.has_pool:
+        assert command(timeout=0.01) == []
+        return
+    # Every child runs the task first, and so has a chance to remember the old limits.
+    earlier = task.delay_many([(cell.key,)] * cell.mode.slots)
+    cell.noted("start", cell.key, cell.mode.slots)
+    cell.open_gate()
+    cell.get(earlier)
+    [reply] = command(timeout=cell.patience)
+    assert [list(answer) for answer in reply.values()] == [["ok"]]
+    with pytest.raises(error):
+        cell.get(task.delay("never", cell.patience))
+
+
+@row(flavours=["sync"])
+def revoke_before_the_start(cell):
+    result = cell.tasks.add.apply_async((1, 2), countdown=600)
+    result.revoke()
+    if cell.mode.is_eager:  # it ran at once
+        assert cell.get(result) == 3
+        return
+    with pytest.raises(TaskRevokedError):
+        cell.get(result)
+    assert result.state == "REVOKED"
+
+
+@row()
+def terminate(cell):
+    if cell.mode.is_eager:
+        result = cell.tasks.hold.delay(cell.key, 0)
+        result.revoke(terminate=True)
+        assert cell.get(result) == "finished"
+        return
+    result = cell.tasks.hold.delay(cell.key)
+    with cell.held():
+        result.revoke(terminate=True)
+        if cell.mode.has_pool:
+            assert_stopped(cell)
+            wait_until(lambda: "task_revoked" in cell.names("signal", result.id, 0))
+    if cell.mode.is_sandbox:
+        assert cell.get(result) == "finished"
+        return
+    with pytest.raises(TaskRevokedError):
+        cell.get(result)
+
+
+@row(flavours=["sync"])
+def expiry(cell):
+    result = cell.tasks.add.apply_async((1, 2), countdown=0.02, expires=0.01)
+    if cell.mode.is_eager:
+        assert cell.get(result) == 3
+        return
+    with pytest.raises(TaskRevokedError):
+        cell.get(result)
+
+
+# What a task does with the store
+
+
+@row(each={"progress": ("progress", "PROGRESS"), "update_state": ("update_state", "HALFWAY")})
+def progress(cell, case):
+    how, state = case
+    if cell.mode.is_eager:  # nobody can look before it has ended
+        cell.open_gate()
+        assert cell.get(cell.tasks.report.delay(how, cell.key)) == "finished"
+        return
+    result = cell.tasks.report.delay(how, cell.key)
+    with cell.held():
+        wait_until(lambda: result.state == state)
+        assert result.info == {"done": 1}
+    assert cell.get(result) == "finished"
+
+
+@row()
+def stream(cell):
+    result = cell.tasks.speak.delay(["one", "two"])
+    if cell.mode.is_broker:
+        with pytest.raises(InvalidOption, match="store="):
+            cell.get(result)
+        return
+    cell.get(result)
+    chunks = [chunk.data for chunk in result.stream(timeout=cell.patience)]
+    assert chunks == ([] if cell.mode.is_eager else ["one", "two"])
+
+
+@row()
+def task_sends_a_task(cell):
+    sent = cell.get(cell.tasks.send.delay(cell.key))
+    assert [(line.id, line.value) for line in cell.noted("record", cell.key)] == [(sent, "sent")]
+
+
+@row()
+def task_waits_for_a_result(cell):
+    has_no_free_slot = cell.mode.runner == "solo" or (cell.mode.is_sandbox and not cell.is_async)
+    if has_no_free_slot:
+        with pytest.raises(TimeoutError):
+            cell.get(cell.tasks.join.delay(0.05))
+        return
+    assert cell.get(cell.tasks.join.delay(cell.patience)) == 3
+
+
+@row(flavours=["sync"])
+def task_waits_without_leave(cell):
+    result = cell.tasks.join.delay(cell.patience, is_allowed=False)
+    if cell.mode.is_eager:
+        assert cell.get(result) == 3
+        return
+    with pytest.raises(WaitInsideTask):
+        cell.get(result)
+
+
+# Workflows
+
+
+@row()
+def chain_and_chord(cell):
+    add, total = cell.tasks.add, cell.tasks.total
+    assert cell.get((add.s(1, 2) | add.s(4)).delay()) == 7
+    assert cell.get(group(add.s(1, 1), add.s(2, 2)).delay()) == [2, 4]
+    assert cell.get(chord([add.s(1, 1), add.s(2, 2)], total.s()).delay()) == 6
+
+
+@row()
+def replace(cell):
+    assert cell.get((cell.tasks.replaced.s(1) | cell.tasks.add.s(10)).delay()) == 12
+
+
+@row()
+def errback(cell):
+    tasks = cell.tasks
+    result = tasks.fail.apply_async(
+        link=tasks.record.s(cell.key), link_error=tasks.record_failure.s(cell.key)
+    )
+    with pytest.raises(ValueError, match="no tea"):
+        cell.get(result)
+    assert [line.value for line in cell.noted("record", cell.key)] == [[result.id, "ValueError"]]
+
+
+# Sending. Each call sends add(1, 2) with the options, and gives its result, or a list of that one.
+
+WITH_OPTIONS = {
+    "apply_async": lambda add, **options: add.apply_async((1, 2), **options),
+    "aapply_async": lambda add, **options: add.aapply_async((1, 2), **options),
+    "delay_many": lambda add, **options: add.delay_many([(1, 2)], **options),
+    "adelay_many": lambda add, **options: add.adelay_many([(1, 2)], **options),
+    "send_task": lambda add, **options: add.app.send_task(add.name, (1, 2), **options),
+    "asend_task": lambda add, **options: add.app.asend_task(add.name, (1, 2), **options),
+    "signature_apply_async": lambda add, **options: add.s(2).apply_async((1,), **options),
+    "signature_aapply_async": lambda add, **options: add.s(2).aapply_async((1,), **options),
+}
+CALLS = WITH_OPTIONS | {
+    "delay": lambda add: add.delay(1, y=2),
+    "adelay": lambda add: add.adelay(1, y=2),
+    "signature_delay": lambda add: add.s(2).delay(1),
+    "signature_adelay": lambda add: add.s(2).adelay(1),
+}
+
+
+def send_and_get(cell, name, **options):
+    """Awaited calls are read with `aget`. Returns None if the job rightly waits for a worker."""
+
+    async def awaited(sending):
+        result = await sending
+        await asyncio.to_thread(cell.run)
+        return await result.aget(timeout=cell.patience)
+
+    sent = CALLS[name](cell.tasks.add, **options)
+    if cell.mode.is_eager and "send_task" in name:  # as in Celery, a call by name is never eager
+        result = asyncio.run(sent) if asyncio.iscoroutine(sent) else sent
+        assert cell.app.job(result.id).state == "waiting"
+        return None
+    value = asyncio.run(awaited(sent)) if asyncio.iscoroutine(sent) else cell.get(sent)
+    assert value == ([3] if "many" in name else 3)
+    return value
+
+
+@row(flavours=["sync"], each={name: name for name in CALLS})
+def send(cell, case):
+    send_and_get(cell, case)
+
+
+@row(flavours=["sync"], each={name: name for name in WITH_OPTIONS})
+def link(cell, case):
+    if send_and_get(cell, case, link=cell.tasks.record.s(cell.key)):
+        assert [line.value for line in cell.noted("record", cell.key)] == [3]
+
+
+# Tracing and Sentry
+
+
+def assert_spans(cell, job, name, errors):
+    """Each attempt has a `run` span, with its error."""
+    runs = cell.noted("run span", job.id, len(errors))
+    assert sorted((line.name, str(line.error)) for line in runs) == [(f"run {name}", each) for each in errors]
+    return runs
+
+
+def assert_reported_apart(cell, jobs):
+    """There are more jobs than slots, so one of them runs where another has run."""
+    for tag, job in jobs.items():
+        with pytest.raises(ValueError, match="no tea"):
+            cell.get(job)
+        [event] = cell.noted("sentry", job.id)
+        assert [name for name in event.tags if name.startswith("own.")] == [f"own.{tag}"]
+
+
+@row()
+def spans(cell):
+    result = cell.tasks.flaky.delay(1)
+    cell.get(result)
+    runs = assert_spans(cell, result, cell.tasks.flaky.name, ["None", "OSError"])
+    if not (cell.mode.is_broker or cell.mode.is_eager):  # a message starts a trace of its own
+        [sent] = cell.noted("send span", result.id)
+        assert {line.parent for line in runs} == {sent.span}
+
+
+@row()
+def sentry_error(cell):
+    recovered, failed = cell.tasks.flaky.delay(1), cell.tasks.flaky.delay(3)
+    cell.get(recovered)
+    with pytest.raises(OSError, match="not yet"):
+        cell.get(failed)
+    [event] = cell.noted("sentry", failed.id)
+    assert (event.error, event.tags["chervil.task"]) == ("OSError", cell.tasks.flaky.name)
+    assert not cell.noted("sentry", recovered.id, 0)
+
+
+@row()
+def sentry_scope(cell):
+    assert_reported_apart(cell, {tag: cell.tasks.fail.delay(tag) for tag in "abc"})
+
+
+# The jobs of a queue
+
+
+@row("handler")
+def handler_result(cell):
+    assert cell.get(cell.queue.add("echo", {"to": "ada"})) == {"to": "ada"}
+
+
+@row("handler")
+def handler_error(cell):
+    job = cell.queue.add("fail", "a", max_attempts=2, backoff=0)
+    with pytest.raises(ValueError, match="no tea"):
+        cell.get(job)
+    ended = cell.app.job(job.id)
+    assert (ended.state, ended.attempts) == ("failed", 2)
+
+
+@row("handler")
+def handler_progress(cell):
+    job = cell.queue.add("hold", cell.key)
+    with cell.held():
+        wait_until(lambda: cell.app.job(job.id).last_progress == {"done": 1})
+    assert cell.get(job) == "finished"
+
+
+@row("handler")
+def handler_timeout(cell):
+    job = cell.queue.add("hold", cell.key, timeout=LIMIT, max_attempts=1)
+    if cell.mode.is_sandbox:
+        with cell.held():
+            time.sleep(2 * LIMIT)
+        assert cell.get(job) == "finished"
+        return
+    with pytest.raises(TimeLimitExceeded):
+        cell.get(job)
+    if cell.mode.has_pool or cell.is_async:  # a Worker cannot stop a thread
+        assert_stopped(cell)
+
+
+@row("handler")
+def handler_terminate(cell):
+    job = cell.queue.add("hold", cell.key)
+    with cell.held():
+        job.cancel(terminate=True)
+        if not cell.mode.is_sandbox:
+            with pytest.raises(TaskRevokedError):
+                cell.get(job)
+            if cell.mode.has_pool or cell.is_async:
+                assert_stopped(cell)
+    if cell.mode.is_sandbox:
+        assert cell.get(job) == "finished"
+
+
+@row("handler")
+def handler_spans(cell):
+    job = cell.queue.add("flaky", "done", max_attempts=2, backoff=0)
+    assert cell.get(job) == "done"
+    runs = assert_spans(cell, job, "flaky", ["None", "OSError"])
+    assert {line.parent for line in runs} == {line.span for line in cell.noted("send span", job.id)}
+
+
+@row("handler")
+def handler_sentry_scope(cell):
+    assert_reported_apart(cell, {tag: cell.queue.add("fail", tag, max_attempts=1) for tag in "abc"})
+
+
+# What a mode does with a kind of job that it does not run
+
+
+def broker_refuses_queues(cell):
+    with pytest.raises(ChervilError, match="store="):
+        cell.queue.add("echo")
+
+
+def eager_mode_leaves_a_queues_job(cell):
+    assert cell.app.job(cell.queue.add("echo").id).state == "waiting"
+
+
+def worker_hands_a_task_back(cell):
+    result = cell.tasks.add.delay(1, 2)
+    wait_until(lambda: cell.app.job(result.id).state == "delayed")
+    assert "task_prerun" not in cell.names("signal", result.id, 0)
+    result.revoke()
+
+
+def green_pool_fails_a_coroutine(cell, job):
+    sent = cell.tasks.add.delay(1, 2) if job == "task" else cell.queue.add("echo", max_attempts=1)
+    with pytest.raises(ImproperlyConfigured, match="async def"):
+        cell.get(sent)
+
+
+def check_for(mode, row):
+    if row.job == "handler" and mode.is_broker:
+        return broker_refuses_queues
+    if row.job == "handler" and mode.is_eager:
+        return eager_mode_leaves_a_queues_job
+    if row.job == "task" and mode.runner == "Worker":
+        return worker_hands_a_task_back
+    if row.flavour == "async" and mode.is_green:
+        return partial(green_pool_fails_a_coroutine, job=row.job)
+    return row.check
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+def test_cell(request, cell, row):
+    check = check_for(cell.mode, row)
+    if check is row.check and expect_known_fault(request, row.name, cell.mode):
+        cell.patience = 0.5  # what it waits for will not come
+    check(cell)
