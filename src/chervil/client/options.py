@@ -1,10 +1,11 @@
-"""The options of a call that travel with its job, for the worker to read. This is a stored format."""
+"""The options that a call takes, and the stored form of those that travel with its job."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 import msgspec
 
@@ -15,6 +16,80 @@ from chervil.store.records import ClaimedJob, Links, UniqueMode
 from chervil.utils import units
 
 MAX_OPTIONS_BYTES = 128 * 2**10
+
+
+class RecordOptions(TypedDict, total=False):
+    """Options of tasks and of queues' jobs that need a job record. A broker refuses them."""
+
+    depends_on: Any  # results, jobs or ids that must end first
+    on_parent_failure: Literal["fail", "run"] | None
+    group_key: str | None  # jobs with the same key run one at a time, in order
+    unique_key: str | None
+    unique_mode: str | None
+    unique_for: units.Duration | None
+    tags: str | Iterable[str] | None
+    lifo: bool | None
+    stall_timeout: units.Duration | None
+    keep_completed_age: units.Duration | None
+    keep_completed_count: int | None
+    connection: object  # an open SQL transaction for the job to join
+
+
+class BulkOptions(RecordOptions, total=False):
+    """The options of `delay_many`. None stands for an option that is not given."""
+
+    countdown: units.Duration | None
+    eta: datetime | str | None
+    expires: units.Duration | datetime | str | None
+    priority: int | None
+    queue: Any  # a name, or kombu's Queue
+    exchange: Any
+    exchange_type: str | None
+    routing_key: str | None
+    link: Any  # one signature or several, sent with the result after a success
+    link_error: Any
+    time_limit: units.Duration | None
+    soft_time_limit: units.Duration | None
+    ignore_result: bool | None
+    serializer: str | None
+    compression: str | None
+    headers: Mapping[str, Any] | None
+    shadow: str | None
+    argsrepr: str | None
+    kwargsrepr: str | None
+    root_id: str | None
+    parent_id: str | None
+    add_to_parent: bool | None
+    # Celery's ways to make a publish safe. A send is always confirmed, and tried until store_timeout.
+    retry: bool | None
+    retry_policy: Mapping[str, Any] | None
+    delivery_mode: int | str | None
+    mandatory: bool | None
+    confirm_timeout: float | None
+    declare: Any
+    producer: Any
+    publisher: Any
+    reply_to: str | None
+    route_name: str | None
+    task_type: Any
+
+
+class CallOptions(BulkOptions, total=False):
+    """The options of `apply_async`, `send_task` and a signature."""
+
+    task_id: str | None
+
+
+class AddOptions(RecordOptions, total=False):
+    """The options of a queue's `add`, `add_bulk` and `add_flow`."""
+
+    job_id: str | None
+    priority: int | None
+    delay: units.Duration | None
+    ttl: units.Duration | None
+    timeout: units.Duration | None
+    max_attempts: int | None
+    backoff: units.Duration | None
 
 
 class JobOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
