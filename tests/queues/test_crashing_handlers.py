@@ -5,7 +5,7 @@ import sys
 import threading
 
 from chervil import Worker
-from chervil.worker.outcomes import lost
+from chervil.app.outcomes import lost
 from tests.support.waiting import wait_until
 
 CRASH = """

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from chervil import chord
+from chervil.app.outcomes import released
 from chervil.store.records import FORMAT_VERSION
-from chervil.worker.outcomes import released
 from tests.snapshots import dumps
 from tests.support.project import Project
 from tests.support.servers import PostgresServer, RedisServer

@@ -6,13 +6,13 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from chervil.app.outcomes import Outcomes
 from chervil.client.reports import lease_lost
 from chervil.exceptions import InvalidOption
 from chervil.queues.held import AsyncHeldJob, BaseHeldJob, HeldJob, open_job
 from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Outcome
 from chervil.telemetry.hooks import handler_edge
 from chervil.utils import units
-from chervil.worker.outcomes import Outcomes
 
 if TYPE_CHECKING:
     from chervil.app import Chervil

@@ -6,6 +6,7 @@ import time
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from chervil.app.job import AsyncJob, BaseJob, Job
+from chervil.app.outcomes import Outcomes, left_for_another, released
 from chervil.canvas.builtin import BUILT_IN
 from chervil.client.options import shared_options
 from chervil.client.reports import Kind
@@ -13,7 +14,6 @@ from chervil.client.sync_async import operation
 from chervil.exceptions import JobFailed, NotRegistered, RefreshNeeded, Reject, TaskRevokedError
 from chervil.store.records import ClaimedJob, JobRecord, Outcome, State, Verdict
 from chervil.utils import units
-from chervil.worker.outcomes import Outcomes, left_for_another, released
 
 if TYPE_CHECKING:
     from chervil.app import Chervil

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from chervil.app.outcomes import Outcomes, released
 from chervil.client.reports import lease_lost
 from chervil.client.retention import Trimmer
 from chervil.client.sync_async import Awaited
@@ -29,7 +30,6 @@ from chervil.worker.completer import outcome_size
 from chervil.worker.config import lease_seconds
 from chervil.worker.lease_renewer import LeaseRenewer, open_renewer
 from chervil.worker.maintenance import Maintenance, describe_this_process
-from chervil.worker.outcomes import Outcomes, released
 from chervil.worker.time_limits import TimeLimit
 
 if TYPE_CHECKING:

@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from chervil.app.outcomes import Outcomes, released
 from chervil.client.retention import Trimmer
 from chervil.queues.handlers import Handler, Processor
 from chervil.queues.held import BaseHeldJob
@@ -27,7 +28,6 @@ from chervil.worker.config import lease_seconds
 from chervil.worker.fetcher import POLL_SECONDS, Fetcher
 from chervil.worker.lease_renewer import RENEWALS_PER_LEASE, in_doubt, open_renewer
 from chervil.worker.maintenance import Maintenance, describe_this_process, describer
-from chervil.worker.outcomes import Outcomes, released
 from chervil.worker.pool import FAREWELL_SECONDS
 from chervil.worker.registration import Registration
 

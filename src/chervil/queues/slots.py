@@ -12,10 +12,10 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
+from chervil.app.outcomes import released
 from chervil.queues.handlers import Processor
 from chervil.queues.held import BaseHeldJob
 from chervil.store.records import ClaimedJob, Outcome
-from chervil.worker.outcomes import released
 
 if TYPE_CHECKING:
     import asyncio

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import deque
 from typing import NamedTuple
 
+from chervil.app.outcomes import Outcomes, released
 from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob
 from chervil.worker.catalog import LOSSES_BEFORE_ISOLATION, Catalog
 from chervil.worker.child_handle import ChildHandle
-from chervil.worker.outcomes import Outcomes, released
 from chervil.worker.pool import Pool
 
 _ISOLATION_WAIT_SECONDS = 1.0  # for a suspect job, while this worker already runs one

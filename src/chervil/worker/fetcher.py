@@ -12,13 +12,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import cast
 
+from chervil.app.outcomes import released
 from chervil.exceptions import OperationalError, StoreError
 from chervil.store.protocol import Listener, Source, Store
 from chervil.store.records import MAX_BATCH_JOBS, Claim, ClaimedJob, Hints, Outcome, Unread
 from chervil.utils.threads import PeriodicThread
 from chervil.worker.completer import Completer, SealError
 from chervil.worker.lease_renewer import LeaseRenewer
-from chervil.worker.outcomes import released
 
 log = logging.getLogger("chervil.worker")
 

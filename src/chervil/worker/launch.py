@@ -16,6 +16,7 @@ from msgspec.structs import asdict
 
 from chervil import signals
 from chervil.app.failure_signals import Node
+from chervil.app.outcomes import Outcomes
 from chervil.client.retention import Trimmer
 from chervil.client.routes import queue_name
 from chervil.client.worker_registry import note_served
@@ -36,7 +37,6 @@ from chervil.worker.forkserver import ForkServer
 from chervil.worker.lease_renewer import LeaseRenewer, open_renewer
 from chervil.worker.logs import set_up_logging
 from chervil.worker.maintenance import Maintenance, describe_this_process, describer
-from chervil.worker.outcomes import Outcomes
 from chervil.worker.pool import Pool, sizing_chores
 from chervil.worker.registration import Registration
 from chervil.worker.signal_relay import SignalRelay

@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 from msgspec.structs import asdict, replace
 
+from chervil.app.outcomes import released
 from chervil.client.setup import store_options
 from chervil.exceptions import OperationalError
 from chervil.store import has_server, is_in_memory, open_store
@@ -21,7 +22,6 @@ from chervil.store.protocol import Source
 from chervil.store.records import Claim, ClaimedJob, Notice, Outcome
 from chervil.utils.threads import PeriodicThread
 from chervil.worker.channel import Lease
-from chervil.worker.outcomes import released
 from chervil.worker.stand_in import StandIn
 
 if TYPE_CHECKING:

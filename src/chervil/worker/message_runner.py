@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from chervil import states
 from chervil.app.execution import AttemptResult, ExceptionInfo, Seal
+from chervil.app.outcomes import Outcomes, patience_for_newer, released
 from chervil.app.registry import make_task
 from chervil.app.request import Request
 from chervil.app.retry import PlannedRetry, seconds_until
@@ -62,7 +63,6 @@ from chervil.exceptions import (
 from chervil.store.records import FOREVER, ClaimedJob, Outcome, Rewrite, Verdict
 from chervil.telemetry import hooks
 from chervil.utils import units
-from chervil.worker.outcomes import Outcomes, patience_for_newer, released
 from chervil.worker.runner import Runner, SoftLimit, TaskConfig
 
 if TYPE_CHECKING:

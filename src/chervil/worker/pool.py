@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 
 import psutil
 
+from chervil.app.outcomes import Outcomes, lost, released
 from chervil.exceptions import WorkerLostError
 from chervil.store.records import ClaimedJob, Notice, Outcome
 from chervil.worker.catalog import Catalog
@@ -23,7 +24,6 @@ from chervil.worker.channel import Lease
 from chervil.worker.child_handle import ChildHandle
 from chervil.worker.config import WorkerConfig
 from chervil.worker.forkserver import ForkServer, kill_tree
-from chervil.worker.outcomes import Outcomes, lost, released
 
 log = logging.getLogger("chervil.worker")
 

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Self
 import msgspec
 from msgspec.structs import replace
 
+from chervil.app.outcomes import released
 from chervil.app.registry import MAIN_MODULES
 from chervil.client import task_limits, worker_registry
 from chervil.client.task_limits import Rates, strictest
@@ -26,7 +27,6 @@ from chervil.exceptions import ImproperlyConfigured, OperationalError
 from chervil.store.records import ClaimedJob, Limits, Scope, Swap
 from chervil.utils.threads import PeriodicThread
 from chervil.worker.fetcher import Fetcher
-from chervil.worker.outcomes import released
 
 if TYPE_CHECKING:
     from chervil.app import Chervil

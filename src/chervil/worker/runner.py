@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from chervil import signals, states
 from chervil.app import failure_signals, results
 from chervil.app.execution import AttemptResult, Seal, TaskExecutor
+from chervil.app.outcomes import Outcomes
 from chervil.app.request import Request
 from chervil.canvas import inputs
 from chervil.canvas.builtin import find_task
@@ -22,7 +23,6 @@ from chervil.exceptions import ChervilError, DecodeError, Replaced, TaskRevokedE
 from chervil.store.records import ClaimedJob, JobRecord, Links, Outcome, Verdict
 from chervil.worker.catalog import time_limits
 from chervil.worker.channel import Lease
-from chervil.worker.outcomes import Outcomes
 from chervil.worker.time_limits import in_coroutine
 
 if TYPE_CHECKING:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from chervil import signals
+from chervil.app.outcomes import released
 from chervil.client.settings import Settings
 from chervil.exceptions import WorkerLostError
 from chervil.utils import units
@@ -22,7 +23,6 @@ from chervil.worker.catalog import Catalog
 from chervil.worker.config import WorkerConfig
 from chervil.worker.dispatcher import Dispatcher
 from chervil.worker.fetcher import POLL_SECONDS, Fetcher
-from chervil.worker.outcomes import released
 from chervil.worker.pool import FAREWELL_SECONDS, Pool
 from chervil.worker.signal_relay import SignalRelay
 

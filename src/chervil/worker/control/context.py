@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from chervil.app.outcomes import Outcomes
 from chervil.client.worker_registry import WorkerInfo
 from chervil.exceptions import OperationalError
 from chervil.store.records import ClaimedJob
@@ -17,7 +18,6 @@ from chervil.utils.threads import Waker
 from chervil.worker.catalog import Catalog
 from chervil.worker.config import WorkerConfig
 from chervil.worker.fetcher import Fetcher
-from chervil.worker.outcomes import Outcomes
 from chervil.worker.pool import Pool
 from chervil.worker.registration import Registration
 from chervil.worker.supervisor import Supervisor

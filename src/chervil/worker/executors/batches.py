@@ -6,12 +6,12 @@ import asyncio
 import logging
 from contextlib import suppress
 
+from chervil.app.outcomes import released
 from chervil.queues.handlers import Processor
 from chervil.queues.held import BaseHeldJob
 from chervil.store.protocol import Source
 from chervil.store.records import Outcome
 from chervil.worker.lease_renewer import RENEWALS_PER_LEASE, in_doubt
-from chervil.worker.outcomes import released
 
 log = logging.getLogger("chervil.worker")
 

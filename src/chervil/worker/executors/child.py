@@ -14,6 +14,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from chervil import signals
+from chervil.app.outcomes import released
 from chervil.app.request import running_request
 from chervil.exceptions import SoftTimeLimitExceeded
 from chervil.store.records import ClaimedJob, Outcome, Verdict
@@ -24,7 +25,6 @@ from chervil.worker.channel import ChildEnd, Orders
 from chervil.worker.config import WorkerConfig
 from chervil.worker.forkserver import AppCarrier, exiting_on_failure
 from chervil.worker.logs import redirect_output
-from chervil.worker.outcomes import released
 from chervil.worker.runner import ParentReader, Runner
 from chervil.worker.task_events import TaskEvents
 
