@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-import selectors
+import select
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -13,7 +13,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 from chervil.exceptions import StoreUnavailable, TimeoutError
-from chervil.store.calls import pages
+from chervil.store.calls import pages, wait_ready
 from chervil.store.protocol import Listener, Store
 from chervil.store.records import ENDED, MAX_BATCH_JOBS, JobRecord, NewJob, State
 from chervil.utils.threads import Waker
@@ -115,8 +115,6 @@ class Waiter:
         # The rest belongs to whoever leads.
         self._watches: set[Watch] = set()
         self._by_id: dict[str, set[Watch]] = {}
-        self._selector = selectors.PollSelector()  # it has no state in the kernel for a fork to share
-        self._selector.register(self._waker, selectors.EVENT_READ)
         self._listener: Listener | None = None
         self._outage: StoreUnavailable | None = None
         self._poll_at = self._used_at = 0.0
@@ -180,8 +178,10 @@ class Waiter:
 
     def _turn(self) -> None:
         wake_at = min(self._poll_at, *(watch.deadline for watch in self._watches))
-        ready = [key.fileobj for key, _ in self._selector.select(wake_at - time.monotonic())]
-        self._serve(self._admit() if self._waker in ready else set(), has_hints=self._listener in ready)
+        waker, listener = self._waker.fileno(), self._listener and self._listener.fileno()
+        descriptors = (waker,) if listener is None else (waker, listener)
+        ready = wait_ready(descriptors, select.POLLIN, wake_at - time.monotonic())
+        self._serve(self._admit() if waker in ready else set(), has_hints=listener in ready)
 
     def _serve(self, stale: set[str], has_hints: bool) -> None:
         now = time.monotonic()
@@ -217,7 +217,6 @@ class Waiter:
                 return
             # Listen first and read second, so that no ending falls between the two.
             self._listener = self._store.listen("jobs")
-            self._selector.register(self._listener, selectors.EVENT_READ)
             self.foresight.after_listening()
             is_polling = True
         elif has_hints or is_polling:
@@ -280,7 +279,6 @@ class Waiter:
     def _stop_listening(self) -> None:
         if listener := self._listener:
             self._listener = None
-            self._selector.unregister(listener)
             listener.close()
 
     def _sweep(self) -> None:

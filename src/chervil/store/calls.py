@@ -101,18 +101,29 @@ _SLOWEST_RELAY = 250_000
 _LOOKS = 4  # at the send buffer, within one patience
 
 
+def wait_ready(descriptors: Sequence[int], events: int, seconds: float) -> list[int]:
+    """Waits for the poll `events`, and returns the descriptors that are ready. All socket waits use this."""
+    seconds = seconds if seconds > 0 else 0.0
+    if not hasattr(select, "poll"):  # eventlet removes it; its own `select` takes descriptors above 1023
+        reading, writing = (descriptors if events & each else () for each in (select.POLLIN, select.POLLOUT))
+        readable, writable, _ = select.select(reading, writing, (), seconds)
+        return readable + writable
+    poller = select.poll()
+    for descriptor in descriptors:
+        poller.register(descriptor, events)
+    return [descriptor for descriptor, _ in poller.poll(seconds * 1000)]
+
+
 def wait_for_socket(descriptor: int, events: int, patience: float, request_size: Callable[[], int]) -> bool:
     """Waits for poll `events`. False once the peer has taken and sent nothing for `patience` seconds."""
-    poller = select.poll()
-    poller.register(descriptor, events)
     pause = max(patience, 0.0) / _LOOKS
-    if poller.poll(pause * 1000):
+    if wait_ready((descriptor,), events, pause):
         return True
     moved_at, unsent = time.monotonic() - pause, _unacknowledged(descriptor)
     relay_time = request_size() / _SLOWEST_RELAY
     while True:
         left = moved_at + patience + (0.0 if unsent else relay_time) - time.monotonic()
-        if poller.poll(min(max(left, 0.0), max(pause, 0.01)) * 1000):
+        if wait_ready((descriptor,), events, min(left, max(pause, 0.01))):
             return True
         before, unsent = unsent, _unacknowledged(descriptor)
         if unsent < before:

@@ -17,7 +17,7 @@ from psycopg.adapt import Transformer
 from psycopg.pq.abc import PGresult
 
 from chervil.exceptions import ChervilError, InvalidOption, StoreError, StoreFull, StoreUnavailable
-from chervil.store.calls import wait_for_socket
+from chervil.store.calls import wait_for_socket, wait_ready
 from chervil.store.records import Hints
 from chervil.store.sql import notifications
 from chervil.store.sql.session import Row
@@ -41,7 +41,7 @@ _length = struct.Struct("!i").pack
 _array_header = struct.Struct("!5i").pack
 _NULL = _length(-1)
 _MAX_PREPARED = 500
-_PROMPT_MILLISECONDS = 5  # an answer that takes longer gets the wait that watches for silence
+_PROMPT_SECONDS = 0.005  # an answer that takes longer gets the wait that watches for silence
 _FAILED, _HAS_ROWS = pq.ExecStatus.FATAL_ERROR, pq.ExecStatus.TUPLES_OK
 _DONE, _TRIP_OVER = pq.ExecStatus.COMMAND_OK, pq.ExecStatus.PIPELINE_SYNC
 _BAD_STATUS = pq.ConnStatus.BAD
@@ -99,8 +99,6 @@ class Wire:
                 self._wait(events, deadline - time.monotonic())
                 status = libpq.connect_poll()
             libpq.nonblocking = 1
-            self._poller = select.poll()
-            self._poller.register(libpq.socket, select.POLLIN)
             libpq.enter_pipeline_mode()
             # A pooler gives its clients a process id of its own making.
             [[(backend,)]] = self.exchange([(b"SELECT pg_backend_pid()", ())], deadline)
@@ -184,7 +182,7 @@ class Wire:
             self._wait(select.POLLIN | select.POLLOUT, patience, sent)
             libpq.consume_input()
         while not self.collect(results):
-            if not self._poller.poll(_PROMPT_MILLISECONDS):
+            if not wait_ready((libpq.socket,), select.POLLIN, _PROMPT_SECONDS):
                 self._wait(select.POLLIN, patience, sent)
             libpq.consume_input()
         return results
