@@ -122,8 +122,9 @@ def wait_at(gate, seconds=60):
     try:
         for pause in _until_open(gate, seconds):
             time.sleep(pause)
-    finally:
-        note("end", gate)
+    except BaseException:
+        note("interrupted", gate)
+        raise
     return "finished"
 
 
@@ -131,8 +132,9 @@ async def await_at(gate, seconds=60):
     try:
         for pause in _until_open(gate, seconds):
             await asyncio.sleep(pause)
-    finally:
-        note("end", gate)
+    except BaseException:
+        note("interrupted", gate)
+        raise
     return "finished"
 
 

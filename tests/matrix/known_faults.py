@@ -7,6 +7,8 @@ from fnmatch import fnmatchcase
 
 import pytest
 
+_KILLS_THE_CHILD = "A commanded hard limit does not cancel the job; its whole child is killed a second late"
+
 KNOWN_FAULTS = [
     (
         "link.delay_many.*|link.adelay_many.*",
@@ -14,7 +16,13 @@ KNOWN_FAULTS = [
         "delay_many drops link= on a Celery app, and refuses it on a Chervil app",
     ),
     ("spans.*|sentry_scope.*", "*_broker.*", "Observers do not wrap a broker's job"),
-    ("control_time_limit.soft.*", "*_broker.*", "The command is acknowledged, and does nothing"),
+    ("control_time_limit.hard.async", "*.prefork.*|*.threads.*|*.solo.*", _KILLS_THE_CHILD),
+    ("control_time_limit.hard.sync", "*.gevent.*|*.eventlet.*", _KILLS_THE_CHILD),
+    (
+        "control_time_limit.soft.*",
+        "*_broker.*",
+        "The command does nothing in a child that has already run the task",
+    ),
     ("*spans.*|*sentry_scope.*", "*.sandbox.*", "Observers do not wrap a job in the sandbox"),
     ("spans.*|sentry_*", "*.eager.*", "Observers neither wrap an eager call nor hear of its failure"),
     ("task_waits_for_a_result.sync", "*.eventlet.*", "get() needs poll, which eventlet removes"),

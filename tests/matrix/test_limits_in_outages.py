@@ -50,7 +50,7 @@ def settings_and_outage(request, source, new_store_url, tmp_path):
 
 def test_a_hard_time_limit_holds_in_an_outage(request, source, settings_and_outage, project):
     settings, outage = settings_and_outage
-    patience = 3 if expect_known_fault(request, "time_limit_in_an_outage", source) else 15
+    patience = 2 if expect_known_fault(request, "time_limit_in_an_outage", source) else 15
     # Both are far beyond the test's patience, so that neither can be what stops the job.
     hold = project.load("matrix", store_timeout=90, worker_lease=90, **settings).TASKS["sync"].hold
     project.worker("-c", 2, "--without-mingle")

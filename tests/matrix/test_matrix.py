@@ -111,10 +111,15 @@ def signals(cell):
 # Time limits and revoking
 
 
-def assert_stopped(cell):
-    """The job's code no longer runs, though its gate is shut. A limit may strike before its first line."""
-    for start in cell.noted("start", cell.key, 0):
-        wait_until(lambda pid=start.pid: cell.noted("end", cell.key, 0) or is_gone(pid))
+def assert_stopped(cell, gate=None):
+    """A coroutine or a green thread is stopped alone. Other code may be stopped by killing its child."""
+    gate = gate or cell.key
+    for start in cell.noted("start", gate, 0):  # a limit may strike before the task's first line
+        if cell.is_async or cell.mode.is_green:
+            cell.noted("interrupted", gate)
+            assert not is_gone(start.pid)
+        else:
+            wait_until(lambda pid=start.pid: cell.noted("interrupted", gate, 0) or is_gone(pid))
 
 
 @row()
@@ -162,6 +167,7 @@ def control_time_limit(cell, case):
     assert [list(answer) for answer in reply.values()] == [["ok"]]
     with pytest.raises(error):
         cell.get(task.delay("never", cell.patience))
+    assert_stopped(cell, "never")
 
 
 @row(flavours=["sync"])
@@ -252,7 +258,7 @@ def task_waits_for_a_result(cell):
 
 
 @row(flavours=["sync"])
-def task_waits_without_leave(cell):
+def task_waits_without_allow_join_result(cell):
     result = cell.tasks.join.delay(cell.patience, is_allowed=False)
     if cell.mode.is_eager:
         assert cell.get(result) == 3
@@ -309,7 +315,7 @@ CALLS = WITH_OPTIONS | {
 
 
 def send_and_get(cell, name, **options):
-    """Awaited calls are read with `aget`. Returns None if the job rightly waits for a worker."""
+    """Checks the call's value, with `aget` if the call is awaited. Returns whether the job was run."""
 
     async def awaited(sending):
         result = await sending
@@ -320,10 +326,10 @@ def send_and_get(cell, name, **options):
     if cell.mode.is_eager and "send_task" in name:  # as in Celery, a call by name is never eager
         result = asyncio.run(sent) if asyncio.iscoroutine(sent) else sent
         assert cell.app.job(result.id).state == "waiting"
-        return None
+        return False
     value = asyncio.run(awaited(sent)) if asyncio.iscoroutine(sent) else cell.get(sent)
     assert value == ([3] if "many" in name else 3)
-    return value
+    return True
 
 
 @row(flavours=["sync"], each={name: name for name in CALLS})
@@ -489,5 +495,5 @@ def check_for(mode, row):
 def test_cell(request, cell, row):
     check = check_for(cell.mode, row)
     if check is row.check and expect_known_fault(request, row.name, cell.mode):
-        cell.patience = 0.5  # what it waits for will not come
+        cell.patience = 0.3  # what it waits for will not come
     check(cell)
