@@ -21,7 +21,7 @@ class _Connection(NamedTuple):
 
 
 class Signal:
-    """Receivers are held strongly, whatever `weak` says, so that none goes missing without a word."""
+    """An event that receivers connect to. They are held strongly, whatever `weak` says."""
 
     def __init__(self, name: str | None = None, providing_args: object = None) -> None:
         self.name = name
@@ -41,6 +41,7 @@ class Signal:
     def connect(
         self, receiver: Any = None, sender: object = None, weak: bool = True, dispatch_uid: Hashable = None
     ) -> Any:
+        """Adds a receiver, for all senders or for one. Also works as a decorator."""
         if receiver is None:
             return partial(self.connect, sender=sender, dispatch_uid=dispatch_uid)
         key = dispatch_uid or receiver
@@ -51,6 +52,7 @@ class Signal:
     def disconnect(
         self, receiver: Any = None, sender: object = None, weak: object = None, dispatch_uid: Hashable = None
     ) -> bool:
+        """Removes a receiver, and returns whether it was connected."""
         before = self.receivers
         self.receivers = [each for each in before if each[:2] != (dispatch_uid or receiver, sender)]
         return len(self.receivers) < len(before)
@@ -71,7 +73,7 @@ class Signal:
     send_robust = send
 
     def send_or_raise(self, sender: object, **named: Any) -> list[tuple[Callable[..., Any], Any]]:
-        """For the signals of a start: a process that a receiver has left unprepared must not go on."""
+        """Like `send`, but raises a receiver's error, so that a half-prepared process does not start."""
         responses = self.send(sender, **named)
         for _, response in responses:
             if isinstance(response, Exception):
@@ -87,8 +89,8 @@ class Signal:
         return f"<Signal {self.name}>"
 
 
-class Milestone(Signal):
-    """Each receiver hears it once, so it can be sent again for those that connected late."""
+class OneShotSignal(Signal):
+    """Calls each receiver once, so it can be sent again for receivers that connected late."""
 
     def send(self, sender: object, **named: Any) -> list[tuple[Callable[..., Any], Any]]:
         waiting = Signal(self.name)
@@ -117,7 +119,7 @@ after_setup_task_logger = Signal("after_setup_task_logger")
 beat_init = Signal("beat_init")
 beat_embedded_init = Signal("beat_embedded_init")
 
-import_modules = Milestone("import_modules")
+import_modules = OneShotSignal("import_modules")
 celeryd_init = Signal("celeryd_init")
 celeryd_after_setup = Signal("celeryd_after_setup")
 worker_init = Signal("worker_init")

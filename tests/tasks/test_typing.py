@@ -1,15 +1,18 @@
-"""Type checkers see a task's arguments and its result."""
+"""Type checkers see a task's arguments, its result and its options."""
 
 import re
 import subprocess
 import sys
+from functools import cached_property
 
 import pytest
+
+from chervil.app.task import Task, TaskOptions
 
 PROGRAM = """
 from typing import assert_type
 
-from chervil import Chervil, Task, shared_task
+from chervil import Chervil, Task, chain, shared_task, signature
 
 app = Chervil("typed")
 
@@ -29,6 +32,21 @@ async def fetch(url: str) -> bytes:
 async def bound_fetch(self: Task, url: str) -> float:
     return len(url)
 
+class Audited(Task):
+    audit_level = 0
+
+@app.task(base=Audited, audit_level=2, rate_limit="1/s")
+def custom(x: int) -> int:
+    return x
+
+app.task(rate_limt="1/s")  # wrong
+app.task(bind=True, rate_limt="1/s")  # wrong
+shared_task(rate_limt="1/s")  # wrong
+app.task(max_retries="3")  # wrong
+
+async def options() -> None:
+    assert_type(custom.delay(1).get(), int)
+CALLS
 async def main() -> None:
     assert_type(add(1, 2), int)
     assert_type(add.delay(1, 2).get(), int)
@@ -43,6 +61,30 @@ async def main() -> None:
     await fetch.adelay(1)  # wrong
     bound_fetch.delay(None, "u")  # wrong
 """
+CALLS = [
+    "add.apply_async((1, 2), {})",
+    "await add.aapply_async((1, 2), {})",
+    "add.delay_many([(1, 2)], {})",
+    "await add.adelay_many([(1, 2)], {})",
+    "app.send_task('add', (1, 2), {})",
+    "await app.asend_task('add', (1, 2), {})",
+    "add.signature((1, 2), immutable=True, {})",
+    "app.signature('add', args=(1, 2), {})",
+    "signature('add', (1, 2), immutable=True, {})",
+    "chain(add.s(1, 2), {})",
+    "add.s(1, 2).set({})",
+    "add.s(1, 2).clone({})",
+    "add.s(1, 2).apply_async({})",
+    "await add.s(1, 2).aapply_async({})",
+    "app.queue('q').add('job', {})",
+    "app.queue('q').add_bulk([], {})",
+    "app.queue('q').add_flow('job', children=[], {})",
+    "await app.async_queue('q').add('job', {})",
+]
+RIGHT_AND_WRONG = "".join(
+    f"    {call}\n    {call}  # wrong\n".format("group_key='k'", "group_kye='k'") for call in CALLS
+)
+PROGRAM = PROGRAM.replace("CALLS", RIGHT_AND_WRONG)
 
 
 @pytest.mark.timeout(300)
@@ -55,3 +97,13 @@ def test_only_the_wrong_lines_are_errors(tmp_path, checker):
     assert errors == {number for number, line in enumerate(PROGRAM.split("\n"), 1) if "# wrong" in line}, (
         report
     )
+
+
+def test_every_option_of_a_task_is_typed():
+    public = {name: value for name, value in vars(Task).items() if not name.startswith("_")}
+    options = {
+        name
+        for name, value in public.items()
+        if not (callable(value) or isinstance(value, property | cached_property))
+    }
+    assert options <= TaskOptions.__optional_keys__

@@ -5,250 +5,77 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, tzinfo
 from functools import cached_property, lru_cache
 from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, Unpack, cast, overload
 
 from chervil import canvas, signals
-from chervil.app import current
+from chervil.app import current, registry
 from chervil.app.control import Control
 from chervil.app.job import Job
-from chervil.app.loader import CONFIG_VARIABLE, import_related, module_of
 from chervil.app.producer import Sender, read_arguments
-from chervil.app.registry import MAIN_MODULES, TaskDecorator, TaskRegistry, annotate, import_name, make_task
 from chervil.app.request import current_request, running_request
 from chervil.app.result_sets import GroupResult as Group
 from chervil.app.results import AsyncResult as Result
 from chervil.app.task import Task as BaseTask
-from chervil.beat.api import Scheduling
+from chervil.beat.api import ScheduleMixin
+from chervil.canvas import eager, submit
+from chervil.canvas.signatures import SignatureOptions
 from chervil.canvas.workflow import Workflow
 from chervil.client import setup
 from chervil.client.client import Client
+from chervil.client.options import CallOptions
 from chervil.client.routes import Router
 from chervil.client.settings import CELERY_DEFAULTS, DEFAULTS, Settings, check_settings, read_object
 from chervil.exceptions import ImproperlyConfigured
-from chervil.signals import Milestone, Signal
+from chervil.signals import OneShotSignal, Signal
 from chervil.store import open_store
 from chervil.store.records import Query, State
 from chervil.utils import units
 
 if TYPE_CHECKING:
-    from chervil.app.task import Task
+    from chervil.app.registry import BindingDecorator, Decorator, P, R
+    from chervil.app.task import AsyncTask, TaskOptions
     from chervil.queues import AsyncQueue, Queue
     from chervil.queues.handlers import Handler
 
+Packages = Iterable[str] | Callable[[], Iterable[str]]
+
+CONFIG_VARIABLE = "CELERY_CONFIG_MODULE"
 _CELERYS_PARTS = ("loader", "amqp", "events", "log", "control", "fixups")
 
 
-def refuse_replaced_parts(arguments: dict[str, Any]) -> None:
-    for part in _CELERYS_PARTS:
-        if arguments.pop(part, None):
-            raise ImproperlyConfigured(
-                f"{part}= replaces a part of Celery that Chervil does not have. Use settings and signals."
-            )
+class Chervil(ScheduleMixin):
+    """An application: its settings, its tasks and its store. It connects on first use.
 
+        app = Chervil("shop", store="redis://localhost/0")
 
-class Configuring:
-    """A mixin of `Chervil`."""
-
-    conf: Settings
-    namespace: str | None
-    _tasks: TaskRegistry
-    configured = False
-    finalized = False
-
-    @cached_property
-    def on_configure(self) -> Signal:
-        return Milestone("on_configure")
-
-    @cached_property
-    def on_after_configure(self) -> Signal:
-        return Milestone("on_after_configure")
-
-    @cached_property
-    def on_after_finalize(self) -> Signal:
-        return Signal("on_after_finalize")
-
-    def config_from_object(
-        self, obj: object, silent: bool = False, force: bool = False, namespace: str | None = None
-    ) -> None:
-        """Takes a mapping, class, module or instance, or its import name, and reads it on first use.
-
-        `force` reads it now, and `silent` lets the module be missing.
-        """
-        self.namespace = namespace or self.namespace
-        self.conf.load_from(lambda: self._read(obj, silent))
-        if force:
-            self.conf.load()
-
-    def config_from_envvar(self, variable_name: str, silent: bool = False, force: bool = False) -> None:
-        if module := os.environ.get(variable_name):
-            self.config_from_object(module, silent, force)
-        elif not silent:
-            raise ImproperlyConfigured(
-                f"{variable_name} is not set. Set it to the name of a settings module."
-            )
-
-    def add_defaults(self, fun: Mapping[str, Any] | Callable[[], Mapping[str, Any]]) -> None:
-        self.conf.add_defaults(fun)
-
-    @property
-    def timezone(self) -> tzinfo:
-        return self.conf.zone
-
-    def now(self) -> datetime:
-        return datetime.now(self.timezone)
-
-    @property
-    def current_task(self) -> Task | None:
-        request = current_request.get()
-        return self._tasks.get(request.task) if request else None
-
-    @property
-    def current_worker_task(self) -> Task | None:
-        request = running_request()
-        return self._tasks.get(request.task) if request else None
-
-    @property
-    def loader(self) -> SimpleNamespace:
-        """Programs call `app.loader.import_default_modules()` to list their tasks."""
-        return SimpleNamespace(import_default_modules=cast("Chervil", self).import_tasks)
-
-    def before_settings_load(self) -> None:
-        self.configured = True
-        self._announce(self.on_configure)
-
-    def after_settings_load(self) -> None:
-        self.after_setting_change("task_annotations")
-        self._announce(self.on_after_configure, source=self.conf)
-
-    def after_setting_change(self, key: str) -> None:
-        if key == "task_annotations":
-            for task in list(self._tasks.values()):
-                annotate(task, self.conf.peek(key))
-
-    def _announce(self, signal: Signal, **named: Any) -> None:
-        """A receiver's error is raised, since going on would silently lose the schedules that it declares."""
-        for _, response in signal.send(self, **named):
-            if isinstance(response, Exception):
-                raise response
-
-    def _complete_configuration(self) -> None:
-        """For receivers that were connected after a setting had been read."""
-        self.before_settings_load()
-        self.conf.load()
-        self.after_settings_load()
-
-    def _read_config_module(self) -> dict[str, Any]:
-        module = os.environ.get(CONFIG_VARIABLE)
-        return (
-            self._read(module) if module and cast("Chervil", self).defaults["read_celery_environment"] else {}
-        )
-
-    def _read(self, source: object, silent: bool = False) -> dict[str, Any]:
-        try:
-            source = resolve_name(source) if isinstance(source, str) else source
-        except (ImportError, AttributeError) as error:
-            if silent:
-                return {}
-            raise ImproperlyConfigured(f"The settings in {source!r} cannot be imported: {error}") from error
-        if type(source).__module__ == "django.conf":
-            import_module("django.core.signals").setting_changed.connect(self._follow_django)
-        return read_object(source, self.namespace)
-
-    def _follow_django(self, setting: str, **_: Any) -> None:
-        """Test suites turn eager mode on with `override_settings`."""
-        if keys := read_object({setting: None}, self.namespace):
-            self.conf.reload(keys)
-
-
-Packages = Iterable[str] | Callable[[], Iterable[str]]
-
-
-class Registering:
-    """A mixin of `Chervil`."""
-
-    defaults: ClassVar[Mapping[str, Any]]
-    conf: Settings
-    main: str | None
-    strict_typing: bool
-    task_cls: type[BaseTask] | str = BaseTask
-
-    def __init__(self) -> None:
-        self.task = cast(TaskDecorator, self._task)
-        self._tasks = TaskRegistry(cast("Chervil", self))
-        self._lock = threading.RLock()
-        self._shared: list[BaseTask] = []
-        self._discoveries: list[tuple[Packages, str | None]] = []
-        self.default_packages: Packages = ()  # where `autodiscover_tasks()` looks
-
-    @cached_property
-    def Task(self) -> type[BaseTask]:
-        """The base of this app's tasks. A `task_cls` given by name is imported only now."""
-        base = resolve_name(self.task_cls) if isinstance(self.task_cls, str) else self.task_cls
-        return type(base.__name__, (base,), {"app": self} | ({} if self.strict_typing else {"typing": False}))
-
-    def _task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-        if function is None:
-            return lambda function: self._task(function, **options)
-        return self.register_task(make_task(cast("Chervil", self), function, options))
-
-    def register_task(self, task: BaseTask | type[BaseTask]) -> BaseTask:
-        task = task() if isinstance(task, type) else task
-        task.name = task.name or self.gen_task_name(type(task).__name__, type(task).__module__)
-        self._tasks[task.name] = task
-        return task
-
-    def gen_task_name(self, name: str, module: str) -> str:
-        if module in MAIN_MODULES and self.defaults["name_main_after_app"]:
-            return f"{self.main or '__main__'}.{name}"
-        return f"{import_name(module)}.{name}"
-
-    @property
-    def tasks(self) -> TaskRegistry:
-        if len(self._shared) < len(current.shared_definitions):
-            self.shared_task_at(len(current.shared_definitions) - 1)
-        return self._tasks
-
-    def shared_task_at(self, index: int) -> BaseTask:
-        if index >= len(self._shared):
-            with self._lock:
-                for function, options in current.shared_definitions[len(self._shared) : index + 1]:
-                    self._shared.append(self._task(function, **options))
-        return self._shared[index]
-
-    def autodiscover_tasks(
-        self, packages: Packages | None = (), related_name: str | None = "tasks", force: bool = False
-    ) -> None:
-        """Has workers import each package's `tasks` module; with `force`, imports them now."""
-        self._discoveries.append((packages or self.default_packages, related_name))
-        if force:
-            for receiver, response in signals.import_modules.send(self):
-                if isinstance(response, Exception):  # the project may be half imported, so try again later
-                    signals.import_modules.connect(receiver)
-            self._import_modules()
-
-    def import_tasks(self) -> None:
-        signals.import_modules.send_or_raise(self)
-        self._import_modules()
-
-    def _import_modules(self) -> None:
-        for setting in (self.conf.imports, self.conf.include):
-            for module in [setting] if isinstance(setting, str) else setting:
-                import_module(module)
-        for packages, related_name in self._discoveries:
-            import_related(packages() if callable(packages) else packages, related_name)
-
-
-class Chervil(Configuring, Registering, Scheduling):
-    """Makes no connection and reads no configuration until it is first used."""
+    `store` is a SQLite, PostgreSQL or Redis URL. `broker` and `backend` are Celery's broker and result
+    backend URLs. `include` lists modules for workers to import, and `task_cls` is the base class of its
+    tasks. Any other keyword is a setting.
+    """
 
     defaults: ClassVar[Mapping[str, Any]] = DEFAULTS
+    task_cls: type[BaseTask] | str = BaseTask
+    conf: Settings
+    """The settings, as attributes or as keys: `app.conf.result_expires = 60`."""
+    control: Control
+    """Inspects workers and sends them commands."""
+    configured = False
+    """Whether the settings have been loaded."""
+    finalized = False
+    """Whether `finalize` has been called."""
+
+    # A signature is plain data, and reaches the code that sends or runs it through its app.
+    _send_signature = staticmethod(submit.send)
+    _asend_signature = staticmethod(submit.asend)
+    _preview_signature = staticmethod(submit.preview)
+    _apply_signature = staticmethod(eager.run)
 
     def __init__(
         self,
@@ -269,12 +96,20 @@ class Chervil(Configuring, Registering, Scheduling):
         autofinalize: bool = True,  # an app is usable at any time, so there is nothing to forbid
         **settings: Any,
     ) -> None:
-        refuse_replaced_parts(settings)
+        if replaced := [part for part in _CELERYS_PARTS if settings.pop(part, None)]:
+            raise ImproperlyConfigured(
+                f"{replaced[0]}= replaces a part of Celery that Chervil does not have. "
+                "Use settings and signals."
+            )
         self.main = main
         self.namespace = namespace
         self.strict_typing = strict_typing
         self.task_cls = task_cls or self.task_cls
-        Registering.__init__(self)
+        self._tasks = registry.TaskRegistry(self)
+        self._lock = threading.RLock()
+        self._shared: list[BaseTask] = []
+        self._discoveries: list[tuple[Packages, str | None]] = []
+        self.default_packages: Packages = ()  # where `autodiscover_tasks()` looks
         self.conf = Settings(self.defaults, self)
         self.conf.load_from(self._read_config_module)
         self.conf.update(changes or {})
@@ -295,15 +130,217 @@ class Chervil(Configuring, Registering, Scheduling):
         if set_as_current:
             self.set_current()
 
+    # Tasks
+
+    @cached_property
+    def Task(self) -> type[BaseTask]:
+        """The base class of this app's tasks. A `task_cls` that is a name is imported on first use."""
+        base = resolve_name(self.task_cls) if isinstance(self.task_cls, str) else self.task_cls
+        return type(base.__name__, (base,), {"app": self} | ({} if self.strict_typing else {"typing": False}))
+
+    @overload
+    def task(
+        self, function: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[TaskOptions]
+    ) -> AsyncTask[P, R]: ...
+    @overload
+    def task(self, function: Callable[P, R], /, **options: Unpack[TaskOptions]) -> BaseTask[P, R]: ...
+    @overload
+    def task(self, *, bind: Literal[True], **options: Unpack[TaskOptions]) -> BindingDecorator: ...
+    @overload
+    def task(self, *, bind: Literal[False] = False, **options: Unpack[TaskOptions]) -> Decorator: ...
+    @overload
+    def task(self, *, base: type[BaseTask], bind: Literal[True], **custom: Any) -> BindingDecorator: ...
+    @overload
+    def task(self, *, base: type[BaseTask], bind: Literal[False] = False, **custom: Any) -> Decorator: ...
+    @overload
+    def task(self, function: Callable[..., Any], /, *, bind: Literal[True], **custom: Any) -> BaseTask: ...
+    @overload
+    def task(self, function: Callable[..., Any], /, *, base: type[BaseTask], **custom: Any) -> BaseTask: ...
+    def task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:  # type: ignore[misc]
+        """Turns a function, plain or `async def`, into a task.
+
+            @app.task(bind=True, autoretry_for=(OSError,), rate_limit="10/s")
+            def fetch(self, url): ...
+
+        `bind=True` passes the task as the first argument, and `base` is a subclass of `Task`. Other options
+        set the attributes of `Task` that have their names. Any name is legal, as in Celery, but a type
+        checker allows a name of your own only together with `base`.
+        """
+        if function is None:
+            return lambda function: Chervil.task(self, function, **options)
+        return self.register_task(registry.make_task(self, function, options))
+
+    def register_task(self, task: BaseTask | type[BaseTask]) -> BaseTask:
+        """Registers a class-based task, and returns its instance."""
+        task = task() if isinstance(task, type) else task
+        task.name = task.name or self.gen_task_name(type(task).__name__, type(task).__module__)
+        self._tasks[task.name] = task
+        return task
+
+    def gen_task_name(self, name: str, module: str) -> str:
+        """The name of a task that is not given one. Override this to change how tasks are named."""
+        if module in registry.MAIN_MODULES and self.defaults["name_main_after_app"]:
+            return f"{self.main or '__main__'}.{name}"
+        return f"{registry.import_name(module)}.{name}"
+
+    @property
+    def tasks(self) -> registry.TaskRegistry:
+        """The registered tasks, shared ones included, by name."""
+        if len(self._shared) < len(current.shared_definitions):
+            self.shared_task_at(len(current.shared_definitions) - 1)
+        return self._tasks
+
+    def shared_task_at(self, index: int) -> BaseTask:
+        if index >= len(self._shared):
+            with self._lock:
+                for function, options in current.shared_definitions[len(self._shared) : index + 1]:
+                    self._shared.append(self.register_task(registry.make_task(self, function, options)))
+        return self._shared[index]
+
+    def autodiscover_tasks(
+        self, packages: Packages | None = (), related_name: str | None = "tasks", force: bool = False
+    ) -> None:
+        """Makes workers import each package's `related_name` module. `force` imports them now."""
+        self._discoveries.append((packages or self.default_packages, related_name))
+        if force:
+            for receiver, response in signals.import_modules.send(self):
+                if isinstance(response, Exception):  # the project may be half imported, so try again later
+                    signals.import_modules.connect(receiver)
+            self._import_modules()
+
+    def import_tasks(self) -> None:
+        signals.import_modules.send_or_raise(self)
+        self._import_modules()
+
+    def _import_modules(self) -> None:
+        for setting in (self.conf.imports, self.conf.include):
+            for module in [setting] if isinstance(setting, str) else setting:
+                import_module(module)
+        for packages, related_name in self._discoveries:
+            registry.import_related(packages() if callable(packages) else packages, related_name)
+
     # Configuration
 
+    @cached_property
+    def on_configure(self) -> Signal:
+        """The signal that is sent before the settings are loaded."""
+        return OneShotSignal("on_configure")
+
+    @cached_property
+    def on_after_configure(self) -> Signal:
+        """The signal that is sent once the settings are loaded. Add periodic tasks from it."""
+        return OneShotSignal("on_after_configure")
+
+    @cached_property
+    def on_after_finalize(self) -> Signal:
+        """The signal that `finalize` sends, when all tasks have been imported."""
+        return Signal("on_after_finalize")
+
+    def config_from_object(
+        self, obj: object, silent: bool = False, force: bool = False, namespace: str | None = None
+    ) -> None:
+        """Takes settings from a mapping, class, module or instance, or from its import name.
+
+        They are read on first use, or now with `force`. `namespace="CELERY"` reads only the names that start
+        with `CELERY_`. A failed import raises `ImproperlyConfigured`, unless `silent` is true.
+        """
+        self.namespace = namespace or self.namespace
+        self.conf.load_from(lambda: self._read(obj, silent))
+        if force:
+            self.conf.load()
+
+    def config_from_envvar(self, variable_name: str, silent: bool = False, force: bool = False) -> None:
+        """Like `config_from_object`, for the module that an environment variable names."""
+        if module := os.environ.get(variable_name):
+            self.config_from_object(module, silent, force)
+        elif not silent:
+            raise ImproperlyConfigured(
+                f"{variable_name} is not set. Set it to the name of a settings module."
+            )
+
+    def add_defaults(self, fun: Mapping[str, Any] | Callable[[], Mapping[str, Any]]) -> None:
+        """Adds default settings from a mapping, or from a function that returns one."""
+        self.conf.add_defaults(fun)
+
+    @property
+    def timezone(self) -> tzinfo:
+        """The zone of the `timezone` setting."""
+        return self.conf.zone
+
+    def now(self) -> datetime:
+        """The current time, in the app's time zone."""
+        return datetime.now(self.timezone)
+
+    @property
+    def current_task(self) -> BaseTask | None:
+        """The task that is executing, even in a direct call from another job, or None."""
+        request = current_request.get()
+        return self._tasks.get(request.task) if request else None
+
+    @property
+    def current_worker_task(self) -> BaseTask | None:
+        """The task whose job is running, ignoring direct calls, or None."""
+        request = running_request()
+        return self._tasks.get(request.task) if request else None
+
+    @property
+    def loader(self) -> SimpleNamespace:
+        """Offers Celery's `app.loader.import_default_modules()`, which imports all task modules."""
+        return SimpleNamespace(import_default_modules=self.import_tasks)
+
+    def before_settings_load(self) -> None:
+        self.configured = True
+        self._announce(self.on_configure)
+
+    def after_settings_load(self) -> None:
+        self.after_setting_change("task_annotations")
+        self._announce(self.on_after_configure, source=self.conf)
+
+    def after_setting_change(self, key: str) -> None:
+        if key == "task_annotations":
+            for task in list(self._tasks.values()):
+                registry.annotate(task, self.conf.peek(key))
+
+    def _announce(self, signal: Signal, **named: Any) -> None:
+        """A receiver's error is raised, since going on would silently lose the schedules that it declares."""
+        for _, response in signal.send(self, **named):
+            if isinstance(response, Exception):
+                raise response
+
+    def _complete_configuration(self) -> None:
+        """Loads the settings, and signals any receivers that were connected since they were loaded."""
+        self.before_settings_load()
+        self.conf.load()
+        self.after_settings_load()
+
+    def _read_config_module(self) -> dict[str, Any]:
+        module = os.environ.get(CONFIG_VARIABLE)
+        return self._read(module) if module and self.defaults["read_celery_environment"] else {}
+
+    def _read(self, source: object, silent: bool = False) -> dict[str, Any]:
+        try:
+            source = resolve_name(source) if isinstance(source, str) else source
+        except (ImportError, AttributeError) as error:
+            if silent:
+                return {}
+            raise ImproperlyConfigured(f"The settings in {source!r} cannot be imported: {error}") from error
+        if type(source).__module__ == "django.conf":
+            import_module("django.core.signals").setting_changed.connect(self._follow_django)
+        return read_object(source, self.namespace)
+
+    def _follow_django(self, setting: str, **_: Any) -> None:
+        """Test suites turn eager mode on with `override_settings`."""
+        if keys := read_object({setting: None}, self.namespace):
+            self.conf.reload(keys)
+
     def set_current(self) -> None:
+        """Makes this the app that `current_app` and `shared_task` use."""
         current.set_current_app(self)
 
     set_default = set_current
 
     def finalize(self) -> None:
-        """Sends the three signals, once. Workers and schedulers call it when their imports are done."""
+        """Loads the settings and sends the app's signals, once. Workers and schedulers call it at start."""
         if self.finalized:
             return
         self.finalized = True
@@ -322,19 +359,21 @@ class Chervil(Configuring, Registering, Scheduling):
         return self._derive()[2]
 
     def _derive(self) -> tuple[int, Router, bool]:
-        """Every call needs these, and settings are too slow to read each time."""
+        """Caches the router and the eager flag, since reading settings on every call is too slow."""
         conf = self.conf
         if self._derived[0] != conf.revision:
             self._complete_configuration()
             self._derived = conf.revision, Router(conf.task_routes), bool(conf.task_always_eager)
         return self._derived
 
-    # Queues, whose code is loaded on first use, since it brings much of the worker's with it
+    # Queues. Their package is loaded on first use, since it imports much of the worker.
 
     def queue(self, name: str) -> Queue:
+        """The queue of this name. It needs no declaring."""
         return cast("Queue", import_module("chervil.queues").Queue(self, name))
 
     def async_queue(self, name: str) -> AsyncQueue:
+        """The queue of this name, with methods that are awaited."""
         return cast("AsyncQueue", import_module("chervil.queues").AsyncQueue(self, name))
 
     # Jobs
@@ -344,9 +383,9 @@ class Chervil(Configuring, Registering, Scheduling):
         name: str,
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
-        **options: Any,
+        **options: Unpack[CallOptions],
     ) -> Result:
-        """Sends a task by its name, which this process need not have."""
+        """Sends a task by name, without importing it. The options are those of `Task.apply_async`."""
         return self._sender_of(name).send(*read_arguments(args, kwargs), options)
 
     async def asend_task(
@@ -354,40 +393,45 @@ class Chervil(Configuring, Registering, Scheduling):
         name: str,
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
-        **options: Any,
+        **options: Unpack[CallOptions],
     ) -> Result:
+        """Like `send_task`, without blocking the event loop."""
         return await self._sender_of(name).asend(*read_arguments(args, kwargs), options)
 
     def _sender_of(self, name: str) -> Sender:
         return self._senders(units.name("A task's name", name), self.conf.revision)
 
     def AsyncResult(self, task_id: str) -> Result:
+        """The result of the job with this id."""
         return Result(task_id, self)
 
-    def signature(self, varies: Any, *args: Any, **options: Any) -> canvas.Signature:
-        return canvas.signature(varies, *args, app=self, **options)
+    def signature(self, varies: Any, *parts: Any, **options: Unpack[SignatureOptions]) -> canvas.Signature:
+        """Like `chervil.signature`, for a signature that is sent through this app."""
+        return canvas.signature(varies, *parts, app=self, **options)
 
     @cached_property
     def GroupResult(self) -> type[Group]:
-        """The class, with `restore` reading this app's store."""
+        """The `GroupResult` class, bound to this app so that `restore` reads its store."""
         return type("GroupResult", (Group,), {"bound_app": self})
 
     def workflow(self, workflow_id: str) -> Workflow:
-        """A workflow has the id of the result that sending it gave."""
+        """The stored workflow whose result has this id."""
         return Workflow(self, units.name("A workflow's id", workflow_id))
 
     def job(self, job_id: str) -> Job | None:
+        """A snapshot of the job with this id, or None if the store has no record of it."""
         [record] = self.client.records([units.name("A job's id", job_id)])
         return Job(self, record) if record else None
 
     def jobs(
         self, state: str | None = None, queue: str | None = None, name: str | None = None
     ) -> Iterator[Job]:
-        """Every job that matches, read a page at a time."""
+        """Iterates over the jobs that match every filter given, reading a page at a time."""
         query = Query(queue=queue, name=name, state=units.member("state", state, State) if state else None)
         return (Job(self, record) for record in self.client.scan(query))
 
     def dead_letters(self, queue: str | None = None) -> Iterator[Job]:
+        """Iterates over the jobs that failed for good, in one queue or in all."""
         return self.jobs(State.FAILED, queue)
 
     def counts(self) -> dict[str, dict[State, int]]:
@@ -407,7 +451,9 @@ class Chervil(Configuring, Registering, Scheduling):
                 check_settings(self.conf)
                 url = setup.store_url(self.conf, self._home)
                 self.store_url = url or ""
-                self._client = _open_client(self.conf, url, lambda: import_name(module_of(self)))
+                self._client = _open_client(
+                    self.conf, url, lambda: registry.import_name(registry.module_of(self))
+                )
             return self._client
 
     def close(self) -> None:
@@ -435,9 +481,12 @@ class Chervil(Configuring, Registering, Scheduling):
 
 
 class Celery(Chervil):
-    """Chervil with Celery's defaults."""
+    """A `Chervil` with Celery's defaults, for programs that move over from Celery."""
 
     defaults = CELERY_DEFAULTS
+
+
+current.default_app_class = Celery
 
 
 def _open_client(conf: Settings, store_url: str | None, app_module: Callable[[], str]) -> Client:

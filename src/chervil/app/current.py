@@ -9,17 +9,17 @@ from chervil.app.request import running_request
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
-    from chervil.app.registry import TaskDecorator
     from chervil.app.task import Task
 
 Definition = tuple[Callable[..., Any], dict[str, Any]]
 
 shared_definitions: list[Definition] = []
+default_app_class: type[Chervil] | None = None  # set by the module that defines it
 _app: Chervil | None = None
 
 
 class Proxy:
-    """Stands for whatever `resolve` returns at the moment of each use."""
+    """Forwards every use to whatever `resolve` returns at that moment."""
 
     __slots__ = ("__weakref__", "_resolve")
 
@@ -64,12 +64,11 @@ def set_current_app(app: Chervil) -> None:
 
 
 def get_current_app() -> Chervil:
-    """The app made or set last. With none, an app that has tasks but nowhere to send them."""
-    if _app is None:
-        from chervil.app import Celery
-
-        return Celery("default")
-    return _app
+    """The app that was made or set last. If there is none, a default one is made."""
+    if _app is not None:
+        return _app
+    assert default_app_class is not None
+    return default_app_class("default")
 
 
 def _get_current_task() -> Task | None:
@@ -78,7 +77,7 @@ def _get_current_task() -> Task | None:
 
 
 def _share(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """Defines a task in every app, and returns a stand-in for the current app's."""
+    """Like `app.task`, for code that cannot import its app. The task belongs to whichever app is current."""
     if function is None:
         return lambda function: _share(function, **options)
     index = len(shared_definitions)
@@ -87,5 +86,11 @@ def _share(function: Callable[..., Any] | None = None, /, **options: Any) -> Any
 
 
 current_app = cast("Chervil", Proxy(get_current_app))
+"""A proxy for the app that was made last, or chosen with `app.set_current()`."""
 current_task = cast("Task", Proxy(_get_current_task))
-shared_task = cast("TaskDecorator", _share)
+"""A proxy for the task whose job is running. It is false outside a job."""
+if TYPE_CHECKING:
+    shared_task = current_app.task
+    """Like `app.task`, for code that cannot import its app. The task belongs to whichever app is current."""
+else:
+    shared_task = _share

@@ -1,4 +1,4 @@
-"""Turns functions into tasks, applies `task_annotations` to them, and keeps them by name."""
+"""Turns functions into tasks, keeps them by name, and finds the modules that define them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import inspect
 import sys
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from functools import cache, wraps
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 from types import NoneType, UnionType
@@ -13,7 +15,6 @@ from typing import (
     TYPE_CHECKING,
     Any,
     Concatenate,
-    Literal,
     ParamSpec,
     Protocol,
     TypeVar,
@@ -25,14 +26,70 @@ from typing import (
 )
 
 from chervil.app.task import AsyncTask, Task
-from chervil.exceptions import MissingExtra, NotRegistered
+from chervil.exceptions import NotRegistered
+from chervil.utils.imports import require
 
 if TYPE_CHECKING:
+    from pydantic import BaseModel
+
     from chervil.app import Chervil
 
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
+MAIN_MODULES = ("__main__", "__mp_main__")
+
+
+class TaskRegistry(dict[str, Task]):
+    """An app's tasks, by name. Looking up an unknown name raises `NotRegistered`."""
+
+    def __init__(self, app: Chervil) -> None:
+        self._app = app
+
+    def __setitem__(self, name: str, task: Task | type[Task]) -> None:
+        task = task() if isinstance(task, type) else task
+        task.name, task.app = task.name or name, self._app
+        super().__setitem__(name, task)
+        annotate(task, self._app.conf.peek("task_annotations"))
+
+    def register(self, task: Task | type[Task]) -> None:
+        self._app.register_task(task)
+
+    def make_builtin(self, name: str, function: Callable[..., Any]) -> Task:
+        """A task that stays out of the registry, so that no task-wide setting or annotation reaches it."""
+        options = {"name": name, "base": Task, "bind": True, "soft_time_limit": None, "track_started": False}
+        return make_task(self._app, function, options | {"ignore_result": False})
+
+    def __missing__(self, name: str) -> Task:
+        raise NotRegistered(name)
+
+    def unregister(self, task: Task | str) -> None:
+        del self[self[task if isinstance(task, str) else task.name].name]
+
+
+def make_task(app: Chervil, function: Callable[..., Any], options: dict[str, Any]) -> Task:
+    """Each task is the one instance of a class of its own, with its options as attributes, as in Celery."""
+    attributes = dict(options)
+    base = attributes.pop("base", None) or app.Task
+    is_bound = attributes.pop("bind", False)
+    if attributes.get("pydantic"):
+        function = with_models(function, attributes)
+    attributes.update(
+        name=attributes.get("name") or app.gen_task_name(function.__name__, function.__module__),
+        run=function if is_bound else staticmethod(function),
+        __wrapped__=function if is_bound else staticmethod(function),
+        __name__=function.__name__,
+        __doc__=function.__doc__,
+        __module__=function.__module__,
+        app=app,
+    )
+    task: Task = type(function.__name__, (base,), attributes)()
+    return task
+
+
 def annotate(task: Task, annotations: object) -> None:
-    """As in Celery, the first match by name applies, and then the first for "*", which so wins."""
+    """Applies `task_annotations` as Celery does: the first match by name, and then the first for "*"."""
     if not annotations or vars(task).get("_annotations") is annotations:
         return
     vars(task)["_annotations"] = annotations
@@ -62,13 +119,9 @@ def _first(answers: Iterable[Mapping[str, Any] | None]) -> Mapping[str, Any]:
     return next((answer for answer in answers if answer is not None), {})
 
 
-try:
-    from pydantic import BaseModel
-except ImportError as error:
-    raise MissingExtra.naming("pydantic=True", "pydantic") from error
-
-
 def with_models(function: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
+    """Wraps a `pydantic=True` task, to validate its model arguments and dump its result."""
+    require("pydantic", "pydantic=True", "pydantic")
     signature = inspect.signature(function)
     strict, context = bool(options.get("pydantic_strict")), options.get("pydantic_context")
     dumping = {"mode": "json", **(options.get("pydantic_dump_kwargs") or {})}
@@ -105,58 +158,14 @@ def with_models(function: Callable[..., Any], options: Mapping[str, Any]) -> Cal
 
 def _model_in(hint: Any) -> tuple[type[BaseModel] | None, bool]:
     """The model in `Model` or `Model | None`, and whether it is the latter."""
+    from pydantic import BaseModel
+
     members = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
     kind, *others = [member for member in members if member is not NoneType] or [None]
     is_model = (
         not others and get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel)
     )
     return kind if is_model else None, NoneType in members
-
-
-P = ParamSpec("P")
-R = TypeVar("R")
-
-MAIN_MODULES = ("__main__", "__mp_main__")
-
-
-class TaskRegistry(dict[str, Task]):
-    def __init__(self, app: Chervil) -> None:
-        self._app = app
-
-    def __setitem__(self, name: str, task: Task | type[Task]) -> None:
-        task = task() if isinstance(task, type) else task
-        task.name, task.app = task.name or name, self._app
-        super().__setitem__(name, task)
-        annotate(task, self._app.conf.peek("task_annotations"))
-
-    def register(self, task: Task | type[Task]) -> None:
-        self._app.register_task(task)
-
-    def __missing__(self, name: str) -> Task:
-        raise NotRegistered(name)
-
-    def unregister(self, task: Task | str) -> None:
-        del self[self[task if isinstance(task, str) else task.name].name]
-
-
-def make_task(app: Chervil, function: Callable[..., Any], options: dict[str, Any]) -> Task:
-    """Each task is the one instance of a class of its own, with its options as attributes, as in Celery."""
-    attributes = dict(options)
-    base = attributes.pop("base", None) or app.Task
-    is_bound = attributes.pop("bind", False)
-    if attributes.get("pydantic"):
-        function = with_models(function, attributes)
-    attributes.update(
-        name=attributes.get("name") or app.gen_task_name(function.__name__, function.__module__),
-        run=function if is_bound else staticmethod(function),
-        __wrapped__=function if is_bound else staticmethod(function),
-        __name__=function.__name__,
-        __doc__=function.__doc__,
-        __module__=function.__module__,
-        app=app,
-    )
-    task: Task = type(function.__name__, (base,), attributes)()
-    return task
 
 
 def import_name(module_name: str) -> str:
@@ -169,7 +178,34 @@ def import_name(module_name: str) -> str:
     return Path(getattr(module, "__file__", "__main__")).stem
 
 
-class _Decorator(Protocol):
+def module_of(app: Chervil) -> str:
+    """A module in which `load_app` finds `app`. For an app from a factory, it is not `app.module`."""
+    for name in [app.module, *(task.__module__ for task in app.tasks.values()), *list(sys.modules)]:
+        if any(value is app for value in list(getattr(sys.modules.get(name), "__dict__", {}).values())):
+            return name
+    return app.module
+
+
+def import_related(packages: Iterable[str], related_name: str | None) -> None:
+    for package in packages:
+        import_module(package)
+        if related_name and module_exists(f"{package}.{related_name}"):
+            import_module(f"{package}.{related_name}")
+
+
+def module_exists(path: str) -> bool:
+    """Imports the module's parent packages only. An error inside one of them is raised."""
+    if path in sys.modules:
+        return True
+    package = path.rpartition(".")[0]
+    if package and not (module_exists(package) and hasattr(import_module(package), "__path__")):
+        return False
+    return find_spec(path) is not None
+
+
+class Decorator(Protocol):
+    """The type of `app.task(...)`, which lets a checker see a task's arguments and result."""
+
     @overload
     def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncTask[P, R]: ...
 
@@ -177,7 +213,9 @@ class _Decorator(Protocol):
     def __call__(self, function: Callable[P, R], /) -> Task[P, R]: ...
 
 
-class _BindingDecorator(Protocol):
+class BindingDecorator(Protocol):
+    """The type of `app.task(bind=True)`, which hides the function's first parameter."""
+
     @overload
     def __call__(
         self, function: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]], /
@@ -185,24 +223,3 @@ class _BindingDecorator(Protocol):
 
     @overload
     def __call__(self, function: Callable[Concatenate[Any, P], R], /) -> Task[P, R]: ...
-
-
-class TaskDecorator(Protocol):
-    """The type of `app.task` and `shared_task`, which lets a checker see a task's arguments and result."""
-
-    @overload
-    def __call__(self, function: Callable[..., Any], /, *, bind: Literal[True], **options: Any) -> Task: ...
-
-    @overload
-    def __call__(
-        self, function: Callable[P, Coroutine[Any, Any, R]], /, **options: Any
-    ) -> AsyncTask[P, R]: ...
-
-    @overload
-    def __call__(self, function: Callable[P, R], /, **options: Any) -> Task[P, R]: ...
-
-    @overload
-    def __call__(self, *, bind: Literal[True], **options: Any) -> _BindingDecorator: ...
-
-    @overload
-    def __call__(self, *, bind: Literal[False] = False, **options: Any) -> _Decorator: ...

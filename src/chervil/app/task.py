@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypedDict, TypeVar, Unpack
 
 from chervil.app import eager
 from chervil.app.current import get_current_app
@@ -18,85 +18,11 @@ from chervil.app.retry import ask
 from chervil.canvas import primitives
 from chervil.canvas.signatures import Signature
 from chervil.client.failures import BulkAdd
+from chervil.client.options import BulkOptions, CallOptions
 from chervil.client.reports import PROGRESS_STATE, Kind
 from chervil.client.sync_async import AWAITED
 from chervil.exceptions import InvalidOption, MaxRetriesExceededError, OperationalError, Replaced, Retry
 from chervil.utils import units
-
-if TYPE_CHECKING:
-    from chervil.app import Chervil
-
-
-def accept_any(*args: Any, **kwargs: Any) -> None:
-    pass
-
-
-def checker_for(function: Callable[..., Any]) -> Callable[..., None]:
-    """An empty function with the same parameters: calling it is 30 times faster than `Signature.bind`."""
-    # A decorator may supply arguments of its own, so the outermost signature is the one that counts.
-    signature = inspect.signature(function, follow_wrapped=False)
-    bare = [
-        parameter.replace(
-            annotation=parameter.empty,
-            default=parameter.empty if parameter.default is parameter.empty else None,
-        )
-        for parameter in signature.parameters.values()
-    ]
-    scope: dict[str, Any] = {}
-    exec(f"def check{inspect.Signature(bare)}: pass", scope)
-    check: Callable[..., None] = scope["check"]
-    check.__qualname__ = getattr(function, "__name__", "task")
-    return check
-
-
-class Reporting:
-    """Part of `Task`. Outside a worker there is no job to report on, and these do nothing."""
-
-    if TYPE_CHECKING:
-
-        @property
-        def app(self) -> Chervil: ...
-
-    def heartbeat(self) -> None:
-        """Pushes back the job's `stall_timeout`, as the others here do, but with no call to the store."""
-        if (request := running_request()) and request.job:
-            self.app.client.reporter.beat(request.job)
-
-    def progress(self, value: Any) -> None:
-        self._report("progress", value)
-
-    def log(self, line: str) -> None:
-        self._report("log", str(line))
-
-    def emit(self, chunk: Any) -> None:
-        """Stores a part of the output, for `stream` on the result."""
-        self._report("chunk", chunk)
-
-    async def aprogress(self, value: Any) -> None:
-        await AWAITED.run(self.progress, value)
-
-    async def alog(self, line: str) -> None:
-        await AWAITED.run(self.log, line)
-
-    async def aemit(self, chunk: Any) -> None:
-        await AWAITED.run(self.emit, chunk)
-
-    def _report(self, kind: Kind, value: Any) -> None:
-        request = running_request()
-        if request and request.message is not None:
-            if kind != "progress":
-                raise InvalidOption("log and emit need a job record, and a broker keeps none. Pass store=.")
-            self._show_on_backend(None, PROGRESS_STATE, value)
-        elif request and request.job:
-            self.app.client.reporter.write(request.job, kind, value)
-
-    def _show_on_backend(self, task_id: str | None, state: str, value: Any) -> None:
-        from chervil.broker.follow_ups import show_state
-
-        request, broker = running_request(), self.app.client.broker
-        assert broker is not None
-        show_state(broker, request.message if request else None, task_id, state, value)
-
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -112,6 +38,48 @@ else:
 
 Args = Sequence[Any] | None
 Kwargs = Mapping[str, Any] | None
+
+
+class TaskOptions(TypedDict, total=False):
+    """The options of `app.task` and `shared_task`. Most are described as attributes of `Task`."""
+
+    name: str | None
+    base: type[Task] | None
+    typing: bool
+    queue: str | None
+    exchange: str | None
+    routing_key: str | None
+    trail: bool
+    expires: units.Duration | datetime | None
+    priority: int | None
+    serializer: str
+    compression: str | None
+    ignore_result: bool
+    store_errors_even_if_ignored: bool
+    track_started: bool
+    acks_late: bool
+    time_limit: units.Duration | None
+    soft_time_limit: units.Duration | None
+    rate_limit: float | str | None
+    concurrency_limit: int | None
+    throws: tuple[type[BaseException], ...]
+    max_retries: int | None
+    default_retry_delay: units.Duration
+    autoretry_for: Sequence[type[BaseException]]
+    dont_autoretry_for: Sequence[type[BaseException]]
+    retry_kwargs: Mapping[str, Any] | None
+    retry_backoff: bool | units.Duration
+    retry_backoff_max: units.Duration
+    retry_jitter: bool
+    pydantic: bool
+    pydantic_strict: bool
+    pydantic_context: Mapping[str, Any] | None
+    pydantic_dump_kwargs: Mapping[str, Any] | None
+    # Celery's, which are accepted and not needed
+    lazy: bool
+    shared: bool
+    reject_on_worker_lost: bool | None
+    send_events: bool
 
 
 class _FromSetting:
@@ -137,43 +105,73 @@ def _setting(name: str) -> Any:
     return _FromSetting(name)
 
 
-class Task(Reporting, Generic[P, R]):
-    """Options are attributes: give them to the decorator, or set them in a subclass."""
+class Task(Generic[P, R]):
+    """A function that workers run. Make one with `@app.task`, and send it with `delay`.
+
+    Its options are attributes: give them to the decorator, set them on the task, or in a subclass.
+    """
 
     name: str = ""
-    typing = True  # whether calls are checked against the function's parameters
+    """The name that jobs carry; `module.function` by default."""
+    typing = True
+    """Whether a call's arguments are checked against the function before it is sent."""
     queue: str | None = None
+    """The default queue of its calls. It wins over `task_routes`."""
     exchange: str | None = None
+    """The default exchange of its calls."""
     routing_key: str | None = None
-    trail = True  # whether its result lists the jobs that it sent
+    """The default routing key of its calls."""
+    trail = True
+    """Whether its result lists the jobs that it sent, as `children`."""
     expires: units.Duration | datetime | None = None
+    """The duration or time after which a job that has not started is cancelled."""
     priority: int | None = _setting("task_default_priority")
+    """The default priority of its calls."""
     serializer: str = _setting("task_serializer")
+    """The name of the serializer for its arguments."""
     compression: str | None = _setting("task_compression")
+    """The name of the compression for its arguments."""
     ignore_result: bool = _setting("task_ignore_result")
+    """Whether success keeps no result, so that `get()` returns None at once."""
     store_errors_even_if_ignored: bool = _setting("task_store_errors_even_if_ignored")
+    """Whether a result backend gets its failures despite `ignore_result`."""
     track_started: bool = _setting("task_track_started")
+    """Whether a running job's state is `STARTED`, and not `PENDING`."""
     acks_late: bool = _setting("task_acks_late")
+    """Whether an interrupted job runs again. If false, it fails as `WorkerLostError`."""
     time_limit: units.Duration | None = _setting("task_time_limit")
+    """How long an attempt may run before it is killed."""
     soft_time_limit: units.Duration | None = _setting("task_soft_time_limit")
+    """How long an attempt may run before `SoftTimeLimitExceeded` is raised in it."""
     rate_limit: float | str | None = _setting("task_default_rate_limit")
+    """How often its jobs may start: a number a second, or a string such as "60/m"."""
     concurrency_limit: int | None = None
-    throws: tuple[type[BaseException], ...] = ()  # expected errors, logged without a traceback
+    """How many of its jobs may run at once, across all workers."""
+    throws: tuple[type[BaseException], ...] = ()
+    """Expected exceptions, which are logged without a traceback."""
 
     max_retries: int | None = 3
+    """How often a job may be retried. None is no limit."""
     default_retry_delay: units.Duration = 180
+    """The wait before a `retry()` that names no time."""
     autoretry_for: Sequence[type[BaseException]] = ()
+    """Exceptions that cause a retry."""
     dont_autoretry_for: Sequence[type[BaseException]] = ()
+    """Exceptions that cause no retry, even if `autoretry_for` matches them."""
     retry_kwargs: Mapping[str, Any] | None = None
+    """The arguments of `retry()` for automatic retries."""
     retry_backoff: bool | units.Duration = False
+    """The wait before the first automatic retry (True is 1 s). It doubles each time."""
     retry_backoff_max: units.Duration = 600
+    """The longest wait that `retry_backoff` reaches."""
     retry_jitter = True
+    """Whether a retry waits only a random part of its backoff."""
 
-    # For `except self.MaxRetriesExceededError`, as under Celery.
     MaxRetriesExceededError = MaxRetriesExceededError
     OperationalError = OperationalError
 
     def run(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """The task's function. A class-based task defines it."""
         raise NotImplementedError(f"{type(self).__name__} must define run().")
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -193,54 +191,85 @@ class Task(Reporting, Generic[P, R]):
     # Sending
 
     def delay(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncResult[R]:
+        """Sends a call with these arguments, and returns its result once the job is stored.
+
+            add.delay(1, 2).get(timeout=10)
+
+        It raises what `apply_async` raises. Use that to give options.
+        """
         return self.apply_async(args, kwargs)
 
     async def adelay(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncResult[R]:
+        """Like `delay`, without blocking the event loop. Concurrent calls are batched."""
         return await self.aapply_async(args, kwargs)
 
-    def apply_async(self, args: Args = None, kwargs: Kwargs = None, **options: Any) -> AsyncResult[R]:
-        """Returns once the store has committed the job."""
+    def apply_async(
+        self, args: Args = None, kwargs: Kwargs = None, **options: Unpack[CallOptions]
+    ) -> AsyncResult[R]:
+        """Sends a call with options, and returns its result once the job is stored.
+
+            add.apply_async((1, 2), countdown=60, queue="sums")
+
+        Raises `TypeError` if the arguments do not fit the function, `EncodeError` if they cannot be
+        serialized, `InvalidOption` for a bad option, and `DuplicateJob` if `task_id` is in use. After
+        `StoreUnavailable`, the job may or may not have been stored.
+        """
         args, kwargs = self._checked(args, kwargs)
         if self.app.is_eager:
             return eager.run_as_if_sent(self, args, kwargs, options)
         return self.sender.send(args, kwargs, options)
 
-    async def aapply_async(self, args: Args = None, kwargs: Kwargs = None, **options: Any) -> AsyncResult[R]:
+    async def aapply_async(
+        self, args: Args = None, kwargs: Kwargs = None, **options: Unpack[CallOptions]
+    ) -> AsyncResult[R]:
+        """Like `apply_async`, without blocking the event loop."""
         args, kwargs = self._checked(args, kwargs)
         if self.app.is_eager:
             return await eager.arun_as_if_sent(self, args, kwargs, options)
         return await self.sender.asend(args, kwargs, options)
 
-    def delay_many(self, calls: Iterable[Sequence[Any] | Mapping[str, Any]], **options: Any) -> Results[R]:
-        """Sends a job for each tuple of arguments, or dict of keywords, all with the same options.
+    def delay_many(
+        self, calls: Iterable[Sequence[Any] | Mapping[str, Any]], **options: Unpack[BulkOptions]
+    ) -> Results[R]:
+        """Sends a job for each tuple of arguments or dict of keywords, all with the same options.
 
-        Whatever it raises has `stored` and `uncertain`: job ids, by position. The other calls were not sent.
+        Every call is checked before any is sent. An error has `stored` and `uncertain`, two dicts of job ids
+        by position. The other calls were not sent.
         """
         if self.app.is_eager:
             return _all_of([self.apply_async(*call, **options) for call in self._listed(calls)])
         return self.sender.send_many(self._checked_all(calls), options)
 
     async def adelay_many(
-        self, calls: Iterable[Sequence[Any] | Mapping[str, Any]], **options: Any
+        self, calls: Iterable[Sequence[Any] | Mapping[str, Any]], **options: Unpack[BulkOptions]
     ) -> Results[R]:
+        """Like `delay_many`, without blocking the event loop."""
         if self.app.is_eager:
             return _all_of([await self.aapply_async(*call, **options) for call in self._listed(calls)])
         return await self.sender.asend_many(self._checked_all(calls), options)
 
     def apply(self, args: Args = None, kwargs: Kwargs = None, **options: Any) -> EagerResult[R]:
-        """Runs the task here as a worker would, with its hooks, and with its retries at once."""
+        """Runs the task in the caller as a worker would, with its hooks. Retries do not wait."""
         return eager.run(self, *read_arguments(args, kwargs), options)
 
     # Workflows
 
     def signature(
-        self, args: Args = None, kwargs: Kwargs = None, options: Kwargs = None, **more_options: Any
+        self,
+        args: Args = None,
+        kwargs: Kwargs = None,
+        options: Kwargs = None,
+        *,
+        immutable: bool = False,
+        **more_options: Unpack[CallOptions],
     ) -> Signature:
-        return Signature(self.name, args, kwargs, options, app=self.app, **more_options)
+        """A call with arguments and options, to send later or to use in a workflow."""
+        return Signature(self.name, args, kwargs, options, immutable, self.app, **more_options)
 
     subtask = signature
 
     def s(self, /, *args: Any, **kwargs: Any) -> Signature:
+        """A signature with these arguments. In a chain, the previous step's result goes before them."""
         return Signature(self.name, args, kwargs, app=self.app)
 
     def si(self, /, *args: Any, **kwargs: Any) -> Signature:
@@ -248,18 +277,22 @@ class Task(Reporting, Generic[P, R]):
         return Signature(self.name, args, kwargs, immutable=True, app=self.app)
 
     def map(self, it: Iterable[Any]) -> primitives.xmap:
+        """A signature of one job that calls this task with each item in turn."""
         return primitives.xmap(self.s(), it)
 
     def starmap(self, it: Iterable[Sequence[Any]]) -> primitives.xstarmap:
+        """Like `map`, where each item is a tuple of arguments."""
         return primitives.xstarmap(self.s(), it)
 
     def chunks(self, it: Iterable[Sequence[Any]], n: int) -> primitives.chunks:
+        """A signature of a group of `starmap` jobs, of `n` items each."""
         return primitives.chunks(self.s(), it, n)
 
     # Inside a task
 
     @property
     def request(self) -> Request:
+        """The running job's id, arguments, retries and headers. Outside a job, an empty request."""
         request = current_request.get()
         while request is not None and request.task != self.name:
             request = request.outer
@@ -275,6 +308,7 @@ class Task(Reporting, Generic[P, R]):
         current_request.set(request)
 
     def pop_request(self) -> None:
+        """Undoes the last `push_request`."""
         current_request.set(self.request.outer)
 
     def retry(
@@ -288,7 +322,12 @@ class Task(Reporting, Generic[P, R]):
         max_retries: int | None = None,
         **options: Any,
     ) -> Retry:
-        """Asks for another attempt. With none left, or in a direct call, it raises `exc` instead."""
+        """Ends this attempt by raising `Retry`, and runs the job again after `countdown` or at `eta`.
+
+        With no retries left, it raises `exc`, or else `MaxRetriesExceededError`. A direct call raises `exc`
+        too. `throw=False` returns the `Retry`. The arguments, queue, priority, headers, expiry and time
+        limits can be changed.
+        """
         retry = ask(self, args, kwargs, exc, eta, countdown, max_retries, options)
         if throw:
             raise retry
@@ -331,29 +370,81 @@ class Task(Reporting, Generic[P, R]):
                 job.id, job.token, client.statuses.seal_meta(job.id, state or "PROGRESS", meta)
             )
 
+    # Reporting. Outside a job these do nothing.
+
+    def heartbeat(self) -> None:
+        """Restarts the job's `stall_timeout`, as `progress`, `log` and `emit` do, but stores nothing."""
+        if (request := running_request()) and request.job:
+            self.app.client.reporter.beat(request.job)
+
+    def progress(self, value: Any) -> None:
+        """Stores the job's progress, for `Job.last_progress` and `Job.events`."""
+        self._report("progress", value)
+
+    def log(self, line: str) -> None:
+        """Adds a line to the job's log, for `Job.logs`."""
+        self._report("log", str(line))
+
+    def emit(self, chunk: Any) -> None:
+        """Stores a part of the output, for `stream` on the result."""
+        self._report("chunk", chunk)
+
+    async def aprogress(self, value: Any) -> None:
+        """Like `progress`, without blocking the event loop."""
+        await AWAITED.run(self.progress, value)
+
+    async def alog(self, line: str) -> None:
+        """Like `log`, without blocking the event loop."""
+        await AWAITED.run(self.log, line)
+
+    async def aemit(self, chunk: Any) -> None:
+        """Like `emit`, without blocking the event loop."""
+        await AWAITED.run(self.emit, chunk)
+
+    def _report(self, kind: Kind, value: Any) -> None:
+        request = running_request()
+        if request and request.message is not None:
+            if kind != "progress":
+                raise InvalidOption("log and emit need a job record, and a broker keeps none. Pass store=.")
+            self._show_on_backend(None, PROGRESS_STATE, value)
+        elif request and request.job:
+            self.app.client.reporter.write(request.job, kind, value)
+
+    def _show_on_backend(self, task_id: str | None, state: str, value: Any) -> None:
+        from chervil.broker.follow_ups import show_state
+
+        request, broker = running_request(), self.app.client.broker
+        assert broker is not None
+        show_state(broker, request.message if request else None, task_id, state, value)
+
     # Hooks, which run in the child before the outcome is stored
 
     def before_start(self, task_id: str, args: Any, kwargs: Any) -> None:
-        """An exception here fails the job; one in any other hook is only logged."""
+        """Called before each attempt. An exception here fails the job; one in another hook is logged."""
 
-    def on_success(self, retval: Any, task_id: str, args: Any, kwargs: Any) -> None: ...
+    def on_success(self, retval: Any, task_id: str, args: Any, kwargs: Any) -> None:
+        """Called when the task has returned."""
 
-    def on_retry(self, exc: Any, task_id: str, args: Any, kwargs: Any, einfo: ExceptionInfo) -> None: ...
+    def on_retry(self, exc: Any, task_id: str, args: Any, kwargs: Any, einfo: ExceptionInfo) -> None:
+        """Called when the task has asked for a retry."""
 
-    def on_failure(self, exc: Any, task_id: str, args: Any, kwargs: Any, einfo: ExceptionInfo) -> None: ...
+    def on_failure(self, exc: Any, task_id: str, args: Any, kwargs: Any, einfo: ExceptionInfo) -> None:
+        """Called when the task has failed for good."""
 
     def after_return(
         self, status: str, retval: Any, task_id: str, args: Any, kwargs: Any, einfo: ExceptionInfo | None
-    ) -> None: ...
+    ) -> None:
+        """Called after `on_success` or `on_failure`."""
 
     def shadow_name(self, args: Any, kwargs: Any, options: Any) -> str | None:
-        """Gives each call its `shadow` option."""
+        """Override this to give each call the name that logs and monitors show."""
         return None
 
-    # Plumbing
+    # Internals
 
     @cached_property
     def app(self) -> Chervil:
+        """The app that the task is registered with."""
         return get_current_app()
 
     def _get_app(self) -> Chervil:
@@ -387,7 +478,7 @@ class Task(Reporting, Generic[P, R]):
 
     @cached_property
     def _check(self) -> Callable[..., None]:
-        return checker_for(self.run) if self.typing else accept_any
+        return checker_for(self.run) if self.typing else lambda *args, **kwargs: None
 
     def _checked(self, args: Args, kwargs: Kwargs) -> Arguments:
         if type(args) is not tuple or type(kwargs) is not dict:
@@ -396,7 +487,7 @@ class Task(Reporting, Generic[P, R]):
         return args, kwargs
 
     def _listed(self, calls: Iterable[Any]) -> list[Arguments]:
-        """For eager calls, so that there too a bad one in the middle runs nothing."""
+        """Checks all eager calls first, so that a bad one in the middle runs nothing."""
         with BulkAdd():
             return list(self._checked_all(calls))
 
@@ -415,6 +506,7 @@ class Task(Reporting, Generic[P, R]):
 
     # Last, since below here this name would hide the class from annotations.
     def AsyncResult(self, task_id: str) -> AsyncResult[R]:
+        """The result of the job with this id."""
         return self.app.AsyncResult(task_id)
 
 
@@ -428,3 +520,21 @@ class AsyncTask(Task[P, R]):
 
 def _all_of(results: list[AsyncResult[R]]) -> Results[R]:
     return Results([result.id for result in results], results.__getitem__)
+
+
+def checker_for(function: Callable[..., Any]) -> Callable[..., None]:
+    """An empty function with the same parameters: calling it is 30 times faster than `Signature.bind`."""
+    # A decorator may supply arguments of its own, so the outermost signature is the one that counts.
+    signature = inspect.signature(function, follow_wrapped=False)
+    bare = [
+        parameter.replace(
+            annotation=parameter.empty,
+            default=parameter.empty if parameter.default is parameter.empty else None,
+        )
+        for parameter in signature.parameters.values()
+    ]
+    scope: dict[str, Any] = {}
+    exec(f"def check{inspect.Signature(bare)}: pass", scope)
+    check: Callable[..., None] = scope["check"]
+    check.__qualname__ = getattr(function, "__name__", "task")
+    return check

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from chervil.app.producer import Sender, read_arguments
 from chervil.beat.entries import RULE_FIELDS, digest, read_entry
 from chervil.beat.registry import Registry, ScheduleInfo, Sealer
-from chervil.beat.scheduler import JobMaker
 from chervil.client.plan import new_id
 
 if TYPE_CHECKING:
@@ -23,8 +22,8 @@ log = logging.getLogger("chervil.beat")
 _LONGEST_NAME = 150
 
 
-class Scheduling:
-    """A mixin of `Chervil`."""
+class ScheduleMixin:
+    """The methods of `Chervil` that add, list and remove schedules."""
 
     finalized: bool
 
@@ -66,6 +65,8 @@ class Scheduling:
         It sends `task` (a task, its name or a signature), or the queue job `job` with `data` to `queue`.
         `timezone`, `missed` and `overlap` are its rules, and other options go to each job.
         """
+        from chervil.beat.scheduler import JobMaker  # imports the queues, which are slow to import
+
         app = self._as_app
         fields = _fields(schedule, task, args, kwargs, options) | {"job": job, "data": data}
         entry = read_entry(app, name, fields)
@@ -79,15 +80,15 @@ class Scheduling:
         self._registry.put(entry, version, sealed)
 
     def remove_cron(self, name: str) -> bool:
-        """Says whether there was such a schedule. Jobs that it has already sent stay."""
+        """Removes a stored schedule, and returns whether it existed. Jobs that it has sent stay."""
         return self._registry.remove(name)
 
     def list_crons(self) -> list[ScheduleInfo]:
-        """Those added at run time, and those that a scheduler has published from its code."""
+        """Lists the schedules added with `add_cron`, and those that a scheduler has in its code."""
         return self._registry.schedules()
 
     def run_cron(self, name: str) -> str:
-        """Has a scheduler send one job for this schedule now, and returns the job's id."""
+        """Makes a scheduler send one extra job now, and returns its id, or raises `ScheduleError`."""
         return self._registry.run_now(name)
 
     @property

@@ -1,4 +1,4 @@
-"""Workflows. `signatures` and `shapes` describe one, `compiling` makes it a graph, `sending` stores it."""
+"""Workflows. `signatures` and `primitives` describe one, `compiler` makes it a graph, `submit` stores it."""
 
 from chervil.canvas.primitives import (
     StampingVisitor,

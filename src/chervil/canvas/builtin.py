@@ -1,24 +1,20 @@
-"""The tasks that every worker has. They stay out of the registry, so no task-wide setting reaches them."""
+"""The tasks that every worker has: `map`, `starmap`, and the steps that the compiler adds to a workflow."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from chervil.app.registry import make_task
-from chervil.app.task import Task
 from chervil.canvas.compiler import COLLECT, JOIN, PAGE
 from chervil.canvas.primitives import signature, xmap, xstarmap
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
+    from chervil.app.task import Task
 
 
 def find_task(app: Chervil, name: str) -> Task:
-    if name not in BUILT_IN:
-        return app.tasks[name]
-    options = {"name": name, "base": Task, "bind": True, "soft_time_limit": None, "track_started": False}
-    return make_task(app, BUILT_IN[name], options | {"ignore_result": False})
+    return app.tasks.make_builtin(name, BUILT_IN[name]) if name in BUILT_IN else app.tasks[name]
 
 
 def _collect(self: Task, value: Any) -> Any:
@@ -26,7 +22,7 @@ def _collect(self: Task, value: Any) -> Any:
 
 
 def _wait(self: Task) -> None:
-    """Its edges have done the work."""
+    """Does nothing: the step exists only to wait for its parents."""
 
 
 def _map(self: Task, task: Any, it: list[Any]) -> Any:

@@ -1,11 +1,11 @@
-"""Signatures that are made of others, and the way back from the dict form."""
+"""Chains, groups, chords and maps, and `signature()`, which rebuilds any of them from its dict form."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
-from chervil.canvas.signatures import Signature, has_callbacks
+from chervil.canvas.signatures import Signature, SignatureOptions, has_callbacks
 from chervil.client.plan import new_id
 from chervil.exceptions import InvalidOption
 from chervil.utils import units
@@ -13,12 +13,12 @@ from chervil.utils import units
 if TYPE_CHECKING:
     from chervil.app import Chervil
 
-# Earlier runs of steps, then a run. A longer chain shares its prefix, so `|` in a loop takes linear time.
+# A chain's steps as a linked list. A longer chain shares its prefix, so `|` in a loop takes linear time.
 _Rope = tuple["_Rope | None", Sequence[Signature]]
 
 
 class _Composite(Signature):
-    def __init__(self, first: Sequence[Signature], app: Chervil | None, options: dict[str, Any]) -> None:
+    def __init__(self, first: Sequence[Signature], app: Chervil | None, options: Mapping[str, Any]) -> None:
         app = app or (first[0]._app if first else None)
         super().__init__(f"celery.{self.subtask_type}", app=app, **options)
 
@@ -38,11 +38,11 @@ class _Composite(Signature):
 
 
 class chain(_Composite):
-    """Steps that run in order, each given the result of the one before."""
+    """Steps that run in order, each given the result of the one before. `a | b` is `chain(a, b)`."""
 
     subtask_type = "chain"
 
-    def __init__(self, *tasks: Any, app: Chervil | None = None, **options: Any) -> None:
+    def __init__(self, *tasks: Any, app: Chervil | None = None, **options: Unpack[SignatureOptions]) -> None:
         steps = _members(tasks, app)
         super().__init__(steps, app, options)
         self._tasks: list[Signature] | None = None
@@ -90,11 +90,11 @@ class chain(_Composite):
 
 
 class group(_Composite):
-    """Steps that run side by side. Its value is the list of theirs."""
+    """Steps that run side by side: `group(add.s(n, n) for n in range(9))`. Sending gives a `GroupResult`."""
 
     subtask_type = "group"
 
-    def __init__(self, *tasks: Any, app: Chervil | None = None, **options: Any) -> None:
+    def __init__(self, *tasks: Any, app: Chervil | None = None, **options: Unpack[SignatureOptions]) -> None:
         self.tasks = _members(tasks, app)
         if len(tasks) == 1 and isinstance(only := tasks[0], group) and not (only.args or only.options):
             self.tasks = list(only.tasks) if not (only.keywords or only.immutable) else self.tasks
@@ -131,11 +131,16 @@ class chord(_Composite):
     subtask_type = "chord"
 
     def __init__(
-        self, header: Any = (), *more: Any, body: Any = None, app: Chervil | None = None, **options: Any
+        self,
+        header: Any = (),
+        *more: Any,
+        body: Any = None,
+        app: Chervil | None = None,
+        **options: Unpack[SignatureOptions],
     ) -> None:
         header = signature(header, app=app) if isinstance(header, Mapping) else header
         is_bare = isinstance(header, Signature) and not isinstance(header, group | chunks)
-        # In chord(a, b), b is the body, as in Celery, unless a call then brings another.
+        # In chord(a, b), b is the body, as in Celery. In chord(a, b)(c), it is part of the header.
         self._is_pair = is_bare and len(more) == 1 and body is None
         if len(more) == 1 and body is None:
             body = more[0]
@@ -154,8 +159,8 @@ class chord(_Composite):
         return [self.header] if self.body is None else [self.header, self.body]
 
     def _named_parts(self) -> dict[str, Any]:
-        is_plain = isinstance(self.header, group) and self.header == group(self.tasks)
-        return {"kwargs": {}, "header": self.tasks if is_plain else self.header, "body": self.body}
+        is_bare_group = isinstance(self.header, group) and self.header == group(self.tasks)
+        return {"kwargs": {}, "header": self.tasks if is_bare_group else self.header, "body": self.body}
 
     def _copy_parts(self) -> None:
         self.header, self.body = self.header.clone(), self.body and self.body.clone()
@@ -194,7 +199,7 @@ class xmap(_OverItems):
 
 
 class xstarmap(_OverItems):
-    """As `xmap`, where each item is a tuple of arguments."""
+    """Like `xmap`, where each item is a tuple of arguments."""
 
     builtin = "celery.starmap"
 
@@ -236,18 +241,20 @@ def is_empty_group(sig: Signature) -> bool:
 _OVER_ITEMS = {kind.builtin: kind for kind in (xmap, xstarmap, chunks)}
 
 
-def signature(varies: Any, *args: Any, app: Chervil | None = None, **options: Any) -> Signature:
+def signature(
+    varies: Any, *parts: Any, app: Chervil | None = None, **options: Unpack[SignatureOptions]
+) -> Signature:
     """Makes a signature of a task or its name, copies one, or rebuilds one from its dict form."""
     if isinstance(varies, Signature):
         return varies.clone()
     if not isinstance(varies, Mapping):
-        return Signature(varies, *args, app=app, **options)  # type: ignore[misc]
-    plain = Signature(varies, app=app)
+        return Signature(varies, *parts, app=app, **options)  # type: ignore[misc]
+    call = Signature(varies, app=app)
     try:
-        built = _rebuilt(varies.get("subtask_type"), plain, app)
+        built = _rebuilt(varies.get("subtask_type"), call, app)
     except KeyError as missing:
-        raise InvalidOption(f"The dict form of {plain.task} lacks {missing} in its kwargs.") from None
-    built.args, built.options, built.immutable = plain.args, plain.options, plain.immutable
+        raise InvalidOption(f"The dict form of {call.task} lacks {missing} in its kwargs.") from None
+    built.args, built.options, built.immutable = call.args, call.options, call.immutable
     return built
 
 
@@ -255,6 +262,7 @@ subtask = signature
 
 
 def maybe_signature(value: Any, app: Chervil | None = None) -> Signature | None:
+    """Turns a dict form into a signature. A signature or None is returned as it is."""
     return None if value is None else signatures_in([value], app)[0]
 
 
@@ -276,14 +284,14 @@ def _members(given: Sequence[Any], app: Chervil | None) -> list[Signature]:
     return signatures_in(given[0] if len(given) == 1 else given, app)
 
 
-def _rebuilt(kind: object, plain: Signature, app: Chervil | None) -> Signature:
-    fields = plain.keywords
+def _rebuilt(kind: object, call: Signature, app: Chervil | None) -> Signature:
+    fields = call.keywords
     built: Signature
-    if plain.task in _OVER_ITEMS:
-        size = [fields["n"]] if plain.task == chunks.builtin else []
-        return _OVER_ITEMS[plain.task](fields["task"], fields["it"], *size, app=app)  # type: ignore[misc]
+    if call.task in _OVER_ITEMS:
+        size = [fields["n"]] if call.task == chunks.builtin else []
+        return _OVER_ITEMS[call.task](fields["task"], fields["it"], *size, app=app)  # type: ignore[misc]
     if kind is None:
-        return plain
+        return call
     if kind == "chord":
         built = chord(fields["header"], body=fields.get("body"), app=app)
     elif kind in ("chain", "group"):
@@ -298,7 +306,7 @@ Stamps = Mapping[str, Any] | None
 
 
 class StampingVisitor:
-    """Each hook may return stamps for what it is shown."""
+    """Passed to `Signature.stamp`, which calls a hook for each part. A hook may return stamps."""
 
     def on_signature(self, sig: Signature, **headers: Any) -> Stamps: ...
 
@@ -346,7 +354,7 @@ def stamp(sig: Signature, visitor: StampingVisitor | None, append: bool, stamps:
 
 
 def _write(options: dict[str, Any], stamps: dict[str, Any], append: bool) -> None:
-    """As in Celery, stamps lie among the options, and one more option lists their names."""
+    """Stores stamps as Celery does: among the options, with their names in `stamped_headers`."""
     stamps.pop("stamped_headers", None)
     names = options.get("stamped_headers") or []
     for name, value in stamps.items():

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack
 
 from chervil.app.current import get_current_app
+from chervil.client.options import CallOptions
 from chervil.client.plan import new_id
 from chervil.exceptions import InvalidOption
 
@@ -20,11 +21,25 @@ _FIELDS = ("task", "args", "kwargs", "options", "subtask_type", "immutable")
 _ARGUMENTS = (tuple, list, type(None))
 
 
+class SignatureOptions(CallOptions, total=False):
+    """The keywords of `signature()`: the parts of a call, and its options."""
+
+    args: Sequence[Any] | None
+    kwargs: Mapping[str, Any] | None
+    options: Mapping[str, Any] | None
+    immutable: bool
+
+
 def has_callbacks(options: Mapping[str, Any]) -> bool:
     return options.get("link") is not None or options.get("link_error") is not None
 
 
 class Signature(MutableMapping[str, Any]):
+    """A task's call that has not been sent: its name, arguments and options. `|` chains two.
+
+    (fetch.s(url) | parse.s().set(queue="cpu")).delay().get()
+    """
+
     subtask_type: ClassVar[str | None] = None
 
     def __init__(
@@ -35,7 +50,7 @@ class Signature(MutableMapping[str, Any]):
         options: Kwargs = None,
         immutable: bool = False,
         app: Chervil | None = None,
-        **more_options: Any,
+        **more_options: Unpack[CallOptions],
     ) -> None:
         if type(task) is not str and isinstance(task, Mapping):
             args, kwargs, options = task.get("args"), task.get("kwargs"), task.get("options")
@@ -48,13 +63,13 @@ class Signature(MutableMapping[str, Any]):
         self.task = name
         self.args = tuple(args or ())
         self.keywords = dict(kwargs or ())
-        self.options = {**(options or {}), **more_options}
+        self.options: dict[str, Any] = {**(options or {}), **more_options}
         self.immutable = immutable
         self._app = app or getattr(task, "app", None)
 
     @property
     def kwargs(self) -> dict[str, Any]:
-        """In the dict form, a workflow keeps its parts here too."""
+        """The call's keywords. A chain, group or chord keeps its parts here too, as in Celery."""
         return self.keywords
 
     @kwargs.setter
@@ -63,66 +78,77 @@ class Signature(MutableMapping[str, Any]):
 
     @property
     def app(self) -> Chervil:
+        """The app that sends it: that of its task, or else the current one."""
         return self._app or get_current_app()
 
     @property
     def name(self) -> str:
+        """The task's name."""
         return self.task
 
     @property
     def id(self) -> str | None:
+        """The `task_id` option, which `freeze` also sets."""
         return self.options.get("task_id")
 
     @property
     def parts(self) -> Sequence[Signature]:
+        """The signatures that a chain, group or chord is made of."""
         return ()
 
     # Building
 
-    def clone(self, args: Args = None, kwargs: Kwargs = None, **options: Any) -> Self:
-        """A copy with `args` put first, unless it is immutable."""
-        twin = self._sharing_parts(args, kwargs, options)
-        twin._copy_parts()
-        return twin
+    def clone(self, args: Args = None, kwargs: Kwargs = None, **options: Unpack[CallOptions]) -> Self:
+        """A copy with these options, and with `args` put first unless it is immutable."""
+        copy = self._sharing_parts(args, kwargs, options)
+        copy._copy_parts()
+        return copy
 
     partial = clone
 
-    def _sharing_parts(self, args: Args, kwargs: Kwargs, options: dict[str, Any]) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), keywords=dict(self.keywords), options=self.options | options)
+    def _sharing_parts(self, args: Args, kwargs: Kwargs, options: Mapping[str, Any]) -> Self:
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), keywords=dict(self.keywords), options={**self.options, **options})
         if not self.immutable:
-            twin.args = (*(args or ()), *self.args)
-            twin.keywords.update(kwargs or ())
-        return twin
+            copy.args = (*(args or ()), *self.args)
+            copy.keywords.update(kwargs or ())
+        return copy
 
     def replace(self, args: Args = None, kwargs: Kwargs = None, options: Kwargs = None) -> Self:
-        twin = self.clone()
-        twin.args = twin.args if args is None else tuple(args)
-        twin.keywords = twin.keywords if kwargs is None else dict(kwargs)
-        twin.options = twin.options if options is None else dict(options)
-        return twin
+        """A copy whose arguments, keywords or options are wholly replaced by those given."""
+        copy = self.clone()
+        copy.args = copy.args if args is None else tuple(args)
+        copy.keywords = copy.keywords if kwargs is None else dict(kwargs)
+        copy.options = copy.options if options is None else dict(options)
+        return copy
 
-    def set(self, immutable: bool | None = None, **options: Any) -> Self:
+    def set(self, immutable: bool | None = None, **options: Unpack[CallOptions]) -> Self:
+        """Sets options of `Task.apply_async` in place, and returns the signature."""
         self.immutable = self.immutable if immutable is None else immutable
         self.options.update(options)
         return self
 
     def set_immutable(self, immutable: bool) -> None:
+        """Sets whether it ignores the previous step's result and any other added arguments."""
         self.immutable = immutable
 
     def link(self, callback: Signature) -> Signature:
+        """Adds a callback, which is sent with the result after a success. Returns the callback."""
         self.options["link"] = [*self.callbacks("link"), callback]
         return callback
 
     def link_error(self, errback: Signature) -> Signature:
+        """Adds an errback, which is sent after a failure. Returns the errback."""
         self.options["link_error"] = [*self.callbacks("link_error"), errback]
         return errback
 
     def on_error(self, errback: Signature) -> Self:
+        """Like `link_error`, but returns this signature."""
         self.link_error(errback)
         return self
 
     def callbacks(self, option: str) -> list[Signature]:
+        """The signatures in the option "link" or "link_error"."""
         from chervil.canvas.primitives import signatures_in
 
         return signatures_in(self.options.get(option) or (), self._app)
@@ -130,6 +156,7 @@ class Signature(MutableMapping[str, Any]):
     def stamp(
         self, visitor: StampingVisitor | None = None, append_stamps: bool = False, **stamps: Any
     ) -> Self:
+        """Attaches values to every step, which its task reads as `request.stamps`."""
         from chervil.canvas.primitives import stamp
 
         stamp(self, visitor, append_stamps, stamps)
@@ -137,11 +164,9 @@ class Signature(MutableMapping[str, Any]):
 
     def freeze(self, _id: str | None = None) -> Any:
         """Fixes the id of every step, and returns the result that sending will give."""
-        from chervil.canvas.submit import preview
-
         self._copy_parts()  # one signature may stand in several places, and each needs its own id
         self._fix_ids(_id)
-        return preview(self)
+        return self.app._preview_signature(self)
 
     def __or__(self, other: Signature) -> Signature:
         from chervil.canvas.primitives import chain
@@ -149,7 +174,7 @@ class Signature(MutableMapping[str, Any]):
         return chain(self, other) if isinstance(other, Mapping) else NotImplemented
 
     def _copy_parts(self) -> None:
-        """A single call has none."""
+        """Replaces the signatures that this one is made of with copies."""
 
     def _fix_ids(self, own_id: str | None = None) -> None:
         self.options["task_id"] = self.id or own_id or new_id()
@@ -159,27 +184,26 @@ class Signature(MutableMapping[str, Any]):
     # Running
 
     def delay(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Sends it, with `args` put before its own, and returns its result."""
         return self.apply_async(args, kwargs)
 
     async def adelay(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Like `delay`, without blocking the event loop."""
         return await self.aapply_async(args, kwargs)
 
-    def apply_async(self, args: Args = None, kwargs: Kwargs = None, **options: Any) -> Any:
-        """Returns once the store has committed every step."""
-        from chervil.canvas.submit import send
+    def apply_async(self, args: Args = None, kwargs: Kwargs = None, **options: Unpack[CallOptions]) -> Any:
+        """Like `delay`, with the options of `Task.apply_async`. Returns once every step is stored."""
+        return self.app._send_signature(self._called(args, kwargs, options))
 
-        return send(self._called(args, kwargs, options))
-
-    async def aapply_async(self, args: Args = None, kwargs: Kwargs = None, **options: Any) -> Any:
-        from chervil.canvas.submit import asend
-
-        return await asend(self._called(args, kwargs, options))
+    async def aapply_async(
+        self, args: Args = None, kwargs: Kwargs = None, **options: Unpack[CallOptions]
+    ) -> Any:
+        """Like `apply_async`, without blocking the event loop."""
+        return await self.app._asend_signature(self._called(args, kwargs, options))
 
     def apply(self, args: Args = None, kwargs: Kwargs = None, **options: Any) -> Any:
         """Runs every step here, one after another."""
-        from chervil.canvas.eager import run
-
-        return run(self._called(args, kwargs, options))
+        return self.app._apply_signature(self._called(args, kwargs, options))
 
     def get(self, key: Any = None, default: Any = None, **waiting: Any) -> Any:
         """Sends this and waits for its value. Given a key, it reads the dict form instead."""
@@ -188,6 +212,7 @@ class Signature(MutableMapping[str, Any]):
         return self.delay().get(**waiting) if key is None else super().get(key, default)
 
     async def aget(self, **waiting: Any) -> Any:
+        """Sends this and awaits its value."""
         return await (await self.adelay()).aget(**waiting)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -11,11 +11,11 @@ from typing import TypeVar
 from uuid import UUID
 
 from chervil.exceptions import InvalidOption
-from chervil.store.records import FOREVER
 
 Duration = float | timedelta
 Choice = TypeVar("Choice", bound=StrEnum)
 
+FOREVER = 100 * 365 * 86_400.0  # finite, so that records kept this long still sort by their ending
 MAX_NAME_BYTES = 800  # PostgreSQL indexes at most 2,700 bytes, and an entry may hold three names
 
 _RATE = re.compile(r"\s*(\d*\.?\d+)\s*(?:/\s*([smhd]))?\s*")

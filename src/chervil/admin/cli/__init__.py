@@ -12,7 +12,7 @@ import click
 from chervil import __version__
 from chervil.admin.cli.options import Target, accepting_target
 from chervil.app import Chervil
-from chervil.app.loader import CONFIG_VARIABLE
+from chervil.app.base import CONFIG_VARIABLE
 from chervil.exceptions import ChervilError
 from chervil.utils.redaction import inert, redact
 

@@ -12,7 +12,8 @@ from typing import Any
 import click
 
 from chervil.app import Chervil
-from chervil.app.loader import configured_app_name, load_app, module_of
+from chervil.app.loader import configured_app_name, load_app
+from chervil.app.registry import module_of
 from chervil.exceptions import ChervilError
 from chervil.store.records import State
 from chervil.utils.redaction import redact
