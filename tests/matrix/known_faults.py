@@ -25,12 +25,6 @@ KNOWN_FAULTS = [
     ),
     ("*spans.*|*sentry_scope.*", "*.sandbox.*", "Observers do not wrap a job in the sandbox"),
     ("spans.*|sentry_*", "*.eager.*", "Observers neither wrap an eager call nor hear of its failure"),
-    ("task_waits_for_a_result.sync", "*.eventlet.*", "get() needs poll, which eventlet removes"),
-    (
-        "progress.*|stream.*|task_*|chain_and_chord.*|replace.*|errback.*|link.*|handler_progress.*|handler_t*",
-        "postgres.eventlet.*",
-        "Every call to PostgreSQL needs poll, which eventlet removes",
-    ),
     ("time_limit_in_an_outage", "*", "The supervisor's loop blocks on the store"),
     ("stream.*", "*.eager.*", "stream() on an eager result waits for a job that does not exist"),
     ("link.send_task.*|link.asend_task.*", "*.eager.*", "send_task is eager only if it is given link="),
