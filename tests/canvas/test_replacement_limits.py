@@ -32,7 +32,8 @@ def test_of_two_jobs_that_close_a_circle_at_once_only_one_fails(project, sqlite_
     client = project.load("canvas", sqlite_url).app.client
     held = {key: {"q": {key: replace.turn_key(key, key)}} for key in "ab"}
     steps = {
-        key: replace.in_its_turn(stores.job(key, group_key=other), held[key]) for key, other in ("ab", "ba")
+        key: replace.with_substitute_key(stores.job(key, group_key=other), held[key])
+        for key, other in ("ab", "ba")
     }
     stores.add(client.store, *(stores.job(f"holder-{key}", group_key=key) for key in "ab"), *steps.values())
     with ThreadPoolExecutor() as pool:

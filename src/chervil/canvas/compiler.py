@@ -51,7 +51,7 @@ class Outlet(Struct, eq=False):
 
 
 class Graph(Struct):
-    """In both lists, whatever an item refers to comes before it."""
+    """A compiled workflow. In both collections, an item comes after all that it refers to."""
 
     steps: dict[str, Step]
     outlets: list[Outlet]
@@ -73,14 +73,14 @@ _NOT_INHERITED = frozenset({"task_id", *CALLBACK_OPTIONS, "connection", "throw",
 _START_OPTIONS = ("countdown", "eta", "expires", "depends_on", "on_parent_failure")
 
 
-class _Inlet(Struct, frozen=True):
-    """All that reaches the first steps of a signature from outside it."""
+class _Incoming(Struct, frozen=True):
+    """What a signature's first steps are given: the previous result, and added arguments and options."""
 
     source: Outlet | None = None
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = {}
     options: dict[str, Any] = {}
-    is_muted: bool = False  # the source is waited for, and its value is not passed
+    drops_value: bool = False  # the source is waited for, and its value is not passed
     on_failure: bool = False
     needs_own_failure: bool = False  # the errback of a step that never started does not run
 
@@ -95,7 +95,7 @@ def compile_onto(canvas: Signature, next_id: Callable[[], str], job_id: str) -> 
     compiler = _Compiler(next_id)
     result = compiler.whole(canvas)
     last = Step(id=job_id, task=COLLECT)
-    compiler.attach(last, _Inlet(result), When.SUCCESS)
+    compiler.attach(last, _Incoming(result), When.SUCCESS)
     return compiler.graph(result), last
 
 
@@ -111,70 +111,72 @@ class _Compiler:
 
     def whole(self, canvas: Signature) -> Outlet:
         try:
-            return self._add(canvas, _Inlet())
+            return self._add(canvas, _Incoming())
         except RecursionError:
             raise InvalidOption(
                 "The workflow is nested too deeply, or contains itself. Join its stages in one chain."
             ) from None
 
-    def _add(self, sig: Signature, inlet: _Inlet, given_id: str | None = None) -> Outlet:
+    def _add(self, sig: Signature, incoming: _Incoming, given_id: str | None = None) -> Outlet:
         sig = sig.group() if type(sig) is chunks else sig
-        inlet, given_id = _entering(sig, inlet), given_id or sig.id
+        incoming, given_id = _entering(sig, incoming), given_id or sig.id
         if sig.subtask_type is None:
-            outlet = self._call(sig.task, inlet, given_id)
+            outlet = self._call(sig.task, incoming, given_id)
         elif isinstance(sig, group):
-            outlet = self._group(sig.tasks, inlet, given_id)
+            outlet = self._group(sig.tasks, incoming, given_id)
         elif isinstance(sig, chord):
-            outlet = self._chord(sig, inlet, given_id)
+            outlet = self._chord(sig, incoming, given_id)
         else:
             assert isinstance(sig, chain)
-            outlet = self._chain(sig.tasks, inlet, given_id)
+            outlet = self._chain(sig.tasks, incoming, given_id)
         if sig.options:
-            self._hang_callbacks(sig, inlet, outlet)
+            self._add_callbacks(sig, incoming, outlet)
         return outlet
 
-    def _call(self, task: str, inlet: _Inlet, given_id: str | None = None) -> Outlet:
-        step = Step(id=given_id or self._next_id(), task=task, args=inlet.args, kwargs=inlet.kwargs)
-        step.options = options = inlet.options
+    def _call(self, task: str, incoming: _Incoming, given_id: str | None = None) -> Outlet:
+        step = Step(id=given_id or self._next_id(), task=task, args=incoming.args, kwargs=incoming.kwargs)
+        step.options = options = incoming.options
         if given_id:
             self._given_ids.append(given_id)
         if names := options.get("stamped_headers"):
             step.place["stamps"] = {name: options.get(name) for name in names}
         if "stamped_headers" in options:
             step.options = _without(options, ["stamped_headers", *(names or ())])
-        if inlet.source is not None:
-            self.attach(step, inlet, When.FAILURE if inlet.on_failure else read_when(options))
-        return self._outlet(self._keep(step), inlet.source)
+        if incoming.source is not None:
+            self.attach(step, incoming, When.FAILURE if incoming.on_failure else read_when(options))
+        return self._outlet(self._keep(step), incoming.source)
 
-    def _chain(self, steps: Sequence[Signature], inlet: _Inlet, given_id: str | None) -> Outlet:
+    def _chain(self, steps: Sequence[Signature], incoming: _Incoming, given_id: str | None) -> Outlet:
         if not steps:
             raise InvalidOption("A chain needs at least one step.")
         if len(steps) > 1:
             # As in Celery, a chain skips an empty group, and takes a group of one for its member.
             steps = [_unrolled(step) for step in steps if not is_empty_group(step)] or steps[-1:]
         for step in steps[:-1]:
-            inlet = _Inlet(self._add(step, inlet))
-        return self._add(steps[-1], inlet, given_id)
+            incoming = _Incoming(self._add(step, incoming))
+        return self._add(steps[-1], incoming, given_id)
 
-    def _chord(self, sig: chord, inlet: _Inlet, given_id: str | None) -> Outlet:
+    def _chord(self, sig: chord, incoming: _Incoming, given_id: str | None) -> Outlet:
         if sig.body is None:
             raise InvalidOption("The chord has no body. Write chord(header, body) or chord(header)(body).")
-        header = self._add(sig.header, replace(inlet, options=_without(inlet.options, ["on_parent_failure"])))
-        options = _without(inlet.options, _START_OPTIONS[:-1])
-        return self._add(sig.body, _Inlet(header, options=options), given_id)
+        header = self._add(
+            sig.header, replace(incoming, options=_without(incoming.options, ["on_parent_failure"]))
+        )
+        options = _without(incoming.options, _START_OPTIONS[:-1])
+        return self._add(sig.body, _Incoming(header, options=options), given_id)
 
-    def _group(self, members: Sequence[Signature], inlet: _Inlet, given_id: str | None) -> Outlet:
+    def _group(self, members: Sequence[Signature], incoming: _Incoming, given_id: str | None) -> Outlet:
         outlets: list[Outlet] = []
-        whole = Outlet(given_id or self._next_id(), inlet.source, outlets)
-        if inlet.source is not None and inlet.source.members is not None and len(members) > 1:
-            inlet = replace(inlet, source=self._narrowed(inlet, members))
+        whole = Outlet(given_id or self._next_id(), incoming.source, outlets)
+        if incoming.source is not None and incoming.source.members is not None and len(members) > 1:
+            incoming = replace(incoming, source=self._funnel(incoming, members))
         for member in members:
-            outlet = self._add(member, inlet)
+            outlet = self._add(member, incoming)
             is_nested = member.subtask_type == "group" or type(member) is chunks
             outlets += (outlet.members or ()) if is_nested else [outlet]  # Celery flattens these
-        if not outlets and (inlet.source or inlet.options):
+        if not outlets and (incoming.source or incoming.options):
             # What follows an empty group must still wait for what came before it.
-            return self._call(COLLECT, replace(inlet, args=([],), kwargs={}, is_muted=True), given_id)
+            return self._call(COLLECT, replace(incoming, args=([],), kwargs={}, drops_value=True), given_id)
         for index, outlet in enumerate(outlets):
             if outlet.members is None:
                 self._steps[outlet.id].place.update(group=whole.id, group_index=index)
@@ -183,40 +185,40 @@ class _Compiler:
             self._given_ids.append(given_id)
         return whole
 
-    def _narrowed(self, inlet: _Inlet, members: Sequence[Signature]) -> Outlet:
-        """One step between two groups, so that their edges add up and do not multiply."""
-        assert inlet.source is not None
-        when = read_when(inlet.options)
-        is_read = not (inlet.is_muted or all(member.immutable for member in members))
+    def _funnel(self, incoming: _Incoming, members: Sequence[Signature]) -> Outlet:
+        """Puts one step between two groups, so that they need m + n edges and not m * n."""
+        assert incoming.source is not None
+        when = read_when(incoming.options)
+        is_read = not (incoming.drops_value or all(member.immutable for member in members))
         # Failures cannot be stored as a value, so members that accept them read the list for themselves.
         if is_read and when is When.SUCCESS:
-            return self._call(COLLECT, _Inlet(inlet.source))
-        return self._outlet(self._single(inlet.source, when), inlet.source)
+            return self._call(COLLECT, _Incoming(incoming.source))
+        return self._outlet(self._single(incoming.source, when), incoming.source)
 
-    def _hang_callbacks(self, sig: Signature, inlet: _Inlet, outlet: Outlet) -> None:
+    def _add_callbacks(self, sig: Signature, incoming: _Incoming, outlet: Outlet) -> None:
         if errbacks := sig.callbacks("link_error"):
             # Any failure reaches the end of a signature, so one edge from there fires once for all of them.
             end = self._outlet(self._single(outlet, When.SUCCESS), None)
-            follows_group = inlet.source is not None and inlet.source.members is not None
-            is_own = sig.subtask_type is None and inlet.source is not None and not follows_group
+            follows_group = incoming.source is not None and incoming.source.members is not None
+            is_own = sig.subtask_type is None and incoming.source is not None and not follows_group
             for errback in errbacks:
-                self._add(errback, _Inlet(end, on_failure=True, needs_own_failure=is_own))
+                self._add(errback, _Incoming(end, on_failure=True, needs_own_failure=is_own))
         for callback in sig.callbacks("link"):
-            self._add(callback, _Inlet(outlet))
+            self._add(callback, _Incoming(outlet))
 
-    def attach(self, step: Step, inlet: _Inlet, when: When) -> None:
-        source = inlet.source
+    def attach(self, step: Step, incoming: _Incoming, when: When) -> None:
+        source = incoming.source
         assert source is not None
         if source.members is None:
-            step.parents, kind = (Edge(source.id, when),), Input.FAILURE if inlet.on_failure else Input.ONE
+            step.parents, kind = (Edge(source.id, when),), Input.FAILURE if incoming.on_failure else Input.ONE
         else:
             self._wait_for_all(step, [self._single(member, when) for member in source.members], when)
             kind = Input.ALL
         if step.parents:
             step.place["parent_id"] = step.parents[-1].parent
-        if not inlet.is_muted:
+        if not incoming.drops_value:
             step.place["input"] = kind.value
-        if inlet.needs_own_failure:
+        if incoming.needs_own_failure:
             step.place["needs_own_failure"] = True
 
     def _wait_for_all(self, step: Step, ids: Sequence[str], when: When) -> None:
@@ -246,12 +248,14 @@ class _Compiler:
         return outlet
 
 
-def _entering(sig: Signature, inlet: _Inlet) -> _Inlet:
-    """The inlet with the signature's own arguments and options added."""
-    options = inlet.options | _without(sig.options, _NOT_INHERITED) if sig.options else inlet.options
+def _entering(sig: Signature, incoming: _Incoming) -> _Incoming:
+    """Adds the signature's own arguments and options to those that come in."""
+    options = incoming.options | _without(sig.options, _NOT_INHERITED) if sig.options else incoming.options
     if sig.immutable:
-        return replace(inlet, args=sig.args, kwargs=sig.keywords, options=options, is_muted=True)
-    return replace(inlet, args=(*inlet.args, *sig.args), kwargs=sig.keywords | inlet.kwargs, options=options)
+        return replace(incoming, args=sig.args, kwargs=sig.keywords, options=options, drops_value=True)
+    return replace(
+        incoming, args=(*incoming.args, *sig.args), kwargs=sig.keywords | incoming.kwargs, options=options
+    )
 
 
 def _unrolled(step: Signature) -> Signature:

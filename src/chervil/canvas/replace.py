@@ -44,93 +44,14 @@ if TYPE_CHECKING:
     from chervil.app import Chervil
     from chervil.app.task import Task
 
-# A replaced job holds its `group_key` until its replacement ends. This keeps that from being a deadlock.
-#
-# Steps that have a key which is held on their behalf queue for a stand-in instead, whose line the store
-# holds to the key's limits (see `turn_key`). A step with any other key
-# is tagged with the keys that are held for it, so that whoever wants one of those can see what it waits for.
-
-Turns = dict[str, dict[str, str]]  # see `JobOptions.turns`
+# A replaced job holds its `group_key` until its replacement ends, so a step with the same key would wait
+# for ever. Such a step gets a substitute key, with the same limits (see `turn_key`). A step with another key
+# is tagged with the keys that its replaced jobs hold, so that a circle of waits can be found.
+Substitutes = dict[str, dict[str, str]]  # by queue and held key; stored as `JobOptions.turns`
 _Line = tuple[str, str]  # a queue and a key
 
 _RIVAL_SECONDS = 2.0  # how long the other job of a circle gets to withdraw its steps
 _UNADMITTED = (State.BLOCKED, State.DELAYED)
-
-
-def with_own_turn(job: ClaimedJob, turns: Turns, turn_id: str) -> Turns:
-    """The job's key may be a stand-in itself. Earlier ones are then dropped, since recursion has no bound."""
-    if not (held := job.links and job.links.group_key):
-        return turns
-    stand_in, before = turn_key(turn_id, owner_key(held)), turns.get(job.queue, {})
-    moved = {key: stand_in for key, old in before.items() if old == held and not is_turn_key(key)}
-    others = {key: old for key, old in before.items() if old != held}
-    return turns | {job.queue: others | moved | {held: stand_in}}
-
-
-def in_its_turn(step: NewJob, turns: Turns) -> NewJob:
-    if not (turns and step.links and step.links.group_key):
-        return step
-    key = turns.get(step.queue, {}).get(step.links.group_key, step.links.group_key)
-    tags = [_tag((queue, held)) for queue, held in _held(turns) if turns[queue][held] != key]
-    return replace(step, links=replace(step.links, group_key=key, tags=(*step.links.tags, *tags)))
-
-
-def refuse_deadlock(client: Client, steps: Sequence[NewJob], turns: Turns, are_stored: bool = False) -> None:
-    """Raises if a key that the steps want is held for a step that waits, however indirectly, for ours.
-
-    Jobs that store their steps at the same moment all see the circle, and the greatest key gives way.
-    """
-    deadline = time.monotonic() + (_RIVAL_SECONDS if are_stored else 0.0)
-    while circle := _circle(client, steps, turns):
-        if circle[-1] == max(circle) or time.monotonic() >= deadline:
-            keys = " waits for ".join(repr(owner_key(key)) for _, key in [circle[-1], *circle])
-            raise KeyDeadlock(
-                f"The replacement could wait for ever: group_key {keys}. "
-                "Retry the job, and have replacements take other keys in one order only."
-            )
-        time.sleep(_RIVAL_SECONDS / 40)
-
-
-def _circle(client: Client, steps: Iterable[NewJob], turns: Turns) -> list[_Line]:
-    """The lines that wait for each other, if any do, ending with one that is held for the steps."""
-    held = set(_held(turns))
-    paths = {line: [line] for line in _lines(steps)} if held else {}
-    reached = list(paths)
-    for line in reached:
-        if line in held:
-            if _are_all_limited(client, paths[line]):
-                return paths[line]
-            continue
-        waiting = (step for step in client.scan(Query(tag=_tag(line))) if step.state in _UNADMITTED)
-        for further in _lines(waiting):
-            if further not in paths:
-                paths[further] = [*paths[line], further]
-                reached.append(further)
-    return []
-
-
-def _held(turns: Turns) -> Iterator[_Line]:
-    return ((queue, key) for queue, stand_ins in turns.items() for key in stand_ins)
-
-
-def _lines(steps: Iterable[NewJob | JobRecord]) -> Iterator[_Line]:
-    return ((step.queue, step.links.group_key) for step in steps if step.links and step.links.group_key)
-
-
-def _are_all_limited(client: Client, lines: Iterable[_Line]) -> bool:
-    """A key with only a rate makes no job wait for another to end."""
-    limits = client.store.limits("group")
-    own = (
-        limits.get(Scope("group", queue, owner_key(key))) or limits.get(Scope("group", queue))
-        for queue, key in lines
-    )
-    return all(each is None or each.concurrency is not None for each in own)
-
-
-def _tag(line: _Line) -> str:
-    return f"chervil.holding:{uuid5(NAMESPACE_OID, repr(line))}"
-
-
 # A job outside any workflow keeps its replacement's results only once its own outcome has been stored.
 _LEAST_KEEP_SECONDS = 86_400.0
 _LIVE = tuple(state for state in State if state not in ENDED)
@@ -144,7 +65,7 @@ def replace_job(task: Task, request: Request, job: ClaimedJob, canvas: Signature
     graph, last = compile_onto(canvas, _derived_ids(job, "replace"), job.id)
     if job.id in graph.steps:
         raise InvalidOption(f"A step of the replacement has the id of job {job.id}. Leave its task_id out.")
-    held = with_own_turn(job, options.turns or {}, _derived_ids(job, "turn")()) or None
+    held = with_own_key(job, options.turns or {}, _derived_ids(job, "turn")()) or None
     _store(task.app, job, _steps(task.app, request, job, graph, replaces=job.id, turns=held), held)
     ignore_result = task.ignore_result if options.ignore_result is None else options.ignore_result
     kept = JobOptions(
@@ -185,13 +106,13 @@ def _steps(app: Chervil, request: Request, job: ClaimedJob, graph: Graph, **plac
         step.place |= place
     least_keep = 0.0 if job.links and job.links.workflow else _LEAST_KEEP_SECONDS
     return [
-        in_its_turn(replace(step, rerun=False, keep=max(step.keep, least_keep)), place["turns"] or {})
+        with_substitute_key(replace(step, rerun=False, keep=max(step.keep, least_keep)), place["turns"] or {})
         for step in build_jobs(app, graph, workflow_of(job), job.queue)
     ]
 
 
-def _store(app: Chervil, job: ClaimedJob, steps: list[NewJob], held: Turns | None) -> None:
-    """Looks again afterwards, since a cancel or a rival that came meanwhile cannot have seen the steps."""
+def _store(app: Chervil, job: ClaimedJob, steps: list[NewJob], held: Substitutes | None) -> None:
+    """Stores the steps. It checks again afterwards, since a cancel or a rival may have come meanwhile."""
     client = app.client
 
     def check(are_stored: bool) -> None:
@@ -207,6 +128,82 @@ def _store(app: Chervil, job: ClaimedJob, steps: list[NewJob], held: Turns | Non
     except (TaskRevokedError, KeyDeadlock):
         client.change([step.id for step in reversed(steps)], Delete(_LIVE))
         raise
+
+
+def with_own_key(job: ClaimedJob, substitutes: Substitutes, unique_id: str) -> Substitutes:
+    """Adds a substitute for the job's key. It replaces earlier ones, so recursion does not grow them."""
+    if not (held := job.links and job.links.group_key):
+        return substitutes
+    substitute, before = turn_key(unique_id, owner_key(held)), substitutes.get(job.queue, {})
+    moved = {key: substitute for key, old in before.items() if old == held and not is_turn_key(key)}
+    others = {key: old for key, old in before.items() if old != held}
+    return substitutes | {job.queue: others | moved | {held: substitute}}
+
+
+def with_substitute_key(step: NewJob, substitutes: Substitutes) -> NewJob:
+    if not (substitutes and step.links and step.links.group_key):
+        return step
+    key = substitutes.get(step.queue, {}).get(step.links.group_key, step.links.group_key)
+    tags = [_tag((queue, held)) for queue, held in _held(substitutes) if substitutes[queue][held] != key]
+    return replace(step, links=replace(step.links, group_key=key, tags=(*step.links.tags, *tags)))
+
+
+def refuse_deadlock(
+    client: Client, steps: Sequence[NewJob], substitutes: Substitutes, are_stored: bool = False
+) -> None:
+    """Raises if a key that the steps want is held for a step that waits, however indirectly, for ours.
+
+    Jobs that store their steps at the same moment all see the circle, and the greatest key gives way.
+    """
+    deadline = time.monotonic() + (_RIVAL_SECONDS if are_stored else 0.0)
+    while circle := _circle(client, steps, substitutes):
+        if circle[-1] == max(circle) or time.monotonic() >= deadline:
+            keys = " waits for ".join(repr(owner_key(key)) for _, key in [circle[-1], *circle])
+            raise KeyDeadlock(
+                f"The replacement could wait for ever: group_key {keys}. "
+                "Retry the job, and have replacements take other keys in one order only."
+            )
+        time.sleep(_RIVAL_SECONDS / 40)
+
+
+def _circle(client: Client, steps: Iterable[NewJob], substitutes: Substitutes) -> list[_Line]:
+    """The lines that wait for each other, if any do, ending with one that is held for the steps."""
+    held = set(_held(substitutes))
+    paths = {line: [line] for line in _lines(steps)} if held else {}
+    reached = list(paths)
+    for line in reached:
+        if line in held:
+            if _are_all_limited(client, paths[line]):
+                return paths[line]
+            continue
+        waiting = (step for step in client.scan(Query(tag=_tag(line))) if step.state in _UNADMITTED)
+        for further in _lines(waiting):
+            if further not in paths:
+                paths[further] = [*paths[line], further]
+                reached.append(further)
+    return []
+
+
+def _held(substitutes: Substitutes) -> Iterator[_Line]:
+    return ((queue, key) for queue, keys in substitutes.items() for key in keys)
+
+
+def _lines(steps: Iterable[NewJob | JobRecord]) -> Iterator[_Line]:
+    return ((step.queue, step.links.group_key) for step in steps if step.links and step.links.group_key)
+
+
+def _are_all_limited(client: Client, lines: Iterable[_Line]) -> bool:
+    """A key with only a rate makes no job wait for another to end."""
+    limits = client.store.limits("group")
+    own = (
+        limits.get(Scope("group", queue, owner_key(key))) or limits.get(Scope("group", queue))
+        for queue, key in lines
+    )
+    return all(each is None or each.concurrency is not None for each in own)
+
+
+def _tag(line: _Line) -> str:
+    return f"chervil.holding:{uuid5(NAMESPACE_OID, repr(line))}"
 
 
 def _derived_ids(job: ClaimedJob, purpose: str) -> Callable[[], str]:

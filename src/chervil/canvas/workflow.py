@@ -17,7 +17,7 @@ _EDGE_LABELS = {When.FAILURE: "on failure", When.ALWAYS: "always"}
 
 
 class Workflow:
-    """Each method reads all the steps afresh."""
+    """The stored steps of a workflow, from `result.workflow`. Each method reads them afresh."""
 
     def __init__(self, app: Chervil, id: str) -> None:
         self.app = app
@@ -31,7 +31,7 @@ class Workflow:
         """Cancels every step that has not ended, errbacks too, and returns their number."""
         staging.finish(self.app.client.store, self.stored_id)
         reached: set[str] = set()
-        # Again and again, since a running step may be adding others.
+        # Repeated, since a running step may be adding others.
         while live := [
             each.id for each in self._records() if each.state not in ENDED and each.id not in reached
         ]:
@@ -44,12 +44,14 @@ class Workflow:
         return len(dead.intersection(revive(self.app, self.app.client.records(list(dead)))))
 
     def to_mermaid(self) -> str:
+        """Its steps, states and edges as a Mermaid flowchart."""
         nodes, edges = self._drawing()
         lines = [f'n{number}["{_for_mermaid(label)}"]' for number, label in enumerate(nodes)]
         lines += [f"n{tail} {f'-. {label} .->' if label else '-->'} n{head}" for tail, head, label in edges]
         return "\n    ".join(["flowchart TD", *lines]) + "\n"
 
     def to_dot(self) -> str:
+        """Its steps, states and edges in Graphviz's DOT language."""
         nodes, edges = self._drawing()
         lines = [f'n{number} [label="{_for_dot(label)}"];' for number, label in enumerate(nodes)]
         for tail, head, label in edges:
@@ -69,7 +71,7 @@ class Workflow:
 
     @property
     def stored_id(self) -> str:
-        """What its steps have as their `workflow`. For a `task_id` that was given, that of its last use."""
+        """The `workflow` field of its steps. For a reused `task_id`, that of the latest use."""
         client = self.app.client
         [named] = client.records([self.id])
         marked = client.scan(Query(tag=group_tag(self.id)))
