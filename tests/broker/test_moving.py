@@ -6,7 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from chervil.exceptions import InvalidOption
+from chervil.beat.scheduler import Scheduler, state_store
+from chervil.exceptions import InvalidOption, StoreUnavailable
 from tests.support.waiting import wait_until
 
 PATIENCE = 30
@@ -70,6 +71,28 @@ def test_beat_sends_messages_that_celery_runs(new_fleet, tmp_path):
     fleet.launch("chervil", "beat", "-s", tmp_path / "beat", beat_schedule=schedule)
     fleet.worker(library="celery")
     fleet.wait_for("end", "tick", count=3)
+
+
+def test_an_outage_repeats_no_tick_that_the_broker_took(new_fleet, tmp_path):
+    schedule = {name: {"task": "tasks.mark", "args": [name], "schedule": 3_600} for name in "ab"}
+    fleet = new_fleet(beat_schedule=schedule, beat_schedule_filename=str(tmp_path / "beat"))
+    app, sent = fleet.producer().app, []
+
+    def send(entry, job_id, tick):
+        sent.append(entry.name)
+        if len(sent) == 2:
+            raise StoreUnavailable("down")
+        return []
+
+    with closing(state_store(app)) as store:
+        scheduler = Scheduler(app, send=send, store=store)
+        scheduler.step()
+        later = store.now() + 3_601
+        store.now = lambda: later
+        with pytest.raises(StoreUnavailable):
+            scheduler.step()
+        scheduler.step()
+    assert sent == ["a", "b", "b"]
 
 
 @pytest.mark.parametrize(

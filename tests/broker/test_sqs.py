@@ -21,6 +21,7 @@ from tests.support.servers import HOST
 from tests.support.waiting import wait_until
 
 PATIENCE = 30
+AS_HTTP = ("sqs://testing:testing@", "http://")
 
 
 class Relay(BaseHTTPRequestHandler):
@@ -182,3 +183,29 @@ def test_a_large_task_that_fails_has_a_whole_dead_letter(fleet):
     [letter] = oldest_letters(t.app.client.broker, fleet.queue, 1)
     assert text.encode() in Message.from_envelope(letter.raw).body
     assert "Lost" not in worker.log
+
+
+def test_receipts_by_a_worker_that_only_prefetched_count_as_one_loss(fleet):
+    t = fleet.producer()
+    result = t.mark.delay("prefetched")
+    with closing(boto3.client("sqs", endpoint_url=fleet.settings["broker"].replace(*AS_HTTP))) as sqs:
+        url = sqs.get_queue_url(QueueName=fleet.queue)["QueueUrl"]
+        for _ in range(4):
+            assert sqs.receive_message(QueueUrl=url, VisibilityTimeout=0)["Messages"]
+    assert fleet.launch("chervil", "worker", "-c", 1, "--burst").wait() == 0
+    assert (result.get(timeout=PATIENCE), fleet.keys("start")) == ("prefetched", ["prefetched"])
+
+
+def test_every_death_of_our_own_workers_counts(fleet):
+    t, losses = fleet.producer(), []
+    t.add.delay(1, 1)
+    with closing(boto3.client("sqs", endpoint_url=fleet.settings["broker"].replace(*AS_HTTP))) as sqs:
+        url = sqs.get_queue_url(QueueName=fleet.queue)["QueueUrl"]
+        for _ in range(4):
+            with closing(t.app.client.broker.transport.consumer([fleet.queue], PATIENCE)) as consumer:
+                [delivery] = consumer.fetch([fleet.queue], 1, 1)
+            losses.append(delivery.losses)
+            sqs.change_message_visibility(
+                QueueUrl=url, ReceiptHandle=delivery.receipt.handle, VisibilityTimeout=0
+            )
+    assert losses == [0, 1, 2, 3]

@@ -74,6 +74,7 @@ def test_the_log_and_prints_go_to_the_logfile(project, sqlite_url, start_method)
     assert printed.endswith("WARNING/Child-1] printed 1")
     assert tasks.talk.name in logged
     assert "logged" not in process.log
+    assert not (project.folder / "logs/w1.log").stat().st_mode & 0o007
 
 
 @pytest.mark.parametrize("command", ["worker", "beat"])

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from traceback import StackSummary, TracebackException, format_tb
 from types import TracebackType
 from typing import Any
+
+from chervil.codec.limits import MAX_BYTES, check_shape
+from chervil.exceptions import PayloadTooLarge
+from chervil.utils.redaction import ShortRepr
 
 _MOST_STACKS = 256
 
@@ -21,6 +26,7 @@ _stacks: dict[tuple[object, ...], _Formatted] = {}
 
 def format_error(error: BaseException, start: TracebackType | None) -> str:
     """With the error's own stack shown from `start` on."""
+    _shorten_arguments(error)
     whole = TracebackException(type(error), error, start, limit=0, compact=True)
     parts = [(whole, error, start)]
     for part, exception, frames in parts:
@@ -31,6 +37,22 @@ def format_error(error: BaseException, start: TracebackType | None) -> str:
             if linked is not None and other is not None:
                 parts.append((linked, other, other.__traceback__))
     return "".join(whole.format())
+
+
+def _shorten_arguments(error: BaseException) -> None:
+    """A value that repeats its parts can take little memory, and its text all that there is."""
+    errors, seen = [error], {id(error)}
+    for each in errors:
+        with suppress(Exception):  # a circular value, or whatever a subclass has made of `args`
+            try:
+                check_shape(each.args, MAX_BYTES)
+            except PayloadTooLarge:
+                each.args = tuple(arg if type(arg) is str else ShortRepr().repr(arg) for arg in each.args)
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        for linked in (each.__cause__, each.__context__, *members):
+            if linked is not None and id(linked) not in seen:
+                seen.add(id(linked))
+                errors.append(linked)
 
 
 def _stack_from(start: TracebackType | None) -> _Formatted:

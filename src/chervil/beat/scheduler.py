@@ -319,7 +319,9 @@ class Scheduler:
             except Exception as error:
                 self._postpone(name, rows[name], error, now)
             else:
-                if (weight := weight + _weight(firings[-1].jobs)) >= MAX_BATCH_BYTES:
+                if firings[-1].standing.last_job_id != standing.last_job_id and not firings[-1].jobs:
+                    self._commit([firings.pop()], now)  # the broker has it, so nothing may come between
+                elif (weight := weight + _weight(firings[-1].jobs)) >= MAX_BATCH_BYTES:
                     break
         for batch in batches(firings, lambda firing: _weight(firing.jobs)):
             self._commit(batch, now)
@@ -334,7 +336,7 @@ class Scheduler:
             )
         decision, jobs = self._decide(entry, standing, now), []
         for index, tick in enumerate(decision.ticks):
-            if _weight(jobs) >= MAX_BATCH_BYTES:
+            if _weight(jobs) >= MAX_BATCH_BYTES or (index and not jobs):  # a broker's are recorded one by one
                 decision = Decision(decision.ticks[:index], tick)
                 break
             job_id = new_id()

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from functools import partial
+from typing import Any
 
 import msgspec
 
@@ -56,9 +58,16 @@ def _open_handler(path: str | None) -> logging.Handler:
         return logging.StreamHandler()
     from logging.handlers import WatchedFileHandler  # it opens the file again after logrotate has moved it
 
+    class PrivateFileHandler(WatchedFileHandler):
+        """Tracebacks quote jobs' data, so a new file is only for its owner and its group."""
+
+        def _open(self) -> Any:
+            opener = partial(os.open, mode=0o660)
+            return open(self.baseFilename, "a", encoding="utf-8", errors="backslashreplace", opener=opener)
+
     try:
         os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
-        return WatchedFileHandler(path, encoding="utf-8", errors="backslashreplace")
+        return PrivateFileHandler(path)
     except OSError as error:
         raise ImproperlyConfigured(f"{path} cannot be the --logfile: {error.strerror}.") from error
 

@@ -183,15 +183,31 @@ class SqsConsumer(KombuConsumer):
             WaitTimeSeconds=wait_seconds,
             AttributeNames=["ApproximateReceiveCount"],
         )
-        found = []
+        found: dict[str, Delivery] = {}
         for message in reply.get("Messages", ()):
             receipt = _Receipt(message["MessageId"], message["ReceiptHandle"], asked_at)
             if ours := self._held.get(receipt.message_id):  # a renewal came late, or SQS delivered it twice
                 ours.receipt = receipt
             else:
-                self._held[receipt.message_id] = delivery = _delivery(queue, message, receipt)
-                found.append(delivery)
-        return found
+                found[receipt.message_id] = _delivery(queue, message, receipt)
+        # None is held until all are through, so an outage here leaves none renewed and never run.
+        found = {key: each for key, each in found.items() if not self._swap_for_counted_copy(each)}
+        self._held |= found
+        return list(found.values())
+
+    def _swap_for_counted_copy(self, delivery: Delivery) -> bool:
+        """Celery's workers receive messages that they never start, so all such receipts count as one loss.
+
+        The copy carries that loss, and each receipt of it counts. In a FIFO queue it would be out of order.
+        """
+        is_exempt = delivery.queue.endswith((DEAD_SUFFIX, ".fifo"))
+        if not delivery.losses or is_exempt or _noted(delivery.envelope):
+            return False
+        delivery.losses = 1
+        if not self._send_copy(Return(delivery)):
+            return False
+        self.acknowledge([delivery])
+        return True
 
     def _send_copy(self, returned: Return) -> bool:
         try:
@@ -258,9 +274,15 @@ def _delivery(queue: str, received: dict[str, Any], receipt: _Receipt) -> Delive
     with suppress(ValueError):  # kombu's `sqs_base64_encoding` may be off
         envelope = a2b_base64(envelope, strict_mode=True)
     losses = int(received["Attributes"]["ApproximateReceiveCount"]) - 1
-    with suppress(ChervilError):
-        losses += losses_in(Message.from_envelope(envelope).headers)
-    return Delivery(queue, envelope, receipt, losses)
+    return Delivery(queue, envelope, receipt, losses + _noted(envelope))
+
+
+def _noted(envelope: bytes) -> int:
+    """The losses that a copy carries."""
+    try:
+        return losses_in(Message.from_envelope(envelope).headers)
+    except ChervilError:
+        return 0
 
 
 def _delayed(returned: Return) -> OutgoingMessage:
