@@ -2,7 +2,9 @@
 
 import json
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -176,3 +178,28 @@ def test_schedules_are_published_again_after_redis_has_lost_its_data():
         server.restart()
         scheduler.step()
         assert [each.name for each in app.list_crons()] == ["added", "often"]
+
+
+def test_a_job_claimed_without_its_limit_goes_back_though_another_worker_restored_the_limit(store_url):
+    with Chervil("shop", store_url=store_url) as app:
+        store = app.client.store
+
+        def register(name):
+            info = describe_this_process(name, ["default"], 4)
+            return Registration(app, info, 60, {TASK: Limits(concurrency=1)}, [])
+
+        with register("claims") as registration:
+            for _ in range(3):
+                app.send_task(TASK)
+            fetcher = SimpleNamespace(tended_at=time.monotonic(), unsettled=[])
+            store.set_limits(SCOPE, None)  # as a 0.1.0 worker does at its start
+            jobs = store.claim(["default"], 3, 60).jobs
+            with register("restores"):
+                registration._hand_back_unlimited(fetcher, jobs)
+            assert (jobs, len(fetcher.unsettled)) == ([], 3)
+
+            store.settle(fetcher.unsettled)
+            fetcher.tended_at = time.monotonic()
+            jobs = store.claim(["default"], 3, 60).jobs
+            registration._hand_back_unlimited(fetcher, jobs)
+            assert len(jobs) == 1

@@ -11,6 +11,7 @@ from chervil.store.records import Swap
 
 _SPACE = "workers"
 _HISTORY, _SERVED, _GENERATION, _JOINED = "history", "served", "generation", "joined"
+_TIGHTENED = "limits-tightened"
 
 
 class WorkerInfo(msgspec.Struct, kw_only=True):
@@ -54,6 +55,16 @@ def joining(store: Store) -> Swap:
     """A swap that fails if another worker commits such a swap first."""
     seen = store.entries(_HISTORY, [_JOINED]).get(_JOINED)
     return Swap(_HISTORY, _JOINED, os.urandom(8), checked=True, expected=seen)
+
+
+def note_tightening(store: Store) -> None:
+    """Tells other workers that a task's limits are about to become stricter."""
+    store.add([], [Swap(_HISTORY, _TIGHTENED, os.urandom(8))])
+
+
+def last_tightening(store: Store) -> bytes | None:
+    """A random value, which is new after each `note_tightening`."""
+    return store.entries(_HISTORY, [_TIGHTENED]).get(_TIGHTENED)
 
 
 def withdraw(store: Store, worker: WorkerInfo) -> None:

@@ -83,6 +83,7 @@ class Registration:
         self._service = _Service(_name_of(app), list(info.queues), named, list(handled))
         self._lock = threading.RLock()
         self._generation: bytes | None = None
+        self._tightening: bytes | None = None
         self._rates: Rates = {}
         self._wanted: dict[str, Limits] = {}  # by task, what the store should have
         self._unexplained_since: dict[str, float] = {}  # by task, for stricter limits that nobody declares
@@ -192,6 +193,9 @@ class Registration:
             self._generation = generation
             if self._tasks:
                 self._publish(is_starting)
+            # Limits that look right may have been missing at our claim, and restored by another worker since.
+            if self._wanted and (latest := worker_registry.last_tightening(self._store)) != self._tightening:
+                self._tightening, self._repaired_at = latest, time.monotonic()
             self._checked_at = started
 
     def _remember(self) -> None:
@@ -243,9 +247,11 @@ class Registration:
                     new = strictest([old, new])
                 if task in rates:
                     new = replace(new, rate=rates[task])
+                if is_tighter := strictest([old, new]) != old:
+                    worker_registry.note_tightening(self._store)
                 if new != old:
                     self._store.set_limits(Scope("task", task), None if new == _NO_LIMITS else new)
-                if strictest([old, new]) != old:
+                if is_tighter:
                     self._repaired_at = time.monotonic()
             self._wanted = wanted
             if not differing:
