@@ -15,7 +15,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from chaos import ledger, report
 from chaos.checks import Judgement
 from chaos.conductor import conduct
-from chaos.fleet import SERVERS
+from chaos.faults import FAULTS
+from chaos.fleet import OLD_RELEASE, SERVERS, has_old_release
 from chaos.plan import SMALLEST_ROUND, Plan
 
 SHOWN = 3  # violations of each check; the rest are only in the evidence
@@ -32,18 +33,29 @@ SHOWN = 3  # violations of each check; the rest are only in the evidence
 )
 @click.option("--seed", type=int, help="Decides the jobs and the faults.  [default: a random one]")
 @click.option("--jobs", type=click.IntRange(SMALLEST_ROUND), default=50_000, help="For each store.")
-@click.option("--faults", type=click.IntRange(0), default=21, help="For each store.")
+@click.option("--faults", type=click.IntRange(0), default=30, help="For each store.")
+@click.option(
+    "-f",
+    "--fault",
+    "only",
+    type=click.Choice(list(FAULTS)),
+    multiple=True,
+    help="Only this; can be repeated.",
+)
 @click.option(
     "--evidence",
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
     help="Keep the ledger and the logs in this folder, even if the run passes.",
 )
-def main(stores, seed, jobs, faults, evidence) -> None:
+def main(stores, seed, jobs, faults, only, evidence) -> None:
     """Runs jobs of every kind through faults of every kind, and checks Chervil's guarantees."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that servers and workers are stopped
     console = Console(highlight=False, width=None if sys.stdout.isatty() else 110)
     seed = random.randrange(1_000_000) if seed is None else seed
-    summaries = [_run(Plan(store, seed, jobs, faults), evidence, console) for store in stores or SERVERS]
+    if not has_old_release():
+        console.print(f"No old worker will join, since Git does not have the commit {OLD_RELEASE} here.")
+    plans = [Plan(store, seed, jobs, faults, only) for store in stores or SERVERS]
+    summaries = [_run(plan, evidence, console) for plan in plans]
     console.print(report.table(summaries))
     sys.exit(1 if any(summary.violations for summary in summaries) else 0)
 
@@ -52,6 +64,7 @@ def _run(plan: Plan, evidence: Path | None, console: Console) -> report.Summary:
     folder = Path(tempfile.mkdtemp(prefix=f"chervil-chaos-{plan.store}-", dir=evidence))
     console.print(
         f"python -m chaos -s {plan.store} --seed {plan.seed} --jobs {plan.jobs} --faults {plan.faults}"
+        + "".join(f" -f {name}" for name in plan.only)
     )
     began = time.monotonic()
     columns = "{task.description:>16}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()

@@ -1,18 +1,24 @@
-"""The app under test, and the witness that every one of its tasks runs under."""
+"""The app under test, and the witness that every one of its tasks runs under.
+
+The old worker runs this module and `chaos.kinds` too, so they import only what its release has.
+"""
 
 import os
-import time
 from typing import Any, Self
 
-from chaos import ledger
-from chervil import Chervil
-from chervil.app.request import running_request
+from chaos import clock, ledger
+from chervil import Chervil, __version__, current_task
 
 LEASE = 3.0  # a fifth of the default, so that many leases run out in a few minutes
-QUEUES = ("default", "other", "flows", "batches", "tenants")
+QUEUES = ("default", "other", "flows", "batches", "tenants", "errands", "expiring")
 WORKER_VARIABLE = "CHAOS_WORKER"
+IS_OLD = __version__ == "0.1.0"
 
-app = Chervil("chaos", include=["chaos.kinds"], worker_lease=LEASE)
+if clock.VARIABLE in os.environ:
+    clock.follow(os.environ[clock.VARIABLE])
+
+# Results must outlast a step of the store's clock.
+app = Chervil("chaos", include=["chaos.kinds"], worker_lease=LEASE, result_expires=10 * clock.STEP)
 
 _WORKER = int(os.environ.get(WORKER_VARIABLE, 0))
 
@@ -20,17 +26,20 @@ _WORKER = int(os.environ.get(WORKER_VARIABLE, 0))
 class Witness:
     """Writes the start and the finish of one run to the ledger."""
 
-    def __init__(self, number: int, attempt: int | None = None) -> None:
+    def __init__(self, number: int, job: Any = None) -> None:
+        """`job` is for a queue's handler. A task has its request instead."""
         self.number = number
-        self.attempt = running_request().retries if attempt is None else attempt
+        self.attempt = (job or current_task.request).retries
+        self._was_lost = job.losses > 0 if job else current_task.request.delivery_info["redelivered"]
 
     def __enter__(self) -> Self:
-        self._started = time.time()
-        ledger.write(ledger.Started(self.number, self.attempt, _WORKER, os.getpid(), self._started))
+        self._started = clock.now()
+        where = _WORKER, os.getpid()
+        ledger.write(ledger.Started(self.number, self.attempt, *where, self._started, self._was_lost))
         return self
 
     def __exit__(self, *_: object) -> None:
-        ledger.write(ledger.Finished(self.number, self._started, time.time()))
+        ledger.write(ledger.Finished(self.number, self._started, clock.now()))
 
     def answer(self, value: Any) -> dict[str, Any]:
         """Names the run, so that a stored result shows which of a job's runs it came from."""

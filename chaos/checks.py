@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from chaos.history import LONGEST_RUN, History, Job, Run, could_interrupt, overlaps
+from chaos.history import LONGEST_RUN, SLACK, History, Job, Run, could_interrupt, overlaps
 from chaos.kinds import KINDS
 from chaos.kinds.base import CLOCK_ERROR, Expected, Kind
 from chaos.ledger import Fault, Line
@@ -14,14 +14,16 @@ RERUNS = "A fault explains each rerun and loss"
 AT_MOST_ONCE = "At-most-once jobs never run twice"
 RULES = "Order, limits, keys and delays hold"
 LEFTOVERS = "Nothing is left in the store"
+COMES_BACK = "A dead worker's jobs come back"
 PROCESSES = "No worker or producer fails"
-CHECKS = (ENDS, ONE_OUTCOME, RERUNS, AT_MOST_ONCE, RULES, LEFTOVERS, PROCESSES)
+CHECKS = (ENDS, ONE_OUTCOME, RERUNS, AT_MOST_ONCE, RULES, COMES_BACK, LEFTOVERS, PROCESSES)
 
 FREEZE = "freeze worker"
 NEIGHBOUR = "a neighbour was stopped"
-RESEND = "an enqueue was resent"
-
-_NO_RECORD = ("gone", "unread")
+SLOW_LINK = "slow link"
+FULL_TABLE = "full connection table"
+LOCKED_OUT = "cut off while the table was full"
+RESTART, RESET, BLACK_HOLE = CUTS = "restart store", "reset connections", "black hole"
 
 
 class Judgement:
@@ -29,9 +31,11 @@ class Judgement:
         self.history = History(lines)
         self.violations: dict[str, list[str]] = defaultdict(list)
         self.reruns: Counter[str] = Counter()  # by what explains them
+        self._slow_links = self._named(SLOW_LINK)
         # The narrowest first, so that a rerun is put down to the likeliest cause.
         self._faults = sorted(
-            [*self.history.faults, *self._stops()], key=lambda each: (each.pid is None, each.worker is None)
+            [*self.history.faults, *self._stops(), *self._lockouts()],
+            key=lambda each: (each.pid is None, each.worker is None),
         )
         for incident in self.history.incidents:
             self.violations[incident.check].append(incident.text)
@@ -44,7 +48,17 @@ class Judgement:
                 self.violations[RULES].append(problem)
 
     def excuse(self, run: Run) -> Fault | None:
-        return next((fault for fault in self._faults if could_interrupt(fault, run)), None)
+        return next((fault for fault in self._faults if could_interrupt(fault, run, self._slow_links)), None)
+
+    def _named(self, *names: str) -> list[Fault]:
+        return [fault for fault in self.history.faults if fault.name in names]
+
+    def _lockouts(self) -> Iterator[Fault]:
+        """A full table harms only a worker whose connections were cut before it could open others."""
+        for full in self._named(FULL_TABLE):
+            for cut in self._named(*CUTS):
+                if cut.began <= full.ended and full.began <= cut.ended + SLACK:
+                    yield Fault(LOCKED_OUT, max(cut.began, full.began), full.ended, cut.worker)
 
     def _thawed(self, run: Run) -> bool:
         """A run may begin without a lease only if it was frozen just after it had checked its deadline."""
@@ -58,7 +72,7 @@ class Judgement:
         for name, jobs in self.history.kinds.items():
             for job in jobs if KINDS[name].kills_its_child else ():
                 for run in job.runs:
-                    ended = max(run.started, job.ending.ended_at or run.started + LONGEST_RUN)
+                    ended = max(run.started, job.ended_at or run.started + LONGEST_RUN)
                     yield Fault(NEIGHBOUR, run.started, ended, run.worker, run.pid)
 
     def _judge(self, kind: Kind, job: Job) -> Iterator[tuple[str, str]]:
@@ -69,19 +83,18 @@ class Judgement:
             yield from ((ONE_OUTCOME, problem) for problem in self._second_outcome(job))
         elif job.runs and job.sent.ids is not None:
             yield RULES, "It ran although it was turned away"
-        if len(job.runs) > 1 or job.ending.losses:
+        if len(job.runs) > 1 or job.was_lost:
             yield from ((RERUNS, problem) for problem in self._unexplained(kind, job))
 
     def _wrong_ending(self, kind: Kind, job: Job) -> Iterator[str]:
         ending, expected = job.ending, kind.expected(job)
+        finished = {run.attempt for run in job.runs if run.finished}
         if job.was_given_up:
             if ending.losses < kind.max_losses:
                 yield "It was given up too soon"
         elif Expected(ending.state, ending.value, ending.retries) != expected:
             yield f"Expected {expected}"
-        elif kind.must_run and {run.attempt for run in job.runs if run.finished} != set(
-            range(expected.retries + 1)
-        ):
+        elif kind.must_run and expected.state != "cancelled" and finished != set(range(expected.retries + 1)):
             yield "Its attempts did not all run to their end"
 
     def _second_outcome(self, job: Job) -> Iterator[str]:
@@ -93,7 +106,7 @@ class Judgement:
                 yield "Its result comes from no finished run"
             if any(run.started > ending.run and not self._thawed(run) for run in job.runs):
                 yield "Its result comes from a run that had lost its lease"
-            if ending.ended_at + CLOCK_ERROR < ending.run:
+            if job.ended_at + CLOCK_ERROR < ending.run:
                 yield "It ended before the run that gave its result"
 
     def _unexplained(self, kind: Kind, job: Job) -> Iterator[str]:
@@ -104,24 +117,16 @@ class Judgement:
             for run in (run for run in runs if run is not kept):
                 fault = self.excuse(run)
                 # An outage kills nothing, so it causes a rerun only by way of a lease that ran out.
-                if fault and (fault.worker or ending.losses or ending.state in _NO_RECORD):
+                if fault and (fault.worker or job.was_lost):
                     self.reruns[fault.name] += 1
-                elif ending.state in _NO_RECORD and self._may_have_been_resent(job):
-                    self.reruns[RESEND] += 1
                 else:
                     yield f"Nothing interrupted {run}"
         causes = [
             fault
             for fault in self._faults
             if fault.excuses_reruns
-            and overlaps(fault, job.sent.began, ending.ended_at or float("inf"))
+            and overlaps(fault, job.sent.began, job.ended_at or float("inf"))
             and (fault.name != NEIGHBOUR or kind.max_losses == 1)
         ]
-        if ending.losses and not causes:
+        if job.was_lost and not causes:
             yield "It was counted as lost with no fault in its life"
-
-    def _may_have_been_resent(self, job: Job) -> bool:
-        """A store knows a resend by its records, and success removes that of an `ignore_result` job."""
-        return any(
-            fault.worker is None and overlaps(fault, job.sent.began, job.sent.ended) for fault in self._faults
-        )

@@ -1,6 +1,5 @@
 """One run, from an empty store to an empty store."""
 
-import multiprocessing
 import os
 import time
 from collections import deque
@@ -12,10 +11,11 @@ from random import Random
 
 from chaos import checks, ledger
 from chaos.app import LEASE
-from chaos.faults import faults_for
+from chaos.clock import STEP
+from chaos.faults import ALONE, faults_for
 from chaos.fleet import Fleet
-from chaos.plan import Plan
-from chaos.producer import BATCHES_SENT, COUNTERS, JOBS_DONE, produce
+from chaos.plan import SMALLEST_ROUND, Plan
+from chaos.producer import BATCHES_SENT, COUNTERS, JOBS_DONE, JOBS_SENT, SPAWN, produce
 from chervil.store import open_store
 from chervil.store.calls import pages
 from chervil.store.protocol import Store
@@ -46,31 +46,47 @@ def conduct(plan: Plan, folder: Path, show_progress: ShowProgress) -> None:
 
 def _load_and_strike(plan: Plan, fleet: Fleet, show_progress: ShowProgress) -> None:
     batches, faults = plan.batches(), faults_for(fleet)
-    strikes = deque(plan.strikes(list(faults), len(batches)))
-    context = multiprocessing.get_context("spawn")
-    counters = [context.RawArray("q", len(COUNTERS)) for _ in range(PRODUCERS)]
+    names = [name for name in faults if name in plan.only or not plan.only]
+    strikes = deque(plan.strikes(names, len(batches)) if names else ())
+    counters = [SPAWN.RawArray("q", len(COUNTERS)) for _ in range(PRODUCERS)]
+    shared = fleet.producers_url, fleet.producers_clock.path, fleet.is_paused
     producers = [
-        context.Process(target=produce, args=(batches[index::PRODUCERS], fleet.producers_url, own))
+        SPAWN.Process(target=produce, args=(batches[index::PRODUCERS], *shared, own))
         for index, own in enumerate(counters)
     ]
-    struck: list[Future[None]] = []
+    struck: dict[Future[None], str] = {}
     with ThreadPoolExecutor(FAULTS_AT_ONCE) as threads, ExitStack() as stack:
         for producer in producers:
             producer.start()
             stack.callback(producer.kill)
-        while any(each.is_alive() for each in producers) or not all(each.done() for each in struck):
-            sent, done = (sum(own[counter] for own in counters) for counter in (BATCHES_SENT, JOBS_DONE))
-            over = sum(each.done() for each in struck)
-            if strikes and strikes[0].after_batches <= sent and len(struck) - over < FAULTS_AT_ONCE:
-                strike = strikes.popleft()
-                struck.append(threads.submit(faults[strike.fault], fleet, Random(strike.seed)))
-            show_progress(done, over)
+        while (
+            strikes or any(each.is_alive() for each in producers) or not all(each.done() for each in struck)
+        ):
+            totals = [sum(own[counter] for own in counters) for counter in COUNTERS]
+            at_work = [name for each, name in struck.items() if not each.done()]
+            if not set(at_work).intersection(ALONE):
+                has_load = any(each.is_alive() for each in producers)
+                is_due = bool(strikes) and (strikes[0].after_batches <= totals[BATCHES_SENT] or not has_load)
+                backlog = totals[JOBS_SENT] - totals[JOBS_DONE] if has_load else 0
+                may_strike = is_due and _has_room(strikes[0].fault, at_work, backlog)
+                # The load waits for a fault that is late, or the last faults would strike idle workers.
+                fleet.is_paused.value = is_due and not may_strike
+                if may_strike:
+                    strike = strikes.popleft()
+                    struck[threads.submit(faults[strike.fault], fleet, Random(strike.seed))] = strike.fault
+            show_progress(totals[JOBS_DONE], len(struck) - len(at_work))
             time.sleep(0.05)
     for each in struck:
         each.result()
     show_progress(sum(own[JOBS_DONE] for own in counters), len(struck))
     for status in filter(None, (producer.exitcode for producer in producers)):
         ledger.write(ledger.Incident(checks.PROCESSES, f"A producer exited with {status}."))
+
+
+def _has_room(fault: str, at_work: list[str], backlog: int) -> bool:
+    if fault in ALONE:  # with a backlog, a burst worker would not be short-lived
+        return not at_work and backlog < SMALLEST_ROUND
+    return len(at_work) < FAULTS_AT_ONCE
 
 
 def _remove_unlisted_jobs(store: Store, folder: Path) -> None:
@@ -81,7 +97,8 @@ def _remove_unlisted_jobs(store: Store, folder: Path) -> None:
 
     def is_unlisted(record: JobRecord) -> bool:
         is_ended_step = record.links and record.links.workflow and record.state in ENDED
-        return is_ended_step or any(sent.began <= record.created_at <= sent.ended + LEASE for sent in doubts)
+        times = record.created_at, record.created_at + STEP
+        return is_ended_step or any(sent.began <= at <= sent.ended + LEASE for sent in doubts for at in times)
 
     for page in pages([record.id for record in records if is_unlisted(record)]):
         store.change(page, Delete())

@@ -6,12 +6,15 @@ from collections.abc import Iterable
 import msgspec
 
 from chaos.app import LEASE
+from chaos.clock import STEP
 from chaos.ledger import Fault, Finished, Incident, Line, Seen, Sent, Started
 
 # How long an outcome may be on its way before a fault, and how long a worker may be unaware after one.
 SLACK = LEASE / 2
 OUTAGE_SLACK = 0.25  # less for a fault that reaches everyone, which would otherwise excuse nearly any run
 LONGEST_RUN = 1.25 * LEASE  # of the jobs that end by themselves
+
+OLD_START = "old worker starts"
 
 
 class Run(msgspec.Struct, gc=False):
@@ -20,6 +23,8 @@ class Run(msgspec.Struct, gc=False):
     pid: int
     started: float
     finished: float | None
+    was_lost: bool
+    is_unlimited: bool = False  # whether an old worker began it just after it had wiped the tasks' limits
 
 
 class Job(msgspec.Struct, gc=False):
@@ -39,6 +44,24 @@ class Job(msgspec.Struct, gc=False):
     @property
     def ending(self) -> Seen:
         return self.seen[0] if self.seen else Seen(self.number, "unread")
+
+    @property
+    def created_at(self) -> float:
+        return self._true_time(self.ending.created_at)
+
+    @property
+    def ended_at(self) -> float | None:
+        return self.ending.ended_at and self._true_time(self.ending.ended_at)
+
+    @property
+    def met_a_leap(self) -> bool:
+        """Whether the store's clock was a step behind when the job was added, and no longer at its claim."""
+        return self._is_behind(self.ending.created_at) and not self._is_behind(self.ending.claimed_at or 0)
+
+    @property
+    def was_lost(self) -> bool:
+        """Its runs tell too, since an `ignore_result` job leaves no record."""
+        return bool(self.ending.losses) or any(run.was_lost for run in self.runs)
 
     @property
     def was_given_up(self) -> bool:
@@ -62,6 +85,12 @@ class Job(msgspec.Struct, gc=False):
             if run.finished and (len(runs) == 1 or run.started == self.ending.run)
         ]
 
+    def _is_behind(self, store_time: float) -> bool:
+        return 0 < store_time < self.sent.began - STEP / 2
+
+    def _true_time(self, store_time: float) -> float:
+        return store_time + STEP * self._is_behind(store_time)
+
     def __str__(self) -> str:
         job_id = self.sent.ids and self.sent.ids[self.index]
         return f"{self.sent.kind} job {self.number} ({job_id}), seen as {self.seen}, with runs {self.runs}"
@@ -81,19 +110,24 @@ class History:
                 self.jobs[number] = Job(number, sent, [], [])
                 self.kinds[sent.kind].append(self.jobs[number])
         finishes = {(line.number, line.started): line.at for line in by_type[Finished]}
+        unlimited_until = {each.worker: each.ended + SLACK for each in self.faults if each.name == OLD_START}
         for line in sorted(by_type[Started], key=lambda line: line.at):
             if job := self.jobs.get(line.number):  # a producer that crashed is reported as such
                 finished = finishes.get((line.number, line.at))
-                job.runs.append(Run(line.attempt, line.worker, line.pid, line.at, finished))
+                run = Run(line.attempt, line.worker, line.pid, line.at, finished, line.was_lost)
+                run.is_unlimited = line.at < unlimited_until.get(line.worker, 0)
+                job.runs.append(run)
         for seen in by_type[Seen]:
             self.jobs[seen.number].seen.append(seen)
 
 
-def could_interrupt(fault: Fault, run: Run) -> bool:
+def could_interrupt(fault: Fault, run: Run, slow_links: Iterable[Fault]) -> bool:
     """Whether the fault reached the run's process while the run, or its outcome, was under way."""
     if not fault.excuses_reruns or fault.worker not in (None, run.worker) or fault.pid not in (None, run.pid):
         return False
-    return overlaps(fault, run.started, run.finished or run.started + LONGEST_RUN)
+    end = run.finished or run.started + LONGEST_RUN
+    arrivals = [link.ended for link in slow_links if link.began <= end]
+    return overlaps(fault, run.started, max([end, *arrivals]))
 
 
 def overlaps(fault: Fault, start: float, end: float) -> bool:

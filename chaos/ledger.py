@@ -1,6 +1,7 @@
 """What happened, written down outside the queue. Each process appends JSON lines to a file of its own.
 
-Every call has a number, which its task is given as an argument. Times are Unix seconds.
+Every call has a number, which its task is given as an argument. Times are Unix seconds, on
+the true clock but for those of `Seen`, which are the store's.
 """
 
 import functools
@@ -37,6 +38,7 @@ class Started(Line):
     worker: int
     pid: int
     at: float
+    was_lost: bool = False  # whether the store had counted a loss of the job by then
 
 
 class Finished(Line):

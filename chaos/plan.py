@@ -28,12 +28,13 @@ class Plan:
     seed: int
     jobs: int
     faults: int
+    only: tuple[str, ...] = ()  # the faults to choose from, if not all
 
     def batches(self) -> list[Batch]:
         """Rounds of one batch of each kind: about one round to a fault, so that each fault meets them all."""
         chance = random.Random(f"batches {self.seed}")
         rounds = max(self.jobs // LARGEST_ROUND, min(self.faults, self.jobs // SMALLEST_ROUND), 1)
-        kinds = list(KINDS.values())
+        kinds = [kind for kind in KINDS.values() if kind.size != 0]
         spare = self.jobs - rounds * sum(kind.size or 0 for kind in kinds)
         fillers = rounds * sum(kind.size is None for kind in kinds)
         shares = [spare // fillers + (index < spare % fillers) for index in range(fillers)]

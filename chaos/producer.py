@@ -1,12 +1,15 @@
 """A process that sends its share of the batches, and writes down how each of their jobs ends."""
 
+import multiprocessing
 import os
 import time
 import traceback
 from collections import deque
 from collections.abc import MutableSequence
+from ctypes import c_bool
+from pathlib import Path
 
-from chaos import checks, ledger
+from chaos import checks, clock, ledger
 from chaos.app import LEASE, app
 from chaos.kinds import KINDS
 from chaos.kinds.base import insist
@@ -20,20 +23,29 @@ LOOK_SECONDS = 0.2
 PATIENCE = 30 * LEASE  # with no job ending, after which those that are left count as stuck
 SECOND_LOOK_SECONDS = 3 * LEASE  # by then a frozen worker has woken, and offered its stale outcome
 
-BATCHES_SENT, JOBS_DONE = COUNTERS = range(2)
+BATCHES_SENT, JOBS_SENT, JOBS_DONE = COUNTERS = range(3)
+SPAWN = multiprocessing.get_context("spawn")
 
 
-def produce(batches: list[Batch], store_url: str, counters: MutableSequence[int]) -> None:
+def produce(
+    batches: list[Batch],
+    store_url: str,
+    clock_file: Path,
+    is_paused: c_bool | None,
+    counters: MutableSequence[int],
+) -> None:
+    clock.follow(str(clock_file))
     os.setpgid(0, 0)  # Ctrl-C is for the conductor, which then ends this process
     app.conf.store_url = store_url
     try:
-        Producer(counters).run(batches)
+        Producer(is_paused, counters).run(batches)
     except Exception:
         ledger.write(Incident(checks.PROCESSES, f"A producer failed:\n{traceback.format_exc()}"))
 
 
 class Producer:
-    def __init__(self, counters: MutableSequence[int]) -> None:
+    def __init__(self, is_paused: c_bool | None, counters: MutableSequence[int]) -> None:
+        self._is_paused = is_paused
         self._counters = counters
         self._unended: list[dict[str, int]] = []  # for each batch, numbers by id
         self._ended: deque[tuple[float, dict[str, Seen]]] = deque()
@@ -47,7 +59,12 @@ class Producer:
                 self._look_again(before=time.monotonic() - SECOND_LOOK_SECONDS)
                 self._looked_at = time.monotonic()
             has_room = sum(map(len, self._unended)) < MOST_UNENDED
-            if unsent and has_room and time.monotonic() >= began + unsent[0].due:
+            if unsent and self._is_paused:
+                began = max(began, time.monotonic() - unsent[0].due)  # or all would be due at once afterwards
+                if not self._unended:
+                    self._advanced_at = time.monotonic()
+                time.sleep(0.01)
+            elif unsent and has_room and time.monotonic() >= began + unsent[0].due:
                 self._send(unsent.popleft())
             else:
                 time.sleep(0.01)
@@ -56,18 +73,19 @@ class Producer:
         self._look_again(before=float("inf"))
 
     def _send(self, batch: Batch) -> None:
-        began = time.time()
+        began = clock.now()
         try:
             ids = KINDS[batch.kind].send(batch.numbers)
         except StoreUnavailable:
             ids = None
-        ledger.write(Sent(batch.kind, batch.numbers.start, len(batch.numbers), began, time.time(), ids))
+        ledger.write(Sent(batch.kind, batch.numbers.start, len(batch.numbers), began, clock.now(), ids))
         accepted = {
             job_id: number for job_id, number in zip(ids or (), batch.numbers, strict=False) if job_id
         }
         if accepted:
             self._unended.append(accepted)
         self._counters[BATCHES_SENT] += 1
+        self._counters[JOBS_SENT] += len(batch.numbers)
         self._counters[JOBS_DONE] += len(batch.numbers) - len(accepted)
 
     def _collect(self) -> None:

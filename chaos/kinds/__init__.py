@@ -9,10 +9,13 @@ KINDS: dict[str, Kind] = {
         simple.Plain(),
         simple.Prioritised(),
         simple.IgnoreResult(),
+        simple.Unheard(),
+        simple.Bulky(),
         simple.Async(),
         simple.Slow(),
         simple.OutlastsLease(),
         simple.Delayed(),
+        simple.Expiring(),
         simple.AtMostOnce(),
         setbacks.Failing(),
         setbacks.Retrying(),
@@ -31,6 +34,7 @@ KINDS: dict[str, Kind] = {
         workflows.NestedCanvas(),
         queues.Flow(),
         queues.Batched(),
+        queues.Errands(),
         queues.Tenants(),
     )
 }

@@ -21,7 +21,7 @@ class Expected(NamedTuple):
 
 class Kind:
     task: Task
-    size: int | None = None  # of a batch; kinds with none share what is left of a round
+    size: int | None = None  # of a batch; kinds with None share what is left of a round, and 0 is in none
     must_run = True
     max_losses = 3
     kills_its_child = False

@@ -2,18 +2,18 @@
 
 import itertools
 
-from chaos.app import app
+from chaos.app import IS_OLD, app
 from chaos.kinds.base import CLOCK_ERROR, Expected, Kind, grouped, kept_to_rate, ran_at_most, ran_in_order
 from chaos.kinds.setbacks import falter
 from chaos.kinds.simple import double
 
 
-@app.task(concurrency_limit=2)
+@app.task(concurrency_limit=None if IS_OLD else 2)
 def narrow(number):
     return double.run(number, 0.005)
 
 
-@app.task(rate_limit=50)
+@app.task(rate_limit=None if IS_OLD else 50)
 def paced(number):
     return double.run(number)
 
@@ -33,7 +33,7 @@ class UniqueKey(Kind):
             if not calls[0].is_accepted:
                 yield f"A free key turned away {calls[0]}"
             for holder, successor in itertools.pairwise(job for job in calls if job.is_accepted):
-                taken_at = successor.ending.created_at + CLOCK_ERROR
+                taken_at = successor.created_at + CLOCK_ERROR
                 if any(run.finished > taken_at for run in holder.leased_runs()):
                     yield f"{successor} took its key from {holder}"
 
@@ -67,7 +67,7 @@ class TaskConcurrency(Kind):
     size = 20
 
     def check(self, jobs):
-        return ran_at_most(narrow.concurrency_limit, jobs)
+        return ran_at_most(narrow.concurrency_limit, _under_task_limits(jobs))
 
 
 class TaskRate(Kind):
@@ -75,4 +75,9 @@ class TaskRate(Kind):
     size = 20
 
     def check(self, jobs):
-        return kept_to_rate(paced.rate_limit, jobs)
+        return kept_to_rate(paced.rate_limit, _under_task_limits(jobs))
+
+
+def _under_task_limits(jobs):
+    """An old worker wipes the limits at its start, and obeys none itself until another has restored them."""
+    return [job for job in jobs if not any(run.is_unlimited for run in job.runs)]

@@ -7,11 +7,12 @@ from chaos.kinds.base import Expected, Kind, grouped, insist, kept_to_rate, ran_
 from chaos.kinds.workflows import Sum, total
 
 flows, batches, tenants = app.queue("flows"), app.queue("batches"), app.queue("tenants")
+errands = app.queue("errands")
 
 
 @flows.process
 def add_up(job):
-    with Witness(job.data, job.retries) as run:
+    with Witness(job.data, job) as run:
         return run.answer(job.data + total(child.result for child in insist(job.children)))
 
 
@@ -19,7 +20,7 @@ def add_up(job):
 def double_each(jobs):
     answers = []
     for job in jobs:
-        with Witness(job.data, job.retries) as run:
+        with Witness(job.data, job) as run:
             is_due_to_fail = job.data % 7 == 0 and not job.retries
             answers.append(OSError(job.data) if is_due_to_fail else run.answer(2 * job.data))
     return answers
@@ -27,8 +28,14 @@ def double_each(jobs):
 
 @tenants.process
 async def serve_tenant(job):
-    with Witness(job.data, job.retries) as run:
+    with Witness(job.data, job) as run:
         await asyncio.sleep(0.02)
+        return run.answer(2 * job.data)
+
+
+@errands.process
+def run_errand(job):
+    with Witness(job.data, job) as run:
         return run.answer(2 * job.data)
 
 
@@ -55,6 +62,16 @@ class Batched(Kind):
 
     def expected(self, job):
         return Expected("completed", 2 * job.number, int(job.number % 7 == 0))
+
+
+class Errands(Kind):
+    """For workers and for `pull()`. Some are delayed, so as to come due after the last worker has gone."""
+
+    size = 20
+
+    def send(self, numbers):
+        specs = [{"name": "run", "data": number, "delay": number % 4 / 2} for number in numbers]
+        return [job.id for job in errands.add_bulk(specs)]
 
 
 class Tenants(Kind):

@@ -7,7 +7,9 @@ from msgspec.structs import replace
 
 from chaos import checks, ledger
 from chaos.checks import Judgement
+from chaos.clock import STEP
 from chaos.conductor import look_for_leftovers
+from chaos.history import OLD_START
 from chaos.ledger import Fault, Finished, Seen, Sent, Started
 from tests.support.stores import add, job
 
@@ -141,6 +143,10 @@ HARMS = {
     "loss": (checks.RERUNS, lambda doctor: doctor.amend("Plain", losses=1)),
     "at most once": (checks.AT_MOST_ONCE, lose_an_at_most_once_job_and_run_it_again),
     "early": (checks.RULES, run_first("Delayed", 0)),
+    "expired": (
+        checks.ENDS,
+        lambda doctor: doctor.amend("Expiring", state="cancelled", value="TaskRevokedError"),
+    ),
     "revoked": (checks.RULES, lambda doctor: doctor.add_run("Revoked")),
     "shared key": (checks.RULES, share_a_unique_key),
     "duplicate": (checks.RULES, run_a_duplicate),
@@ -183,6 +189,55 @@ def test_only_a_fault_that_reached_a_run_explains_its_rerun(doctor, changes, shi
     at = doctor.add_run("Plain") + shift
     doctor.lines.append(replace(Fault("kill child", at, at, STRANGER, STRANGER), **changes))
     assert list(doctor.violations()) == ([] if explains else [checks.RERUNS])
+
+
+def test_an_outage_explains_the_rerun_of_an_ignore_result_job_only_after_a_loss(doctor):
+    at = doctor.add_run("IgnoreResult")
+    doctor.lines.append(Fault(checks.RESTART, at, at + 1))
+    assert list(doctor.violations()) == [checks.RERUNS]
+    doctor.line(Started, "IgnoreResult").was_lost = True
+    assert doctor.violations() == {}
+
+
+@pytest.mark.parametrize(("cut_before", "explains"), [(0.5, True), (5, False)])
+def test_a_full_table_explains_a_loss_only_after_a_cut(doctor, cut_before, explains):
+    at = doctor.add_run("Plain")
+    doctor.amend("Plain", losses=1)
+    doctor.lines += [
+        Fault(checks.FULL_TABLE, at, at + 5, excuses_reruns=False),
+        Fault(checks.RESET, at - cut_before, at - cut_before, excuses_reruns=False),
+    ]
+    assert list(doctor.violations()) == ([] if explains else [checks.RERUNS])
+
+
+def test_a_slow_link_only_keeps_an_outcome_within_reach_of_a_kill(doctor):
+    at = doctor.add_run("Plain")
+    link = Fault(checks.SLOW_LINK, at - 1, at + 6, excuses_reruns=False)
+    kill = Fault("kill worker", at + 5, at + 5, STRANGER)
+    later = replace(link, began=at + 1)
+    for faults, explains in [([link], False), ([kill], False), ([later, kill], False), ([link, kill], True)]:
+        assert bool(Judgement(doctor.lines + faults).violations) != explains
+
+
+@pytest.mark.parametrize(
+    ("worker", "age", "is_excused"), [(STRANGER, 0, True), (STRANGER, 5, False), (STRANGER + 1, 0, False)]
+)
+def test_only_an_old_worker_that_has_just_started_may_pass_a_limit(doctor, worker, age, is_excused):
+    doctor.overlap("TaskConcurrency", [0, 1, 2])
+    runs = [doctor.line(Started, "TaskConcurrency", index) for index in range(3)]
+    for run in runs:
+        run.worker = worker
+    doctor.lines.append(Fault(OLD_START, runs[0].at - 9, runs[0].at - age, STRANGER, excuses_reruns=False))
+    assert list(doctor.violations()) == ([] if is_excused else [checks.RULES])
+
+
+def test_a_delay_may_be_cut_short_only_by_a_leap_of_the_stores_clock(doctor):
+    run_first("Delayed", 0)(doctor)
+    seen = doctor.line(Seen, "Delayed")
+    seen.created_at -= STEP
+    assert doctor.violations() == {}
+    seen.claimed_at -= STEP
+    assert list(doctor.violations()) == [checks.RULES]
 
 
 def test_a_frozen_run_may_begin_after_the_one_that_counted(doctor):

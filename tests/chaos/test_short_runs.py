@@ -1,24 +1,34 @@
-"""Every kind of job through every kind of fault, on each store."""
+"""Every kind of job through some kinds of fault, on each store."""
 
 import pytest
 from click.testing import CliRunner
 
 from chaos import __main__ as command_line
 from chaos import checks, ledger
+from chaos.fleet import has_old_release
 from chaos.kinds import KINDS
 from chaos.plan import Plan
+
+# The slowest faults are left to `make chaos`, and the rest are shared out.
+OF_WORKERS = ["kill_child", "kill_worker", "freeze_worker"]
+OF_SERVERS = [*OF_WORKERS, "restart_store", "reset_connections", "black_hole"]
+FAULTS = {
+    "sqlite": [*OF_WORKERS, "stop_worker", "hold_write_lock", "step_clock", "only_bursts"],
+    "redis": [*OF_SERVERS, "lose_reply", "old_worker" if has_old_release() else "stop_worker"],
+    "postgres": [*OF_SERVERS, "fill_connections", "passing_consumers"],
+}
 
 
 @pytest.mark.timeout(300)  # a stuck job is reported only after a long wait
 def test_the_guarantees_hold_under_faults(run_chaos, store_kind, tmp_path):
-    status, output = run_chaos(
-        "-s", store_kind, "--seed=1", "--jobs=7000", "--faults=7", "--evidence", tmp_path
-    )
+    faults = FAULTS[store_kind]
+    chosen = [f"--faults={len(faults)}", *(f"--fault={name}" for name in faults)]
+    status, output = run_chaos("-s", store_kind, "--seed=1", "--jobs=7000", *chosen, "--evidence", tmp_path)
     assert status == 0, output
     [folder] = tmp_path.iterdir()
     judgement = checks.Judgement(ledger.read(folder))
-    assert len(judgement.history.jobs) == 7_000
-    assert len({fault.name for fault in judgement.history.faults}) >= (5 if store_kind == "sqlite" else 8)
+    assert sum(number >= 0 for number in judgement.history.jobs) == 7_000
+    assert len({fault.name for fault in judgement.history.faults}) >= len(faults)
     assert judgement.reruns
 
 
@@ -43,7 +53,7 @@ def test_a_seed_decides_a_plan_of_exactly_that_many_jobs_and_faults(jobs, faults
     plan = Plan("sqlite", 1, jobs, faults)
     batches = plan.batches()
     assert [number for batch in batches for number in batch.numbers] == list(range(jobs))
-    assert {batch.kind for batch in batches if batch.numbers} == set(KINDS)
+    assert {batch.kind for batch in batches if batch.numbers} == set(KINDS) - {"Bulky", "Unheard"}
     assert batches == plan.batches() != Plan("sqlite", 2, jobs, faults).batches()
     strikes = plan.strikes(["one", "two"], len(batches))
     assert len(strikes) == faults
