@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from chervil import Chervil
 from chervil.app.mailbox import StoreMailbox
 from chervil.app.signed_commands import CommandGuard, SignedCommand
+from chervil.broker import broker_of
 from chervil.broker.protocol.control import Command
 from chervil.exceptions import SignatureInvalid
 from tests.broker.test_control import ASKED, answer, fleet_on  # noqa: F401
@@ -27,10 +28,10 @@ def test_only_a_signed_command_is_obeyed_and_only_once(fleet_on, kind):  # noqa:
         assert reason in answer(control.shutdown(**TO_IT))["error"]
         assert reason in answer(control.broadcast("conf", **TO_IT))["error"]
 
-    mailbox = app.client.broker.mailbox if app.client.broker else None
+    mailbox = (broker := broker_of(app.client)) and broker.mailbox
     grow = SignedCommand(app, Command("pool_grow")).command
     for command in (earlier, grow, replace(grow, method="shutdown")):
-        mailbox.tell(command) if mailbox else StoreMailbox(app.client.store).tell(command, 20)
+        mailbox.tell(command) if mailbox else StoreMailbox(app.client.store, keep=20).tell(command)
     worker.wait_for_log("before this worker started").wait_for_log("received before")
     wait_until(lambda: len(answer(app.control.broadcast("stats", **TO_IT))["pool"]["processes"]) == 2)
 

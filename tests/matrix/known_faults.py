@@ -10,11 +10,6 @@ import pytest
 _KILLS_THE_CHILD = "A commanded hard limit does not cancel the job; its whole child is killed a second late"
 
 KNOWN_FAULTS = [
-    (
-        "link.delay_many.*|link.adelay_many.*",
-        "*.prefork.*|*.threads.*|*.solo.*|*.gevent.*|*.eventlet.*|*.sandbox.*",
-        "delay_many drops link= on a Celery app, and refuses it on a Chervil app",
-    ),
     ("spans.*|sentry_scope.*", "*_broker.*", "Observers do not wrap a broker's job"),
     ("control_time_limit.hard.async", "*.prefork.*|*.threads.*|*.solo.*", _KILLS_THE_CHILD),
     ("control_time_limit.hard.sync", "*.gevent.*|*.eventlet.*", _KILLS_THE_CHILD),
@@ -27,7 +22,6 @@ KNOWN_FAULTS = [
     ("spans.*|sentry_*", "*.eager.*", "Observers neither wrap an eager call nor hear of its failure"),
     ("time_limit_in_an_outage", "*", "The supervisor's loop blocks on the store"),
     ("stream.*", "*.eager.*", "stream() on an eager result waits for a job that does not exist"),
-    ("link.send_task.*|link.asend_task.*", "*.eager.*", "send_task is eager only if it is given link="),
 ]
 
 

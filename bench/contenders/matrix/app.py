@@ -2,7 +2,6 @@
 
 from bench.contenders import job
 from chervil import Chervil
-from chervil.app import control
 
 QUEUE = "default"
 
@@ -20,5 +19,5 @@ def result(handle):
 
 def waiting():
     if _backend:
-        return control.count_unstarted(app.client, QUEUE)
+        return app.client.count_unstarted(QUEUE)
     return sum(states.get("waiting", 0) for states in app.counts().values())

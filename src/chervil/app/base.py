@@ -24,14 +24,16 @@ from chervil.app.result_sets import GroupResult as Group
 from chervil.app.results import AsyncResult as Result
 from chervil.app.task import Task as BaseTask
 from chervil.beat.api import ScheduleMixin
+from chervil.broker.routing import bound_queue
 from chervil.canvas import eager, submit
 from chervil.canvas.signatures import SignatureOptions
 from chervil.canvas.workflow import Workflow
 from chervil.client import setup
-from chervil.client.client import Client
+from chervil.client.backend import Backend
 from chervil.client.options import CallOptions
 from chervil.client.routes import Router
 from chervil.client.settings import CELERY_DEFAULTS, DEFAULTS, Settings, check_settings, read_object
+from chervil.client.store_backend import StoreBackend
 from chervil.exceptions import ImproperlyConfigured
 from chervil.signals import OneShotSignal, Signal
 from chervil.store import open_store
@@ -118,9 +120,9 @@ class Chervil(ScheduleMixin):
         self.control = Control(self)
         self.module, self._home = _defining_module(self)
         self.handlers: dict[str, Handler] = {}  # by queue
-        self._client: Client | None = None
+        self._client: Backend | None = None
         self._derived = (-1, Router(None), False)
-        self._senders = lru_cache(1_024)(lambda name, revision: Sender(self, name, None))
+        self._senders = lru_cache(1_024)(lambda name: Sender(self, name, None))
         if os.environ.get("DJANGO_SETTINGS_MODULE"):
             import_module("chervil.contrib.django.fixup").install(self)
         if config_source is not None:
@@ -398,8 +400,13 @@ class Chervil(ScheduleMixin):
         """Like `send_task`, without blocking the event loop."""
         return await self._sender_of(name).asend(*read_arguments(args, kwargs), options)
 
+    def sender_for(self, name: str) -> Sender:
+        """What sends calls of this name: with the task's own options, if this process has the task."""
+        task = self.tasks.get(name)
+        return task.sender if task else self._sender_of(name)
+
     def _sender_of(self, name: str) -> Sender:
-        return self._senders(units.name("A task's name", name), self.conf.revision)
+        return self._senders(units.name("A task's name", name))
 
     def AsyncResult(self, task_id: str) -> Result:
         """The result of the job with this id."""
@@ -441,17 +448,17 @@ class Chervil(ScheduleMixin):
     # The store
 
     @property
-    def client(self) -> Client:
+    def client(self) -> Backend:
         return self._client or self._connect()
 
-    def _connect(self) -> Client:
+    def _connect(self) -> Backend:
         with self._lock:
             self._complete_configuration()
             if self._client is None:
                 check_settings(self.conf)
                 url = setup.store_url(self.conf, self._home)
                 self.store_url = url or ""
-                self._client = _open_client(
+                self._client = _open_backend(
                     self.conf, url, lambda: registry.import_name(registry.module_of(self))
                 )
             return self._client
@@ -489,20 +496,13 @@ class Celery(Chervil):
 current.default_app_class = Celery
 
 
-def _open_client(conf: Settings, store_url: str | None, app_module: Callable[[], str]) -> Client:
-    options = setup.store_options(conf)
-    store = None if store_url is None else open_store(store_url, options)
-    stream_bytes = units.whole_number("max_stream_bytes", conf.max_stream_bytes, 1, 2**40)
-    rest = setup.payload_codec(conf), setup.status_codec(conf), app_module, stream_bytes
+def _open_backend(conf: Settings, store_url: str | None, app_module: Callable[[], str]) -> Backend:
+    store = None if store_url is None else open_store(store_url, setup.store_options(conf))
     if store is not None and conf.broker_url is None:
-        client = Client(store, *rest)
-    else:
-        from chervil.broker.broker import Broker
-        from chervil.broker.client import BrokerClient
+        return StoreBackend(conf, store, app_module, bound_queue)
+    from chervil.broker.client import BrokerBackend, StoreAndBrokerBackend  # slow to import
 
-        client = BrokerClient(Broker(conf), store, *rest)
-    client.call_timeout = options.timeout
-    return client
+    return BrokerBackend(conf) if store is None else StoreAndBrokerBackend(conf, store, app_module)
 
 
 def _defining_module(app: Chervil) -> tuple[str, Path]:

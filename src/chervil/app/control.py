@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
 from signal import SIGKILL, SIGTERM, Signals
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -12,18 +13,15 @@ from chervil.app.failure_signals import announcing_revoked
 from chervil.app.mailbox import StoreMailbox
 from chervil.app.signed_commands import SignedCommand
 from chervil.broker.protocol.control import Command, Reply
-from chervil.client.actions import cancel, delete_all, predates
 from chervil.client.options import payload_context
 from chervil.client.plan import new_id
 from chervil.client.routes import declared_queues
 from chervil.exceptions import ChervilError, InvalidOption
-from chervil.store.records import UNSTARTED
 from chervil.utils import units
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
-    from chervil.broker.control import BrokerMailbox
-    from chervil.client.client import Client
+    from chervil.client.backend import Revoked
 
 
 def gentle_signal(signal: object) -> Signals | None:
@@ -41,22 +39,6 @@ def gentle_signal(signal: object) -> Signals | None:
 
 def configured_queues(app: Chervil) -> list[str]:
     return list(dict.fromkeys(declared_queues(app.conf)))
-
-
-def count_unstarted(client: Client, queue: str) -> int:
-    stored = {} if client.sends_messages else client.store.count(queue).get(queue, {})
-    messages = client.broker.transport.size(queue) if client.broker else 0
-    return messages + sum(stored.get(state, 0) for state in UNSTARTED)
-
-
-def purge_queues(client: Client, queues: Iterable[str], as_of: float | None = None) -> int:
-    """Leaves a store's jobs that were added after `as_of`, which is by default now."""
-    queues = list(queues)
-    deleted = sum(client.broker.transport.purge(queue) for queue in queues) if client.broker else 0
-    if client.sends_messages:
-        return deleted
-    began = client.store.now() if as_of is None else as_of
-    return deleted + delete_all(client, queues, UNSTARTED, lambda job: predates(job, began))
 
 
 Answers = dict[str, Any] | None
@@ -133,7 +115,7 @@ class Inspect:
 
     def _jobs(self, question: str, safe: bool | None) -> Answers:
         answers = self.ask(question, safe=safe)
-        if not safe and not self.app.client.sends_messages:
+        if not safe and self.app.client.keeps_records:
             lists = (jobs for jobs in (answers or {}).values() if isinstance(jobs, list))
             self._add_arguments([job for jobs in lists for job in jobs if job.get("args") is None])
         return answers
@@ -166,6 +148,12 @@ class _Incoming(Protocol):
     def read(self, timeout: float) -> list[Reply]: ...
 
 
+class _Mailbox(Protocol):
+    def tell(self, command: Command) -> object: ...
+
+    def ask(self, command: Command, timeout: float) -> AbstractContextManager[_Incoming]: ...
+
+
 class Control:
     """A command's further keywords are those of `broadcast`."""
 
@@ -192,15 +180,11 @@ class Control:
         A job that is running goes on, but is not retried. With `terminate` it is stopped, and its
         subprocesses with it; a `signal` other than TERM or KILL lets it clean up first.
         """
-        client, gentle = self.app.client, gentle_signal(signal) if terminate else None
+        gentle = gentle_signal(signal) if terminate else None
         ids = _names("task_id", task_id)
-        cancelled = []
-        if not client.sends_messages:
-            with announcing_revoked(self.app, ids):
-                cancelled = cancel(client, ids, terminate and not gentle)
-            ids = list(dict.fromkeys([*ids, *cancelled]))  # with the steps that replace them
-        if not gentle and not options.get("reply"):  # then workers need only hear of the broker's
-            ids = sorted(set(ids) - set(cancelled)) if self._broadcasts() or client.sends_messages else []
+        cancelled, elsewhere = self.revoke_in_store(ids, terminate and not gentle)
+        # Workers learn of a cancel from the store, but they must be asked for a signal or a reply.
+        ids = list(dict.fromkeys([*ids, *cancelled])) if gentle or options.get("reply") else elsewhere
         if not ids:
             return cancelled
         name = gentle.name if gentle else signal or "SIGTERM"
@@ -208,6 +192,11 @@ class Control:
             "revoke", {"task_id": ids, "terminate": terminate, "signal": name}, destination, **options
         )
         return cancelled if replies is None else replies
+
+    def revoke_in_store(self, task_id: Names, terminate: bool = False) -> Revoked:
+        """The part of `revoke` that needs no worker."""
+        ids = _names("task_id", task_id)
+        return self.app.client.revoke(ids, terminate, announcing_revoked(self.app, ids))
 
     def terminate(
         self,
@@ -276,7 +265,7 @@ class Control:
     def purge(self, queues: Names | None = None) -> int:
         """Deletes the jobs that have not started, by default from the configured queues, and counts them."""
         names = configured_queues(self.app) if queues is None else _names("A queue's name", queues)
-        return purge_queues(self.app.client, names)
+        return self.app.client.purge(names)
 
     discard_all = purge
 
@@ -308,39 +297,18 @@ class Control:
             if command in QUESTIONS
             else timeout + units.seconds("worker_lease", self.app.conf.worker_lease)
         )
-        in_store, on_broker = self._mailboxes()
+        mailboxes: Sequence[_Mailbox] = self.app.client.mailboxes(partial(StoreMailbox, keep=keep))
         signed = SignedCommand(self.app, sent)
         sent = signed.command
         if not reply:
-            if in_store:
-                in_store.tell(sent, keep)
-            if on_broker:
-                on_broker.tell(sent)
+            for mailbox in mailboxes:
+                mailbox.tell(sent)
             return None
         sent.ticket = new_id()
         with ExitStack() as stack:
-            incoming: list[_Incoming] = []
-            if in_store:
-                incoming.append(stack.enter_context(in_store.ask(sent, timeout, keep)))
-            if on_broker:
-                incoming.append(stack.enter_context(on_broker.ask(sent, timeout)))
+            incoming = [stack.enter_context(each.ask(sent, timeout)) for each in mailboxes]
             limit = limit or (len(set(names)) if names else None)
             return _gather(incoming, signed, timeout, limit, callback)
-
-    def _broadcasts(self) -> BrokerMailbox | None:
-        broker = self.app.client.broker
-        return broker.mailbox if broker else None
-
-    def _mailboxes(self) -> tuple[StoreMailbox | None, BrokerMailbox | None]:
-        client, on_broker = self.app.client, self._broadcasts()
-        if not client.sends_messages:
-            return StoreMailbox(client.store, has_broker=on_broker is not None), on_broker
-        if on_broker is None:
-            raise InvalidOption(
-                f"Commands cannot be broadcast on {client.store.location}. "
-                "Use Redis or RabbitMQ, or add store=."
-            )
-        return None, on_broker
 
 
 def _gather(

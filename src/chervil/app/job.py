@@ -262,7 +262,7 @@ class BaseJob(Snapshot, Flavoured):
         client = self.app.client
         seconds = None if timeout is None else units.seconds("timeout", timeout)
         records = await self._calls.watch(client, Watch([self.id], seconds, exist=True, until_failure=False))
-        if (record := records[self.id]) is None:
+        if not isinstance(record := records[self.id], JobRecord):
             raise streams.record_gone(self.id)
         if record.cause:
             await self._calls.run(self._take, record)

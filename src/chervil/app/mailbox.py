@@ -28,27 +28,29 @@ class Letter(msgspec.Struct):
 
 
 class StoreMailbox:
-    def __init__(self, store: Store, has_broker: bool = False) -> None:
+    def __init__(self, store: Store, has_broker: bool = False, keep: float = 0.0) -> None:
+        """A command that is sent stays for `keep` seconds."""
         self._store = store
         self._has_broker = has_broker
+        self._keep = keep
 
-    def tell(self, command: Command, keep: float, reply_within: float | None = None) -> str:
+    def tell(self, command: Command, *, reply_within: float | None = None) -> str:
         key = new_id()  # these sort by time, and workers obey in that order
         letter = {
             "command": command.body(),
             "reply_within": reply_within,
             "is_also_broadcast": self._has_broker,
         }
-        self._store.add([], [Swap(SPACE, key, json.dumps(letter), ttl=keep, hints=True)])
+        self._store.add([], [Swap(SPACE, key, json.dumps(letter), ttl=self._keep, hints=True)])
         return key
 
     @contextmanager
-    def ask(self, command: Command, timeout: float, keep: float) -> Iterator[_Replies]:
+    def ask(self, command: Command, timeout: float) -> Iterator[_Replies]:
         audience = sum(
             worker.obeys and command.is_for(worker.name) and not (self._has_broker and worker.hears_broker)
             for worker in live_workers(self._store)
         )
-        yield _Replies(self._store, self.tell(command, keep, timeout), audience)
+        yield _Replies(self._store, self.tell(command, reply_within=timeout), audience)
 
     def ring(self) -> None:
         """Only a hint, by which a worker learns whether hints reach it."""

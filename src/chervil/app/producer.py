@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
-from chervil.app.request import Request, current_request, note_children, running_request
+from chervil.app.request import current_request, note_children, running_request
 from chervil.app.result_sets import Results
 from chervil.app.results import AsyncResult
-from chervil.broker.routing import Topology
-from chervil.canvas.signatures import Signature, has_callbacks
-from chervil.client.failures import BulkAdd
-from chervil.client.plan import CALL_OPTIONS, SHAREABLE, TIMING_OPTIONS, Plan, make_plan, new_id, with_timing
-from chervil.client.reuse import check_rerun
-from chervil.client.routes import declared_queues
-from chervil.client.settings import Settings
-from chervil.client.sync_async import AWAITED
+from chervil.broker.routing import bound_queue as bound_queue
+from chervil.canvas.signatures import CALLBACK_OPTIONS, Signature, has_callbacks
+from chervil.canvas.submit import Submission
+from chervil.client.failures import BulkAdd, forget_fates, note_failure
+from chervil.client.plan import BasePlan, new_id
+from chervil.client.publish_signals import Outgoing
 from chervil.exceptions import DuplicateJob, InvalidOption
-from chervil.store.records import NewJob
 from chervil.utils import units
 
 if TYPE_CHECKING:
@@ -32,8 +29,6 @@ _TASK_OPTIONS = (
     *("queue", "exchange", "routing_key", "priority", "expires"),
     *("serializer", "compression", "ignore_result"),
 )
-_FROM_NOW = frozenset({"countdown", "expires"})
-_MOST_PLANS = 256  # kept for each task
 
 
 def read_arguments(args: object, kwargs: object) -> Arguments:
@@ -51,7 +46,6 @@ class Sender:
         self._app = app
         self._name = name
         self._task = task
-        self._plans: dict[Hashable, Plan] = {}
         self._has_shadow = task is not None and task.overrides("shadow_name")
 
     @property
@@ -61,92 +55,89 @@ class Sender:
 
     def send(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> AsyncResult:
         if options and has_callbacks(options):
-            return cast("AsyncResult", self.signature(args, kwargs, options).apply_async())
-        job = self._lone_job(args, kwargs, options)
-        refused = self._app.client.add([job], options.get("connection"))
-        if refused and refused[0] == job.id:
-            refused = self._app.client.add([self._as_rerun(job)], options.get("connection"))
-        return self._result(job, refused, options)
+            return cast("AsyncResult", self._app.client.submit(self._workflow(args, kwargs, options)))
+        job, has_new_id = self.job(args, kwargs, options), options.get("task_id") is None
+        return self._result(
+            job, self._app.client.enqueue(job, has_new_id, options.get("connection")), options
+        )
 
     async def asend(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
     ) -> AsyncResult:
         if options and has_callbacks(options):
-            return cast("AsyncResult", await self.signature(args, kwargs, options).aapply_async())
-        job = self._lone_job(args, kwargs, options)
-        refused = await self._app.client.aadd([job], options.get("connection"))
-        if refused and refused[0] == job.id:
-            rerun = await AWAITED.run(self._as_rerun, job)
-            refused = await self._app.client.aadd([rerun], options.get("connection"))
-        return self._result(job, refused, options)
+            return cast("AsyncResult", await self._app.client.asubmit(self._workflow(args, kwargs, options)))
+        job, has_new_id = self.job(args, kwargs, options), options.get("task_id") is None
+        in_its_way = await self._app.client.aenqueue(job, has_new_id, options.get("connection"))
+        return self._result(job, in_its_way, options)
 
     def send_many(self, calls: Iterable[Arguments], options: Mapping[str, Any]) -> Results:
         with BulkAdd() as bulk:
+            if has_callbacks(options):
+                sent = []
+                for index, call in enumerate(self._workflows(bulk, calls, options)):
+                    with _sending(index):
+                        sent.append(self._app.client.submit(call))
+                return Results.of(sent)
             jobs = bulk.jobs = self._jobs(calls, options)
-            refused = bulk.refused = self._app.client.add(jobs, options.get("connection"))
+            refused = bulk.refused = self._app.client.enqueue_many(jobs, options.get("connection"))
             return self._results(jobs, refused, options)
 
     async def asend_many(self, calls: Iterable[Arguments], options: Mapping[str, Any]) -> Results:
         with BulkAdd() as bulk:
+            if has_callbacks(options):
+                sent = []
+                for index, call in enumerate(self._workflows(bulk, calls, options)):
+                    with _sending(index):
+                        sent.append(await self._app.client.asubmit(call))
+                return Results.of(sent)
             jobs = bulk.jobs = self._jobs(calls, options)
-            refused = bulk.refused = await self._app.client.aadd(jobs, options.get("connection"))
+            refused = bulk.refused = await self._app.client.aenqueue_many(jobs, options.get("connection"))
             return self._results(jobs, refused, options)
 
-    def signature(
+    def _workflow(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
-    ) -> Signature:
-        return Signature(self._name, args, kwargs, options, app=self._app)
+    ) -> Submission:
+        return Submission(Signature(self._name, args, kwargs, options, app=self._app))
 
-    def job(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> NewJob:
+    def job(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
+        """A job in the form that the app's backend takes."""
         given_id = options.get("task_id")
         job_id = new_id() if given_id is None else units.name("task_id", given_id)
         return self.plan(args, kwargs, options).job(self._app.client.codec, job_id, args, kwargs)
 
-    def _lone_job(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> NewJob:
-        job = self.job(args, kwargs, options)
-        if options.get("task_id") is not None:
-            job.rerun = False  # until we know whose record it would replace, which a new id never has to read
-        elif foresight := self._app.client.foresight:
-            foresight.before_add(job)
-        return job
-
-    def _as_rerun(self, job: NewJob) -> NewJob:
-        check_rerun(job.name, self._app.client.records([job.id])[0])
-        job.rerun = True
-        return job
-
-    def _jobs(self, calls: Iterable[Arguments], options: Mapping[str, Any]) -> list[NewJob]:
+    def _jobs(self, calls: Iterable[Arguments], options: Mapping[str, Any]) -> list[Outgoing]:
         """All are built before any is sent, so that a bad call in the middle adds nothing."""
-        if options.get("task_id") is not None:
-            raise InvalidOption("task_id names one job, and cannot be given for many.")
+        _refuse_task_id(options)
         if self.reads_arguments:
             return [self.job(args, kwargs, options) for args, kwargs in calls]
         build, codec = self.plan((), {}, options).job, self._app.client.codec
         return [build(codec, new_id(), args, kwargs) for args, kwargs in calls]
 
-    def plan(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> Plan:
-        """Making one costs several times the rest of a call, so calls that are alike share it."""
-        conf, parent = self._app.conf, running_request()
-        if (
-            options
-            and not TIMING_OPTIONS.isdisjoint(options)
-            and not (self.reads_arguments or conf.sends_messages)
-        ):
-            rest = dict(options)
-            timing = {key: value for key in TIMING_OPTIONS if (value := rest.pop(key, None)) is not None}
-            return with_timing(conf, self.plan(args, kwargs, rest), timing)
-        key = conf.revision if parent is None and not options else _likeness(conf.revision, parent, options)
-        if plan := self._plans.get(key):
-            return plan
-        merged = self.all_options(args, kwargs, options)
-        if not conf.sends_messages and (merged.get("routing_key") or merged.get("exchange")):
-            merged["queue"] = bound_queue(conf, merged)
-        plan = self._plan_message(merged) if conf.sends_messages else make_plan(conf, self._name, merged)
-        if key is not None and not self.reads_arguments and _FROM_NOW.isdisjoint(merged):
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            self._plans[key] = plan
-        return plan
+    def _workflows(
+        self, bulk: BulkAdd, calls: Iterable[Arguments], options: Mapping[str, Any]
+    ) -> list[Submission]:
+        """A call with callbacks is a workflow of its own. All are encoded first, to find a bad one."""
+        _refuse_task_id(options)
+        own = {option: value for option, value in options.items() if option not in CALLBACK_OPTIONS}
+        listed, codec = list(calls), self._app.client.codec
+        bulk.jobs = [self.plan(*call, own).build(codec, new_id(), *call) for call in listed]
+        pairs = zip(listed, bulk.jobs, strict=True)
+        return [self._workflow(*call, {**options, "task_id": job.id}) for call, job in pairs]
+
+    def plan(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> BasePlan[Any]:
+        backend = self._app.client
+        if self.reads_arguments:
+            return self._make_plan(options, args, kwargs)
+        parent = running_request()
+        owner = self if parent is None else (self, parent.id, parent.root_id, parent.options.priority)
+        return backend.plans.get(owner, options, self._make_plan)
+
+    def _make_plan(
+        self, options: Mapping[str, Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> BasePlan[Any]:
+        return self._app.client.plan(self._name, self.all_options(args, kwargs or {}, options))
 
     def all_options(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
@@ -165,19 +156,13 @@ class Sender:
             merged = _given({"shadow": self._task.shadow_name(args, kwargs, chosen)}) | merged
         return merged
 
-    def _plan_message(self, options: dict[str, Any]) -> Plan:
-        from chervil.broker.compose import plan_message
-
-        assert self._app.client.broker is not None
-        return plan_message(self._app.client.broker, self._name, options)
-
-    def _result(self, job: NewJob, refused: dict[int, str], options: Mapping[str, Any]) -> AsyncResult:
-        result = self._result_of(job.id, job.keep == 0, refused.get(0), options)
+    def _result(self, job: Outgoing, in_its_way: str | None, options: Mapping[str, Any]) -> AsyncResult:
+        result = self._result_of(job.id, job.keep == 0, in_its_way, options)
         if current_request.get() is not None and options.get("add_to_parent", True):
             note_children([result.id])
         return result
 
-    def _results(self, jobs: list[NewJob], refused: dict[int, str], options: Mapping[str, Any]) -> Results:
+    def _results(self, jobs: list[Outgoing], refused: dict[int, str], options: Mapping[str, Any]) -> Results:
         ids = [job.id for job in jobs]
         standing = [refused.get(index, job_id) for index, job_id in enumerate(ids)] if refused else ids
         if options.get("add_to_parent", True):
@@ -211,48 +196,20 @@ class Sender:
         return {option: getattr(task, option) for option in _TASK_OPTIONS if task.overrides(option)}
 
 
-def _likeness(revision: int, parent: Request | None, options: Mapping[str, Any]) -> Hashable:
-    """Equal for calls that can share a plan; None for one that can share with no other."""
-    key: list[object] = [revision, parent and (parent.id, parent.root_id, parent.options.priority)]
-    for option, value in options.items():
-        if value is None or option == "task_id":
-            continue
-        if option == "connection":  # no plan holds it, but making one for a broker refuses it
-            key.append(option)
-        elif type(value) in SHAREABLE and option in CALL_OPTIONS:
-            key += option, type(value), value
-        else:
-            return None
-    return tuple(key)
+@contextmanager
+def _sending(index: int) -> Iterator[None]:
+    """Around one workflow of a bulk call, so that an error says which calls were sent."""
+    try:
+        yield
+    except BaseException as error:
+        note_failure(forget_fates(error), range(index), range(index, index + 1))
+        raise
+
+
+def _refuse_task_id(options: Mapping[str, Any]) -> None:
+    if options.get("task_id") is not None:
+        raise InvalidOption("task_id names one job, and cannot be given for many.")
 
 
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:
     return {option: value for option, value in options.items() if value is not None}
-
-
-def bound_queue(conf: Settings, options: Mapping[str, Any]) -> str:
-    topology = Topology(conf)
-    route = topology.route(options)
-    exchange, key = route.exchange, route.routing_key
-    if not exchange.name:
-        return key
-    queues = [
-        queue
-        for queue in dict.fromkeys([*declared_queues(conf), route.queue or key])
-        for bound_to, pattern in topology.spec(queue).bindings
-        if bound_to.name == exchange.name and _binds(exchange.type, pattern, key)
-    ]
-    if len(set(queues)) != 1:
-        raise InvalidOption(
-            f"On a store a job goes to one queue, but exchange {exchange.name!r} with routing_key {key!r} "
-            f"leads to {' and '.join(queues) or 'none'}. Bind one in task_queues, or give only queue=."
-        )
-    return queues[0]
-
-
-def _binds(kind: str, pattern: str, key: str) -> bool:
-    if kind != "topic":
-        return kind == "fanout" or pattern == key
-    wildcards = {"*": r"\.[^.]*", "#": r"(\..*)?"}
-    words = (wildcards.get(word) or re.escape(f".{word}") for word in pattern.split("."))
-    return bool(re.fullmatch("".join(words), f".{key}"))

@@ -22,12 +22,10 @@ from chervil.app.results import (
 )
 from chervil.client.waiter import Records
 from chervil.exceptions import InvalidOption, ResultExpired
-from chervil.store.records import Swap
 from chervil.utils import units
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
-    from chervil.broker.results.base import ResultBackend
     from chervil.canvas.workflow import Workflow
 
 
@@ -37,6 +35,10 @@ class Results(Sequence[AsyncResult[R]]):
     def __init__(self, ids: Sequence[str], result_at: Callable[[int], AsyncResult[R]]) -> None:
         self.ids = ids
         self._result_at = result_at
+
+    @classmethod
+    def of(cls, results: Sequence[AsyncResult[R]]) -> Results[R]:
+        return cls([result.id for result in results], results.__getitem__)
 
     def get(self, timeout: units.Duration | None = None, propagate: bool = True) -> list[R]:
         """Waits for all the jobs, for `timeout` in all, and returns their values."""
@@ -75,9 +77,6 @@ def _accept_all(results: Sequence[AsyncResult[Any]], records: Records, propagate
         if result.id in records:
             result._accept(records)
             result._value(propagate)
-
-
-_SAVED_GROUPS = "groups"
 
 
 class ResultSet:
@@ -181,8 +180,7 @@ class ResultSet:
             yield from member._leaves() if isinstance(member, ResultSet) else (member,)
 
     def _flat(self) -> Results:
-        leaves = list(self._leaves())
-        return Results([leaf.id for leaf in leaves], leaves.__getitem__)
+        return Results.of(list(self._leaves()))
 
     def _shaped(self, values: Iterator[Any]) -> list[Any]:
         return [
@@ -237,36 +235,22 @@ class GroupResult(ResultSet):
 
     def save(self) -> GroupResult:
         """Lets `restore` find the members by the group's id, for `result_expires` from now."""
-        client, key = self.app.client, units.name("A group's id", self.id)
-        tree = GroupResult(key, self, app=self.app).as_tuple()
-        if backend := _backend_for_groups(self.app):
-            backend.save_group(key, tree)
-            return self
-        data = client.statuses.seal_value(f"group {key}", tree)
-        ttl = units.time_limit("result_expires", self.app.conf.result_expires)
-        client.store.add([], [Swap(_SAVED_GROUPS, key, data, ttl=ttl)])
+        key = units.name("A group's id", self.id)
+        self.app.client.save_group(key, GroupResult(key, self, app=self.app).as_tuple())
         return self
 
     @classmethod
     def restore(cls, id: str, app: Chervil | None = None) -> GroupResult | None:
+        """The group that was saved under this id, if any."""
         app = app or cls.bound_app or get_current_app()
-        if backend := _backend_for_groups(app):
-            saved: GroupResult | None = result_from_tuple(backend.restore_group(id), app)
-            return saved
-        if (
-            data := app.client.store.entries(_SAVED_GROUPS, [units.name("A group's id", id)]).get(id)
-        ) is None:
-            return None
-        restored: GroupResult = result_from_tuple(app.client.statuses.open_value(f"group {id}", data), app)
-        return restored
+        saved: GroupResult | None = result_from_tuple(
+            app.client.restore_group(units.name("A group's id", id)), app
+        )
+        return saved
 
     def delete(self) -> None:
         """Undoes `save`. The members' results stay."""
-        key = units.name("A group's id", self.id)
-        if backend := _backend_for_groups(self.app):
-            backend.delete_group(key)
-        else:
-            self.app.client.store.add([], [Swap(_SAVED_GROUPS, key, None)])
+        self.app.client.save_group(units.name("A group's id", self.id), None)
 
     def as_tuple(self) -> tuple[Any, ...]:
         return ancestry_as_tuple(self)
@@ -290,11 +274,6 @@ class GroupResult(ResultSet):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GroupResult, (self.id, self.results, self.parent)
-
-
-def _backend_for_groups(app: Chervil) -> ResultBackend | None:
-    broker = app.client.broker
-    return broker.backend_for("Saving a group") if broker and app.client.sends_messages else None
 
 
 def result_from_tuple(form: Any, app: Chervil | None = None) -> Any:

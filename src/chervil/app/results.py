@@ -14,11 +14,11 @@ from uuid import UUID
 from chervil import states
 from chervil.app.current import get_current_app
 from chervil.app.request import running_request
-from chervil.client.client import Client
+from chervil.client.backend import Backend
 from chervil.client.plan import keeps_results
 from chervil.client.reports import whole_log
 from chervil.client.settings import CELERY_DEFAULTS
-from chervil.client.status import PENDING, Status
+from chervil.client.status import PENDING, Reading, Status, TaskMeta
 from chervil.client.streams import Event, chunks
 from chervil.client.sync_async import AWAITED, BLOCKING, Calls, drive_all
 from chervil.client.waiter import Records, Watch
@@ -26,88 +26,6 @@ from chervil.exceptions import ImproperlyConfigured, ResultExpired, TimeoutError
 from chervil.store.calls import pages
 from chervil.store.records import ENDED, ClaimedJob, Entry, JobRecord, Query, State, When
 from chervil.utils import units
-
-_KIND = "children"
-
-
-def write_children(client: Client, job: ClaimedJob, ids: Sequence[str]) -> None:
-    for page in pages(ids):
-        entry = Entry(_KIND, client.statuses.seal_entry(job.id, _KIND, page))
-        client.store.report(job.id, job.token, None, [entry])
-
-
-def read_children(client: Client, job_id: str) -> list[str]:
-    sealed = [entry.data for entry in whole_log(client.store, "job", job_id) if entry.kind == _KIND]
-    return [child for data in sealed for child in client.statuses.open_entry(job_id, _KIND, data)]
-
-
-OnMessage = Callable[[dict[str, Any]], object]
-
-_INTERVAL_SECONDS = 0.5
-
-
-def follow(
-    results: Sequence[AsyncResult[Any]],
-    timeout: float | None,
-    interval: float | None,
-    until_failure: bool,
-    on_message: OnMessage | None,
-    on_interval: Callable[[], object] | None,
-) -> None:
-    """Returns when all have ended. A state that lasts less than `interval` may be missed, but no ending."""
-    deadline = math.inf if timeout is None else time.monotonic() + timeout
-    told: dict[str, tuple[str, str]] = {}
-    live = [result for result in results if not result.ignored]
-    while True:
-        for result in live:
-            status = result._status()
-            news = status.state, repr(status.value)
-            if on_message and status.state != states.PENDING and told.get(result.id) != news:
-                told[result.id] = news
-                about: dict[str, Any] = {"task_id": result.id, "traceback": status.traceback, "children": []}
-                on_message({"status": status.state, "result": status.value, **about})
-            if until_failure and status.state in states.PROPAGATE_STATES:
-                status.throw_if_failed()
-        if not (live := [result for result in live if result._final is None]):
-            return
-        if (left := deadline - time.monotonic()) <= 0:
-            raise live[0]._watch(timeout).timed_out()
-        with suppress(TimeoutError):
-            live[0].get(min(interval or _INTERVAL_SECONDS, left), False, disable_sync_subtasks=False)
-        if on_interval:
-            on_interval()
-
-
-_may_wait_in_task: ContextVar[bool] = ContextVar("may_wait_in_task", default=False)
-
-
-@contextmanager
-def allow_join_result() -> Iterator[None]:
-    """Lets a task wait for other jobs, for those who know that a worker is free to run them."""
-    token = _may_wait_in_task.set(True)
-    try:
-        yield
-    finally:
-        _may_wait_in_task.reset(token)
-
-
-def refuse_wait_in_task() -> None:
-    request = running_request()
-    if request is not None and not request.is_eager and not _may_wait_in_task.get():
-        raise WaitInsideTask(
-            "Never call result.get() within a task: it can deadlock the workers. "
-            "Use a chain or a chord, or wrap the call in allow_join_result()."
-        )
-
-
-def timeout_seconds(timeout: units.Duration | None) -> float | None:
-    return None if timeout is None else units.seconds("timeout", timeout)
-
-
-def flavour_for_reading(records: Records) -> Calls:
-    """An inherited failure is read from its cause, which is a call to the store."""
-    return AWAITED if any(record and record.cause for record in records.values()) else BLOCKING
-
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -118,6 +36,12 @@ if TYPE_CHECKING:
     R = typing_extensions.TypeVar("R", default=Any)
 else:
     R = TypeVar("R")
+
+OnMessage = Callable[[dict[str, Any]], object]
+
+_CHILDREN = "children"  # the kind of log entry that lists the jobs which a task has sent
+_INTERVAL_SECONDS = 0.5
+_may_wait_in_task: ContextVar[bool] = ContextVar("may_wait_in_task", default=False)
 
 
 class AsyncResult(Generic[R]):
@@ -247,11 +171,11 @@ class AsyncResult(Generic[R]):
     def children(self) -> list[AsyncResult[Any]]:
         """What the task sent, then the steps that follow it. Reads the whole of its workflow, if any."""
         client = self.app.client
-        if kept := client.kept_by_backend(self.id):
+        [record] = client.results([self.id])
+        if isinstance(record, TaskMeta):
             from chervil.app.result_sets import result_from_tuple
 
-            return [result_from_tuple(child, self.app) for child in kept.children]
-        [record] = client.records([self.id])
+            return [result_from_tuple(child, self.app) for child in record.children]
         if record is None or record.state is not State.COMPLETED:
             return []
         ids = read_children(client, self.id)
@@ -280,10 +204,12 @@ class AsyncResult(Generic[R]):
         return None
 
     def _of_job(self, field: str) -> Any:
-        if kept := self.app.client.kept_by_backend(self.id):
-            return kept.date_done if field == "ended_at" else kept.extra.get(field)
-        job = self.app.job(self.id)
-        return job and getattr(job, field)
+        from chervil.app.job import Job
+
+        [record] = self.app.client.results([self.id])
+        if isinstance(record, TaskMeta):
+            return record.details.get(field)
+        return record and getattr(Job(self.app, record), field)
 
     def _status(self) -> Status:
         if self._final is not None:
@@ -291,7 +217,7 @@ class AsyncResult(Generic[R]):
         [record] = self.app.client.results([self.id])
         return PENDING if record is None else self._read(record)
 
-    def _read(self, record: JobRecord) -> Status:
+    def _read(self, record: Reading) -> Status:
         status = self.app.client.status(record)
         if record.state in ENDED:
             self._final = status
@@ -316,7 +242,7 @@ class AsyncResult(Generic[R]):
         Our ids show when they were made. A Celery app waits, as Celery does, and a broker may have the job.
         """
         app = self.app
-        if self.was_stored is not None or app.defaults is CELERY_DEFAULTS or app.client.broker:
+        if self.was_stored is not None or app.defaults is CELERY_DEFAULTS or not app.client.knows_every_job:
             return math.inf
         try:
             uuid = UUID(self.id)
@@ -386,6 +312,79 @@ class _ExpiredResult(AsyncResult[Any]):
 
     def _needs_wait(self) -> bool:
         raise _expired(self.id)
+
+
+def write_children(client: Backend, job: ClaimedJob, ids: Sequence[str]) -> None:
+    for page in pages(ids):
+        entry = Entry(_CHILDREN, client.statuses.seal_entry(job.id, _CHILDREN, page))
+        client.store.report(job.id, job.token, None, [entry])
+
+
+def read_children(client: Backend, job_id: str) -> list[str]:
+    sealed = [entry.data for entry in whole_log(client.store, "job", job_id) if entry.kind == _CHILDREN]
+    return [child for data in sealed for child in client.statuses.open_entry(job_id, _CHILDREN, data)]
+
+
+def follow(
+    results: Sequence[AsyncResult[Any]],
+    timeout: float | None,
+    interval: float | None,
+    until_failure: bool,
+    on_message: OnMessage | None,
+    on_interval: Callable[[], object] | None,
+) -> None:
+    """Returns when all have ended. A state that lasts less than `interval` may be missed, but no ending."""
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    told: dict[str, tuple[str, str]] = {}
+    live = [result for result in results if not result.ignored]
+    while True:
+        for result in live:
+            status = result._status()
+            news = status.state, repr(status.value)
+            if on_message and status.state != states.PENDING and told.get(result.id) != news:
+                told[result.id] = news
+                about: dict[str, Any] = {"task_id": result.id, "traceback": status.traceback, "children": []}
+                on_message({"status": status.state, "result": status.value, **about})
+            if until_failure and status.state in states.PROPAGATE_STATES:
+                status.throw_if_failed()
+        if not (live := [result for result in live if result._final is None]):
+            return
+        if (left := deadline - time.monotonic()) <= 0:
+            raise live[0]._watch(timeout).timed_out()
+        with suppress(TimeoutError):
+            live[0].get(min(interval or _INTERVAL_SECONDS, left), False, disable_sync_subtasks=False)
+        if on_interval:
+            on_interval()
+
+
+@contextmanager
+def allow_join_result() -> Iterator[None]:
+    """Lets a task wait for other jobs, for those who know that a worker is free to run them."""
+    token = _may_wait_in_task.set(True)
+    try:
+        yield
+    finally:
+        _may_wait_in_task.reset(token)
+
+
+def refuse_wait_in_task() -> None:
+    request = running_request()
+    if request is not None and not request.is_eager and not _may_wait_in_task.get():
+        raise WaitInsideTask(
+            "Never call result.get() within a task: it can deadlock the workers. "
+            "Use a chain or a chord, or wrap the call in allow_join_result()."
+        )
+
+
+def timeout_seconds(timeout: units.Duration | None) -> float | None:
+    return None if timeout is None else units.seconds("timeout", timeout)
+
+
+def flavour_for_reading(records: Records) -> Calls:
+    """An inherited failure is read from its cause, which is a call to the store."""
+    return (
+        AWAITED if any(isinstance(each, JobRecord) and each.cause for each in records.values()) else BLOCKING
+    )
 
 
 def watch_for(

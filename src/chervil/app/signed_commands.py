@@ -9,7 +9,6 @@ from __future__ import annotations
 import threading
 import time
 from base64 import b64decode, b64encode
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -42,7 +41,7 @@ class _Keys:
         signing = "json", conf.max_payload_bytes, conf.signing_keys, conf.verify_signatures
         self._commands, self._replies = Codec(*signing), Codec(*signing, conf.encryption_keys)
         self._has_keys = bool(self._replies.signer or self._replies.cipher)
-        self._now: Callable[[], float] = time.time if client.sends_messages else client.store.now
+        self._now = client.now
 
 
 class SignedCommand(_Keys):

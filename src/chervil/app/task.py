@@ -357,7 +357,9 @@ class Task(Generic[P, R]):
     def update_state(self, task_id: str | None = None, state: str | None = None, meta: Any = None) -> None:
         """Shows `state` and `meta` to `AsyncResult` while the job runs. Costs a call to the store."""
         request = self.request
-        if request.message is not None or (task_id and not request.is_eager and self.app.conf.sends_messages):
+        if request.message is not None or (
+            task_id and not request.is_eager and not self.app.client.keeps_records
+        ):
             self._show_on_backend(task_id, state or "PROGRESS", meta)
             return
         if task_id not in (None, request.id):

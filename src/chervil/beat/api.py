@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from msgspec.structs import replace
 
-from chervil.app.producer import Sender, read_arguments
+from chervil.app.producer import read_arguments
 from chervil.beat.entries import RULE_FIELDS, digest, read_entry
 from chervil.beat.registry import Registry, ScheduleInfo, Sealer
 from chervil.client.plan import new_id
@@ -71,7 +71,7 @@ class ScheduleMixin:
         fields = _fields(schedule, task, args, kwargs, options) | {"job": job, "data": data}
         entry = read_entry(app, name, fields)
         if not entry.is_queue_job:  # the scheduler may lack the task, and so its queue and other defaults
-            defaults = Sender(app, entry.task, app.tasks.get(entry.task)).task_options()
+            defaults = app.sender_for(entry.task).task_options()
             entry = replace(entry, options={**defaults, **entry.options})
         JobMaker(app)(entry, new_id(), 0.0)  # refuses now what could not be sent later
         sealer = Sealer(app.conf)

@@ -19,7 +19,7 @@ from chervil.store.records import NewJob, Swap
 if TYPE_CHECKING:
     from chervil.app import Chervil
     from chervil.app.results import AsyncResult
-    from chervil.client.client import Client
+    from chervil.client.backend import Backend
 
 _RECEIPTS = "beat-receipts"
 _KEEP_SECONDS = 30 * 86_400.0  # so that those of deleted entries go
@@ -31,22 +31,24 @@ class Receipt:
     `sent_at` is set if this tick has been sent already. A broker keeps no receipts.
     """
 
-    def __init__(self, client: Client, name: str, last_run_at: datetime) -> None:
+    def __init__(self, client: Backend, name: str, last_run_at: datetime) -> None:
         self._client = client
         self._name = name
         self._tick = repr(last_run_at.timestamp())
-        self._stored = None if client.sends_messages else client.store.entries(_RECEIPTS, [name]).get(name)
+        self._stored = client.store.entries(_RECEIPTS, [name]).get(name) if client.keeps_records else None
         tick, _, sent_at = (self._stored or b"").decode().partition(" ")
         self.sent_at = datetime.fromisoformat(sent_at) if tick == self._tick else None
 
     @contextmanager
     def stored_with_jobs(self) -> Iterator[None]:
         """Joins the block's first enqueue at the store, since schedulers and tasks override the rest."""
-        client, store = self._client, self._client.store
-        if not client.sends_messages:
-            value = f"{self._tick} {datetime.now(UTC).isoformat()}".encode()
-            swap = Swap(_RECEIPTS, self._name, value, True, self._stored, _KEEP_SECONDS)
-            client.store = cast(Store, _StoreWithSwap(store, swap))
+        client = self._client
+        if not client.keeps_records:
+            yield
+            return
+        value = f"{self._tick} {datetime.now(UTC).isoformat()}".encode()
+        store, swap = client.store, Swap(_RECEIPTS, self._name, value, True, self._stored, _KEEP_SECONDS)
+        client.store = cast(Store, _StoreWithSwap(store, swap))
         try:
             yield
         finally:
@@ -194,7 +196,7 @@ class Scheduler:
         return after
 
     def apply_entry(self, entry: ScheduleEntry, producer: object = None) -> None:
-        if entry.task != _CLEANUP or self.app.conf.sends_messages:  # a store expires its own records
+        if entry.task != _CLEANUP or not self.app.client.keeps_records:  # a store expires its own records
             result = self.apply_async(entry, advance=False)
             log.info("Schedule %r sent %s[%s]", entry.name, entry.task, getattr(result, "id", None))
 

@@ -16,7 +16,6 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from chervil.app.producer import Sender
 from chervil.beat import entries
 from chervil.beat.entries import CodeEntries, Decision, Entry, Leeway, Standing
 from chervil.beat.registry import Registry, Row, SchedulerInfo, Sealer, new_revision
@@ -155,13 +154,13 @@ class JobMaker:
         }
         call: dict[str, Any] = {"task": entry.task, "args": entry.args, "kwargs": entry.kwargs}
         canvas = signature(call | {"options": options, "subtask_type": entry.subtask_type}, app=app)
-        if app.client.sends_messages:  # so the tick is recorded after it is sent, and may be sent twice
+        if not app.client.keeps_records:  # so the tick is recorded after it is sent, and may be sent twice
             if not entry.overlap:
                 raise InvalidOption("overlap=False needs job records, and a broker keeps none. Pass store=.")
             canvas.apply_async()
             return []
         if is_one_call(canvas):
-            return [Sender(app, entry.task, app.tasks.get(entry.task)).job(entry.args, entry.kwargs, options)]
+            return [app.sender_for(entry.task).job(entry.args, entry.kwargs, options)]
         graph = compile_canvas(canvas)
         if len(graph.steps) > MAX_BATCH_JOBS or set(graph.given_ids) - {job_id}:
             raise InvalidOption(
@@ -192,7 +191,7 @@ class _Firing(NamedTuple):
 
 def state_store(app: Chervil) -> Store:
     """A broker keeps no state, so a lone scheduler has a file. Celery's own file is left for a move back."""
-    if not app.client.sends_messages:
+    if app.client.keeps_records:
         return app.client.store
     path = Path(f"{app.conf.beat_schedule_filename}.sqlite3").resolve()
     return open_store(f"sqlite:///{quote(str(path))}")

@@ -60,7 +60,7 @@ class Broker:
         if not self.conf.store_accept_risks and (risk := self.transport.loss_risk()):
             raise without_effect(StoreError(f"{risk} To send anyway, set store_accept_risks."))
         start = 0
-        for batch in batches(parcels, _size):
+        for batch in batches(parcels, _size) if len(parcels) != 1 else (parcels,):
             try:
                 self._send_batch(batch)
             except BaseException as error:

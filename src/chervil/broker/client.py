@@ -1,62 +1,204 @@
-"""An app's client when it names a broker: alone, or beside a store on the way across."""
+"""The backends of an app that names a broker: alone, or beside a store while it moves across."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any, NoReturn, cast
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import Any
 
 from chervil import states
 from chervil.broker.broker import Broker
-from chervil.broker.compose import is_message, parcel_of
-from chervil.broker.protocol import ResultMessage
+from chervil.broker.compose import MessagePlan, NewMessage, plan_message
+from chervil.broker.control import BrokerMailbox
+from chervil.broker.protocol import ResultMessage, TaskMessage
 from chervil.broker.results.base import Chords, ResultBackend
+from chervil.broker.routing import bound_queue
 from chervil.client import worker_registry
-from chervil.client.client import Client
-from chervil.client.status import Status
+from chervil.client.backend import Backend, Part, Refusals, Revoked, Submission
+from chervil.client.failures import fates_in
+from chervil.client.settings import Settings
+from chervil.client.status import Reading, Status, TaskMeta
+from chervil.client.store_backend import StoreBackend
+from chervil.client.waiter import Waiter
 from chervil.exceptions import InvalidOption, OperationalError
 from chervil.store.calls import pages
 from chervil.store.protocol import Listener, Store, Topic
-from chervil.store.records import JobRecord, NewJob, State
+from chervil.store.records import NewJob, State
 
 log = logging.getLogger("chervil")
 
 _ENDED = {states.SUCCESS: State.COMPLETED, states.FAILURE: State.FAILED, states.REVOKED: State.CANCELLED}
 
 
-class _Result(JobRecord, kw_only=True, gc=False):
-    """What the backend has for an id, in the shape that waits and results read."""
+class BrokerBackend(Backend[NewMessage]):
+    """Sends Celery's messages, and reads Celery's result backend."""
 
-    message: ResultMessage
+    keeps_records = False
+    sends_messages = True
+    broker: Broker
 
-    @classmethod
-    def of(cls, message: ResultMessage) -> _Result:
-        state = _ENDED.get(message.status, State.ACTIVE)
-        return cls(
-            id=message.task_id,
-            state=state,
-            message=message,
-            queue="",
-            name="",
-            payload=None,
-            options=b"",
-            priority=0,
-            retries=0,
-            losses=0,
-            created_at=0.0,
-        )
+    def __init__(self, conf: Settings) -> None:
+        super().__init__(conf)
+        self.broker = Broker(conf)
+        self._results = _Results(None, self.broker)
+
+    @property
+    def location(self) -> str:
+        return self.broker.transport.location
+
+    def now(self) -> float:
+        return time.time()
+
+    def ping(self) -> None:
+        self.count_unstarted(self.conf.task_default_queue)
+
+    def plan(self, name: str, options: Mapping[str, Any]) -> MessagePlan:
+        return plan_message(self.broker, name, options)
+
+    def enqueue(self, job: NewMessage, has_new_id: bool, connection: object) -> None:
+        self.broker.send([job.message])
+        self.published.note([job], None)
+
+    async def aenqueue(self, job: NewMessage, has_new_id: bool, connection: object) -> None:
+        await self._batcher.write([job])
+
+    def enqueue_many(self, jobs: Sequence[NewMessage], connection: object = None) -> Refusals:
+        try:
+            self.broker.send([job.message for job in jobs])
+        except BaseException as error:
+            if fates := fates_in(error):
+                self.published.note([jobs[index] for index in fates.stored], None)
+            raise
+        return self.published.note(jobs, None)
+
+    async def aenqueue_many(self, jobs: Sequence[NewMessage], connection: object = None) -> Refusals:
+        return await self._batcher.write(jobs)
+
+    def submit(self, workflow: Submission) -> Any:
+        return workflow.publish(self.broker)
+
+    def results(self, ids: Sequence[str]) -> list[Reading | None]:
+        return self._results.get_all(ids)
+
+    def set_state(self, task_id: str | None, state: str, value: Any, running: TaskMessage | None) -> None:
+        _set_state(self.broker, task_id, state, value, running)
+
+    def forget(self, job_id: str) -> None:
+        if self.broker.backend:
+            self.broker.backend.forget([job_id])
+
+    def save_group(self, group_id: str, tree: Sequence[Any] | None) -> None:
+        results = self.broker.backend_for("Saving a group")
+        if tree is None:
+            results.delete_group(group_id)
+        else:
+            results.save_group(group_id, tree)
+
+    def restore_group(self, group_id: str) -> Sequence[Any] | None:
+        return self.broker.backend_for("Saving a group").restore_group(group_id)
+
+    def revoke(self, ids: list[str], terminate: bool, announcing: AbstractContextManager[None]) -> Revoked:
+        return Revoked([], sorted(set(ids)))
+
+    def count_unstarted(self, queue: str) -> int:
+        return self.broker.transport.size(queue)
+
+    def purge(self, queues: Iterable[str], as_of: float | None = None) -> int:
+        return sum(map(self.broker.transport.purge, queues))
+
+    def mailboxes(self, in_store: Callable[[Store, bool], Part]) -> list[Part | BrokerMailbox]:
+        if self.broker.mailbox is None:
+            raise InvalidOption(
+                f"Commands cannot be broadcast on {self.location}. Use Redis or RabbitMQ, or add store=."
+            )
+        return [self.broker.mailbox]
+
+    def disconnect(self) -> None:
+        self.broker.close()
+
+    def _new_waiter(self) -> Waiter:
+        return Waiter(self._results, lambda record: None)
+
+
+class StoreAndBrokerBackend(StoreBackend):
+    """New jobs go to the store. Messages that the broker still has can be read, revoked and purged."""
+
+    knows_every_job = False
+    broker: Broker
+
+    def __init__(self, conf: Settings, store: Store, app_module: Callable[[], str]) -> None:
+        super().__init__(conf, store, app_module, bound_queue)
+        self.broker = Broker(conf)
+        self._results = _Results(store, self.broker)
+        self._has_asked_who_serves = False
+
+    def add(self, jobs: Sequence[NewJob], connection: object = None) -> Refusals:
+        refused = super().add(jobs, connection)
+        if not self._has_asked_who_serves:
+            self._has_asked_who_serves = True
+            with suppress(OperationalError):  # the jobs are stored, and this is only advice
+                self._say_if_never_served()
+        return refused
+
+    def results(self, ids: Sequence[str]) -> list[Reading | None]:
+        return self._results.get_all(ids)
+
+    def set_state(self, task_id: str | None, state: str, value: Any, running: TaskMessage | None) -> None:
+        if running is None:
+            super().set_state(task_id, state, value, running)
+        else:
+            _set_state(self.broker, task_id, state, value, running)
+
+    def forget(self, job_id: str) -> None:
+        super().forget(job_id)
+        if self.broker.backend:
+            self.broker.backend.forget([job_id])
+
+    def revoke(self, ids: list[str], terminate: bool, announcing: AbstractContextManager[None]) -> Revoked:
+        cancelled = super().revoke(ids, terminate, announcing).cancelled
+        return Revoked(cancelled, sorted(set(ids) - set(cancelled)) if self.broker.mailbox else [])
+
+    def count_unstarted(self, queue: str) -> int:
+        return super().count_unstarted(queue) + self.broker.transport.size(queue)
+
+    def purge(self, queues: Iterable[str], as_of: float | None = None) -> int:
+        queues = list(queues)
+        return sum(map(self.broker.transport.purge, queues)) + super().purge(queues, as_of)
+
+    def mailboxes(self, in_store: Callable[[Store, bool], Part]) -> list[Part | BrokerMailbox]:
+        on_broker = self.broker.mailbox
+        return [in_store(self.store, True), on_broker] if on_broker else super().mailboxes(in_store)
+
+    def close(self) -> None:
+        super().close()
+        self.broker.close()
+
+    def _new_waiter(self) -> Waiter:
+        return Waiter(self._results, self._say_if_unserved)
+
+    def _say_if_never_served(self) -> None:
+        if not worker_registry.was_ever_served(self.store):
+            log.warning(
+                "Jobs now go to %s, which no worker has ever served. Celery's workers read only the broker: "
+                "start Chervil's with the same store=.",
+                self.location,
+            )
 
 
 class _Results:
-    """Reads the store, if there is one, and the backend for the ids that it lacks."""
+    """Reads the store, if there is one, and the result backend for the ids that it lacks."""
 
     def __init__(self, store: Store | None, broker: Broker) -> None:
         self._store = store
         self._broker = broker
 
-    def get(self, ids: Sequence[str], watch: bool = False) -> list[JobRecord | None]:
-        records: list[JobRecord | None] = self._store.get(ids, watch) if self._store else [None] * len(ids)
+    def get_all(self, ids: Sequence[str]) -> list[Reading | None]:
+        return [reading for page in pages(ids) for reading in self.get(page)]
+
+    def get(self, ids: Sequence[str], watch: bool = False) -> Sequence[Reading | None]:
+        records = self._store.get(ids, watch) if self._store else [None] * len(ids)
         missing = [job_id for job_id, record in zip(ids, records, strict=True) if record is None]
         if not missing or not (backend := self._backend()):
             return records
@@ -75,81 +217,24 @@ class _Results:
             return self._broker.backend_for("Reading a task's state")
         return backend if backend and backend.chords is not Chords.REFUSED else None
 
-    def _read(self, backend: ResultBackend, task_id: str, data: bytes | None) -> _Result | None:
-        if data is None:  # a backend cannot tell a task that waits from one that never was
-            return None if self._store else _Result.of(ResultMessage(task_id, states.PENDING))
+    def _read(self, backend: ResultBackend, task_id: str, data: bytes | None) -> TaskMeta | None:
+        if data is None:  # a result backend cannot tell a task that waits from one that never was
+            return None if self._store else _meta(ResultMessage(task_id, states.PENDING))
         try:
-            return _Result.of(backend.decode(task_id, data))
+            return _meta(backend.decode(task_id, data))
         except ValueError as error:  # one bad result must not end the other waits of this process
-            return _Result.of(ResultMessage(task_id, states.FAILURE, error))
+            return _meta(ResultMessage(task_id, states.FAILURE, error))
 
 
-class _Publisher:
-    """Stands in for the store of an app that has none. It can add jobs, as messages, and nothing else."""
-
-    def __init__(self, broker: Broker) -> None:
-        self._broker = broker
-        self.location = broker.transport.location
-
-    def add(self, jobs: Sequence[NewJob], swaps: Sequence[object] = (), connection: object = None) -> None:
-        if swaps or not all(map(is_message, jobs)):
-            self._refuse()
-        self._broker.send([parcel_of(job) for job in jobs])
-
-    def close(self) -> None:
-        self._broker.close()
-
-    def __getattr__(self, verb: str) -> NoReturn:
-        self._refuse()
-
-    def _refuse(self) -> NoReturn:
-        raise InvalidOption("This needs job records, and a broker keeps none. Pass store= to the app.")
+def _meta(result: ResultMessage) -> TaskMeta:
+    status = Status(result.status, result.result, result.traceback)
+    details = {**result.extra, "ended_at": result.date_done}
+    return TaskMeta(result.task_id, _ENDED.get(result.status, State.ACTIVE), status, result.children, details)
 
 
-class BrokerClient(Client):
-    broker: Broker
+def _set_state(
+    broker: Broker, task_id: str | None, state: str, value: Any, running: TaskMessage | None
+) -> None:
+    from chervil.broker.follow_ups import show_state  # only workers need the rest of that module
 
-    def __init__(self, broker: Broker, store: Store | None, *arguments: Any) -> None:
-        super().__init__(store or cast(Store, _Publisher(broker)), *arguments)
-        self.broker = broker
-        self.sends_messages = store is None
-        self._watched = cast(Store, _Results(store, broker))
-        self._has_asked_who_serves = self.sends_messages
-
-    def add(self, jobs: Sequence[NewJob], connection: object = None) -> dict[int, str]:
-        refused = super().add(jobs, connection)
-        if not self._has_asked_who_serves:
-            self._has_asked_who_serves = True
-            with suppress(OperationalError):  # the jobs are stored, and this is only advice
-                self._say_if_never_served()
-        return refused
-
-    def results(self, ids: Sequence[str]) -> list[JobRecord | None]:
-        return [record for page in pages(ids) for record in self._watched.get(page)]
-
-    def status(self, record: JobRecord) -> Status:
-        if not isinstance(record, _Result):
-            return super().status(record)
-        return Status(record.message.status, record.message.result, record.message.traceback)
-
-    def kept_by_backend(self, job_id: str) -> ResultMessage | None:
-        [record] = self.results([job_id])
-        return record.message if isinstance(record, _Result) else None
-
-    def forget(self, job_id: str) -> None:
-        if not self.sends_messages:
-            super().forget(job_id)
-        if self.broker.backend:
-            self.broker.backend.forget([job_id])
-
-    def close(self) -> None:
-        super().close()
-        self.broker.close()
-
-    def _say_if_never_served(self) -> None:
-        if not worker_registry.was_ever_served(self.store):
-            log.warning(
-                "Jobs now go to %s, which no worker has ever served. Celery's workers read only the broker: "
-                "start Chervil's with the same store=.",
-                self.store.location,
-            )
+    show_state(broker, running, task_id, state, value)

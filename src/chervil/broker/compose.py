@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
-import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from chervil.broker import canvas
@@ -16,23 +16,15 @@ from chervil.broker.results.base import Chords, CountingBackend, Tree
 from chervil.broker.routing import Route
 from chervil.broker.transports.base import OutgoingMessage
 from chervil.client import publish_signals
-from chervil.client.options import JobOptions
-from chervil.client.plan import CALL_OPTIONS, LINK_OPTIONS, Plan, new_id, read_job_options
+from chervil.client.options import JobOptions, RecordOptions
+from chervil.client.plan import CALL_OPTIONS, BasePlan, new_id, read_job_options
 from chervil.client.routes import queue_for
 from chervil.codec import Codec
 from chervil.exceptions import InvalidOption
-from chervil.signals import after_task_publish, before_task_publish
-from chervil.store.records import NewJob
 from chervil.utils import units
 
-RECORD_OPTIONS = LINK_OPTIONS | {
-    "lifo",
-    "connection",
-    "stall_timeout",
-    "keep_completed_age",
-    "keep_completed_count",
-}
-
+CHORD_UNLOCK = "celery.chord_unlock"
+_RECORD_OPTIONS = RecordOptions.__optional_keys__
 _WIRE_OPTIONS = (
     "link",
     "link_error",
@@ -43,60 +35,52 @@ _WIRE_OPTIONS = (
     "stamped_headers",
     "retries",
 )
+_UNUSED_CODEC = Codec()  # a plan for records needs one; a message has the broker's format
 
-_pack = msgspec.msgpack.Encoder().encode
-_unpack = msgspec.msgpack.Decoder(OutgoingMessage).decode
+# Adds what a call's task and route have to say to its options.
+Complete = Callable[[str, Sequence[Any], Mapping[str, Any], Mapping[str, Any]], Mapping[str, Any]]
 
 
-class MessagePlan(Plan, kw_only=True):
-    """Its jobs are messages, each with a packed `Parcel` as its payload."""
+class NewMessage(Struct, weakref=True):
+    """A call of a task, ready to be published."""
+
+    id: str
+    queue: str
+    keep: float  # 0 if its result is ignored
+    message: OutgoingMessage
+
+
+class MessagePlan(BasePlan[NewMessage], kw_only=True):
+    """A plan for Celery's messages."""
 
     broker: Broker
     route: Route
     template: TaskMessage
-    template_options: bytes  # a receiver of `before_task_publish` may give a call others
 
-    def job(
-        self, codec: Codec, job_id: str, args: Sequence[Any], kwargs: Mapping[str, Any], quietly: bool = False
-    ) -> NewJob:
-        if (before_task_publish.receivers or after_task_publish.receivers) and not quietly:
-            return publish_signals.announced_job(self, codec, job_id, args, kwargs)
-        payload = _pack(self.parcel(job_id, args, kwargs))
-        return NewJob(job_id, self.queue, self.name, payload, self.options, 0, self.keep, self.keep_dead)
-
-    def parcel(self, task_id: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OutgoingMessage:
-        template, backend = self.template, self.broker.backend
-        if backend and self.keep and not backend.takes_id(task_id):
+    def build(self, codec: Codec, job_id: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> NewMessage:
+        template, backend = self.template, self.broker.backend if self.keep else None
+        if backend and not backend.takes_id(job_id):
             raise InvalidOption(
-                f"The backend {backend.location} cannot keep a result under the id {task_id!r:.80}. "
+                f"The backend {backend.location} cannot keep a result under the id {job_id!r:.80}. "
                 "Use a shorter one, with no spaces or control characters."
             )
-        if self.options != self.template_options:
-            template = _with_options(template, JobOptions.decode(self.options))
         task = replace(
             template,
-            id=task_id,
+            id=job_id,
             args=args,
             kwargs=kwargs,
             origin=publish_signals.origin(),
-            reply_to=template.reply_to or (backend.reply_to() if backend and self.keep else None),
+            reply_to=template.reply_to or (backend.reply_to() if backend else None),
         )
-        return OutgoingMessage.of(
-            self.broker.tasks.build(task, self.serializer, self.compression), self.route
-        )
+        message = self.broker.tasks.build(task, self.serializer, self.compression)
+        return NewMessage(job_id, self.queue, self.keep, OutgoingMessage.of(message, self.route))
+
+    def with_options(self, options: JobOptions) -> Self:
+        return replace(self, options=options.encode(), template=_with_options(self.template, options))
 
 
-def is_message(job: NewJob) -> bool:
-    """No record is kept for no time at all when it fails."""
-    return job.keep_dead == 0
-
-
-def parcel_of(job: NewJob) -> OutgoingMessage:
-    return _unpack(job.payload)
-
-
-def refuse_record_options(options: Mapping[str, Any]) -> None:
-    for option in sorted(RECORD_OPTIONS.intersection(options)):
+def _refuse_record_options(options: Mapping[str, Any]) -> None:
+    for option in sorted(_RECORD_OPTIONS.intersection(options)):
         if options[option] is not None:
             raise InvalidOption(
                 f"{option} needs a job record, and a broker keeps none. Pass store= to the app."
@@ -108,7 +92,7 @@ def plan_message(
 ) -> MessagePlan:
     """The options of a foreign signature were checked by whoever made it, and may be newer than ours."""
     conf, get = broker.conf, options.get
-    refuse_record_options(options)
+    _refuse_record_options(options)
     stamps = {each: get(each) for each in get("stamped_headers") or ()}
     common = {
         option: value
@@ -138,22 +122,15 @@ def plan_message(
         chord=get("chord"),
     )
     queue_for(conf, {"queue": get("queue", conf.task_default_queue)})  # which may have to be a declared one
-    route, encoded = broker.topology.route(options), read.encode()
+    route = broker.topology.route(options)
     return MessagePlan(
         broker=broker,
         route=route,
         template=_with_options(template, read),
-        template_options=encoded,
         name=name,
         queue=route.queue or route.routing_key,
-        options=encoded,
-        priority=0,
+        options=read.encode(),
         keep=0.0 if is_ignored else 1.0,
-        keep_dead=0.0,
-        delay=0.0,
-        eta=None,
-        lifo=False,
-        links=None,
         serializer=get("serializer", conf.task_serializer),
         compression=get("compression", conf.task_compression),
     )
@@ -176,13 +153,6 @@ def _with_options(template: TaskMessage, options: JobOptions) -> TaskMessage:
     )
 
 
-CHORD_UNLOCK = "celery.chord_unlock"
-_UNUSED_CODEC = Codec()  # a plan for records needs one; a message has the broker's format
-
-# Adds what a call's task and route have to say to its options.
-Complete = Callable[[str, Sequence[Any], Mapping[str, Any], Mapping[str, Any]], Mapping[str, Any]]
-
-
 class Dispatch:
     """Collects messages. Nothing is written until `ready`, so a bad step in the middle starts nothing."""
 
@@ -192,7 +162,7 @@ class Dispatch:
         self._complete = complete
         self._is_foreign = is_foreign
         self._lineage = {option: value for option, value in lineage.items() if value is not None}
-        self._jobs: list[NewJob] = []
+        self._jobs: list[NewMessage] = []
         self._chords: list[tuple[str, int, Tree]] = []
 
     def add(self, sig: Signature, args: Sequence[Any] = ()) -> None:
@@ -206,7 +176,7 @@ class Dispatch:
             assert isinstance(backend, CountingBackend)
             backend.open_chord(*chord)
         publish_signals.confirm(self._jobs, {})
-        return [parcel_of(job) for job in self._jobs]
+        return [job.message for job in self._jobs]
 
     def _start(self, sig: Signature, later: list[Signature]) -> None:
         kind, parts = sig["subtask_type"], canvas.parts_of(sig)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from chervil.broker.broker import Broker
 from chervil.broker.compose import plan_message
 from chervil.broker.transports.base import OutgoingMessage
-from chervil.client.client import Client
+from chervil.client.backend import Backend
 from chervil.client.failures import fates_in
 from chervil.client.options import JobOptions, payload_context
 from chervil.client.worker_registry import live_workers
@@ -17,7 +17,7 @@ from chervil.utils import units
 _UNSTARTED = (State.WAITING, State.DELAYED)
 
 
-def hand_back(client: Client, broker: Broker, queue: str | None = None) -> tuple[int, list[JobRecord]]:
+def hand_back(client: Backend, broker: Broker, queue: str | None = None) -> tuple[int, list[JobRecord]]:
     """Returns how many waiting and delayed jobs became messages, and the jobs that cannot."""
     if workers := live_workers(client.store):
         raise InvalidOption(
@@ -29,16 +29,16 @@ def hand_back(client: Client, broker: Broker, queue: str | None = None) -> tuple
         left += client.scan(Query(queue=each, state=State.BLOCKED))
         for state in reversed(_UNSTARTED):  # a delayed job may come due meanwhile
             for page in pages(list(client.scan(Query(queue=each, state=state)))):
-                parcels = {record.id: _as_parcel(client, broker, record) for record in page}
-                left += [record for record in page if parcels[record.id] is None]
-                moved += _move(client, broker, {key: parcel for key, parcel in parcels.items() if parcel})
+                messages = {record.id: _as_message(client, broker, record) for record in page}
+                left += [record for record in page if messages[record.id] is None]
+                moved += _move(client, broker, {key: message for key, message in messages.items() if message})
     return moved, left
 
 
-def _move(client: Client, broker: Broker, parcels: dict[str, OutgoingMessage]) -> int:
-    sent = list(parcels)
+def _move(client: Backend, broker: Broker, messages: dict[str, OutgoingMessage]) -> int:
+    sent = list(messages)
     try:
-        broker.send(list(parcels.values()))
+        broker.send(list(messages.values()))
     except BaseException as error:  # the jobs that did go must not also stay
         sent = [sent[index] for index in fates.stored] if (fates := fates_in(error)) else []
         raise
@@ -47,7 +47,7 @@ def _move(client: Client, broker: Broker, parcels: dict[str, OutgoingMessage]) -
     return len(deleted)
 
 
-def _as_parcel(client: Client, broker: Broker, record: JobRecord) -> OutgoingMessage | None:
+def _as_message(client: Backend, broker: Broker, record: JobRecord) -> OutgoingMessage | None:
     """None for a job that depends on its record: a workflow's step, a queue's job, or one with a key."""
     links = record.links or Links()
     try:
@@ -64,6 +64,6 @@ def _as_parcel(client: Client, broker: Broker, record: JobRecord) -> OutgoingMes
             "expires": units.moment(own.expires_at(record.created_at)),
         }
         given = {option: value for option, value in options.items() if value is not None}
-        return plan_message(broker, record.name, given).parcel(record.id, args, kwargs)
+        return plan_message(broker, record.name, given).build(client.codec, record.id, args, kwargs).message
     except (ValueError, TypeError):
         return None

@@ -13,7 +13,7 @@ from msgspec import Struct
 from chervil import states
 from chervil.app.request import Request
 from chervil.canvas.compiler import COLLECT, JOIN, PAGE, Input
-from chervil.client.client import Client
+from chervil.client.backend import Backend
 from chervil.client.options import JobOptions, payload_context
 from chervil.client.status import Status
 from chervil.exceptions import DecodeError, DependencyFailed, TaskRevokedError
@@ -58,7 +58,7 @@ def arguments(task: Task, request: Request, parents: Sequence[Edge], read: Read)
     return [failed.describe(), failed.status.value, failed.status.traceback, *request.args]
 
 
-def read_from(client: Client, fetch: Fetch) -> Read:
+def read_from(client: Backend, fetch: Fetch) -> Read:
     def read(ids: Sequence[str]) -> list[Ended]:
         records = zip(ids, fetch(ids), strict=True)
         return [_stored(client, record) if record else _removed(job_id) for job_id, record in records]
@@ -66,7 +66,7 @@ def read_from(client: Client, fetch: Fetch) -> Read:
     return read
 
 
-def _stored(client: Client, record: JobRecord) -> Ended:
+def _stored(client: Backend, record: JobRecord) -> Ended:
     parents, describe = record.links.parents if record.links else (), partial(_request_of, client, record)
     return Ended(record.id, record.name, parents, client.status(record), record.cause, describe)
 
@@ -76,7 +76,7 @@ def _removed(job_id: str) -> Ended:
     return Ended(job_id, "", (), Status(states.FAILURE, error), None, partial(Request, "", job_id))
 
 
-def _request_of(client: Client, record: JobRecord) -> Request:
+def _request_of(client: Backend, record: JobRecord) -> Request:
     request = Request(record.name, record.id, retries=record.retries)
     with suppress(DecodeError, TypeError, ValueError):  # which may be the very reason that the job failed
         request.options = JobOptions.decode(record.options)

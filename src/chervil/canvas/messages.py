@@ -7,9 +7,9 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from chervil.app.producer import Sender
 from chervil.app.request import note_children, running_request
 from chervil.app.results import AsyncResult
+from chervil.broker import broker_of
 from chervil.broker.broker import Broker
 from chervil.broker.canvas import heads, normal, tails, tasks_in, with_one_end
 from chervil.broker.compose import Dispatch, plan_message
@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 _MAPS = (xmap.builtin, xstarmap.builtin)
 
 
-def send(canvas: Signature) -> Any:
-    canvas, broker = canvas.clone(), _broker_of(canvas.app)
+def send(canvas: Signature, broker: Broker) -> Any:
+    canvas = canvas.clone()
     result = canvas.freeze()
     if isinstance(canvas, group) and not len(result):
         return result
@@ -36,12 +36,14 @@ def send(canvas: Signature) -> Any:
     dispatch = Dispatch(broker, completer(canvas.app), is_foreign=False, root_id=parent and parent.root_id)
     dispatch.add(whole)
     broker.send(dispatch.ready())
-    note_children(dispatch.first_ids)
+    if canvas.options.get("add_to_parent", True):
+        note_children(dispatch.first_ids)
     return result
 
 
 def add_to_chord(app: Chervil, task: TaskMessage, canvas: Signature) -> AsyncResult[Any]:
-    broker = _broker_of(app)
+    broker = broker_of(app.client)
+    assert broker is not None
     if not (task.chord and task.group_id):
         raise InvalidOption("add_to_chord works only in a task that is a member of a chord's header.")
     if not isinstance(broker.backend, CountingBackend):
@@ -80,11 +82,6 @@ def wire_form(sig: Signature, keywords: Mapping[str, Any] | None = None) -> dict
     return dict(sig) | {"args": list(sig.args), "kwargs": keywords, "options": options}
 
 
-def _broker_of(app: Chervil) -> Broker:
-    assert app.client.broker is not None
-    return app.client.broker
-
-
 def _plain(value: Any) -> Any:
     if isinstance(value, timedelta):
         return value.total_seconds()
@@ -98,8 +95,7 @@ def _complete(
 ) -> Mapping[str, Any]:
     if name in _MAPS:  # a map goes wherever the task that it calls would
         name, options = kwargs["task"]["task"], {**kwargs["task"].get("options", {}), **options}
-    task = app.tasks.get(name)
-    return (task.sender if task else Sender(app, name, None)).all_options(args, kwargs, options)
+    return app.sender_for(name).all_options(args, kwargs, options)
 
 
 def _check(app: Chervil, broker: Broker, whole: dict[str, Any]) -> None:

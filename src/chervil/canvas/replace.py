@@ -18,7 +18,7 @@ from chervil.canvas.signatures import Signature
 from chervil.canvas.submit import build_jobs
 from chervil.client import staging
 from chervil.client.actions import workflow_of
-from chervil.client.client import Client
+from chervil.client.backend import Backend
 from chervil.client.options import JobOptions, payload_context
 from chervil.exceptions import InvalidOption, KeyDeadlock, TaskRevokedError
 from chervil.store.records import (
@@ -149,7 +149,7 @@ def with_substitute_key(step: NewJob, substitutes: Substitutes) -> NewJob:
 
 
 def refuse_deadlock(
-    client: Client, steps: Sequence[NewJob], substitutes: Substitutes, are_stored: bool = False
+    client: Backend, steps: Sequence[NewJob], substitutes: Substitutes, are_stored: bool = False
 ) -> None:
     """Raises if a key that the steps want is held for a step that waits, however indirectly, for ours.
 
@@ -166,7 +166,7 @@ def refuse_deadlock(
         time.sleep(_RIVAL_SECONDS / 40)
 
 
-def _circle(client: Client, steps: Iterable[NewJob], substitutes: Substitutes) -> list[_Line]:
+def _circle(client: Backend, steps: Iterable[NewJob], substitutes: Substitutes) -> list[_Line]:
     """The lines that wait for each other, if any do, ending with one that is held for the steps."""
     held = set(_held(substitutes))
     paths = {line: [line] for line in _lines(steps)} if held else {}
@@ -192,7 +192,7 @@ def _lines(steps: Iterable[NewJob | JobRecord]) -> Iterator[_Line]:
     return ((step.queue, step.links.group_key) for step in steps if step.links and step.links.group_key)
 
 
-def _are_all_limited(client: Client, lines: Iterable[_Line]) -> bool:
+def _are_all_limited(client: Backend, lines: Iterable[_Line]) -> bool:
     """A key with only a rate makes no job wait for another to end."""
     limits = client.store.limits("group")
     own = (

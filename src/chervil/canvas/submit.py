@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from chervil.app.producer import Sender
 from chervil.app.request import note_children
 from chervil.app.result_sets import GroupResult
 from chervil.app.results import AsyncResult
@@ -16,14 +15,16 @@ from chervil.canvas.compiler import PLUMBING, Graph, Outlet, Step, compile_canva
 from chervil.canvas.primitives import chunks
 from chervil.canvas.signatures import CALLBACK_OPTIONS, Signature
 from chervil.canvas.workflow import group_tag
-from chervil.client.options import JobOptions
+from chervil.client.options import JobOptions, shared_options
 from chervil.client.plan import Plan, keeps_results, new_id
-from chervil.client.reuse import check_rerun
+from chervil.client.store_backend import check_rerun
+from chervil.client.sync_async import AWAITED
 from chervil.exceptions import DuplicateJob, InvalidOption
 from chervil.store.records import ENDED, Edge, Links, NewJob
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
+    from chervil.broker.broker import Broker
 
 _NEED_A_GRAPH = frozenset({*CALLBACK_OPTIONS, "stamped_headers"})
 
@@ -35,35 +36,60 @@ def send(canvas: Signature) -> Any:
         if task := app.tasks.get(canvas.task):
             return task.apply_async(*call, **canvas.options)
         return app.send_task(canvas.task, *call, **canvas.options)
-    if app.is_eager:
-        return canvas.apply()
-    if app.client.sends_messages:
-        from chervil.canvas import messages
-
-        return messages.send(canvas)
-    graph = compile_canvas(canvas)
-    jobs = _own_jobs(app, graph)
-    if (connection := canvas.options.get("connection")) is not None:
-        return _sent(app, graph, _first_refused(app.client.add(jobs, connection)), was_stored=False)
-    # Found out later, a taken id would leave the other steps stored and tied to a stranger.
-    taken = _first_live(app, graph) or _first_refused(app.client.add_whole(jobs))
-    return _sent(app, graph, taken, was_stored=True)
+    return canvas.apply() if app.is_eager else app.client.submit(Submission(canvas))
 
 
 async def asend(canvas: Signature) -> Any:
-    import asyncio
-
-    app, connection = canvas.app, canvas.options.get("connection")
+    app = canvas.app
     if is_one_call(canvas):
         call = canvas.args, canvas.keywords
         if task := app.tasks.get(canvas.task):
             return await task.aapply_async(*call, **canvas.options)
         return await app.asend_task(canvas.task, *call, **canvas.options)
-    if connection is None or app.is_eager or app.client.sends_messages:
-        return await asyncio.to_thread(send, canvas)
-    graph = compile_canvas(canvas)
-    refused = await app.client.aadd(_own_jobs(app, graph), connection)
-    return _sent(app, graph, _first_refused(refused), was_stored=False)
+    if app.is_eager:
+        return await AWAITED.run(canvas.apply)
+    return await app.client.asubmit(Submission(canvas))
+
+
+class Submission:
+    """A workflow, which its backend has stored as records or published as messages."""
+
+    def __init__(self, canvas: Signature) -> None:
+        self._canvas = canvas
+        self._app = canvas.app
+        self.connection = canvas.options.get("connection")
+
+    def store(self) -> Any:
+        app, graph = self._app, compile_canvas(self._canvas)
+        jobs = _own_jobs(app, graph)
+        if self.connection is not None:
+            return self._sent(graph, _first_refused(app.client.add(jobs, self.connection)))
+        # Found out later, a taken id would leave the other steps stored and tied to a stranger.
+        return self._sent(graph, _first_live(app, graph) or _first_refused(app.client.add_whole(jobs)))
+
+    async def store_in_transaction(self) -> Any:
+        graph = compile_canvas(self._canvas)
+        refused = await self._app.client.aadd(_own_jobs(self._app, graph), self.connection)
+        return self._sent(graph, _first_refused(refused))
+
+    def publish(self, broker: Broker) -> Any:
+        from chervil.canvas import messages
+
+        return messages.send(self._canvas, broker)
+
+    def _sent(self, graph: Graph, taken: str | None) -> Any:
+        if taken is not None:
+            raise DuplicateJob(f"Job {taken} has not ended. Wait for it, revoke it, or use another task_id.")
+        ignored = not keeps_results(self._app.conf)
+
+        def result_for(step_id: str) -> AsyncResult:
+            result: AsyncResult = AsyncResult(step_id, self._app)
+            result.was_stored, result.ignored = self.connection is None, ignored
+            return result
+
+        if self._canvas.options.get("add_to_parent", True):
+            note_children(step.id for step in graph.steps.values() if not step.parents)
+        return results_of(self._app, graph, result_for)
 
 
 def preview(canvas: Signature) -> Any:
@@ -85,9 +111,8 @@ def results_of(app: Chervil, graph: Graph, result_for: Callable[[str], AsyncResu
 
 def build_jobs(app: Chervil, graph: Graph, workflow: str, home: str | None = None) -> list[NewJob]:
     """All are built before any is sent. `home` is a queue for built-in steps that have no neighbour."""
-    planner = _Planner(app)
     steps = graph.steps.values()
-    plans = {step.id: planner.plan(step) for step in steps if step.task not in PLUMBING}
+    plans = {step.id: _plan(app, step) for step in steps if step.task not in PLUMBING}
     home = home or next((plan.queue for plan, _ in plans.values()), None)
     root_id = next(iter(graph.steps), None)
     jobs: dict[str, NewJob] = {}
@@ -95,8 +120,8 @@ def build_jobs(app: Chervil, graph: Graph, workflow: str, home: str | None = Non
     for step in steps:
         if step.task in PLUMBING:
             near = jobs[step.parents[0].parent] if step.parents else None
-            plan, options = planner.plan(
-                replace(step, options={"queue": near.queue if near else home} | step.options)
+            plan, options = _plan(
+                app, replace(step, options={"queue": near.queue if near else home} | step.options)
             )
             plan = replace(plan, priority=near.priority) if near else plan
         else:
@@ -122,33 +147,18 @@ def _joined(given: Links, parents: tuple[Edge, ...], workflow: str) -> Links:
     return replace(given, parents=(*others, *parents), workflow=workflow)
 
 
-class _Planner:
-    """The steps of a wide group mostly share their task and options, and so one plan."""
-
-    def __init__(self, app: Chervil) -> None:
-        self._app = app
-        self._last: dict[str, tuple[Mapping[str, Any], Plan, JobOptions]] = {}
-        self._tasks = app.tasks
-
-    def plan(self, step: Step) -> tuple[Plan, JobOptions]:
-        task = self._tasks.get(step.task)
-        if task is not None and "input" not in step.place:
-            task._checked(step.args, step.kwargs)
-        # A map goes wherever the task that it calls would.
-        name, options = step.task, step.options
-        if name in BUILT_IN and name not in PLUMBING:
-            name, options = step.kwargs["task"]["task"], step.kwargs["task"]["options"] | options
-            task = self._tasks.get(name)
-        last = self._last.get(name)
-        if last is None or last[0] != options:
-            sender = task.sender if task else Sender(self._app, name, None)
-            plan = sender.plan(step.args, step.kwargs, options)
-            if plan.ignores_result:  # a workflow is kept as a unit
-                plan = sender.plan(step.args, step.kwargs, options | {"ignore_result": False})
-            last = options, plan, JobOptions.decode(plan.options)
-            if not sender.reads_arguments:
-                self._last[name] = last
-        return last[1] if name == step.task else replace(last[1], name=step.task), last[2]
+def _plan(app: Chervil, step: Step) -> tuple[Plan, JobOptions]:
+    name, options = step.task, step.options
+    if "input" not in step.place and (task := app.tasks.get(name)):
+        task._checked(step.args, step.kwargs)
+    if name in BUILT_IN and name not in PLUMBING:  # a map goes wherever the task that it calls would
+        name, options = step.kwargs["task"]["task"], step.kwargs["task"]["options"] | options
+    sender = app.sender_for(name)
+    plan = sender.plan(step.args, step.kwargs, options)
+    if plan.keep == 0:  # a workflow is kept as a unit
+        plan = sender.plan(step.args, step.kwargs, options | {"ignore_result": False})
+    assert isinstance(plan, Plan)
+    return plan if name == step.task else replace(plan, name=step.task), shared_options(plan.options)
 
 
 def is_one_call(canvas: Signature) -> bool:
@@ -179,17 +189,3 @@ def _first_live(app: Chervil, graph: Graph) -> str | None:
 
 def _first_refused(refused: Mapping[int, str]) -> str | None:
     return next(iter(refused.values()), None)
-
-
-def _sent(app: Chervil, graph: Graph, taken: str | None, was_stored: bool) -> Any:
-    if taken is not None:
-        raise DuplicateJob(f"Job {taken} has not ended. Wait for it, revoke it, or use another task_id.")
-    ignored = not keeps_results(app.conf)
-
-    def result_for(step_id: str) -> AsyncResult:
-        result: AsyncResult = AsyncResult(step_id, app)
-        result.was_stored, result.ignored = was_stored, ignored
-        return result
-
-    note_children(step.id for step in graph.steps.values() if not step.parents)
-    return results_of(app, graph, result_for)

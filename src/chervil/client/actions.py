@@ -15,7 +15,7 @@ from graphlib import TopologicalSorter
 from itertools import groupby, islice
 from typing import TYPE_CHECKING, Literal
 
-from chervil.client.client import Client
+from chervil.client.backend import Backend
 from chervil.client.options import JobOptions
 from chervil.exceptions import DecodeError
 from chervil.store.calls import pages
@@ -74,7 +74,7 @@ def apply(app: Chervil, action: Action, ids: Sequence[str], terminate: bool = Fa
     return list(dict.fromkeys(key for stride in chosen for key in act(app, action, stride, terminate)))
 
 
-def cancel(client: Client, ids: Sequence[str], terminate: bool) -> list[str]:
+def cancel(client: Backend, ids: Sequence[str], terminate: bool) -> list[str]:
     """Also cancels the steps that replace these jobs, whose ids come last."""
     if len(ids) == 1:
         return _cancel(client, ids, terminate)
@@ -83,11 +83,11 @@ def cancel(client: Client, ids: Sequence[str], terminate: bool) -> list[str]:
     return list(dict.fromkeys(job_id for job_id in ids if job_id in cancelled) | cancelled)
 
 
-def promote(client: Client, ids: Sequence[str]) -> list[str]:
+def promote(client: Backend, ids: Sequence[str]) -> list[str]:
     return client.change(ids, Reschedule(0.0))
 
 
-def delete(client: Client, job_id: str) -> list[str]:
+def delete(client: Backend, job_id: str) -> list[str]:
     """Deletes one job in any state. If it is running, its lease is lost."""
     return client.change([job_id], Delete())
 
@@ -105,7 +105,7 @@ def retry_dead_letters(app: Chervil, queue: str) -> int:
 
 
 def delete_all(
-    client: Client, queues: Sequence[str], states: Sequence[State], only: Test, limit: int | None = None
+    client: Backend, queues: Sequence[str], states: Sequence[State], only: Test, limit: int | None = None
 ) -> int:
     """Deletes the jobs in these queues and states that pass `only`, or the first `limit` of them."""
 
@@ -118,7 +118,7 @@ def delete_all(
     return sum(len(_delete(client, stride, states)) for stride in chosen)
 
 
-def drain(client: Client, queue: str) -> int:
+def drain(client: Backend, queue: str) -> int:
     """Deletes a queue's jobs that have not started, except those that wait only for jobs that stay."""
     began, drained, dependants = client.store.now(), [], defaultdict(list)
     for page in _scan(client, [queue], UNSTARTED):
@@ -144,7 +144,7 @@ def predates(job: JobRecord, moment: float) -> bool:
 
 
 def strides(
-    client: Client, action: Action, found: Iterable[Sequence[JobRecord]], is_chosen: Test
+    client: Backend, action: Action, found: Iterable[Sequence[JobRecord]], is_chosen: Test
 ) -> Iterator[list[JobRecord]]:
     """Yields the chosen jobs among `found`, in the order in which to `act` on them.
 
@@ -189,7 +189,7 @@ def _choose(found: Iterable[Sequence[JobRecord]], is_chosen: Test) -> Iterator[t
             yield job.id, (rank, _parents_of(job))
 
 
-def _in_order(client: Client, action: Action, chosen: Mapping[str, _Place]) -> list[str]:
+def _in_order(client: Backend, action: Action, chosen: Mapping[str, _Place]) -> list[str]:
     """A retry takes parents first. Ending a parent would fail its dependants, so those go before it."""
     if action is Action.RETRY:
         ids = sorted(chosen, key=lambda job_id: (chosen[job_id][0], job_id))
@@ -217,25 +217,25 @@ def _parents_of(job: JobRecord) -> tuple[str, ...]:
     return tuple(edge.parent for edge in edges_of(job)) if is_tied else ()
 
 
-def _read(client: Client, ids: Sequence[str]) -> Iterator[list[JobRecord]]:
+def _read(client: Backend, ids: Sequence[str]) -> Iterator[list[JobRecord]]:
     for start in range(0, len(ids), STRIDE):
         yield list(filter(None, client.records(ids[start : start + STRIDE])))
 
 
-def _scan(client: Client, queues: Sequence[str], states: Sequence[State]) -> Iterator[list[JobRecord]]:
+def _scan(client: Backend, queues: Sequence[str], states: Sequence[State]) -> Iterator[list[JobRecord]]:
     for state in sorted(states, key=STATES.index):
         for queue in queues:
             yield from client.scan_pages(Query(queue=queue, state=state))
 
 
-def _delete(client: Client, jobs: Iterable[JobRecord], states: Sequence[State]) -> list[str]:
+def _delete(client: Backend, jobs: Iterable[JobRecord], states: Sequence[State]) -> list[str]:
     """The store checks each job's state again, so that a dead letter which was just retried stays."""
     live = tuple(state for state in states if state not in ENDED)
     runs = groupby(jobs, lambda job: (job.state,) if job.state in ENDED else live)
     return [key for fitting, run in runs for key in client.change([job.id for job in run], Delete(fitting))]
 
 
-def _cancel(client: Client, ids: Sequence[str], terminate: bool) -> list[str]:
+def _cancel(client: Backend, ids: Sequence[str], terminate: bool) -> list[str]:
     """A job that is replacing itself just now sees that it was cancelled."""
     cancelled: dict[str, None] = {}
     while ids:
@@ -270,7 +270,7 @@ def revive(app: Chervil, records: Iterable[JobRecord | None]) -> list[str]:
     return revived + client.change([each.id for each in parents_first(late)], Revive())
 
 
-def _barred(client: Client, dead: Sequence[JobRecord]) -> set[str]:
+def _barred(client: Backend, dead: Sequence[JobRecord]) -> set[str]:
     """The store refuses a job whose key is held, but would take its replacement and its dependants."""
     keyed = [(job, job.links.unique.key) for job in dead if job.links and job.links.unique]
     terms = [each for page in pages(keyed) for each in client.store.terms([job.id for job, _ in page])]
@@ -309,11 +309,11 @@ def edges_of(record: JobRecord) -> tuple[Edge, ...]:
     return record.links.parents if record.links else ()
 
 
-def _in_use(client: Client, field: Literal["cause", "workflow"], names: Sequence[str]) -> set[str]:
+def _in_use(client: Backend, field: Literal["cause", "workflow"], names: Sequence[str]) -> set[str]:
     return {name for page in pages(names) for name in client.store.in_use(field, page)}
 
 
-def _replacing(client: Client, jobs: Iterable[JobRecord]) -> list[JobRecord]:
+def _replacing(client: Backend, jobs: Iterable[JobRecord]) -> list[JobRecord]:
     """The steps that replace these jobs, and those that replace them in turn, parents first."""
     started = [job for job in jobs if job.started_at is not None]
     by_job: defaultdict[str | None, list[JobRecord]] = defaultdict(list)

@@ -5,11 +5,10 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from chervil.exceptions import ChervilError
 from chervil.store.calls import is_foreign, may_have_had_effect
-from chervil.store.records import NewJob
 
 _ATTRIBUTE = "_chervil_fates"
 
@@ -24,6 +23,12 @@ class Fates(NamedTuple):
 
 def fates_in(error: BaseException) -> Fates | None:
     return vars(error).get(_ATTRIBUTE)
+
+
+def forget_fates(error: BaseException) -> BaseException:
+    """For an error whose positions are about other jobs than the caller's."""
+    vars(error).pop(_ATTRIBUTE, None)
+    return error
 
 
 def note_failure(
@@ -74,7 +79,7 @@ def _copy(error: Exception) -> Exception:
 class BulkAdd:
     """Surrounds a bulk call, and gives whatever it raises the attributes `stored` and `uncertain`."""
 
-    jobs: Sequence[NewJob] = ()  # once all are built
+    jobs: Sequence[Any] = ()  # once all are built
     refused: Mapping[int, str] | None = None  # once all are sent
 
     def __enter__(self) -> Self:
@@ -85,7 +90,7 @@ class BulkAdd:
             return
         jobs, everything = self.jobs, range(len(self.jobs))
         if not jobs:
-            vars(error).pop(_ATTRIBUTE, None)  # it came from the caller's iterator, and is about other jobs
+            forget_fates(error)  # it came from the caller's iterator
         if fates_in(error) is None:
             if self.refused is None:
                 note_failure(error, (), everything)

@@ -35,7 +35,23 @@ class RecordOptions(TypedDict, total=False):
     connection: object  # an open SQL transaction for the job to join
 
 
-class BulkOptions(RecordOptions, total=False):
+class PublishOptions(TypedDict, total=False):
+    """Celery's ways to make a publish safe. None is needed, since every send is confirmed."""
+
+    retry: bool | None
+    retry_policy: Mapping[str, Any] | None
+    delivery_mode: int | str | None
+    mandatory: bool | None
+    confirm_timeout: float | None
+    declare: Any
+    producer: Any
+    publisher: Any
+    reply_to: str | None
+    route_name: str | None
+    task_type: Any
+
+
+class BulkOptions(RecordOptions, PublishOptions, total=False):
     """The options of `delay_many`. None stands for an option that is not given."""
 
     countdown: units.Duration | None
@@ -60,18 +76,6 @@ class BulkOptions(RecordOptions, total=False):
     root_id: str | None
     parent_id: str | None
     add_to_parent: bool | None
-    # Celery's ways to make a publish safe. A send is always confirmed, and tried until store_timeout.
-    retry: bool | None
-    retry_policy: Mapping[str, Any] | None
-    delivery_mode: int | str | None
-    mandatory: bool | None
-    confirm_timeout: float | None
-    declare: Any
-    producer: Any
-    publisher: Any
-    reply_to: str | None
-    route_name: str | None
-    task_type: Any
 
 
 class CallOptions(BulkOptions, total=False):

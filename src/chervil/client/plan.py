@@ -1,19 +1,19 @@
-"""Checks a call's options, and turns them into all of a job record but its id and arguments."""
+"""Plans: a call's checked options, as all of a job but its id and arguments. Like calls share one."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, Generic, Self, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 from uuid_utils import uuid7
 
 from chervil.client import publish_signals
-from chervil.client.options import JobOptions, payload_context, shared_options
+from chervil.client.options import CallOptions, JobOptions, PublishOptions, payload_context, shared_options
 from chervil.client.routes import queue_for
 from chervil.client.settings import Settings
 from chervil.codec import Codec
@@ -40,6 +40,201 @@ MAX_TAGS = 32
 
 _WHEN = {"fail": When.SUCCESS, "run": When.ALWAYS}
 _MODES = {mode.name.lower(): mode for mode in UniqueMode}
+
+UNNEEDED_OPTIONS = PublishOptions.__optional_keys__
+CALL_OPTIONS = CallOptions.__optional_keys__ - {"link", "link_error"}  # callbacks make a workflow
+# With these Celery's own canvas and result classes drive a call. Ignoring one would lose work.
+_REFUSED_OPTIONS = ("chain", "chord", "retries", "router", "result_cls")
+# These differ from call to call, so they are applied to a shared plan afterwards.
+_TIMING_OPTIONS = frozenset({"countdown", "eta", "expires"})
+KEY_OPTIONS = frozenset({"unique_key", "group_key"})
+_SHAREABLE = (str, int, float, bool, timedelta)  # types whose values cannot change
+_MOST_PLANS = 4_096
+
+Job = TypeVar("Job", covariant=True)
+AnyPlan = TypeVar("AnyPlan", bound="BasePlan[Any]")
+
+
+class BasePlan(Struct, Generic[Job], kw_only=True):
+    """What the plans for a store and for a broker have in common."""
+
+    name: str
+    queue: str
+    options: bytes  # encoded `JobOptions`
+    keep: float  # for how long the result is kept; 0 if it is ignored
+    serializer: str
+    compression: str | None
+
+    def job(self, codec: Codec, job_id: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Job:
+        if before_task_publish.receivers or after_task_publish.receivers:
+            return publish_signals.announced_job(self, codec, job_id, args, kwargs)
+        return self.build(codec, job_id, args, kwargs)
+
+    def build(self, codec: Codec, job_id: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Job:
+        """As `job`, with no signal sent."""
+        raise NotImplementedError
+
+    def with_options(self, options: JobOptions) -> Self:
+        return replace(self, options=options.encode())
+
+    def with_timing(self, conf: Settings, timing: Mapping[str, Any]) -> Self:
+        """With a call's `countdown`, `eta` and `expires`."""
+        options = shared_options(self.options)
+        if (expires := timing.get("expires")) is not None:
+            options = replace(options, expires=_expiry(conf, expires), lifetime=_lifetime(expires))
+        if "countdown" in timing or "eta" in timing:
+            _delay(timing)  # which refuses the two together
+            options = replace(options, eta=_eta(conf, timing))
+        return self.with_options(options)
+
+    def with_keys(self, options: Mapping[str, Any]) -> Self:
+        """With a call's `unique_key` and `group_key`. Only a store's plans can have them."""
+        return self
+
+
+class Plan(BasePlan[NewJob], kw_only=True):
+    """A plan for job records."""
+
+    priority: int
+    keep_dead: float
+    delay: float
+    eta: float | None
+    lifo: bool
+    links: Links | None
+
+    def build(self, codec: Codec, job_id: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> NewJob:
+        options = self.options if hooks.stamp is None else hooks.stamp(self, job_id)
+        context = payload_context(self.name, job_id, options, self.links)
+        payload = codec.seal((args, kwargs), context, self.serializer, self.compression)
+        return NewJob(
+            job_id,
+            self.queue,
+            self.name,
+            payload,
+            options,
+            self.priority,
+            self.keep,
+            self.keep_dead,
+            self.delay,
+            self.eta,
+            self.lifo,
+            True,
+            self.links,
+        )
+
+    def with_timing(self, conf: Settings, timing: Mapping[str, Any]) -> Self:
+        plan = super().with_timing(conf, timing)
+        if "countdown" in timing or "eta" in timing:
+            plan.delay, plan.eta = _delay(timing), _eta(conf, timing) if "eta" in timing else None
+        return plan
+
+    def with_keys(self, options: Mapping[str, Any]) -> Self:
+        if (links := self.links) is None:
+            return self
+        key, unique = links.group_key, links.unique
+        if (given := options.get("group_key")) is not None:
+            key = units.name("group_key", given)
+        if unique and (given := options.get("unique_key")) is not None:
+            unique = Unique(units.name("unique_key", given), unique.mode, unique.window)
+        return replace(self, links=Links(links.parents, links.workflow, key, unique, links.tags))
+
+
+class PlanCache:
+    """Making a plan costs several times the rest of a call, so calls that are alike share one."""
+
+    def __init__(self, conf: Settings) -> None:
+        self._conf = conf
+        self._plans: dict[Hashable, Any] = {}
+
+    def get(
+        self, owner: Hashable, options: Mapping[str, Any], make: Callable[[Mapping[str, Any]], AnyPlan]
+    ) -> AnyPlan:
+        """`owner` stands for all that `make` reads, other than the settings and the options it is given."""
+        if not options:
+            key: Hashable = owner, self._conf.revision
+            return self._plans.get(key) or self._keep(key, make(options))
+        parts: list[object] = [owner, self._conf.revision]
+        common, timing, has_keys = {}, {}, False
+        for option, value in options.items():
+            if value is None or option == "task_id":
+                continue
+            if option in _TIMING_OPTIONS:
+                timing[option] = value
+                continue
+            if option in KEY_OPTIONS or option == "connection":  # a plan needs to know only that it is given
+                value, has_keys = "-", True
+            elif type(value) not in _SHAREABLE:
+                return make(options)
+            common[option] = value
+            parts += option, type(value), value
+        key = tuple(parts)
+        plan: AnyPlan = self._plans.get(key) or self._keep(key, make(common))
+        plan = plan.with_keys(options) if has_keys else plan
+        return plan.with_timing(self._conf, timing) if timing else plan
+
+    def _keep(self, key: Hashable, plan: AnyPlan) -> AnyPlan:
+        options = shared_options(plan.options)
+        # A task or a route may have set a time that counts from now. An unknown option warns on each call.
+        if options.eta is None and options.lifetime is None and not options.properties:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            self._plans[key] = plan
+        return plan
+
+
+def new_id() -> str:
+    """Ids rise with time, which keeps the stores' indexes compact."""
+    return str(uuid7())
+
+
+def make_plan(conf: Settings, name: str, options: Mapping[str, Any]) -> Plan:
+    """`options` is what the call, its route and its task have said; settings fill in the rest."""
+    get = options.get
+    delay = _delay(options)
+    job_options = read_job_options(conf, options)
+    ignore_result = get("ignore_result", conf.task_ignore_result) or not keeps_results(conf)
+    priority = get("priority", conf.task_default_priority)
+    return Plan(
+        name=units.name("A task's name", name),
+        queue=units.name("queue", queue_for(conf, options)),
+        options=job_options.encode(),
+        priority=0 if priority is None else store_priority(conf, priority),
+        keep=_keep(conf, options, ignore_result),
+        keep_dead=_retention("dead_letter_expires", conf.dead_letter_expires),
+        delay=delay,
+        eta=job_options.eta if "eta" in options else None,
+        lifo=bool(get("lifo")),
+        links=read_links(options),
+        serializer=get("serializer", conf.task_serializer),
+        compression=get("compression", conf.task_compression),
+    )
+
+
+def read_job_options(conf: Settings, options: Mapping[str, Any]) -> JobOptions:
+    get = options.get
+    headers = get("headers")
+    if headers is not None and not (
+        isinstance(headers, Mapping) and all(isinstance(k, str) for k in headers)
+    ):
+        raise InvalidOption(f"headers takes a mapping with text keys, not {headers!r:.80}.")
+    return JobOptions(
+        eta=_eta(conf, options),
+        expires=_expiry(conf, get("expires")),
+        lifetime=_lifetime(get("expires")),
+        priority=get("priority"),
+        time_limit=units.time_limit("time_limit", get("time_limit")),
+        soft_time_limit=units.time_limit("soft_time_limit", get("soft_time_limit")),
+        stall_timeout=units.time_limit("stall_timeout", get("stall_timeout")),
+        keep_completed_count=_count_or_none(options, "keep_completed_count"),
+        ignore_result=bool(options["ignore_result"]) if "ignore_result" in options else None,
+        root_id=_name_or_none(options, "root_id"),
+        parent_id=_name_or_none(options, "parent_id"),
+        shadow=_name_or_none(options, "shadow"),
+        argsrepr=str(options["argsrepr"]) if "argsrepr" in options else None,
+        kwargsrepr=str(options["kwargsrepr"]) if "kwargsrepr" in options else None,
+        headers=dict(headers) if headers else None,
+        properties=_unknown_options(conf, options),
+    )
 
 
 def read_links(options: Mapping[str, Any]) -> Links | None:
@@ -95,138 +290,6 @@ def _names(options: Mapping[str, Any], option: str, most: int) -> tuple[str, ...
 def _members(item: object) -> list[object]:
     members = getattr(item, "results", None)
     return [item] if members is None else [leaf for member in members for leaf in _members(member)]
-
-
-# Celery's ways to make a publish safe. An add is always durable, confirmed, and tried until store_timeout.
-UNNEEDED_OPTIONS = frozenset(
-    {"retry", "retry_policy", "delivery_mode", "mandatory", "confirm_timeout", "declare"}
-    | {"producer", "publisher", "reply_to", "route_name", "task_type"}
-)
-CALL_OPTIONS = LINK_OPTIONS | {
-    *("countdown", "eta", "expires", "priority", "queue", "lifo", "headers", "shadow"),
-    *("time_limit", "soft_time_limit", "ignore_result", "serializer", "compression"),
-    *("stall_timeout", "keep_completed_age", "keep_completed_count"),
-    *("task_id", "root_id", "parent_id", "connection"),
-    *("exchange", "exchange_type", "routing_key", "argsrepr", "kwargsrepr", "add_to_parent"),
-    *UNNEEDED_OPTIONS,
-}
-# With these Celery's own canvas and result classes drive a call. Ignoring one would lose work.
-_REFUSED_OPTIONS = ("chain", "chord", "retries", "router", "result_cls")
-# The types of values that cannot change, so that calls with equal ones may share a plan.
-SHAREABLE = (str, int, float, bool, timedelta)
-TIMING_OPTIONS = frozenset({"countdown", "eta", "expires"})
-
-
-class Plan(Struct, kw_only=True):
-    name: str
-    queue: str
-    options: bytes
-    priority: int
-    keep: float
-    keep_dead: float
-    delay: float
-    eta: float | None
-    lifo: bool
-    links: Links | None
-    serializer: str
-    compression: str | None
-
-    @property
-    def ignores_result(self) -> bool:
-        return self.keep == 0
-
-    def job(
-        self, codec: Codec, job_id: str, args: Sequence[Any], kwargs: Mapping[str, Any], quietly: bool = False
-    ) -> NewJob:
-        if (before_task_publish.receivers or after_task_publish.receivers) and not quietly:
-            return publish_signals.announced_job(self, codec, job_id, args, kwargs)
-        options = self.options if hooks.stamp is None else hooks.stamp(self, job_id)
-        context = payload_context(self.name, job_id, options, self.links)
-        payload = codec.seal((args, kwargs), context, self.serializer, self.compression)
-        return NewJob(
-            job_id,
-            self.queue,
-            self.name,
-            payload,
-            options,
-            self.priority,
-            self.keep,
-            self.keep_dead,
-            self.delay,
-            self.eta,
-            self.lifo,
-            True,
-            self.links,
-        )
-
-
-def new_id() -> str:
-    """Ids rise with time, which keeps the stores' indexes compact."""
-    return str(uuid7())
-
-
-def make_plan(conf: Settings, name: str, options: Mapping[str, Any]) -> Plan:
-    """`options` is what the call, its route and its task have said; settings fill in the rest."""
-    get = options.get
-    delay = _delay(options)
-    job_options = read_job_options(conf, options)
-    ignore_result = get("ignore_result", conf.task_ignore_result) or not keeps_results(conf)
-    priority = get("priority", conf.task_default_priority)
-    return Plan(
-        name=units.name("A task's name", name),
-        queue=units.name("queue", queue_for(conf, options)),
-        options=job_options.encode(),
-        priority=0 if priority is None else store_priority(conf, priority),
-        keep=_keep(conf, options, ignore_result),
-        keep_dead=_retention("dead_letter_expires", conf.dead_letter_expires),
-        delay=delay,
-        eta=job_options.eta if "eta" in options else None,
-        lifo=bool(get("lifo")),
-        links=read_links(options),
-        serializer=get("serializer", conf.task_serializer),
-        compression=get("compression", conf.task_compression),
-    )
-
-
-def with_timing(conf: Settings, plan: Plan, timing: Mapping[str, Any]) -> Plan:
-    """A plan that calls share, with the `TIMING_OPTIONS` of one of them."""
-    options = shared_options(plan.options)
-    delay, eta = plan.delay, plan.eta
-    if "expires" in timing:
-        options = replace(
-            options, expires=_expiry(conf, timing["expires"]), lifetime=_lifetime(timing["expires"])
-        )
-    if "countdown" in timing or "eta" in timing:
-        delay, options = _delay(timing), replace(options, eta=_eta(conf, timing))
-        eta = options.eta if "eta" in timing else None
-    return replace(plan, options=options.encode(), delay=delay, eta=eta)
-
-
-def read_job_options(conf: Settings, options: Mapping[str, Any]) -> JobOptions:
-    get = options.get
-    headers = get("headers")
-    if headers is not None and not (
-        isinstance(headers, Mapping) and all(isinstance(k, str) for k in headers)
-    ):
-        raise InvalidOption(f"headers takes a mapping with text keys, not {headers!r:.80}.")
-    return JobOptions(
-        eta=_eta(conf, options),
-        expires=_expiry(conf, get("expires")),
-        lifetime=_lifetime(get("expires")),
-        priority=get("priority"),
-        time_limit=units.time_limit("time_limit", get("time_limit")),
-        soft_time_limit=units.time_limit("soft_time_limit", get("soft_time_limit")),
-        stall_timeout=units.time_limit("stall_timeout", get("stall_timeout")),
-        keep_completed_count=_count_or_none(options, "keep_completed_count"),
-        ignore_result=bool(options["ignore_result"]) if "ignore_result" in options else None,
-        root_id=_name_or_none(options, "root_id"),
-        parent_id=_name_or_none(options, "parent_id"),
-        shadow=_name_or_none(options, "shadow"),
-        argsrepr=str(options["argsrepr"]) if "argsrepr" in options else None,
-        kwargsrepr=str(options["kwargsrepr"]) if "kwargsrepr" in options else None,
-        headers=dict(headers) if headers else None,
-        properties=_unknown_options(conf, options),
-    )
 
 
 def keeps_results(conf: Settings) -> bool:

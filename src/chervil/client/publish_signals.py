@@ -1,4 +1,4 @@
-"""`before_task_publish` and `after_task_publish`. Nothing here runs while neither has a receiver."""
+"""Sends `before_task_publish` and `after_task_publish`, and counts the jobs that a process has sent."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from msgspec.structs import astuple, replace
 
@@ -23,12 +24,24 @@ from chervil.store.records import NewJob
 from chervil.utils import units
 
 if TYPE_CHECKING:
-    from chervil.client.plan import Plan
+    from chervil.client.plan import BasePlan, Job
     from chervil.codec import Codec
 
 _TEXT_HEADERS = ("shadow", "root_id", "parent_id", "argsrepr", "kwargsrepr")
 
+# A program may name a queue after each customer, and must not grow for ever because of it.
+MAX_QUEUES = 1_000
+OTHER_QUEUES = ""
+
 _unconfirmed: dict[str, Publication] = {}
+
+
+class Outgoing(Protocol):
+    """A job record or a message that is about to be sent."""
+
+    id: str
+    queue: str
+    keep: float
 
 
 class _AnnouncedJob(NewJob, gc=True, weakref=True):
@@ -87,26 +100,31 @@ class Publication:
         self._context.run(signal.send, self._name, **self._about, **more)
 
 
+@cache
 def origin() -> str:
     """What Celery calls a process that sends."""
     return f"gen{os.getpid()}@{socket.gethostname()}"
 
 
+os.register_at_fork(after_in_child=origin.cache_clear)
+
+
 def announced_job(
-    plan: Plan, codec: Codec, job_id: str, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> NewJob:
+    plan: BasePlan[Job], codec: Codec, job_id: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Job:
     options = JobOptions.decode(plan.options)
     if options.max_attempts is not None or plan.name.startswith("chervil."):  # not a call of a task
-        return plan.job(codec, job_id, args, kwargs, quietly=True)
+        return plan.build(codec, job_id, args, kwargs)
     call = Publication(plan.name, job_id, plan.queue, args, kwargs, options)
-    job = replace(plan, options=call.before().encode()).job(codec, job_id, args, call.kwargs, quietly=True)
-    job = _AnnouncedJob(*astuple(job))
+    job = plan.with_options(call.before()).build(codec, job_id, args, call.kwargs)
+    if isinstance(job, NewJob):
+        job = cast("Job", _AnnouncedJob(*astuple(job)))
     _unconfirmed[job_id] = call
     weakref.finalize(job, _forget, job_id, call)  # it may never be stored
     return job
 
 
-def confirm(jobs: Sequence[NewJob], refused: Mapping[int, str]) -> None:
+def confirm(jobs: Sequence[Outgoing], refused: Mapping[int, str]) -> None:
     for position, job in enumerate(jobs):
         if position not in refused and (call := _unconfirmed.pop(job.id, None)):
             call.after()
@@ -141,12 +159,9 @@ def _standard_headers(
     }
 
 
-# A program may name a queue after each customer, and must not grow for ever because of it.
-MAX_QUEUES = 1_000
-OTHER_QUEUES = ""
-
-
 class Published:
+    """The number of jobs that this process has sent, by queue."""
+
     def __init__(self) -> None:
         self.reset()
 
@@ -154,8 +169,8 @@ class Published:
         self.counts: dict[str, int] = {}
         self._lock = threading.RLock()  # a signal handler may send a job
 
-    def note(self, jobs: Sequence[NewJob], refused: dict[int, str] | None) -> dict[int, str]:
-        """Takes what the store said of `jobs`, and passes it on."""
+    def note(self, jobs: Sequence[Outgoing], refused: dict[int, str] | None) -> dict[int, str]:
+        """Counts the jobs that were not refused, and confirms them to receivers. Returns `refused`."""
         if after_task_publish.receivers:
             confirm(jobs, refused or {})
         if len(jobs) == 1 and not refused:

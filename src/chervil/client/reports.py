@@ -43,9 +43,9 @@ class _Tally:
 
 
 class Reporter:
-    def __init__(self, store: Store, statuses: StatusCodec, max_bytes: int) -> None:
+    def __init__(self, store: Callable[[], Store], statuses: StatusCodec, max_bytes: int) -> None:
         self.beat_listeners: list[Callable[[ClaimedJob], None]] = []
-        self._store = store
+        self._store = store  # asked for on use, since a broker has none
         self._statuses = statuses
         self._max_bytes = max_bytes
         self._tally = lru_cache(_REMEMBERED_JOBS)(lambda job_id, token: _Tally())
@@ -67,7 +67,7 @@ class Reporter:
                 f"The chunks and logs of job {job.id} would pass {self._max_bytes:,} bytes. "
                 "Write less, or raise max_stream_bytes."
             )
-        if not self._store.report(job.id, job.token, meta, [entry] if has_room else []):
+        if not self._store().report(job.id, job.token, meta, [entry] if has_room else []):
             raise lease_lost(job.id)
 
     def _reserve(self, job: ClaimedJob, size: int, is_only_writer: bool) -> bool:
@@ -75,7 +75,7 @@ class Reporter:
         with tally.lock:
             if tally.read_to is None or not is_only_writer:
                 tally.written_bytes = 0
-                for entry in whole_log(self._store, "job", job.id, tally.read_to or 0):
+                for entry in whole_log(self._store(), "job", job.id, tally.read_to or 0):
                     tally.read_to, tally.read_bytes = entry.id, tally.read_bytes + _size(entry)
                 tally.read_to = tally.read_to or 0
             if tally.read_bytes + tally.written_bytes + size > self._max_bytes:

@@ -197,11 +197,6 @@ class Settings(MutableMapping[str, Any]):
         vars(self)["revision"] += 1
 
     @property
-    def sends_messages(self) -> bool:
-        """Whether calls go out as Celery's messages, for want of a store."""
-        return self["store_url"] is None and self["broker_url"] is not None
-
-    @property
     def zone(self) -> tzinfo:
         zone = self["timezone"] or UTC
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -34,6 +35,19 @@ class Status(Struct, frozen=True):
 
 
 PENDING = Status(states.PENDING)
+
+
+class TaskMeta(Struct, frozen=True):
+    """What a result backend of Celery's has for a task."""
+
+    id: str
+    state: State  # ACTIVE for any that has not ended
+    status: Status
+    children: Sequence[Any]  # each in the form of `as_tuple()`
+    details: Mapping[str, Any]  # by the names of `Job`'s attributes
+
+
+Reading = JobRecord | TaskMeta  # what a backend knows of one job
 
 
 class StatusCodec:

@@ -22,7 +22,7 @@ from chervil.store.records import ENDED, MAX_BATCH_JOBS, Entry, JobRecord, Limit
 from chervil.utils import units
 
 if TYPE_CHECKING:
-    from chervil.client.client import Client
+    from chervil.client.backend import Backend
     from chervil.client.notifier import Subject
 
 _LOCKS, _READERS = "queue-locks", "event-readers"
@@ -96,7 +96,7 @@ def record_gone(job_id: str) -> ResultExpired:
     )
 
 
-def read_event(client: Client, entry: Entry, job_id: str) -> Event:
+def read_event(client: Backend, entry: Entry, job_id: str) -> Event:
     data = None
     if entry.data and entry.kind == "retry":
         data = client.statuses.open_error(job_id, entry.data).value
@@ -106,7 +106,12 @@ def read_event(client: Client, entry: Entry, job_id: str) -> Event:
 
 
 async def job_events(
-    client: Client, calls: Calls, job_id: str, after: int, timeout: units.Duration | None, exists: bool = True
+    client: Backend,
+    calls: Calls,
+    job_id: str,
+    after: int,
+    timeout: units.Duration | None,
+    exists: bool = True,
 ) -> AsyncGenerator[Event, None]:
     """The last event is the job's ending, with its `Status`. It repeats the id of the event before it."""
     after = units.whole_number("after", after, 0, 2**62)
@@ -135,7 +140,12 @@ async def job_events(
 
 
 async def chunks(
-    client: Client, calls: Calls, job_id: str, after: int, timeout: units.Duration | None, exists: bool = True
+    client: Backend,
+    calls: Calls,
+    job_id: str,
+    after: int,
+    timeout: units.Duration | None,
+    exists: bool = True,
 ) -> AsyncGenerator[Event, None]:
     async with aclosing(job_events(client, calls, job_id, after, timeout, exists)) as events:
         async for event in events:
@@ -146,7 +156,7 @@ async def chunks(
 
 
 async def queue_events(
-    client: Client, calls: Calls, queue: str, after: int, timeout: units.Duration | None, linger: float
+    client: Backend, calls: Calls, queue: str, after: int, timeout: units.Duration | None, linger: float
 ) -> AsyncGenerator[Event, None]:
     after, renew_at = units.whole_number("after", after, 0, 2**62), 0.0
 
@@ -165,7 +175,7 @@ async def queue_events(
 
 
 async def _next(
-    client: Client,
+    client: Backend,
     calls: Calls,
     subject: Subject,
     read: Callable[[], list[Event]],
@@ -187,6 +197,6 @@ async def _next(
             await calls.sleep(alarm, min(left, POLL_SECONDS))
 
 
-def _ending(client: Client, record: JobRecord, after: int) -> Event:
+def _ending(client: Backend, record: JobRecord, after: int) -> Event:
     attempt, at = record.retries + record.losses + 1, units.moment(record.ended_at)
     return Event(after, record.state.value, record.id, attempt, at, client.status(record))

@@ -16,7 +16,7 @@ from functools import wraps
 from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 if TYPE_CHECKING:
-    from chervil.client.client import Client
+    from chervil.client.backend import Backend
     from chervil.client.waiter import Records, Watch
     from chervil.store.records import NewJob
 
@@ -34,10 +34,10 @@ class Calls:
         """As `run`, for something that must be given back if its caller is cancelled."""
         return take()
 
-    async def add(self, client: Client, jobs: Sequence[NewJob], connection: object) -> dict[int, str]:
+    async def add(self, client: Backend, jobs: Sequence[NewJob], connection: object) -> dict[int, str]:
         return client.add(jobs, connection)
 
-    async def watch(self, client: Client, watch: Watch) -> Records:
+    async def watch(self, client: Backend, watch: Watch) -> Records:
         return client.wait(watch)
 
     async def sleep(self, until: futures.Future[None], at_most: float | None) -> None:
@@ -65,10 +65,10 @@ class AwaitedCalls(Calls):
             )
             raise
 
-    async def add(self, client: Client, jobs: Sequence[NewJob], connection: object) -> dict[int, str]:
+    async def add(self, client: Backend, jobs: Sequence[NewJob], connection: object) -> dict[int, str]:
         return await client.aadd(jobs, connection)
 
-    async def watch(self, client: Client, watch: Watch) -> Records:
+    async def watch(self, client: Backend, watch: Watch) -> Records:
         return await client.await_(watch)
 
     async def sleep(self, until: futures.Future[None], at_most: float | None) -> None:

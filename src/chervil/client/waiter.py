@@ -11,10 +11,12 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from queue import SimpleQueue
+from typing import Protocol
 
+from chervil.client.status import Reading
 from chervil.exceptions import StoreUnavailable, TimeoutError
 from chervil.store.calls import pages, wait_ready
-from chervil.store.protocol import Listener, Store
+from chervil.store.protocol import Listener, Topic
 from chervil.store.records import ENDED, MAX_BATCH_JOBS, JobRecord, NewJob, State
 from chervil.utils.threads import Waker
 
@@ -49,7 +51,7 @@ class Foresight:
 
 log = logging.getLogger(__name__)
 
-Records = dict[str, JobRecord | None]
+Records = dict[str, Reading | None]
 
 POLL_SECONDS = 1.0  # hints can be lost
 PATIENCE_SECONDS = 5.0  # before a wait is worth a word
@@ -74,9 +76,9 @@ class Watch:
         self.deadline = math.inf if timeout is None else time.monotonic() + timeout
         self.impatient_at = time.monotonic() + PATIENCE_SECONDS
 
-    def observe(self, job_id: str, record: JobRecord | None) -> None:
+    def observe(self, job_id: str, record: Reading | None) -> None:
         if record is not None and record.state not in ENDED:
-            self.seen[job_id] = record.created_at
+            self.seen[job_id] = record.created_at if isinstance(record, JobRecord) else None
         elif record or job_id in self.seen or time.time() > self.gone_after.get(job_id, math.inf):
             self.pending.discard(job_id)
             self.ended[job_id] = record
@@ -98,10 +100,18 @@ class Watch:
         return TimeoutError(f"The job did not end within {self.timeout:g} s. It may still run: wait again.")
 
 
+class Watchable(Protocol):
+    """The two calls of a store that waits need."""
+
+    def get(self, ids: Sequence[str], watch: bool = False) -> Sequence[Reading | None]: ...
+
+    def listen(self, topic: Topic) -> Listener: ...
+
+
 class Waiter:
     """Whoever holds `_lead` listens for everyone: the waiter's thread, or a caller who waits alone."""
 
-    def __init__(self, store: Store, on_long_wait: Callable[[JobRecord], None]) -> None:
+    def __init__(self, store: Watchable, on_long_wait: Callable[[JobRecord], None]) -> None:
         self.foresight = Foresight()
         self._store = store
         self._on_long_wait = on_long_wait
@@ -178,7 +188,7 @@ class Waiter:
 
     def _turn(self) -> None:
         wake_at = min(self._poll_at, *(watch.deadline for watch in self._watches))
-        waker, listener = self._waker.fileno(), self._listener and self._listener.fileno()
+        waker, listener = self._waker.fileno(), self._listener.fileno() if self._listener else None
         descriptors = (waker,) if listener is None else (waker, listener)
         ready = wait_ready(descriptors, select.POLLIN, wake_at - time.monotonic())
         self._serve(self._admit() if waker in ready else set(), has_hints=listener in ready)
@@ -251,14 +261,16 @@ class Waiter:
             for job_id, record in zip(page, self._store.get(page, watch=True), strict=True):
                 self._observe(job_id, record)
 
-    def _observe(self, job_id: str, record: JobRecord | None) -> None:
+    def _observe(self, job_id: str, record: Reading | None) -> None:
         watches = self._by_id[job_id]
         for watch in list(watches):
             watch.observe(job_id, record)
             if job_id not in watch.pending:
                 watches.remove(watch)
             elif (
-                record is not None and record.state is State.WAITING and time.monotonic() > watch.impatient_at
+                isinstance(record, JobRecord)
+                and record.state is State.WAITING
+                and time.monotonic() > watch.impatient_at
             ):
                 watch.impatient_at = math.inf
                 self._on_long_wait(record)

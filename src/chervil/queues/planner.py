@@ -5,15 +5,16 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypedDict
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from chervil.client.options import JobOptions
-from chervil.client.plan import SHAREABLE, Plan, make_plan, new_id, read_when
-from chervil.exceptions import InvalidOption
-from chervil.store.records import FOREVER, MAX_BATCH_JOBS, Edge, Links, NewJob, Unique
+from chervil.client.options import AddOptions, JobOptions
+from chervil.client.plan import KEY_OPTIONS, Plan, make_plan, new_id, read_when
+from chervil.exceptions import DuplicateJob, InvalidOption
+from chervil.store.calls import TakenId
+from chervil.store.records import FOREVER, MAX_BATCH_JOBS, Edge, JobRecord, Links, NewJob
 from chervil.utils import units
 
 if TYPE_CHECKING:
@@ -24,48 +25,19 @@ DEFAULT_MAX_ATTEMPTS = 3
 Options = Mapping[str, Any]
 Spec = Mapping[str, Any]  # "name", "data", and options
 
-
-class AddOptions(TypedDict, total=False):
-    priority: int | None
-    delay: units.Duration | None
-    ttl: units.Duration | None
-    timeout: units.Duration | None
-    max_attempts: int | None
-    backoff: units.Duration | None
-    job_id: str | None
-    unique_key: str | None
-    unique_mode: str | None
-    unique_for: units.Duration | None
-    depends_on: Any
-    on_parent_failure: str | None
-    tags: str | Iterable[str] | None
-    lifo: bool | None
-    stall_timeout: units.Duration | None
-    keep_completed_age: units.Duration | None
-    keep_completed_count: int | None
-    group_key: str | None
-    connection: object
-
-
-_KNOWN = frozenset(AddOptions.__annotations__)
+_KNOWN = AddOptions.__optional_keys__
 _AS_FOR_TASKS = {"delay": "countdown", "ttl": "expires", "timeout": "time_limit"}
-_READ_HERE = ("max_attempts", "backoff", "job_id", "connection")
-# Most differ from job to job, so a plan is made with a stand-in, and shared.
-_KEYS = frozenset({"unique_key", "group_key"})
-_PER_JOB = _KEYS | {"job_id", "connection"}
+_READ_HERE = ("max_attempts", "backoff", "connection")
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
 class Planner:
+    """Builds the records of a queue's jobs."""
+
     def __init__(self, app: Chervil) -> None:
         self._app = app
-        self._shared_plan = lru_cache(1_024, typed=True)(self._plan_for_sharing)
 
     def job(self, queue: str, name: str, data: Any, options: Options) -> NewJob:
-        app = self._app
-        if not options and type(name) is str:
-            plan = self._shared_plan(app.conf.revision, queue, name)
-            return plan.job(app.client.codec, new_id(), (data,), _NO_KEYWORDS)
         return self._job(self._plan(queue, name, options), data, options.get("job_id"))
 
     def jobs(self, queue: str, specs: Iterable[Spec | Sequence[Any]], shared: Options) -> list[NewJob]:
@@ -76,13 +48,13 @@ class Planner:
         last, plan = None, None
         for spec in specs:
             name, data, own = (*spec, None) if type(spec) is tuple and len(spec) == 2 else _read(spec)
-            if own and not (own.keys() <= _KEYS and None not in own.values()):
+            if own and not (own.keys() <= KEY_OPTIONS and None not in own.values()):
                 jobs.append(self.job(queue, name, data, {**shared, **own}))
                 continue
             # Neighbours that differ only in their data and keys share a plan.
             if plan is None or last != (name, own and own.keys()):
                 last, plan = (name, own and own.keys()), self._plan(queue, name, {**shared, **(own or {})})
-            jobs.append(self._job(_with_keys(plan, own) if own else plan, data, None))
+            jobs.append(self._job(plan.with_keys(own) if own else plan, data, None))
         return jobs
 
     def flow(self, queue: str, root: Spec) -> list[NewJob]:
@@ -121,27 +93,22 @@ class Planner:
         return job
 
     def _plan(self, queue: str, name: str, options: Options) -> Plan:
-        common = {}
+        call = {}
         for option, value in options.items():
-            if value is not None:
-                common[option] = value = "-" if option in _PER_JOB else value
-                if type(value) not in SHAREABLE or option in ("delay", "ttl"):  # those count from now
-                    return self._make_plan(queue, name, options)
+            if option not in _KNOWN:
+                _refuse_unknown(option)
+            if value is not None and option != "job_id":
+                if option in _AS_FOR_TASKS:
+                    units.time_limit(option, value)  # so that a mistake is reported under its own name
+                call[_AS_FOR_TASKS.get(option, option)] = value
+        make = partial(self._make_plan, queue, name)
         if type(name) is not str or type(queue) is not str:
-            return self._make_plan(queue, name, options)
-        plan = self._shared_plan(self._app.conf.revision, queue, name, **common)
-        return _with_keys(plan, options)
+            return make(call)
+        return self._app.client.plans.get((queue, name), call, make)
 
-    def _plan_for_sharing(self, revision: int, queue: str, name: str, /, **options: Any) -> Plan:
-        return self._make_plan(queue, name, options)
-
-    def _make_plan(self, queue: str, name: str, options: Options) -> Plan:
-        _refuse_unknown(options)
+    def _make_plan(self, queue: str, name: str, given: Options) -> Plan:
         conf = self._app.conf
-        given = {option: value for option, value in options.items() if value is not None}
-        for option in _AS_FOR_TASKS.keys() & given.keys():
-            units.time_limit(option, given[option])  # so that a mistake is reported under its own name
-        call = {_AS_FOR_TASKS.get(key, key): value for key, value in given.items() if key not in _READ_HERE}
+        call = {option: value for option, value in given.items() if option not in _READ_HERE}
         call = {"queue": queue, "keep_completed_age": conf.result_expires or FOREVER} | call
         plan = make_plan(conf, units.name("A job's name", name), call)
         backoff = given.get("backoff")
@@ -155,15 +122,21 @@ class Planner:
         return plan
 
 
-def _with_keys(plan: Plan, options: Options) -> Plan:
-    if (links := plan.links) is None:
-        return plan
-    key, unique = links.group_key, links.unique
-    if key and "group_key" in options:
-        key = units.name("group_key", options["group_key"])
-    if unique and "unique_key" in options:
-        unique = Unique(units.name("unique_key", options["unique_key"]), unique.mode, unique.window)
-    return replace(plan, links=Links(links.parents, links.workflow, key, unique, links.tags))
+def job_id_clash(job: NewJob, in_the_way: str, holder: JobRecord | None) -> DuplicateJob | None:
+    """The error for a queue's job that was turned away, unless it is a repeat of the job in its way."""
+    if in_the_way != job.id:
+        return None
+    queue = in_the_way.queue if isinstance(in_the_way, TakenId) else holder.queue if holder else job.queue
+    if queue != job.queue:
+        owner = f"a job of the queue {queue!r}"
+    elif holder and holder.name != job.name and JobOptions.decode(holder.options).is_task_call:
+        owner = f"a call of the task {holder.name!r}"
+    else:
+        return None
+    return DuplicateJob(
+        f"The job_id {job.id!r} belongs to {owner}, so {job.name!r} was not added to {job.queue!r}. "
+        f"Ids are shared by a whole store: use one such as {f'{job.queue}:{job.id}'!r}."
+    )
 
 
 def _read(spec: object) -> tuple[str, Any, dict[str, Any]]:
@@ -181,7 +154,7 @@ def _read(spec: object) -> tuple[str, Any, dict[str, Any]]:
     return name, data, options
 
 
-def _refuse_unknown(options: Options) -> None:
-    for option in options.keys() - _KNOWN - {"group_id"}:  # the plan has better words for that one
+def _refuse_unknown(option: str) -> None:
+    if option != "group_id":  # the plan has better words for that one
         nearest = get_close_matches(str(option), _KNOWN, n=1, cutoff=0)[0]
         raise InvalidOption(f"A queue's job has no option {option!r}; the nearest is {nearest!r}.")

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from chervil.app.job import AsyncJob, Job
 from chervil.client.failures import BulkAdd, note_failure
+from chervil.client.options import AddOptions
 from chervil.client.reports import lease_lost, whole_log
-from chervil.client.reuse import job_id_clash
 from chervil.client.streams import Event, deadline_in, queue_events, want_events
 from chervil.client.sync_async import Awaited, Blocking, operation
 from chervil.client.waiter import POLL_SECONDS
@@ -22,7 +22,7 @@ from chervil.exceptions import InvalidOption
 from chervil.queues.handlers import BATCH_WAIT_SECONDS, Handler
 from chervil.queues.held import AsyncHeldJob, BaseHeldJob, Held, HeldJob
 from chervil.queues.manage import J, Managing
-from chervil.queues.planner import AddOptions, Planner, Spec
+from chervil.queues.planner import Planner, Spec, job_id_clash
 from chervil.queues.pull import Puller
 from chervil.store.records import MAX_BATCH_JOBS, NewJob
 from chervil.utils import units

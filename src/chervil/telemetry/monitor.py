@@ -58,12 +58,10 @@ def scheduler_port(scheduler: Scheduler, port: int, host: str | None) -> Metrics
     from chervil.telemetry.server import MetricsServer
 
     app, reached_at = scheduler.app, -math.inf
-    broker = app.client.broker if app.client.sends_messages else None
 
-    def reach_broker() -> float:
+    def reach() -> float:
         nonlocal reached_at
-        assert broker is not None
-        broker.transport.size(app.conf.task_default_queue)
+        app.client.ping()
         reached_at = time.monotonic()
         return _REACH_SECONDS
 
@@ -71,9 +69,8 @@ def scheduler_port(scheduler: Scheduler, port: int, host: str | None) -> Metrics
         since = time.monotonic() - health.late_after
         if (scheduler.progressed_at or -math.inf) < since:
             return "The scheduler is starting, or cannot finish a pass. See its log."
-        return "The broker cannot be reached." if broker and reached_at < since else None
+        return "The store or the broker cannot be reached." if reached_at < since else None
 
     health = Health(app.conf, lambda: scheduler.turned_at, obstacle)
-    if broker:  # its state is then in a file, so a pass with nothing due says nothing about the broker
-        PeriodicThread("reach", reach_broker, _REACH_SECONDS)
+    PeriodicThread("reach", reach, _REACH_SECONDS)  # a pass with nothing due may touch only a local file
     return MetricsServer(app, port, host, health=health)

@@ -129,12 +129,12 @@ def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
     config = prepare(app, flags)
     _allow_open_files(config.autoscale or len(config.slots))
     node, catalog, verdicts = config.node(app), Catalog(app, config.is_green), Outcomes(app)
-    store, has_store = app.client.store, not app.client.sends_messages
+    has_store = app.client.keeps_records
     info = describe_this_process(config.name, config.queues, sum(config.slots))
     with ExitStack() as stack:
         registration = None
         if has_store:
-            _check(store, config)
+            _check(store := app.client.store, config)
             registration = Registration(app, info, config.lease, catalog.limits, list(app.handlers))
             stack.enter_context(registration)
             note_served(store)
@@ -144,7 +144,7 @@ def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
         if flags.purge:
             print(f"Purged jobs: {app.control.purge(config.queues)}.", flush=True)
         signals.worker_before_create_process.send_or_raise(node)
-        store.close()  # so that children inherit no connection
+        app.client.disconnect()  # so that children inherit no connection
         program = ChildProgram(app, app_name, config, catalog)
         forkserver = stack.enter_context(closing(ForkServer(config.start_method, program)))
         signal_relay = stack.enter_context(closing(SignalRelay(node, app_name, config)))

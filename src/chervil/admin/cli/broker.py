@@ -12,6 +12,7 @@ import click
 from chervil.admin.cli.options import Target
 from chervil.app import Chervil
 from chervil.app.signed_commands import SEAL, SignedCommand
+from chervil.broker import broker_of
 from chervil.broker.protocol.control import Command
 from chervil.client.celery_settings import ROWS
 from chervil.utils.imports import require
@@ -88,9 +89,9 @@ def hand_back(target: Target, /, queue: str | None) -> None:
 
 def _open(target: Target) -> tuple[Chervil, Broker]:
     app = target.app_with_tasks()
-    if app.client.broker is None:
+    if (own := broker_of(app.client)) is None:
         raise click.ClickException("This app names no broker. Pass broker= to it.")
-    return app, app.client.broker
+    return app, own
 
 
 _ROUTING = ("queue", "exchange", "routing_key", "priority")

@@ -12,7 +12,7 @@ import click
 from chervil import states
 from chervil.admin.cli.options import Target, confirm, json_option, split_names, together, yes_option
 from chervil.admin.cli.output import print_json, say
-from chervil.app.control import QUESTIONS, configured_queues, count_unstarted, purge_queues
+from chervil.app.control import QUESTIONS, configured_queues
 from chervil.codec.json import loads
 from chervil.exceptions import DecodeError
 from chervil.operations.display import plain
@@ -118,9 +118,8 @@ def control(target: Target, /, command: str, words: Sequence[str], **options: An
     """Steer the live workers."""
     arguments = _read(_COMMANDS, command, words)
     app, answers = target.app_for_operating(), {}
-    if command in ("revoke", "terminate") and not app.client.sends_messages:
-        # The store does this even with no worker.
-        cancelled = app.control.revoke(arguments["task_id"], _reach(options)["destination"])
+    if command in ("revoke", "terminate"):
+        cancelled = app.control.revoke_in_store(arguments["task_id"]).cancelled
         answers = {"store": {"ok": f"{counted(len(cancelled), 'job')} cancelled"}} if cancelled else {}
     replies = getattr(app.control, command)(**arguments, reply=True, **_reach(options))
     _show(answers | {name: answer for reply in replies for name, answer in reply.items()}, options)
@@ -228,7 +227,7 @@ def call(target: Target, /, name: str, args: list[Any], kwargs: dict[str, Any], 
 def result(target: Target, /, task_id: str, traceback: bool, timeout: float | None) -> None:
     """Wait for a task, and print its result. Exits with 1 if it did not succeed."""
     app = target.app_for_operating()
-    if app.client.broker is None and app.job(task_id) is None:
+    if app.client.knows_every_job and app.job(task_id) is None:
         raise click.ClickException(
             f"The store has no job {task_id!r:.80}. Check the id; its record may have expired."
         )
@@ -255,9 +254,9 @@ def purge(target: Target, /, queues: str | None, exclude_queues: str | None, for
     names = [name for name in chosen if name not in split_names(exclude_queues)]
     where = ", ".join(units.name("A queue's name", name) for name in names) or "no queue"
     # Jobs that come while the question is open have not been agreed to.
-    began = None if app.client.sends_messages else app.client.store.now()
-    if not (force or yes) and (count := sum(count_unstarted(app.client, name) for name in names)):
+    began = app.client.now()
+    if not (force or yes) and (count := sum(app.client.count_unstarted(name) for name in names)):
         confirm(f"Delete {counted(count, 'job')} from {where}, for good?")
     elif not (force or yes):  # what arrives from now on has not been agreed to
         names = []
-    say(f"Purged {counted(purge_queues(app.client, names, began), 'job')} from {where}.")
+    say(f"Purged {counted(app.client.purge(names, began), 'job')} from {where}.")

@@ -131,7 +131,7 @@ def _require_apps(**_: Any) -> None:
 
 def _worker_starts(sender: Any, **_: Any) -> None:
 
-    if sender.app.conf.result_backend == "django-db" and not sender.app.conf.sends_messages:
+    if sender.app.conf.result_backend == "django-db" and sender.app.client.keeps_records:
         from chervil.contrib.django.rows import RowWriter
 
         RowWriter(sender.app).connect()

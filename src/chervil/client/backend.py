@@ -1,0 +1,312 @@
+"""`Backend`: where an app sends its jobs and reads their results, be that a store, a broker or both."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+from itertools import chain
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+
+from chervil.client import setup, staging
+from chervil.client.failures import note_failure
+from chervil.client.notifier import Notifier
+from chervil.client.plan import BasePlan, PlanCache
+from chervil.client.publish_signals import Outgoing, Published
+from chervil.client.reports import Reporter
+from chervil.client.settings import Settings
+from chervil.client.status import Reading, Status, TaskMeta
+from chervil.client.sync_async import AWAITED
+from chervil.client.waiter import Records, Waiter, Watch
+from chervil.exceptions import InvalidOption
+from chervil.store.calls import batches, pages
+from chervil.store.protocol import Store, Topic
+from chervil.store.records import MAX_BATCH_JOBS, Change, JobRecord, NewJob, Query
+from chervil.utils import units
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    from chervil.broker.broker import Broker
+    from chervil.broker.control import BrokerMailbox
+    from chervil.broker.protocol import TaskMessage
+    from chervil.client.batcher import Batcher
+
+    Job = typing_extensions.TypeVar("Job", bound=Outgoing, default=Any)
+else:
+    Job = TypeVar("Job", bound=Outgoing)
+
+Part = TypeVar("Part")
+Refusals = dict[int, str]  # by position, the jobs that were not added, each with the id of the one in its way
+
+# A wait's own thread enforces its timeout. If the store hangs that thread, the caller stops this much later.
+_BACKSTOP_SECONDS = 0.5
+
+
+class Backend(ABC, Generic[Job]):
+    """The type of `app.client`. It is safe across threads and forks, and takes any number of jobs at once.
+
+    `Job` is what its plans build: a record for a store, or a message for a broker.
+    """
+
+    keeps_records: ClassVar[bool]  # without records, `store` and all that uses it raise `InvalidOption`
+    knows_every_job: ClassVar[bool] = False  # whether an id with no record cannot be waiting elsewhere
+    broker: Broker | None = None
+    sends_messages = False
+
+    def __init__(self, conf: Settings) -> None:
+        self.conf = conf
+        self.codec = setup.payload_codec(conf)
+        self.statuses = setup.status_codec(conf)
+        self.plans = PlanCache(conf)
+        self.published = Published()
+        stream_bytes = units.whole_number("max_stream_bytes", conf.max_stream_bytes, 1, 2**40)
+        self.reporter = Reporter(lambda: self.store, self.statuses, stream_bytes)
+        self._call_timeout = setup.store_options(conf).timeout
+        self._attached: dict[object, Any] = {}
+        self._attaching = threading.RLock()
+        _backends.add(self)
+
+    @property
+    @abstractmethod
+    def location(self) -> str:
+        """The URL to which jobs go, with no password."""
+
+    @abstractmethod
+    def now(self) -> float:
+        """The Unix time by the clock that producers and workers share."""
+
+    @abstractmethod
+    def ping(self) -> None:
+        """Raises `OperationalError` unless the place to which jobs go answers."""
+
+    # Sending
+
+    @abstractmethod
+    def plan(self, name: str, options: Mapping[str, Any]) -> BasePlan[Job]:
+        """Checks the options of a task's call, and refuses those that this backend cannot honour."""
+
+    @abstractmethod
+    def enqueue(self, job: Job, has_new_id: bool, connection: object) -> str | None:
+        """Sends one job. If it is turned away, returns the id of the job in its way."""
+
+    @abstractmethod
+    async def aenqueue(self, job: Job, has_new_id: bool, connection: object) -> str | None: ...
+
+    @abstractmethod
+    def enqueue_many(self, jobs: Sequence[Job], connection: object = None) -> Refusals: ...
+
+    @abstractmethod
+    async def aenqueue_many(self, jobs: Sequence[Job], connection: object = None) -> Refusals: ...
+
+    @abstractmethod
+    def submit(self, workflow: Submission) -> Any:
+        """Starts a workflow, and returns its result."""
+
+    async def asubmit(self, workflow: Submission) -> Any:
+        return await AWAITED.run(self.submit, workflow)
+
+    # Results
+
+    @abstractmethod
+    def results(self, ids: Sequence[str]) -> list[Reading | None]:
+        """What is known of each job, for `status` to read."""
+
+    def status(self, reading: Reading) -> Status:
+        if isinstance(reading, TaskMeta):
+            return reading.status
+        cause = self.store.get([reading.cause])[0] if reading.cause else None
+        return self.statuses.read(reading, cause)
+
+    def wait(self, watch: Watch) -> Records:
+        self._waiter.submit_and_lead(watch, self._call_timeout)
+        try:
+            return watch.future.result(_backstop(watch))
+        except TimeoutError as error:
+            raise watch.timed_out() from error.__cause__
+        finally:
+            watch.future.cancel()
+
+    async def await_(self, watch: Watch) -> Records:
+        import asyncio
+
+        self._waiter.submit(watch)
+        try:
+            async with asyncio.timeout(_backstop(watch)):
+                return await asyncio.wrap_future(watch.future)
+        except TimeoutError as error:
+            raise watch.timed_out() from (error.__cause__ if isinstance(error.__cause__, Exception) else None)
+
+    def alarms(self, topic: Topic) -> Notifier:
+        return self.attached(topic, lambda: Notifier(self.store, topic))
+
+    @abstractmethod
+    def set_state(self, task_id: str | None, state: str, value: Any, running: TaskMessage | None) -> None:
+        """Shows a state in the result backend: that of `task_id`, or else of the `running` message."""
+
+    @abstractmethod
+    def forget(self, job_id: str) -> None:
+        """Removes the result of a job that has ended."""
+
+    @abstractmethod
+    def save_group(self, group_id: str, tree: Sequence[Any] | None) -> None:
+        """Keeps a group's `as_tuple()` for `result_expires`. None deletes it."""
+
+    @abstractmethod
+    def restore_group(self, group_id: str) -> Sequence[Any] | None: ...
+
+    # Control
+
+    @abstractmethod
+    def revoke(self, ids: list[str], terminate: bool, announcing: AbstractContextManager[None]) -> Revoked:
+        """Cancels the jobs that have records, inside `announcing`."""
+
+    @abstractmethod
+    def count_unstarted(self, queue: str) -> int: ...
+
+    @abstractmethod
+    def purge(self, queues: Iterable[str], as_of: float | None = None) -> int:
+        """Deletes and counts the unstarted jobs. Records added after `as_of`, by default now, are left."""
+
+    @abstractmethod
+    def mailboxes(self, in_store: Callable[[Store, bool], Part]) -> list[Part | BrokerMailbox]:
+        """Where workers hear commands. `in_store` takes a store, and whether a broker broadcasts them too."""
+
+    # Job records
+
+    @cached_property
+    def store(self) -> Store:
+        raise InvalidOption("This needs job records, and a broker keeps none. Pass store= to the app.")
+
+    def add(self, jobs: Sequence[NewJob], connection: object = None) -> Refusals:
+        if len(jobs) == 1:
+            return self.published.note(jobs, self.store.add(jobs, (), connection))
+        refused: Refusals = {}
+        start = 0
+        for batch in batches(jobs, _size):
+            try:
+                refused |= _shifted(self.published.note(batch, self.store.add(batch, (), connection)), start)
+            except BaseException as error:
+                note_failure(error, range(start), range(start, start + len(batch)), refused)
+                raise
+            start += len(batch)
+        return refused
+
+    async def aadd(self, jobs: Sequence[NewJob], connection: object = None) -> Refusals:
+        store = self.store
+        if connection is None:
+            # A missing parent refuses a whole batch, so such jobs travel alone, as do batches that are full.
+            if len(jobs) >= MAX_BATCH_JOBS or any(job.links and job.links.parents for job in jobs):
+                return await AWAITED.run(self.add, jobs)
+            return await self._batcher.write(jobs)
+        refused: Refusals = {}
+        start = 0
+        for batch in batches(jobs, _size):
+            try:
+                own = await store.add_within(batch, connection)
+            except BaseException as error:
+                note_failure(error, range(start), range(start, start + len(batch)), refused)
+                raise
+            refused |= _shifted(self.published.note(batch, own), start)
+            start += len(batch)
+        return refused
+
+    def add_whole(self, jobs: Sequence[NewJob]) -> Refusals:
+        """Adds one workflow, of any size, so that all of it runs or none does."""
+        return self.published.note(jobs, staging.add_whole(self.store, jobs))
+
+    def records(self, ids: Sequence[str]) -> list[JobRecord | None]:
+        return [record for page in pages(ids) for record in self.store.get(page)]
+
+    def scan(self, query: Query) -> Iterator[JobRecord]:
+        return chain.from_iterable(self.scan_pages(query))
+
+    def scan_pages(self, query: Query, limit: int = MAX_BATCH_JOBS) -> Iterator[list[JobRecord]]:
+        page = self.store.find(query, limit)
+        yield page.jobs
+        while page.cursor is not None:
+            page = self.store.find(query, limit, page.cursor)
+            yield page.jobs
+
+    def change(self, ids: Sequence[str], change: Change) -> list[str]:
+        return [job_id for page in pages(ids) for job_id in self.store.change(page, change)]
+
+    # Threads and connections
+
+    def attached(self, key: object, make: Callable[[], Part]) -> Part:
+        """Something with threads of its own, made once in each process, and closed with the backend."""
+        with self._attaching:
+            if key not in self._attached:
+                self._attached[key] = make()
+            part: Part = self._attached[key]
+            return part
+
+    def close(self) -> None:
+        vars(self).pop("_waiter", None)
+        while self._attached:
+            self._attached.popitem()[1].close()
+        self.disconnect()
+
+    @abstractmethod
+    def disconnect(self) -> None:
+        """Closes idle connections. A later call opens new ones."""
+
+    @abstractmethod
+    def _new_waiter(self) -> Waiter: ...
+
+    @cached_property
+    def _waiter(self) -> Waiter:
+        return self.attached(Waiter, self._new_waiter)
+
+    @cached_property
+    def _batcher(self) -> Batcher[Any]:
+        from chervil.client.batcher import Batcher  # asyncio is slow to import
+
+        return Batcher(self.enqueue_many)
+
+
+class Submission(Protocol):
+    """A workflow on its way. A backend calls the method for the form that it takes."""
+
+    connection: object  # the caller's open transaction, if any
+
+    def store(self) -> Any: ...
+
+    async def store_in_transaction(self) -> Any: ...
+
+    def publish(self, broker: Broker) -> Any: ...
+
+
+class Revoked(NamedTuple):
+    cancelled: list[str]  # in the store, with the steps that replace them
+    elsewhere: list[str]  # these may be messages, which only workers can hold back
+
+
+def _size(job: NewJob) -> int:
+    return len(job.payload) + len(job.options)
+
+
+def _shifted(refused: Refusals, start: int) -> Refusals:
+    return {start + index: holder for index, holder in refused.items()}
+
+
+def _backstop(watch: Watch) -> float | None:
+    return None if watch.timeout is None else max(watch.deadline - time.monotonic(), 0) + _BACKSTOP_SECONDS
+
+
+def _forget_threads() -> None:
+    """Threads do not survive a fork."""
+    for backend in _backends:
+        vars(backend).pop("_waiter", None)
+        vars(backend).pop("_batcher", None)
+        backend.published.reset()
+        vars(backend).update(_attached={}, _attaching=threading.RLock())
+
+
+_backends: weakref.WeakSet[Backend[Any]] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_forget_threads)
