@@ -148,7 +148,7 @@ class WaitInsideTask(ChervilError, RuntimeError):
 
 
 class RemoteError(ChervilError):
-    """Stands in for a task's exception whose class this process has not imported."""
+    """Represents a task's exception whose class this process has not imported."""
 
 
 class RemoteTraceback(ChervilError):

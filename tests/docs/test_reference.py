@@ -18,7 +18,7 @@ SECTIONS = dict(zip(_SECTIONS[::2], _SECTIONS[1::2], strict=True))
 INTERNAL = {
     "chervil.Chervil": {
         *("after_setting_change", "after_settings_load", "before_settings_load", "client", "defaults"),
-        *("import_tasks", "is_eager", "router", "shared_task_at", "task_cls"),
+        *("import_tasks", "is_eager", "router", "sender_for", "shared_task_at", "task_cls"),
     },
     "chervil.Task": {"is_async", "overrides", "sender"},
     "chervil.result.AsyncResult": {"was_stored"},

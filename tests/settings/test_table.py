@@ -9,7 +9,7 @@ import pytest
 from celery.app.defaults import _TO_OLD_KEY, NAMESPACES, flatten
 
 import chervil
-from chervil.client.celery_settings import ROWS, TABLE, Standing
+from chervil.client.celery_settings import ROWS, TABLE, Support
 from chervil.exceptions import ImproperlyConfigured
 from scripts.settings_page import with_tables
 
@@ -31,9 +31,9 @@ def test_the_page_is_up_to_date():
 
 def test_a_setting_is_honoured_exactly_if_the_code_reads_it():
     files = (ROOT / "src/chervil").rglob("*.py")
-    code = "".join(file.read_text() for file in files if file.parent.name != "settings")
+    code = "".join(file.read_text() for file in files if not file.stem.endswith("settings"))
     read = set(re.findall(r"""(?:conf\.(?:get|peek)\("|conf\["|conf\.|_setting\(")(\w+)""", code))
-    honoured = {name for name, row in ROWS.items() if row.standing is Standing.HONOURED}
+    honoured = {name for name, row in ROWS.items() if row.support is Support.HONOURED}
     assert honoured - {"timezone"} == (read - {"timezone"}) & ROWS.keys()  # that one is read as `conf.zone`
 
 

@@ -68,46 +68,59 @@ class Inspect:
         }
 
     def ping(self, destination: str | Iterable[str] | None = None) -> Answers:
+        """Which workers are up."""
         self.destination = destination or self.destination
         return self.ask("ping")
 
     def active(self, safe: bool | None = None) -> Answers:
+        """The jobs that each worker is running. `safe=True` leaves out their arguments."""
         return self._jobs("active", safe)
 
     def reserved(self, safe: bool | None = None) -> Answers:
+        """The jobs that each worker has claimed and not yet started."""
         return self._jobs("reserved", safe)
 
     def scheduled(self, safe: bool | None = None) -> Answers:
+        """Always empty, since delayed jobs wait in the store or the broker."""
         return self.ask("scheduled")
 
     def query_task(self, *ids: str | Iterable[str]) -> Answers:
+        """The state and details of these jobs, from the workers that have them."""
         flat = [each for given in ids for each in ([given] if isinstance(given, str) else given)]
         return self.ask("query_task", ids=flat)
 
     def registered(self, *taskinfoitems: str) -> Answers:
+        """Each worker's task names, with any task attributes that are named."""
         return self.ask("registered", taskinfoitems=list(taskinfoitems))
 
     registered_tasks = registered
 
     def active_queues(self) -> Answers:
+        """The queues that each worker serves."""
         return self.ask("active_queues")
 
     def revoked(self) -> Answers:
+        """The revoked ids of a broker's messages that each worker remembers."""
         return self.ask("revoked")
 
     def stats(self) -> Answers:
+        """Each worker's statistics, in Celery's shape."""
         return self.ask("stats")
 
     def conf(self, with_defaults: bool = False) -> Answers:
+        """Each worker's changed settings, or all of them `with_defaults`."""
         return self.ask("conf", with_defaults=with_defaults)
 
     def report(self) -> Answers:
+        """Each worker's settings as a report, with secrets hidden."""
         return self.ask("report")
 
     def clock(self) -> Answers:
+        """Each worker's clock, in Celery's shape."""
         return self.ask("clock")
 
     def ask(self, question: str, **arguments: Any) -> Answers:
+        """Asks any question by its name."""
         replies = self.app.control.broadcast(
             question, arguments, self.destination, reply=True, timeout=self.timeout, **self._options
         )
@@ -161,9 +174,11 @@ class Control:
         self.app = app
 
     def inspect(self, destination: Names | None = None, timeout: float = 1.0, **options: Any) -> Inspect:
+        """An object whose methods ask workers questions: `app.control.inspect().active()`."""
         return Inspect(self.app, destination, timeout, **options)
 
     def ping(self, destination: Names | None = None, timeout: float = 1.0, **options: Any) -> list[Reply]:
+        """Returns a reply from each worker that answers within `timeout` seconds."""
         return self.broadcast("ping", None, destination, reply=True, timeout=timeout, **options) or []
 
     def revoke(
@@ -205,11 +220,13 @@ class Control:
         signal: str | int | None = None,
         **options: Any,
     ) -> list[Any]:
+        """The same as `revoke` with `terminate=True`."""
         return self.revoke(task_id, destination, terminate=True, signal=signal, **options)
 
     def rate_limit(
         self, task_name: str, rate_limit: str | float | None, destination: Names | None = None, **options: Any
     ) -> Replies:
+        """Changes a task's rate limit, such as "60/m". 0 lifts it."""
         units.per_second("rate_limit", rate_limit)
         arguments = {"task_name": task_name, "rate_limit": rate_limit}
         return self.broadcast("rate_limit", arguments, destination, **options)
@@ -222,6 +239,7 @@ class Control:
         destination: Names | None = None,
         **options: Any,
     ) -> Replies:
+        """Changes a task's soft and hard time limits in the running workers."""
         limits = {"soft": units.time_limit("soft", soft), "hard": units.time_limit("hard", hard)}
         return self.broadcast("time_limit", {"task_name": task_name, **limits}, destination, **options)
 
@@ -234,32 +252,40 @@ class Control:
         destination: Names | None = None,
         **options: Any,
     ) -> Replies:
+        """Makes workers serve another queue."""
         binding = {"exchange": exchange, "exchange_type": exchange_type, "routing_key": routing_key}
         return self.broadcast(
             "add_consumer", {"queue": units.name("queue", queue), **binding}, destination, **options
         )
 
     def cancel_consumer(self, queue: str, destination: Names | None = None, **options: Any) -> Replies:
+        """Makes workers stop serving a queue."""
         return self.broadcast(
             "cancel_consumer", {"queue": units.name("queue", queue)}, destination, **options
         )
 
     def pool_grow(self, n: int = 1, destination: Names | None = None, **options: Any) -> Replies:
+        """Raises the size of workers' pools by `n`."""
         return self.broadcast("pool_grow", {"n": units.whole_number("n", n, 1)}, destination, **options)
 
     def pool_shrink(self, n: int = 1, destination: Names | None = None, **options: Any) -> Replies:
+        """Lowers the size of workers' pools by `n`."""
         return self.broadcast("pool_shrink", {"n": units.whole_number("n", n, 1)}, destination, **options)
 
     def enable_events(self, destination: Names | None = None, **options: Any) -> Replies:
+        """Makes workers send Celery's task events."""
         return self.broadcast("enable_events", None, destination, **options)
 
     def disable_events(self, destination: Names | None = None, **options: Any) -> Replies:
+        """Makes workers stop sending Celery's task events."""
         return self.broadcast("disable_events", None, destination, **options)
 
     def heartbeat(self, destination: Names | None = None, **options: Any) -> Replies:
+        """Makes workers send a heartbeat event now."""
         return self.broadcast("heartbeat", None, destination, **options)
 
     def shutdown(self, destination: Names | None = None, **options: Any) -> Replies:
+        """Makes workers finish their running jobs and exit."""
         return self.broadcast("shutdown", None, destination, **options)
 
     def purge(self, queues: Names | None = None) -> int:

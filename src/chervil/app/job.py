@@ -44,8 +44,22 @@ if TYPE_CHECKING:
 Stored = JobRecord | NewJob | ClaimedJob
 
 
-class Snapshot:
-    is_duplicate = False  # whether `add` found this job in the way, and added none
+class PastAttempt(Struct, frozen=True):
+    """An attempt that did not end its job."""
+
+    ended_at: datetime | None
+    was_lost: bool  # its process or worker died; otherwise it asked for a retry
+    error: BaseException | None = None
+    traceback: str | None = None
+
+
+class BaseJob(Flavoured):
+    """The fields and methods that `Job` and `AsyncJob` share."""
+
+    id: str
+    """The job's id, which is unique in its store."""
+    is_duplicate = False
+    """Whether `add` returned this existing job, and added none."""
 
     def __init__(self, app: Chervil, stored: Stored) -> None:
         self.app = app
@@ -54,7 +68,7 @@ class Snapshot:
 
     @property
     def record(self) -> JobRecord:
-        """A job that was just added or claimed is read from the store when this is first needed."""
+        """The stored record. For a job that was just added or claimed, it is read on first use."""
         if not isinstance(self._stored, JobRecord):
             self._refresh()
         if not isinstance(self._stored, JobRecord):
@@ -63,10 +77,12 @@ class Snapshot:
 
     @property
     def name(self) -> str:
+        """The task's name, or the name given to `Queue.add`."""
         return self._stored.name
 
     @property
     def queue(self) -> str:
+        """The name of its queue."""
         return self._stored.queue
 
     @property
@@ -75,25 +91,27 @@ class Snapshot:
 
     @property
     def priority(self) -> int:
-        """In the store's direction: higher runs first."""
+        """Its priority. Higher runs first, whatever `priority_order` says."""
         return self._stored.priority
 
     @property
     def tags(self) -> tuple[str, ...]:
+        """The tags that it was added with."""
         return self._stored.links.tags if self._stored.links else ()
 
     @property
     def group_key(self) -> str | None:
+        """The `group_key` that it was added with, or None."""
         return self._stored.links.group_key if self._stored.links else None
 
     @property
     def max_attempts(self) -> int | None:
-        """None for a task's job, whose task decides."""
+        """How often it may be attempted. None for a task's job, which follows `max_retries`."""
         return self.options.max_attempts
 
     @cached_property
     def data(self) -> Any:
-        """For a task's job, a dict of "args" and "kwargs". None once success has dropped over 1 KB."""
+        """Its data; for a task, a dict of "args" and "kwargs". None after success if it was over 1 KB."""
         return self._read_data()
 
     def _read_data(self) -> Any:
@@ -102,53 +120,63 @@ class Snapshot:
 
     @property
     def args(self) -> list[Any] | None:
-        """None once success has dropped arguments of over 1 KB."""
+        """The task's positional arguments. None after success if the arguments were over 1 KB."""
         return self._arguments()[0]
 
     @property
     def kwargs(self) -> dict[str, Any] | None:
+        """The task's keyword arguments. None whenever `args` is."""
         return self._arguments()[1]
 
     @property
     def state(self) -> State:
+        """One of waiting, delayed, blocked, active, completed, failed and cancelled."""
         return State.ACTIVE if self._is_held else self.record.state
 
     @property
     def retries(self) -> int:
+        """How often it has been retried."""
         return self._counted.retries
 
     @property
     def losses(self) -> int:
+        """How many attempts were lost because their process or worker died."""
         return self._counted.losses
 
     @property
     def attempts(self) -> int:
-        """How many have started, with the one that is running. Lost ones are counted in `losses`."""
+        """How many attempts have started, the running one included. Lost ones count in `losses`."""
         has_run = self.state in ENDED and self.record.started_at is not None
         return self.retries + (has_run or self.state is State.ACTIVE)
 
     @property
     def created_at(self) -> datetime | None:
+        """When it was added."""
         return units.moment(self._counted.created_at)
 
     @property
     def due_at(self) -> datetime | None:
+        """When a delayed job may start."""
         return units.moment(self.record.due_at)
 
     @property
     def next_retry_at(self) -> datetime | None:
+        """When its next attempt may start, if it is waiting to be retried."""
         return self.due_at if self.retries and self.state is State.DELAYED else None
 
     @property
     def started_at(self) -> datetime | None:
+        """When it started, or None."""
         return units.moment(self.record.started_at)
 
     @property
     def ended_at(self) -> datetime | None:
+        """When it ended, or None."""
         return units.moment(self.record.ended_at)
 
     @property
     def result(self) -> Any:
+        """What it returned, or None if it has not completed."""
         status = self._status
         return status.value if status.state == states.SUCCESS else None
 
@@ -160,10 +188,12 @@ class Snapshot:
 
     @property
     def traceback(self) -> str | None:
+        """The traceback of `error`, as text."""
         return self._status.traceback
 
     @property
     def last_progress(self) -> Any:
+        """The value last given to `progress`, or None."""
         meta = self.app.client.statuses.open_meta(self.record)
         return meta["info"] if meta.get("state") == PROGRESS_STATE else None
 
@@ -180,7 +210,7 @@ class Snapshot:
 
     @cached_property
     def _cause(self) -> JobRecord | None:
-        """The job whose ending ended this one, and whose error stands for this one's."""
+        """The record of the job whose failure ended this one, and whose error this one reports."""
         return self.app.client.records([cause])[0] if (cause := self.record.cause) else None
 
     @property
@@ -213,47 +243,11 @@ class Snapshot:
         state = f" {self._stored.state}" if isinstance(self._stored, JobRecord) else ""
         return f"<{type(self).__name__} {self.name}[{self.id}]{state}>"
 
-
-def as_sent(job: NewJob, now: float) -> JobRecord:
-    """The record that the store made of it, as far as the sender can tell."""
-    links = job.links or Links()
-    window = links.unique.window if links.unique and links.unique.mode is UniqueMode.DEBOUNCE else None
-    due_at = max(now + max(job.delay, window or 0.0), job.eta or 0.0)
-    state = State.BLOCKED if links.parents else State.DELAYED if due_at > now else State.WAITING
-    return JobRecord(
-        id=job.id,
-        queue=job.queue,
-        name=job.name,
-        state=state,
-        payload=job.payload,
-        options=job.options,
-        priority=job.priority,
-        retries=0,
-        losses=0,
-        created_at=now,
-        due_at=due_at if state is State.DELAYED else None,
-        pending=len(links.parents),
-        links=job.links,
-    )
-
-
-class PastAttempt(Struct, frozen=True):
-    """An attempt that did not end its job."""
-
-    ended_at: datetime | None
-    was_lost: bool  # its process or worker died; otherwise it asked for a retry
-    error: BaseException | None = None
-    traceback: str | None = None
-
-
-class BaseJob(Snapshot, Flavoured):
-    """A snapshot of one job. `refresh` reads it again, as does each method that changes it."""
-
     # Reading
 
     @operation
     def refresh(self) -> bool:
-        """False if the record is gone; the snapshot then stays as it was."""
+        """Reads the job again. Returns False, and changes nothing, if its record is gone."""
         return self._refresh()
 
     @operation
@@ -276,7 +270,10 @@ class BaseJob(Snapshot, Flavoured):
     async def stream(
         self, after: int = 0, timeout: units.Duration | None = None
     ) -> AsyncGenerator[Event, None]:
-        """Its chunks, from the first or `after` an id, then its error. `timeout` is the longest silence."""
+        """Yields the chunks that it emits, then raises its error if it fails.
+
+        `after` is the id of the last chunk seen, and `timeout` the longest wait for the next.
+        """
         async with aclosing(streams.chunks(self.app.client, self._calls, self.id, after, timeout)) as chunks:
             async for chunk in chunks:
                 yield chunk
@@ -285,7 +282,7 @@ class BaseJob(Snapshot, Flavoured):
     async def events(
         self, after: int = 0, timeout: units.Duration | None = None
     ) -> AsyncGenerator[Event, None]:
-        """Its progress, logs, chunks, retries and losses, and last its ending, with the result or error."""
+        """Like `stream`, for its progress, logs, chunks, retries and losses, and last its ending."""
         events = streams.job_events(self.app.client, self._calls, self.id, after, timeout)
         async with aclosing(events):
             async for event in events:
@@ -293,6 +290,7 @@ class BaseJob(Snapshot, Flavoured):
 
     @operation
     def logs(self) -> list[Event]:
+        """The lines that it gave to `log`, oldest first."""
         return [streams.read_event(self.app.client, entry, self.id) for entry in self._entries("log")]
 
     @operation
@@ -311,13 +309,13 @@ class BaseJob(Snapshot, Flavoured):
         kind: Any = AsyncJob if isinstance(self, Awaited) else Job  # the children of a held job are not held
         return [kind(self.app, record) for record in records if record]
 
-    # Changing. Each returns whether the job was in a state that allowed it.
+    # Changing
 
     @operation
     def retry(self) -> bool:
-        """Runs a failed or cancelled job again, with all of its attempts, then the jobs that it held up.
+        """Runs a failed or cancelled job again, with all its attempts, then the jobs that it held up.
 
-        While another job holds its `unique_key`, it stays as it is.
+        Returns False if it is in another state, or if another job holds its `unique_key`.
         """
         is_revived = self.id in actions.revive(self.app, self.app.client.records([self.id]))
         self._refresh()
@@ -325,33 +323,36 @@ class BaseJob(Snapshot, Flavoured):
 
     @operation
     def cancel(self, terminate: bool = False) -> bool:
-        """A running job goes on, but is not retried; with `terminate` it is stopped."""
+        """Cancels it, or returns False if it has ended. A running attempt stops only with `terminate`."""
         is_cancelled = bool(actions.cancel(self.app.client, [self.id], terminate))
         self._refresh()
         return is_cancelled
 
     @operation
     def delete(self) -> bool:
+        """Deletes its record in any state, and returns whether there was one."""
         return bool(actions.delete(self.app.client, self.id))
 
     @operation
     def promote(self) -> bool:
-        """Makes a delayed job due now."""
+        """Makes a delayed job due now, and returns whether it was delayed."""
         is_promoted = bool(actions.promote(self.app.client, [self.id]))
         self._refresh()
         return is_promoted
 
     @operation
     def change_delay(self, delay: units.Duration) -> bool:
+        """Makes it due `delay` from now, and returns whether its state allowed that."""
         return self._change(Reschedule(min(max(units.seconds("delay", delay), 0.0), FOREVER)))
 
     @operation
     def change_priority(self, priority: int) -> bool:
+        """Sets its priority, and returns whether its state allowed that."""
         return self._change(Amend(priority=store_priority(self.app.conf, priority)))
 
     @operation
     def change_data(self, data: Any) -> bool:
-        """Takes what `data` gives. A running job sees the change on its next attempt."""
+        """Sets `data` for its next attempt, and returns whether its state allowed that."""
         self._refresh()  # a retry may have changed the options, to which the payload is bound
         conf, call = self.app.conf, ((data,), {}) if self.max_attempts else _task_call(data)
         payload = self.app.client.codec.seal(call, self._context, conf.task_serializer, conf.task_compression)
@@ -374,11 +375,11 @@ class BaseJob(Snapshot, Flavoured):
 
 
 class Job(BaseJob, Blocking):
-    """A job whose methods block."""
+    """A snapshot of one job, of a task or of a queue. `refresh` reads it again, as does any change."""
 
 
 class AsyncJob(BaseJob, Awaited):
-    """A job whose methods are awaited."""
+    """A `Job` whose methods are awaited."""
 
     def __init__(self, app: Chervil, stored: Stored) -> None:
         super().__init__(app, stored)
@@ -388,7 +389,7 @@ class AsyncJob(BaseJob, Awaited):
 
     @property
     def record(self) -> JobRecord:
-        """Until it is refreshed, a job that was just added is as it was sent: a field cannot be awaited."""
+        """A property cannot be awaited, so a new job's record is inferred until it is refreshed."""
         if isinstance(self._stored, NewJob):
             if self.is_duplicate:  # of a holder whose record had gone
                 raise streams.record_gone(self.id)
@@ -396,9 +397,32 @@ class AsyncJob(BaseJob, Awaited):
         return super().record
 
     def _take(self, record: JobRecord) -> None:
-        """Called off the event loop, so this is the time to read what `error` will need."""
+        """Runs off the event loop, so it also reads the record that `error` will need."""
         super()._take(record)
         _ = self._cause
+
+
+def as_sent(job: NewJob, now: float) -> JobRecord:
+    """The record that the store made of a new job, as far as the sender can tell."""
+    links = job.links or Links()
+    window = links.unique.window if links.unique and links.unique.mode is UniqueMode.DEBOUNCE else None
+    due_at = max(now + max(job.delay, window or 0.0), job.eta or 0.0)
+    state = State.BLOCKED if links.parents else State.DELAYED if due_at > now else State.WAITING
+    return JobRecord(
+        id=job.id,
+        queue=job.queue,
+        name=job.name,
+        state=state,
+        payload=job.payload,
+        options=job.options,
+        priority=job.priority,
+        retries=0,
+        losses=0,
+        created_at=now,
+        due_at=due_at if state is State.DELAYED else None,
+        pending=len(links.parents),
+        links=job.links,
+    )
 
 
 def _task_call(data: Any) -> tuple[Any, Any]:

@@ -49,6 +49,7 @@ class Results(Sequence[AsyncResult[R]]):
         return [result._value(propagate) for result in results]
 
     async def aget(self, timeout: units.Duration | None = None, propagate: bool = True) -> list[R]:
+        """Like `get`, without blocking the event loop."""
         results = list(self)
         if live := [result for result in results if result._needs_wait()]:
             records = await live[0].app.client.await_(watch_for(live, timeout, propagate))
@@ -80,7 +81,7 @@ def _accept_all(results: Sequence[AsyncResult[Any]], records: Records, propagate
 
 
 class ResultSet:
-    """Members may be sets themselves. States are read in batches, and no more once a job has ended."""
+    """Several results as one. Members may be sets themselves, and their states are read in batches."""
 
     bound_app: ClassVar[Chervil | None] = None
 
@@ -123,24 +124,31 @@ class ResultSet:
     join = join_native = get
 
     async def aget(self, timeout: units.Duration | None = None, propagate: bool = True) -> list[Any]:
+        """Like `get`, without blocking the event loop."""
         return self._shaped(iter(await self._flat().aget(timeout, propagate)))
 
     def ready(self) -> bool:
+        """Whether every member has ended."""
         return all(state in states.READY_STATES for state in self._states())
 
     def waiting(self) -> bool:
+        """Whether any member has yet to end."""
         return not self.ready()
 
     def successful(self) -> bool:
+        """Whether every member has succeeded."""
         return all(state == states.SUCCESS for state in self._states())
 
     def failed(self) -> bool:
+        """Whether any member has failed."""
         return states.FAILURE in self._states()
 
     def completed_count(self) -> int:
+        """How many members have succeeded."""
         return self._states().count(states.SUCCESS)
 
     def maybe_throw(self) -> None:
+        """Raises the exception of the first member that has failed. Does not wait."""
         for leaf, state in zip(self._leaves(), self._states(), strict=True):
             if state in states.PROPAGATE_STATES:
                 leaf.maybe_throw()
@@ -148,31 +156,38 @@ class ResultSet:
     maybe_reraise = maybe_throw
 
     def revoke(self, terminate: bool = False, signal: str | int | None = None) -> None:
+        """Revokes every member that has not ended."""
         if live := [leaf.id for leaf in self._leaves() if leaf._final is None]:
             self.app.control.revoke(live, terminate=terminate, signal=signal)
 
     def forget(self) -> None:
+        """Forgets every member's result."""
         for leaf in self._leaves():
             leaf.forget()
 
     def add(self, result: Any) -> None:
+        """Adds a result, unless it is a member already."""
         if result not in self.results:
             self.results.append(result)
 
     def update(self, results: Iterable[Any]) -> None:
+        """Adds several results."""
         for result in results:
             self.add(result)
 
     def remove(self, result: Any) -> None:
+        """Removes a member, or raises `KeyError`."""
         if result not in self.results:
             raise KeyError(result)
         self.results.remove(result)
 
     def discard(self, result: Any) -> None:
+        """Removes a member, if it is one."""
         if result in self.results:
             self.results.remove(result)
 
     def clear(self) -> None:
+        """Removes every member. The jobs are not affected."""
         self.results.clear()
 
     def _leaves(self) -> Iterator[AsyncResult]:
@@ -212,6 +227,8 @@ class ResultSet:
 
 
 class GroupResult(ResultSet):
+    """The results of a group's members, in order, under the group's id."""
+
     def __init__(
         self,
         id: str | None = None,
@@ -225,10 +242,12 @@ class GroupResult(ResultSet):
 
     @property
     def children(self) -> list[Any]:
+        """The members' results."""
         return self.results
 
     @property
     def workflow(self) -> Workflow:
+        """The workflow that the group is part of."""
         if (first := next(self._leaves(), None)) is None:
             raise ResultExpired("An empty group stores nothing, so it has no workflow.")
         return first.workflow
@@ -253,6 +272,7 @@ class GroupResult(ResultSet):
         self.app.client.save_group(units.name("A group's id", self.id), None)
 
     def as_tuple(self) -> tuple[Any, ...]:
+        """A form that can be serialized, and that `result_from_tuple` reads back."""
         return ancestry_as_tuple(self)
 
     def _members_as_tuples(self) -> list[Any]:

@@ -47,12 +47,17 @@ _may_wait_in_task: ContextVar[bool] = ContextVar("may_wait_in_task", default=Fal
 class AsyncResult(Generic[R]):
     """The result of one job. Reading its state costs a call to the store, until the job has ended."""
 
-    parent: Any = None  # in a workflow, the result of the step or group before this one
-    is_duplicate = False  # whether a `unique_key` made this the result of an earlier job
+    parent: Any = None
+    """In a workflow, the result of the step or group before this one."""
+    is_duplicate = False
+    """Whether a `unique_key` made this the result of an earlier job."""
     ignored = False
+    """Whether the job keeps no result, so that `get` returns None at once."""
     # Whether the job is known to have been stored, so that a missing record means it is gone.
     # False for one that may be yet to come, as in a transaction, and None for a bare id.
     was_stored: bool | None = None
+    id: str
+    """The job's id."""
     _final: Status | None = None
 
     def __init__(self, id: str, app: Chervil | None = None, parent: Any = None) -> None:
@@ -63,6 +68,7 @@ class AsyncResult(Generic[R]):
 
     @property
     def task_id(self) -> str:
+        """The same as `id`."""
         return self.id
 
     def get(
@@ -80,8 +86,9 @@ class AsyncResult(Generic[R]):
     ) -> R:
         """Waits for the job to end, then returns its value or raises its exception.
 
-        The store wakes the wait, so `interval` paces only `on_interval` and `on_message`. Nothing needs
-        acknowledging, and a parent's failure always ends the job.
+        `propagate=False` returns the exception instead. Raises `TimeoutError` after `timeout`,
+        `ResultExpired` if the record is gone, and `WaitInsideTask` inside a task. The store wakes the wait,
+        so `interval` paces only `on_interval` and `on_message`.
         """
         if on_message or on_interval:
             if disable_sync_subtasks and self._needs_wait():
@@ -99,6 +106,7 @@ class AsyncResult(Generic[R]):
     wait = get
 
     async def aget(self, timeout: units.Duration | None = None, propagate: bool = True) -> R:
+        """Like `get`, without blocking the event loop."""
         if self._needs_wait():
             records = await self.app.client.await_(self._watch(timeout))
             await flavour_for_reading(records).run(self._accept, records)
@@ -110,10 +118,12 @@ class AsyncResult(Generic[R]):
         return drive_all(chunks(self.app.client, BLOCKING, self.id, after, timeout, self._must_exist()))
 
     def astream(self, after: int = 0, timeout: units.Duration | None = None) -> AsyncGenerator[Event, None]:
+        """Like `stream`, for `async for`."""
         return chunks(self.app.client, AWAITED, self.id, after, timeout, self._must_exist())
 
     @property
     def state(self) -> str:
+        """PENDING, STARTED, RETRY, SUCCESS, FAILURE, REVOKED, or what `update_state` gave."""
         return self._status().state
 
     @property
@@ -126,33 +136,45 @@ class AsyncResult(Generic[R]):
 
     @property
     def traceback(self) -> str | None:
+        """The traceback of its exception, as text, or None."""
         return self._status().traceback
 
     def ready(self) -> bool:
+        """Whether the job has ended, in any way."""
         return self.state in states.READY_STATES
 
     def successful(self) -> bool:
+        """Whether the job has succeeded."""
         return self.state == states.SUCCESS
 
     def failed(self) -> bool:
+        """Whether the job has failed for good."""
         return self.state == states.FAILURE
 
     def maybe_throw(self) -> None:
+        """Raises the job's exception if it has failed or was revoked. Does not wait."""
         self._status().throw_if_failed()
 
     maybe_reraise = maybe_throw
 
     @property
     def date_done(self) -> datetime | None:
+        """When the job ended, or None."""
         return self._of_job("ended_at")  # type: ignore[no-any-return]
 
     name = property(lambda self: self._of_job("name"))
+    """The task's name. This and the other fields of the call are None if they are not kept."""
     args = property(lambda self: self._of_job("args"))
+    """The call's positional arguments."""
     kwargs = property(lambda self: self._of_job("kwargs"))
+    """The call's keyword arguments."""
     queue = property(lambda self: self._of_job("queue"))
+    """The job's queue."""
     retries = property(lambda self: self._of_job("retries"))
+    """How often the job has been retried."""
 
     def revoke(self, terminate: bool = False, signal: str | int | None = None) -> None:
+        """Cancels the job. If it is running it finishes, but is not retried, unless `terminate` stops it."""
         self.app.control.revoke(self.id, terminate=terminate, signal=signal)
 
     def forget(self) -> None:
@@ -162,6 +184,7 @@ class AsyncResult(Generic[R]):
 
     @property
     def workflow(self) -> Workflow:
+        """The workflow that the job is a step of. Raises `ResultExpired` if its record is gone."""
         [record] = self.app.client.records([self.id])
         if record is None:
             raise ResultExpired(f"The store has no record of job {self.id}, so its workflow is not known.")
@@ -198,6 +221,7 @@ class AsyncResult(Generic[R]):
             seen.update(child.id for child in new)
 
     def as_tuple(self) -> tuple[Any, ...]:
+        """A form that can be serialized, and that `result_from_tuple` reads back."""
         return ancestry_as_tuple(self)
 
     def _members_as_tuples(self) -> None:

@@ -41,7 +41,11 @@ Kwargs = Mapping[str, Any] | None
 
 
 class TaskOptions(TypedDict, total=False):
-    """The options of `app.task` and `shared_task`. Most are described as attributes of `Task`."""
+    """The options of `app.task` and `shared_task`. Most are described as attributes of `Task`.
+
+    `base` is a subclass of `Task`. `pydantic` validates the arguments that are annotated as models, with
+    `pydantic_strict` and `pydantic_context`, and dumps such a result, with `pydantic_dump_kwargs`.
+    """
 
     name: str | None
     base: type[Task] | None

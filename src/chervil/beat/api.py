@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from chervil.app.producer import read_arguments
 from chervil.beat.entries import RULE_FIELDS, digest, read_entry
-from chervil.beat.registry import Registry, ScheduleInfo, Sealer
+from chervil.beat.registry import EntryCodec, Registry, ScheduleInfo
 from chervil.client.plan import new_id
 
 if TYPE_CHECKING:
@@ -74,9 +74,9 @@ class ScheduleMixin:
             defaults = app.sender_for(entry.task).task_options()
             entry = replace(entry, options={**defaults, **entry.options})
         JobMaker(app)(entry, new_id(), 0.0)  # refuses now what could not be sent later
-        sealer = Sealer(app.conf)
-        version, sealed = sealer.seal(entry)
-        sealer.open(entry.name, version, sealed)  # and what could not be read back
+        codec = EntryCodec(app.conf)
+        version, sealed = codec.seal(entry)
+        codec.open(entry.name, version, sealed)  # and what could not be read back
         self._registry.put(entry, version, sealed)
 
     def remove_cron(self, name: str) -> bool:

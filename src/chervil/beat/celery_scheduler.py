@@ -22,58 +22,7 @@ if TYPE_CHECKING:
     from chervil.client.backend import Backend
 
 _RECEIPTS = "beat-receipts"
-_KEEP_SECONDS = 30 * 86_400.0  # so that those of deleted entries go
-
-
-class Receipt:
-    """A tick's id is its app, its entry and the last recorded run. A crash before the record changes none.
-
-    `sent_at` is set if this tick has been sent already. A broker keeps no receipts.
-    """
-
-    def __init__(self, client: Backend, name: str, last_run_at: datetime) -> None:
-        self._client = client
-        self._name = name
-        self._tick = repr(last_run_at.timestamp())
-        self._stored = client.store.entries(_RECEIPTS, [name]).get(name) if client.keeps_records else None
-        tick, _, sent_at = (self._stored or b"").decode().partition(" ")
-        self.sent_at = datetime.fromisoformat(sent_at) if tick == self._tick else None
-
-    @contextmanager
-    def stored_with_jobs(self) -> Iterator[None]:
-        """Joins the block's first enqueue at the store, since schedulers and tasks override the rest."""
-        client = self._client
-        if not client.keeps_records:
-            yield
-            return
-        value = f"{self._tick} {datetime.now(UTC).isoformat()}".encode()
-        store, swap = client.store, Swap(_RECEIPTS, self._name, value, True, self._stored, _KEEP_SECONDS)
-        client.store = cast(Store, _StoreWithSwap(store, swap))
-        try:
-            yield
-        finally:
-            client.store = store
-
-
-class _StoreWithSwap:
-    def __init__(self, store: Store, swap: Swap) -> None:
-        self._store = store
-        self._swaps = [swap]
-
-    def add(
-        self, jobs: Sequence[NewJob], swaps: Sequence[Swap] = (), *rest: Any, **named: Any
-    ) -> dict[int, str] | None:
-        if not (jobs and self._swaps):
-            return self._store.add(jobs, swaps, *rest, **named)
-        refused = self._store.add(jobs, [*swaps, *self._swaps], *rest, **named)
-        if refused is None:
-            raise DuplicateJob("This tick has just been sent, perhaps by another scheduler.")
-        self._swaps = []
-        return refused
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._store, name)
-
+_KEEP_SECONDS = 30 * 86_400.0  # after which the receipts of deleted entries expire
 
 log = logging.getLogger("chervil.beat")
 
@@ -169,7 +118,7 @@ class Scheduler:
         return wait
 
     def _serve(self, schedule: dict[str, ScheduleEntry], name: str, entry: ScheduleEntry) -> float:
-        """Sends before it records, so a crash between the two loses no tick. Its receipt stops a repeat."""
+        """Sends a due entry before recording the run, so that a crash between the two loses no tick."""
         try:
             is_due, pause = self.is_due(entry)
             if is_due:
@@ -230,3 +179,54 @@ class PersistentScheduler(Scheduler):
         runs = {name: entry.last_run_at.isoformat().encode() for name, entry in self.schedule.items()}
         self._store.add([], [Swap(_LAST_RUNS, *run) for run in runs.items() - self._saved.items()])
         self._saved = runs
+
+
+class Receipt:
+    """Records a tick together with its job, so that a restarted scheduler does not send it twice.
+
+    A tick is identified by its app, its entry and the last recorded run. `sent_at` is set if it has been sent
+    already. A broker keeps no receipts.
+    """
+
+    def __init__(self, client: Backend, name: str, last_run_at: datetime) -> None:
+        self._client = client
+        self._name = name
+        self._tick = repr(last_run_at.timestamp())
+        self._stored = client.store.entries(_RECEIPTS, [name]).get(name) if client.keeps_records else None
+        tick, _, sent_at = (self._stored or b"").decode().partition(" ")
+        self.sent_at = datetime.fromisoformat(sent_at) if tick == self._tick else None
+
+    @contextmanager
+    def stored_with_jobs(self) -> Iterator[None]:
+        """Adds the receipt to the block's first `store.add`, since subclasses may override all else."""
+        client = self._client
+        if not client.keeps_records:
+            yield
+            return
+        value = f"{self._tick} {datetime.now(UTC).isoformat()}".encode()
+        store, swap = client.store, Swap(_RECEIPTS, self._name, value, True, self._stored, _KEEP_SECONDS)
+        client.store = cast(Store, _StoreWithSwap(store, swap))
+        try:
+            yield
+        finally:
+            client.store = store
+
+
+class _StoreWithSwap:
+    def __init__(self, store: Store, swap: Swap) -> None:
+        self._store = store
+        self._swaps = [swap]
+
+    def add(
+        self, jobs: Sequence[NewJob], swaps: Sequence[Swap] = (), *rest: Any, **named: Any
+    ) -> dict[int, str] | None:
+        if not (jobs and self._swaps):
+            return self._store.add(jobs, swaps, *rest, **named)
+        refused = self._store.add(jobs, [*swaps, *self._swaps], *rest, **named)
+        if refused is None:
+            raise DuplicateJob("This tick has just been sent, perhaps by another scheduler.")
+        self._swaps = []
+        return refused
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._store, name)

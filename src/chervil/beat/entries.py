@@ -1,4 +1,4 @@
-"""An entry: what to send, and on which schedule. Everything is checked as it is made."""
+"""Schedule entries, their stored state, and the rules for which of their ticks are due."""
 
 from __future__ import annotations
 
@@ -36,19 +36,11 @@ TIMETABLES: dict[str, type[Timetable]] = {
 }
 RULE_FIELDS = ("relative", "timezone", "missed", "overlap")
 
-_FIELDS = (
-    "schedule",
-    "task",
-    "args",
-    "kwargs",
-    "subtask_type",
-    "job",
-    "queue",
-    "data",
-    "options",
-    *RULE_FIELDS,
-)
+_CALL_FIELDS = ("schedule", "task", "args", "kwargs", "subtask_type", "job", "queue", "data", "options")
+_FIELDS = _CALL_FIELDS + RULE_FIELDS
 _OPTIONS_OF_ONE_JOB = ("task_id", "job_id", "eta", "depends_on", "connection")
+MAX_TICKS_AT_ONCE = 100
+_REMEMBERED_VERSIONS = 8
 
 
 class Missed(StrEnum):
@@ -72,14 +64,16 @@ class Entry(Struct, frozen=True, kw_only=True):
 
     @property
     def timetable(self) -> Timetable | None:
-        """None for a schedule with logic of its own, which must be asked whether it is due."""
+        """None for a custom schedule, whose ticks are known only by calling its `is_due`."""
         own, kind = self.schedule, type(self.schedule)
-        is_plain = kind.is_due is Timetable.is_due and kind.remaining_estimate is Timetable.remaining_estimate
-        return own if isinstance(own, Timetable) and is_plain and own.nowfun is None else None
+        is_standard = (
+            kind.is_due is Timetable.is_due and kind.remaining_estimate is Timetable.remaining_estimate
+        )
+        return own if isinstance(own, Timetable) and is_standard and own.nowfun is None else None
 
     @property
     def timing(self) -> str:
-        """Differs between two entries whose ticks do."""
+        """A text that changes whenever the entry's ticks do."""
         own = self.schedule
         arguments = own.arguments() if isinstance(own, Timetable) else None
         is_zoned = not isinstance(own, schedule) or own.relative
@@ -87,7 +81,7 @@ class Entry(Struct, frozen=True, kw_only=True):
 
 
 def read_entry(app: Chervil, name: str, fields: Mapping[str, Any]) -> Entry:
-    """Takes an item of `beat_schedule`."""
+    """Checks an item of `beat_schedule`, and makes an entry of it."""
     try:
         return _read(app, units.name("Its name", name), fields)
     except InvalidOption as error:
@@ -129,7 +123,7 @@ def _read(app: Chervil, name: str, fields: Mapping[str, Any]) -> Entry:
 
 
 def read_zone(zone: object) -> tzinfo:
-    """Goes by the name, which is what can be stored."""
+    """Looks a zone up by its name, since only the name can be stored."""
     try:
         return UTC if str(zone) == "UTC" else ZoneInfo(str(zone))
     except (ZoneInfoNotFoundError, ValueError, OSError):
@@ -153,23 +147,19 @@ class CodeEntries:
         return self._entries
 
 
-MAX_TICKS_AT_ONCE = 100
-_REMEMBERED_VERSIONS = 8
-
-
-class Standing(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Where an entry stands. This is a stored format, and every write to it is a checked swap.
+class EntryState(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """An entry's next tick and history. This is a stored format, written only by compare-and-set.
 
     It is not signed, so nothing in it decides what a job runs.
     """
 
-    version: str  # of the entry, so that whoever holds another one fires nothing
+    version: str  # of the entry; a scheduler that has another version does not fire it
     timing: str
     is_from_code: bool
     former_versions: tuple[str, ...] = ()
     since: float  # when this timing began
-    next_tick: float | None  # for a schedule that must be asked, when to ask
-    last_tick: float | None = None  # that made a job
+    next_tick: float | None  # for a custom schedule, when to call its `is_due` next
+    last_tick: float | None = None  # the last one that made a job
     last_job_id: str | None = None
     fired: int = 0
     skipped: int = 0
@@ -189,7 +179,7 @@ class Standing(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return math.inf if self.next_tick is None else self.next_tick
 
 
-class Leeway(Struct, frozen=True):
+class Deadlines(Struct, frozen=True):
     grace: float  # a tick that is later than this was missed
     crontab_deadline: float | None = None  # Celery's: a crontab's tick that is later than this is skipped
 
@@ -206,10 +196,10 @@ def digest(*parts: object) -> str:
     return blake2b(repr(parts).encode(), digest_size=8).hexdigest()
 
 
-def adopt(old: Standing | None, entry: Entry, version: str, is_from_code: bool, now: float) -> Standing:
-    """Puts a version in force. Its history stays, and so does its next tick unless its timing changed."""
+def adopt(old: EntryState | None, entry: Entry, version: str, is_from_code: bool, now: float) -> EntryState:
+    """The state for an entry's new version. It keeps the history, and the next tick if the timing allows."""
     timetable = entry.timetable
-    new = Standing(
+    new = EntryState(
         version=version,
         timing=digest(entry.timing),
         is_from_code=is_from_code,
@@ -231,22 +221,22 @@ def adopt(old: Standing | None, entry: Entry, version: str, is_from_code: bool, 
     )
 
 
-def may_take_over(standing: Standing | None, version: str, is_starting: bool, held: Collection[str]) -> bool:
+def may_take_over(state: EntryState | None, version: str, is_starting: bool, held: Collection[str]) -> bool:
     """Whether a version in code replaces the one in force. `held` has those of the live schedulers.
 
     One that was never seen does so at once. A former one waits until nobody holds its successor: so an
     old scheduler that restarts during a deploy changes nothing, and a rollback still takes effect.
     """
-    if standing is None:
+    if state is None:
         return True
-    if standing.version == version or not standing.is_from_code:
+    if state.version == version or not state.is_from_code:
         return False
-    return (is_starting and version not in standing.former_versions) or standing.version not in held
+    return (is_starting and version not in state.former_versions) or state.version not in held
 
 
-def due_ticks(entry: Entry, timetable: Timetable, first: float, now: float, leeway: Leeway) -> Decision:
+def due_ticks(entry: Entry, timetable: Timetable, first: float, now: float, deadlines: Deadlines) -> Decision:
     """`first` is the oldest tick that has not been dealt with."""
-    if entry.missed is Missed.ALL or now - first <= leeway.grace:
+    if entry.missed is Missed.ALL or now - first <= deadlines.grace:
         ticks: list[float] = []
         tick: float | None = first
         while tick is not None and tick <= now and len(ticks) < MAX_TICKS_AT_ONCE:
@@ -255,7 +245,7 @@ def due_ticks(entry: Entry, timetable: Timetable, first: float, now: float, leew
         return Decision(ticks, tick)
     zone = entry.zone
     latest = timetable.last_tick(first, now, zone)
-    ticks = [latest] if now - latest <= _deadline(entry, leeway) else []
+    ticks = [latest] if now - latest <= _deadline(entry, deadlines) else []
     following = timetable.tick_after(latest, zone)
     if ticks == [first]:
         return Decision(ticks, following)
@@ -263,11 +253,11 @@ def due_ticks(entry: Entry, timetable: Timetable, first: float, now: float, leew
     return Decision(ticks, following, timetable.count_ticks(first, last_skipped, zone), last_skipped)
 
 
-def _deadline(entry: Entry, leeway: Leeway) -> float:
+def _deadline(entry: Entry, deadlines: Deadlines) -> float:
     if entry.missed is Missed.SKIP:
-        return leeway.grace
-    if isinstance(entry.schedule, crontab) and leeway.crontab_deadline is not None:
-        return leeway.crontab_deadline
+        return deadlines.grace
+    if isinstance(entry.schedule, crontab) and deadlines.crontab_deadline is not None:
+        return deadlines.crontab_deadline
     return math.inf
 
 
@@ -280,16 +270,16 @@ def without_overlap(decision: Decision, is_running: bool) -> Decision:
     return replace(decision, ticks=decision.ticks[cut:], skipped=skipped, last_skipped_tick=dropped[-1])
 
 
-def advance(standing: Standing, decision: Decision, last_job_id: str | None) -> Standing:
+def advance(state: EntryState, decision: Decision, last_job_id: str | None) -> EntryState:
     return replace(
-        standing,
+        state,
         next_tick=decision.next_tick,
-        last_tick=decision.ticks[-1] if decision.ticks else standing.last_tick,
-        last_job_id=last_job_id or standing.last_job_id,
-        fired=standing.fired + len(decision.ticks),
-        skipped=standing.skipped + decision.skipped,
-        last_skipped_tick=decision.last_skipped_tick or standing.last_skipped_tick,
-        last_run_at=decision.last_run_at or standing.last_run_at,
+        last_tick=decision.ticks[-1] if decision.ticks else state.last_tick,
+        last_job_id=last_job_id or state.last_job_id,
+        fired=state.fired + len(decision.ticks),
+        skipped=state.skipped + decision.skipped,
+        last_skipped_tick=decision.last_skipped_tick or state.last_skipped_tick,
+        last_run_at=decision.last_run_at or state.last_run_at,
         requested_job_id=None,
         error=None,
     )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from chervil.beat.entries import TIMETABLES, Entry, Missed, Standing, adopt, digest, read_zone
+from chervil.beat.entries import TIMETABLES, Entry, EntryState, Missed, adopt, digest, read_zone
 from chervil.client.plan import new_id
 from chervil.client.routes import queue_name
 from chervil.client.settings import Settings
@@ -22,8 +22,156 @@ from chervil.store.protocol import Store
 from chervil.store.records import Swap
 from chervil.utils import units
 
+log = logging.getLogger("chervil.beat")
 
-class Sealer:
+_STATES = "schedules"
+_ENTRIES = "schedule-entries"  # sealed, and only of those added at run time
+_REVISION = "schedule-revision"  # changes with any edit, so an idle scheduler reads only this
+_SCHEDULERS = "schedulers"
+
+
+class SchedulerInfo(msgspec.Struct, kw_only=True):
+    id: str
+    host: str
+    pid: int
+    versions: list[str]  # of the entries in its code
+    names: list[str] = []  # of the same entries, in the same order
+    app: str | None = None  # None if the scheduler does not say
+
+
+class ScheduleInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """A schedule as `app.list_crons()` shows it."""
+
+    name: str
+    task: str
+    schedule: str
+    timezone: str
+    is_from_code: bool
+    has_scheduler: bool  # whether one that would fire it is alive
+    next_tick: datetime | None
+    last_tick: datetime | None
+    last_job_id: str | None
+    fired: int
+    skipped: int
+    last_skipped_tick: datetime | None
+    error: str | None  # why its due tick could not be sent
+
+
+class Row(NamedTuple):
+    """An entry's state with the bytes that it was read from, for a compare-and-set."""
+
+    state: EntryState | None = None
+    stored: bytes | None = None
+
+    def swap(self, name: str, new: EntryState | None) -> Swap:
+        value = None if new is None else msgspec.json.encode(new)
+        return Swap(_STATES, name, value, checked=True, expected=self.stored)
+
+
+def new_revision() -> Swap:
+    return Swap(_REVISION, "revision", os.urandom(8))
+
+
+class Registry:
+    """Lists and changes the schedules in a store."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def schedules(self) -> list[ScheduleInfo]:
+        """Every schedule, sorted by name, with those that schedulers have in their code."""
+        is_served = self._serving()
+        return [
+            ScheduleInfo(
+                name=name,
+                task=state.task,
+                schedule=state.schedule,
+                timezone=state.timezone,
+                is_from_code=state.is_from_code,
+                has_scheduler=is_served(state),
+                next_tick=units.moment(state.next_tick),
+                last_tick=units.moment(state.last_tick),
+                last_job_id=state.last_job_id,
+                fired=state.fired,
+                skipped=state.skipped,
+                last_skipped_tick=units.moment(state.last_skipped_tick),
+                error=state.error,
+            )
+            for name, (state, _) in sorted(self.rows().items())
+            if state
+        ]
+
+    def put(self, entry: Entry, version: str, sealed: bytes) -> None:
+        def change(old: EntryState | None) -> EntryState | None:
+            self._refuse_if_in_code(entry.name, old)
+            if old and old.version == version:
+                return old
+            return adopt(old, entry, version, False, self.store.now())
+
+        self.update(entry.name, change, Swap(_ENTRIES, entry.name, sealed))
+
+    def remove(self, name: str) -> bool:
+        """Says whether there was such a schedule."""
+        removal = Swap(_ENTRIES, units.name("A schedule's name", name), None)
+        return self.update(name, lambda old: self._refuse_if_in_code(name, old), removal).stored is not None
+
+    def run_now(self, name: str) -> str:
+        """Has a scheduler send one extra job, and returns its id. Until it has, a repeat changes nothing."""
+        job_id = new_id()
+
+        def change(old: EntryState | None) -> EntryState:
+            if old is None:
+                raise ScheduleError(f"There is no schedule {name!r}. List them to see their names.")
+            if not self._serving()(old):
+                raise ScheduleError(f"No scheduler for {name!r} is running. Start one with: chervil beat")
+            return replace(old, requested_job_id=old.requested_job_id or job_id)
+
+        old = self.update(units.name("A schedule's name", name), change).state
+        return (old and old.requested_job_id) or job_id
+
+    def update(self, name: str, change: Callable[[EntryState | None], EntryState | None], *also: Swap) -> Row:
+        """Applies `change` until no other writer gets in between, and returns what it was applied to."""
+        while True:
+            row = self.rows([name]).get(name, Row())
+            swap = row.swap(name, change(row.state))
+            if swap.value == row.stored or self.store.add([], [swap, *also, new_revision()]) is not None:
+                return row
+
+    def rows(self, names: Sequence[str] | None = None) -> dict[str, Row]:
+        parts = [None] if names is None else pages(names)
+        found = (item for part in parts for item in self.store.entries(_STATES, part).items())
+        return {name: Row(_decode(name, stored), stored) for name, stored in found}
+
+    def sealed_entries(self, names: Sequence[str]) -> dict[str, bytes]:
+        return self.store.entries(_ENTRIES, names) if names else {}
+
+    def revision(self) -> bytes | None:
+        return self.store.entries(_REVISION, ["revision"]).get("revision")
+
+    def announce(self, scheduler: SchedulerInfo, ttl: float) -> None:
+        self.store.add([], [Swap(_SCHEDULERS, scheduler.id, msgspec.json.encode(scheduler), ttl=ttl)])
+
+    def withdraw(self, scheduler: SchedulerInfo) -> None:
+        self.store.add([], [Swap(_SCHEDULERS, scheduler.id, None), new_revision()])
+
+    def schedulers(self) -> list[SchedulerInfo]:
+        """The schedulers that have announced themselves within the last lease."""
+        found = self.store.entries(_SCHEDULERS).values()
+        return [msgspec.json.decode(stored, type=SchedulerInfo) for stored in found]
+
+    def _serving(self) -> Callable[[EntryState], bool]:
+        alive = self.schedulers()
+        held = {version for scheduler in alive for version in scheduler.versions}
+        return lambda state: state.version in held if state.is_from_code else bool(alive)
+
+    def _refuse_if_in_code(self, name: str, state: EntryState | None) -> None:
+        if state and state.is_from_code and self._serving()(state):
+            raise ScheduleError(f"The schedule {name!r} is in a running scheduler's code. Change it there.")
+
+
+class EntryCodec:
+    """Signs and encrypts the entries that `add_cron` stores, and computes entries' versions."""
+
     def __init__(self, conf: Settings) -> None:
         # Always verifying, whatever `verify_signatures` says: the scheduler signs the jobs made from these.
         keys = {"signing_keys": conf.signing_keys, "encryption_keys": conf.encryption_keys}
@@ -31,16 +179,16 @@ class Sealer:
         self._body_codec = Codec(conf.accept_content, conf.max_payload_bytes, **keys)
         self._bare_codec = Codec(max_bytes=conf.max_payload_bytes)
         self._default_serializer = conf.task_serializer
-        # Versions are public. With the keys mixed in, they confirm no guess at encrypted arguments.
+        # Versions are public. The keys are mixed in, so that a version reveals nothing about arguments.
         self._salt = repr(keys)
 
     def version(self, entry: Entry) -> str:
-        """Of an entry in code, whose arguments are never stored."""
+        """The version of an entry in code, whose arguments are never stored."""
         call = (entry.task, entry.is_queue_job, entry.args, entry.kwargs, _plain_options(entry))
         return digest(self._salt, entry.name, entry.timing, entry.missed, entry.overlap, call)
 
     def seal(self, entry: Entry) -> tuple[str, bytes]:
-        """Returns the entry's version too."""
+        """Returns the entry's version and its stored form."""
         head, body = _head(entry), (entry.args, entry.kwargs)
         serializer = entry.options.get("serializer") or self._default_serializer
         bare = self._bare_codec.seal(body, serializer=serializer)
@@ -104,152 +252,9 @@ def _plain(option: str, value: Any) -> Any:
     return queue_name(value) if option == "queue" else value
 
 
-log = logging.getLogger("chervil.beat")
-
-_STANDINGS = "schedules"
-_ENTRIES = "schedule-entries"  # sealed, and only of those added at run time
-_REVISION = "schedule-revision"  # one key, which changes with all but ticks: it is all that idlers read
-_SCHEDULERS = "schedulers"
-
-
-class SchedulerInfo(msgspec.Struct, kw_only=True):
-    id: str
-    host: str
-    pid: int
-    versions: list[str]  # of the entries in its code
-    names: list[str] = []  # of the same entries, in the same order
-    app: str | None = None  # None if the scheduler does not say
-
-
-class ScheduleInfo(msgspec.Struct, frozen=True, kw_only=True):
-    name: str
-    task: str
-    schedule: str
-    timezone: str
-    is_from_code: bool
-    has_scheduler: bool  # whether one that would fire it is alive
-    next_tick: datetime | None
-    last_tick: datetime | None
-    last_job_id: str | None
-    fired: int
-    skipped: int
-    last_skipped_tick: datetime | None
-    error: str | None  # why its due tick could not be sent
-
-
-class Row(NamedTuple):
-    """A standing with the bytes that it was read from, which a swap must name."""
-
-    standing: Standing | None = None
-    stored: bytes | None = None
-
-    def swap(self, name: str, new: Standing | None) -> Swap:
-        value = None if new is None else msgspec.json.encode(new)
-        return Swap(_STANDINGS, name, value, checked=True, expected=self.stored)
-
-
-def new_revision() -> Swap:
-    return Swap(_REVISION, "revision", os.urandom(8))
-
-
-class Registry:
-    def __init__(self, store: Store) -> None:
-        self.store = store
-
-    def schedules(self) -> list[ScheduleInfo]:
-        """All of them by name, those that schedulers have in their code too."""
-        is_served = self._serving()
-        return [
-            ScheduleInfo(
-                name=name,
-                task=standing.task,
-                schedule=standing.schedule,
-                timezone=standing.timezone,
-                is_from_code=standing.is_from_code,
-                has_scheduler=is_served(standing),
-                next_tick=units.moment(standing.next_tick),
-                last_tick=units.moment(standing.last_tick),
-                last_job_id=standing.last_job_id,
-                fired=standing.fired,
-                skipped=standing.skipped,
-                last_skipped_tick=units.moment(standing.last_skipped_tick),
-                error=standing.error,
-            )
-            for name, (standing, _) in sorted(self.rows().items())
-            if standing
-        ]
-
-    def put(self, entry: Entry, version: str, sealed: bytes) -> None:
-        def change(old: Standing | None) -> Standing | None:
-            self._refuse_if_in_code(entry.name, old)
-            if old and old.version == version:
-                return old
-            return adopt(old, entry, version, False, self.store.now())
-
-        self.update(entry.name, change, Swap(_ENTRIES, entry.name, sealed))
-
-    def remove(self, name: str) -> bool:
-        """Says whether there was such a schedule."""
-        removal = Swap(_ENTRIES, units.name("A schedule's name", name), None)
-        return self.update(name, lambda old: self._refuse_if_in_code(name, old), removal).stored is not None
-
-    def run_now(self, name: str) -> str:
-        """Has a scheduler send one extra job, and returns its id. Until it has, a repeat changes nothing."""
-        job_id = new_id()
-
-        def change(old: Standing | None) -> Standing:
-            if old is None:
-                raise ScheduleError(f"There is no schedule {name!r}. List them to see their names.")
-            if not self._serving()(old):
-                raise ScheduleError(f"No scheduler for {name!r} is running. Start one with: chervil beat")
-            return replace(old, requested_job_id=old.requested_job_id or job_id)
-
-        old = self.update(units.name("A schedule's name", name), change).standing
-        return (old and old.requested_job_id) or job_id
-
-    def update(self, name: str, change: Callable[[Standing | None], Standing | None], *also: Swap) -> Row:
-        """Applies `change` until no other writer gets in between, and returns what it was applied to."""
-        while True:
-            row = self.rows([name]).get(name, Row())
-            swap = row.swap(name, change(row.standing))
-            if swap.value == row.stored or self.store.add([], [swap, *also, new_revision()]) is not None:
-                return row
-
-    def rows(self, names: Sequence[str] | None = None) -> dict[str, Row]:
-        parts = [None] if names is None else pages(names)
-        found = (item for part in parts for item in self.store.entries(_STANDINGS, part).items())
-        return {name: Row(_decode(name, stored), stored) for name, stored in found}
-
-    def sealed_entries(self, names: Sequence[str]) -> dict[str, bytes]:
-        return self.store.entries(_ENTRIES, names) if names else {}
-
-    def revision(self) -> bytes | None:
-        return self.store.entries(_REVISION, ["revision"]).get("revision")
-
-    def announce(self, scheduler: SchedulerInfo, ttl: float) -> None:
-        self.store.add([], [Swap(_SCHEDULERS, scheduler.id, msgspec.json.encode(scheduler), ttl=ttl)])
-
-    def withdraw(self, scheduler: SchedulerInfo) -> None:
-        self.store.add([], [Swap(_SCHEDULERS, scheduler.id, None), new_revision()])
-
-    def schedulers(self) -> list[SchedulerInfo]:
-        """Those whose loop has made progress within one lease."""
-        found = self.store.entries(_SCHEDULERS).values()
-        return [msgspec.json.decode(stored, type=SchedulerInfo) for stored in found]
-
-    def _serving(self) -> Callable[[Standing], bool]:
-        alive = self.schedulers()
-        held = {version for scheduler in alive for version in scheduler.versions}
-        return lambda standing: standing.version in held if standing.is_from_code else bool(alive)
-
-    def _refuse_if_in_code(self, name: str, standing: Standing | None) -> None:
-        if standing and standing.is_from_code and self._serving()(standing):
-            raise ScheduleError(f"The schedule {name!r} is in a running scheduler's code. Change it there.")
-
-
-def _decode(name: str, stored: bytes) -> Standing | None:
+def _decode(name: str, stored: bytes) -> EntryState | None:
     try:
-        return msgspec.json.decode(stored, type=Standing)
+        return msgspec.json.decode(stored, type=EntryState)
     except ValueError as error:
         log.error("The stored state of the schedule %r is damaged (%s). Add it again.", name, error)
         return None

@@ -20,43 +20,34 @@ from chervil.utils.imports import require
 Matches = Callable[[datetime], Iterator[datetime]]
 
 
-def offset_at(instant: float, zone: tzinfo) -> float:
-    return (datetime.fromtimestamp(instant, zone).utcoffset() or timedelta()).total_seconds()
-
-
-def next_instant(matches: Matches, after: float, zone: tzinfo, is_hourly: bool) -> float | None:
-    """A schedule for every hour follows real time. Any other fires once for each time that it names."""
-    wall = datetime.fromtimestamp(after, zone).replace(tzinfo=None, fold=0)
-
-    def search(start: datetime) -> float | None:
-        instants = (instant for match in matches(start) for instant in _instants(match, zone, is_hourly))
-        return next((instant for instant in instants if instant > after), None)
-
-    found = search(wall)
-    first, second = _readings(wall, zone)
-    is_clock_about_to_go_back = first < second and after < second
-    if is_hourly and is_clock_about_to_go_back and found and offset_at(found, zone) != offset_at(after, zone):
-        return search(wall - timedelta(seconds=second - first))
-    return found
-
-
-def _readings(wall: datetime, zone: tzinfo) -> tuple[float, float]:
-    """Equal for most times, rising for one that is repeated, and falling for one that is skipped."""
-    return wall.replace(tzinfo=zone, fold=0).timestamp(), wall.replace(tzinfo=zone, fold=1).timestamp()
-
-
-def _instants(wall: datetime, zone: tzinfo, is_hourly: bool) -> tuple[float, ...]:
-    first, second = _readings(wall, zone)
-    if first <= second:
-        return (first, second) if is_hourly else (first,)
-    if is_hourly:
-        return ()
-    around_the_change = range(int(second), int(first) + 1)
-    index = bisect_left(around_the_change, offset_at(first, zone), key=lambda each: offset_at(each, zone))
-    return (float(around_the_change[index]),)
-
-
 MAX_COUNTED_TICKS = 100  # a calendar's ticks are found one by one, so a long outage's are not all counted
+MIN_INTERVAL = 0.01
+Cronspec = int | str | Iterable[int]
+
+_WEEKDAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_TERM = re.compile(r"(?:\*|(?P<first>\w+)-(?P<last>\w+))(?:/(?P<step>\d+))?|(?P<only>\w+)", re.ASCII)
+_NICKNAMES = {
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+    "@monthly": "0 0 1 * *",
+    "@weekly": "0 0 * * 0",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@hourly": "0 * * * *",
+}
+_DAY = 86_400.0
+_APART = 60.0  # a search that starts at an event can find that same event again
+_TWILIGHTS = {"astronomical": "-18", "nautical": "-12", "civil": "-6"}
+
+# The method of ephem's observer, and the sun's angle to the horizon in degrees and minutes.
+EVENTS = {
+    **{f"dawn_{kind}": ("next_rising", angle) for kind, angle in _TWILIGHTS.items()},
+    "sunrise": ("next_rising", "-0:34"),
+    "solar_noon": ("next_transit", "0"),
+    "sunset": ("next_setting", "-0:34"),
+    **{f"dusk_{kind}": ("next_setting", angle) for kind, angle in _TWILIGHTS.items()},
+}
 
 
 class ParseException(InvalidOption):
@@ -64,6 +55,8 @@ class ParseException(InvalidOption):
 
 
 class schedstate(NamedTuple):
+    """What `is_due` returns: whether to run now, and the seconds until it should be asked again."""
+
     is_due: bool
     next: float  # seconds until it is worth asking again
 
@@ -82,6 +75,7 @@ class BaseSchedule:
 
     @property
     def app(self) -> Any:
+        """The app whose settings it uses."""
         return self._app or current_app
 
     @app.setter
@@ -90,6 +84,7 @@ class BaseSchedule:
 
     @property
     def tz(self) -> tzinfo:
+        """Its time zone; the app's by default."""
         zone: tzinfo = self._tz or self.app.conf.zone
         return zone
 
@@ -98,6 +93,7 @@ class BaseSchedule:
         self._tz = zone
 
     def now(self) -> datetime:
+        """The current time in its zone."""
         return self.nowfun() if self.nowfun else datetime.now(self.tz)
 
     def maybe_make_aware(self, dt: datetime, naive_as_utc: bool = True) -> datetime:
@@ -107,9 +103,11 @@ class BaseSchedule:
         return self.maybe_make_aware(dt).astimezone(self.tz)
 
     def remaining_estimate(self, last_run_at: datetime) -> timedelta:
+        """The time until the run that follows `last_run_at`."""
         raise NotImplementedError(f"{type(self).__name__} needs an is_due or a remaining_estimate method.")
 
     def is_due(self, last_run_at: datetime) -> schedstate:
+        """Whether to run now, and the seconds until it should be asked again."""
         remaining = self.remaining_estimate(last_run_at).total_seconds()
         if remaining > 0:
             return schedstate(False, remaining)
@@ -133,7 +131,7 @@ class Timetable(BaseSchedule):
         raise NotImplementedError
 
     def last_tick(self, tick: float, until: float, zone: tzinfo) -> float:
-        """The last one from `tick` up to `until`, found by halving the time between them."""
+        """The last tick from `tick` up to `until`, found by bisection."""
         horizon = until
         while (following := self.tick_after(tick, zone)) is not None and following <= until:
             middle = max(following, (following + horizon) / 2)
@@ -142,7 +140,7 @@ class Timetable(BaseSchedule):
         return tick
 
     def count_ticks(self, first: float, last: float, zone: tzinfo) -> int:
-        """With both ends."""
+        """The number of ticks from `first` to `last`, both included."""
         count, tick = 1, first
         while tick < last and count < MAX_COUNTED_TICKS:
             count, tick = count + 1, self.tick_after(tick, zone) or last
@@ -158,9 +156,6 @@ class Timetable(BaseSchedule):
 
     def __hash__(self) -> int:
         return hash(str(self.arguments()))
-
-
-MIN_INTERVAL = 0.01
 
 
 class schedule(Timetable):
@@ -224,22 +219,6 @@ class once(Timetable):
         return f"once at {self.at.isoformat()}"
 
 
-Cronspec = int | str | Iterable[int]
-
-_WEEKDAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_TERM = re.compile(r"(?:\*|(?P<first>\w+)-(?P<last>\w+))(?:/(?P<step>\d+))?|(?P<only>\w+)", re.ASCII)
-_NICKNAMES = {
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-    "@monthly": "0 0 1 * *",
-    "@weekly": "0 0 * * 0",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@hourly": "0 * * * *",
-}
-
-
 class cron(Timetable):
     """A cron string of five fields, or of six with seconds first, with standard cron's meaning."""
 
@@ -275,7 +254,10 @@ class cron(Timetable):
 
 
 class crontab(cron):
-    """Celery's: a day must match both `day_of_week` and `day_of_month`, and ranges may wrap round."""
+    """Celery's calendar schedule, as in `crontab(minute=30, hour="9-17", day_of_week="mon-fri")`.
+
+    A day must match both `day_of_week` and `day_of_month`. A bad field raises `ParseException`.
+    """
 
     def __init__(
         self,
@@ -304,6 +286,7 @@ class crontab(cron):
 
     @classmethod
     def from_string(cls, crontab: str) -> crontab:
+        """Makes one from five fields: minute, hour, day of month, month and day of week."""
         if len(fields := crontab.split()) != 5:
             raise ParseException(f"{crontab!r:.200} needs five fields: minute, hour, day, month and weekday.")
         minute, hour, day_of_month, month_of_year, day_of_week = fields
@@ -361,20 +344,6 @@ def _expand(field: str, spec: object, span: range, names: tuple[str, ...] = ()) 
     raise refuse()
 
 
-_DAY = 86_400.0
-_APART = 60.0  # a search that starts at an event can find that same event again
-_TWILIGHTS = {"astronomical": "-18", "nautical": "-12", "civil": "-6"}
-
-# The method of ephem's observer, and the sun's angle to the horizon in degrees and minutes.
-EVENTS = {
-    **{f"dawn_{kind}": ("next_rising", angle) for kind, angle in _TWILIGHTS.items()},
-    "sunrise": ("next_rising", "-0:34"),
-    "solar_noon": ("next_transit", "0"),
-    "sunset": ("next_setting", "-0:34"),
-    **{f"dusk_{kind}": ("next_setting", angle) for kind, angle in _TWILIGHTS.items()},
-}
-
-
 class solar(Timetable):
     """Each sunrise, sunset, noon, dawn or dusk at a place. Polar days and nights have no ticks."""
 
@@ -428,3 +397,39 @@ def maybe_schedule(s: Any, relative: bool = False, app: Any = None) -> Any:
         f"A schedule is seconds, a timedelta, a cron string, a datetime or one of chervil.schedules, "
         f"not a {type(s).__module__}.{type(s).__name__}."
     )
+
+
+def offset_at(instant: float, zone: tzinfo) -> float:
+    return (datetime.fromtimestamp(instant, zone).utcoffset() or timedelta()).total_seconds()
+
+
+def next_instant(matches: Matches, after: float, zone: tzinfo, is_hourly: bool) -> float | None:
+    """The next match in a zone. At a clock change, only an hourly schedule repeats or skips a time."""
+    wall = datetime.fromtimestamp(after, zone).replace(tzinfo=None, fold=0)
+
+    def search(start: datetime) -> float | None:
+        instants = (instant for match in matches(start) for instant in _instants(match, zone, is_hourly))
+        return next((instant for instant in instants if instant > after), None)
+
+    found = search(wall)
+    first, second = _readings(wall, zone)
+    is_clock_about_to_go_back = first < second and after < second
+    if is_hourly and is_clock_about_to_go_back and found and offset_at(found, zone) != offset_at(after, zone):
+        return search(wall - timedelta(seconds=second - first))
+    return found
+
+
+def _readings(wall: datetime, zone: tzinfo) -> tuple[float, float]:
+    """Equal for most times, rising for one that is repeated, and falling for one that is skipped."""
+    return wall.replace(tzinfo=zone, fold=0).timestamp(), wall.replace(tzinfo=zone, fold=1).timestamp()
+
+
+def _instants(wall: datetime, zone: tzinfo, is_hourly: bool) -> tuple[float, ...]:
+    first, second = _readings(wall, zone)
+    if first <= second:
+        return (first, second) if is_hourly else (first,)
+    if is_hourly:
+        return ()
+    around_the_change = range(int(second), int(first) + 1)
+    index = bisect_left(around_the_change, offset_at(first, zone), key=lambda each: offset_at(each, zone))
+    return (float(around_the_change[index]),)

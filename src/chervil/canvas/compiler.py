@@ -42,20 +42,20 @@ class Step(Struct, kw_only=True, gc=False):
     place: dict[str, Any] = {}  # the fields of `JobOptions` that tell it where it stands in the workflow
 
 
-class Outlet(Struct, eq=False):
-    """Where a value comes out: one step, or a group, which has no job of its own."""
+class Node(Struct, eq=False):
+    """A part of a workflow that has a result: one step, or a group, which has no job of its own."""
 
     id: str
-    parent: Outlet | None = None
-    members: list[Outlet] | None = None
+    parent: Node | None = None
+    members: list[Node] | None = None
 
 
 class Graph(Struct):
     """A compiled workflow. In both collections, an item comes after all that it refers to."""
 
     steps: dict[str, Step]
-    outlets: list[Outlet]
-    result: Outlet
+    nodes: list[Node]
+    result: Node
     given_ids: list[str]
 
     def descend_from(self, request: Request) -> None:
@@ -76,7 +76,7 @@ _START_OPTIONS = ("countdown", "eta", "expires", "depends_on", "on_parent_failur
 class _Incoming(Struct, frozen=True):
     """What a signature's first steps are given: the previous result, and added arguments and options."""
 
-    source: Outlet | None = None
+    source: Node | None = None
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = {}
     options: dict[str, Any] = {}
@@ -103,13 +103,13 @@ class _Compiler:
     def __init__(self, next_id: Callable[[], str]) -> None:
         self._next_id = next_id
         self._steps: dict[str, Step] = {}
-        self._outlets: list[Outlet] = []
+        self._nodes: list[Node] = []
         self._given_ids: list[str] = []
 
-    def graph(self, result: Outlet) -> Graph:
-        return Graph(self._steps, self._outlets, result, self._given_ids)
+    def graph(self, result: Node) -> Graph:
+        return Graph(self._steps, self._nodes, result, self._given_ids)
 
-    def whole(self, canvas: Signature) -> Outlet:
+    def whole(self, canvas: Signature) -> Node:
         try:
             return self._add(canvas, _Incoming())
         except RecursionError:
@@ -117,23 +117,23 @@ class _Compiler:
                 "The workflow is nested too deeply, or contains itself. Join its stages in one chain."
             ) from None
 
-    def _add(self, sig: Signature, incoming: _Incoming, given_id: str | None = None) -> Outlet:
+    def _add(self, sig: Signature, incoming: _Incoming, given_id: str | None = None) -> Node:
         sig = sig.group() if type(sig) is chunks else sig
         incoming, given_id = _entering(sig, incoming), given_id or sig.id
         if sig.subtask_type is None:
-            outlet = self._call(sig.task, incoming, given_id)
+            node = self._call(sig.task, incoming, given_id)
         elif isinstance(sig, group):
-            outlet = self._group(sig.tasks, incoming, given_id)
+            node = self._group(sig.tasks, incoming, given_id)
         elif isinstance(sig, chord):
-            outlet = self._chord(sig, incoming, given_id)
+            node = self._chord(sig, incoming, given_id)
         else:
             assert isinstance(sig, chain)
-            outlet = self._chain(sig.tasks, incoming, given_id)
+            node = self._chain(sig.tasks, incoming, given_id)
         if sig.options:
-            self._add_callbacks(sig, incoming, outlet)
-        return outlet
+            self._add_callbacks(sig, incoming, node)
+        return node
 
-    def _call(self, task: str, incoming: _Incoming, given_id: str | None = None) -> Outlet:
+    def _call(self, task: str, incoming: _Incoming, given_id: str | None = None) -> Node:
         step = Step(id=given_id or self._next_id(), task=task, args=incoming.args, kwargs=incoming.kwargs)
         step.options = options = incoming.options
         if given_id:
@@ -144,9 +144,9 @@ class _Compiler:
             step.options = _without(options, ["stamped_headers", *(names or ())])
         if incoming.source is not None:
             self.attach(step, incoming, When.FAILURE if incoming.on_failure else read_when(options))
-        return self._outlet(self._keep(step), incoming.source)
+        return self._node(self._keep(step), incoming.source)
 
-    def _chain(self, steps: Sequence[Signature], incoming: _Incoming, given_id: str | None) -> Outlet:
+    def _chain(self, steps: Sequence[Signature], incoming: _Incoming, given_id: str | None) -> Node:
         if not steps:
             raise InvalidOption("A chain needs at least one step.")
         if len(steps) > 1:
@@ -156,7 +156,7 @@ class _Compiler:
             incoming = _Incoming(self._add(step, incoming))
         return self._add(steps[-1], incoming, given_id)
 
-    def _chord(self, sig: chord, incoming: _Incoming, given_id: str | None) -> Outlet:
+    def _chord(self, sig: chord, incoming: _Incoming, given_id: str | None) -> Node:
         if sig.body is None:
             raise InvalidOption("The chord has no body. Write chord(header, body) or chord(header)(body).")
         header = self._add(
@@ -165,27 +165,27 @@ class _Compiler:
         options = _without(incoming.options, _START_OPTIONS[:-1])
         return self._add(sig.body, _Incoming(header, options=options), given_id)
 
-    def _group(self, members: Sequence[Signature], incoming: _Incoming, given_id: str | None) -> Outlet:
-        outlets: list[Outlet] = []
-        whole = Outlet(given_id or self._next_id(), incoming.source, outlets)
+    def _group(self, members: Sequence[Signature], incoming: _Incoming, given_id: str | None) -> Node:
+        nodes: list[Node] = []
+        whole = Node(given_id or self._next_id(), incoming.source, nodes)
         if incoming.source is not None and incoming.source.members is not None and len(members) > 1:
             incoming = replace(incoming, source=self._funnel(incoming, members))
         for member in members:
-            outlet = self._add(member, incoming)
+            node = self._add(member, incoming)
             is_nested = member.subtask_type == "group" or type(member) is chunks
-            outlets += (outlet.members or ()) if is_nested else [outlet]  # Celery flattens these
-        if not outlets and (incoming.source or incoming.options):
+            nodes += (node.members or ()) if is_nested else [node]  # Celery flattens these
+        if not nodes and (incoming.source or incoming.options):
             # What follows an empty group must still wait for what came before it.
             return self._call(COLLECT, replace(incoming, args=([],), kwargs={}, drops_value=True), given_id)
-        for index, outlet in enumerate(outlets):
-            if outlet.members is None:
-                self._steps[outlet.id].place.update(group=whole.id, group_index=index)
-        self._outlets.append(whole)
+        for index, node in enumerate(nodes):
+            if node.members is None:
+                self._steps[node.id].place.update(group=whole.id, group_index=index)
+        self._nodes.append(whole)
         if given_id:
             self._given_ids.append(given_id)
         return whole
 
-    def _funnel(self, incoming: _Incoming, members: Sequence[Signature]) -> Outlet:
+    def _funnel(self, incoming: _Incoming, members: Sequence[Signature]) -> Node:
         """Puts one step between two groups, so that they need m + n edges and not m * n."""
         assert incoming.source is not None
         when = read_when(incoming.options)
@@ -193,18 +193,18 @@ class _Compiler:
         # Failures cannot be stored as a value, so members that accept them read the list for themselves.
         if is_read and when is When.SUCCESS:
             return self._call(COLLECT, _Incoming(incoming.source))
-        return self._outlet(self._single(incoming.source, when), incoming.source)
+        return self._node(self._single(incoming.source, when), incoming.source)
 
-    def _add_callbacks(self, sig: Signature, incoming: _Incoming, outlet: Outlet) -> None:
+    def _add_callbacks(self, sig: Signature, incoming: _Incoming, node: Node) -> None:
         if errbacks := sig.callbacks("link_error"):
             # Any failure reaches the end of a signature, so one edge from there fires once for all of them.
-            end = self._outlet(self._single(outlet, When.SUCCESS), None)
+            end = self._node(self._single(node, When.SUCCESS), None)
             follows_group = incoming.source is not None and incoming.source.members is not None
             is_own = sig.subtask_type is None and incoming.source is not None and not follows_group
             for errback in errbacks:
                 self._add(errback, _Incoming(end, on_failure=True, needs_own_failure=is_own))
         for callback in sig.callbacks("link"):
-            self._add(callback, _Incoming(outlet))
+            self._add(callback, _Incoming(node))
 
     def attach(self, step: Step, incoming: _Incoming, when: When) -> None:
         source = incoming.source
@@ -228,10 +228,10 @@ class _Compiler:
         for parent in ids:  # a chord's body is the last to wait for its header, after any callbacks
             self._steps[parent].place["chord"] = step.id
 
-    def _single(self, outlet: Outlet, when: When) -> str:
-        if outlet.members is None:
-            return outlet.id
-        return self._barrier(JOIN, [self._single(member, when) for member in outlet.members], when)
+    def _single(self, node: Node, when: When) -> str:
+        if node.members is None:
+            return node.id
+        return self._barrier(JOIN, [self._single(member, when) for member in node.members], when)
 
     def _barrier(self, task: str, ids: Sequence[str], when: When) -> str:
         step = Step(id=self._next_id(), task=task)
@@ -243,9 +243,9 @@ class _Compiler:
             raise InvalidOption(f"Two steps have the id {step.id}. Use a frozen signature only once.")
         return step.id
 
-    def _outlet(self, step_id: str, parent: Outlet | None) -> Outlet:
-        self._outlets.append(outlet := Outlet(step_id, parent))
-        return outlet
+    def _node(self, step_id: str, parent: Node | None) -> Node:
+        self._nodes.append(node := Node(step_id, parent))
+        return node
 
 
 def _entering(sig: Signature, incoming: _Incoming) -> _Incoming:

@@ -11,7 +11,7 @@ from chervil.app.request import note_children
 from chervil.app.result_sets import GroupResult
 from chervil.app.results import AsyncResult
 from chervil.canvas.builtin import BUILT_IN
-from chervil.canvas.compiler import PLUMBING, Graph, Outlet, Step, compile_canvas
+from chervil.canvas.compiler import PLUMBING, Graph, Node, Step, compile_canvas
 from chervil.canvas.primitives import chunks
 from chervil.canvas.signatures import CALLBACK_OPTIONS, Signature
 from chervil.canvas.workflow import group_tag
@@ -98,14 +98,14 @@ def preview(canvas: Signature) -> Any:
 
 
 def results_of(app: Chervil, graph: Graph, result_for: Callable[[str], AsyncResult]) -> Any:
-    made: dict[Outlet, Any] = {}
-    for outlet in graph.outlets:
-        if outlet.members is None:
-            made[outlet] = result_for(outlet.id)
+    made: dict[Node, Any] = {}
+    for node in graph.nodes:
+        if node.members is None:
+            made[node] = result_for(node.id)
         else:
-            made[outlet] = GroupResult(outlet.id, [made[member] for member in outlet.members], app=app)
-        if outlet.parent is not None:
-            made[outlet].parent = made[outlet.parent]
+            made[node] = GroupResult(node.id, [made[member] for member in node.members], app=app)
+        if node.parent is not None:
+            made[node].parent = made[node.parent]
     return made[graph.result]
 
 

@@ -52,7 +52,7 @@ class Action(StrEnum):
 
     @property
     def states(self) -> tuple[State, ...]:
-        """Those of the jobs that it fits."""
+        """The states of the jobs that it applies to."""
         return _FITS[self]
 
 

@@ -11,29 +11,31 @@ from typing import Any, NamedTuple
 Condition = Callable[[Mapping[str, Any]], object]
 
 
-class Standing(StrEnum):
+class Support(StrEnum):
+    """What Chervil does with one of Celery's settings."""
+
     HONOURED = "honoured"
     UNNECESSARY = "unnecessary"
     REFUSED = "refused"
 
 
 class Row(NamedTuple):
-    standing: Standing
+    support: Support
     note: str
     defaults: dict[str, Any]
     matters: Condition = lambda conf: True  # whether a refused setting would change anything in Celery
 
 
 def _honoured(note: str, /, **defaults: Any) -> Row:
-    return Row(Standing.HONOURED, note, defaults)
+    return Row(Support.HONOURED, note, defaults)
 
 
 def _unnecessary(note: str, /, **defaults: Any) -> Row:
-    return Row(Standing.UNNECESSARY, note, defaults)
+    return Row(Support.UNNECESSARY, note, defaults)
 
 
 def _refused(note: str, matters: Condition = lambda conf: True, /, **defaults: Any) -> Row:
-    return Row(Standing.REFUSED, note, defaults, matters)
+    return Row(Support.REFUSED, note, defaults, matters)
 
 
 def _unset(prefix: str, names: str) -> dict[str, Any]:

@@ -21,18 +21,30 @@ MAX_OPTIONS_BYTES = 128 * 2**10
 class RecordOptions(TypedDict, total=False):
     """Options of tasks and of queues' jobs that need a job record. A broker refuses them."""
 
-    depends_on: Any  # results, jobs or ids that must end first
+    depends_on: Any
+    """Results, jobs or ids that must end first."""
     on_parent_failure: Literal["fail", "run"] | None
-    group_key: str | None  # jobs with the same key run one at a time, in order
+    """Whether it fails too (the default), or runs anyway, if one of `depends_on` fails."""
+    group_key: str | None
+    """Jobs with the same key run one at a time, in order."""
     unique_key: str | None
+    """While a job of this queue and name holds the key, a repeat adds nothing and returns that job."""
     unique_mode: str | None
+    """How long the key is held: "until_ended" (the default), "throttle", "debounce" or "rerun"."""
     unique_for: units.Duration | None
+    """The window of `unique_mode`."""
     tags: str | Iterable[str] | None
+    """Labels by which the job can be found."""
     lifo: bool | None
+    """Whether it goes ahead of the waiting jobs of its priority."""
     stall_timeout: units.Duration | None
+    """The longest gap between a running job's heartbeats, progress, logs or chunks."""
     keep_completed_age: units.Duration | None
+    """How long its result is kept; `result_expires` by default."""
     keep_completed_count: int | None
-    connection: object  # an open SQL transaction for the job to join
+    """How many completed jobs of its queue and name are kept."""
+    connection: object
+    """An open SQL transaction for the job to join."""
 
 
 class PublishOptions(TypedDict, total=False):
@@ -52,24 +64,37 @@ class PublishOptions(TypedDict, total=False):
 
 
 class BulkOptions(RecordOptions, PublishOptions, total=False):
-    """The options of `delay_many`. None stands for an option that is not given."""
+    """The options of `delay_many`. None stands for an option that is not given.
+
+    `time_limit`, `soft_time_limit`, `ignore_result`, `serializer` and `compression` override the task's.
+    `exchange`, `exchange_type` and `routing_key` route it as in Celery. `shadow`, `argsrepr` and `kwargsrepr`
+    are what monitors show of it. `root_id`, `parent_id` and `add_to_parent` tie it to the job that sends it.
+    """
 
     countdown: units.Duration | None
+    """How long to wait before it may start."""
     eta: datetime | str | None
+    """When it may start. A naive time is in the `timezone` setting."""
     expires: units.Duration | datetime | str | None
+    """The duration or time after which it is cancelled instead of started."""
     priority: int | None
-    queue: Any  # a name, or kombu's Queue
+    """Its place in the queue. Higher runs first, unless `priority_order` says otherwise."""
+    queue: Any
+    """A name, or kombu's `Queue`. It wins over the task's queue and `task_routes`."""
     exchange: Any
     exchange_type: str | None
     routing_key: str | None
-    link: Any  # one signature or several, sent with the result after a success
+    link: Any
+    """One signature or several, sent with the result after a success."""
     link_error: Any
+    """One signature or several, sent after a failure."""
     time_limit: units.Duration | None
     soft_time_limit: units.Duration | None
     ignore_result: bool | None
     serializer: str | None
     compression: str | None
     headers: Mapping[str, Any] | None
+    """A mapping that the task reads as `request.headers`."""
     shadow: str | None
     argsrepr: str | None
     kwargsrepr: str | None
@@ -82,18 +107,26 @@ class CallOptions(BulkOptions, total=False):
     """The options of `apply_async`, `send_task` and a signature."""
 
     task_id: str | None
+    """The job's id. That of an ended job runs it again; that of a live one raises `DuplicateJob`."""
 
 
 class AddOptions(RecordOptions, total=False):
     """The options of a queue's `add`, `add_bulk` and `add_flow`."""
 
     job_id: str | None
+    """Its id. A repeat returns the existing job, with `is_duplicate`."""
     priority: int | None
+    """Higher runs first."""
     delay: units.Duration | None
+    """How long to wait before it may start."""
     ttl: units.Duration | None
+    """How long after it was added it may still start an attempt."""
     timeout: units.Duration | None
+    """How long an attempt may run."""
     max_attempts: int | None
+    """How often it may be attempted in all; 3 by default."""
     backoff: units.Duration | None
+    """The wait before the first retry; 1 s by default. It doubles up to 60 s."""
 
 
 class JobOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -36,7 +36,7 @@ class Router:
         return {}
 
     def fixed_routes(self) -> list[Mapping[str, Any]]:
-        """Those that do not depend on a call."""
+        """The routes that are given as mappings, and so do not depend on a call's arguments."""
         return [_as_options(route) for rule in self._rules if not callable(rule) for route in rule.values()]
 
 

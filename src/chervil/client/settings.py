@@ -11,7 +11,7 @@ from operator import itemgetter
 from typing import Any, Protocol
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from chervil.client.celery_settings import ROWS, Standing
+from chervil.client.celery_settings import ROWS, Support
 from chervil.exceptions import ImproperlyConfigured
 
 DEFAULTS: dict[str, Any] = {
@@ -136,6 +136,8 @@ _URLS = frozenset({"store_url", "broker_url", "broker_read_url", "broker_write_u
 
 
 class Observer(Protocol):
+    """The app, which is told when its settings load or change."""
+
     def before_settings_load(self) -> None: ...
 
     def after_settings_load(self) -> None: ...
@@ -181,6 +183,7 @@ class Settings(MutableMapping[str, Any]):
         return self._changes.get(key, self._loaded and self._loaded.get(key))
 
     def first(self, *keys: str) -> Any:
+        """The value of the first of these settings that is not None."""
         return next((value for key in keys if (value := self.get(key)) is not None), None)
 
     @property
@@ -193,7 +196,7 @@ class Settings(MutableMapping[str, Any]):
         return [key for key in self if key not in self._defaults or self[key] != self._defaults[key]]
 
     def touch(self) -> None:
-        """Makes all that was derived from settings stale."""
+        """Invalidates everything that was cached from the settings."""
         vars(self)["revision"] += 1
 
     @property
@@ -297,7 +300,7 @@ for _key in DEFAULTS:
 
 def is_refused(conf: Settings, name: str) -> bool:
     row = ROWS[name]
-    if row.standing is not Standing.REFUSED:
+    if row.support is not Support.REFUSED:
         return False
     value, default = conf[name], row.defaults[name]
     return value is not None and value != default and bool(row.matters(conf))

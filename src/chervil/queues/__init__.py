@@ -7,8 +7,7 @@ of `chervil worker` or of an in-process `worker`, whose `pump` claims and settle
 from chervil.app.job import AsyncJob, Job
 from chervil.client.streams import Event
 from chervil.queues.held import AsyncHeldJob, HeldJob
-from chervil.queues.manage import JobPage
-from chervil.queues.queue import AsyncQueue, Queue
+from chervil.queues.queue import AsyncQueue, JobPage, Queue
 from chervil.queues.worker import AsyncWorker, Worker
 
 __all__ = [

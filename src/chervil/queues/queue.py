@@ -7,36 +7,63 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
 from functools import cached_property, partial
-from typing import Any, Generic, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, overload
 
 from msgspec.structs import replace
 
-from chervil.app.job import AsyncJob, Job
+from chervil.app.job import AsyncJob, BaseJob, Job
+from chervil.client import actions
 from chervil.client.failures import BulkAdd, note_failure
 from chervil.client.options import AddOptions
 from chervil.client.reports import lease_lost, whole_log
-from chervil.client.streams import Event, deadline_in, queue_events, want_events
-from chervil.client.sync_async import Awaited, Blocking, operation
+from chervil.client.streams import Event, amend_queue, deadline_in, queue_events, queue_limits, want_events
+from chervil.client.sync_async import Awaited, Blocking, Flavoured, operation
 from chervil.client.waiter import POLL_SECONDS
 from chervil.exceptions import InvalidOption
 from chervil.queues.handlers import BATCH_WAIT_SECONDS, Handler
 from chervil.queues.held import AsyncHeldJob, BaseHeldJob, Held, HeldJob
-from chervil.queues.manage import J, Managing
 from chervil.queues.planner import Planner, Spec, job_id_clash
 from chervil.queues.pull import Puller
-from chervil.store.records import MAX_BATCH_JOBS, NewJob
+from chervil.store.protocol import Store
+from chervil.store.records import ENDED, MAX_BATCH_JOBS, UNSTARTED, Limits, NewJob, Query, Scope, State
 from chervil.utils import units
 
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+
+J = TypeVar("J", bound=BaseJob)
 Function = TypeVar("Function", bound=Callable[[Any], Any])
 
 
-class BaseQueue(Managing[J], Generic[J, Held]):
-    _held_kind: type[Held]
+_SCANS_A_PAGE = 20
 
-    # Adding. Each returns once the store has committed the jobs.
+
+class JobPage(list[J]):
+    """A list of jobs. Pass its `cursor` back for the next page, until that is None."""
+
+    cursor: str | None = None
+
+
+class BaseQueue(Flavoured, Generic[J, Held]):
+    _held_kind: type[Held]
+    _job_kind: type[J]
+
+    def __init__(self, app: Chervil, name: str) -> None:
+        self.app = app
+        self.name = units.name("A queue's name", name)
+
+    # Adding
 
     @operation
     async def add(self, name: str, data: Any = None, **options: Unpack[AddOptions]) -> J:
+        """Adds a job, and returns it once the store has committed it.
+
+            emails.add("welcome", {"to": "a@example.com"}, delay=60, max_attempts=5)
+
+        If `job_id` or `unique_key` matches an existing job, that one is returned, with `is_duplicate`. Raises
+        `InvalidOption` for a bad option, and `EncodeError` for data that cannot be serialized. After
+        `StoreUnavailable`, the job may or may not have been stored.
+        """
         job = self._planner.job(self.name, name, data, options)
         if refused := await self._calls.add(self.app.client, [job], options.get("connection")):
             return (await self._calls.run(self._with_duplicates, [job], refused))[0]
@@ -46,9 +73,9 @@ class BaseQueue(Managing[J], Generic[J, Held]):
     async def add_bulk(
         self, jobs: Iterable[Spec | tuple[str, Any]], **options: Unpack[AddOptions]
     ) -> list[J]:
-        """Each is a `(name, data)` pair, or a dict of "name", "data" and options that win over these.
+        """Adds many jobs: `(name, data)` pairs, or dicts of "name", "data" and options of their own.
 
-        Whatever it raises has `stored` and `uncertain`: job ids, by position. The other jobs were not added.
+        An error has `stored` and `uncertain`, two dicts of job ids by position. The rest were not added.
         """
         with BulkAdd() as bulk:
             new = bulk.jobs = self._planner.jobs(self.name, jobs, options)
@@ -65,7 +92,7 @@ class BaseQueue(Managing[J], Generic[J, Held]):
         connection = options.pop("connection", None)
         jobs = self._planner.flow(self.name, {"name": name, "data": data, "children": children, **options})
         root, last = jobs[-1], len(jobs) - 1
-        # Found out later, a taken id would leave the other jobs stored and tied to a stranger.
+        # Ids are checked first, or the other jobs would be stored and tied to an unrelated job.
         named = [root] if options.get("job_id") is not None else []
         if connection is None:
             named = [job for job in jobs if named or not job.id.startswith(root.id)]
@@ -125,12 +152,12 @@ class BaseQueue(Managing[J], Generic[J, Held]):
     async def pull_batch(
         self, limit: int, timeout: units.Duration | None = 0, *, lease: units.Duration | None = None
     ) -> list[Held]:
-        """As `pull`. It returns as soon as there is any job, with up to `limit`."""
+        """Like `pull`, for up to `limit` jobs. It returns as soon as there is one."""
         return await self._pull(units.whole_number("limit", limit, 1, MAX_BATCH_JOBS), timeout, lease)
 
     @operation
     def attach(self, job_id: str, token: int) -> Held:
-        """A job that any process has pulled, to report on or to end. The token is checked when it is used."""
+        """Takes hold of a job that any process has pulled. Raises `LeaseLost` if it is no longer held."""
         [job] = self._attach([(job_id, token)])
         if job is None:
             raise lease_lost(job_id)
@@ -138,7 +165,7 @@ class BaseQueue(Managing[J], Generic[J, Held]):
 
     @operation
     def attach_bulk(self, leases: Iterable[tuple[str, int]]) -> list[Held | None]:
-        """As `attach`, for pairs of an id and a token, with None for each job that is no longer held."""
+        """Like `attach`, for pairs of an id and a token. Gives None for a job that is no longer held."""
         return self._attach(leases)
 
     def _attach(self, leases: Iterable[tuple[str, int]]) -> list[Held | None]:
@@ -193,7 +220,10 @@ class BaseQueue(Managing[J], Generic[J, Held]):
         batch_size: int | None = None,
         batch_wait: units.Duration = BATCH_WAIT_SECONDS,
     ) -> Any:
-        """Has `chervil worker` serve this queue, and call the function with each job or batch."""
+        """A decorator that makes `chervil worker` call a function with each job of this queue.
+
+        With `batch_size` it gets a list of up to that many, gathered for at most `batch_wait`.
+        """
 
         def register(function: Function) -> Function:
             known = self.app.handlers.get(self.name)
@@ -217,7 +247,7 @@ class BaseQueue(Managing[J], Generic[J, Held]):
     async def events(
         self, after: int | None = None, timeout: units.Duration | None = None
     ) -> AsyncGenerator[Event, None]:
-        """Changes of state and progress, `after` an id or from now on, until a silent `timeout`."""
+        """Yields changes of state and progress, from now or `after` an id, until a silent `timeout`."""
         if after is None:
             after = await self._calls.run(self._record_events)
         events = queue_events(self.app.client, self._calls, self.name, after, timeout, self._linger)
@@ -234,22 +264,194 @@ class BaseQueue(Managing[J], Generic[J, Held]):
     def _linger(self) -> float:
         return max(units.seconds("queue_events_linger", self.app.conf.queue_events_linger), POLL_SECONDS)
 
+    # Looking
+
+    @operation
+    def get_job(self, job_id: str) -> J | None:
+        """The job with this id, or None if this queue has none."""
+        [record] = self.app.client.records([units.name("A job's id", job_id)])
+        return self._job_kind(self.app, record) if record and record.queue == self.name else None
+
+    @operation
+    def get_jobs(
+        self,
+        state: str | None = None,
+        *,
+        name: str | None = None,
+        tag: str | None = None,
+        limit: int = 100,
+        cursor: str | None = None,
+    ) -> JobPage[J]:
+        """A page of matching jobs: waiting ones in order, delayed soonest first, ended latest first."""
+        query = Query(
+            queue=self.name,
+            state=None if state is None else units.member("state", state, State),
+            name=None if name is None else units.name("name", name),
+            tag=None if tag is None else units.name("tag", tag),
+        )
+        return self._page(query, limit, cursor)
+
+    @operation
+    def get_job_counts(self) -> dict[str, int]:
+        """The number of jobs in each state."""
+        counts = self._counts()
+        return {state.value: counts.get(state, 0) for state in State}
+
+    @operation
+    def count(self) -> int:
+        """The number of jobs that have yet to start: waiting, delayed or blocked."""
+        return sum(number for state, number in self._counts().items() if state in UNSTARTED)
+
+    # Limits, which hold across all workers
+
+    @operation
+    def pause(self) -> None:
+        """Stops all workers from starting its jobs. Jobs can still be added, and running ones go on."""
+        amend_queue(self._store, self.name, paused=True)
+
+    @operation
+    def resume(self) -> None:
+        """Undoes `pause`."""
+        amend_queue(self._store, self.name, paused=False)
+
+    @operation
+    def is_paused(self) -> bool:
+        """Whether the queue is paused."""
+        return queue_limits(self._store, self.name).paused
+
+    @operation
+    def set_rate_limit(self, rate: float | str | None) -> None:
+        """Limits starts across all workers, to a number a second or as "60/m". None lifts the limit."""
+        amend_queue(self._store, self.name, rate=units.per_second("rate", rate))
+
+    @operation
+    def set_concurrency(self, concurrency: int | None) -> None:
+        """Limits how many of its jobs run at once, across all workers. None lifts the limit."""
+        amend_queue(self._store, self.name, concurrency=_concurrency(concurrency))
+
+    @operation
+    def get_limits(self) -> Limits:
+        """The queue's `concurrency`, `rate` and `paused`."""
+        return queue_limits(self._store, self.name)
+
+    @operation
+    def set_group_limits(
+        self, key: str | None = None, concurrency: int | None = 1, rate: float | str | None = None
+    ) -> None:
+        """Sets the limits of one `group_key`, or with no `key` the default for all of them."""
+        limits = Limits(_concurrency(concurrency), units.per_second("rate", rate))
+        self._store.set_limits(self._group(key), limits)
+
+    @operation
+    def clear_group_limits(self, key: str | None = None) -> None:
+        """Undoes `set_group_limits` for this `key`."""
+        self._store.set_limits(self._group(key), None)
+
+    @operation
+    def get_group_limits(self) -> dict[str | None, Limits]:
+        """The limits that have been set, by `group_key`. The default is under None."""
+        return {scope.key: limits for scope, limits in self._store.limits("group", self.name).items()}
+
+    # Dead letters
+
+    @operation
+    def dead_letters(self, limit: int = 100, cursor: str | None = None) -> JobPage[J]:
+        """A page of the jobs that failed for good."""
+        return self._page(Query(queue=self.name, state=State.FAILED), limit, cursor)
+
+    @operation
+    def retry_dead_letters(self, job_id: str | None = None) -> int:
+        """Runs one again, or all of them, with the jobs that their failures ended. Returns how many."""
+        if job_id is None:
+            return actions.retry_dead_letters(self.app, self.name)
+        records = self.app.client.records([units.name("job_id", job_id)])
+        ours = [each for each in records if each and (each.queue, each.state) == (self.name, State.FAILED)]
+        return len(actions.revive(self.app, ours))
+
+    @operation
+    def purge_dead_letters(self) -> int:
+        """Deletes the jobs that failed for good, and returns how many."""
+        return self._clean(State.FAILED, self._store.now())
+
+    # Removing
+
+    @operation
+    def drain(self) -> int:
+        """Deletes the jobs that have not started, unless they wait for jobs that stay. Returns how many."""
+        return actions.drain(self.app.client, self.name)
+
+    @operation
+    def clean(
+        self, older_than: units.Duration = 0, state: str = "completed", limit: int | None = None
+    ) -> int:
+        """Deletes jobs in `state` that ended, or else were added, `older_than` ago. Returns how many."""
+        before = self._store.now() - (units.time_limit("older_than", older_than) or 0.0)
+        if (chosen := units.member("state", state, State)) is State.ACTIVE:
+            raise InvalidOption("clean leaves running jobs alone. Cancel them with terminate=True.")
+        most = None if limit is None else units.whole_number("limit", limit, 1)
+        return self._clean(chosen, before, most)
+
+    @operation
+    def obliterate(self, force: bool = False) -> int:
+        """Deletes every job, limit and event. Raises `InvalidOption` if jobs are running, unless `force`."""
+        if not force and (active := self._counts().get(State.ACTIVE)):
+            raise InvalidOption(f"{active:,} jobs of {self.name!r} are running. Wait, or pass force=True.")
+        amend_queue(self._store, self.name, paused=True)
+        # Ended jobs go in a pass of their own, which needs no list of them.
+        passes = ((*UNSTARTED, State.ACTIVE), tuple(ENDED))
+        deleted = sum(
+            actions.delete_all(self.app.client, [self.name], each, lambda _: True) for each in passes
+        )
+        for scope in [*self._store.limits("group", self.name), Scope("queue", self.name)]:
+            self._store.set_limits(scope, None)
+        return deleted
+
+    @property
+    def _store(self) -> Store:
+        return self.app.client.store
+
+    def _counts(self) -> dict[State, int]:
+        return self._store.count(self.name).get(self.name, {})
+
+    def _group(self, key: str | None) -> Scope:
+        return Scope("group", self.name, None if key is None else units.name("key", key))
+
+    def _clean(self, state: State, before: float, limit: int | None = None) -> int:
+        return actions.delete_all(
+            self.app.client, [self.name], [state], lambda job: actions.predates(job, before), limit
+        )
+
+    def _page(self, query: Query, limit: int, cursor: str | None) -> JobPage[J]:
+        limit = units.whole_number("limit", limit, 1, MAX_BATCH_JOBS)
+        page: JobPage[J] = JobPage()
+        for _ in range(_SCANS_A_PAGE):
+            found = self._store.find(query, limit - len(page), cursor)
+            page += [self._job_kind(self.app, record) for record in found.jobs]
+            page.cursor = cursor = found.cursor
+            if cursor is None or len(page) == limit:
+                break
+        return page
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
 
 
 class Queue(BaseQueue[Job, HeldJob], Blocking):
-    """A queue whose methods block."""
+    """A queue of named jobs with data. Get one with `app.queue(name)`."""
 
     _job_kind = Job
     _held_kind = HeldJob
 
 
 class AsyncQueue(BaseQueue[AsyncJob, AsyncHeldJob], Awaited):
-    """A queue whose methods are awaited. Calls of `add` that meet are sent as one batch."""
+    """A `Queue` whose methods are awaited. Concurrent `add` calls are batched."""
 
     _job_kind = AsyncJob
     _held_kind = AsyncHeldJob
+
+
+def _concurrency(value: int | None) -> int | None:
+    return None if value is None else units.whole_number("concurrency", value, 1)
 
 
 def _origin(function: object) -> object:

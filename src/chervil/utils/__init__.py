@@ -27,6 +27,7 @@ get_cls_by_name = resolve_name
 
 
 def uuid() -> str:
+    """A new random id, as text."""
     return str(uuid4())
 
 

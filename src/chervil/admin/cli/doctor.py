@@ -13,7 +13,7 @@ import click
 from chervil.admin.cli.options import Target
 from chervil.app import Chervil
 from chervil.client import setup
-from chervil.client.celery_settings import ROWS, Standing
+from chervil.client.celery_settings import ROWS, Support
 from chervil.client.settings import DEFAULTS, Settings, is_refused
 from chervil.client.worker_registry import live_workers
 from chervil.exceptions import ChervilError
@@ -23,7 +23,7 @@ from chervil.worker.catalog import Catalog
 from chervil.worker.config import Flags, configure
 
 OK, WARNING, PROBLEM, UNKNOWN = "ok", "warning", "problem", "unknown"
-_COLOURS = {PROBLEM: "red", Standing.REFUSED: "red", WARNING: "yellow"}
+_COLOURS = {PROBLEM: "red", Support.REFUSED: "red", WARNING: "yellow"}
 
 
 class Finding(NamedTuple):
@@ -43,7 +43,7 @@ def doctor(target: Target, /) -> None:
         click.echo(title)
         for verdict, text in _to_first_error(findings):
             click.echo(f"  {click.style(f'{verdict:<13}', fg=_COLOURS.get(verdict))}{text}")
-            is_well &= verdict not in (PROBLEM, Standing.REFUSED)
+            is_well &= verdict not in (PROBLEM, Support.REFUSED)
     raise click.exceptions.Exit(0 if is_well else 1)
 
 
@@ -63,13 +63,13 @@ def _settings(conf: Settings) -> Iterator[Finding]:
                 yield Finding(WARNING, f"{name} is not a setting. Did you mean {near[0]}?")
             elif name.islower():
                 yield Finding(UNKNOWN, f"{name}: kept for your own code.")
-        elif row is None or row.standing is Standing.HONOURED:
-            yield Finding(Standing.HONOURED, name)
-        elif row.standing is Standing.UNNECESSARY or is_refused(conf, name):
-            yield Finding(row.standing, f"{name}: {row.note}")
+        elif row is None or row.support is Support.HONOURED:
+            yield Finding(Support.HONOURED, name)
+        elif row.support is Support.UNNECESSARY or is_refused(conf, name):
+            yield Finding(row.support, f"{name}: {row.note}")
         else:
             yield Finding(
-                Standing.UNNECESSARY, f"{name}: With these settings it does nothing in Celery either."
+                Support.UNNECESSARY, f"{name}: With these settings it does nothing in Celery either."
             )
 
 

@@ -22,6 +22,8 @@ _MAX_TRACEBACK_CHARACTERS = 50_000
 
 
 class ResultMessage(msgspec.Struct):
+    """A task's state and value, as a result backend keeps it. `ResultFormat` reads and writes it."""
+
     task_id: str
     status: str
     result: Any = None  # the value, the exception, or what `update_state` gave

@@ -24,6 +24,8 @@ _Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)] | None
 
 
 class TaskMessage(msgspec.Struct):
+    """One call of a task, as Celery's protocol carries it. `TaskFormat` reads and writes it."""
+
     task: str
     args: Sequence[Any] = ()
     kwargs: Mapping[str, Any] = {}

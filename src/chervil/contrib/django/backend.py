@@ -41,6 +41,8 @@ _WORKER = "chervil"  # a record does not say which worker ran it
 
 
 class ChervilBackend(_backends.BaseTaskBackend):  # type: ignore[name-defined,misc]
+    """Runs Django's tasks as Chervil's. Name it as a `BACKEND` in the `TASKS` setting."""
+
     supports_defer = supports_async_task = supports_get_result = supports_priority = True
 
     @cached_property

@@ -1,4 +1,7 @@
-"""Ties an app to the Django project around it, and keeps Django's connections fit across forks and jobs."""
+"""Ties an app to its Django project, and closes Django's connections around forks and jobs.
+
+Django is imported inside functions, since a settings module may import the app, or Django be missing.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +12,6 @@ import warnings
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
-
-from asgiref.sync import SyncToAsync
-from django.core.cache import close_caches
-from django.db import Error, connections
 
 from chervil import signals
 from chervil.app.task import Task
@@ -26,62 +25,6 @@ if TYPE_CHECKING:
 _running_coroutines: set[object] = set()
 
 
-def close_before_forks() -> None:
-    """Only this process's forks: a task that forks may be inside a transaction."""
-    if multiprocessing.parent_process():  # a spawned child, which hears the worker's signals too
-        return
-    supervisor = os.getpid()
-
-    def close() -> None:
-        if os.getpid() == supervisor:
-            for connection in connections.all(initialized_only=True):
-                with suppress(Error):
-                    connection.close()
-                    if connection.settings_dict["OPTIONS"].get("pool"):
-                        connection.close_pool()  # its threads would not survive
-            close_caches()
-
-    os.register_at_fork(before=close)
-
-
-def close_around_tasks() -> None:
-    """Connected late, so that these come after the project's own receivers, which may run queries."""
-    signals.task_prerun.connect(_at_edge_of_task)
-    signals.task_postrun.connect(_at_edge_of_task)
-
-
-def _at_edge_of_task(signal: signals.Signal, sender: Task, task_id: str, **_: Any) -> None:
-    if not sender.request.is_eager:
-        at_edge_of_job(task_id, sender.is_async, signal is signals.task_prerun)
-
-
-def at_edge_of_job(key: object, is_async: bool, is_start: bool) -> None:
-    if not is_async:
-        _release()
-        return
-    # Coroutines share the connections of the one thread on which Django runs their queries.
-    _running_coroutines.discard(key)
-    SyncToAsync.single_thread_executor.submit(_release, only_broken=bool(_running_coroutines))
-    if is_start:
-        _running_coroutines.add(key)
-
-
-def _release(only_broken: bool = False) -> None:
-    for connection in connections.all(initialized_only=True):
-        if connection.connection is None or connection.in_atomic_block:  # as it is in a TestCase
-            continue
-        with suppress(Error):
-            if only_broken:
-                if connection.errors_occurred and not connection.is_usable():
-                    connection.close()
-            elif connection.settings_dict["CONN_HEALTH_CHECKS"]:  # only then is it safe to keep one
-                connection.close_if_unusable_or_obsolete()
-            else:
-                connection.close()
-    if not only_broken:
-        close_caches()
-
-
 def install(app: Chervil) -> None:
     if "django" not in sys.modules and find_spec("django") is None:
         warnings.warn("DJANGO_SETTINGS_MODULE is set, but Django is not installed.", FixupWarning, 3)
@@ -93,7 +36,7 @@ def install(app: Chervil) -> None:
     signals.celeryd_init.connect(_require_apps)
     signals.beat_init.connect(_require_apps)
     signals.worker_init.connect(_worker_starts)
-    signals.worker_process_init.connect(_child_starts)
+    signals.worker_process_init.connect(close_around_tasks)
     handler_edge.connect(_at_edge_of_handler)
 
 
@@ -130,7 +73,6 @@ def _require_apps(**_: Any) -> None:
 
 
 def _worker_starts(sender: Any, **_: Any) -> None:
-
     if sender.app.conf.result_backend == "django-db" and sender.app.client.keeps_records:
         from chervil.contrib.django.rows import RowWriter
 
@@ -139,10 +81,68 @@ def _worker_starts(sender: Any, **_: Any) -> None:
 
 
 def _at_edge_of_handler(sender: Any, call: int, is_start: bool, **_: Any) -> None:
-
     at_edge_of_job(call, sender.is_async, is_start)
 
 
-def _child_starts(**_: Any) -> None:
+def close_before_forks() -> None:
+    """Closes connections when the supervisor forks, but not when a task does: it may be in a transaction."""
+    from django.core.cache import close_caches
+    from django.db import Error, connections
 
-    close_around_tasks()
+    if multiprocessing.parent_process():  # a spawned child, which hears the worker's signals too
+        return
+    supervisor = os.getpid()
+
+    def close() -> None:
+        if os.getpid() == supervisor:
+            for connection in connections.all(initialized_only=True):
+                with suppress(Error):
+                    connection.close()
+                    if connection.settings_dict["OPTIONS"].get("pool"):
+                        connection.close_pool()  # its threads would not survive
+            close_caches()
+
+    os.register_at_fork(before=close)
+
+
+def close_around_tasks(**_: Any) -> None:
+    """Connected late, so that these come after the project's own receivers, which may run queries."""
+    signals.task_prerun.connect(_at_edge_of_task)
+    signals.task_postrun.connect(_at_edge_of_task)
+
+
+def _at_edge_of_task(signal: signals.Signal, sender: Task, task_id: str, **_: Any) -> None:
+    if not sender.request.is_eager:
+        at_edge_of_job(task_id, sender.is_async, signal is signals.task_prerun)
+
+
+def at_edge_of_job(key: object, is_async: bool, is_start: bool) -> None:
+    from asgiref.sync import SyncToAsync
+
+    if not is_async:
+        _release()
+        return
+    # Coroutines share the connections of the one thread on which Django runs their queries.
+    _running_coroutines.discard(key)
+    SyncToAsync.single_thread_executor.submit(_release, only_broken=bool(_running_coroutines))
+    if is_start:
+        _running_coroutines.add(key)
+
+
+def _release(only_broken: bool = False) -> None:
+    from django.core.cache import close_caches
+    from django.db import Error, connections
+
+    for connection in connections.all(initialized_only=True):
+        if connection.connection is None or connection.in_atomic_block:  # as it is in a TestCase
+            continue
+        with suppress(Error):
+            if only_broken:
+                if connection.errors_occurred and not connection.is_usable():
+                    connection.close()
+            elif connection.settings_dict["CONN_HEALTH_CHECKS"]:  # only then is it safe to keep one
+                connection.close_if_unusable_or_obsolete()
+            else:
+                connection.close()
+    if not only_broken:
+        close_caches()
