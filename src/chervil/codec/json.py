@@ -131,7 +131,7 @@ _WIDE = 24
 _NARROW_BYTES, _INTEGER_BYTES, _MOST_UNMEASURED = 2**13, 2**8, 2**12
 _ITEM_BYTES = 8
 
-NOT_PLAIN = -1.0
+NOT_PLAIN = -1
 
 
 class Bulky(Exception):
@@ -144,7 +144,7 @@ def prove_plain(items: Collection[Any], room: int, budget: float) -> float:
     The budget is in bytes of JSON, roughly. It bounds the proof's work, and the encoder's after it.
     """
     if len(items) >= _WIDE:
-        return _prove_in_bulk(items, room, budget)
+        return _prove_in_bulk(items, room, budget - _ITEM_BYTES * len(items))
     budget -= _NARROW_BYTES
     for item in items:
         kind = type(item)
@@ -177,42 +177,45 @@ def _prove_dict(mapping: dict[Any, Any], room: int, budget: float) -> float:
 
 
 def _prove_in_bulk(level: Collection[Any], room: int, budget: float) -> float:
-    """The same proof, a whole level of the value at a time, with no call in Python for each container."""
-    while True:
-        kinds = set(map(type, level))
-        if not kinds <= _PLAIN:
-            return NOT_PLAIN
-        if float in kinds and not isfinite(sum([item for item in level if type(item) is float])):
-            return NOT_PLAIN
-        budget -= _ITEM_BYTES * len(level) + (_size_of_integers(level, kinds) if int in kinds else 0)
-        if not kinds <= _NUMBERS:
-            lengths = sum(map(length_hint, level))  # characters, and the items of the next level
-            budget -= lengths
-            if not kinds <= SCALARS and lengths > budget / _ITEM_BYTES:
-                raise Bulky  # before the next level is listed
-        if budget < 0:
-            raise Bulky
-        if kinds <= SCALARS:
-            return budget
-        if not room:
-            return NOT_PLAIN
-        if dict in kinds:
-            dicts = [item for item in level if type(item) is dict]
-            if (budget := _prove_keys(dicts, budget)) == NOT_PLAIN:
-                return NOT_PLAIN
-        # The collector's view of a list, tuple or dict is its contents, and of a scalar nothing.
-        level = gc.get_referents(*level)
-        room -= 1
+    """The same check, a whole level of the value at a time, with no call in Python for each container."""
+    kinds = set(map(type, level))
+    if not kinds <= _PLAIN:
+        return NOT_PLAIN
+    if float in kinds and not isfinite(sum(_only(float, level, kinds))):
+        return NOT_PLAIN
+    # These are the characters of the strings, and the items of the next level.
+    lengths = 0 if kinds <= _NUMBERS else sum(map(length_hint if kinds & _NUMBERS else len, level))
+    budget -= lengths + (_size_of_integers(level, kinds) if int in kinds else 0)
+    if budget < (0 if kinds <= SCALARS else _ITEM_BYTES * lengths):
+        raise Bulky  # before the next level is listed
+    if kinds <= SCALARS:
+        return budget
+    if not room or (dict in kinds and (budget := _prove_keys(_only(dict, level, kinds), budget)) < 0):
+        return NOT_PLAIN
+    # This lists the containers' contents in C. A loop in Python makes encoding 1,000 rows a third slower.
+    contents = gc.get_referents(*level)
+    budget -= _ITEM_BYTES * len(contents)
+    # A column of equally long rows mostly holds one type, which spares the passes that sort types apart.
+    width, rest = divmod(len(contents), len(level))
+    columns = width if not rest and 1 < width <= len(level) // _WIDE else 1
+    for column in range(columns):
+        items = contents if columns == 1 else contents[column::columns]
+        if (budget := _prove_in_bulk(items, room - 1, budget)) < 0:
+            break
+    return budget
+
+
+def _only(kind: type, level: Collection[Any], kinds: set[type]) -> Collection[Any]:
+    return level if len(kinds) == 1 else [item for item in level if type(item) is kind]
 
 
 def _size_of_integers(level: Collection[Any], kinds: set[type]) -> int:
     if len(level) <= _MOST_UNMEASURED:
         return _INTEGER_BYTES * len(level)
-    integers = level if len(kinds) == 1 else [item for item in level if type(item) is int]
-    return sum(map(int.bit_length, integers)) // 3
+    return sum(map(int.bit_length, _only(int, level, kinds))) // 3
 
 
-def _prove_keys(dicts: list[dict[Any, Any]], budget: float) -> float:
+def _prove_keys(dicts: Collection[dict[Any, Any]], budget: float) -> float:
     distinct = set().union(*dicts)
     # Rows mostly share their keys. But 1, 1.0 and True are one key to a set, so only text is judged by it.
     only_text = set(map(type, distinct)) <= {str}
@@ -239,7 +242,7 @@ _TAG_BYTES = len('{"__type__":"","__value__":}')
 _BYTES_A_HOP = 2048
 # A value that seems larger than these is measured before it is written out, since one that holds the same
 # part many times over can take little memory, and its text all that there is.
-_UNMEASURED_PLAIN_BYTES, _UNMEASURED_TAGGED_BYTES = 32.0 * 2**20, 2**18
+_UNMEASURED_PLAIN_BYTES, _UNMEASURED_TAGGED_BYTES = 32 * 2**20, 2**18
 # Parsers recurse in C, and are stopped in time by a recursion limit up to this, which is the default.
 _SAFE_RECURSION = 1000
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # As signed bytes: one level in, one level out.

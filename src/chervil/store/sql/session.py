@@ -105,7 +105,7 @@ class Database(Protocol):
     def run(self, mode: Mode, call: Callable[[Session], Result]) -> Result:
         """Runs `call` and commits. After a passing fault it runs it again, until the deadline."""
 
-    def add_plain(self, jobs: Sequence[NewJob], stamp: int) -> bool:
+    def add_plain(self, jobs: Sequence[NewJob]) -> bool:
         """Inserts all these jobs, or none if any needs the general path, as when its id is taken."""
 
     def complete_plain(self, outcomes: Sequence[Outcome]) -> list[str]:

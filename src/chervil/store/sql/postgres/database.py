@@ -23,6 +23,7 @@ from chervil.store.sql import inserts, schema
 from chervil.store.sql.postgres import fastpath, health, receipts
 from chervil.store.sql.postgres.connection import (
     LOCK_TIMEOUT,
+    UNIQUE_VIOLATION,
     Fault,
     Pool,
     PostgresListener,
@@ -213,10 +214,10 @@ class PostgresDatabase:
         self._senders.give_back(sender)
         return answer
 
-    def add_plain(self, jobs: Sequence[NewJob], stamp: int) -> bool:
+    def add_plain(self, jobs: Sequence[NewJob]) -> bool:
         if not inserts.are_plain(jobs):
             return False
-        sender, started = self._senders.take(stamp), time.monotonic()
+        sender, started = self._senders.take(new_token()), time.monotonic()
         statement = fastpath.insertion(self.prefix, jobs, sender, self._senders.keep)
         if (rows := self._try_directly(statement, sender)) is not None:
             self._senders.give_back(sender)
@@ -237,6 +238,8 @@ class PostgresDatabase:
         except Fault as fault:
             if not (is_sound := not ends_connection(fault)):
                 self.close()  # the idle ones have probably met the same fate
+            elif fault.code == UNIQUE_VIOLATION:
+                return 0
         finally:
             if not is_sound:
                 connection.close()

@@ -26,7 +26,7 @@ _ROW_BYTES = 300
 class SqliteStore(SqlStore[SqliteDatabase]):
     def __init__(self, database: SqliteDatabase) -> None:
         super().__init__(database)
-        self._signal_relay = transaction.CommitWatcher(database)
+        self._commit_watcher = transaction.CommitWatcher(database)
 
     @property
     def clock(self) -> Callable[[], float]:
@@ -82,7 +82,7 @@ class SqliteStore(SqlStore[SqliteDatabase]):
         refused, announcements = transaction.run_within(
             self._database, connection, lambda session: self._apply(session, add, inserts.ids_around(jobs))
         )
-        self._signal_relay.announce_later(announcements)
+        self._commit_watcher.announce_later(announcements)
         return refused
 
 

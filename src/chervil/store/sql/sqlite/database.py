@@ -50,6 +50,7 @@ _WORDS = {
 _EXISTS = "SELECT 1 FROM sqlite_master WHERE name = '{status}'"
 # SQLite's own busy handler sleeps for 1 ms at least, which is longer than most of our transactions.
 _FIRST_PAUSE, _LONGEST_PAUSE = 50e-6, 0.004
+_READ, _SINGLE = Mode.READ, Mode.SINGLE  # an enum's members are slow to look up
 
 
 class Intent(threading.local):
@@ -146,15 +147,15 @@ class SqliteDatabase:
         try:
             gc.disable()
             self._in_use = connection
-            if mode is Mode.READ:
+            if mode is _READ:
                 return call(SqliteSession(cursor, self.prefix, self.clock())), []
             try:
                 connection.take_turn()
-                if mode is not Mode.SINGLE:
+                if mode is not _SINGLE:
                     cursor.execute("BEGIN IMMEDIATE")
                 session = SqliteSession(cursor, self.prefix, self.clock())
                 result = call(session)
-                if mode is not Mode.SINGLE:
+                if mode is not _SINGLE:
                     cursor.execute("COMMIT")
             except BaseException:
                 cursor.connection.rollback()
@@ -226,16 +227,15 @@ class SqliteDatabase:
     def explain(self, error: sqlite3.Error) -> ChervilError:
         return explain(error, self.path, self.prefix, self._options.timeout)
 
-    def add_plain(self, jobs: Sequence[NewJob], stamp: int) -> bool:
+    def add_plain(self, jobs: Sequence[NewJob]) -> bool:
         try:
-            if not inserts.are_plain(jobs):
-                if not all(map(fastpath.needs_at_most_a_key, jobs)):
-                    return False
-                self.run(Mode.PLAIN, lambda it: fastpath.add_with_keys(it, jobs, stamp))
-            elif len(jobs) == 1 and len(jobs[0].payload) <= MAX_KEPT_PAYLOAD:
-                self.run(Mode.SINGLE, lambda it: fastpath.add_alone(it, jobs[0], stamp))
+            job = jobs[0]
+            if len(jobs) == 1 and job.links is None and not job.lifo and len(job.payload) <= MAX_KEPT_PAYLOAD:
+                self.run(_SINGLE, lambda session: fastpath.add_alone(session, job))
+            elif inserts.are_plain(jobs) or all(map(fastpath.needs_at_most_a_key, jobs)):
+                self.run(Mode.PLAIN, lambda session: fastpath.add(session, jobs))
             else:
-                self.run(Mode.PLAIN, lambda it: fastpath.add(it, jobs, stamp))
+                return False
         except Declined:
             return False
         return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 from msgspec.structs import astuple
 
@@ -13,11 +14,11 @@ from chervil.store.sql.rows import COMPLETED, DELAYED, NO_TIES, WAITING, Hold, T
 from chervil.store.sql.session import Bulk, Declined, Row
 from chervil.store.sql.sqlite.session import SqliteSession
 
+# A stamp tells a call which jobs it has added itself. These calls add all or nothing, so theirs is 0.
 _COLUMNS = (
     "id", "queue", "name", "payload", "options", "priority", "keep", "keep_dead",
     "size", "state", "rank", "at", "created_at", "stamp",
 )  # fmt: skip
-_PAYLOAD, _OPTIONS = _COLUMNS.index("payload"), _COLUMNS.index("options")
 _INSERT_JOBS = Bulk("insert", "jobs", _COLUMNS)
 _INSERT_TIED_JOBS = Bulk("insert", "jobs", (*_COLUMNS, "ties"))
 _INSERT_HOLDS = Bulk("insert", Hold.table, Hold.__struct_fields__)
@@ -27,7 +28,7 @@ _LOGS_EVENTS = "SELECT 1 FROM {limits} WHERE id AMONG :queues AND events"
 _INSERT_ALONE = f"""
     INSERT INTO {{jobs}} ({", ".join(_COLUMNS)}) VALUES ({"?, " * _COLUMNS.index("at")}
         {last_place(f"{waiting_in('?2', '?11')} AND ?10 = {WAITING}", "?12")}, ?13,
-        (SELECT ?14 WHERE NOT EXISTS (SELECT 1 FROM {{limits}} WHERE id = 'queue:' || ?2 AND events)))"""
+        (SELECT 0 WHERE NOT EXISTS (SELECT 1 FROM {{limits}} WHERE id = 'queue:' || ?2 AND events)))"""
 _LAST_PLACE = f"SELECT {last_place(waiting_in(':queue', ':rank'))}"
 
 _SURROUNDINGS = """
@@ -46,36 +47,54 @@ _LEASE = ("id", "token")
 _DEFAULT_MODE = UniqueMode.UNTIL_ENDED
 
 
-def _row(job: NewJob, now: float, stamp: int, place: float) -> Row:
-    size = len(job.payload)
-    state, rank, at = WAITING, -job.priority, place
-    if (job.delay or job.eta) and (due := max(now + job.delay, job.eta or 0.0)) > now:
-        state, rank, at = DELAYED, 0, due
-    payload = job.payload if size <= MAX_KEPT_PAYLOAD else None
-    return (
-        job.id, job.queue, job.name, payload, job.options, job.priority, job.keep, job.keep_dead,
-        size, state, rank, at, now, stamp,
-    )  # fmt: skip
+def _due_time(job: NewJob, now: float) -> float:
+    """When a delayed job is due, or 0 if it is due already."""
+    due = max(now + job.delay, job.eta or 0.0)
+    return due if due > now else 0.0
 
 
-def add_alone(session: SqliteSession, job: NewJob, stamp: int) -> None:
+def add_alone(session: SqliteSession, job: NewJob) -> None:
     """Adds one short job with one statement, which needs no transaction around it."""
-    values = list(_row(job, session.now, stamp, session.now))
+    now = session.now
+    due = (job.delay or job.eta) and _due_time(job, now)
     # sqlite3 looks for an adapter for bytes, which takes longer than these copies.
-    values[_PAYLOAD], values[_OPTIONS] = bytearray(job.payload), bytearray(job.options)
+    values = (
+        job.id, job.queue, job.name, bytearray(job.payload), bytearray(job.options), job.priority, job.keep,
+        job.keep_dead, len(job.payload), DELAYED if due else WAITING, 0 if due else -job.priority,
+        due or now, now,
+    )  # fmt: skip
     session.execute(_INSERT_ALONE, values)
-    session.announce("work", (job.queue,), (), False)
+    session.announcements.append(("work", (job.queue,), (), False))
 
 
-def add(session: SqliteSession, jobs: Sequence[NewJob], stamp: int) -> None:
-    now, place = session.now, _last_place(session, jobs)
-    _insert(session, jobs, _INSERT_JOBS, [_row(job, now, stamp, place) for job in jobs])
-
-
-def _last_place(session: SqliteSession, jobs: Sequence[NewJob]) -> float:
-    levels = {(job.queue, job.priority) for job in jobs}
-    found: list[float] = [session.read(_LAST_PLACE, queue=queue, rank=-it)[0][0] for queue, it in levels]
-    return max(found)
+def add(session: SqliteSession, jobs: Sequence[NewJob]) -> None:
+    """Adds a batch. A unique key that is not free fails its insert, and is left to the general path."""
+    now, levels = session.now, set(map(attrgetter("queue", "priority"), jobs))
+    queues = {queue for queue, _ in levels}
+    if session.read(_LOGS_EVENTS, queues=list(map(queue_id, queues))):
+        raise Declined
+    place = max(session.read(_LAST_PLACE, queue=queue, rank=-priority)[0][0] for queue, priority in levels)
+    rows: list[Row] = [
+        (
+            job.id, job.queue, job.name,
+            job.payload if (size := len(job.payload)) <= MAX_KEPT_PAYLOAD else None,
+            job.options, job.priority, job.keep, job.keep_dead, size,
+            DELAYED if (due := (job.delay or job.eta) and _due_time(job, now)) else WAITING,
+            0 if due else -job.priority, due or place, now, 0,
+        )
+        for job in jobs
+    ]  # fmt: skip
+    if locks := [
+        astuple(new_hold(hold_id(job, NO_TIES, unique.key), job.id, unique, now))
+        for job in jobs
+        if job.links and (unique := job.links.unique)
+    ]:
+        session.write_many(_INSERT_HOLDS, locks)
+        rows = [(*row, job.links and encode(Ties(job.links))) for row, job in zip(rows, jobs, strict=True)]
+    session.write_many(_INSERT_TIED_JOBS if locks else _INSERT_JOBS, rows)
+    long = [(job.id, job.payload) for job in jobs if len(job.payload) > MAX_KEPT_PAYLOAD]
+    session.write_many(_INSERT_PAYLOADS, long)
+    session.announce("work", queues, (), False)
 
 
 def needs_at_most_a_key(job: NewJob) -> bool:
@@ -84,29 +103,6 @@ def needs_at_most_a_key(job: NewJob) -> bool:
         return not job.lifo
     unique = links.unique
     return not job.lifo and bool(unique and unique.mode == _DEFAULT_MODE) and links == Links(unique=unique)
-
-
-def add_with_keys(session: SqliteSession, jobs: Sequence[NewJob], stamp: int) -> None:
-    """A key that is not free fails the first insert, and so leaves its contest to the general path."""
-    now, place = session.now, _last_place(session, jobs)
-    holds = [
-        astuple(new_hold(hold_id(job, NO_TIES, unique.key), job.id, unique, now))
-        for job in jobs
-        if job.links and (unique := job.links.unique)
-    ]
-    session.write_many(_INSERT_HOLDS, holds)
-    rows = [(*_row(job, now, stamp, place), job.links and encode(Ties(job.links))) for job in jobs]
-    _insert(session, jobs, _INSERT_TIED_JOBS, rows)
-
-
-def _insert(session: SqliteSession, jobs: Sequence[NewJob], insert: Bulk, rows: Sequence[Row]) -> None:
-    queues = {job.queue for job in jobs}
-    if session.read(_LOGS_EVENTS, queues=list(map(queue_id, queues))):
-        raise Declined
-    session.write_many(insert, rows)
-    long = [(job.id, job.payload) for job in jobs if len(job.payload) > MAX_KEPT_PAYLOAD]
-    session.write_many(_INSERT_PAYLOADS, long)
-    session.announce("work", queues, (), False)
 
 
 def complete(session: SqliteSession, outcomes: Sequence[Outcome]) -> list[str]:

@@ -74,8 +74,7 @@ end
 
 local function store_runs(runs, args, stamp)
   local after_place, records, count = struct.pack('>dd', stamp, now), {}, 0
-  local pack, char, length, length_field = struct.pack, string.char, nil, nil
-  local page, high -- places that differ only in their last byte share the packing of the rest
+  local pack, length, length_field = struct.pack, nil, nil
   for position = 1, #runs do
     local given_head, first, last, spec, extra, group_key = unpack(runs[position])
     local queue, head, state, score, members = spec.queue, given_head, WAITING, spec.rank, nil
@@ -92,17 +91,12 @@ local function store_runs(runs, args, stamp)
       end
       if #payload ~= length then length, length_field = #payload, pack('>I4', #payload) end
       local sequence, filed = call.sequence + 1, #members
-      local offset = sequence % 256
-      if sequence - offset ~= page then
-        page, high = sequence - offset, pack('>d', MIDDLE + sequence):sub(1, 7)
-      end
-      local low = char(offset)
+      local place = pack('>d', MIDDLE + sequence)
       call.sequence, count = sequence, count + 2
       records[count - 1] = id
-      records[count] = BEFORE_PLACE[state] .. high .. low .. after_place .. head .. length_field .. payload
-        .. NO_RESULT
+      records[count] = BEFORE_PLACE[state] .. place .. after_place .. head .. length_field .. payload .. NO_RESULT
       members[filed + 1] = score
-      members[filed + 2] = high .. low .. id
+      members[filed + 2] = place .. id
     end
   end
   run('HSET', 'jobs', unpack(records))
