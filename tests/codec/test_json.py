@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chervil.codec import register_type
-from chervil.codec.json import NOT_PLAIN, check_depth, dumps, loads, prove_plain
+from chervil.codec.json import NOT_NATIVE, check_depth, check_native, dumps, loads
 from chervil.codec.limits import MAX_DEPTH
 from chervil.exceptions import DecodeError, EncodeError, UnknownEncoding
 from tests.codec.values import nested, scalars, seeded, trees
@@ -114,7 +114,7 @@ def test_other_types_are_refused_by_name(place):
 
 @everywhere
 def test_plain_values_take_the_fast_path(place):
-    assert prove_plain([place((1, "a", 2.5, None, True, {7: []}))], MAX_DEPTH, 2**30) > 0
+    assert check_native([place((1, "a", 2.5, None, True, {7: []}))], MAX_DEPTH, 2**30) > 0
 
 
 @seeded
@@ -126,7 +126,7 @@ def test_any_value_round_trips(value):
 def test_equal_keys_of_different_types_are_told_apart_across_rows():
     rows = [{1: 0, "a": 0}] * 40
     assert loads(dumps([*rows, {True: 0}]))[-1] == {"true": 0}
-    assert prove_plain([*rows, {Name("a"): 0}], MAX_DEPTH, 2**30) == NOT_PLAIN
+    assert check_native([*rows, {Name("a"): 0}], MAX_DEPTH, 2**30) == NOT_NATIVE
 
 
 def test_without_the_escape_a_dict_is_a_tag():

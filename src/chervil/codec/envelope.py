@@ -21,6 +21,8 @@ from chervil.exceptions import DecodeError, ImproperlyConfigured, UnknownEncodin
 # Room for an envelope's labels, key ids, nonce and signature, which do not count towards the limit.
 _OVERHEAD = 4096
 
+_pack = msgspec.msgpack.Encoder().encode
+
 
 class _Envelope(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
     # None is the JSON of a bare blob, whatever an application registers as application/json.
@@ -36,7 +38,6 @@ class _Envelope(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=
         return (_pack((self.content_type, self.compression, self.encryption_key_id)), *context)
 
 
-_pack = msgspec.msgpack.Encoder().encode
 _unpack = msgspec.msgpack.Decoder(_Envelope).decode
 
 

@@ -1,4 +1,9 @@
-"""JSON that keeps the values and types that Celery's does, at msgspec's speed."""
+"""JSON that keeps the values and types that Celery's does, at msgspec's speed where that is safe.
+
+msgspec writes NaN as null, and dates, bytes, sets and dataclasses as things that read back differently.
+So it gets only "native" values, which it writes just as Celery does. The rest are tagged, and go to the
+standard library.
+"""
 
 from __future__ import annotations
 
@@ -48,6 +53,37 @@ _STANDARD_DECODERS: dict[str, Convert] = {
 }
 _encoders: dict[type, tuple[str | None, Convert]] = {}
 _decoders: dict[str, Convert] = {}
+
+# Types must be exact, since a subclass can mean anything. A false "no" costs only time.
+_KEYS = frozenset({str, int})
+_NUMBERS = frozenset({int, float, bool, type(None)})
+SCALARS = _KEYS | _NUMBERS
+_NATIVE = SCALARS | {list, tuple, dict}
+
+# From this many items, it is quicker to check a container in bulk.
+_WIDE = 24
+# Measuring each number would slow every call. So the check takes a small container, and each of a modest
+# run of integers, for far larger than they nearly ever are: an integer can have 4,300 digits.
+_NARROW_BYTES, _INTEGER_BYTES, _MOST_UNMEASURED = 2**13, 2**8, 2**12
+_ITEM_BYTES = 8
+
+NOT_NATIVE = -1
+
+_encode_native = msgspec.json.Encoder().encode
+_decode_native = msgspec.json.Decoder().decode
+_encode_tagged = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+
+_UNDERSCORE = ord("_")
+_TAG_KEY = b'"__type__"'
+_TAG_BYTES = len('{"__type__":"","__value__":}')
+_BYTES_A_HOP = 2048
+# A value that seems larger than these is measured before it is written out, since one that holds the same
+# part many times over can take little memory, and its text all that there is.
+_UNMEASURED_NATIVE_BYTES, _UNMEASURED_TAGGED_BYTES = 32 * 2**20, 2**18
+# Parsers recurse in C, and are stopped in time by a recursion limit up to this, which is the default.
+_SAFE_RECURSION = 1000
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # As signed bytes: one level in, one level out.
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 
 
 def register_type(
@@ -115,36 +151,17 @@ def _kombu_table(name: str) -> dict[Any, Any]:
     return getattr(kombu, name, {}) if kombu else {}
 
 
-# The proof that a value is plain: that msgspec writes it just as Celery's encoder would.
-#
-# Types must be exact, since a subclass can mean anything. A false "no" costs only time.
-
-_KEYS = frozenset({str, int})
-_NUMBERS = frozenset({int, float, bool, type(None)})
-SCALARS = _KEYS | _NUMBERS
-_PLAIN = SCALARS | {list, tuple, dict}
-
-# From this many items, it is quicker to check a container in bulk.
-_WIDE = 24
-# Measuring each number would slow every call. So the proof takes a small container, and each of a modest
-# run of integers, for far larger than they nearly ever are: an integer can have 4,300 digits.
-_NARROW_BYTES, _INTEGER_BYTES, _MOST_UNMEASURED = 2**13, 2**8, 2**12
-_ITEM_BYTES = 8
-
-NOT_PLAIN = -1
-
-
 class Bulky(Exception):
-    """The proof has used up its budget, so the value may be too large to write out, or endless."""
+    """The check has used up its budget, so the value may be too large to write out, or endless."""
 
 
-def prove_plain(items: Collection[Any], room: int, budget: float) -> float:
-    """What is left of `budget` if the items are plain and at most `room` levels deep, or else `NOT_PLAIN`.
+def check_native(items: Collection[Any], room: int, budget: float) -> float:
+    """What is left of `budget` if the items are native and at most `room` levels deep, or else `NOT_NATIVE`.
 
-    The budget is in bytes of JSON, roughly. It bounds the proof's work, and the encoder's after it.
+    The budget is in bytes of JSON, roughly. It bounds the check's work, and the encoder's after it.
     """
     if len(items) >= _WIDE:
-        return _prove_in_bulk(items, room, budget - _ITEM_BYTES * len(items))
+        return _check_in_bulk(items, room, budget - _ITEM_BYTES * len(items))
     budget -= _NARROW_BYTES
     for item in items:
         kind = type(item)
@@ -153,36 +170,36 @@ def prove_plain(items: Collection[Any], room: int, budget: float) -> float:
         if kind is str:
             budget -= len(item)
         elif kind is dict:
-            if not room or (item and (budget := _prove_dict(item, room, budget)) < 0):
-                return NOT_PLAIN
+            if not room or (item and (budget := _check_dict(item, room, budget)) < 0):
+                return NOT_NATIVE
         elif kind is tuple or kind is list:
-            if not room or (budget := prove_plain(item, room - 1, budget)) < 0:
-                return NOT_PLAIN
+            if not room or (budget := check_native(item, room - 1, budget)) < 0:
+                return NOT_NATIVE
         elif kind not in SCALARS or (kind is float and not isfinite(item)):
-            return NOT_PLAIN
+            return NOT_NATIVE
     if budget < 0:
         raise Bulky
     return budget
 
 
-def _prove_dict(mapping: dict[Any, Any], room: int, budget: float) -> float:
+def _check_dict(mapping: dict[Any, Any], room: int, budget: float) -> float:
     for key in mapping:
         if type(key) is str:
             budget -= len(key)
         elif type(key) is int:
             budget -= _INTEGER_BYTES
         else:
-            return NOT_PLAIN
-    return NOT_PLAIN if TYPE in mapping else prove_plain(mapping.values(), room - 1, budget)
+            return NOT_NATIVE
+    return NOT_NATIVE if TYPE in mapping else check_native(mapping.values(), room - 1, budget)
 
 
-def _prove_in_bulk(level: Collection[Any], room: int, budget: float) -> float:
+def _check_in_bulk(level: Collection[Any], room: int, budget: float) -> float:
     """The same check, a whole level of the value at a time, with no call in Python for each container."""
     kinds = set(map(type, level))
-    if not kinds <= _PLAIN:
-        return NOT_PLAIN
+    if not kinds <= _NATIVE:
+        return NOT_NATIVE
     if float in kinds and not isfinite(sum(_only(float, level, kinds))):
-        return NOT_PLAIN
+        return NOT_NATIVE
     # These are the characters of the strings, and the items of the next level.
     lengths = 0 if kinds <= _NUMBERS else sum(map(length_hint if kinds & _NUMBERS else len, level))
     budget -= lengths + (_size_of_integers(level, kinds) if int in kinds else 0)
@@ -190,8 +207,8 @@ def _prove_in_bulk(level: Collection[Any], room: int, budget: float) -> float:
         raise Bulky  # before the next level is listed
     if kinds <= SCALARS:
         return budget
-    if not room or (dict in kinds and (budget := _prove_keys(_only(dict, level, kinds), budget)) < 0):
-        return NOT_PLAIN
+    if not room or (dict in kinds and (budget := _check_keys(_only(dict, level, kinds), budget)) < 0):
+        return NOT_NATIVE
     # This lists the containers' contents in C. A loop in Python makes encoding 1,000 rows a third slower.
     contents = gc.get_referents(*level)
     budget -= _ITEM_BYTES * len(contents)
@@ -200,7 +217,7 @@ def _prove_in_bulk(level: Collection[Any], room: int, budget: float) -> float:
     columns = width if not rest and 1 < width <= len(level) // _WIDE else 1
     for column in range(columns):
         items = contents if columns == 1 else contents[column::columns]
-        if (budget := _prove_in_bulk(items, room - 1, budget)) < 0:
+        if (budget := _check_in_bulk(items, room - 1, budget)) < 0:
             break
     return budget
 
@@ -215,38 +232,18 @@ def _size_of_integers(level: Collection[Any], kinds: set[type]) -> int:
     return sum(map(int.bit_length, _only(int, level, kinds))) // 3
 
 
-def _prove_keys(dicts: Collection[dict[Any, Any]], budget: float) -> float:
+def _check_keys(dicts: Collection[dict[Any, Any]], budget: float) -> float:
     distinct = set().union(*dicts)
     # Rows mostly share their keys. But 1, 1.0 and True are one key to a set, so only text is judged by it.
     only_text = set(map(type, distinct)) <= {str}
     if TYPE in distinct or not (only_text or _KEYS.issuperset(map(type, chain(*dicts)))):
-        return NOT_PLAIN
+        return NOT_NATIVE
     if (budget := budget - max(map(length_hint, distinct), default=0) * sum(map(len, dicts))) < 0:
         raise Bulky
     return budget
 
 
-# JSON that keeps the values and types that Celery's does, at msgspec's speed where that is safe.
-#
-# msgspec writes NaN as null, and dates, bytes, sets and dataclasses as things that read back
-# differently. So it gets only values proven plain; the rest are tagged and go to the standard library.
-
-_encode_plain = msgspec.json.Encoder().encode
-_decode_plain = msgspec.json.Decoder().decode
-_encode_tagged = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 _decode_tagged = json.JSONDecoder(object_hook=restore).decode
-
-_UNDERSCORE = ord("_")
-_TAG_KEY = b'"__type__"'
-_TAG_BYTES = len('{"__type__":"","__value__":}')
-_BYTES_A_HOP = 2048
-# A value that seems larger than these is measured before it is written out, since one that holds the same
-# part many times over can take little memory, and its text all that there is.
-_UNMEASURED_PLAIN_BYTES, _UNMEASURED_TAGGED_BYTES = 32 * 2**20, 2**18
-# Parsers recurse in C, and are stopped in time by a recursion limit up to this, which is the default.
-_SAFE_RECURSION = 1000
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # As signed bytes: one level in, one level out.
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 
 
 def dumps(value: object, escape: bool = True, max_bytes: float = math.inf) -> bytes:
@@ -255,16 +252,16 @@ def dumps(value: object, escape: bool = True, max_bytes: float = math.inf) -> by
     It refuses a value that is far past `max_bytes` without writing it. The caller checks the exact size.
     """
     try:
-        # A call is a tuple, and looking into it here saves one round of the proof.
+        # A call is a tuple, and looking into it here saves one round of the check.
         items, room = (value, MAX_DEPTH - 1) if type(value) is tuple else ((value,), MAX_DEPTH)
         try:
-            is_plain = type(value) is int or prove_plain(items, room, _UNMEASURED_PLAIN_BYTES) >= 0
+            is_native = type(value) is int or check_native(items, room, _UNMEASURED_NATIVE_BYTES) >= 0
         except Bulky:
             check_shape(value, max_bytes)
-            is_plain = prove_plain(items, room, math.inf) >= 0
-        if is_plain:
+            is_native = check_native(items, room, math.inf) >= 0
+        if is_native:
             try:
-                return _encode_plain(value)
+                return _encode_native(value)
             except UnicodeEncodeError:
                 pass
         tagged = _Tagger(value, escape, max_bytes).copy(value, MAX_DEPTH)
@@ -284,7 +281,7 @@ def loads(data: bytes) -> Any:
         check_depth(data, _SAFE_RECURSION)
     if _UNDERSCORE not in data or not _may_hold_tags(data):
         try:
-            return _decode_plain(data)
+            return _decode_native(data)
         except (ValueError, msgspec.DecodeError, RecursionError):
             pass  # NaN, an infinity or a lone surrogate, unless the text is broken.
     try:

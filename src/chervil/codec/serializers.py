@@ -23,6 +23,16 @@ from chervil.utils.imports import require
 # The most values that the aliases of one YAML document may repeat.
 MAX_YAML_REPEATS = 1_000_000
 
+_BINARY = ("binary", "ascii-8bit")
+# An application's own format may be far more compact than any that we know.
+_BENEFIT_OF_DOUBT = 16
+
+PRESETS = {
+    "strict": ("json",),
+    "safe": ("json", "msgpack"),
+    "permissive": ("json", "msgpack", "yaml", "bson", "protobuf"),
+}
+
 
 def dump_msgpack(value: object) -> Any:
     return require("msgpack", "MessagePack", "msgpack").packb(value)
@@ -105,11 +115,6 @@ def load_pickle(data: bytes) -> Any:
     return pickle.loads(data)
 
 
-_BINARY = ("binary", "ascii-8bit")
-# An application's own format may be far more compact than any that we know.
-_BENEFIT_OF_DOUBT = 16
-
-
 class Serializer(NamedTuple):
     """One format. Its `dumps` and `loads` deal in bytes, and raise only our own errors."""
 
@@ -175,12 +180,6 @@ _STANDARD = {
     for key in (serializer.name, serializer.content_type)
 }
 _registered: dict[str, Serializer] = {}
-
-PRESETS = {
-    "strict": ("json",),
-    "safe": ("json", "msgpack"),
-    "permissive": ("json", "msgpack", "yaml", "bson", "protobuf"),
-}
 
 
 def register(

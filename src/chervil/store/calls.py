@@ -1,4 +1,10 @@
-"""What the stores' clients share: tokens, retries, waiting on a socket, and the size of a batch."""
+"""What the stores' clients share: tokens, retries, batches, waiting on a socket, and receipts.
+
+A receipt lets a server recognise a call that is sent again after its reply was lost. The job's own record
+cannot do that, since the job may have run and gone by then. So a call names its sender and carries a random
+stamp, and the store writes the sender's last stamp and answer in the same step as the call. A sender makes
+one call at a time, so it needs only one receipt.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +15,9 @@ import select
 import sys
 import termios
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from chervil.exceptions import ChervilError, MessageRefused, OperationalError
 from chervil.store.protocol import StoreOptions
@@ -18,6 +25,19 @@ from chervil.store.records import MAX_BATCH_BYTES, MAX_BATCH_JOBS, NewJob
 
 Item = TypeVar("Item")
 Error = TypeVar("Error", bound=BaseException)
+
+# A proxy or a tunnel acknowledges bytes before the server has them, and nothing shows them move on from
+# there. They are given the time that they would take at this many bytes a second, which is 2 Mbit/s.
+_SLOWEST_RELAY = 250_000
+_LOOKS = 4  # at the send buffer, within one patience
+
+# How long a receipt outlasts its call's last try, for a request that the network delivers late.
+GRACE_SECONDS = 600.0
+# A sender is replaced after this long, so that the store never has to put off its receipt's expiry.
+SENDER_SECONDS = 60.0
+# It is also replaced after this many calls: while any old transaction is open, PostgreSQL keeps each
+# version of a row, and an update goes through them all.
+SENDER_CALLS = 1_000
 
 
 class TakenId(str):
@@ -95,12 +115,6 @@ def batches(items: Sequence[Item], size_of: Callable[[Item], int]) -> Iterator[S
                 parts += part[half:], part[:half]
 
 
-# A proxy or a tunnel acknowledges bytes before the server has them, and nothing shows them move on from
-# there. They are given the time that they would take at this many bytes a second, which is 2 Mbit/s.
-_SLOWEST_RELAY = 250_000
-_LOOKS = 4  # at the send buffer, within one patience
-
-
 def wait_ready(descriptors: Sequence[int], events: int, seconds: float) -> list[int]:
     """Waits for the poll `events`, and returns the descriptors that are ready. All socket waits use this."""
     seconds = seconds if seconds > 0 else 0.0
@@ -138,3 +152,60 @@ def _unacknowledged(descriptor: int) -> int:
         return int.from_bytes(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
     except OSError:  # only Linux answers this for a socket
         return 0
+
+
+class Sender:
+    __slots__ = ("calls_left", "name", "stamp", "tries", "until")
+
+    def __init__(self) -> None:
+        self.name = b"sender:" + os.urandom(8).hex().encode()
+        self.stamp = 0  # of its current call
+        self.tries = 0  # of its current call, that got as far as a connection
+        self.calls_left = SENDER_CALLS
+        self.until = time.monotonic() + SENDER_SECONDS
+
+
+class Senders:
+    """The idle senders of one process."""
+
+    def __init__(self, options: StoreOptions) -> None:
+        self.keep = SENDER_SECONDS + options.timeout + GRACE_SECONDS  # from a sender's first receipt
+        self._idle: list[Sender] = []
+        reset_after_fork(self)
+
+    def reset(self) -> None:
+        self._idle.clear()
+
+    def take(self, stamp: int) -> Sender:
+        try:
+            sender = self._idle.pop()
+        except IndexError:
+            sender = Sender()
+        if sender.until < time.monotonic():
+            sender = Sender()
+        sender.stamp, sender.tries = stamp, 0
+        return sender
+
+    def give_back(self, sender: Sender) -> None:
+        """For a call that has its answer. After a resend the receipt must stay: a try may be on its way."""
+        sender.calls_left -= 1
+        if sender.calls_left and sender.tries == 1:
+            self._idle.append(sender)
+
+
+class Resettable(Protocol):
+    def reset(self) -> None: ...
+
+
+def reset_after_fork(pool: Resettable) -> None:
+    """Makes a forked child empty `pool`, whose connections or senders belong to the parent."""
+    _pools.add(pool)
+
+
+def _reset_pools() -> None:
+    for pool in _pools:
+        pool.reset()
+
+
+_pools: weakref.WeakSet[Resettable] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_reset_pools)

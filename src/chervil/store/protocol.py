@@ -70,7 +70,7 @@ class StoreOptions(Struct, frozen=True, kw_only=True):
 
 
 class Listener(Protocol):
-    """A subscription to hints, for one thread. After any error, close it and listen again."""
+    """A subscription to notifications, for one thread. After any error, close it and listen again."""
 
     def fileno(self) -> int:
         """Becomes readable when `read` has something."""
@@ -118,7 +118,7 @@ class Source(Protocol):
         """Extends the leases of these job ids. One that has run out but is not yet reaped counts too."""
 
     def listen(self, topic: Topic) -> Listener:
-        """Hints from now on: "work" has `queues` and `notices`, and "jobs" has `jobs`."""
+        """Notifications from now on: "work" has `queues` and `notices`, and "jobs" has `jobs`."""
 
     def close(self) -> None:
         """Closes idle connections. A later call opens new ones."""

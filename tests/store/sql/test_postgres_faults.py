@@ -12,7 +12,7 @@ from chervil.store import open_store
 from chervil.store.protocol import StoreOptions
 from chervil.store.records import Entry, State
 from chervil.store.sql import claims
-from chervil.store.sql.postgres import health
+from chervil.store.sql.postgres import database as postgres_database
 from chervil.store.sql.postgres.session import lock_number
 from tests.support.proxy import Proxy
 from tests.support.servers import HOST, PostgresServer, free_port
@@ -132,7 +132,7 @@ def test_a_bulk_add_sends_a_few_notifications_with_no_job_in_them(store, prefix,
 
 
 def test_an_old_transaction_is_named_until_it_ends(store, outsider, monkeypatch):
-    monkeypatch.setattr(health, "OLD_TRANSACTION_SECONDS", 0.0)
+    monkeypatch.setattr(postgres_database, "OLD_TRANSACTION_SECONDS", 0.0)
 
     def is_named():
         return any(f"{outsider.info.backend_pid} (report)" in risk.message for risk in store.check())
@@ -168,7 +168,7 @@ def test_no_transaction_stays_open_while_a_job_runs(store_url, prefix, outsider)
 
 
 def test_dead_rows_are_swept_without_waiting_for_autovacuum(store, prefix, outsider, monkeypatch):
-    monkeypatch.setattr(health, "SWEEP_AFTER_JOBS", 100)
+    monkeypatch.setattr(postgres_database, "SWEEP_AFTER_JOBS", 100)
 
     def is_swept():
         add(store, *numbered("job", 100, keep=0))
@@ -191,15 +191,15 @@ def test_a_user_needs_no_right_but_to_create_tables(postgres_server, prefix, out
 @pytest.mark.parametrize("store_kind", ["postgres", "pgbouncer"])
 def test_a_claim_that_freezes_before_its_commit_frees_its_jobs(store, store_url, monkeypatch):
     add(store, job("a"))
-    claim_plain, taken = claims.claim_plain, []
+    claim_fast, taken = claims.claim_fast, []
 
     def freeze(*arguments):
         monkeypatch.undo()
-        claimed = claim_plain(*arguments)
+        claimed = claim_fast(*arguments)
         assert claim(store) == []
         taken.extend(wait_until(lambda: claim(store)))
         return claimed
 
-    monkeypatch.setattr(claims, "claim_plain", freeze)
+    monkeypatch.setattr(claims, "claim_fast", freeze)
     with closing(open_store(store_url)) as frozen:
         assert (claim(frozen), ids(taken)) == ([], ["a"])

@@ -1,11 +1,339 @@
-"""The Redis store."""
+"""The Redis store. Each method calls a Lua function of the same name; lua/layout.lua lists the keys."""
 
 from __future__ import annotations
 
-from chervil.store.protocol import Store, StoreOptions
-from chervil.store.redis.address import parse_url
-from chervil.store.redis.store import RedisStore
+import logging
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any, Literal
+
+from msgspec import DecodeError, msgpack, structs
+
+from chervil.exceptions import InvalidOption
+from chervil.store.calls import TakenId, new_token, pages
+from chervil.store.protocol import Listener, Risk, StoreOptions, Topic
+from chervil.store.records import (
+    MAX_BATCH_BYTES,
+    MAX_BATCH_JOBS,
+    Change,
+    Claim,
+    ClaimedJob,
+    Entry,
+    JobRecord,
+    Limits,
+    NewJob,
+    Notice,
+    Outcome,
+    Page,
+    Query,
+    SavedJob,
+    Scope,
+    State,
+    Swap,
+    Terms,
+    Unread,
+    Verdict,
+)
+from chervil.store.redis import wire
+from chervil.store.redis.address import Address, parse_url
+from chervil.store.redis.connection import RedisClient, evicts, read_info, setting_risks, version_risk
+from chervil.store.redis.functions import Functions, report
+from chervil.store.redis.listener import RedisListener
+
+Counter = Callable[[str | None], dict[str, dict[State, int]]]
+Position = tuple[str, list[bytes]]  # an index, and the score and member that were last seen in it
+
+_INDEX_COST = 20  # a round trip takes about as long as scanning this many jobs
 
 
-def open_url(url: str, options: StoreOptions) -> Store:
+log = logging.getLogger("chervil")
+
+_NO_TRANSACTIONS = "A Redis store cannot join your transaction. Drop connection=, or use a SQL store."
+
+
+class RedisStore:
+    def __init__(self, address: Address, options: StoreOptions) -> None:
+        self._address = address
+        self._options = options
+        self._client = RedisClient(address, options)
+        self._evicting_policy: bytes | None = None
+        functions = Functions(self._client, options)
+        self._call, self._call_once = functions.call, functions.call_once
+
+    @property
+    def location(self) -> str:
+        return self._address.location
+
+    def add(
+        self, jobs: Sequence[NewJob], swaps: Sequence[Swap] = (), connection: object = None
+    ) -> dict[int, str] | None:
+        if connection is not None:
+            raise InvalidOption(_NO_TRANSACTIONS)
+        stamp = new_token()
+        staged: wire.Staged = {}
+        arguments: Sequence[Any]
+        if len(jobs) == 1 and not swaps:
+            verb, arguments = "add_one", wire.job_arguments(jobs[0], stamp, staged)
+        else:
+            # Swaps alone are how workers register, which they must be able to do on a full or lone primary.
+            verb = "add" if jobs else "swap"
+            arguments = [*wire.swap_arguments(swaps), *wire.run_arguments(jobs, stamp, staged)]
+        reply = self._call_once(verb, arguments, stamp, staged if jobs else None)
+        if not reply:
+            return None if reply is None else {}
+        return {position: _in_the_way(*obstacle) for position, obstacle in _pairs(reply)}
+
+    async def add_within(self, jobs: Sequence[NewJob], connection: object) -> dict[int, str]:
+        raise InvalidOption(_NO_TRANSACTIONS)
+
+    def claim(
+        self,
+        queues: Sequence[str],
+        limit: int,
+        lease: float,
+        free_slots: int | None = None,
+        unbuffered: Collection[str] = (),
+    ) -> Claim:
+        return self.begin_claim(queues, limit, lease, free_slots, unbuffered).completed()
+
+    def begin_claim(
+        self,
+        queues: Sequence[str],
+        limit: int,
+        lease: float,
+        free_slots: int | None = None,
+        unbuffered: Collection[str] = (),
+    ) -> Claim:
+        token = new_token()
+        slots = limit if free_slots is None else free_slots
+        terms = (list(dict.fromkeys(queues)), limit, lease, slots, dict.fromkeys(unbuffered, True), token)
+        described, retry_in = self._call("claim", wire.pack(terms))
+        jobs, outside = wire.claimed_jobs(described, token)
+        unread = Unread(list(outside.values()), lambda: self._read_payloads(outside)) if outside else None
+        return Claim(jobs, None if retry_in is None else retry_in / wire.SECOND, unread)
+
+    def settle(self, outcomes: Sequence[Outcome]) -> list[str]:
+        stale = self._call("settle", *wire.outcome_arguments(outcomes)) if outcomes else ()
+        return [job_id.decode() for job_id in stale]
+
+    def renew(self, tokens: Mapping[str, int], lease: float) -> dict[str, Notice]:
+        return {
+            job_id.decode(): Notice(notice)
+            for batch in pages(list(tokens.items()))
+            for job_id, notice in _pairs(self._call("renew", *chain.from_iterable(batch), lease))
+        }
+
+    def listen(self, topic: Topic) -> Listener:
+        return self._client.dial(
+            lambda link: RedisListener(link, self._address, topic, self._options.timeout)
+        )
+
+    def close(self) -> None:
+        self._client.close()
+
+    def tick(self, lease: float, saw_outage: bool = False) -> bool:
+        is_repairing, policy = self._call("audit", lease)
+        if policy and policy != self._evicting_policy and not self._options.accept_risks:
+            risk = evicts(f"Redis at {self.location}", policy.decode())
+            log.error("%s Until then new jobs are refused, and stored ones still run.", risk)
+        self._evicting_policy = policy
+        return bool(self._call("tick", lease, int(saw_outage)) or is_repairing)
+
+    def has_lapsed(self, queues: Sequence[str]) -> bool:
+        return any(self._call("has_lapsed", *page) for page in pages(queues))
+
+    def get(self, ids: Sequence[str], watch: bool = False) -> list[JobRecord | None]:
+        found: dict[str, JobRecord] = {}
+        for unread in pages(ids):
+            while unread:
+                described, read = self._call("get", *unread, int(watch))
+                found.update((record.id, record) for record in wire.job_records(described))
+                unread = unread[read:]
+        return [found.get(job_id) for job_id in ids]
+
+    def get_small(self, ids: Sequence[str], most_bytes: int) -> list[JobRecord]:
+        return wire.job_records(self._call("get_small", *ids, most_bytes))
+
+    def find(self, query: Query, limit: int = 100, cursor: str | None = None) -> Page:
+        return _find(self._call, self.count, query, limit, cursor)
+
+    def in_use(self, field: Literal["cause", "workflow"], names: Sequence[str]) -> set[str]:
+        return {name.decode() for batch in pages(names) for name in self._call("in_use", *batch, field)}
+
+    def count(self, queue: str | None = None, cap: int | None = None) -> dict[str, dict[State, int]]:
+        return {
+            name: {state: number for state, number in zip(wire.STATES, numbers, strict=True) if number}
+            for batch in pages(self._queues() if queue is None else [queue])
+            for name, numbers in zip(batch, self._call("count", *batch), strict=True)
+            if any(numbers)
+        }
+
+    def longest_waits(self, queues: Sequence[str]) -> dict[str, float]:
+        waits = {queue: self._call("longest_wait", queue) for queue in queues}
+        return {queue: wait / wire.SECOND for queue, wait in waits.items() if wait is not None}
+
+    def change(self, ids: Sequence[str], change: Change) -> list[str]:
+        arguments = wire.change_arguments(change)
+        return [
+            job_id.decode()
+            for batch in pages(ids)
+            for job_id in self._call_once("change", (*batch, *arguments), new_token())
+        ]
+
+    def terms(self, ids: Sequence[str]) -> list[Terms | None]:
+        found = (packed for batch in pages(ids) for packed in self._call("terms", *batch))
+        return [msgpack.decode(packed, type=Terms) if packed else None for packed in found]
+
+    def restore(self, jobs: Sequence[SavedJob]) -> list[str]:
+        staged: wire.Staged = {}
+        stamp = new_token()
+        arguments = wire.restore_arguments(jobs, stamp, staged)
+        return [job_id.decode() for job_id in self._call_once("restore", arguments, stamp, staged)]
+
+    def report(self, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry] = ()) -> bool:
+        lines = chain.from_iterable((entry.kind, wire.pack(entry.data), entry.attempt) for entry in entries)
+        return bool(self._call("report", job_id, token, new_token(), wire.optional(meta), *lines))
+
+    def read_log(
+        self, of: Literal["job", "queue"], name: str, after: int = 0, limit: int = 100
+    ) -> list[Entry]:
+        key = f"log:{name}" if of == "job" else f"events:{name}"
+        return [wire.log_entry(packed) for packed in self._call("read_log", key, after, limit)]
+
+    def set_limits(self, scope: Scope, limits: Limits | None) -> None:
+        packed_scope = wire.pack((scope.kind, scope.name, scope.key))
+        self._call("set_limits", packed_scope, b"" if limits is None else wire.pack(limits))
+        cursor = None if scope.kind == "queue" else b"0"
+        while cursor is not None:
+            cursor = self._call("widen", packed_scope, cursor)
+
+    def limits(self, kind: str, name: str | None = None) -> dict[Scope, Limits]:
+        found = {
+            Scope(kind, *msgpack.decode(scope)): msgpack.decode(limits, type=Limits)
+            for scope, limits, _ in self._scan_hash(f"limits:{kind}")
+        }
+        return {scope: limits for scope, limits in found.items() if name in (None, scope.name)}
+
+    def entries(self, space: str, keys: Sequence[str] | None = None) -> dict[str, bytes]:
+        if keys is None:
+            return {
+                key.decode(): value
+                for key, entry, now in self._scan_hash(f"map:{space}")
+                if (value := wire.map_value(entry, now)) is not None
+            }
+        return {
+            key: value[1:]
+            for batch in pages(keys)
+            for key, value in zip(batch, self._call("read_entries", *batch, space), strict=True)
+            if value
+        }
+
+    def now(self) -> float:
+        return float(self._call("now") / wire.SECOND)
+
+    def check(self) -> list[Risk]:
+        info = self._client.attempt(lambda link, _: read_info(link))
+        if too_old := version_risk(info):
+            return [too_old]
+        self.now()  # proves the login, the permissions and the format
+        return list(setting_risks(info))
+
+    def _read_payloads(self, jobs: dict[str, ClaimedJob]) -> set[str]:
+        """Fills in long payloads, which Lua would be slow to copy. Returns the ids of jobs now gone."""
+        payloads = self._client.ask("MGET", *(self._address.key_prefix + key for key in jobs))
+        gone, lost = set(), []
+        for job, payload in zip(jobs.values(), payloads, strict=True):
+            if payload is None:
+                (record,) = self.get([job.id])
+                if record and record.created_at == job.created_at and (payload := record.payload) is None:
+                    lost.append(Outcome(job.id, job.token, Verdict.FAIL))
+            if payload is None:
+                gone.add(job.id)
+            else:
+                job.payload = payload
+        if dead := sorted({each.id for each in lost} - set(self.settle(lost))):
+            report(self.location, [(b"input", len(dead), *map(str.encode, dead))])
+        return gone
+
+    def _queues(self) -> list[str]:
+        names: set[str] = set()
+        cursor = None
+        while cursor != b"0":
+            cursor, found = self._call("list_queues", cursor or b"0")
+            names.update(name.decode() for name, _ in _pairs(found))
+        return sorted(names)
+
+    def _scan_hash(self, key: str) -> Iterator[tuple[bytes, bytes, int]]:
+        """Each field, its value, and the store's time when it was read."""
+        cursor = None
+        while cursor != b"0":
+            now, cursor, found = self._call("scan_hash", key, cursor or b"0")
+            yield from ((field, value, now) for field, value in _pairs(found))
+
+
+def _in_the_way(job_id: bytes, queue: bytes | None = None) -> str:
+    return job_id.decode() if queue is None else TakenId.by(queue.decode(), job_id.decode())
+
+
+def _pairs(flat: list[Any]) -> Iterator[tuple[Any, Any]]:
+    return zip(flat[::2], flat[1::2], strict=True)
+
+
+def _find(call: Callable[..., Any], count: Counter, query: Query, limit: int, cursor: str | None) -> Page:
+    first_key, after = _decode_cursor(cursor) if cursor else ("", [])
+    jobs: list[JobRecord] = []
+    room = MAX_BATCH_JOBS
+    for key, state in sorted(_indexes(query, count).items()):
+        if key < first_key:
+            continue
+        start = after if key == first_key else []
+        if room <= 0 or len(jobs) >= limit:
+            return Page(jobs, _encode_cursor((key, start)))
+        terms = (key, wire.STATES.index(state) + 1, limit - len(jobs), room, structs.asdict(query))
+        described, seen, last = call("scan", wire.pack(terms), *start)
+        found = wire.job_records(described)
+        if jobs and sum(map(_size_of, jobs + found)) > MAX_BATCH_BYTES:
+            return Page(jobs, _encode_cursor((key, start)))
+        jobs += found
+        if last:
+            return Page(jobs, _encode_cursor((key, last)))
+        room -= seen + _INDEX_COST
+    return Page(jobs, None)
+
+
+def _indexes(query: Query, count: Counter) -> dict[str, State]:
+    """The keys to scan, each with the state whose index it is, or is laid out like."""
+    is_ordered = query.queue is not None and query.state is not None
+    for kind, name in (("cause", query.cause), ("workflow", query.workflow), ("tag", query.tag)):
+        if name is not None and not is_ordered:
+            return {f"{kind}:{name}": State.ACTIVE}
+    return {
+        f"{state}:{queue}": state
+        for queue, states in count(query.queue).items()
+        for state in states
+        if query.state in (None, state)
+    }
+
+
+def _size_of(job: JobRecord) -> int:
+    return len(job.payload or b"") + len(job.options) + len(job.result or b"")
+
+
+def _encode_cursor(position: Position) -> str:
+    return urlsafe_b64encode(wire.pack(position)).decode()
+
+
+def _decode_cursor(cursor: str) -> Position:
+    try:
+        key, after = msgpack.decode(urlsafe_b64decode(cursor), type=tuple[str, list[bytes]])
+        if after:
+            score, _ = after
+            int(score)
+    except (ValueError, DecodeError) as error:
+        raise InvalidOption("This cursor did not come from this store. Search again without it.") from error
+    return key, after
+
+
+def open_url(url: str, options: StoreOptions) -> RedisStore:
     return RedisStore(parse_url(url), options)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import select
 import socket
 import ssl
 import time
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from queue import Empty, SimpleQueue
@@ -18,7 +16,7 @@ import hiredis
 import redis
 
 from chervil.exceptions import ChervilError, StoreError, StoreFull, StoreUnavailable, UnknownParent
-from chervil.store.calls import tries, wait_for_socket
+from chervil.store.calls import reset_after_fork, tries, wait_for_socket
 from chervil.store.protocol import Risk, StoreOptions
 from chervil.store.records import FORMAT_VERSION
 from chervil.store.redis.address import Address, Endpoint, Login
@@ -31,6 +29,21 @@ TIMEOUTS = (TimeoutError, redis.TimeoutError)
 _READ_SIZE = 262_144
 _LONG_PIECE = 262_144  # from here on, one more write costs less than a copy
 _LONG_REQUEST = 32_768  # from here on, a slow link can take longer than the timeout to carry it
+
+# Replies that mean "not here" or "not now". An ASK is never followed: half of the keys are still behind.
+_PASSING = frozenset(
+    {"ASK", "BUSY", "CLUSTERDOWN", "LOADING", "MASTERDOWN", "MOVED", "NOREPLICAS", "READONLY", "TRYAGAIN"}
+    | {"UNBLOCKED"}
+)
+# The server changed between two commands of one try: it was demoted, or lost the library just loaded.
+# Or it is at `maxclients`.
+_PASSING_WITHOUT_A_CODE = (
+    "ERR WAIT cannot be used with replica",
+    "ERR Function not found",
+    "ERR max number of clients",
+)
+
+Reply = TypeVar("Reply")
 
 
 class Link:
@@ -55,7 +68,7 @@ class Link:
             settings |= {"host": host, "port": port, "socket_keepalive": True, **(address.tls or {})}
         self._connection = kind(**settings)
         self._connection.connect()
-        self.socket: socket.socket = self._connection._sock
+        self.socket: socket.socket = self._connection._sock  # pyproject.toml bounds the version
         self._reader = hiredis.Reader()
         self._inbox = bytearray(_READ_SIZE)
         self._timeout = timeout
@@ -174,7 +187,7 @@ class Dialer:
 
     def __init__(self, address: Address) -> None:
         self._address = address
-        self._guides = list(address.endpoints)
+        self._seeds = list(address.endpoints)
 
     def dial(self, timeout: float) -> Link:
         address, deadline = self._address, time.monotonic() + timeout
@@ -185,22 +198,22 @@ class Dialer:
         )
 
     def _find_primary(self, timeout: float) -> Endpoint:
-        guides = self._guides
-        for position, guide in enumerate(guides):
+        seeds = self._seeds
+        for position, seed in enumerate(seeds):
             try:
-                primary = self._ask(guide, timeout / len(guides))
+                primary = self._ask(seed, timeout / len(seeds))
             except FAILURES:
-                if position == len(guides) - 1:
+                if position == len(seeds) - 1:
                     raise
             else:
-                self._guides = guides[position:] + guides[:position]
+                self._seeds = seeds[position:] + seeds[:position]
                 return primary
         raise AssertionError("an address has at least one endpoint")
 
-    def _ask(self, guide: Endpoint, timeout: float) -> Endpoint:
+    def _ask(self, seed: Endpoint, timeout: float) -> Endpoint:
         address = self._address
         is_sentinel = address.topology == "sentinel"
-        link = Link(address, guide, address.sentinel_login if is_sentinel else address.login, 0, timeout)
+        link = Link(address, seed, address.sentinel_login if is_sentinel else address.login, 0, timeout)
         try:
             if is_sentinel:
                 found = link.ask(("SENTINEL", "GET-MASTER-ADDR-BY-NAME", address.service))
@@ -214,21 +227,7 @@ class Dialer:
             link.close()
         if not found:
             raise ConnectionError(f"no primary is known for {address.service or address.prefix!r}")
-        return (found[0] or b"").decode() or guide[0], int(found[1])
-
-
-# Replies that mean "not here" or "not now". An ASK is never followed: half of the keys are still behind.
-_PASSING = frozenset(
-    {"ASK", "BUSY", "CLUSTERDOWN", "LOADING", "MASTERDOWN", "MOVED", "NOREPLICAS", "READONLY", "TRYAGAIN"}
-    | {"UNBLOCKED"}
-)
-# The server changed between two commands of one try: it was demoted, or lost the library just loaded.
-# Or it is at `maxclients`.
-_PASSING_WITHOUT_A_CODE = (
-    "ERR WAIT cannot be used with replica",
-    "ERR Function not found",
-    "ERR max number of clients",
-)
+        return (found[0] or b"").decode() or seed[0], int(found[1])
 
 
 def refusal_for(error: Exception, address: Address) -> ChervilError | None:
@@ -277,16 +276,13 @@ def refusal_for(error: Exception, address: Address) -> ChervilError | None:
     return StoreError(f"{where} refused a command: {text}")
 
 
-Reply = TypeVar("Reply")
-
-
 class RedisClient:
     def __init__(self, address: Address, options: StoreOptions) -> None:
         self.address = address
         self._options = options
         self._dialer = Dialer(address)
-        self._empty_pool()
-        _clients.add(self)
+        self.reset()
+        reset_after_fork(self)
 
     def ask(self, *command: str | bytes | int) -> Any:
         return self.attempt(lambda link, _: link.ask(command))
@@ -331,7 +327,7 @@ class RedisClient:
         while link := self._take_idle():
             link.close()
 
-    def _empty_pool(self) -> None:
+    def reset(self) -> None:
         self._idle: list[Link] = []
         self._permits: SimpleQueue[None] = SimpleQueue()
         for _ in range(self._options.pool_size):
@@ -377,12 +373,3 @@ class RedisClient:
                 if left >= self._options.timeout / 2 or not isinstance(next_error, TIMEOUTS):
                     error = next_error
         raise refusal from error
-
-
-def _empty_pools() -> None:
-    for client in _clients:
-        client._empty_pool()
-
-
-_clients: weakref.WeakSet[RedisClient] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_empty_pools)

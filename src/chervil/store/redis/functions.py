@@ -1,4 +1,8 @@
-"""Joins the Lua files into one library of Redis functions, loads it, and calls it."""
+"""Joins the Lua files into one library of Redis functions, loads it, and calls it.
+
+Unlike a script, a library is not run again from the top on each call. It is named after its source, so
+that the versions in a rolling deploy do not replace each other.
+"""
 
 from __future__ import annotations
 
@@ -15,28 +19,19 @@ import hiredis
 
 from chervil.exceptions import OperationalError, StoreFull
 from chervil.store import records
-from chervil.store.calls import without_effect
+from chervil.store.calls import Sender, Senders, without_effect
 from chervil.store.protocol import StoreOptions
-from chervil.store.receipts import Sender, Senders
 from chervil.store.records import FORMAT_VERSION
 from chervil.store.redis.connection import Command, Link, RedisClient
 from chervil.store.redis.wire import Staged
 
-# The Lua files, joined into one library of Redis functions.
-#
-# Unlike a script, a library is not run again from the top on each call. It is named after its source, so
-# that the versions in a rolling deploy do not replace each other.
-
 _SHARED = (
-    *("layout", "hashes", "limits", "paces", "logs", "map", "receipts"),
-    *("jobs", "payloads", "indexes", "damage", "replies", "watchers"),
-    *("lines", "unique", "workflows", "moves", "setbacks", "splices"),
+    *("layout", "limits", "map", "jobs", "notifications", "indexes", "damage"),
+    *("lines", "unique_locks", "workflows", "moves", "requeue"),
 )
 _SCOPED = (
-    "calls",
-    *("repair/jobs", "repair/counts", "verbs/audit"),
-    *(f"plain/{name}" for name in ("add", "lease", "complete")),
-    *(f"verbs/{name}" for name in ("add", "claim", "settle", "change", "tick", "limits", "read", "moving")),
+    *("calls", "fastpath", "repair", "verbs/audit"),
+    *(f"verbs/{name}" for name in ("add", "claim", "settle", "change", "tick", "read", "restore")),
 )
 _CONSTANTS = (
     "FORMAT_VERSION",
@@ -48,39 +43,8 @@ _CONSTANTS = (
     "MAX_WATCHED_PRIORITIES",
 )
 
-
-def _read(name: str) -> str:
-    return (files("chervil.store.redis") / "lua" / f"{name}.lua").read_text()
-
-
-def _join() -> str:
-    constants = "".join(f"local {name} = {getattr(records, name)}\n" for name in _CONSTANTS)
-    return (
-        constants
-        + "".join(map(_read, _SHARED))
-        + "".join(f"do (function()\n{_read(name)}end)() end\n" for name in _SCOPED)
-    )
-
-
 _ALLOW_OOM = "'allow-oom'"
-_BODY = _join()
-_NAME = f"chervil_{sha256(_BODY.encode()).hexdigest()[:12]}"
-
-# While a library loads it has no `pairs`, with which to go through the verbs itself.
-FUNCTIONS = {
-    verb: f"{_NAME}_{verb}" for verb in re.findall(r"^(?:function )?verbs\.(\w+)", _BODY, re.MULTILINE)
-}
 ADDING = ("add", "add_one", "restore")  # a full Redis refuses only these, so that workers can drain it
-SOURCE = f"#!lua name={_NAME}\n{_BODY}" + "".join(
-    f"register('{name}', verbs.{verb}, {{{'' if verb in ADDING else _ALLOW_OOM}}})\n"
-    for verb, name in FUNCTIONS.items()
-)
-
-
-def as_script(verb: str) -> str:
-    """One verb for EVAL, which is slower but needs nothing loaded."""
-    return f"#!lua flags=allow-oom\n{_BODY}return perform(verbs.{verb}, KEYS, ARGV)"
-
 
 log = logging.getLogger("chervil")
 
@@ -99,6 +63,44 @@ _WORDS = {
     "header": "Keys that were rebuilt",
 }
 
+# Long payloads are framed here, since hiredis would copy each of them twice more.
+_BEFORE_PAYLOAD = b"*5\r\n$3\r\nSET\r\n$%d\r\n%b\r\n$%d\r\n"
+_AFTER_PAYLOAD = b"\r\n$2\r\nEX\r\n$%d\r\n%b\r\n"
+_SLOWEST_LINK = 16_000  # bytes a second. The first staged payload must last until the others have arrived.
+_RECEIPT = struct.Struct(">xdd")  # ends the sender's name; then how long its receipt is kept, and the stamp
+_NO_RECEIPT = _RECEIPT.pack(0, 0)
+
+
+def _read(name: str) -> str:
+    return (files("chervil.store.redis") / "lua" / f"{name}.lua").read_text()
+
+
+def _join() -> str:
+    constants = "".join(f"local {name} = {getattr(records, name)}\n" for name in _CONSTANTS)
+    return (
+        constants
+        + "".join(map(_read, _SHARED))
+        + "".join(f"do (function()\n{_read(name)}end)() end\n" for name in _SCOPED)
+    )
+
+
+_BODY = _join()
+_NAME = f"chervil_{sha256(_BODY.encode()).hexdigest()[:12]}"
+
+# While a library loads it has no `pairs`, with which to go through the verbs itself.
+FUNCTIONS = {
+    verb: f"{_NAME}_{verb}" for verb in re.findall(r"^(?:function )?verbs\.(\w+)", _BODY, re.MULTILINE)
+}
+SOURCE = f"#!lua name={_NAME}\n{_BODY}" + "".join(
+    f"register('{name}', verbs.{verb}, {{{'' if verb in ADDING else _ALLOW_OOM}}})\n"
+    for verb, name in FUNCTIONS.items()
+)
+
+
+def as_script(verb: str) -> str:
+    """One verb for EVAL, which is slower but needs nothing loaded."""
+    return f"#!lua flags=allow-oom\n{_BODY}return perform(verbs.{verb}, KEYS, ARGV)"
+
 
 def report(location: str, kinds: Sequence[Sequence[Any]]) -> None:
     """Each of `kinds` is its name, how many there were, and the names of the first few."""
@@ -108,14 +110,6 @@ def report(location: str, kinds: Sequence[Sequence[Any]]) -> None:
             "Keys were evicted or deleted in Redis at %s. %s: %d (%s)",
             *(location, _WORDS[kind.decode()], count, named),
         )
-
-
-# Long payloads are framed here, since hiredis would copy each of them twice more.
-_BEFORE_PAYLOAD = b"*5\r\n$3\r\nSET\r\n$%d\r\n%b\r\n$%d\r\n"
-_AFTER_PAYLOAD = b"\r\n$2\r\nEX\r\n$%d\r\n%b\r\n"
-_SLOWEST_LINK = 16_000  # bytes a second. The first staged payload must last until the others have arrived.
-_RECEIPT = struct.Struct(">xdd")  # ends the sender's name; then how long its receipt is kept, and the stamp
-_NO_RECEIPT = _RECEIPT.pack(0, 0)
 
 
 class Functions:

@@ -1,4 +1,4 @@
-"""Hints, which come over Redis's publish and subscribe."""
+"""Notifications, which come over Redis's publish and subscribe."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class RedisListener:
 
     def _hear(self, hints: Hints, reply: list[bytes]) -> None:
         if reply[0] == b"message":
-            wire.add_hint(hints, reply[2])
+            wire.add_notification(hints, reply[2])
 
     def _check_pulse(self) -> None:
         now = time.monotonic()

@@ -51,6 +51,14 @@ _ENTRY = struct.Struct(">ddIII")  # id, at, attempt, and the lengths of kind and
 _MAP_ENTRY = struct.Struct(">8xd")  # deadline
 _LENGTH = struct.Struct(">I")
 
+pack = msgpack.Encoder().encode
+_split_record = msgpack.Decoder(tuple[bytes, bytes, bytes, bytes, bytes, bytes | None]).decode
+_decode_data = msgpack.Decoder(bytes | None).decode
+_NO_LINKS = Links()
+_NO_ANNEX: tuple[Any, ...] = ((), None, None)
+
+_PAST = ("retries", "losses", "created_at", "due_at", "started_at", "ended_at", "pending", "cause")
+
 
 class _Spec(Struct, array_like=True, frozen=True, gc=False):
     queue: str
@@ -76,15 +84,10 @@ class _Extra(Struct, omit_defaults=True, gc=False):
     cause: str | None = None
 
 
-pack = msgpack.Encoder().encode
-_split_record = msgpack.Decoder(tuple[bytes, bytes, bytes, bytes, bytes, bytes | None]).decode
 _decode_spec = lru_cache(maxsize=1_024)(msgpack.Decoder(_Spec).decode)
 _decode_extra = msgpack.Decoder(_Extra).decode
-_decode_data = msgpack.Decoder(bytes | None).decode
-_NO_LINKS = Links()
 _NO_EXTRA = _Extra()
 _WATCHED = pack(_Extra(is_watched=True))
-_NO_ANNEX: tuple[Any, ...] = ((), None, None)
 
 
 def optional(value: bytes | None) -> bytes:
@@ -256,7 +259,7 @@ def map_value(entry: bytes, now: int) -> bytes | None:
     return entry[_MAP_ENTRY.size + 1 :] if deadline > now else None
 
 
-def add_hint(hints: Hints, message: bytes) -> None:
+def add_notification(hints: Hints, message: bytes) -> None:
     kind, body = message[:1], message[1:]
     if kind == b"q":
         hints.queues.add(body.decode())
@@ -266,9 +269,6 @@ def add_hint(hints: Hints, message: bytes) -> None:
         id_end = _LENGTH.size + _LENGTH.unpack_from(body)[0]
         job_id, record = body[_LENGTH.size : id_end].decode(), body[id_end:]
         hints.jobs[job_id] = _job_record(job_id, record, *_NO_ANNEX) if record else None
-
-
-_PAST = ("retries", "losses", "created_at", "due_at", "started_at", "ended_at", "pending", "cause")
 
 
 def restore_arguments(jobs: Sequence[SavedJob], stamp: int, staged: Staged) -> Arguments:

@@ -38,9 +38,9 @@ from chervil.store.sql.rows import (
     STATES,
     WAITING,
     Job,
-    Ties,
-    hold_id,
+    Relations,
     id_of,
+    lock_id,
 )
 from chervil.store.sql.unit_of_work import UnitOfWork
 
@@ -62,23 +62,28 @@ def _apply(work: UnitOfWork, job: Job, change: Change) -> bool:
             moves.end(work, job, CANCELLED, change.result)
         case Cancel() if job.state == ACTIVE:
             notice = Notice.TERMINATE if change.terminate else Notice.CANCEL
-            job.ties.notice, job.ties.cancel_result = max(job.ties.notice, int(notice)), change.result
+            job.relations.notice, job.relations.cancel_result = (
+                max(job.relations.notice, int(notice)),
+                change.result,
+            )
             work.changed[job.id] = job
             work.has_notices = True
-        case Delete(spares_parents=True) if job.ties.has_readers and work.job_readers.still_read([job.id]):
+        case Delete(spares_parents=True) if job.relations.has_readers and work.job_readers.still_read(
+            [job.id]
+        ):
             return False
         case Delete() if not change.states or STATES[job.state] in change.states:
             work.has_notices |= job.state == ACTIVE
             if job.state < COMPLETED:
                 moves.end(work, job, CANCELLED, None)
             moves.remove(work, job)
-        case Revive() if job.state in (FAILED, CANCELLED) and not job.ties.has_dependants:
+        case Revive() if job.state in (FAILED, CANCELLED) and not job.relations.has_dependants:
             return _revive(work, job)
         case Reschedule() if job.state in (WAITING, DELAYED):
             inserts.reschedule(work, job, change.delay)
         case Amend() if job.state < ACTIVE or (job.state == ACTIVE and change.priority is None):
             _amend(work, job, change)
-        case AddParent() if job.ties.pending:
+        case AddParent() if job.relations.pending:
             _add_parent(work, job, change)
         case _:
             return False
@@ -86,17 +91,17 @@ def _apply(work: UnitOfWork, job: Job, change: Change) -> bool:
 
 
 def _revive(work: UnitOfWork, job: Job) -> bool:
-    ties, links = job.ties, job.links
+    relations, links = job.relations, job.links
     if links.unique:
-        holder = inserts.holder_of(work, key := hold_id(job, ties, links.unique.key))
+        holder = inserts.holder_of(work, key := lock_id(job, relations, links.unique.key))
         if holder not in (None, job.id):
             return False
-        work.holds.put(inserts.new_hold(key, job.id, links.unique, work.now))
+        work.unique_locks.put(inserts.new_lock(key, job.id, links.unique, work.now))
     if links.workflow is not None:
         moves.count_member(work, job, live=1, dead=-(job.state == FAILED))
     job.retries = job.losses = 0
-    job.ended_at = job.cause = ties.ending = ties.eta = None
-    ties.delay = 0.0
+    job.ended_at = job.cause = relations.ending = relations.eta = None
+    relations.delay = 0.0
     work.set_column(job, "result", None)
     work.set_column(job, "meta", None)
     moves.await_parents(work, job, links.parents)
@@ -118,8 +123,8 @@ def _add_parent(work: UnitOfWork, job: Job, change: AddParent) -> None:
     if any(old.parent == edge.parent for old in job.links.parents):
         return
     inserts.check_parent(inserts.is_kept(work.find(edge.parent)), edge.parent, job.id)
-    job.ties.links = replace(job.links, parents=(*job.links.parents, edge))
-    moves.await_parents(work, job, [edge] if edge.parent != job.ties.follows else [])
+    job.relations.links = replace(job.links, parents=(*job.links.parents, edge))
+    moves.await_parents(work, job, [edge] if edge.parent != job.relations.follows else [])
 
 
 def set_limits(work: UnitOfWork, scope: Scope, limits: Limits | None) -> None:
@@ -142,7 +147,7 @@ def set_limits(work: UnitOfWork, scope: Scope, limits: Limits | None) -> None:
         )
         maintenance.visit_lines(work)
     else:
-        work.stirred.add(scope_id)
+        work.lines_to_check.add(scope_id)
 
 
 def terms(work: UnitOfWork, ids: Sequence[str]) -> list[Terms | None]:
@@ -153,25 +158,25 @@ def terms(work: UnitOfWork, ids: Sequence[str]) -> list[Terms | None]:
 
 
 def _terms(work: UnitOfWork, job: Job) -> Terms:
-    ties, unique = job.ties, job.links.unique
-    hold = holder = None
-    if unique and (holder := inserts.holder_of(work, key := hold_id(job, ties, unique.key))) == job.id:
-        hold = work.holds.get(key)
+    relations, unique = job.relations, job.links.unique
+    lock = holder = None
+    if unique and (holder := inserts.holder_of(work, key := lock_id(job, relations, unique.key))) == job.id:
+        lock = work.unique_locks.get(key)
     return Terms(
         keep=job.keep,
         keep_dead=job.keep_dead,
-        delay=ties.delay,
-        eta=ties.eta,
-        lifo=ties.lifo,
-        is_let_out=ties.in_group > IN_LINE,
-        line_place=job.at if ties.in_group == IN_LINE else None,
-        holds_key=hold is not None,
+        delay=relations.delay,
+        eta=relations.eta,
+        lifo=relations.lifo,
+        is_let_out=relations.in_group > IN_LINE,
+        line_place=job.at if relations.in_group == IN_LINE else None,
+        holds_key=lock is not None,
         is_key_taken=holder not in (None, job.id),
-        key_until=hold.visit_at if hold else None,
-        key_name=ties.key_name,
-        is_averted=ties.ending == AVERTED,
-        is_cancelling=bool(ties.notice),
-        has_log=ties.logged > 0,
+        key_until=lock.visit_at if lock else None,
+        key_name=relations.key_name,
+        is_averted=relations.ending == AVERTED,
+        is_cancelling=bool(relations.notice),
+        has_log=relations.logged > 0,
     )
 
 
@@ -179,20 +184,20 @@ def restore(work: UnitOfWork, jobs: Sequence[SavedJob]) -> list[str]:
     work.load(inserts.ids_around([saved.record for saved in jobs]))
     made = [_job(saved) for saved in jobs]
     for job in made:
-        work.expect(job, job.ties)
+        work.expect(job, job.relations)
     restored = []
     for job, saved in zip(made, jobs, strict=True):
         if work.jobs[job.id] is None:
             _insert(work, job, saved)
-            (_resume if saved.record.ended_at is None else _lay_to_rest)(work, job, saved)
+            (_restore_live if saved.record.ended_at is None else _restore_ended)(work, job, saved)
             restored.append(job.id)
     return restored
 
 
 def _job(saved: SavedJob) -> Job:
     record, terms = saved.record, saved.terms
-    ties = Ties(record.links, key_name=terms.key_name)
-    job = Job(ties, record.id, record.queue, record.name, GONE, 0, 0.0, record.priority, 0)
+    relations = Relations(record.links, key_name=terms.key_name)
+    job = Job(relations, record.id, record.queue, record.name, GONE, 0, 0.0, record.priority, 0)
     job.keep, job.keep_dead, job.watched = terms.keep, terms.keep_dead, False
     job.retries, job.losses, job.started_at = record.retries, record.losses, record.started_at
     return job
@@ -212,45 +217,45 @@ def _insert(work: UnitOfWork, job: Job, saved: SavedJob) -> None:
 
 def _take_key(work: UnitOfWork, job: Job, saved: SavedJob) -> None:
     """If the key is held, a live job takes it over, and waits for the holder or for the throttle's window."""
-    terms, ties, unique = saved.terms, job.ties, job.links.unique
+    terms, relations, unique = saved.terms, job.relations, job.links.unique
     is_live = saved.record.ended_at is None
     # Under RERUN, a job that was running has passed its key to the one that follows it.
     if not (unique and (terms.holds_key or (is_live and unique.mode == UniqueMode.RERUN))):
         return
-    key, until = hold_id(job, ties, unique.key), terms.key_until
+    key, until = lock_id(job, relations, unique.key), terms.key_until
     holder = inserts.holder_of(work, key)
     if holder is not None and (not is_live or (until is not None and until <= work.now)):
         return
-    hold = work.holds.edit(key)
+    lock = work.unique_locks.edit(key)
     if holder is not None and unique.mode == UniqueMode.THROTTLE:
-        ties.eta = max(ties.eta or 0.0, hold.visit_at or 0.0)
-        until = ties.eta + (unique.window or 0.0)
+        relations.eta = max(relations.eta or 0.0, lock.visit_at or 0.0)
+        until = relations.eta + (unique.window or 0.0)
     elif holder not in (None, job.id):
-        ties.follows = holder
-    hold.holder, hold.visit_at = job.id, until
+        relations.follows = holder
+    lock.holder, lock.visit_at = job.id, until
 
 
-def _resume(work: UnitOfWork, job: Job, saved: SavedJob) -> None:
-    terms, ties, due_at = saved.terms, job.ties, saved.record.due_at
-    ties.delay, ties.lifo = terms.delay, terms.lifo
-    ties.eta = None if terms.is_let_out else due_at or terms.eta
+def _restore_live(work: UnitOfWork, job: Job, saved: SavedJob) -> None:
+    terms, relations, due_at = saved.terms, job.relations, saved.record.due_at
+    relations.delay, relations.lifo = terms.delay, terms.lifo
+    relations.eta = None if terms.is_let_out else due_at or terms.eta
     for parent in filter(None, (work.find(edge.parent) for edge in job.links.parents)):
         moves.note_reader(work, job, parent)
     _take_key(work, job, saved)
     edges = job.links.parents if saved.record.pending else ()
-    if ties.follows and all(edge.parent != ties.follows for edge in edges):
-        edges += (Edge(ties.follows, When.ALWAYS),)
+    if relations.follows and all(edge.parent != relations.follows for edge in edges):
+        edges += (Edge(relations.follows, When.ALWAYS),)
     moves.await_parents(work, job, edges)
     if terms.is_let_out and due_at and job.state == WAITING:  # it has its place in its group again
         inserts.reschedule(work, job, due_at - work.now)
 
 
-def _lay_to_rest(work: UnitOfWork, job: Job, saved: SavedJob) -> None:
+def _restore_ended(work: UnitOfWork, job: Job, saved: SavedJob) -> None:
     record, is_in_workflow = saved.record, job.links.workflow is not None
     state = STATES.index(record.state)
     _take_key(work, job, saved)
     job.ended_at, job.cause = record.ended_at, record.cause
-    job.ties.ending = AVERTED if saved.terms.is_averted else None
+    job.relations.ending = AVERTED if saved.terms.is_averted else None
     keep = job.keep_dead if record.state is State.FAILED else job.keep
     work.enter(job, state, (record.ended_at or 0.0) + keep, int(is_in_workflow))
     if is_in_workflow:

@@ -18,7 +18,7 @@ from chervil.store.records import (
     owner_key,
 )
 from chervil.store.sql import maintenance, moves
-from chervil.store.sql.moves import allowance, charge, join, leave_task, limit_of_group, pacer, start
+from chervil.store.sql.moves import allowance, charge, join, leave_task, limit_of_group, rate_line, start
 from chervil.store.sql.rows import (
     ACTIVE,
     DELAYED,
@@ -29,7 +29,7 @@ from chervil.store.sql.rows import (
     Job,
     Limit,
     anyone_in,
-    decode_ties,
+    decode_relations,
     group_id,
     queue_id,
     task_id,
@@ -39,7 +39,7 @@ from chervil.store.sql.unit_of_work import UnitOfWork
 
 Item = TypeVar("Item")
 
-# Jobs that another transaction has locked may be left where they are, and no hint would say so.
+# Jobs that another transaction has locked may be left where they are, and no notification would say so.
 AFTER_A_SKIP = 0.005
 
 HEAD = f"FROM {{jobs}} AS job WHERE queue = :queue AND state = {WAITING} ORDER BY rank, at, seq"
@@ -48,13 +48,13 @@ _ANY_LINE_LIMITS = """
     OR EXISTS (SELECT 1 FROM {limits} WHERE id >= 'task:')"""
 SURVEY = f"""
     SELECT queues.value,
-        (SELECT coalesce(ties, :no_ties) {HEAD.replace(":queue", "queues.value")} LIMIT 1),
+        (SELECT coalesce(ties, :no_relations) {HEAD.replace(":queue", "queues.value")} LIMIT 1),
         (SELECT at FROM {{jobs}} WHERE queue = queues.value AND state = {DELAYED} AND rank = 0
             ORDER BY at LIMIT 1) - :now,
         (SELECT paused FROM {{limits}} WHERE id = 'queue:' || queues.value),
         {anyone_in(STAGED)}, {_ANY_LINE_LIMITS}
     FROM EACH(:queues) AS queues"""
-_PLAIN_HEADS = f"""
+_FAST_HEADS = f"""
     SELECT id, name, payload, options, priority, retries, losses, created_at, ties, size, HANDLE
     {HEAD} LIMIT :count FOR UPDATE SKIP LOCKED"""
 LEASE = f"""
@@ -65,6 +65,11 @@ _LONG_PAYLOADS = """
     SELECT id, payload FROM {payloads}
     WHERE id AMONG [SELECT id FROM {jobs} WHERE id AMONG :ids AND token = :token]"""
 _LIMITED = "SELECT 1 FROM {limits} WHERE id AMONG :scopes AND (rate > 0 OR substr(id, 1, 5) = 'task:')"
+
+MAX_ROUNDS = 32
+
+_HEADS = f"SELECT {JOB_COLUMNS}, payload, options, created_at {HEAD} LIMIT :count FOR UPDATE SKIP LOCKED"
+_COUNT_ACTIVE = f"SELECT count(*) FROM {{jobs}} WHERE queue = :queue AND state = {ACTIVE}"
 
 
 class Request(Struct):
@@ -94,19 +99,19 @@ class Survey(Struct):
 
 
 def survey(session: Session, queues: Sequence[str]) -> Survey:
-    return summarize(session.read(SURVEY, queues=queues, no_ties=b""))
+    return summarize(session.read(SURVEY, queues=queues, no_relations=b""))
 
 
 def summarize(rows: Iterable[Row]) -> Survey:
     found = Survey([], [], None, False, False, False)
-    for queue, ties, due_in, paused, staged, line_limits in rows:
+    for queue, relations, due_in, paused, staged, line_limits in rows:
         found.has_staged, found.has_line_limits = bool(staged), bool(line_limits)
         if paused:
             continue
-        if ties is not None:
+        if relations is not None:
             found.ready.append(queue)
             found.has_limits |= paused is not None
-            found.has_lines |= bool(ties) and decode_ties(ties).concerns_lines
+            found.has_lines |= bool(relations) and decode_relations(relations).concerns_lines
         if due_in is not None:
             if due_in <= 0:
                 found.due.append(queue)
@@ -140,13 +145,13 @@ def load_long_payloads(session: Session, jobs: Sequence[ClaimedJob]) -> set[str]
     return set(by_id)
 
 
-def claim_plain(session: Session, request: Request, found: Survey) -> Claim:
+def claim_fast(session: Session, request: Request, found: Survey) -> Claim:
     """Leases jobs with one statement. Declines if one concerns a line, or may not wait in a buffer."""
     jobs: list[ClaimedJob] = []
     queues, room, retry_in = found.ready, MAX_BATCH_BYTES, found.next_due
     while queues and len(jobs) < request.limit:
         count = share(request.worth_reading(len(jobs), room), queues)
-        heads = session.read_all([(_PLAIN_HEADS, {"queue": queue, "count": count}) for queue in queues])
+        heads = session.read_all([(_FAST_HEADS, {"queue": queue, "count": count}) for queue in queues])
         if not jobs and not all(heads):
             retry_in = sooner(retry_in, AFTER_A_SKIP)
         turns = list(
@@ -155,8 +160,10 @@ def claim_plain(session: Session, request: Request, found: Survey) -> Claim:
         queues = [queue for queue, rows in zip(queues, heads, strict=True) if len(rows) == count]
         handles = []
         for queue, row in turns[: request.limit - len(jobs)]:
-            job_id, name, payload, options, priority, retries, losses, created_at, ties, size, handle = row
-            links = None if ties is None else _links_outside_lines(ties)
+            job_id, name, payload, options, priority, retries, losses, created_at, relations, size, handle = (
+                row
+            )
+            links = None if relations is None else _links_outside_lines(relations)
             request.likely_weight = weight(size, options, links)
             room -= request.likely_weight
             if room < 0 and jobs:
@@ -179,10 +186,10 @@ def claim_plain(session: Session, request: Request, found: Survey) -> Claim:
 
 
 def _links_outside_lines(encoded: bytes) -> Links | None:
-    ties = decode_ties(encoded)
-    if ties.concerns_lines:
+    relations = decode_relations(encoded)
+    if relations.concerns_lines:
         raise Declined
-    return ties.links
+    return relations.links
 
 
 def _are_limited(session: Session, jobs: Sequence[ClaimedJob]) -> bool:
@@ -196,12 +203,6 @@ def _are_limited(session: Session, jobs: Sequence[ClaimedJob]) -> bool:
 
 def is_leased(session: Session, job: ClaimedJob) -> bool:
     return session.read("SELECT token FROM {jobs} WHERE id = :id", id=job.id) == [(job.token,)]
-
-
-MAX_ROUNDS = 32
-
-_HEADS = f"SELECT {JOB_COLUMNS}, payload, options, created_at {HEAD} LIMIT :count FOR UPDATE SKIP LOCKED"
-_COUNT_ACTIVE = f"SELECT count(*) FROM {{jobs}} WHERE queue = :queue AND state = {ACTIVE}"
 
 
 class GeneralClaim:
@@ -275,7 +276,7 @@ class GeneralClaim:
             if (limit := work.limits.get(queue_id(queue))) and limit.rate and not limit.paused:
                 line = work.lines.edit(limit.id)
                 charge(line, limit.rate, work.now, sum(job.queue == queue for job in self._jobs))
-                work.stirred.add(limit.id)
+                work.lines_to_check.add(limit.id)
                 starts, wait = allowance(line, limit.rate, work.now)
                 if starts < 1 and queue not in self._dry:
                     self._retry_in = sooner(self._retry_in, wait)
@@ -296,7 +297,7 @@ class GeneralClaim:
         for job, row in zip(jobs, rows, strict=True):
             if len(self._jobs) == request.limit:
                 return
-            request.likely_weight = weight(job.size, row[-2], job.ties.links)
+            request.likely_weight = weight(job.size, row[-2], job.relations.links)
             if self._budgets[job.queue] <= 0:
                 self._dry.discard(job.queue)
             elif len(self._jobs) >= request.free_slots and (job.losses or job.name in request.unbuffered):
@@ -312,28 +313,28 @@ class GeneralClaim:
 
     def _passes_lines(self, job: Job, task_limit: Limit | None) -> bool:
         """Counts the job as started in its lines, or else blocks or delays it."""
-        work, ties = self._work, job.ties
+        work, relations = self._work, job.relations
         group, group_limit = "", None
-        if ties.in_group and (key := job.links.group_key) is not None:
+        if relations.in_group and (key := job.links.group_key) is not None:
             group, group_limit = group_id(job.queue, key), limit_of_group(work, job.queue, key)
             if self._must_wait(job, group, group_limit):
                 leave_task(work, job)
                 return False
         if task_limit:
-            ties.in_task = ties.in_task or join(work, job, task_limit.id, task_limit)
-            if ties.in_task == IN_LINE or self._must_wait(job, task_limit.id, task_limit):
+            relations.in_task = relations.in_task or join(work, job, task_limit.id, task_limit)
+            if relations.in_task == IN_LINE or self._must_wait(job, task_limit.id, task_limit):
                 return False
-        if ties.in_group:
-            ties.in_group = start(work, group, ties.in_group, group_limit)
-        if ties.in_task:
-            ties.in_task = start(work, task_id(job.name), ties.in_task, task_limit)
+        if relations.in_group:
+            relations.in_group = start(work, group, relations.in_group, group_limit)
+        if relations.in_task:
+            relations.in_task = start(work, task_id(job.name), relations.in_task, task_limit)
         return True
 
     def _must_wait(self, job: Job, line_id: str, limit: Limit) -> bool:
         if not limit.rate:
             return False
         work = self._work
-        starts, wait = allowance(pacer(work, line_id), limit.rate, work.now)
+        starts, wait = allowance(rate_line(work, line_id), limit.rate, work.now)
         if starts < 1:
             moves.make_ready(work, job, work.now + max(wait, 1e-6))
         return starts < 1
@@ -347,6 +348,6 @@ class GeneralClaim:
         self._jobs.append(
             ClaimedJob(
                 job.id, token, job.queue, job.name, payload, options,
-                job.priority, job.retries, job.losses, created_at, job.ties.links,
+                job.priority, job.retries, job.losses, created_at, job.relations.links,
             )
         )  # fmt: skip

@@ -1,15 +1,29 @@
-"""Adding jobs on the general path: ids, unique keys, parents, and swaps of the shared map."""
+"""Adding jobs on the general path: ids, unique keys, parents, swaps, and jobs that a caller has staged."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from chervil.exceptions import UnknownParent
 from chervil.store.calls import TakenId
-from chervil.store.records import Edge, JobRecord, NewJob, Swap, Unique, UniqueMode, When
-from chervil.store.sql import moves
+from chervil.store.records import MAX_BATCH_BYTES, Edge, JobRecord, NewJob, Swap, Unique, UniqueMode, When
+from chervil.store.sql import moves, reads
 from chervil.store.sql.moves import leave_group, leave_task
-from chervil.store.sql.rows import ACTIVE, COMPLETED, GONE, IN_LINE, Hold, Job, Ties, hold_id
+from chervil.store.sql.rows import (
+    ACTIVE,
+    CANCELLED,
+    COMPLETED,
+    GONE,
+    IN_LINE,
+    STAGED,
+    Job,
+    Relations,
+    UniqueLock,
+    first_in,
+    lock_id,
+)
 from chervil.store.sql.tables import Writes
 from chervil.store.sql.unit_of_work import UnitOfWork
 
@@ -20,24 +34,24 @@ _ENTRY = """
 
 def add(work: UnitOfWork, jobs: Sequence[NewJob], swaps: Sequence[Swap], stamp: int) -> dict[int, str] | None:
     """Needs `ids_around` loaded. `stamp` marks this call's jobs, which it never replaces."""
-    all_ties = list(map(ties_of, jobs))
+    all_relations = list(map(relations_of, jobs))
     if swaps and not _swap(work, swaps, stamp):
         return None
-    for new, ties in zip(jobs, all_ties, strict=True):
-        work.expect(new, ties)
+    for new, relations in zip(jobs, all_relations, strict=True):
+        work.expect(new, relations)
     load_holders(work)
 
     refused: dict[int, str] = {}
-    for position, (new, ties) in enumerate(zip(jobs, all_ties, strict=True)):
+    for position, (new, relations) in enumerate(zip(jobs, all_relations, strict=True)):
         if new.links:
             for edge in new.links.parents:
                 check_parent(is_kept(work.find(edge.parent)), edge.parent, new.id)
-        if (in_the_way := admit(work, new, ties, stamp, work.now)) is not None:
+        if (in_the_way := admit(work, new, relations, stamp, work.now)) is not None:
             refused[position] = in_the_way
     return refused
 
 
-def are_plain(jobs: Sequence[NewJob]) -> bool:
+def fit_fastpath(jobs: Sequence[NewJob]) -> bool:
     return not [job for job in jobs if job.links is not None or job.lifo]
 
 
@@ -46,13 +60,13 @@ def ids_around(jobs: Sequence[NewJob | JobRecord]) -> list[str]:
     return [job.id for job in jobs] + [edge.parent for job in jobs if job.links for edge in job.links.parents]
 
 
-def ties_of(new: NewJob) -> Ties:
-    return Ties(new.links, delay=new.delay, eta=new.eta, lifo=new.lifo)
+def relations_of(new: NewJob) -> Relations:
+    return Relations(new.links, delay=new.delay, eta=new.eta, lifo=new.lifo)
 
 
 def load_holders(work: UnitOfWork) -> None:
     """Loads the jobs that hold the unique keys which the work expects."""
-    work.load([hold.holder for key in list(work.holds.wanted) if (hold := work.holds.get(key))])
+    work.load([lock.holder for key in list(work.unique_locks.wanted) if (lock := work.unique_locks.get(key))])
 
 
 def is_kept(job: Job | None) -> bool | None:
@@ -73,21 +87,21 @@ def check_parent(is_kept: bool | None, parent_id: str, child_id: str) -> None:
         )
 
 
-def admit(work: UnitOfWork, new: NewJob, ties: Ties, stamp: int, created_at: float) -> str | None:
+def admit(work: UnitOfWork, new: NewJob, relations: Relations, stamp: int, created_at: float) -> str | None:
     """Stores a job and makes it ready, or returns the id of the job in its way."""
     old = work.jobs[new.id]
-    is_replaceable = old and COMPLETED <= old.state < GONE and not old.ties.has_dependants
+    is_replaceable = old and COMPLETED <= old.state < GONE and not old.relations.has_dependants
     if old and not (new.rerun and is_replaceable and old.stamp != stamp):
         return TakenId.by(old.queue, new.id)
     edges = new.links.parents if new.links else ()
     if new.links and new.links.unique:
-        if (holder := _contest(work, new, ties, new.links.unique)) is not None:
+        if (holder := _take_unique_key(work, new, relations, new.links.unique)) is not None:
             return holder
-        if ties.follows and all(edge.parent != ties.follows for edge in edges):
-            edges += (Edge(ties.follows, When.ALWAYS),)
+        if relations.follows and all(edge.parent != relations.follows for edge in edges):
+            edges += (Edge(relations.follows, When.ALWAYS),)
     if old:
         moves.remove(work, old)
-    job = Job(ties, new.id, new.queue, new.name, GONE, 0, 0.0, new.priority, 0)
+    job = Job(relations, new.id, new.queue, new.name, GONE, 0, 0.0, new.priority, 0)
     job.keep, job.keep_dead, job.stamp, job.watched = new.keep, new.keep_dead, stamp, False
     work.insert(job, new.payload, new.options, created_at)
     if new.watched:
@@ -99,43 +113,43 @@ def admit(work: UnitOfWork, new: NewJob, ties: Ties, stamp: int, created_at: flo
 
 
 def holder_of(work: UnitOfWork, key: str) -> str | None:
-    hold = work.holds.get(key)
-    return hold.holder if hold and (hold.visit_at is None or hold.visit_at > work.now) else None
+    lock = work.unique_locks.get(key)
+    return lock.holder if lock and (lock.visit_at is None or lock.visit_at > work.now) else None
 
 
-def new_hold(key: str, job_id: str, unique: Unique, now: float) -> Hold:
+def new_lock(key: str, job_id: str, unique: Unique, now: float) -> UniqueLock:
     expires = unique.mode == UniqueMode.THROTTLE or (unique.window and unique.mode == UniqueMode.UNTIL_ENDED)
-    return Hold(key, job_id, now + (unique.window or 0.0) if expires else None)
+    return UniqueLock(key, job_id, now + (unique.window or 0.0) if expires else None)
 
 
-def _contest(work: UnitOfWork, new: NewJob, ties: Ties, unique: Unique) -> str | None:
+def _take_unique_key(work: UnitOfWork, new: NewJob, relations: Relations, unique: Unique) -> str | None:
     """Gives the new job its unique key, or returns the holder that keeps it."""
-    key = hold_id(new, ties, unique.key)
+    key = lock_id(new, relations, unique.key)
     if (holder_id := holder_of(work, key)) is not None:
         if unique.mode in (UniqueMode.UNTIL_ENDED, UniqueMode.THROTTLE):
             return holder_id
         holder = work.find(holder_id)
         # One that has been replaced is another task by now, and is running through its replacement.
-        if holder and holder.state < ACTIVE and holder.ties.key_name is None:
+        if holder and holder.state < ACTIVE and holder.relations.key_name is None:
             work.set_payload(holder, new.payload)
             work.set_column(holder, "options", new.options)
             work.set_column(holder, "created_at", work.now)
             if unique.mode == UniqueMode.DEBOUNCE:
-                _put_off(work, holder, unique.window or 0.0)
+                _debounce(work, holder, unique.window or 0.0)
             return holder_id
         if holder and holder.state < COMPLETED and unique.mode == UniqueMode.RERUN:
-            ties.follows = holder_id
+            relations.follows = holder_id
     if unique.mode == UniqueMode.DEBOUNCE:
-        ties.delay = max(ties.delay, unique.window or 0.0)
-    work.holds.put(new_hold(key, new.id, unique, work.now))
+        relations.delay = max(relations.delay, unique.window or 0.0)
+    work.unique_locks.put(new_lock(key, new.id, unique, work.now))
     return None
 
 
-def _put_off(work: UnitOfWork, job: Job, delay: float) -> None:
-    if job.ties.in_group == IN_LINE:
+def _debounce(work: UnitOfWork, job: Job, delay: float) -> None:
+    if job.relations.in_group == IN_LINE:
         leave_group(work, job)
-    if job.ties.pending:
-        job.ties.eta = work.now + delay
+    if job.relations.pending:
+        job.relations.eta = work.now + delay
     reschedule(work, job, delay)
 
 
@@ -162,3 +176,42 @@ def _swap(work: UnitOfWork, swaps: Sequence[Swap], stamp: int) -> bool:
             writes.put[swap.space, swap.key] = (swap.space, swap.key, stamp, expiry, swap.value)
     writes.save(work.session)
     return True
+
+
+def admit_staged(work: UnitOfWork) -> None:
+    """Admits a batch of staged jobs in order, as if they were added now. A delay counts from the enqueue."""
+    staged, room = [], MAX_BATCH_BYTES
+    for job in work.adopt(work.session.read(first_in(STAGED))):
+        if room > 0:
+            staged.append(job)
+            room -= job.size
+    records = reads.get(work.session, [job.id for job in staged])
+    work.load([job.relations.replaces for job in staged if job.relations.replaces])
+    work.load([edge.parent for job in staged for edge in job.links.parents])
+    load_holders(work)
+    for job, record in zip(staged, records, strict=True):
+        assert record is not None
+        _admit_staged_job(work, job, record)
+    moves.fire_edges(work)
+    work.save()
+
+
+def _admit_staged_job(work: UnitOfWork, staged: Job, record: JobRecord) -> None:
+    relations = staged.relations
+    job_id, relations.replaces = relations.replaces or staged.id, None
+    new = NewJob(job_id, staged.queue, staged.name, record.payload or b"", record.options, staged.priority)
+    new.keep, new.keep_dead = staged.keep, staged.keep_dead
+    new.links, new.watched = relations.links, staged.watched
+    if relations.delay and not staged.links.parents:  # it counts from the enqueue
+        relations.delay, relations.eta = 0.0, max(record.created_at + relations.delay, relations.eta or 0.0)
+    work.drop_contents(staged)
+    work.delete(staged)
+    in_the_way = admit(work, new, relations, staged.stamp, record.created_at)
+    if in_the_way in (None, job_id):
+        return
+    # Its caller was given its id, so a job that has lost its unique key leaves a record.
+    new.links = relations.links = replace(staged.links, unique=None, parents=())
+    admit(work, new, relations, staged.stamp, record.created_at)
+    if job := work.find(job_id):
+        job.cause = in_the_way
+        moves.end(work, job, CANCELLED, None)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from chervil.store.records import MAX_HISTORY, Entry, Notice, Outcome, Rewrite, Verdict
 from chervil.store.sql import moves
-from chervil.store.sql.rows import ACTIVE, CANCELLED, COMPLETED, FAILED, NO_LINKS, Job, decode_ties
+from chervil.store.sql.rows import ACTIVE, CANCELLED, COMPLETED, FAILED, NO_LINKS, Job, decode_relations
 from chervil.store.sql.session import Session
 from chervil.store.sql.unit_of_work import UnitOfWork
 
@@ -26,11 +26,11 @@ def renew(session: Session, tokens: Mapping[str, int], lease: float) -> dict[str
     for token, ids in by_token.items():
         session.write(_EXTEND, ids=ids, token=token, lease=float(lease))
     notices = dict.fromkeys(tokens, Notice.LOST)
-    for job_id, token, ties in session.read(
+    for job_id, token, relations in session.read(
         "SELECT id, token, ties FROM {jobs} WHERE id AMONG :ids", ids=list(tokens)
     ):
         if token == tokens[job_id]:
-            if ties is not None and (notice := decode_ties(ties).notice):
+            if relations is not None and (notice := decode_relations(relations).notice):
                 notices[job_id] = Notice(notice)
             else:
                 del notices[job_id]
@@ -51,27 +51,27 @@ def settle(work: UnitOfWork, outcomes: Sequence[Outcome]) -> list[str]:
         elif outcome.verdict in _ENDINGS:
             moves.end(work, job, _ENDINGS[outcome.verdict], outcome.result)
         else:
-            hand_back(work, job, outcome)
+            requeue(work, job, outcome)
     return stale
 
 
-def hand_back(work: UnitOfWork, job: Job, outcome: Outcome) -> None:
+def requeue(work: UnitOfWork, job: Job, outcome: Outcome) -> None:
     """Takes back an active job that has not ended."""
     attempt = job.retries + job.losses + 1
     if outcome.verdict != Verdict.RELEASE and attempt <= MAX_HISTORY:
         work.log(job, "retry" if outcome.verdict == Verdict.RETRY else "lost", outcome.result or b"", attempt)
     job.retries += outcome.verdict == Verdict.RETRY
     job.losses += outcome.verdict == Verdict.LOSE
-    if job.ties.notice:
-        moves.end(work, job, CANCELLED, job.ties.cancel_result)
+    if job.relations.notice:
+        moves.end(work, job, CANCELLED, job.relations.cancel_result)
         return
-    moves.put_down(work, job)
+    moves.free_slots(work, job)
     if outcome.verdict == Verdict.RETRY:
         work.set_column(job, "result", outcome.result)
         work.set_column(job, "meta", None)
     if outcome.verdict == Verdict.RETRY or outcome.delay > 0:
         job.place = None
-    job.ties.delay = outcome.delay
+    job.relations.delay = outcome.delay
     rewrite = outcome.rewrite
     if rewrite:
         _rewrite(work, job, rewrite)
@@ -80,8 +80,8 @@ def hand_back(work: UnitOfWork, job: Job, outcome: Outcome) -> None:
 
 def _rewrite(work: UnitOfWork, job: Job, rewrite: Rewrite) -> None:
     if rewrite.name is not None and rewrite.name != job.name:
-        if job.links.unique and job.ties.key_name is None:
-            job.ties.key_name = job.name
+        if job.links.unique and job.relations.key_name is None:
+            job.relations.key_name = job.name
         job.name = rewrite.name
     if rewrite.queue is not None:
         job.queue = rewrite.queue
@@ -92,7 +92,7 @@ def _rewrite(work: UnitOfWork, job: Job, rewrite: Rewrite) -> None:
     if rewrite.options is not None:
         work.set_column(job, "options", rewrite.options)
     if rewrite.parents is not None:
-        job.ties.links = replace(job.ties.links or NO_LINKS, parents=rewrite.parents)
+        job.relations.links = replace(job.relations.links or NO_LINKS, parents=rewrite.parents)
         if rewrite.parents:
             job.place = None
 
@@ -103,9 +103,9 @@ def report(
     if (job := _held(work, job_id, token)) is None:
         return False
     if entries:
-        if job.ties.report_stamp == stamp:
+        if job.relations.report_stamp == stamp:
             return True
-        job.ties.report_stamp = stamp
+        job.relations.report_stamp = stamp
     if meta is not None:
         work.set_column(job, "meta", meta)
         work.announce(job)

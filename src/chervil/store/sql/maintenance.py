@@ -50,7 +50,7 @@ _OVERDUE = f"""
 _LAPSED = f"""
     SELECT 1 FROM {{jobs}}
     WHERE queue AMONG :queues AND state = {ACTIVE} AND rank = 0 AND at <= :now LIMIT 1"""
-_EXPIRE_PLAIN = f"""
+_EXPIRE_FAST = f"""
     DELETE FROM {{jobs}} WHERE HANDLE AMONG [
         SELECT HANDLE FROM {{jobs}} WHERE queue = :queue AND state = :state AND rank = 0 AND at <= :now
         ORDER BY at, seq LIMIT :count FOR UPDATE SKIP LOCKED]
@@ -73,11 +73,11 @@ class Chores(Struct):
     staged: bool
     lines: bool
     workflows: bool
-    holds: bool
+    unique_locks: bool
     entries: bool
 
     def __bool__(self) -> bool:
-        marked = (self.firing, self.staged, self.lines, self.workflows, self.holds, self.entries)
+        marked = (self.firing, self.staged, self.lines, self.workflows, self.unique_locks, self.entries)
         return bool(self.overdue) or any(marked)
 
 
@@ -115,7 +115,10 @@ def tick(work: UnitOfWork, chores: Chores) -> bool:
         more.append(len(firing) == MAX_BATCH_JOBS)
     if chores.lines:
         more.append(visit_lines(work))
-    for is_due, table, key in ((chores.holds, "holds", "id"), (chores.entries, "entries", "space, key")):
+    for is_due, table, key in (
+        (chores.unique_locks, "holds", "id"),
+        (chores.entries, "entries", "space, key"),
+    ):
         if is_due:
             sql = f"DELETE FROM {{{table}}} WHERE ({key}) IN ({_to_visit(table, key)}) RETURNING 1"
             more.append(len(work.session.read(sql)) == MAX_BATCH_JOBS)
@@ -137,22 +140,22 @@ def move_on(work: UnitOfWork, state: int, queues: Sequence[str], grace: float = 
         return dict(zip(queues, work.session.read_all(reads), strict=True))
 
     if state >= COMPLETED:
-        for queue, removed in read_overdue(_EXPIRE_PLAIN).items():
+        for queue, removed in read_overdue(_EXPIRE_FAST).items():
             counts[queue] -= len(removed)
     found = read_overdue(_OVERDUE)
     jobs = work.adopt(chain.from_iterable(found.values()))
     is_more = any(len(rows) == counts[queue] for queue, rows in found.items())
     if state == ACTIVE and grace:
-        jobs = [job for job in jobs if _has_outstayed(work, job, grace)]
+        jobs = [job for job in jobs if _is_past_grace(work, job, grace)]
         is_more &= bool(jobs)
     spared = work.job_readers.still_read(
-        job.id for job in jobs if job.ties.has_readers and state >= COMPLETED
+        job.id for job in jobs if job.relations.has_readers and state >= COMPLETED
     )
     for job in jobs:
         if state == DELAYED:
             moves.make_ready(work, job)
         elif state == ACTIVE:
-            leases.hand_back(work, job, Outcome(job.id, 0, Verdict.LOSE))
+            leases.requeue(work, job, Outcome(job.id, 0, Verdict.LOSE))
             work.has_notices = True
         elif job.id in spared:
             work.enter(job, state, work.now + max(job.keep, 1.0))
@@ -161,10 +164,10 @@ def move_on(work: UnitOfWork, state: int, queues: Sequence[str], grace: float = 
     return is_more
 
 
-def _has_outstayed(work: UnitOfWork, job: Job, grace: float) -> bool:
-    if not job.at <= job.ties.lapsed_at <= work.now:
-        job.ties.lapsed_at, work.changed[job.id] = work.now, job
-    return work.now >= job.ties.lapsed_at + grace
+def _is_past_grace(work: UnitOfWork, job: Job, grace: float) -> bool:
+    if not job.at <= job.relations.lapsed_at <= work.now:
+        job.relations.lapsed_at, work.changed[job.id] = work.now, job
+    return work.now >= job.relations.lapsed_at + grace
 
 
 def _expire_workflows(work: UnitOfWork) -> bool:
@@ -183,5 +186,5 @@ def _expire_workflows(work: UnitOfWork) -> bool:
 
 def visit_lines(work: UnitOfWork) -> bool:
     due = work.session.read(_to_visit("lines"))
-    work.stirred.update(line_id for (line_id,) in due)
+    work.lines_to_check.update(line_id for (line_id,) in due)
     return len(due) == MAX_BATCH_JOBS

@@ -22,17 +22,17 @@ from chervil.store.sql.rows import (
     IN_LINE,
     JOB_COLUMNS,
     LET_OUT,
-    MISCARRIED,
     OUTSIDE,
     PASSED,
     STAGED,
     SUCCEEDED,
+    UNSUCCESSFUL,
     WAITING,
     Job,
     Limit,
     Line,
     group_id,
-    hold_id,
+    lock_id,
     queue_id,
     scope_of,
     task_id,
@@ -42,6 +42,13 @@ from chervil.store.sql.unit_of_work import UnitOfWork
 WINDOW = 4  # jobs out and unclaimed, in a line with no concurrency limit
 _ONE_AT_A_TIME = Limit("", concurrency=1)
 
+_HEADS_OF_LINES = f"""
+    SELECT {JOB_COLUMNS} FROM EACH(:lines) AS lines CROSS JOIN {{jobs}} AS job
+    WHERE job.id AMONG [
+        SELECT id FROM {{jobs}} WHERE line = lines.value ORDER BY at, seq LIMIT :count]
+    FOR UPDATE OF job"""
+_EDGES = "SELECT parent, child, needs FROM {edges} WHERE parent AMONG :parents LIMIT :count"
+
 
 def limit_of_group(work: UnitOfWork, queue: str, key: str) -> Limit:
     if is_turn_key(key) and (owner := owner_key(key)) != key:
@@ -50,11 +57,13 @@ def limit_of_group(work: UnitOfWork, queue: str, key: str) -> Limit:
     return work.limits.get(group_id(queue, key)) or work.limits.get(group_id(queue, None)) or _ONE_AT_A_TIME
 
 
-def pacer(work: UnitOfWork, line_id: str) -> Line:
+def rate_line(work: UnitOfWork, line_id: str) -> Line:
     """The line that is charged for this one's starts."""
     scope = scope_of(line_id)
     if scope.key and (owner := owner_key(scope.key)) != scope.key:
-        work.stirred.add(line_id := group_id(scope.name, owner))  # so that it is dropped once it is empty
+        work.lines_to_check.add(
+            line_id := group_id(scope.name, owner)
+        )  # so that it is dropped once it is empty
     return work.lines.edit(line_id)
 
 
@@ -97,20 +106,22 @@ def start(work: UnitOfWork, line_id: str, standing: int, limit: Limit | None) ->
     if standing == LET_OUT:
         line.unclaimed -= 1
         if limit is None or limit.concurrency is None:
-            work.stirred.add(line_id)
+            work.lines_to_check.add(line_id)
     if limit and limit.rate:
-        charge(pacer(work, line_id), limit.rate, work.now, 1)
+        charge(rate_line(work, line_id), limit.rate, work.now, 1)
     return PASSED
 
 
 def leave_group(work: UnitOfWork, job: Job) -> None:
-    if job.ties.in_group:
-        job.ties.in_group = _leave(work, job, group_id(job.queue, job.links.group_key), job.ties.in_group)
+    if job.relations.in_group:
+        job.relations.in_group = _leave(
+            work, job, group_id(job.queue, job.links.group_key), job.relations.in_group
+        )
 
 
 def leave_task(work: UnitOfWork, job: Job) -> None:
-    if job.ties.in_task:
-        job.ties.in_task = _leave(work, job, task_id(job.name), job.ties.in_task)
+    if job.relations.in_task:
+        job.relations.in_task = _leave(work, job, task_id(job.name), job.relations.in_task)
 
 
 def _leave(work: UnitOfWork, job: Job, line_id: str, standing: int) -> int:
@@ -121,7 +132,7 @@ def _leave(work: UnitOfWork, job: Job, line_id: str, standing: int) -> int:
     else:
         line.let_out -= 1
         line.unclaimed -= standing == LET_OUT
-    work.stirred.add(line_id)
+    work.lines_to_check.add(line_id)
     return OUTSIDE
 
 
@@ -139,35 +150,29 @@ def charge(line: Line, rate: float, now: float, starts: int) -> None:
     line.paid_until = max(line.paid_until, now) + starts / rate
 
 
-_HEADS_OF_LINES = f"""
-    SELECT {JOB_COLUMNS} FROM EACH(:lines) AS lines CROSS JOIN {{jobs}} AS job
-    WHERE job.id AMONG [
-        SELECT id FROM {{jobs}} WHERE line = lines.value ORDER BY at, seq LIMIT :count]
-    FOR UPDATE OF job"""
-_EDGES = "SELECT parent, child, needs FROM {edges} WHERE parent AMONG :parents LIMIT :count"
-
-
 def make_ready(work: UnitOfWork, job: Job, due: float = 0.0) -> None:
     """Sends a live job to wait for its parents, its time, its line or a worker."""
-    ties = job.ties
-    if ties.pending:
+    relations = job.relations
+    if relations.pending:
         work.enter(job, BLOCKED, work.now)
         return
-    if ties.delay or ties.eta:
-        due = max(due, work.now + ties.delay, ties.eta or 0.0)
-        ties.delay, ties.eta = 0.0, None
+    if relations.delay or relations.eta:
+        due = max(due, work.now + relations.delay, relations.eta or 0.0)
+        relations.delay, relations.eta = 0.0, None
     if due > work.now:
         work.enter(job, DELAYED, due)
         work.woken.add(job.queue)
         return
-    if not ties.in_group and ties.links and ties.links.group_key is not None:
-        line_id = group_id(job.queue, ties.links.group_key)
-        ties.in_group = join(work, job, line_id, limit_of_group(work, job.queue, ties.links.group_key))
-        if ties.in_group == IN_LINE:
+    if not relations.in_group and relations.links and relations.links.group_key is not None:
+        line_id = group_id(job.queue, relations.links.group_key)
+        relations.in_group = join(
+            work, job, line_id, limit_of_group(work, job.queue, relations.links.group_key)
+        )
+        if relations.in_group == IN_LINE:
             return
     if job.place is None:
-        job.place = work.places.in_queue(job, ties.lifo, work.now)
-        ties.lifo = False
+        job.place = work.places.in_queue(job, relations.lifo, work.now)
+        relations.lifo = False
     work.enter(job, WAITING, job.place, -job.priority)
     work.woken.add(job.queue)
 
@@ -180,11 +185,11 @@ def await_parents(work: UnitOfWork, job: Job, edges: Iterable[Edge]) -> None:
             continue
         note_reader(work, job, parent)
         if parent.state < COMPLETED:
-            parent.ties.has_dependants = True
+            parent.relations.has_dependants = True
             work.changed[parent.id] = parent
             work.edges.put[parent.id, job.id] = (parent.id, job.id, int(edge.when))
-            job.ties.pending += 1
-        elif not _lets_on(work, parent, job, edge.when):
+            job.relations.pending += 1
+        elif not _may_run_after(work, parent, job, edge.when):
             return
     make_ready(work, job)
 
@@ -192,18 +197,18 @@ def await_parents(work: UnitOfWork, job: Job, edges: Iterable[Edge]) -> None:
 def note_reader(work: UnitOfWork, job: Job, parent: Job) -> None:
     if (workflow := parent.links.workflow) is None:
         work.job_readers.add(parent.id, job)
-        if not parent.ties.has_readers:
-            parent.ties.has_readers, work.changed[parent.id] = True, parent
+        if not parent.relations.has_readers:
+            parent.relations.has_readers, work.changed[parent.id] = True, parent
     elif workflow != job.links.workflow:
         work.workflow_readers.add(workflow, job)
 
 
-def _lets_on(work: UnitOfWork, parent: Job, child: Job, when: int) -> bool:
+def _may_run_after(work: UnitOfWork, parent: Job, child: Job, when: int) -> bool:
     """Whether an ended parent lets its child go on. If not, the child is ended."""
     ending = parent.ending
     if ending == AVERTED or (ending == SUCCEEDED and when == When.FAILURE):
-        state, child.ties.ending = CANCELLED, AVERTED
-    elif ending == MISCARRIED and when == When.SUCCESS:
+        state, child.relations.ending = CANCELLED, AVERTED
+    elif ending == UNSUCCESSFUL and when == When.SUCCESS:
         state = FAILED
     else:
         return True
@@ -212,7 +217,7 @@ def _lets_on(work: UnitOfWork, parent: Job, child: Job, when: int) -> bool:
     return False
 
 
-def put_down(work: UnitOfWork, job: Job) -> None:
+def free_slots(work: UnitOfWork, job: Job) -> None:
     """Frees what a job holds only while it runs, or is about to."""
     leave_task(work, job)
     if job.state == ACTIVE:
@@ -222,32 +227,32 @@ def put_down(work: UnitOfWork, job: Job) -> None:
 
 
 def end(work: UnitOfWork, job: Job, state: int, result: bytes | None) -> None:
-    ties, links = job.ties, job.links
+    relations, links = job.relations, job.links
     if job.line == STAGED:
         job.line = None
         if links.workflow is not None:
             count_member(work, job, members=1, live=1)
-    put_down(work, job)
+    free_slots(work, job)
     leave_group(work, job)
-    if ties.pending:
-        for parent in (*(edge.parent for edge in links.parents), ties.follows):
+    if relations.pending:
+        for parent in (*(edge.parent for edge in links.parents), relations.follows):
             if parent is not None:
                 work.edges.drop(parent, job.id)
-    ties.pending = ties.notice = 0
-    ties.follows = ties.cancel_result = None
+    relations.pending = relations.notice = 0
+    relations.follows = relations.cancel_result = None
     if links.unique and links.unique.mode != UniqueMode.THROTTLE:
-        key = hold_id(job, ties, links.unique.key)
-        if (hold := work.holds.get(key)) and hold.holder == job.id:
-            work.holds.drop(key)
+        key = lock_id(job, relations, links.unique.key)
+        if (lock := work.unique_locks.get(key)) and lock.holder == job.id:
+            work.unique_locks.drop(key)
 
     job.result, job.ended_at, job.place = result, work.now, None
     if result is None and job.retries:
         work.set_column(job, "result", None)
     keep = job.keep_dead if state == FAILED else job.keep
-    work.enter(job, state, work.now + keep, int(links.workflow is not None or ties.has_dependants))
+    work.enter(job, state, work.now + keep, int(links.workflow is not None or relations.has_dependants))
     work.announce(job)
-    if ties.has_dependants:
-        ties.ending = job.ending
+    if relations.has_dependants:
+        relations.ending = job.ending
         work.firing[job.id] = job
     if links.workflow is not None:
         count_member(work, job, live=-1, dead=int(state == FAILED))
@@ -262,7 +267,7 @@ def remove(work: UnitOfWork, job: Job) -> None:
     work.drop_contents(job)
     if job.links.workflow is not None:
         count_member(work, job, members=-1, dead=-(job.state == FAILED))
-    if job.ties.has_dependants:
+    if job.relations.has_dependants:
         job.state, job.result = GONE, None
         work.changed[job.id] = job
     else:
@@ -302,8 +307,8 @@ def fire_edges(work: UnitOfWork) -> bool:
             work.edges.drop(parent_id, child_id)
         work.load(by_child)
         for child in sorted(filter(None, map(work.find, by_child)), key=attrgetter("seq")):
-            if all(_lets_on(work, parent, child, when) for parent, when in by_child[child.id]):
-                child.ties.pending -= len(by_child[child.id])
+            if all(_may_run_after(work, parent, child, when) for parent, when in by_child[child.id]):
+                child.relations.pending -= len(by_child[child.id])
                 make_ready(work, child)
         if len(edges) <= budget:
             for parent in parents:
@@ -322,7 +327,7 @@ def _finish_firing(work: UnitOfWork, parent: Job) -> None:
     if parent.state == GONE:
         work.delete(parent)
         return
-    parent.ties.has_dependants, parent.line = False, None
+    parent.relations.has_dependants, parent.line = False, None
     parent.rank = int(parent.links.workflow is not None)
     work.changed[parent.id] = parent
 
@@ -331,9 +336,9 @@ def let_out(work: UnitOfWork) -> bool:
     """Lets jobs out of the lines that have room, and drops empty lines. True if it left some for `tick`."""
     budget, is_more = MAX_BATCH_JOBS, False
     by_count, limits = defaultdict(list), {}
-    work.lines.wanted |= work.stirred
-    work.limits.wanted |= work.stirred
-    for line_id in work.stirred:
+    work.lines.wanted |= work.lines_to_check
+    work.limits.wanted |= work.lines_to_check
+    for line_id in work.lines_to_check:
         line = work.lines.edit(line_id)
         line.visit_at = None
         if line.blocked:
@@ -349,7 +354,7 @@ def let_out(work: UnitOfWork) -> bool:
                 line.visit_at = line.paid_until
             else:
                 work.lines.drop(line_id)
-    work.stirred.clear()
+    work.lines_to_check.clear()
     if by_count:
         work.save()
         reads = [(_HEADS_OF_LINES, {"lines": ids, "count": count}) for count, ids in by_count.items()]
@@ -366,10 +371,10 @@ def _step_out(work: UnitOfWork, job: Job, limits: Mapping[str, Limit | None]) ->
     line.blocked -= 1
     standing = let_one_out(line, limit)
     job.line = None
-    if job.ties.in_task == IN_LINE:
-        job.ties.in_task = standing
+    if job.relations.in_task == IN_LINE:
+        job.relations.in_task = standing
     else:
-        job.ties.in_group = standing
+        job.relations.in_group = standing
     make_ready(work, job)
 
 

@@ -25,12 +25,12 @@ from chervil.store.sql.rows import (
     COMPLETED,
     DELAYED,
     GONE,
-    NO_TIES,
+    NO_RELATIONS,
     STAGED,
     STATES,
     WAITING,
     anyone_in,
-    decode_ties,
+    decode_relations,
     scope_of,
 )
 from chervil.store.sql.session import Row, Session
@@ -78,7 +78,7 @@ def get_small(session: Session, ids: Sequence[str], most_bytes: int) -> list[Job
 def get_latest(session: Session, ids: Sequence[str], if_watched: bool = False) -> list[JobRecord | None]:
     """As `get`, but a staged job stands in for the ended one whose id it will take.
 
-    With `if_watched`, the list is empty if one of them could end without a hint.
+    With `if_watched`, the list is empty if one of them could end without a notification.
     """
     rows = session.read(_RECORDS_AND_SUCCESSORS, ids=ids)
     if if_watched and not all(row[17] or row[3] >= COMPLETED for row in rows):
@@ -97,7 +97,7 @@ def _in_order(ids: Sequence[str], rows: Iterable[Row]) -> list[JobRecord | None]
 
 
 def _record(row: Row) -> JobRecord:
-    ties = NO_TIES if row[16] is None else decode_ties(row[16])
+    relations = NO_RELATIONS if row[16] is None else decode_relations(row[16])
     return JobRecord(
         id=row[0],
         queue=row[1],
@@ -115,8 +115,8 @@ def _record(row: Row) -> JobRecord:
         result=row[13],
         meta=row[14],
         cause=row[15],
-        pending=ties.pending,
-        links=ties.links,
+        pending=relations.pending,
+        links=relations.links,
     )
 
 

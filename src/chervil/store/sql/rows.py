@@ -13,7 +13,7 @@ WAITING, DELAYED, BLOCKED, ACTIVE, COMPLETED, FAILED, CANCELLED, GONE = range(8)
 STATES = tuple(State)
 
 # How an ending looks to dependants. AVERTED is a cancel for want of a failure.
-SUCCEEDED, MISCARRIED, AVERTED = range(3)
+SUCCEEDED, UNSUCCESSFUL, AVERTED = range(3)
 
 # Where a job stands with one of its lines. Before it joins, and after it leaves, it is OUTSIDE.
 # Once out, it is LET_OUT while the line waits to hear of its claim, and otherwise PASSED.
@@ -22,10 +22,12 @@ OUTSIDE, IN_LINE, LET_OUT, PASSED = range(4)
 # Two lines that belong to the store, where jobs wait for work that an earlier call left undone.
 FIRING = "firing"
 STAGED = "staged"
+NO_LINKS = Links()
+encode = msgpack.Encoder().encode
 
 
-class Ties(Struct, array_like=True, gc=False):
-    """What only Python reads. A job with none of it has NULL instead, and is called plain."""
+class Relations(Struct, array_like=True, gc=False):
+    """What only Python reads. A job with none of it has NULL instead, and takes the fast path."""
 
     links: Links | None = None
     pending: int = 0
@@ -44,7 +46,7 @@ class Ties(Struct, array_like=True, gc=False):
     delay: float = 0.0
     eta: float | None = None
     lifo: bool = False
-    has_readers: bool = False  # see readers.py
+    has_readers: bool = False  # see `unit_of_work.Readers`
     lapsed_at: float = 0.0  # when a tick spared its lease, which had run out; void once that is renewed
 
     @property
@@ -53,16 +55,14 @@ class Ties(Struct, array_like=True, gc=False):
         return self.in_group == LET_OUT or self.in_task != OUTSIDE
 
 
-NO_TIES = Ties()
-NO_LINKS = Links()
-encode = msgpack.Encoder().encode
-decode_ties = msgpack.Decoder(Ties).decode
+NO_RELATIONS = Relations()
+decode_relations = msgpack.Decoder(Relations).decode
 
 
 class Job(Struct, gc=False, eq=False):
     """A job without its bulky columns. `result` is only ever written."""
 
-    ties: Ties
+    relations: Relations
     id: str
     queue: str
     name: str
@@ -88,16 +88,17 @@ class Job(Struct, gc=False, eq=False):
 
     @property
     def links(self) -> Links:
-        return self.ties.links or NO_LINKS
+        return self.relations.links or NO_LINKS
 
     @property
     def ending(self) -> int:
-        if self.ties.ending is not None:
-            return self.ties.ending
-        return SUCCEEDED if self.state == COMPLETED else MISCARRIED
+        if self.relations.ending is not None:
+            return self.relations.ending
+        return SUCCEEDED if self.state == COMPLETED else UNSUCCESSFUL
 
 
-JOB_COLUMNS = ", ".join(f"job.{column}" for column in Job.__struct_fields__[:-1])
+JOB_FIELDS = ("ties", *Job.__struct_fields__[1:-1])  # the column `ties` holds the relations
+JOB_COLUMNS = ", ".join(f"job.{column}" for column in JOB_FIELDS)
 
 
 class Keyed(Struct, gc=False):
@@ -116,7 +117,7 @@ class Line(Keyed):
     visit_at: float | None = None
 
 
-class Hold(Keyed):
+class UniqueLock(Keyed):
     """A unique key, held until `visit_at` at the latest."""
 
     table = "holds"
@@ -156,8 +157,8 @@ def group_id(queue: str, key: str | None) -> str:
     return f"group:{len(queue)}:{queue}" if key is None else f"group:{len(queue)}:{queue}:{key}"
 
 
-def hold_id(job: Job | NewJob, ties: Ties, key: str) -> str:
-    name = ties.key_name or job.name
+def lock_id(job: Job | NewJob, relations: Relations, key: str) -> str:
+    name = relations.key_name or job.name
     return f"{len(job.queue)}:{job.queue}:{len(name)}:{name}:{key}"
 
 

@@ -15,31 +15,40 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from enum import Enum
 from typing import Any, Literal, Protocol, TypeVar
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct, json
 
 from chervil.exceptions import ImproperlyConfigured, InvalidOption
 from chervil.store.protocol import Listener, Risk, Topic
-from chervil.store.records import NewJob, Outcome
+from chervil.store.records import Hints, NewJob, Outcome
 
 Result = TypeVar("Result")
 Row = tuple[Any, ...]
 Read = tuple[str, Mapping[str, object]]  # a statement and its parameters
 
+_ASYNC = (
+    "asyncpg.Connection",
+    "asyncpg.pool.PoolConnectionProxy",
+    "psycopg.AsyncConnection",
+    "sqlalchemy.ext.asyncio.AsyncConnection",
+    "sqlalchemy.ext.asyncio.AsyncSession",
+)
+
 
 class Mode(Enum):
     READ = 0  # each statement stands alone, and none writes
     SINGLE = 1  # each statement stands alone
-    PLAIN = 2  # a transaction that skips locked rows, and so runs beside others
+    FAST = 2  # a transaction that skips locked rows, and so runs beside others
     RENEWAL = 3  # the same, on a connection that nothing else can tie up
     GENERAL = 4  # a transaction under the app's one lock
 
 
 class Declined(Exception):
-    """Rolls back a plain call that has met something for the general path."""
+    """Rolls back a fast-path call that has met something for the general path."""
 
 
 class Bulk(Struct, frozen=True, eq=False):
@@ -95,7 +104,7 @@ class Session(Protocol):
     def write_many(self, bulk: Bulk, rows: Sequence[Row]) -> None: ...
 
     def announce(self, topic: Topic, queues: Collection[str], jobs: Collection[str], notices: bool) -> None:
-        """Sends hints if the call commits."""
+        """Sends notifications if the call commits."""
 
 
 class Database(Protocol):
@@ -105,11 +114,11 @@ class Database(Protocol):
     def run(self, mode: Mode, call: Callable[[Session], Result]) -> Result:
         """Runs `call` and commits. After a passing fault it runs it again, until the deadline."""
 
-    def add_plain(self, jobs: Sequence[NewJob]) -> bool:
+    def add_fast(self, jobs: Sequence[NewJob]) -> bool:
         """Inserts all these jobs, or none if any needs the general path, as when its id is taken."""
 
-    def complete_plain(self, outcomes: Sequence[Outcome]) -> list[str]:
-        """Completes those of these distinct jobs that are tied to nothing, and returns their ids."""
+    def complete_fast(self, outcomes: Sequence[Outcome]) -> list[str]:
+        """Completes those of these distinct jobs that have no relations, and returns their ids."""
 
     def listen(self, topic: Topic) -> Listener: ...
 
@@ -131,15 +140,6 @@ def prefix_from(parameters: Mapping[str, str]) -> str:
             "and underscores, starting with a letter, and not with the word sqlite or pg."
         )
     return prefix
-
-
-_ASYNC = (
-    "asyncpg.Connection",
-    "asyncpg.pool.PoolConnectionProxy",
-    "psycopg.AsyncConnection",
-    "sqlalchemy.ext.asyncio.AsyncConnection",
-    "sqlalchemy.ext.asyncio.AsyncSession",
-)
 
 
 def is_a(connection: object, *class_paths: str) -> bool:
@@ -180,3 +180,43 @@ def unfit(connection: object, location: str, accepted: str) -> InvalidOption:
         f"connection= is a {kind.__module__}.{kind.__qualname__}, which cannot write to {location}. "
         f"Pass {accepted}, or a SQLAlchemy connection or session."
     )
+
+
+class _Message(Struct, omit_defaults=True):
+    queues: list[str] = []
+    jobs: list[str] = []
+    notices: bool = False
+    anything: bool = False
+
+
+_decode = json.Decoder(_Message).decode
+
+
+def pack_notification(
+    queues: Collection[str], jobs: Collection[str], notices: bool, size: int
+) -> Iterator[bytes]:
+    """Packs a notification as lines of JSON, each shorter than the `size` that its channel allows."""
+    message = json.encode(_Message(list(queues), list(jobs), notices))
+    if len(message) < size:
+        yield message
+    elif len(queues) + len(jobs) == 1:
+        yield json.encode(_Message(notices=notices, anything=True))
+    else:
+        names = [*queues, *jobs]
+        half = len(names) // 2
+        for start, stop in ((0, half), (half, len(names))):
+            border = min(max(len(queues), start), stop)
+            yield from pack_notification(names[start:border], names[border:stop], notices, size)
+
+
+def unpack_notifications(messages: Iterable[bytes]) -> Hints:
+    hints = Hints()
+    for text in messages:
+        message = _Message(anything=True)
+        with suppress(DecodeError):
+            message = _decode(text)
+        hints.queues.update(message.queues)
+        hints.jobs.update(dict.fromkeys(message.jobs))
+        hints.notices |= message.notices
+        hints.anything |= message.anything
+    return hints

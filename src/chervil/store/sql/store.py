@@ -1,4 +1,4 @@
-"""The `Store` protocol over a SQL database: each call picks the plain path or the general one."""
+"""The `Store` protocol over a SQL database: each call picks the fast path or the general one."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from chervil.store.records import (
     Unread,
     Verdict,
 )
-from chervil.store.sql import changes, claims, inserts, leases, maintenance, moves, reads, staged
+from chervil.store.sql import changes, claims, inserts, leases, maintenance, moves, reads
 from chervil.store.sql.claims import GeneralClaim
 from chervil.store.sql.session import Database, Declined, Mode, Result, Session, is_async, other_database
 from chervil.store.sql.unit_of_work import UnitOfWork
@@ -48,7 +48,7 @@ class SqlStore(ABC, Generic[Dialect]):
         self._database = database
         # Tokens of recent claims whose jobs all have relations. Their settles skip the fast path, which
         # would only decline them. That makes a drain of keyed jobs on SQLite about 15% faster.
-        self._tied_tokens: deque[int] = deque(maxlen=16)
+        self._general_tokens: deque[int] = deque(maxlen=16)
         self._likely_weight = 0
 
     @property
@@ -58,7 +58,7 @@ class SqlStore(ABC, Generic[Dialect]):
     def _begin(self, session: Session, ids: Iterable[str] = ()) -> UnitOfWork:
         work = UnitOfWork(session, ids)
         if session.has_staged:
-            staged.admit_staged(work)
+            inserts.admit_staged(work)
         return work
 
     def _apply(
@@ -100,7 +100,7 @@ class SqlStore(ABC, Generic[Dialect]):
                     "adelay_many or an async queue (on a store, add_within)."
                 )
             return self._add_on(connection, jobs, swaps)
-        if not swaps and (not jobs or self._database.add_plain(jobs)):
+        if not swaps and (not jobs or self._database.add_fast(jobs)):
             return {}
         stamp = new_token()
         values = (value for job in jobs for value in (job.payload, job.options))
@@ -153,7 +153,7 @@ class SqlStore(ABC, Generic[Dialect]):
         claim = self._claim(request)
         self._likely_weight = request.likely_weight
         if claim.jobs and all(job.links for job in claim.jobs):
-            self._tied_tokens.append(request.token)
+            self._general_tokens.append(request.token)
         if claim.jobs and len(claim.jobs) == request.limit < limit:
             claim.retry_in = 0.0
         # Long payloads are read after the commit, so that no lock is held while they travel.
@@ -181,24 +181,24 @@ class SqlStore(ABC, Generic[Dialect]):
                 tried = lease(session)
             return tried
 
-        def plainly(session: Session) -> Claim:
-            return claims.claim_plain(session, request, found)
+        def fast_claim(session: Session) -> Claim:
+            return claims.claim_fast(session, request, found)
 
-        def generally(session: Session) -> Claim:
+        def general_claim(session: Session) -> Claim:
             return GeneralClaim(self._begin(session), request).run(found.due)
 
         if not (found.due or found.has_limits or found.has_lines or found.has_staged):
             with suppress(Declined):
-                return self._database.run(Mode.PLAIN, lambda session: unless_made(session, plainly))
-        return self._database.run(Mode.GENERAL, lambda session: unless_made(session, generally))
+                return self._database.run(Mode.FAST, lambda session: unless_made(session, fast_claim))
+        return self._database.run(Mode.GENERAL, lambda session: unless_made(session, general_claim))
 
     def settle(self, outcomes: Sequence[Outcome]) -> list[str]:
-        tied = self._tied_tokens.copy()
-        plain = [each for each in outcomes if each.verdict == Verdict.COMPLETE and each.token not in tied]
-        if plain and len({each.id for each in outcomes}) == len(outcomes):
+        general = self._general_tokens.copy()
+        fast = [each for each in outcomes if each.verdict == Verdict.COMPLETE and each.token not in general]
+        if fast and len({each.id for each in outcomes}) == len(outcomes):
             done = []
             with suppress(Declined):
-                done = self._database.complete_plain(plain)
+                done = self._database.complete_fast(fast)
             if len(done) == len(outcomes):
                 return []
             completed = set(done)

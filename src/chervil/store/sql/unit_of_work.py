@@ -8,29 +8,29 @@ from operator import attrgetter
 from typing import Any
 
 from chervil.store.records import MAX_BATCH_JOBS, MAX_KEPT_PAYLOAD, Entry, NewJob
-from chervil.store.sql.places import Places
 from chervil.store.sql.rows import (
     COMPLETED,
     GONE,
     JOB_COLUMNS,
-    NO_TIES,
+    JOB_FIELDS,
+    NO_RELATIONS,
     STATES,
     WAITING,
-    Hold,
     Job,
     Limit,
     Line,
-    Ties,
+    Relations,
+    UniqueLock,
     Workflow,
-    decode_ties,
+    decode_relations,
     encode,
     group_id,
-    hold_id,
+    lock_id,
     queue_id,
     task_id,
 )
 from chervil.store.sql.session import Bulk, Row, Session
-from chervil.store.sql.tables import Cache, Writes
+from chervil.store.sql.tables import Cache, Places, Writes
 
 QUEUE_LOG_LENGTH = 10_000
 
@@ -39,6 +39,24 @@ _ENDS = """
     SELECT logs.value, (SELECT number FROM {logs} WHERE log = logs.value ORDER BY number DESC LIMIT 1)
     FROM EACH(:logs) AS logs"""
 _TRIM = "DELETE FROM {logs} WHERE log = :log AND number <= :oldest"
+
+_LIST = Bulk("upsert", "entries", ("space", "key", "stamp", "value"), ("space", "key"))
+_STILL_READ = f"""
+    SELECT lists.value FROM EACH(:lists) AS lists WHERE EXISTS (
+        SELECT 1 FROM {{entries}} AS reader CROSS JOIN {{jobs}} AS job
+        WHERE reader.space = lists.value AND job.id = reader.key AND job.state < {COMPLETED})"""
+
+_CHANGING = JOB_FIELDS[: JOB_FIELDS.index("keep")]
+_changing = attrgetter(*_CHANGING[1:])
+_FIXED = ("keep", "keep_dead", "stamp", "created_at", "workflow", "options", "payload")
+_INSERT_JOBS = Bulk("insert", "jobs", (*_CHANGING, *_FIXED))
+_UPDATE_JOBS = Bulk("update", "jobs", (*_CHANGING, "result"), key=("id",), optional=("result",))
+_DELETE_JOBS = Bulk("delete", "jobs", ("id",), key=("id",))
+_LOAD_JOBS = f"SELECT {JOB_COLUMNS} FROM {{jobs}} AS job WHERE id AMONG :ids FOR UPDATE"
+_SET = {
+    column: Bulk("update", "jobs", ("id", column), key=("id",))
+    for column in ("payload", "options", "result", "meta", "watched", "created_at")
+}
 
 
 class Logs:
@@ -50,8 +68,8 @@ class Logs:
         self._dropped: list[str] = []
 
     def add(self, job: Job, kind: str, data: bytes, attempt: int, at: float) -> None:
-        job.ties.logged += 1
-        self._of_jobs[job.id].append((f"job:{job.id}", job.ties.logged, at, attempt, kind, job.id, data))
+        job.relations.logged += 1
+        self._of_jobs[job.id].append((f"job:{job.id}", job.relations.logged, at, attempt, kind, job.id, data))
 
     def add_event(self, queue: str, entry: Entry) -> None:
         if self._has_events(queue):
@@ -93,20 +111,11 @@ class Logs:
         session.write_many(_INSERT, rows)
 
 
-# The jobs that may yet read a record from outside its workflow, and so put off its expiry.
-#
-# They are listed in the shared map, under the workflow or the lone job that would expire. A reader never
-# takes itself off the list: expiry looks at whether it has ended.
-
-_LIST = Bulk("upsert", "entries", ("space", "key", "stamp", "value"), ("space", "key"))
-_STILL_READ = f"""
-    SELECT lists.value FROM EACH(:lists) AS lists WHERE EXISTS (
-        SELECT 1 FROM {{entries}} AS reader CROSS JOIN {{jobs}} AS job
-        WHERE reader.space = lists.value AND job.id = reader.key AND job.state < {COMPLETED})"""
-
-
 class Readers:
-    """Of one `kind` of thing that expires, by its id."""
+    """The jobs that may still read a job or a workflow (the `kind`), and so put off its expiry.
+
+    They are listed in the shared map. A reader stays on its list: expiry checks whether it has ended.
+    """
 
     def __init__(self, session: Session, kind: str) -> None:
         self._session, self._prefix = session, f"readers of {kind}:"
@@ -135,19 +144,6 @@ class Readers:
             self._added.clear()
 
 
-_CHANGING = Job.__struct_fields__[: Job.__struct_fields__.index("keep")]
-_changing = attrgetter(*_CHANGING[1:])
-_FIXED = ("keep", "keep_dead", "stamp", "created_at", "workflow", "options", "payload")
-_INSERT_JOBS = Bulk("insert", "jobs", (*_CHANGING, *_FIXED))
-_UPDATE_JOBS = Bulk("update", "jobs", (*_CHANGING, "result"), key=("id",), optional=("result",))
-_DELETE_JOBS = Bulk("delete", "jobs", ("id",), key=("id",))
-_LOAD_JOBS = f"SELECT {JOB_COLUMNS} FROM {{jobs}} AS job WHERE id AMONG :ids FOR UPDATE"
-_SET = {
-    column: Bulk("update", "jobs", ("id", column), key=("id",))
-    for column in ("payload", "options", "result", "meta", "watched", "created_at")
-}
-
-
 class UnitOfWork:
     """Call `save` before a query that must see the changes so far, and `close` at the end."""
 
@@ -158,7 +154,7 @@ class UnitOfWork:
         self.changed: dict[str, Job] = {}
         self._caches: list[Cache[Any]] = []
         self.lines = Cache(session, Line, self._caches)
-        self.holds = Cache(session, Hold, self._caches)
+        self.unique_locks = Cache(session, UniqueLock, self._caches)
         self.limits = Cache(session, Limit, self._caches)
         self.workflows = Cache(session, Workflow, self._caches)
         self.places = Places(session, self._caches)
@@ -167,7 +163,7 @@ class UnitOfWork:
         self.job_readers, self.workflow_readers = Readers(session, "job"), Readers(session, "workflow")
         self.firing: dict[str, Job] = {}  # ended, with edges yet to fire
         self.edge_budget = MAX_BATCH_JOBS
-        self.stirred: set[str] = set()  # lines that may have room, or be empty
+        self.lines_to_check: set[str] = set()  # lines that may have room, or be empty
         self.woken: set[str] = set()  # queues that may have more to claim
         self.has_notices = False
         self._tags = Writes("tags", ("tag", "id"), ("tag", "id"))
@@ -201,30 +197,30 @@ class UnitOfWork:
             job = self.jobs.get(row[1])
             if job is None:
                 job = self.jobs[row[1]] = Job(*row)
-                job.ties = Ties() if row[0] is None else decode_ties(row[0])
+                job.relations = Relations() if row[0] is None else decode_relations(row[0])
                 if job.state == WAITING:
                     job.place = job.at
-                self.expect(job, job.ties)
+                self.expect(job, job.relations)
             jobs.append(job)
         self.limits.wanted.update(map(queue_id, {job.queue for job in jobs}))
         return jobs
 
-    def expect(self, job: Job | NewJob, ties: Ties) -> None:
+    def expect(self, job: Job | NewJob, relations: Relations) -> None:
         """Notes the rows that moving this job may need, so that they are loaded together."""
-        if ties.in_task:
+        if relations.in_task:
             self.lines.wanted.add(task_id(job.name))
-        if (links := ties.links) is None:
+        if (links := relations.links) is None:
             return
         if links.group_key is not None or links.workflow is not None or isinstance(job, NewJob):
             self.places.expect_queue(job)  # it, or a job that it holds up, is likely to be made ready
         if links.group_key is not None:
             line = group_id(job.queue, links.group_key)
-            if not ties.in_group:
+            if not relations.in_group:
                 self.places.expect_line(line)
             self.lines.wanted.add(line)
             self.limits.wanted.update((line, group_id(job.queue, None)))
         if links.unique is not None:
-            self.holds.wanted.add(hold_id(job, ties, links.unique.key))
+            self.unique_locks.wanted.add(lock_id(job, relations, links.unique.key))
         if links.workflow is not None:
             self.workflows.wanted.add(links.workflow)
 
@@ -249,9 +245,9 @@ class UnitOfWork:
         self.drop_long_payload(job)
         for tag in job.links.tags:
             self._tags.drop(tag, job.id)
-        if job.ties.has_readers:
+        if job.relations.has_readers:
             self.job_readers.drop(job.id)
-        if job.ties.logged:
+        if job.relations.logged:
             self.logs.drop(job)
 
     def drop_long_payload(self, job: Job) -> None:
@@ -309,11 +305,11 @@ class UnitOfWork:
     def _save_jobs(self) -> None:
         inserts, updates = [], []
         for job in self.changed.values():
-            ties = None if job.ties == NO_TIES else encode(job.ties)
+            relations = None if job.relations == NO_RELATIONS else encode(job.relations)
             if fixed := self._new.get(job.id):
-                inserts.append((ties, *_changing(job), *fixed))
+                inserts.append((relations, *_changing(job), *fixed))
             else:
-                updates.append((ties, *_changing(job), job.result))
+                updates.append((relations, *_changing(job), job.result))
                 job.result = None
         self.changed, self._new = {}, {}
         self.session.write_many(_INSERT_JOBS, inserts)

@@ -18,7 +18,7 @@ function damage.evicting_policy()
   return policy
 end
 
--- damage.py has the words for each kind.
+-- functions.py has the log message for each kind.
 function damage.note(kind, name)
   call.damage = call.damage or {}
   local found = call.damage[kind] or { kind, 0 }

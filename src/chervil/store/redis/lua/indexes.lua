@@ -89,7 +89,7 @@ local function write_indexes()
 end
 
 -- Must come before any reading of an index whose jobs may have moved.
-local function flush()
+function flush()
   if not call.changed[1] then return end
   write_records()
   write_indexes()

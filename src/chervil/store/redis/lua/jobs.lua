@@ -5,12 +5,13 @@
 --
 --   status   state, token, `at` (when due, or ended), started, place, stamp, created, and `outside`
 --   spec     queue, name, priority and retention; a batch mostly shares one, which is decoded once
---   extra    a map of all that most jobs lack: links, counts of retries, seats in lines, marks
+--   extra    a map of all that most jobs lack: links, counts of retries, slots in lines, marks
 --   options  the caller's bytes
 --   payload  likewise; or, if `outside` gives their length, the name under which they are kept
 --   result   as Python packed it
 
 local RECORD_OPENING, BYTES = '\150\196\53', 198 -- an array of six, then 53 bytes; a 32-bit length follows
+local OUTSIDE_AT = 53 -- where Python's part of a record begins
 local NO_RESULT = '\192'
 local FILED, UNFILED = true, false
 
@@ -115,4 +116,72 @@ local function edit(job)
   save(job)
   if job.extra == NONE then job.extra = {} end
   return job.extra
+end
+
+-- Payloads that are too long for a record. Python stages them, so that they never pass through Lua.
+
+local payloads = {}
+
+function payloads.is_outside(job)
+  return job.outside > 0 and job.state ~= COMPLETED
+end
+
+function payloads.drop(job)
+  if payloads.is_outside(job) then run('DEL', 'payload:' .. job.payload) end
+end
+
+function payloads.require_staged(names)
+  for _, name in ipairs(names) do
+    if run('EXISTS', 'staged:' .. name) == 0 then refuse('OOM a payload was evicted on its way in') end
+  end
+end
+
+function payloads.keep_staged(name)
+  run('RENAME', 'staged:' .. name, prefix .. 'payload:' .. name)
+  run('PERSIST', 'payload:' .. name)
+end
+
+function payloads.drop_staged(names)
+  for _, name in ipairs(names) do run('DEL', 'staged:' .. name) end
+end
+
+function payloads.replace(job, payload)
+  payloads.drop(job)
+  job.payload, job.outside = payload, 0
+  if #payload > MAX_KEPT_PAYLOAD then
+    job.payload, job.outside = digits(next_in_sequence()), #payload
+    run('SET', 'payload:' .. job.payload, payload)
+  end
+  save(job)
+end
+
+-- Jobs as they go back to Python, where wire.py reads them.
+
+local function size_of(job)
+  local payload = payloads.is_outside(job) and job.outside or #job.payload
+  return payload + #job.options + #job.result - 1 + (job.extra.parent_count or 0) * PARENT_BYTES
+end
+
+-- Each is a digit for when the edge fires, and then the parent's id.
+local function parents_of(job)
+  return job.extra.parent_count and run('ZRANGE', 'parents:' .. job.id, '0', '-1')
+end
+
+-- What Python needs besides the record to describe a job, or nil if the record is all.
+local function annex_of(job, with_contents)
+  local parents = parents_of(job)
+  local meta = with_contents and job.extra.has_meta and run('HGET', 'meta', job.id)
+  local payload = with_contents and payloads.is_outside(job) and run('GET', 'payload:' .. job.payload)
+  if parents or meta or payload then return { job.id, parents or NONE, meta or false, payload or false } end
+end
+
+local function describe(jobs, with_contents)
+  flush()
+  local ids, records, annexes = {}, {}, {}
+  for position = 1, #jobs do
+    local job = jobs[position]
+    ids[position], records[position] = job.id, job.record
+    if with_contents or job.extra ~= NONE then annexes[#annexes + 1] = annex_of(job, with_contents) end
+  end
+  return { ids, records, annexes }
 end

@@ -1,13 +1,13 @@
--- The Redis store. These files are joined, in the order that library.py lists them, into one library of
+-- The Redis store. These files are joined, in the order that functions.py lists them, into one library of
 -- Redis functions. Each sees the locals of those before it. Lua allows 200 of those, so a small topic keeps
--- its functions in one table, and calls.lua and the files in plain/ and verbs/ keep their locals to
--- themselves. Such a file may use 60 of the others.
+-- its functions in one table, and calls.lua, fastpath.lua, repair.lua and the files in verbs/ keep their
+-- locals to themselves. Such a file may use 60 of the others.
 --
 -- Every key begins with "{prefix}:", which puts an app in one cluster slot. A user's text comes only last
 -- in a name, after a word with no colon in it, so two names never collide. Times are microseconds.
 --
 --   store                 hash    format, sequence, when ticks came, whether there are limits or marks,
---                                 and sender:<name> -> the receipt of its last call (see receipts.lua)
+--                                 and sender:<name> -> the receipt of its last call (see calls.lua)
 --                                 It also has how far the audit has got (see verbs/audit.lua).
 --   jobs                  hash    id -> record (see jobs.lua)
 --   payload:<name>        string  a payload too long for its record
@@ -42,7 +42,7 @@
 --   map:<space>           hash    key -> stamp, deadline and value
 --   map-expiry            zset    space and key, by deadline
 --
--- Hints go to the channels "{prefix}:<database>:work" and "{prefix}:<database>:jobs".
+-- Notifications go to the channels "{prefix}:<database>:work" and "{prefix}:<database>:jobs".
 
 local WAITING, DELAYED, BLOCKED, ACTIVE, COMPLETED, FAILED, CANCELLED = 1, 2, 3, 4, 5, 6, 7
 local UNBORN, GONE = 0, 8 -- only within a call
@@ -56,6 +56,8 @@ local MAX_ARGUMENTS = 4000 -- `unpack` fails near 8,000 values
 
 local verbs = {} -- what Python can call
 local perform, register -- in calls.lua
+local flush -- in indexes.lua
+local receipts, fastpath = {}, {} -- filled by calls.lua and fastpath.lua
 
 local prefix, now
 local call_count = 0
@@ -140,5 +142,46 @@ local function once_per_call(make)
       made[key] = value
     end
     return value
+  end
+end
+
+-- Hashes in which a batch needs a field for each job. The first field that is missed is read together with
+-- all that are expected, and changes are written when the call ends.
+
+local hash_named = once_per_call(function(key)
+  return note('hashes', { key = key, values = {}, expected = {}, changed = {} })
+end)
+
+local function expect_field(hash, field)
+  hash.expected[#hash.expected + 1] = field
+end
+
+local function read_field(hash, field)
+  local values = hash.values
+  if values[field] == nil then
+    expect_field(hash, field)
+    read_unknown(hash.key, hash.expected, values)
+    hash.expected = {}
+  end
+  return values[field]
+end
+
+-- The value false removes the field.
+local function write_field(hash, field, value)
+  hash.values[field], hash.changed[field] = value, value
+end
+
+local function close_hashes()
+  for _, hash in ipairs(call.hashes) do
+    local kept, gone, count = {}, {}, 0
+    for field, value in pairs(hash.changed) do
+      if value then
+        kept[count + 1], kept[count + 2], count = field, value, count + 2
+      else
+        gone[#gone + 1] = field
+      end
+    end
+    run_on_all('HDEL', hash.key, gone)
+    run_on_all('HSET', hash.key, kept)
   end
 end

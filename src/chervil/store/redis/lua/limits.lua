@@ -25,3 +25,33 @@ local queue_named = once_per_call(function(name)
   call.queues[#call.queues + 1] = queue
   return queue
 end)
+
+-- A rate limit runs up a debt of one interval for each start, and allows starts while that is within its burst.
+
+local rate_limits = {}
+
+function rate_limits.open(name, rate)
+  local interval = SECOND / rate
+  local credit = math.max(1, rate / 10) * interval
+  local debt = (tonumber(run('ZSCORE', 'paces', name)) or 0) - now
+  -- The upper bound forgives what was run up under a slower rate.
+  return { name = name, interval = interval, credit = credit, debt = math.max(0, math.min(debt, credit)) }
+end
+
+-- When a rate_limit allows its next start, or nil if it does now.
+function rate_limits.held_until(rate_limit)
+  local wait = rate_limit and math.floor(rate_limit.debt + rate_limit.interval - rate_limit.credit) or 0
+  return wait > 0 and math.min(now + wait, NEVER) or nil
+end
+
+function rate_limits.charge(rate_limit)
+  if not rate_limit then return end
+  rate_limit.debt = rate_limit.debt + rate_limit.interval
+  run('ZADD', 'paces', digits(math.min(now + rate_limit.debt, NEVER)), rate_limit.name)
+end
+
+function rate_limits.expire(room)
+  local names = due_members('paces', room)
+  run_on_all('ZREM', 'paces', names)
+  return #names
+end

@@ -1,5 +1,5 @@
--- Lines, which hold back the jobs of one group key or one task. A job's seat in a line is in its `extra`.
--- One that has completed never runs again, so a seat that it still names means nothing.
+-- Lines, which hold back the jobs of one group key or one task. A job's slot in a line is in its `extra`, as
+-- `group_seat` or `task_seat`. A completed job never runs again, so a slot that it still names means nothing.
 
 -- Once out, a job is LET_OUT while its line waits to hear of its claim, and otherwise PASSED.
 local IN_LINE, LET_OUT, PASSED = 1, 2, 3
@@ -12,7 +12,7 @@ local make_ready -- in moves.lua
 local function open_family(kind, name, limits)
   local family = kind .. ':' .. digits(#name) .. ':' .. name .. ':'
   return {
-    stem = 'line:' .. family, counts = hash_named('lines:' .. family), seat = kind .. '_seat',
+    stem = 'line:' .. family, counts = hash_named('lines:' .. family), slot = kind .. '_seat',
     limits = limits, lines = {},
   }
 end
@@ -21,15 +21,15 @@ local function key_of(line)
   return line.family.stem .. line.key
 end
 
-local function open_line(family, key, limits, pace)
+local function open_line(family, key, limits, rate_limit)
   local counts = read_field(family.counts, key)
   local waiting, out, unclaimed = 0, 0, 0
   if counts then waiting, out, unclaimed = struct.unpack(COUNTS, counts) end
   local line = {
-    family = family, key = key, seat = family.seat, limits = limits or family.limits,
+    family = family, key = key, slot = family.slot, limits = limits or family.limits,
     waiting = waiting, out = out, unclaimed = unclaimed,
   }
-  if line.limits.rate then line.pace = pace or paces.open(key_of(line), line.limits.rate) end
+  if line.limits.rate then line.rate_limit = rate_limit or rate_limits.open(key_of(line), line.limits.rate) end
   family.lines[key] = line
   return note('lines', line)
 end
@@ -57,7 +57,7 @@ local function group_line(queue, key)
   local owner_key = key:match('^chervil%.turn:[^:]*:(.+)') -- see `turn_key` in records.py
   if not owner_key then return open_line(groups, key, read_limits('group', queue.name, key)) end
   local owner = group_line(queue, owner_key)
-  return open_line(groups, key, { concurrency = owner.limits.concurrency and 1, rate = owner.limits.rate }, owner.pace)
+  return open_line(groups, key, { concurrency = owner.limits.concurrency and 1, rate = owner.limits.rate }, owner.rate_limit)
 end
 
 local task_line = once_per_call(function(name)
@@ -69,7 +69,7 @@ local function room_in(line)
   return concurrency and concurrency - line.out or WINDOW - line.unclaimed
 end
 
--- Counts jobs out of a line, and returns their seat.
+-- Counts jobs out of a line, and returns their slot.
 local function count_out(line, count)
   line.out = line.out + count
   if line.limits.concurrency and not line.limits.rate then return PASSED end
@@ -78,47 +78,47 @@ local function count_out(line, count)
 end
 
 -- Notes that a line may have room, for `move_lines_up`.
-local function stir(line)
-  if line.waiting > 0 then note('stirred', line) end
+local function check_later(line)
+  if line.waiting > 0 then note('lines_to_check', line) end
 end
 
--- Takes out of the stirred lines the jobs that they have room for, and returns their ids, lines and seats.
+-- Takes out of the lines to check the jobs that they have room for, and returns their ids, lines and slots.
 -- One job of each line goes out even past the call's bound, so that none stalls.
 local function pop_heads()
-  local ids, lines, seats = {}, {}, {}
-  for _, line in ipairs(call.stirred) do
+  local ids, lines, slots = {}, {}, {}
+  for _, line in ipairs(call.lines_to_check) do
     local count = math.min(line.waiting, room_in(line), math.max(1, MAX_BATCH_JOBS - call.let_out))
     if count > 0 then
       local heads = run('ZPOPMAX', key_of(line), count == 1 and '1' or digits(count))
-      local seat = count_out(line, #heads / 2)
+      local slot = count_out(line, #heads / 2)
       if #heads < 2 * count then damage.note('count', line.key) end
       line.waiting, call.let_out = line.waiting - count, call.let_out + count
       for at = 1, #heads, 2 do
         local position = #ids + 1
-        ids[position], lines[position], seats[position] = heads[at], line, seat
+        ids[position], lines[position], slots[position] = heads[at], line, slot
       end
     end
   end
-  call.stirred = nil
-  return ids, lines, seats
+  call.lines_to_check = nil
+  return ids, lines, slots
 end
 
-local function let_out(job, line, seat)
-  if not job or job.extra[line.seat] ~= IN_LINE then return damage.note('count', line.key) end
-  edit(job)[line.seat] = seat
+local function let_out(job, line, slot)
+  if not job or job.extra[line.slot] ~= IN_LINE then return damage.note('count', line.key) end
+  edit(job)[line.slot] = slot
   make_ready(job)
 end
 
 -- Says whether it stopped at the call's bound.
 local function move_lines_up()
-  if not call.stirred then return false end
-  local ids, lines, seats = pop_heads()
+  if not call.lines_to_check then return false end
+  local ids, lines, slots = pop_heads()
   preload(ids)
-  for position = 1, #ids do let_out(call.jobs[ids[position]], lines[position], seats[position]) end
+  for position = 1, #ids do let_out(call.jobs[ids[position]], lines[position], slots[position]) end
   return call.let_out >= MAX_BATCH_JOBS
 end
 
--- Returns the newcomer's seat.
+-- Returns the newcomer's slot.
 local function join(line, id)
   if line.waiting == 0 and room_in(line) > 0 then return count_out(line, 1) end
   line.waiting = line.waiting + 1
@@ -128,24 +128,24 @@ end
 
 -- Has a job join a line unless it is in it already, and says whether it is out.
 local function pass(line, job)
-  if not job.extra[line.seat] then edit(job)[line.seat] = join(line, job.id) end
-  return job.extra[line.seat] ~= IN_LINE
+  if not job.extra[line.slot] then edit(job)[line.slot] = join(line, job.id) end
+  return job.extra[line.slot] ~= IN_LINE
 end
 
-local function vacate(line, seat, id)
-  if seat == IN_LINE then
+local function vacate(line, slot, id)
+  if slot == IN_LINE then
     line.waiting = line.waiting - 1
     run('ZREM', key_of(line), id)
   else
     line.out = line.out - 1
-    if seat == LET_OUT then line.unclaimed = line.unclaimed - 1 end
-    stir(line)
+    if slot == LET_OUT then line.unclaimed = line.unclaimed - 1 end
+    check_later(line)
   end
 end
 
 local function leave(line, job)
-  vacate(line, job.extra[line.seat], job.id)
-  edit(job)[line.seat] = nil
+  vacate(line, job.extra[line.slot], job.id)
+  edit(job)[line.slot] = nil
 end
 
 local function leave_task_line(job)

@@ -63,7 +63,7 @@ local function clear_cause(job)
   end
 end
 
-local function index_ties(job)
+local function index_relations(job)
   local extra = job.extra
   for _, tag in ipairs(extra.tags or NONE) do run('ZADD', 'tag:' .. tag, digits(next_in_sequence()), job.id) end
   if extra.workflow then run('ZADD', 'workflow:' .. extra.workflow, digits(next_in_sequence()), job.id) end
@@ -91,7 +91,7 @@ end
 
 -- Has the lines and the unique key of a job that is about to move read with those of its batch.
 -- Returns the field of its unique key, if it has one.
-local function expect_ties(job)
+local function expect_relations(job)
   local extra = job.extra
   if extra.group_key then expect_field(groups_of(job.spec.queue).counts, extra.group_key) end
   local field = extra.unique and unique_field(job)
@@ -99,11 +99,11 @@ local function expect_ties(job)
   return field
 end
 
-local function preload_with_ties(ids)
+local function preload_with_relations(ids)
   preload(ids)
   for position = 1, #ids do
     local job = call.jobs[ids[position]]
-    if job then expect_ties(job) end
+    if job then expect_relations(job) end
   end
 end
 
@@ -115,7 +115,7 @@ end
 
 local fire_edges
 
-local function release_ties(job)
+local function release_relations(job)
   local extra = job.extra
   workflows.count(job, 1)
   leave_group_line(job)
@@ -137,13 +137,13 @@ end
 
 -- Ends a job in any way.
 local function end_job(job, state, result)
-  local spec, has_ties = job.spec, job.extra ~= NONE
-  if has_ties then workflows.count(job, -1) end
+  local spec, has_relations = job.spec, job.extra ~= NONE
+  if has_relations then workflows.count(job, -1) end
   if spec.queue.limits.concurrency then spec.queue.has_work = true end
   if state == COMPLETED then payloads.drop(job) end
   job.result, job.at = result, now
   move(job, state, later(state == FAILED and spec.keep_dead or spec.keep))
-  if has_ties then release_ties(job) end
+  if has_relations then release_relations(job) end
   if state == COMPLETED and not (is_kept(spec, result) or job.extra.workflow) then remove(job) end
 end
 
@@ -262,7 +262,7 @@ local function promote_due(queue, limit)
   local members = due_members(index_key(queue.name, DELAYED), limit)
   if not members[1] then return 0 end
   local ids = damage.stored_ids(queue, DELAYED, members)
-  preload_with_ties(ids)
+  preload_with_relations(ids)
   for _, id in ipairs(ids) do make_ready(job_with(id)) end
   return #members
 end

@@ -64,11 +64,11 @@ class PostgresStore(SqlStore[PostgresDatabase]):
         return self._read(lambda session: reads.get_latest(session, list(ids)))
 
     @cached_property
-    def _whereabouts(self) -> transaction.Whereabouts:
+    def _server_location(self) -> transaction.Location:
         return self._database.run(Mode.READ, transaction.locate)
 
     def _dialogue(self, jobs: Sequence[NewJob]) -> transaction.Dialogue:
-        return transaction.dialogue(jobs, self._whereabouts, self._database.prefix, self.location)
+        return transaction.dialogue(jobs, self._server_location, self._database.prefix, self.location)
 
     def _add_on(self, connection: object, jobs: Sequence[NewJob], swaps: Sequence[Swap]) -> dict[int, str]:
         if swaps:
@@ -76,8 +76,8 @@ class PostgresStore(SqlStore[PostgresDatabase]):
         return transaction.converse(self._dialogue(jobs), connection, self.location)
 
     async def _add_on_async(self, connection: Any, jobs: Sequence[NewJob]) -> dict[int, str]:
-        if "_whereabouts" not in vars(self):
-            await asyncio.to_thread(lambda: self._whereabouts)
+        if "_server_location" not in vars(self):
+            await asyncio.to_thread(lambda: self._server_location)
         if hasattr(connection, "run_sync"):
             return await super()._add_on_async(connection, jobs)
         return await transaction.converse_async(self._dialogue(jobs), connection)

@@ -11,7 +11,6 @@ import select
 import struct
 import threading
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,10 +21,9 @@ from psycopg.conninfo import conninfo_attempts, conninfo_to_dict, make_conninfo,
 from psycopg.pq.abc import PGconn, PGresult
 
 from chervil.exceptions import ChervilError, InvalidOption, StoreError, StoreFull, StoreUnavailable
-from chervil.store.calls import wait_for_socket, wait_ready
+from chervil.store.calls import reset_after_fork, wait_for_socket, wait_ready
 from chervil.store.records import Hints
-from chervil.store.sql import notifications
-from chervil.store.sql.session import Row
+from chervil.store.sql.session import Row, unpack_notifications
 from chervil.utils.redaction import redact
 
 # A parameter in binary form, with the number of its type.
@@ -47,6 +45,16 @@ _FAILED, _HAS_ROWS = pq.ExecStatus.FATAL_ERROR, pq.ExecStatus.TUPLES_OK
 _DONE, _TRIP_OVER = pq.ExecStatus.COMMAND_OK, pq.ExecStatus.PIPELINE_SYNC
 _BAD_STATUS = pq.ConnStatus.BAD
 _SILENT = "the server did not answer in time"
+
+UNIQUE_VIOLATION, LOCK_TIMEOUT, _DISK_FULL, _READ_ONLY = "23505", "55P03", "53100", "25006"
+RECEIPT_EXISTS = "23502"  # a NULL where none may be, which is how `upsert_receipt` stops a second try
+# Classes of SQLSTATE after which the same call can work, on a new connection or on this one.
+_BROKEN = ("08", "25P03", _READ_ONLY, "53", "57", "58")
+_CONTENDED = ("40", LOCK_TIMEOUT, UNIQUE_VIOLATION, RECEIPT_EXISTS)
+# libpq gives no SQLSTATE for a refused connection.
+_REFUSALS = ("authentication failed", "no password supplied", "does not exist", "pg_hba.conf")
+
+_PING_EVERY = 2.0
 
 
 class Fault(Exception):
@@ -111,7 +119,7 @@ def _connect(conninfo: str, deadline: float) -> PGconn:
     raise Fault("; ".join(dict.fromkeys(faults)))
 
 
-class Wire:
+class Connection:
     def __init__(self, conninfo: str, deadline: float) -> None:
         self.libpq = libpq = _connect(conninfo, deadline)
         self._prepared: dict[_Signature, bytes] = {}
@@ -245,15 +253,6 @@ def _fault(result: PGresult) -> Fault:
     return Fault(message.decode(errors="replace"), code.decode())
 
 
-UNIQUE_VIOLATION, LOCK_TIMEOUT, _DISK_FULL, _READ_ONLY = "23505", "55P03", "53100", "25006"
-RECEIPT_EXISTS = "23502"  # a NULL where none may be, which is how receipts.py stops a second try
-# Classes of SQLSTATE after which the same call can work, on a new connection or on this one.
-_BROKEN = ("08", "25P03", _READ_ONLY, "53", "57", "58")
-_CONTENDED = ("40", LOCK_TIMEOUT, UNIQUE_VIOLATION, RECEIPT_EXISTS)
-# libpq gives no SQLSTATE for a refused connection.
-_REFUSALS = ("authentication failed", "no password supplied", "does not exist", "pg_hba.conf")
-
-
 def may_pass(fault: Fault) -> bool:
     if fault.code:
         return fault.code.startswith(_BROKEN + _CONTENDED)
@@ -281,14 +280,14 @@ def explain(fault: Fault, location: str, timeout: float) -> ChervilError:
 
 
 class Pool:
-    def __init__(self, size: int, connect: Callable[[float], Wire]) -> None:
+    def __init__(self, size: int, connect: Callable[[float], Connection]) -> None:
         self._size, self._connect = size, connect
-        self._start_afresh()
-        _pools.add(self)
+        self.reset()
+        reset_after_fork(self)
 
-    def _start_afresh(self) -> None:
+    def reset(self) -> None:
         # In a forked child, psycopg drops the parent's connections without a word to the server.
-        self._idle: list[Wire] = []
+        self._idle: list[Connection] = []
         self._lent = 0
         self._lock = threading.RLock()  # a signal handler may send a job
         self._returned = threading.Condition(self._lock)
@@ -297,7 +296,7 @@ class Pool:
     def has_idle(self) -> bool:
         return bool(self._idle)
 
-    def take(self, deadline: float) -> Wire:
+    def take(self, deadline: float) -> Connection:
         with self._lock:
             while self._lent >= self._size:
                 if not self._returned.wait(deadline - time.monotonic()):
@@ -311,14 +310,14 @@ class Pool:
             self.give_back(None)
             raise
 
-    def take_idle(self) -> Wire | None:
+    def take_idle(self) -> Connection | None:
         with self._lock:
             if not self._idle or self._lent >= self._size:
                 return None
             self._lent += 1
             return self._idle.pop()
 
-    def give_back(self, connection: Wire | None) -> None:
+    def give_back(self, connection: Connection | None) -> None:
         """None stands for one that has been closed."""
         with self._lock:
             self._lent -= 1
@@ -333,22 +332,8 @@ class Pool:
             connection.close()
 
 
-_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
-
-
-def _forget_inherited() -> None:
-    for pool in _pools:
-        pool._start_afresh()
-
-
-os.register_at_fork(after_in_child=_forget_inherited)
-
-
-_PING_EVERY = 2.0
-
-
 class PostgresListener:
-    def __init__(self, connection: Wire, location: str, timeout: float) -> None:
+    def __init__(self, connection: Connection, location: str, timeout: float) -> None:
         self._connection, self._location, self._timeout = connection, location, timeout
         self._socket = connection.libpq.socket
         self._pinged_at = time.monotonic()
@@ -364,7 +349,7 @@ class PostgresListener:
             self._keep_alive()
         except (Fault, psycopg.OperationalError) as error:
             raise StoreUnavailable(f"Stopped hearing from {self._location}: {error}") from error
-        return notifications.unpack(notification.extra for notification in iter(libpq.notifies, None))
+        return unpack_notifications(notification.extra for notification in iter(libpq.notifies, None))
 
     def _keep_alive(self) -> None:
         waited = time.monotonic() - self._pinged_at

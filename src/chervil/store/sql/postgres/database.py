@@ -1,4 +1,4 @@
-"""Calls on PostgreSQL: their locks, deadlines and retries.
+"""Calls on PostgreSQL: their locks, deadlines and retries, and the server's health.
 
 The lock order is short. The general path first takes the app's one advisory lock, and only its
 holder waits for a row while holding another. Everything else skips locked rows.
@@ -9,26 +9,27 @@ transactions share a second lock, and a mark on a waiting job takes that one for
 
 from __future__ import annotations
 
+import logging
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import chain
 
 from chervil.exceptions import ChervilError, OperationalError
-from chervil.store.calls import new_token, tries, without_effect
+from chervil.store.calls import Sender, Senders, new_token, tries, without_effect
 from chervil.store.protocol import Listener, Risk, StoreOptions, Topic
-from chervil.store.receipts import Sender, Senders
 from chervil.store.records import NewJob, Outcome
 from chervil.store.sql import inserts, schema
-from chervil.store.sql.postgres import fastpath, health, receipts
+from chervil.store.sql.postgres import fastpath
 from chervil.store.sql.postgres.connection import (
     LOCK_TIMEOUT,
     UNIQUE_VIOLATION,
+    Connection,
     Fault,
     Pool,
     PostgresListener,
     Statement,
-    Wire,
     ends_connection,
     explain,
     may_pass,
@@ -39,6 +40,7 @@ from chervil.store.sql.postgres.session import (
     PostgresSession,
     configure,
     lock_number,
+    with_receipt,
     worth_sending_ahead,
 )
 from chervil.store.sql.rows import WAITING
@@ -72,6 +74,26 @@ _END_STALLED_HOLDER = f"""
         AND datname = current_database() AND usename = current_user AND wait_event = 'ClientRead'
         AND state_change < clock_timestamp() - interval '{STALL_SECONDS} seconds'"""
 
+logger = logging.getLogger(__name__)
+
+OLD_TRANSACTION_SECONDS = 60.0
+SWEEP_AFTER_JOBS = 20_000
+_REST_PER_SECOND_SWEPT = 10
+_SWEEP_TIMEOUT = 600.0
+
+_OLD_TRANSACTIONS = """
+    SELECT pid, application_name, :now - date_part('epoch', xact_start) FROM pg_stat_activity
+    WHERE datname = current_database() AND backend_type = 'client backend' AND pid <> pg_backend_pid()
+        AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL) AND query NOT ILIKE 'vacuum%'
+        AND date_part('epoch', xact_start) < :now - :age
+    ORDER BY xact_start LIMIT 3"""
+_IF_OFF = {
+    "fsync": "a power cut can lose or corrupt jobs",
+    "synchronous_commit": "a crash of the server can lose jobs that it has accepted",
+    "autovacuum": "dead rows pile up and slow every call",
+}
+_DEAD_ROWS = "SELECT pg_stat_get_dead_tuples('{jobs}'::regclass)"
+
 
 class PostgresDatabase:
     def __init__(self, conninfo: str, location: str, prefix: str, options: StoreOptions) -> None:
@@ -82,10 +104,10 @@ class PostgresDatabase:
         self._pool = Pool(options.pool_size, self._connect)
         # Renewals have a connection of their own, which no wait for the lock can tie up.
         self._renewals = Pool(1, self._connect)
-        self.sweeper = health.Sweeper(prefix, self._connect)
+        self.sweeper = Sweeper(prefix, self._connect)
 
-    def _connect(self, deadline: float) -> Wire:
-        connection = Wire(self._conninfo, deadline)
+    def _connect(self, deadline: float) -> Connection:
+        connection = Connection(self._conninfo, deadline)
         try:
             if connection.is_direct:
                 connection.exchange([configure(is_local=False), PREFER_LZ4], deadline)
@@ -95,7 +117,7 @@ class PostgresDatabase:
             raise
         return connection
 
-    def _set_up(self, connection: Wire, deadline: float) -> None:
+    def _set_up(self, connection: Connection, deadline: float) -> None:
         session = PostgresSession(connection, self.prefix, Mode.SINGLE, lambda: deadline)
         if schema.stored_format(session, _EXISTS, self.location) == len(schema.MIGRATIONS):
             return
@@ -160,7 +182,7 @@ class PostgresDatabase:
                 session.send_ahead(ahead)
             if mode is Mode.GENERAL:
                 session.take_lock()
-            if mode in (Mode.PLAIN, Mode.GENERAL):
+            if mode in (Mode.FAST, Mode.GENERAL):
                 session.write("SELECT pg_advisory_xact_lock_shared(:lock)", lock=self._order_lock)
             if mode is Mode.GENERAL:
                 session.look_around()
@@ -179,7 +201,7 @@ class PostgresDatabase:
                 connection.close()
             pool.give_back(connection if is_sound else None)
 
-    def _recover(self, connection: Wire, error: Exception, deadline: Callable[[], float]) -> bool:
+    def _recover(self, connection: Connection, error: Exception, deadline: Callable[[], float]) -> bool:
         with suppress(Fault):
             connection.exchange([(b"ROLLBACK", ())], deadline())
             if isinstance(error, Fault) and error.code == LOCK_TIMEOUT:
@@ -191,7 +213,7 @@ class PostgresDatabase:
     def run_once(self, call: Callable[[PostgresSession], Result], values: Iterable[bytes | None]) -> Result:
         """As `run` on the general path, with a receipt, so that only one try takes effect."""
         sender = self._senders.take(new_token())
-        return self._run_for(sender, Mode.GENERAL, receipts.once(sender, self._senders.keep, call), values)
+        return self._run_for(sender, Mode.GENERAL, with_receipt(sender, self._senders.keep, call), values)
 
     def _run_for(
         self,
@@ -214,8 +236,8 @@ class PostgresDatabase:
         self._senders.give_back(sender)
         return answer
 
-    def add_plain(self, jobs: Sequence[NewJob]) -> bool:
-        if not inserts.are_plain(jobs):
+    def add_fast(self, jobs: Sequence[NewJob]) -> bool:
+        if not inserts.fit_fastpath(jobs):
             return False
         sender, started = self._senders.take(new_token()), time.monotonic()
         statement = fastpath.insertion(self.prefix, jobs, sender, self._senders.keep)
@@ -246,12 +268,12 @@ class PostgresDatabase:
             self._pool.give_back(connection if is_sound else None)
         return None
 
-    def complete_plain(self, outcomes: Sequence[Outcome]) -> list[str]:
+    def complete_fast(self, outcomes: Sequence[Outcome]) -> list[str]:
         return self.run(Mode.SINGLE, lambda session: fastpath.complete(session, self.prefix, outcomes))
 
     def watch(self, ids: Sequence[str]) -> None:
         def mark(session: PostgresSession) -> None:
-            # A mark is only for hints, so it need not wait for the disk.
+            # A mark is only for notifications, so it need not wait for the disk.
             session.write("SELECT set_config('synchronous_commit', 'off', true)")
             session.write(_KEEP_CLAIMS_OUT, ids=ids, lock=self._order_lock)
             session.write(f"{_WATCH} SKIP LOCKED]", ids=ids)
@@ -272,8 +294,62 @@ class PostgresDatabase:
         return self._retrying(subscribe)
 
     def check(self) -> list[Risk]:
-        return self.run(Mode.READ, health.risks)
+        return self.run(Mode.READ, risks)
 
     def close(self) -> None:
         self._pool.close_idle()
         self._renewals.close_idle()
+
+
+def risks(session: PostgresSession) -> list[Risk]:
+    found = [
+        Risk(f"PostgreSQL has {setting} = off, so {harm}. Turn it on.")
+        for setting, harm in _IF_OFF.items()
+        if session.read("SELECT current_setting(:setting)", setting=setting) == [("off",)]
+    ]
+    return found + [
+        Risk(
+            f"The transaction of PostgreSQL process {pid} ({application or 'unnamed'}) has been open for "
+            f"{age:.0f} s. Until it ends, dead rows cannot be removed and claims slow down. "
+            f"End it, or run: SELECT pg_terminate_backend({pid})"
+        )
+        for pid, application, age in session.read(_OLD_TRANSACTIONS, age=OLD_TRANSACTION_SECONDS)
+    ]
+
+
+class Sweeper:
+    """Vacuums the jobs in a thread, as soon as enough have passed.
+
+    Each claimed job leaves a dead index entry at the head of its queue, which later claims step over.
+    Autovacuum looks once a minute, and by then a busy queue has millions.
+    """
+
+    def __init__(self, prefix: str, connect: Callable[[float], Connection]) -> None:
+        self._prefix, self._connect = prefix, connect
+        self._claimed = 0
+        self._thread: threading.Thread | None = None
+        self._rests_until = 0.0
+
+    def note_claimed(self, count: int) -> None:
+        self._claimed += count
+        if self._claimed < SWEEP_AFTER_JOBS or time.monotonic() < self._rests_until:
+            return
+        if self._thread is None or not self._thread.is_alive():
+            self._claimed = 0
+            self._thread = threading.Thread(target=self._sweep, name="chervil-vacuum", daemon=True)
+            self._thread.start()
+
+    def _sweep(self) -> None:
+        started = time.monotonic()
+        deadline = started + _SWEEP_TIMEOUT
+        try:
+            with closing(self._connect(deadline)) as connection:
+                session = PostgresSession(connection, self._prefix, Mode.SINGLE, lambda: deadline)
+                # Another worker may just have swept.
+                if session.read(_DEAD_ROWS)[0][0] >= SWEEP_AFTER_JOBS:
+                    vacuum = f"VACUUM (SKIP_LOCKED, INDEX_CLEANUP ON, PARALLEL 0) {self._prefix}_jobs"
+                    connection.exchange([(vacuum.encode(), ())], deadline)
+        except (Fault, ChervilError) as error:
+            logger.warning("Could not vacuum %s_jobs, and left it to autovacuum: %s", self._prefix, error)
+        now = time.monotonic()
+        self._rests_until = now + (now - started) * _REST_PER_SECOND_SWEPT

@@ -1,4 +1,4 @@
-"""The statements for plain jobs. Each is a whole call, and none waits for a locked row."""
+"""The fast path, for jobs with no relations. Each is a whole call, and none waits for a locked row."""
 
 from __future__ import annotations
 
@@ -6,12 +6,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from operator import attrgetter
 
-from chervil.store.receipts import Sender
+from chervil.store.calls import Sender
 from chervil.store.records import MAX_KEPT_PAYLOAD, ClaimedJob, NewJob, Outcome
-from chervil.store.sql import notifications
 from chervil.store.sql.claims import LEASE, SURVEY, Request, Survey, summarize, survey
-from chervil.store.sql.places import last_place, waiting_in
-from chervil.store.sql.postgres import receipts
 from chervil.store.sql.postgres.connection import (
     BYTEA,
     INT8,
@@ -24,15 +21,27 @@ from chervil.store.sql.postgres.connection import (
     scalar,
 )
 from chervil.store.sql.postgres.session import (
-    NOTIFY_SIZE,
+    NONE_REFUSED,
     PostgresSession,
     arrays_of,
     columns_of,
     given,
+    has_committed,
+    notify_payloads,
     rewrite,
+    upsert_receipt,
 )
-from chervil.store.sql.rows import ACTIVE, COMPLETED, DELAYED, NO_TIES, WAITING, decode_ties, queue_id
+from chervil.store.sql.rows import (
+    ACTIVE,
+    COMPLETED,
+    DELAYED,
+    NO_RELATIONS,
+    WAITING,
+    decode_relations,
+    queue_id,
+)
 from chervil.store.sql.session import Row, Session
+from chervil.store.sql.tables import last_place, waiting_in
 
 NEW = (
     "id",
@@ -57,7 +66,7 @@ _IS_DELAYED = f"greatest({_NOW} + delay, eta) > {_NOW}"
 LAST_PLACE = f"""(
     SELECT max({last_place(waiting_in("level.queue", "-level.priority"), _NOW)})
     FROM (SELECT DISTINCT queue, priority FROM <LEVELS>) AS level)"""
-# These and `created_at` follow from a row of `given`, for a job with no ties.
+# These and `created_at` follow from a row of `given`, for a job with no relations.
 PLACING = f"""
     CASE WHEN {_IS_DELAYED} THEN {DELAYED} ELSE {WAITING} END,
     CASE WHEN {_IS_DELAYED} THEN 0 ELSE -priority END,
@@ -80,7 +89,7 @@ _ADD_MANY = f"""
     long AS (
         INSERT INTO {{payloads}} SELECT id, payload FROM {given(NEW, False)}
         WHERE length(payload) > {MAX_KEPT_PAYLOAD} AND $15 AND (SELECT is_clear FROM way)),
-    receipt AS ({receipts.upsert("$16", "$12", "$17", receipts.NONE_REFUSED, "FROM way WHERE is_clear")})
+    receipt AS ({upsert_receipt("$16", "$12", "$17", NONE_REFUSED, "FROM way WHERE is_clear")})
     SELECT pg_notify('{{work}}', message) IS NULL FROM unnest($14) AS message
     WHERE (SELECT is_clear FROM way)"""
 # Setting a statement up costs more than one row does, so a lone job that is due now has smaller ones.
@@ -89,8 +98,8 @@ _INSERT_ONE = f"""
         {last_place(waiting_in("$2", "-$5"))}
     WHERE NOT EXISTS (SELECT FROM {{limits}} WHERE id = 'queue:' || $2 AND events)
     ON CONFLICT (id) DO NOTHING RETURNING id"""
-_RECEIPT_AND_WAKE = receipts.upsert(
-    "$12", "$9", "$13", receipts.NONE_REFUSED, "FROM added WHERE pg_notify('{work}', $10) IS NOT NULL"
+_RECEIPT_AND_WAKE = upsert_receipt(
+    "$12", "$9", "$13", NONE_REFUSED, "FROM added WHERE pg_notify('{work}', $10) IS NOT NULL"
 )
 _ADD_SHORT = f"WITH added AS ({_INSERT_ONE.replace('<PAYLOAD>', '$8')}) {_RECEIPT_AND_WAKE}"
 # ON CONFLICT takes a tenth of the server's time for a lone job, and a generated id is next to never taken.
@@ -108,9 +117,9 @@ def _encoded(sql: str, prefix: str) -> bytes:
 
 @lru_cache(maxsize=1024)
 def _shared(queue: str, name: str, priority: int, keep: float, keep_dead: float) -> tuple[Parameter, ...]:
-    """The parameters that one task's jobs have in common, and then their hint."""
-    [hint] = notifications.pack([queue], (), False, NOTIFY_SIZE)
-    return tuple(map(scalar, (queue, name, int(priority), float(keep), float(keep_dead), hint.decode())))
+    """The parameters that one task's jobs have in common, and then their notification."""
+    [notification] = notify_payloads([queue])
+    return tuple(map(scalar, (queue, name, int(priority), float(keep), float(keep_dead), notification)))
 
 
 def new_rows(jobs: Sequence[NewJob]) -> list[Row]:
@@ -124,12 +133,12 @@ def insertion(prefix: str, jobs: Sequence[NewJob], sender: Sender, kept: float) 
     if len(jobs) == 1 and not (job.delay or job.eta):
         is_uuid7 = len(job.id) == 36 and job.id[13:15] == "-7"
         sql = _ADD_LONG if len(job.payload) > MAX_KEPT_PAYLOAD else _ADD_GENERATED if is_uuid7 else _ADD_SHORT
-        queue, name, priority, keep, keep_dead, hint = _shared(
+        queue, name, priority, keep, keep_dead, notification = _shared(
             job.queue, job.name, job.priority, job.keep, job.keep_dead
         )
         parameters = [
             (TEXT, job.id.encode()), queue, name, (BYTEA, job.options), priority, keep, keep_dead,
-            (BYTEA, job.payload), (INT8, stamp.to_bytes(8)), hint, _cached_scalar(job.watched), *receipt,
+            (BYTEA, job.payload), (INT8, stamp.to_bytes(8)), notification, _cached_scalar(job.watched), *receipt,
         ]  # fmt: skip
     else:
         levels = list(set(map(attrgetter(*_LEVEL), jobs)))
@@ -138,7 +147,7 @@ def insertion(prefix: str, jobs: Sequence[NewJob], sender: Sender, kept: float) 
             *arrays_of(NEW, new_rows(jobs)),
             scalar(stamp),
             scalar(list(map(queue_id, queues))),
-            scalar([message.decode() for message in notifications.pack(queues, (), False, NOTIFY_SIZE)]),
+            scalar(notify_payloads(queues)),
             scalar(max([len(job.payload) for job in jobs]) > MAX_KEPT_PAYLOAD),
             *receipt,
             *arrays_of(_LEVEL, levels),
@@ -154,13 +163,13 @@ def add(session: PostgresSession, statement: Statement, sender: Sender) -> bool:
     except Fault as fault:
         if fault.code not in (UNIQUE_VIOLATION, RECEIPT_EXISTS):
             raise
-    return receipts.has_committed(session, sender)
+    return has_committed(session, sender)
 
 
 @lru_cache(maxsize=256)
 def _complete(prefix: str, is_one_row: bool) -> bytes:
-    """Gives the ids of the jobs that it completed, and whether their watchers have yet to be told."""
-    # A lone job's hint goes with this commit, which saves it a trip. A batch's hints are packed afterwards.
+    """Returns the ids of the jobs that it completed, and whether their watchers must still be notified."""
+    # A lone job notifies with this commit, which saves a trip. A batch's notifications are packed afterwards.
     is_untold = "CASE WHEN watched THEN pg_notify('{jobs}', $4) IS NULL END" if is_one_row else "watched"
     # A row that changed after this statement began is locked here but not seen, and so is declined.
     sql = f"""
@@ -183,14 +192,14 @@ def _complete(prefix: str, is_one_row: bool) -> bytes:
         shortened AS (
             DELETE FROM {{payloads}} WHERE id AMONG [SELECT id FROM done WHERE size > {MAX_KEPT_PAYLOAD}])
         SELECT id, {is_untold} FROM done"""
-    return rewrite(sql, prefix).encode()
+    return _encoded(sql, prefix)
 
 
 def complete(session: PostgresSession, prefix: str, outcomes: Sequence[Outcome]) -> list[str]:
     rows = [(outcome.id, outcome.token, outcome.result) for outcome in outcomes]
     parameters = columns_of(_OUTCOME, rows)
     if len(rows) == 1:
-        parameters.append((TEXT, next(notifications.pack((), [outcomes[0].id], False, NOTIFY_SIZE))))
+        parameters.append(scalar(notify_payloads((), [outcomes[0].id])[0]))
     [done] = session.exchange([(_complete(prefix, len(rows) == 1), parameters)])
     session.announce("jobs", (), [job_id for job_id, is_untold in done if is_untold], False)
     return [job_id for job_id, _ in done]
@@ -245,7 +254,7 @@ class LoneClaim:
         rows = session.read(
             _SURVEY_AND_LEASE,
             queues=request.queues,
-            no_ties=b"",
+            no_relations=b"",
             unbuffered=list(request.unbuffered),
             lease=float(request.lease),
             token=request.token,
@@ -256,5 +265,5 @@ class LoneClaim:
 
 def _job(row: Row) -> ClaimedJob:
     job = ClaimedJob(*row[:-1])
-    job.links = (NO_TIES if row[-1] is None else decode_ties(row[-1])).links
+    job.links = (NO_RELATIONS if row[-1] is None else decode_relations(row[-1])).links
     return job

@@ -1,4 +1,4 @@
-"""The engine's SQL on one PostgreSQL connection."""
+"""The engine's SQL on one PostgreSQL connection, and receipts, which are rows of the shared map."""
 
 from __future__ import annotations
 
@@ -6,26 +6,37 @@ import hashlib
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
+from typing import cast
 
+from msgspec import msgpack
+
+from chervil.store.calls import Sender, TakenId
 from chervil.store.protocol import Topic
-from chervil.store.sql import notifications
 from chervil.store.sql.postgres.connection import (
     BOOL,
     BYTEA,
     FLOAT8,
     INT8,
     TEXT,
+    Connection,
     Parameter,
     Statement,
-    Wire,
     array,
     scalar,
 )
 from chervil.store.sql.rows import STAGED, anyone_in
-from chervil.store.sql.session import Bulk, Mode, Read, Row, with_prefix
+from chervil.store.sql.session import (
+    Bulk,
+    Mode,
+    Read,
+    Result,
+    Row,
+    pack_notification,
+    with_prefix,
+)
 
 NOW = "date_part('epoch', statement_timestamp())"
-NOTIFY_SIZE = 8_000
+_NOTIFY_SIZE = 8_000
 # A client that leaves a transaction open for this long is cut off, so that its locks are freed.
 STALL_SECONDS = 2
 # On a slow link, a long value that was sent under a lock would hold everyone up, and pass for a stall. So
@@ -60,6 +71,23 @@ _TYPES = {
     BOOL: "paused events watched",
 }
 _TYPE_OF_COLUMN = {column: kind for kind, columns in _TYPES.items() for column in columns.split()}
+# The server compresses long values, and its default method is slow. Not every build has this one.
+PREFER_LZ4: Statement = (
+    b"""SELECT set_config(name, 'lz4', false) FROM pg_settings
+    WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals) AND source = 'default'""",
+    (),
+)
+
+_RECEIPTS = "chervil.receipts"
+NONE_REFUSED = f"'\\x{msgpack.encode({}).hex()}'::bytea"
+
+# An answer is ordinary data, apart from its taken ids.
+_encode = msgpack.Encoder(enc_hook=lambda it: msgpack.Ext(0, msgpack.encode((it.queue, str(it))))).encode
+_decode = msgpack.Decoder(ext_hook=lambda _, data: TakenId.by(*msgpack.decode(data))).decode
+
+_READ_RECEIPT = (
+    f"SELECT value FROM {{entries}} WHERE space = '{_RECEIPTS}' AND key = :sender AND stamp = :stamp"
+)
 
 
 def configure(is_local: bool) -> Statement:
@@ -68,12 +96,6 @@ def configure(is_local: bool) -> Statement:
 
 
 _CONFIGURE_LOCALLY = configure(is_local=True)
-# The server compresses long values, and its default method is slow. Not every build has this one.
-PREFER_LZ4: Statement = (
-    b"""SELECT set_config(name, 'lz4', false) FROM pg_settings
-    WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals) AND source = 'default'""",
-    (),
-)
 
 
 @lru_cache(maxsize=256)
@@ -138,7 +160,9 @@ def worth_sending_ahead(values: Iterable[bytes | None]) -> list[bytes]:
 class PostgresSession:
     """Holds writes back and sends them with the next read, or with the commit."""
 
-    def __init__(self, connection: Wire, prefix: str, mode: Mode, deadline: Callable[[], float]) -> None:
+    def __init__(
+        self, connection: Connection, prefix: str, mode: Mode, deadline: Callable[[], float]
+    ) -> None:
         self._connection, self._prefix, self._deadline = connection, prefix, deadline
         self._is_transaction = mode not in (Mode.READ, Mode.SINGLE)
         self._held: list[Statement] = []
@@ -229,11 +253,56 @@ class PostgresSession:
 
     def announce(self, topic: Topic, queues: Collection[str], jobs: Collection[str], notices: bool) -> None:
         if queues or jobs or notices:
-            for message in notifications.pack(queues, jobs, notices, NOTIFY_SIZE):
-                self.write(f"SELECT pg_notify('{{{topic}}}', :message)", message=message.decode())
+            for message in notify_payloads(queues, jobs, notices):
+                self.write(f"SELECT pg_notify('{{{topic}}}', :message)", message=message)
 
     def commit(self) -> None:
         if self._is_transaction:
             self.exchange([(b"COMMIT", ())])
         elif self._held:
             self.exchange([])
+
+
+def notify_payloads(queues: Collection[str], jobs: Collection[str] = (), notices: bool = False) -> list[str]:
+    return [message.decode() for message in pack_notification(queues, jobs, notices, _NOTIFY_SIZE)]
+
+
+def upsert_receipt(sender: str, stamp: str, keep: str, answer: str, condition: str = "") -> str:
+    """SQL that writes a receipt, from the SQL of its parts.
+
+    If another try of the same call has committed, the stamp becomes NULL. Its column refuses that, and so
+    this try is rolled back. An update leaves the expiry alone, and therefore touches no index.
+    """
+    return f"""
+        INSERT INTO {{entries}} AS receipt (space, key, stamp, visit_at, value)
+        SELECT '{_RECEIPTS}', {sender}, {stamp}, :now + {keep}, {answer} {condition}
+        ON CONFLICT (space, key) DO UPDATE
+        SET stamp = nullif(excluded.stamp, receipt.stamp), value = excluded.value"""
+
+
+_WRITE_RECEIPT = upsert_receipt(":sender", ":stamp", ":keep", ":answer")
+
+
+def has_committed(session: PostgresSession, sender: Sender) -> bool:
+    """Whether an earlier try of the sender's call has."""
+    return _stored_answer(session, sender) is not None
+
+
+def _stored_answer(session: PostgresSession, sender: Sender) -> bytes | None:
+    rows = sender.tries > 1 and session.read(_READ_RECEIPT, sender=sender.name.decode(), stamp=sender.stamp)
+    return rows[0][0] if rows else None
+
+
+def with_receipt(
+    sender: Sender, keep: float, call: Callable[[PostgresSession], Result]
+) -> Callable[[PostgresSession], Result]:
+    """Makes `call` leave a receipt in its transaction, and give the same answer if it is tried again."""
+
+    def attempt(session: PostgresSession) -> Result:
+        if (stored := _stored_answer(session, sender)) is not None:
+            return cast("Result", _decode(stored))
+        answer, name = call(session), sender.name.decode()
+        session.write(_WRITE_RECEIPT, sender=name, stamp=sender.stamp, keep=keep, answer=_encode(answer))
+        return answer
+
+    return attempt

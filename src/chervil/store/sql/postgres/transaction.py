@@ -1,7 +1,7 @@
 """Adding jobs within a caller's transaction, which may stay open for any length of time.
 
-So nothing here takes the app's lock, or touches a row that workers use. Plain jobs are inserted as
-usual. Others are inserted as staged, and `staging` admits them after the commit.
+So nothing here takes the app's lock, or touches a row that workers use. Jobs with no relations are inserted
+as usual. Others are inserted as staged, and `inserts.admit_staged` admits them after the commit.
 """
 
 from __future__ import annotations
@@ -15,12 +15,16 @@ from psycopg.rows import tuple_row
 
 from chervil.store.calls import TakenId, new_token
 from chervil.store.records import MAX_KEPT_PAYLOAD, NewJob, UniqueMode
-from chervil.store.sql import inserts, notifications
-from chervil.store.sql.places import last_place
+from chervil.store.sql import inserts
 from chervil.store.sql.postgres import fastpath
-from chervil.store.sql.postgres.session import NOTIFY_SIZE, PostgresSession, rewrite
-from chervil.store.sql.rows import BLOCKED, COMPLETED, GONE, STAGED, Ties, encode, hold_id, queue_id
-from chervil.store.sql.session import other_database, sqlalchemy_connection, unfit
+from chervil.store.sql.postgres.session import PostgresSession, notify_payloads, rewrite
+from chervil.store.sql.rows import BLOCKED, COMPLETED, GONE, STAGED, Relations, encode, lock_id, queue_id
+from chervil.store.sql.session import (
+    other_database,
+    sqlalchemy_connection,
+    unfit,
+)
+from chervil.store.sql.tables import last_place
 
 # Yields statements, each with a JSON text for its one parameter, and is sent the text that it selects.
 Dialogue = Generator[tuple[str, str], str, dict[int, str]]
@@ -28,22 +32,10 @@ Dialogue = Generator[tuple[str, str], str, dict[int, str]]
 _ACCEPTED = "a psycopg or asyncpg connection"
 _INPUT = "WITH input AS (SELECT CAST(CAST(:document AS text) AS json) AS document)"
 _IDENTITY = "concat(system_identifier, '/', current_database())"
-_WHEREABOUTS = f"""
+_LOCATION = f"""
     SELECT {_IDENTITY}, quote_ident(nspname) FROM pg_control_system(), pg_namespace
     WHERE oid = (SELECT relnamespace FROM pg_class WHERE oid = '{{jobs}}'::regclass)"""
 _IDENTIFY = f"{_INPUT} SELECT {_IDENTITY} FROM pg_control_system()"
-
-
-def _listed(field: str) -> str:
-    return f"[SELECT json_array_elements_text(document -> '{field}') FROM input]"
-
-
-_LOOK = f"""{_INPUT} SELECT CAST(json_build_array(
-    (SELECT json_object_agg(id, json_build_array(state, line, keep > 0 OR workflow IS NOT NULL, queue))
-        FROM {{jobs}} WHERE id AMONG {_listed("ids")}),
-    (SELECT json_object_agg(id, holder) FROM {{holds}}
-        WHERE id AMONG {_listed("keys")} AND (visit_at IS NULL OR visit_at > :now)),
-    EXISTS (SELECT FROM {{limits}} WHERE id AMONG {_listed("queues")} AND events)) AS text)"""
 _INSERT = f"""{_INPUT}, given AS (
         SELECT id, queue, name, decode(payload, 'hex') AS payload, decode(options, 'hex') AS options,
             priority, keep, keep_dead, delay, eta, watched, decode(ties, 'hex') AS ties, workflow, stamp
@@ -60,20 +52,32 @@ _INSERT = f"""{_INPUT}, given AS (
     SELECT CAST(coalesce(json_agg(id), '[]') AS text) FROM added WHERE (
         SELECT count(pg_notify(document ->> 'channel', message))
         FROM input, json_array_elements_text(document -> 'hints') AS message) > 0"""
-_INSERT_PLAIN = _INSERT.replace("<PLACING>", f"{fastpath.PLACING}, NULL, NULL, NULL").replace(
+_INSERT_FAST = _INSERT.replace("<PLACING>", f"{fastpath.PLACING}, NULL, NULL, NULL").replace(
     "<LEVELS>", "given"
 )
 _LAST_STAGED = last_place(f"line = '{STAGED}'")
 _INSERT_STAGED = _INSERT.replace("<PLACING>", f"{BLOCKED}, 0, {_LAST_STAGED}, ties, workflow, '{STAGED}'")
 
 
-class Whereabouts(Struct):
+def _listed(field: str) -> str:
+    return f"[SELECT json_array_elements_text(document -> '{field}') FROM input]"
+
+
+_LOOK = f"""{_INPUT} SELECT CAST(json_build_array(
+    (SELECT json_object_agg(id, json_build_array(state, line, keep > 0 OR workflow IS NOT NULL, queue))
+        FROM {{jobs}} WHERE id AMONG {_listed("ids")}),
+    (SELECT json_object_agg(id, holder) FROM {{holds}}
+        WHERE id AMONG {_listed("keys")} AND (visit_at IS NULL OR visit_at > :now)),
+    EXISTS (SELECT FROM {{limits}} WHERE id AMONG {_listed("queues")} AND events)) AS text)"""
+
+
+class Location(Struct):
     identity: str  # of the cluster and database
     schema: str  # the caller's search path may differ from ours
 
 
-def locate(session: PostgresSession) -> Whereabouts:
-    return Whereabouts(*session.read(_WHEREABOUTS)[0])
+def locate(session: PostgresSession) -> Location:
+    return Location(*session.read(_LOCATION)[0])
 
 
 class _Stored(Struct, array_like=True):
@@ -86,7 +90,7 @@ class _Stored(Struct, array_like=True):
 _decode_look = json.Decoder(tuple[dict[str, _Stored] | None, dict[str, str] | None, bool]).decode
 
 
-def dialogue(jobs: Sequence[NewJob], where: Whereabouts, prefix: str, location: str) -> Dialogue:
+def dialogue(jobs: Sequence[NewJob], where: Location, prefix: str, location: str) -> Dialogue:
     def statement(sql: str, **document: object) -> tuple[str, str]:
         return rewrite(sql, f"{where.schema}.{prefix}"), json.encode(document).decode()
 
@@ -113,10 +117,10 @@ def dialogue(jobs: Sequence[NewJob], where: Whereabouts, prefix: str, location: 
         if position not in refused
     }
     answer = yield statement(
-        _INSERT_PLAIN if inserts.are_plain(jobs) and not has_events and not replaced else _INSERT_STAGED,
+        _INSERT_FAST if inserts.fit_fastpath(jobs) and not has_events and not replaced else _INSERT_STAGED,
         jobs=list(rows.values()),
         channel=f"{prefix}_work",
-        hints=[message.decode() for message in notifications.pack(queues, (), False, NOTIFY_SIZE)],
+        hints=notify_payloads(queues),
     )
     added = json.decode(answer, type=set[str])
     return refused | {position: jobs[position].id for position, row in rows.items() if row["id"] not in added}
@@ -126,7 +130,7 @@ def _exclusive_key(job: NewJob) -> str | None:
     """The job's unique key, if a holder simply turns the job away."""
     unique = job.links and job.links.unique
     if unique and unique.mode in (UniqueMode.UNTIL_ENDED, UniqueMode.THROTTLE):
-        return hold_id(job, Ties(), unique.key)
+        return lock_id(job, Relations(), unique.key)
     return None
 
 
@@ -153,12 +157,14 @@ def _screen(jobs: Sequence[NewJob], stored: dict[str, _Stored], holders: dict[st
 
 
 def _row(job: NewJob, stamp: int, replaces: bool) -> dict[str, object]:
-    ties = inserts.ties_of(job)
+    relations = inserts.relations_of(job)
     row = dict(zip(fastpath.NEW, fastpath.new_rows([job])[0], strict=True))
     if replaces:
         # Removing the ended job here would lock its row, so this one waits under another id.
-        ties.replaces, row["id"] = job.id, f"{job.id}~{stamp:x}"
-    row.update(payload=job.payload.hex(), options=job.options.hex(), ties=encode(ties).hex(), stamp=stamp)
+        relations.replaces, row["id"] = job.id, f"{job.id}~{stamp:x}"
+    row.update(
+        payload=job.payload.hex(), options=job.options.hex(), ties=encode(relations).hex(), stamp=stamp
+    )
     return row | {"workflow": job.links and job.links.workflow}
 
 

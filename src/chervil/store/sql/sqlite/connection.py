@@ -1,4 +1,9 @@
-"""One connection to the file: its turns at writing, what its errors mean, and closing it before a fork."""
+"""One connection to the file: its turns at writing, what its errors mean, and closing it before a fork.
+
+A commit that fills the log goes on to checkpoint it, without the write lock. Before SQLite 3.51.3, another
+connection's commit at that moment can be lost, or corrupt the file (sqlite.org/wal.html, "The WAL-Reset
+Bug"). So our writers also take turns, which last until the commit has returned.
+"""
 
 from __future__ import annotations
 
@@ -16,13 +21,10 @@ from chervil.store.calls import without_effect
 from chervil.store.sql.sqlite import files
 from chervil.store.sql.sqlite.files import ForeignLog
 
-# One connection to the file, and its turns at writing.
-#
-# A commit that fills the log goes on to checkpoint it, without the write lock. Before SQLite 3.51.3, another
-# connection's commit at that moment can be lost, or corrupt the file (sqlite.org/wal.html, "The WAL-Reset
-# Bug"). So our writers also take turns, which last until the commit has returned.
-
 MEMORY = ":memory:"
+
+OLDEST_VERSION = (3, 35, 0)  # the first with RETURNING
+_registry_lock = threading.RLock()  # a signal handler may open a store
 
 
 class Connection:
@@ -121,9 +123,6 @@ class Connection:
             self._close_log()
 
 
-OLDEST_VERSION = (3, 35, 0)  # the first with RETURNING
-
-
 def require_version() -> None:
     if sqlite3.sqlite_version_info < OLDEST_VERSION:
         raise StoreError(
@@ -181,12 +180,6 @@ def explain(error: sqlite3.Error, path: str, prefix: str, timeout: float) -> Che
     return StoreError(f"Cannot use {path}: {error}. {advice}")
 
 
-# Closing connections before a fork.
-#
-# A child that inherits an open connection believes that it holds its parent's file locks, and then even a
-# new connection of its own can corrupt the file.
-
-
 class Connected(Protocol):
     lock: threading.RLock
 
@@ -194,11 +187,11 @@ class Connected(Protocol):
 
 
 _registry: weakref.WeakSet[Connected] = weakref.WeakSet()
-_registry_lock = threading.RLock()  # a signal handler may open a store
 _paused: list[Connected] = []
 
 
-def disconnect_before_each(database: Connected) -> None:
+def disconnect_before_fork(database: Connected) -> None:
+    """A child that inherits a connection believes that it has its parent's locks, and corrupts the file."""
     with _registry_lock:
         _registry.add(database)
 

@@ -22,11 +22,11 @@ from chervil.store.protocol import Listener, Risk, StoreOptions, Topic
 from chervil.store.records import MAX_KEPT_PAYLOAD, NewJob, Outcome
 from chervil.store.sql import inserts, schema
 from chervil.store.sql.session import Declined, Mode, Result
-from chervil.store.sql.sqlite import fastpath, files, notifications
+from chervil.store.sql.sqlite import fastpath, files
 from chervil.store.sql.sqlite.connection import (
     MEMORY,
     Connection,
-    disconnect_before_each,
+    disconnect_before_fork,
     explain,
     full,
     is_contention,
@@ -43,7 +43,7 @@ _WORDS = {
     "TEXT": "TEXT",
     "BYTES": "BLOB",
     "THEN_SEQ": "",  # every index ends with the row's number anyway
-    "WATCHED": "true",  # a hint costs less than the commit that would mark a job
+    "WATCHED": "true",  # a notification costs less than the commit that would mark a job
     "BUSY": "",
     "NARROW": "WITHOUT ROWID",
 }
@@ -74,7 +74,7 @@ class SqliteDatabase:
         self._in_use: Connection | None = None  # by the call that holds the lock
         self._connection: Connection | None = None
         self._has_listened = False
-        disconnect_before_each(self)
+        disconnect_before_fork(self)
 
     def run(self, mode: Mode, call: Callable[[SqliteSession], Result], timeout: float = 0.0) -> Result:
         deadline, pause = time.monotonic() + (timeout or self._options.timeout), _FIRST_PAUSE
@@ -227,24 +227,24 @@ class SqliteDatabase:
     def explain(self, error: sqlite3.Error) -> ChervilError:
         return explain(error, self.path, self.prefix, self._options.timeout)
 
-    def add_plain(self, jobs: Sequence[NewJob]) -> bool:
+    def add_fast(self, jobs: Sequence[NewJob]) -> bool:
         try:
             job = jobs[0]
             if len(jobs) == 1 and job.links is None and not job.lifo and len(job.payload) <= MAX_KEPT_PAYLOAD:
                 self.run(_SINGLE, lambda session: fastpath.add_alone(session, job))
-            elif inserts.are_plain(jobs) or all(map(fastpath.needs_at_most_a_key, jobs)):
-                self.run(Mode.PLAIN, lambda session: fastpath.add(session, jobs))
+            elif inserts.fit_fastpath(jobs) or all(map(fastpath.needs_at_most_a_key, jobs)):
+                self.run(Mode.FAST, lambda session: fastpath.add(session, jobs))
             else:
                 return False
         except Declined:
             return False
         return True
 
-    def complete_plain(self, outcomes: Sequence[Outcome]) -> list[str]:
+    def complete_fast(self, outcomes: Sequence[Outcome]) -> list[str]:
         try:
-            return self.run(Mode.PLAIN, lambda session: fastpath.complete(session, outcomes))
+            return self.run(Mode.FAST, lambda session: fastpath.complete(session, outcomes))
         except Declined:
-            return self.run(Mode.PLAIN, lambda session: fastpath.complete_some(session, outcomes))
+            return self.run(Mode.FAST, lambda session: fastpath.complete_some(session, outcomes))
 
     @cached_property
     def _hints_folder(self) -> str:
@@ -261,7 +261,7 @@ class SqliteDatabase:
     def publish(self, announcements: Iterable[Announcement]) -> None:
         if self.path != MEMORY or self._has_listened:
             for topic, queues, jobs, notices in announcements:
-                notifications.send(f"{self._hints_folder}/{self.prefix}-{topic}", queues, jobs, notices)
+                files.notify(f"{self._hints_folder}/{self.prefix}-{topic}", queues, jobs, notices)
 
     def listen(self, topic: Topic) -> Listener:
         folder = self.run(Mode.READ, lambda _: self._hints_folder)
@@ -270,12 +270,12 @@ class SqliteDatabase:
         with suppress(OSError):
             database = None if self.path == MEMORY else os.stat(self.path)
         try:
-            return notifications.FifoListener(f"{folder}/{self.prefix}-{topic}", database)
+            return files.FifoListener(f"{folder}/{self.prefix}-{topic}", database)
         except StoreError as error:
             if not isinstance(error.__cause__, PermissionError):
                 raise
         log.warning("This user may not write to %s, and so looks for news only once a second", folder)
-        return notifications.FifoListener(f"{self._private_folder}/{topic}", None)
+        return files.FifoListener(f"{self._private_folder}/{topic}", None)
 
     def check(self) -> list[Risk]:
         self.run(Mode.READ, lambda session: session.read("SELECT 1 FROM json_each('[]')"))

@@ -1,4 +1,4 @@
-"""The statements for plain jobs, and for adding those whose only tie is a unique key that is free."""
+"""The fast path: jobs with no relations, and adds whose only relation is a unique key that is free."""
 
 from __future__ import annotations
 
@@ -8,11 +8,21 @@ from operator import attrgetter
 from msgspec.structs import astuple
 
 from chervil.store.records import MAX_KEPT_PAYLOAD, Links, NewJob, Outcome, UniqueMode
-from chervil.store.sql.inserts import new_hold
-from chervil.store.sql.places import last_place, waiting_in
-from chervil.store.sql.rows import COMPLETED, DELAYED, NO_TIES, WAITING, Hold, Ties, encode, hold_id, queue_id
+from chervil.store.sql.inserts import new_lock
+from chervil.store.sql.rows import (
+    COMPLETED,
+    DELAYED,
+    NO_RELATIONS,
+    WAITING,
+    Relations,
+    UniqueLock,
+    encode,
+    lock_id,
+    queue_id,
+)
 from chervil.store.sql.session import Bulk, Declined, Row
 from chervil.store.sql.sqlite.session import SqliteSession
+from chervil.store.sql.tables import last_place, waiting_in
 
 # A stamp tells a call which jobs it has added itself. These calls add all or nothing, so theirs is 0.
 _COLUMNS = (
@@ -20,8 +30,8 @@ _COLUMNS = (
     "size", "state", "rank", "at", "created_at", "stamp",
 )  # fmt: skip
 _INSERT_JOBS = Bulk("insert", "jobs", _COLUMNS)
-_INSERT_TIED_JOBS = Bulk("insert", "jobs", (*_COLUMNS, "ties"))
-_INSERT_HOLDS = Bulk("insert", Hold.table, Hold.__struct_fields__)
+_INSERT_KEYED_JOBS = Bulk("insert", "jobs", (*_COLUMNS, "ties"))
+_INSERT_LOCKS = Bulk("insert", UniqueLock.table, UniqueLock.__struct_fields__)
 _INSERT_PAYLOADS = Bulk("insert", "payloads", ("id", "payload"))
 _LOGS_EVENTS = "SELECT 1 FROM {limits} WHERE id AMONG :queues AND events"
 # If the queue logs events, the stamp is NULL, which its column refuses.
@@ -31,7 +41,7 @@ _INSERT_ALONE = f"""
         (SELECT 0 WHERE NOT EXISTS (SELECT 1 FROM {{limits}} WHERE id = 'queue:' || ?2 AND events)))"""
 _LAST_PLACE = f"SELECT {last_place(waiting_in(':queue', ':rank'))}"
 
-_SURROUNDINGS = """
+_ANY_LIMITS_OR_PAYLOADS = """
     SELECT EXISTS (SELECT 1 FROM {limits} WHERE id >= 'queue:' AND id < 'queue;'),
         EXISTS (SELECT 1 FROM {payloads})"""
 _KEEP = f"""
@@ -85,13 +95,15 @@ def add(session: SqliteSession, jobs: Sequence[NewJob]) -> None:
         for job in jobs
     ]  # fmt: skip
     if locks := [
-        astuple(new_hold(hold_id(job, NO_TIES, unique.key), job.id, unique, now))
+        astuple(new_lock(lock_id(job, NO_RELATIONS, unique.key), job.id, unique, now))
         for job in jobs
         if job.links and (unique := job.links.unique)
     ]:
-        session.write_many(_INSERT_HOLDS, locks)
-        rows = [(*row, job.links and encode(Ties(job.links))) for row, job in zip(rows, jobs, strict=True)]
-    session.write_many(_INSERT_TIED_JOBS if locks else _INSERT_JOBS, rows)
+        session.write_many(_INSERT_LOCKS, locks)
+        rows = [
+            (*row, job.links and encode(Relations(job.links))) for row, job in zip(rows, jobs, strict=True)
+        ]
+    session.write_many(_INSERT_KEYED_JOBS if locks else _INSERT_JOBS, rows)
     long = [(job.id, job.payload) for job in jobs if len(job.payload) > MAX_KEPT_PAYLOAD]
     session.write_many(_INSERT_PAYLOADS, long)
     session.announce("work", queues, (), False)
@@ -107,7 +119,7 @@ def needs_at_most_a_key(job: NewJob) -> bool:
 
 def complete(session: SqliteSession, outcomes: Sequence[Outcome]) -> list[str]:
     """Completes all of these, or declines. To ask which rows a statement changed would cost a fifth more."""
-    [(has_limits, has_long_payloads)] = session.read(_SURROUNDINGS)
+    [(has_limits, has_long_payloads)] = session.read(_ANY_LIMITS_OR_PAYLOADS)
     unlimited, now = _UNLIMITED if has_limits else "", session.now
     valued = [(it.id, it.token, it.result, now) for it in outcomes if it.result is not None]
     done = session.write_over(f"{_KEEP} {unlimited}", ("id", "token", "result", "now"), valued)

@@ -1,23 +1,38 @@
-"""The files of a store: making them private, and noticing when one is deleted or replaced.
+"""The files of a store: the database and its log, the disk reserve, and the listeners' FIFOs.
 
 SQLite finds its log by the database's name, and does not check that the two belong together. A log that
 outlives its database would be played into the next one, so it is removed first.
+
+SQLite has no notifications between processes, so each listener has a FIFO in a shared folder.
 """
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
+import select
 import sqlite3
 import stat
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+
+from chervil.exceptions import StoreError, StoreUnavailable
+from chervil.store.records import Hints
+from chervil.store.sql.session import pack_notification, unpack_notifications
 
 _BYTE_LOCK = struct.Struct("hhqqi4x")  # Linux's struct flock: type, whence, start, length and pid
 _HAS_BYTE_LOCKS = hasattr(fcntl, "F_OFD_GETLK")
 _OFFSETS = 2**62
+
+_LEAST, _MOST = 2**18, 2**24
+_STEP = 2**18  # the reserve is given up in steps, so that other writers cannot take all of it at once
+_CHECK_SECONDS = 0.05
+
+# A backlog of this size may have filled the FIFO, and senders drop what does not fit.
+_CROWDED = 8 * select.PIPE_BUF
 
 
 def busy(message: str = "database is locked") -> sqlite3.OperationalError:
@@ -133,11 +148,6 @@ def _folder_locked(path: str) -> Iterator[None]:
         os.close(folder)
 
 
-_LEAST, _MOST = 2**18, 2**24
-_STEP = 2**18  # the reserve is given up in steps, so that other writers cannot take all of it at once
-_CHECK_SECONDS = 0.05
-
-
 class Reserve:
     """The file `<database>-reserve`. New jobs are taken only while it is whole, or could be."""
 
@@ -206,3 +216,82 @@ def _size_of(path: str) -> int:
         return os.stat(path).st_size
     except FileNotFoundError:
         return 0
+
+
+def notify(folder: str, queues: Collection[str], jobs: Collection[str], notices: bool) -> None:
+    """Tells every listener in `folder`. It never blocks or fails, since notifications may be lost."""
+    try:
+        names = os.listdir(folder) if os.access(folder, os.R_OK) else []
+    except OSError:
+        return
+    if not names:
+        return
+    # Writes up to PIPE_BUF are atomic, so those of several senders do not mix.
+    messages = list(pack_notification(queues, jobs, notices, select.PIPE_BUF))
+    for name in names:
+        if name.endswith(".fifo"):
+            with suppress(OSError):
+                _write_fifo(f"{folder}/{name}", messages)
+
+
+def _write_fifo(path: str, messages: list[bytes]) -> None:
+    try:
+        fifo = os.open(path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    except OSError as error:
+        if error.errno == errno.ENXIO:  # its listener has died
+            os.unlink(path)
+        return
+    try:
+        for message in messages:
+            os.write(fifo, message + b"\n")
+    finally:
+        os.close(fifo)
+
+
+class FifoListener:
+    def __init__(self, folder: str, database: os.stat_result | None) -> None:
+        """Whoever may write to the `database` file may send notifications."""
+        self._owner = os.getpid()
+        draft = f"{folder}/{self._owner}-{os.urandom(6).hex()}"
+        self._path = f"{draft}.fifo"
+        try:
+            folders = os.path.dirname(folder), folder
+            for each in folders:
+                os.makedirs(each, 0o700, exist_ok=True)
+            os.mkfifo(draft, 0o600)
+            if database:
+                for each in (*folders, draft):
+                    share_like(each, database)
+            self._reader = os.open(draft, os.O_RDONLY | os.O_NONBLOCK)
+            # With no writer at all, a FIFO reads as ended and is always readable.
+            self._writer = os.open(draft, os.O_WRONLY | os.O_NONBLOCK)
+            # Only now may senders see it: they remove a FIFO that has no reader.
+            os.rename(draft, self._path)
+        except OSError as error:
+            raise StoreError(
+                f"Cannot listen for jobs in {folder}: {error.strerror}. "
+                "Keep the database in a local folder that this user can write to."
+            ) from error
+
+    def fileno(self) -> int:
+        return self._reader
+
+    def read(self) -> Hints:
+        data = b""
+        with suppress(BlockingIOError):
+            data = os.read(self._reader, 2**20)
+        if not data and not os.path.exists(self._path):
+            raise StoreUnavailable(f"{self._path} was removed, so no hints can arrive. Listen again.")
+        found = unpack_notifications(data.splitlines())
+        found.anything |= len(data) >= _CROWDED
+        return found
+
+    def close(self) -> None:
+        if self._reader < 0:
+            return
+        if os.getpid() == self._owner:
+            with suppress(FileNotFoundError):
+                os.unlink(self._path)
+        os.close(self._reader)
+        os.close(self._writer)
+        self._reader = -1

@@ -14,16 +14,17 @@ from msgspec import json
 from chervil.store.protocol import Topic
 from chervil.store.sql.session import Bulk, Read, Row, with_prefix
 
-# Many rows as the parameters of few statements.
-#
-# Binding a value costs about as much as SQLite's own work on it, so what all rows share is bound once.
-
 _RUN_SIZES = (64, 8)  # each is one more statement to compile and cache
 SHORTEST_RUN = _RUN_SIZES[-1]
 
+Announcement = tuple[Topic, Collection[str], Collection[str], bool]
+
 
 def runs(columns: tuple[str, ...], rows: Sequence[Row]) -> Iterator[tuple[str, Sequence[object]]]:
-    """Splits a multiple of `SHORTEST_RUN` rows. Gives each run as a table `given`, and its parameters."""
+    """Splits a multiple of `SHORTEST_RUN` rows. Gives each run as a table `given`, and its parameters.
+
+    Binding a value costs about as much as SQLite's own work on it, so what all rows share is bound once.
+    """
     shared: dict[str, object] = {}
     varying: dict[str, Row] = {}
     for name, values in zip(columns, zip(*rows, strict=True), strict=True):
@@ -50,9 +51,6 @@ def _given(shared: tuple[str, ...], varying: tuple[str, ...], size: int) -> str:
     selected += [f"column{number} AS {name}" for number, name in enumerate(varying, 1)]
     row = f"({', '.join('?' * len(varying))})"
     return f"(SELECT {', '.join(selected)} FROM (VALUES {', '.join([row] * size)})) AS given"
-
-
-Announcement = tuple[Topic, Collection[str], Collection[str], bool]
 
 
 @lru_cache(maxsize=1024)

@@ -55,7 +55,7 @@ local function follow(job, holder, edges)
 end
 
 -- Returns whether the job is still live.
-local function tie(job, running_holder)
+local function add_relations(job, running_holder)
   local extra = job.extra
   local edges = extra.parents or NONE
   if extra.eta then job.at = math.min(math.ceil(extra.eta * SECOND), NEVER) end
@@ -64,7 +64,7 @@ local function tie(job, running_holder)
     if debounce_delay(job) then extra.delay = math.max(extra.delay or 0, debounce_delay(job)) end
     take_key(job)
   end
-  index_ties(job)
+  index_relations(job)
   workflows.count(job, 1)
   if running_holder and extra.unique[2] == RERUN then follow(job, running_holder, edges) end
   if edges == NONE then return true end
@@ -87,7 +87,7 @@ local function add_job(job)
   if old then remove(old) end
   call.jobs[job.id], job.filing = job, UNFILED
   if job.outside > 0 then payloads.keep_staged(job.payload) end
-  if job.extra == NONE or tie(job, holder) then admit(job) end
+  if job.extra == NONE or add_relations(job, holder) then admit(job) end
 end
 
 local function read_swaps(args, first, count)
@@ -105,7 +105,7 @@ end
 -- or nothing if a swap's check fails.
 function verbs.add(args)
   local stamp = call.stamp
-  if args[1] == '0' and plain.add(args, stamp) then return 0 end
+  if args[1] == '0' and fastpath.add(args, stamp) then return 0 end
   local swaps = read_swaps(args, 2, tonumber(args[1]))
   local jobs, ids, staged, has_parents = {}, {}, {}, false
   for head, first, last in runs_in(args, 2 + 3 * #swaps) do
@@ -113,7 +113,7 @@ function verbs.add(args)
       local job, position = new_job(stamp, head, args[at], args[at + 1]), #jobs + 1
       jobs[position], ids[position] = job, job.id
       has_parents = has_parents or job.extra.parents
-      expect_ties(job)
+      expect_relations(job)
       if job.outside > 0 then staged[#staged + 1] = job.payload end
     end
   end
@@ -141,7 +141,7 @@ end
 
 function verbs.add_one(args)
   local head, id, payload = args[1], args[2], args[3]
-  return plain.add_one(call.stamp, head, id, payload) and 0 or verbs.add({ '0', head, '1', id, payload })
+  return fastpath.add_one(call.stamp, head, id, payload) and 0 or verbs.add({ '0', head, '1', id, payload })
 end
 
 verbs.swap = verbs.add -- for a call with no jobs, which a full Redis lets through

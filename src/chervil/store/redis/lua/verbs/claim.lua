@@ -14,7 +14,7 @@ local function open_head(queue)
     position = 1,
     rounds = 0,
     room = limits.concurrency and limits.concurrency - run('ZCARD', index_key(queue.name, ACTIVE)) or math.huge,
-    pace = limits.rate and paces.open('queue:' .. queue.name, limits.rate),
+    rate_limit = limits.rate and rate_limits.open('queue:' .. queue.name, limits.rate),
   }
 end
 
@@ -24,7 +24,7 @@ local function read_head(head, claim)
   if head.rounds == MAX_ROUNDS or claim.passed_over >= MAX_BATCH_JOBS then return retry_at(claim, now) end
   if head.rounds > 0 or call.let_out > 0 then flush() end
   local share = math.ceil((claim.limit - #claim.jobs) / claim.open_heads)
-  local burst = head.pace and math.ceil(head.pace.credit / head.pace.interval) or share
+  local burst = head.rate_limit and math.ceil(head.rate_limit.credit / head.rate_limit.interval) or share
   -- Each job passed over suggests another, so a long run of them takes few rounds.
   local spare = math.min(claim.passed_over, MAX_BATCH_JOBS - claim.passed_over)
   local count = math.min(share, burst, head.room) + spare
@@ -33,16 +33,16 @@ local function read_head(head, claim)
   head.position, head.rounds, head.is_drained = 1, head.rounds + 1, #members < count
   claim.passed_over = claim.passed_over + #members - #head.ids
   if members[1] and not head.ids[1] then return read_head(head, claim) end
-  preload_with_ties(head.ids)
+  preload_with_relations(head.ids)
 end
 
 local function note_claim(line, job)
   if not line then return end
-  paces.charge(line.pace)
-  if job.extra[line.seat] == LET_OUT then
-    edit(job)[line.seat] = PASSED
+  rate_limits.charge(line.rate_limit)
+  if job.extra[line.slot] == LET_OUT then
+    edit(job)[line.slot] = PASSED
     line.unclaimed = line.unclaimed - 1
-    stir(line)
+    check_later(line)
   end
 end
 
@@ -52,7 +52,7 @@ local function clear_lines(job)
   local task = (extra.task_seat or task_limits(spec.name)) and task_line(spec.name)
   local group = extra.group_seat and group_line(spec.queue, extra.group_key)
   if not (task or group) then return true end
-  local allowed_at = group and paces.held_until(group.pace)
+  local allowed_at = group and rate_limits.held_until(group.rate_limit)
   if allowed_at then
     leave_task_line(job) -- while its group holds it back, it must not hold back other keys
   elseif task and not pass(task, job) then
@@ -60,7 +60,7 @@ local function clear_lines(job)
     block(job)
     return false
   end
-  allowed_at = allowed_at or task and paces.held_until(task.pace)
+  allowed_at = allowed_at or task and rate_limits.held_until(task.rate_limit)
   if allowed_at then
     edit(job).keeps_place = true
     delay_until(job, allowed_at)
@@ -83,7 +83,7 @@ local function take_next(head, claim)
     if not head.ids[head.position] then read_head(head, claim) end
     local job = call.jobs[head.ids[head.position]]
     if not job then return false end
-    if head.pace and paces.held_until(head.pace) then return retry_at(claim, paces.held_until(head.pace)) end
+    if head.rate_limit and rate_limits.held_until(head.rate_limit) then return retry_at(claim, rate_limits.held_until(head.rate_limit)) end
     local must_start_at_once = job.extra.losses or claim.unbuffered[job.spec.name]
     if must_start_at_once and #claim.jobs >= claim.free_slots then return false end
     local bytes = claim.bytes + size_of(job)
@@ -92,7 +92,7 @@ local function take_next(head, claim)
     head.position = head.position + 1
     if not (job.extra.parent_count and damage.lacks_parents(job)) and clear_lines(job) then
       head.room, claim.bytes = head.room - 1, bytes
-      if head.pace then paces.charge(head.pace) end
+      if head.rate_limit then rate_limits.charge(head.rate_limit) end
       lease(job, claim, now)
       return true
     end
@@ -175,7 +175,7 @@ function verbs.claim(args)
 
   local promoted, first_due = promote_all(queue_names, MAX_BATCH_JOBS)
   local queues = queues_with(WAITING, queue_names)
-  local jobs = plain.lease(queues, claim) or take_in_turn(queues, claim)
+  local jobs = fastpath.lease(queues, claim) or take_in_turn(queues, claim)
   local count = #jobs[1]
   if count == limit then return { jobs, false } end
 

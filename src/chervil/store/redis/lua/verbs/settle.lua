@@ -17,8 +17,8 @@ end
 -- The arguments are three for each outcome. Returns the ids whose token was stale.
 function verbs.settle(args)
   local ids = ids_among(args, 3)
-  if plain.complete(ids, args) then return NONE end
-  preload_with_ties(ids)
+  if fastpath.complete(ids, args) then return NONE end
+  preload_with_relations(ids)
   local stale = {}
   for at = 1, #args, 3 do
     local id, terms, result = args[at], args[at + 1], args[at + 2]
@@ -29,7 +29,7 @@ function verbs.settle(args)
     elseif STATE_AFTER[verdict] then
       end_job(job, STATE_AFTER[verdict], result)
     else
-      take_back(job, verdict, result, delay, terms:sub(rewrite_at))
+      requeue(job, verdict, result, delay, terms:sub(rewrite_at))
     end
   end
   return stale

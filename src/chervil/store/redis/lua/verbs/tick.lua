@@ -1,4 +1,4 @@
--- Upkeep. A chore that is given `room`, in jobs, returns how much of it was used.
+-- Maintenance. A chore that is given `room`, in jobs, returns how much of it was used.
 
 local TIMED_STATES = { DELAYED, ACTIVE, COMPLETED, FAILED, CANCELLED }
 local QUEUE_COST = 5 -- looking at a queue is about as much work as this many jobs
@@ -29,7 +29,7 @@ local function reap_due(queue, room, grace)
       if now < job.extra.lapsed_at + grace then return end
     end
     edit(job).lapsed_at = nil
-    take_back(job, LOSE, NO_RESULT, 0, ABSENT)
+    requeue(job, LOSE, NO_RESULT, 0, ABSENT)
     call.has_notices, reaped = true, reaped + 1
   end)
   return reaped
@@ -37,7 +37,7 @@ end
 
 -- When to look again at a record or a workflow whose time is up, if one of its readers may be live. Those
 -- that have ended leave the list, and if the call has no room for them all, the next tick goes on.
-local function reprieve(readers, keep)
+local function spared_until(readers, keep)
   while true do
     local id = run('LINDEX', readers, '-1')
     if not id then return nil end
@@ -51,7 +51,7 @@ end
 
 local function expire(job)
   if job.extra.workflow then return move(job, job.state, NEVER) end
-  local again = job.extra.has_readers and reprieve('job-readers:' .. job.id, job.spec.keep)
+  local again = job.extra.has_readers and spared_until('job-readers:' .. job.id, job.spec.keep)
   if again then move(job, job.state, again) else remove(job) end
 end
 
@@ -73,7 +73,7 @@ local function reschedule_queue(queue)
   end
 end
 
-local function tend_queues(room, grace, saw_outage)
+local function maintain_queues(room, grace, saw_outage)
   local used = 0
   for _, name in ipairs(due_members('queues', math.ceil(room / QUEUE_COST))) do
     if used >= room then break end
@@ -114,7 +114,7 @@ local function expire_workflows(room)
   for _, name in ipairs(due_members('workflow-expiry', room)) do
     if used == room then break end
     local tally = workflows.tally_of(name)
-    local again = reprieve('workflow-readers:' .. name, tally.keep)
+    local again = spared_until('workflow-readers:' .. name, tally.keep)
     if again then
       tally.kept_until, tally.dead_kept_until, used = again, math.max(again, tally.dead_kept_until), used + 1
     else
@@ -143,10 +143,10 @@ function verbs.tick(args)
   room = room - expire_workflows(room / 2)
   local has_more = room == MAX_BATCH_JOBS / 2
   for _, queue in ipairs(call.queues) do run('ZADD', 'queues', digits(now), queue.name) end
-  has_more = tend_queues(room, grace, args[2] == '1') >= room or has_more
+  has_more = maintain_queues(room, grace, args[2] == '1') >= room or has_more
   has_more = fire_marked() or has_more
   has_more = receipts.expire() or has_more
-  for _, chore in ipairs({ expire_keys, map.expire, paces.expire }) do
+  for _, chore in ipairs({ expire_keys, map.expire, rate_limits.expire }) do
     has_more = chore(MAX_BATCH_JOBS) == MAX_BATCH_JOBS or has_more
   end
   return has_more and 1 or 0

@@ -12,7 +12,7 @@ local function log_entry(job, kind, data, job_id, attempt)
   edit(job).has_log = true
 end
 
-local function count_setback(job, counter, kind, data)
+local function count_attempt(job, counter, kind, data)
   local extra = edit(job)
   extra[counter] = (extra[counter] or 0) + 1
   if attempts_of(job) > MAX_HISTORY then return end
@@ -39,13 +39,13 @@ local function rewrite_job(job, packed)
 end
 
 -- Takes back an active job that has not ended.
-local function take_back(job, verdict, result, delay, rewrite)
+local function requeue(job, verdict, result, delay, rewrite)
   if verdict == RETRY then
-    count_setback(job, 'retries', 'retry', result)
+    count_attempt(job, 'retries', 'retry', result)
     job.result = result
     clear_meta(job)
   elseif verdict == LOSE then
-    count_setback(job, 'losses', 'lost', result)
+    count_attempt(job, 'losses', 'lost', result)
   end
   if job.extra.notice then return end_job(job, CANCELLED, job.extra.cancel_result) end
   if job.spec.queue.limits.concurrency then job.spec.queue.has_work = true end

@@ -1,4 +1,4 @@
--- Reading jobs out whole, and putting them back. Terms are named as in saved.py.
+-- Reading jobs out whole, and putting them back. Terms are named as in records.py.
 
 local function terms_of(job)
   local spec, extra = job.spec, job.extra
@@ -15,7 +15,7 @@ local function terms_of(job)
     terms.is_let_out = true
   end
   if extra.unique and key_holder(job) == job.id then
-    local _, deadline = read_hold(unique_field(job))
+    local _, deadline = read_lock(unique_field(job))
     terms.holds_key, terms.key_until = true, deadline < NEVER and deadline / SECOND or nil
   elseif extra.unique and key_holder(job) then
     terms.is_key_taken = true
@@ -48,7 +48,7 @@ local function restore_contents(job, past, meta, log)
     logs.append('log:' .. job.id, kind, data, job.id, attempt, moment(time))
     extra.has_log = true
   end
-  index_ties(job)
+  index_relations(job)
 end
 
 -- If the key is held, a live job takes it over. It waits out a throttle's window, and any other holder is returned.
@@ -59,14 +59,14 @@ local function restore_key(job, past)
   local holder, deadline = key_holder(job), past.key_until and moment(past.key_until) or NEVER
   if holder and (past.ended_at or deadline <= now) then return end
   if holder and unique[2] == THROTTLE then
-    job.at = math.max(job.at, (select(2, read_hold(unique_field(job)))))
+    job.at = math.max(job.at, (select(2, read_lock(unique_field(job)))))
     holder, deadline = nil, math.min(job.at + moment(unique[3] or 0), NEVER)
   end
   take_key(job, deadline)
   return holder ~= job.id and holder
 end
 
-local function lay_to_rest(job, past)
+local function restore_ended(job, past)
   restore_key(job, past)
   local extra = job.extra
   extra.cause, extra.is_unneeded, extra.delay, extra.lifo = past.cause, past.is_averted, nil, nil
@@ -77,7 +77,7 @@ local function lay_to_rest(job, past)
   workflows.count(job, 1)
 end
 
-local function revive(job, past, edges)
+local function restore_live(job, past, edges)
   workflows.count(job, 1)
   job.at = past.is_let_out and 0 or moment(past.due_at or past.eta)
   for _, edge in ipairs(past.pending and NONE or edges) do
@@ -117,7 +117,7 @@ function verbs.restore(args)
       local edges = job.extra.parents or NONE
       job.extra.parents = nil
       record_parents(job, edges)
-      if past.ended_at then lay_to_rest(job, past) else revive(job, past, edges) end
+      if past.ended_at then restore_ended(job, past) else restore_live(job, past, edges) end
       restored[#restored + 1] = job.id
     end
   end

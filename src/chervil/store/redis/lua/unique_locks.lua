@@ -9,15 +9,15 @@ local function unique_field(job)
   return spec.scope .. extra.unique[1]
 end
 
-local function read_hold(field)
-  local hold = read_field(hash_named('unique'), field)
-  if hold then return hold:sub(9), (struct.unpack('>d', hold)) end
+local function read_lock(field)
+  local lock = read_field(hash_named('unique'), field)
+  if lock then return lock:sub(9), (struct.unpack('>d', lock)) end
 end
 
 -- The id of the job that holds this job's key, if any does.
 local function key_holder(job)
   local field = unique_field(job)
-  local holder, deadline = read_hold(field)
+  local holder, deadline = read_lock(field)
   if not holder or deadline <= now then return nil end
   -- Only a throttle outlasts its holder's record.
   if call.jobs[holder] or run('HEXISTS', 'jobs', holder) == 1 then return holder end
@@ -38,14 +38,14 @@ end
 
 local function free_key(job, field)
   if job.extra.unique[2] == THROTTLE then return end
-  if read_hold(field) == job.id then write_field(hash_named('unique'), field, false) end
+  if read_lock(field) == job.id then write_field(hash_named('unique'), field, false) end
 end
 
 local function expire_keys(limit)
   local fields = due_members('unique-expiry', limit)
   for _, field in ipairs(fields) do expect_field(hash_named('unique'), field) end
   for _, field in ipairs(fields) do
-    local holder, deadline = read_hold(field)
+    local holder, deadline = read_lock(field)
     if holder and deadline <= now then write_field(hash_named('unique'), field, false) end
   end
   run_on_all('ZREM', 'unique-expiry', fields)

@@ -23,7 +23,7 @@ local function check_index(job, lease)
   move(job, state, live_scores[state] or math.min(job.at + math.ceil(keep * SECOND), NEVER))
 end
 
-local function check_tie(job, kind, name)
+local function check_relation(job, kind, name)
   if name and not has_member(kind .. ':' .. name, job.id) then
     damage.note('index', job.id)
     run('ZADD', kind .. ':' .. name, digits(next_in_sequence()), job.id)
@@ -39,8 +39,8 @@ local check_tally = once_per_call(function(name)
   return true
 end)
 
-local function check_seat(job, line)
-  if job.extra[line.seat] == IN_LINE then
+local function check_slot(job, line)
+  if job.extra[line.slot] == IN_LINE then
     if not has_member(key_of(line), job.id) then
       damage.note('line', job.id)
       run('ZADD', key_of(line), digits(MIDDLE - job.place), job.id) -- it took its place as it joined
@@ -61,7 +61,7 @@ local function check_key(job, is_repair)
   local mode, window = job.extra.unique[2], job.extra.unique[3]
   local deadline = window and mode < DEBOUNCE and job.created + window * SECOND or NEVER
   if deadline <= now or not (is_repair or (mode < THROTTLE and not window)) then return end
-  if read_hold(unique_field(job)) then return end
+  if read_lock(unique_field(job)) then return end
   damage.note('key', job.id)
   take_key(job, deadline)
 end
@@ -104,14 +104,14 @@ function damage.check_job(job, lease, is_repair)
   local extra, queue = job.extra, job.spec.queue
   check_queue(queue)
   check_index(job, lease)
-  for _, tag in ipairs(extra.tags or NONE) do check_tie(job, 'tag', tag) end
-  check_tie(job, 'cause', extra.cause)
-  check_tie(job, 'workflow', extra.workflow)
+  for _, tag in ipairs(extra.tags or NONE) do check_relation(job, 'tag', tag) end
+  check_relation(job, 'cause', extra.cause)
+  check_relation(job, 'workflow', extra.workflow)
   if extra.workflow then check_tally(extra.workflow) end
   if has_ended(job) then return end
 
-  if extra.group_seat then check_seat(job, group_line(queue, extra.group_key)) end
-  if extra.task_seat then check_seat(job, task_line(job.spec.name)) end
+  if extra.group_seat then check_slot(job, group_line(queue, extra.group_key)) end
+  if extra.task_seat then check_slot(job, task_line(job.spec.name)) end
   if extra.unique then check_key(job, is_repair) end
   if job.state == ACTIVE then return end
   if payloads.is_outside(job) and run('EXISTS', 'payload:' .. job.payload) == 0 then return lose(job) end
@@ -135,4 +135,96 @@ function damage.clear_lost()
       end
     end
   end
+end
+
+-- Counting lines and workflows again. A count is only true if nothing moves meanwhile, so these two are not
+-- bounded as other calls are.
+
+-- Visits the jobs of an index that have an `extra`, without keeping them in memory.
+local function for_each_related(key, state, visit)
+  for first = 0, run('ZCARD', key) - 1, MAX_BATCH_JOBS do
+    local ids = ids_in(run('ZRANGE', key, digits(first), digits(first + MAX_BATCH_JOBS - 1)), state)
+    for position, record in ipairs(run('HMGET', 'jobs', unpack(ids))) do
+      if record and select(2, struct.unpack('>xxxxxI4c0xI4', record, OUTSIDE_AT)) > 0 then
+        visit(decode(ids[position], record))
+      end
+    end
+  end
+end
+
+local function for_each_field(key, visit)
+  local cursor, fields = '0', nil
+  repeat
+    cursor, fields = unpack(run('HSCAN', key, cursor, 'COUNT', digits(MAX_BATCH_JOBS)))
+    for at = 1, #fields, 2 do visit(fields[at]) end
+  until cursor == '0'
+end
+
+local function open_all_lines(queue_names)
+  for _, name in ipairs(queue_names) do
+    local queue = queue_named(name)
+    for_each_field(groups_of(queue).counts.key, function(key) group_line(queue, key) end)
+  end
+  for_each_field('limits:task', function(scope) task_line(cmsgpack.unpack(scope)[1]) end)
+end
+
+local function correct_line(line, slots)
+  local waiting = slots[IN_LINE]
+  if run('ZCARD', key_of(line)) ~= waiting then
+    for _, id in ipairs(run('ZRANGE', key_of(line), '0', '-1')) do
+      if not slots[id] then run('ZREM', key_of(line), id) end
+    end
+    waiting = run('ZCARD', key_of(line))
+  end
+  local out = slots[LET_OUT] + slots[PASSED]
+  if line.waiting ~= waiting or line.out ~= out or line.unclaimed ~= slots[LET_OUT] then
+    damage.note('count', line.key ~= '' and line.key or line.family.stem)
+    line.waiting, line.out, line.unclaimed = waiting, out, slots[LET_OUT]
+  end
+  if line.out == 0 or call.damage then check_later(line) end
+end
+
+-- Sets the counts of every line from the slots of the live jobs, and frees those that follow no holder.
+function damage.recount_lines(queue_names, has_relations)
+  flush()
+  open_all_lines(queue_names)
+  for _, line in ipairs(call.lines or NONE) do has_relations = has_relations or line.waiting + line.out > 0 end
+  if not has_relations then return end
+  local slots_in, sharing, followers = {}, {}, {}
+  local function count(job, line)
+    local slots, slot = slots_in[line] or { 0, 0, 0 }, job.extra[line.slot]
+    slots_in[line], slots[slot], slots[job.id] = slots, slots[slot] + 1, slot == IN_LINE or nil
+  end
+  local function visit(job)
+    local extra = job.extra
+    if extra.group_seat then count(job, group_line(job.spec.queue, extra.group_key)) end
+    if extra.task_seat then count(job, task_line(job.spec.name)) end
+    if extra.unique then
+      local field = unique_field(job)
+      sharing[field] = (sharing[field] or 0) + 1
+      if extra.pending then followers[job.id] = field end
+    end
+  end
+  for _, name in ipairs(queue_names) do
+    for state = WAITING, ACTIVE do for_each_related(index_key(name, state), state, visit) end
+  end
+  for _, line in ipairs(call.lines or NONE) do correct_line(line, slots_in[line] or { 0, 0, 0 }) end
+  for id, field in pairs(call.has_marks and NONE or followers) do
+    if sharing[field] == 1 and job_with(id).extra.pending then damage.check_edges(job_with(id)) end
+  end
+end
+
+-- Returns how many jobs it read.
+function damage.recount_workflow(name)
+  local key, tally = 'workflow:' .. name, workflows.tally_of(name)
+  local ids = run('ZRANGE', key, '0', '-1')
+  local kept_until, dead_kept_until = tally.kept_until, tally.dead_kept_until
+  tally.stored, tally.live, tally.dead = 0, 0, 0
+  for _, id in ipairs(ids) do
+    local record = run('HGET', 'jobs', id)
+    local job = record and decode(id, record)
+    if job and job.extra.workflow == name then workflows.count(job, 1) else run('ZREM', key, id) end
+  end
+  if kept_until > 0 then tally.kept_until, tally.dead_kept_until = kept_until, dead_kept_until end
+  return #ids
 end
