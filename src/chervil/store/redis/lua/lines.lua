@@ -57,7 +57,8 @@ local function group_line(queue, key)
   local owner_key = key:match('^chervil%.turn:[^:]*:(.+)') -- see `turn_key` in records.py
   if not owner_key then return open_line(groups, key, read_limits('group', queue.name, key)) end
   local owner = group_line(queue, owner_key)
-  return open_line(groups, key, { concurrency = owner.limits.concurrency and 1, rate = owner.limits.rate }, owner.rate_limit)
+  local limits = { concurrency = owner.limits.concurrency and 1, rate = owner.limits.rate }
+  return open_line(groups, key, limits, owner.rate_limit)
 end
 
 local task_line = once_per_call(function(name)

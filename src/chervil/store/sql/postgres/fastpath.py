@@ -138,7 +138,8 @@ def insertion(prefix: str, jobs: Sequence[NewJob], sender: Sender, kept: float) 
         )
         parameters = [
             (TEXT, job.id.encode()), queue, name, (BYTEA, job.options), priority, keep, keep_dead,
-            (BYTEA, job.payload), (INT8, stamp.to_bytes(8)), notification, _cached_scalar(job.watched), *receipt,
+            (BYTEA, job.payload), (INT8, stamp.to_bytes(8)), notification, _cached_scalar(job.watched),
+            *receipt,
         ]  # fmt: skip
     else:
         levels = list(set(map(attrgetter(*_LEVEL), jobs)))

@@ -83,7 +83,8 @@ local function take_next(head, claim)
     if not head.ids[head.position] then read_head(head, claim) end
     local job = call.jobs[head.ids[head.position]]
     if not job then return false end
-    if head.rate_limit and rate_limits.held_until(head.rate_limit) then return retry_at(claim, rate_limits.held_until(head.rate_limit)) end
+    local allowed_at = rate_limits.held_until(head.rate_limit)
+    if allowed_at then return retry_at(claim, allowed_at) end
     local must_start_at_once = job.extra.losses or claim.unbuffered[job.spec.name]
     if must_start_at_once and #claim.jobs >= claim.free_slots then return false end
     local bytes = claim.bytes + size_of(job)
