@@ -6,9 +6,9 @@ secrets hidden, costs a bounded amount however large the store is, and has times
 
 from chervil.operations.actions import Action, Progress, apply, apply_to_matching
 from chervil.operations.display import open_app
+from chervil.operations.find import DeadLetters, ErrorGroup, Filter, Found, dead_letters, matching, search
 from chervil.operations.fleet import QueueSummary, queue_summaries, schedules, workers
 from chervil.operations.jobs import JobDetail, JobSummary, describe_job
-from chervil.operations.search import DeadLetters, ErrorGroup, Filter, Found, dead_letters, matching, search
 
 __all__ = [
     "Action",

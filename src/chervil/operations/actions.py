@@ -13,7 +13,7 @@ from chervil.app import Chervil
 from chervil.client import actions
 from chervil.client.actions import Action as Action
 from chervil.exceptions import InvalidOption
-from chervil.operations.search import Filter, Scan
+from chervil.operations.find import Filter, Scan
 from chervil.store.records import JobRecord, State
 from chervil.utils import units
 

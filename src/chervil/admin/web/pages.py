@@ -17,9 +17,9 @@ from chervil.admin.web.render import link, render
 from chervil.admin.web.site import Refusal, no_such_job, site_of
 from chervil.exceptions import InvalidOption
 from chervil.operations import Action, Filter, QueueSummary
+from chervil.operations.find import workflow_steps
 from chervil.operations.history import history
 from chervil.operations.metrics import store_metrics
-from chervil.operations.search import workflow_steps
 from chervil.store.records import State
 from chervil.telemetry.series import CONTENT_TYPE
 

@@ -15,7 +15,7 @@ from chervil.client.worker_registry import WorkerInfo
 from chervil.exceptions import InvalidOption
 from chervil.operations import Action, DeadLetters, Filter, Found, JobDetail, Progress, QueueSummary
 from chervil.operations.actions import apply_for_a_while
-from chervil.operations.search import WorkflowSteps, workflow_steps
+from chervil.operations.find import WorkflowSteps, workflow_steps
 from chervil.utils import units
 
 api = Api()
