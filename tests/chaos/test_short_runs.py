@@ -12,10 +12,11 @@ from chaos.plan import Plan
 # The slowest faults are left to `make chaos`, and the rest are shared out.
 OF_WORKERS = ["kill_child", "kill_worker", "freeze_worker"]
 OF_SERVERS = [*OF_WORKERS, "restart_store", "reset_connections", "black_hole"]
+GUEST = "old_worker" if has_old_release() else "passing_consumers"
 FAULTS = {
-    "sqlite": [*OF_WORKERS, "stop_worker", "hold_write_lock", "step_clock", "only_bursts"],
-    "redis": [*OF_SERVERS, "lose_reply", "old_worker" if has_old_release() else "stop_worker"],
-    "postgres": [*OF_SERVERS, "fill_connections", "passing_consumers"],
+    "sqlite": [*OF_WORKERS, "stop_worker", "hold_write_lock", "step_clock", GUEST],
+    "redis": [*OF_SERVERS, "lose_reply"],
+    "postgres": [*OF_SERVERS, "fill_connections"],
 }
 
 
