@@ -12,7 +12,6 @@ import pytest
 
 from chervil import Chervil
 from chervil.client import waiter
-from chervil.client import waiter as foresight
 from chervil.exceptions import StoreUnavailable, TimeoutError
 from tests.support.proxy import Proxy
 from tests.support.servers import free_port
@@ -30,7 +29,7 @@ def test_a_wait_ends_with_its_own_job_while_other_threads_wait_on(project, core)
     project.worker("-c", 2)
     core.add.delay(1, 1).get(timeout=20)  # the next caller finds a listener, and waits on its own thread
     first, second = core.work.delay("first", gate="first"), core.work.delay("second", gate="second")
-    watches = core.app.client._waiter._watches
+    watches = core.app.client._notifier._watches
     with ThreadPoolExecutor() as threads:
         waits = []
         for result in (first, second):
@@ -56,7 +55,7 @@ def test_calls_awaited_in_turn_end_on_hints_alone(project, core, monkeypatch):
     overtaken, latest = core.add.delay(1, 1), core.add.delay(2, 2)
     assert (latest.get(), overtaken.get()) == (4, 2)
 
-    monkeypatch.setattr(foresight, "PROMPT_SECONDS", 600)
+    monkeypatch.setattr(waiter, "PROMPT_SECONDS", 600)
     assert core.add.delay(0, 1).get() == 1
     watched = core.add.delay(3, 3)
     wait_until(lambda: core.app.AsyncResult(watched.id).ready())

@@ -37,7 +37,7 @@ def test_a_wait_for_many_reads_late_jobs_while_an_early_one_runs(store_url, wait
     with Chervil("test", store=store_url, result_expires=0.05) as app, ThreadPoolExecutor() as pool:
         results = app.task(lambda: 7, name="t").delay_many([()] * 1_001)
         [slow], rest = claim(app, 1), claim(app)
-        waiting, watched = pool.submit(WAITS[wait], results), app.client._waiter._by_id
+        waiting, watched = pool.submit(WAITS[wait], results), app.client._notifier._by_id
         try:
             wait_until(lambda: len(watched) == 1_001)
             complete(app, rest)

@@ -110,7 +110,7 @@ class Sender:
         _refuse_task_id(options)
         if self.reads_arguments:
             return [self.job(args, kwargs, options) for args, kwargs in calls]
-        build, codec = self.plan((), {}, options).job, self._app.client.codec
+        build, codec = self.plan((), {}, options).bulk_builder, self._app.client.codec
         return [build(codec, new_id(), args, kwargs) for args, kwargs in calls]
 
     def _workflows(
@@ -127,12 +127,12 @@ class Sender:
     def plan(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
     ) -> BasePlan[Any]:
-        backend = self._app.client
-        if self.reads_arguments:
+        app = self._app
+        if self._has_shadow or app.router.reads_arguments:
             return self._make_plan(options, args, kwargs)
         parent = running_request()
         owner = self if parent is None else (self, parent.id, parent.root_id, parent.options.priority)
-        return backend.plans.get(owner, options, self._make_plan)
+        return app.client.plans.get(owner, options, self._make_plan)
 
     def _make_plan(
         self, options: Mapping[str, Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None

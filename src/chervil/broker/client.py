@@ -21,7 +21,7 @@ from chervil.client.failures import fates_in
 from chervil.client.settings import Settings
 from chervil.client.status import Reading, Status, TaskMeta
 from chervil.client.store_backend import StoreBackend
-from chervil.client.waiter import Waiter
+from chervil.client.waiter import Notifier
 from chervil.exceptions import InvalidOption, OperationalError
 from chervil.store.calls import pages
 from chervil.store.protocol import Listener, Store, Topic
@@ -118,8 +118,8 @@ class BrokerBackend(Backend[NewMessage]):
     def disconnect(self) -> None:
         self.broker.close()
 
-    def _new_waiter(self) -> Waiter:
-        return Waiter(self._results, lambda record: None)
+    def _new_notifier(self) -> Notifier:
+        return Notifier(self._results, lambda record: None)
 
 
 class StoreAndBrokerBackend(StoreBackend):
@@ -175,8 +175,8 @@ class StoreAndBrokerBackend(StoreBackend):
         super().close()
         self.broker.close()
 
-    def _new_waiter(self) -> Waiter:
-        return Waiter(self._results, self._say_if_unserved)
+    def _new_notifier(self) -> Notifier:
+        return Notifier(self._results, self._say_if_unserved)
 
     def _say_if_never_served(self) -> None:
         if not worker_registry.was_ever_served(self.store):
@@ -208,8 +208,10 @@ class _Results:
             for each, record in zip(ids, records, strict=True)
         ]
 
-    def listen(self, topic: Topic) -> Listener:
-        return self._store.listen(topic) if self._store else self._broker.backend_for("Waiting").listen()
+    def listen(self, topic: Topic, *more: Topic) -> Listener:
+        return (
+            self._store.listen(topic, *more) if self._store else self._broker.backend_for("Waiting").listen()
+        )
 
     def _backend(self) -> ResultBackend | None:
         backend = self._broker.backend

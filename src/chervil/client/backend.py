@@ -8,6 +8,7 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from functools import cached_property
 from itertools import chain
@@ -15,14 +16,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, 
 
 from chervil.client import setup, staging
 from chervil.client.failures import note_failure
-from chervil.client.notifier import Notifier
 from chervil.client.plan import BasePlan, PlanCache
 from chervil.client.publish_signals import Outgoing, Published
 from chervil.client.reports import Reporter
 from chervil.client.settings import Settings
 from chervil.client.status import Reading, Status, TaskMeta
 from chervil.client.sync_async import AWAITED
-from chervil.client.waiter import Records, Waiter, Watch
+from chervil.client.waiter import Notifier, Records, Subject, Watch
 from chervil.exceptions import InvalidOption
 from chervil.store.calls import batches, pages
 from chervil.store.protocol import Store, Topic
@@ -46,6 +46,7 @@ Refusals = dict[int, str]  # by position, the jobs that were not added, each wit
 
 # A wait's own thread enforces its timeout. If the store hangs that thread, the caller stops this much later.
 _BACKSTOP_SECONDS = 0.5
+_NEEDS_RECORDS = "This needs job records, and a broker keeps none. Pass store= to the app."
 
 
 class Backend(ABC, Generic[Job]):
@@ -124,7 +125,7 @@ class Backend(ABC, Generic[Job]):
         return self.statuses.read(reading, cause)
 
     def wait(self, watch: Watch) -> Records:
-        self._waiter.submit_and_lead(watch, self._call_timeout)
+        self._notifier.submit_and_lead(watch, self._call_timeout)
         try:
             return watch.future.result(_backstop(watch))
         except TimeoutError as error:
@@ -135,15 +136,18 @@ class Backend(ABC, Generic[Job]):
     async def await_(self, watch: Watch) -> Records:
         import asyncio
 
-        self._waiter.submit(watch)
+        self._notifier.submit(watch)
         try:
             async with asyncio.timeout(_backstop(watch)):
                 return await asyncio.wrap_future(watch.future)
         except TimeoutError as error:
             raise watch.timed_out() from (error.__cause__ if isinstance(error.__cause__, Exception) else None)
 
-    def alarms(self, topic: Topic) -> Notifier:
-        return self.attached(topic, lambda: Notifier(self.store, topic))
+    def alarm(self, topic: Topic, subject: Subject) -> AbstractContextManager[Future[None]]:
+        """A future that is done when the store hints at `subject`, for streams and pulls."""
+        if not self.keeps_records:
+            raise InvalidOption(_NEEDS_RECORDS)
+        return self._notifier.alarm(topic, subject)
 
     @abstractmethod
     def set_state(self, task_id: str | None, state: str, value: Any, running: TaskMessage | None) -> None:
@@ -181,7 +185,7 @@ class Backend(ABC, Generic[Job]):
 
     @cached_property
     def store(self) -> Store:
-        raise InvalidOption("This needs job records, and a broker keeps none. Pass store= to the app.")
+        raise InvalidOption(_NEEDS_RECORDS)
 
     def add(self, jobs: Sequence[NewJob], connection: object = None) -> Refusals:
         if len(jobs) == 1:
@@ -247,7 +251,7 @@ class Backend(ABC, Generic[Job]):
             return part
 
     def close(self) -> None:
-        vars(self).pop("_waiter", None)
+        vars(self).pop("_notifier", None)
         while self._attached:
             self._attached.popitem()[1].close()
         self.disconnect()
@@ -257,11 +261,11 @@ class Backend(ABC, Generic[Job]):
         """Closes idle connections. A later call opens new ones."""
 
     @abstractmethod
-    def _new_waiter(self) -> Waiter: ...
+    def _new_notifier(self) -> Notifier: ...
 
     @cached_property
-    def _waiter(self) -> Waiter:
-        return self.attached(Waiter, self._new_waiter)
+    def _notifier(self) -> Notifier:
+        return self.attached(Notifier, self._new_notifier)
 
     @cached_property
     def _batcher(self) -> Batcher[Any]:
@@ -302,7 +306,7 @@ def _backstop(watch: Watch) -> float | None:
 def _forget_threads() -> None:
     """Threads do not survive a fork."""
     for backend in _backends:
-        vars(backend).pop("_waiter", None)
+        vars(backend).pop("_notifier", None)
         vars(backend).pop("_batcher", None)
         backend.published.reset()
         vars(backend).update(_attached={}, _attaching=threading.RLock())

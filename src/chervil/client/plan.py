@@ -70,6 +70,11 @@ class BasePlan(Struct, Generic[Job], kw_only=True):
             return publish_signals.announced_job(self, codec, job_id, args, kwargs)
         return self.build(codec, job_id, args, kwargs)
 
+    @property
+    def bulk_builder(self) -> Callable[[Codec, str, Sequence[Any], Mapping[str, Any]], Job]:
+        """`job`, for a loop: it looks for receivers only once."""
+        return self.job if before_task_publish.receivers or after_task_publish.receivers else self.build
+
     def build(self, codec: Codec, job_id: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Job:
         """As `job`, with no signal sent."""
         raise NotImplementedError

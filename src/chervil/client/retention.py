@@ -22,7 +22,6 @@ from chervil.store.records import (
 from chervil.utils.threads import PeriodicThread
 
 _PAUSE_SECONDS = 0.25  # a trim reads the records that it keeps, so many endings share one
-_OPTION = b'"keep_completed_count"'  # looking for this spares decoding every job's options
 
 
 class Trimmer:
@@ -30,20 +29,23 @@ class Trimmer:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._claimed: dict[tuple[str, int], ClaimedJob] = {}
+        self._claimed: dict[tuple[str, int], tuple[Query, int]] = {}
         self._due: dict[Query, int] = {}
         self._lock = threading.Lock()
         self._periodic: PeriodicThread | None = None
 
     def claimed(self, jobs: Iterable[ClaimedJob]) -> None:
-        self._claimed.update({(job.id, job.token): job for job in jobs if _OPTION in job.options})
+        for job in jobs:
+            if job.options and (count := _count(job)) is not None:
+                query = Query(queue=job.queue, state=State.COMPLETED, name=job.name)
+                self._claimed[job.id, job.token] = query, count
 
     def settled(self, outcomes: Iterable[Outcome], stale: object = None) -> None:
         for outcome in outcomes if self._claimed else ():
-            job = self._claimed.pop((outcome.id, outcome.token), None)
-            if job and outcome.verdict is Verdict.COMPLETE and (count := _count(job)) is not None:
+            limit = self._claimed.pop((outcome.id, outcome.token), None)
+            if limit and outcome.verdict is Verdict.COMPLETE:
                 with self._lock:
-                    self._due[Query(queue=job.queue, state=State.COMPLETED, name=job.name)] = count
+                    self._due.update([limit])
                     self._periodic = self._periodic or PeriodicThread("trim", self._trim_all, _PAUSE_SECONDS)
 
     def close(self) -> None:
@@ -73,7 +75,9 @@ class Trimmer:
 
 
 def _count(job: ClaimedJob | JobRecord) -> int | None:
-    if _OPTION in job.options and not (job.links and job.links.workflow):
-        with suppress(ChervilError):
-            return shared_options(job.options).keep_completed_count
-    return None
+    if job.links and job.links.workflow:
+        return None
+    try:
+        return shared_options(job.options).keep_completed_count
+    except ChervilError:  # the job's runner reports that
+        return None

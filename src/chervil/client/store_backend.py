@@ -15,7 +15,7 @@ from chervil.client.plan import Plan, make_plan
 from chervil.client.settings import Settings
 from chervil.client.status import Reading
 from chervil.client.sync_async import AWAITED
-from chervil.client.waiter import Foresight, Waiter
+from chervil.client.waiter import Foresight, Notifier
 from chervil.client.worker_registry import live_workers
 from chervil.exceptions import DuplicateJob, InvalidOption
 from chervil.store.protocol import Store
@@ -139,10 +139,10 @@ class StoreBackend(Backend[NewJob]):
         job.rerun = True
         return job
 
-    def _new_waiter(self) -> Waiter:
-        waiter = Waiter(self.store, self._say_if_unserved)
-        self._foresight = waiter.foresight
-        return waiter
+    def _new_notifier(self) -> Notifier:
+        notifier = Notifier(self.store, self._say_if_unserved)
+        self._foresight = notifier.foresight
+        return notifier
 
     def _say_if_unserved(self, record: JobRecord) -> None:
         queue = record.queue

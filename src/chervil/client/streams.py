@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from chervil.client.sync_async import Calls
-from chervil.client.waiter import POLL_SECONDS
+from chervil.client.waiter import POLL_SECONDS, Subject
 from chervil.exceptions import ResultExpired, StoreUnavailable, TimeoutError
 from chervil.store.calls import new_token
 from chervil.store.protocol import Store
@@ -23,55 +23,12 @@ from chervil.utils import units
 
 if TYPE_CHECKING:
     from chervil.client.backend import Backend
-    from chervil.client.notifier import Subject
+
+log = logging.getLogger("chervil")
 
 _LOCKS, _READERS = "queue-locks", "event-readers"
 _LOCK_SECONDS = 10.0  # in case its holder dies
 _LOCK_POLL_SECONDS = 0.005
-
-
-def queue_limits(store: Store, queue: str) -> Limits:
-    return store.limits("queue", queue).get(Scope("queue", queue), Limits())
-
-
-def amend_queue(store: Store, queue: str, **changes: Any) -> None:
-    with _locked(store, queue):
-        _amend(store, queue, **changes)
-
-
-def want_events(store: Store, queue: str, seconds: float) -> None:
-    """Has the queue keep its log of events for at least this much longer."""
-    with _locked(store, queue):
-        store.add([], [Swap(_READERS, queue, b"wanted", ttl=seconds)])
-        _amend(store, queue, events=True)
-
-
-def stop_unwanted_events(store: Store) -> None:
-    for scope, limits in store.limits("queue").items():
-        if limits.events and not store.entries(_READERS, [scope.name]):
-            with _locked(store, scope.name):
-                _amend(store, scope.name, events=bool(store.entries(_READERS, [scope.name])))
-
-
-def _amend(store: Store, queue: str, **changes: Any) -> None:
-    old = queue_limits(store, queue)
-    if (new := replace(old, **changes)) != old:
-        store.set_limits(Scope("queue", queue), None if new == Limits() else new)
-
-
-@contextmanager
-def _locked(store: Store, queue: str) -> Iterator[None]:
-    """A store replaces limits whole, so without this a change of rate could undo a pause."""
-    mine = str(new_token()).encode()
-    while store.add([], [Swap(_LOCKS, queue, mine, checked=True, ttl=_LOCK_SECONDS)]) is None:
-        time.sleep(_LOCK_POLL_SECONDS)
-    try:
-        yield
-    finally:
-        store.add([], [Swap(_LOCKS, queue, None, checked=True, expected=mine)])
-
-
-log = logging.getLogger("chervil")
 
 
 class Event(Struct, frozen=True):
@@ -184,7 +141,7 @@ async def _next(
     """Nothing, if the time runs out. A reader outlasts an outage, since the log does."""
     deadline = deadline_in(timeout)
     while True:
-        with client.alarms("jobs").on(subject) as alarm:
+        with client.alarm("jobs", subject) as alarm:
             try:
                 if events := await calls.run(read):
                     return events
@@ -200,3 +157,44 @@ async def _next(
 def _ending(client: Backend, record: JobRecord, after: int) -> Event:
     attempt, at = record.retries + record.losses + 1, units.moment(record.ended_at)
     return Event(after, record.state.value, record.id, attempt, at, client.status(record))
+
+
+def queue_limits(store: Store, queue: str) -> Limits:
+    return store.limits("queue", queue).get(Scope("queue", queue), Limits())
+
+
+def amend_queue(store: Store, queue: str, **changes: Any) -> None:
+    with _locked(store, queue):
+        _amend(store, queue, **changes)
+
+
+def want_events(store: Store, queue: str, seconds: float) -> None:
+    """Has the queue keep its log of events for at least this much longer."""
+    with _locked(store, queue):
+        store.add([], [Swap(_READERS, queue, b"wanted", ttl=seconds)])
+        _amend(store, queue, events=True)
+
+
+def stop_unwanted_events(store: Store) -> None:
+    for scope, limits in store.limits("queue").items():
+        if limits.events and not store.entries(_READERS, [scope.name]):
+            with _locked(store, scope.name):
+                _amend(store, scope.name, events=bool(store.entries(_READERS, [scope.name])))
+
+
+def _amend(store: Store, queue: str, **changes: Any) -> None:
+    old = queue_limits(store, queue)
+    if (new := replace(old, **changes)) != old:
+        store.set_limits(Scope("queue", queue), None if new == Limits() else new)
+
+
+@contextmanager
+def _locked(store: Store, queue: str) -> Iterator[None]:
+    """A store replaces limits whole, so without this a change of rate could undo a pause."""
+    mine = str(new_token()).encode()
+    while store.add([], [Swap(_LOCKS, queue, mine, checked=True, ttl=_LOCK_SECONDS)]) is None:
+        time.sleep(_LOCK_POLL_SECONDS)
+    try:
+        yield
+    finally:
+        store.add([], [Swap(_LOCKS, queue, None, checked=True, expected=mine)])

@@ -1,4 +1,4 @@
-"""Waits for jobs to end, with one connection for every thread and coroutine in the process."""
+"""Wakes a process's waits, streams and pulls, with one thread and one connection for them all."""
 
 from __future__ import annotations
 
@@ -7,52 +7,25 @@ import math
 import select
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
-from typing import Protocol
+from typing import Literal, Protocol
 
 from chervil.client.status import Reading
 from chervil.exceptions import StoreUnavailable, TimeoutError
 from chervil.store.calls import pages, wait_ready
 from chervil.store.protocol import Listener, Topic
-from chervil.store.records import ENDED, MAX_BATCH_JOBS, JobRecord, NewJob, State
+from chervil.store.records import ENDED, MAX_BATCH_JOBS, Hints, JobRecord, NewJob, State
 from chervil.utils.threads import Waker
-
-PROMPT_SECONDS = 0.01  # a wait that begins later reads the store, where the job may have changed since
-
-
-class Foresight:
-    """A process that waited for its last job is taken to wait for its next."""
-
-    def __init__(self) -> None:
-        self._latest = ""
-        self._was_awaited = False
-        self._unheard: tuple[str, float] | None = None  # a job whose ending no listener has been told yet
-
-    def before_add(self, job: NewJob) -> None:
-        """The job's id must be new, so that no hint can be about an earlier job."""
-        job.watched, self._was_awaited, self._latest = self._was_awaited, False, job.id
-        if job.watched:
-            self._unheard = job.id, time.monotonic() + PROMPT_SECONDS
-
-    def after_listening(self) -> None:
-        self._unheard = None
-
-    def will_hear_of(self, awaited: Collection[str]) -> bool:
-        """Whether hints alone will end a wait for these jobs."""
-        if len(awaited) != 1 or self._latest not in awaited:
-            return False
-        self._was_awaited = True
-        unheard = self._unheard
-        return unheard is not None and unheard[0] in awaited and time.monotonic() < unheard[1]
-
 
 log = logging.getLogger(__name__)
 
 Records = dict[str, Reading | None]
+Subject = tuple[Literal["job", "queue"], str]
 
+PROMPT_SECONDS = 0.01  # a wait that begins later reads the store, where the job may have changed since
 POLL_SECONDS = 1.0  # hints can be lost
 PATIENCE_SECONDS = 5.0  # before a wait is worth a word
 LINGER_SECONDS = 30.0  # before an unused thread gives up its connection
@@ -105,11 +78,14 @@ class Watchable(Protocol):
 
     def get(self, ids: Sequence[str], watch: bool = False) -> Sequence[Reading | None]: ...
 
-    def listen(self, topic: Topic) -> Listener: ...
+    def listen(self, topic: Topic, *more: Topic) -> Listener: ...
 
 
-class Waiter:
-    """Whoever holds `_lead` listens for everyone: the waiter's thread, or a caller who waits alone."""
+class Notifier:
+    """Ends watches and rings alarms, as the store's hints arrive.
+
+    Whoever holds `_lead` listens for everyone: the notifier's thread, or a caller who waits alone.
+    """
 
     def __init__(self, store: Watchable, on_long_wait: Callable[[JobRecord], None]) -> None:
         self.foresight = Foresight()
@@ -118,25 +94,45 @@ class Waiter:
         self._arrivals: SimpleQueue[Watch] = SimpleQueue()
         self._waker = Waker()
         self._is_needed = threading.Event()
-        self._starting = threading.Lock()
-        self._thread: threading.Thread | None = None
         self._is_closing = False
+        self._lock = threading.Lock()  # for the next five
+        self._thread: threading.Thread | None = None
+        self._topics: frozenset[Topic] = frozenset()
+        self._alarms: dict[Subject, set[Future[None]]] = {}
+        self._alarm_set_at = 0.0
+        self._has_readers = False  # whether the thread stays awake for alarms
         self._lead = threading.Lock()
         # The rest belongs to whoever leads.
         self._watches: set[Watch] = set()
         self._by_id: dict[str, set[Watch]] = {}
         self._listener: Listener | None = None
+        self._subscribed: frozenset[Topic] = frozenset()
         self._outage: StoreUnavailable | None = None
         self._poll_at = self._used_at = 0.0
 
     def submit(self, watch: Watch) -> None:
-        with self._starting:
+        with self._lock:
             self._arrivals.put(watch)
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="chervil-waiter", daemon=True)
-                self._thread.start()
-        self._waker.ring()
-        self._is_needed.set()
+            self._wake("jobs")
+
+    @contextmanager
+    def alarm(self, topic: Topic, subject: Subject) -> Iterator[Future[None]]:
+        """A reader sets an alarm, then reads, then sleeps on the alarm for `POLL_SECONDS` at the most."""
+        alarm: Future[None] = Future()
+        with self._lock:
+            self._alarms.setdefault(subject, set()).add(alarm)
+            self._alarm_set_at = time.monotonic()
+            if not self._has_readers or topic not in self._topics:
+                self._has_readers = True
+                self._wake(topic)
+        try:
+            yield alarm
+        finally:
+            with self._lock:
+                others = self._alarms.get(subject, set())
+                others.discard(alarm)
+                if not others:
+                    self._alarms.pop(subject, None)
 
     def submit_and_lead(self, watch: Watch, call_timeout: float) -> None:
         """Waits on this thread for as long as nobody else waits, which saves two switches of thread."""
@@ -145,7 +141,7 @@ class Waiter:
         if time.monotonic() >= last_call_at or not self._lead.acquire(blocking=False):
             return self.submit(watch)
         try:
-            if self._listener is None or self._watches:
+            if self._listener is None or self._watches or "jobs" not in self._topics:
                 return self.submit(watch)
             self._serve(self._adopt(watch), has_hints=False)
             # Once a turn has admitted another's watch, the thread takes over: that one may never end.
@@ -163,9 +159,20 @@ class Waiter:
     def close(self) -> None:
         """Waits that are under way go on; the thread ends after the last."""
         self._is_closing = True
+        self._waker.ring()
         self._is_needed.set()
-        if (thread := self._thread) and not self._watches:
+        if (thread := self._thread) and not (self._watches or self._alarms):
             thread.join(POLL_SECONDS)
+
+    def _wake(self, topic: Topic) -> None:
+        """Call it with `_lock` held."""
+        self._topics |= {topic}
+        if self._thread is None:
+            thread = threading.Thread(target=self._run, name="chervil-notifier", daemon=True)
+            thread.start()
+            self._thread = thread
+        self._waker.ring()
+        self._is_needed.set()
 
     def _run(self) -> None:
         while True:
@@ -173,21 +180,28 @@ class Waiter:
             self._is_needed.clear()
             with self._lead:
                 self._serve(self._admit(), has_hints=True)
-                while self._watches:
+                while self._watches or self._awaits_readers():
                     self._turn()
                 if self._retire():
                     return
 
+    def _awaits_readers(self) -> bool:
+        """A busy reader sets alarm after alarm, and should not have to wake the thread for each."""
+        with self._lock:
+            is_recent = not self._is_closing and time.monotonic() < self._alarm_set_at + POLL_SECONDS
+            self._has_readers = bool(self._alarms) or is_recent
+            return self._has_readers
+
     def _retire(self) -> bool:
-        with self._starting:
+        with self._lock:
             is_unused = self._is_closing or time.monotonic() - self._used_at > LINGER_SECONDS
-            if is_unused and self._arrivals.empty():
+            if is_unused and self._arrivals.empty() and not self._has_readers:
                 self._stop_listening()
-                self._thread = None
+                self._thread, self._topics = None, frozenset()
             return self._thread is None
 
     def _turn(self) -> None:
-        wake_at = min(self._poll_at, *(watch.deadline for watch in self._watches))
+        wake_at = min([self._poll_at, *(watch.deadline for watch in self._watches)])
         waker, listener = self._waker.fileno(), self._listener.fileno() if self._listener else None
         descriptors = (waker,) if listener is None else (waker, listener)
         ready = wait_ready(descriptors, select.POLLIN, wake_at - time.monotonic())
@@ -197,7 +211,7 @@ class Waiter:
         now = time.monotonic()
         if is_polling := now >= self._poll_at:
             self._poll_at = now + POLL_SECONDS
-        if self._watches:
+        if self._watches or self._has_readers:
             self._used_at = now
         try:
             self._refresh(stale, is_polling, has_hints)
@@ -222,17 +236,22 @@ class Waiter:
         return set() if watch.is_foreseen else set(watch.pending)
 
     def _refresh(self, stale: set[str], is_polling: bool, has_hints: bool) -> None:
-        if self._listener is None:
-            if not self._watches:
+        if self._listener is None or self._subscribed != self._topics:
+            self._stop_listening()
+            if not (self._watches or self._has_readers):
                 return
-            # Listen first and read second, so that no ending falls between the two.
-            self._listener = self._store.listen("jobs")
+            # Listen first and read second, so that nothing falls between the two.
+            self._subscribed = self._topics
+            self._listener = self._store.listen(*self._subscribed)
+            self._ring(Hints(anything=True))
             self.foresight.after_listening()
             is_polling = True
         elif has_hints or is_polling:
             hints = self._listener.read()
             self.foresight.after_listening()
             is_polling |= hints.anything
+            if self._alarms:
+                self._ring(hints)
             for job_id in hints.jobs.keys() & self._by_id.keys():
                 record = hints.jobs[job_id]
                 if record and all(watch.is_final(record) for watch in self._by_id[job_id]):
@@ -241,6 +260,14 @@ class Waiter:
                     stale.add(job_id)
         self._read_watches(stale, is_polling)
         self._outage = None
+
+    def _ring(self, hints: Hints) -> None:
+        subjects: list[Subject] = [("queue", name) for name in hints.queues]
+        subjects += [("job", job_id) for job_id in hints.jobs]
+        with self._lock:
+            for subject in list(self._alarms) if hints.anything else subjects:
+                for alarm in self._alarms.pop(subject, ()):
+                    alarm.set_result(None)
 
     def _read_watches(self, stale: set[str], is_polling: bool) -> None:
         started, large = time.monotonic(), []
@@ -305,3 +332,32 @@ class Waiter:
                 self._by_id[job_id].remove(watch)
                 if not self._by_id[job_id]:
                     del self._by_id[job_id]
+
+
+class Foresight:
+    """Marks a job as watched when it is added, if the process waited for its last one.
+
+    The wait then needs no read of the store. On Redis that makes the round trip a fifth shorter.
+    """
+
+    def __init__(self) -> None:
+        self._latest = ""
+        self._was_awaited = False
+        self._unheard: tuple[str, float] | None = None  # a job whose ending no listener has been told yet
+
+    def before_add(self, job: NewJob) -> None:
+        """The job's id must be new, so that no hint can be about an earlier job."""
+        job.watched, self._was_awaited, self._latest = self._was_awaited, False, job.id
+        if job.watched:
+            self._unheard = job.id, time.monotonic() + PROMPT_SECONDS
+
+    def after_listening(self) -> None:
+        self._unheard = None
+
+    def will_hear_of(self, awaited: Collection[str]) -> bool:
+        """Whether hints alone will end a wait for these jobs."""
+        if len(awaited) != 1 or self._latest not in awaited:
+            return False
+        self._was_awaited = True
+        unheard = self._unheard
+        return unheard is not None and unheard[0] in awaited and time.monotonic() < unheard[1]

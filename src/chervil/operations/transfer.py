@@ -11,7 +11,7 @@ from msgspec import Struct
 from chervil.app import Chervil
 from chervil.beat.registry import new_revision
 from chervil.client import actions
-from chervil.client.client import Client
+from chervil.client.backend import Backend
 from chervil.client.reports import whole_log
 from chervil.operations import archive
 from chervil.operations.archive import End, EntryLine, Header, JobLine, LimitsLine, Spool
@@ -65,7 +65,7 @@ def _limits(store: Store, queues: Collection[str]) -> Iterator[LimitsLine]:
                 yield line
 
 
-def _jobs(client: Client, query: Query) -> Iterator[JobLine]:
+def _jobs(client: Backend, query: Query) -> Iterator[JobLine]:
     store = client.store
     for page in client.scan_pages(query, _STRIDE):
         for record, terms in zip(page, store.terms([each.id for each in page]), strict=True):
@@ -106,7 +106,7 @@ def import_store(
     return Imported(added, total - added)
 
 
-def _cancel(client: Client, saved: list[JobRecord]) -> None:
+def _cancel(client: Backend, saved: list[JobRecord]) -> None:
     """Spares a job that the store already had under the same id."""
     pairs = zip(saved, client.records([each.id for each in saved]), strict=True)
     ids = [old.id for old, new in pairs if new and abs(new.created_at - old.created_at) < 1e-5]

@@ -194,7 +194,7 @@ class BaseQueue(Flavoured, Generic[J, Held]):
         deadline, puller = deadline_in(timeout), self._puller()
         pull = partial(puller.pull, self._held_kind, self.name, limit, units.time_limit("lease", lease))
         while True:
-            with self.app.client.alarms("work").on(("queue", self.name)) as alarm:
+            with self.app.client.alarm("work", ("queue", self.name)) as alarm:
                 jobs, retry_in = await self._calls.take(pull, lambda taken: puller.give_back(taken[0]))
                 left = deadline - time.monotonic()
                 if jobs or (left <= 0 and retry_in):

@@ -125,6 +125,9 @@ class Source(Protocol):
 
 
 class Store(Source, Protocol):
+    def listen(self, topic: Topic, *more: Topic) -> Listener:
+        """One connection can hear several topics."""
+
     def begin_claim(
         self,
         queues: Sequence[str],

@@ -124,9 +124,9 @@ class RedisStore:
             for job_id, notice in _pairs(self._call("renew", *chain.from_iterable(batch), lease))
         }
 
-    def listen(self, topic: Topic) -> Listener:
+    def listen(self, topic: Topic, *more: Topic) -> Listener:
         return self._client.dial(
-            lambda link: RedisListener(link, self._address, topic, self._options.timeout)
+            lambda link: RedisListener(link, self._address, topic, self._options.timeout, more=more)
         )
 
     def close(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ssl
 import time
+from collections.abc import Sequence
 
 import hiredis
 
@@ -16,8 +17,17 @@ from chervil.store.redis.connection import Link
 
 
 class RedisListener:
-    def __init__(self, link: Link, address: Address, topic: Topic, timeout: float, channel: str = "") -> None:
-        link.ask(("SUBSCRIBE", channel or address.channel_prefix + topic))
+    def __init__(
+        self,
+        link: Link,
+        address: Address,
+        topic: Topic,
+        timeout: float,
+        channel: str = "",
+        more: Sequence[Topic] = (),
+    ) -> None:
+        channels = [channel] if channel else [address.channel_prefix + each for each in (topic, *more)]
+        link.ask(("SUBSCRIBE", *channels))
         link.set_timeout(0)
         self._link = link
         self._location = address.location

@@ -287,8 +287,8 @@ class SqlStore(ABC, Generic[Dialect]):
     def now(self) -> float:
         return self._read(lambda session: session.now)
 
-    def listen(self, topic: Topic) -> Listener:
-        return self._database.listen(topic)
+    def listen(self, topic: Topic, *more: Topic) -> Listener:
+        return self._database.listen(topic, *more)
 
     def check(self) -> list[Risk]:
         return self._database.check()

@@ -283,12 +283,13 @@ class PostgresDatabase:
 
         self.run(Mode.SINGLE, mark)
 
-    def listen(self, topic: Topic) -> Listener:
+    def listen(self, topic: Topic, *more: Topic) -> Listener:
         def subscribe(deadline: Callable[[], float]) -> Listener:
             connection = self._connect(deadline())
             # Behind a pooler, LISTEN would stay with a server connection that others go on to use.
             if connection.is_direct:
-                connection.exchange([(f"LISTEN {self.prefix}_{topic}".encode(), ())], deadline())
+                commands = [f"LISTEN {self.prefix}_{each}".encode() for each in (topic, *more)]
+                connection.exchange([(command, ()) for command in commands], deadline())
             return PostgresListener(connection, self.location, self._options.timeout)
 
         return self._retrying(subscribe)

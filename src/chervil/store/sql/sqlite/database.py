@@ -263,19 +263,19 @@ class SqliteDatabase:
             for topic, queues, jobs, notices in announcements:
                 files.notify(f"{self._hints_folder}/{self.prefix}-{topic}", queues, jobs, notices)
 
-    def listen(self, topic: Topic) -> Listener:
+    def listen(self, topic: Topic, *more: Topic) -> Listener:
         folder = self.run(Mode.READ, lambda _: self._hints_folder)
         self._has_listened = True
         database = None
         with suppress(OSError):
             database = None if self.path == MEMORY else os.stat(self.path)
         try:
-            return files.FifoListener(f"{folder}/{self.prefix}-{topic}", database)
+            return files.FifoListener([f"{folder}/{self.prefix}-{each}" for each in (topic, *more)], database)
         except StoreError as error:
             if not isinstance(error.__cause__, PermissionError):
                 raise
         log.warning("This user may not write to %s, and so looks for news only once a second", folder)
-        return files.FifoListener(f"{self._private_folder}/{topic}", None)
+        return files.FifoListener([f"{self._private_folder}/{topic}"], None)
 
     def check(self) -> list[Risk]:
         self.run(Mode.READ, lambda session: session.read("SELECT 1 FROM json_each('[]')"))

@@ -16,7 +16,7 @@ import sqlite3
 import stat
 import struct
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from chervil.exceptions import StoreError, StoreUnavailable
@@ -249,13 +249,14 @@ def _write_fifo(path: str, messages: list[bytes]) -> None:
 
 
 class FifoListener:
-    def __init__(self, folder: str, database: os.stat_result | None) -> None:
-        """Whoever may write to the `database` file may send notifications."""
-        self._owner = os.getpid()
-        draft = f"{folder}/{self._owner}-{os.urandom(6).hex()}"
-        self._path = f"{draft}.fifo"
+    def __init__(self, topics: Sequence[str], database: os.stat_result | None) -> None:
+        """One FIFO, linked into each topic's folder. Whoever may write to the `database` file may send."""
+        self._owner, folder = os.getpid(), topics[0]
+        name = f"{self._owner}-{os.urandom(6).hex()}"
+        draft = f"{folder}/{name}"
+        self._paths = [f"{each}/{name}.fifo" for each in topics]
         try:
-            folders = os.path.dirname(folder), folder
+            folders = os.path.dirname(folder), *topics
             for each in folders:
                 os.makedirs(each, 0o700, exist_ok=True)
             os.mkfifo(draft, 0o600)
@@ -266,7 +267,9 @@ class FifoListener:
             # With no writer at all, a FIFO reads as ended and is always readable.
             self._writer = os.open(draft, os.O_WRONLY | os.O_NONBLOCK)
             # Only now may senders see it: they remove a FIFO that has no reader.
-            os.rename(draft, self._path)
+            for path in self._paths[1:]:
+                os.link(draft, path)
+            os.rename(draft, self._paths[0])
         except OSError as error:
             raise StoreError(
                 f"Cannot listen for jobs in {folder}: {error.strerror}. "
@@ -280,8 +283,8 @@ class FifoListener:
         data = b""
         with suppress(BlockingIOError):
             data = os.read(self._reader, 2**20)
-        if not data and not os.path.exists(self._path):
-            raise StoreUnavailable(f"{self._path} was removed, so no hints can arrive. Listen again.")
+        if not data and not all(map(os.path.exists, self._paths)):
+            raise StoreUnavailable(f"{self._paths[0]} was removed, so no hints can arrive. Listen again.")
         found = unpack_notifications(data.splitlines())
         found.anything |= len(data) >= _CROWDED
         return found
@@ -289,9 +292,9 @@ class FifoListener:
     def close(self) -> None:
         if self._reader < 0:
             return
-        if os.getpid() == self._owner:
+        for path in self._paths if os.getpid() == self._owner else ():
             with suppress(FileNotFoundError):
-                os.unlink(self._path)
+                os.unlink(path)
         os.close(self._reader)
         os.close(self._writer)
         self._reader = -1
