@@ -205,7 +205,7 @@ def test_a_revoked_countdown_stays_revoked_when_no_worker_remembers_it(fleet_on,
 
     second = fleet.worker("-c", 1)
     assert later.get(**PATIENT) == "later"
-    second.wait_for_log("is not run")
+    second.wait_for_log(f"[{revoked.id}] revoked")
     assert (fleet.keys("start"), revoked.state) == (["later"], "REVOKED")
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from chervil.store.records import Delete, Edge, Verdict, When
-from chervil.worker.runner import ParentReader
+from chervil.worker.record_adapter import ParentReader
 from tests.support.stores import add, claim, job, settle
 
 

@@ -10,15 +10,8 @@ import pytest
 _KILLS_THE_CHILD = "A commanded hard limit does not cancel the job; its whole child is killed a second late"
 
 KNOWN_FAULTS = [
-    ("spans.*|sentry_scope.*", "*_broker.*", "Observers do not wrap a broker's job"),
     ("control_time_limit.hard.async", "*.prefork.*|*.threads.*|*.solo.*", _KILLS_THE_CHILD),
     ("control_time_limit.hard.sync", "*.gevent.*|*.eventlet.*", _KILLS_THE_CHILD),
-    (
-        "control_time_limit.soft.*",
-        "*_broker.*",
-        "The command does nothing in a child that has already run the task",
-    ),
-    ("*spans.*|*sentry_scope.*", "*.sandbox.*", "Observers do not wrap a job in the sandbox"),
     ("spans.*|sentry_*", "*.eager.*", "Observers neither wrap an eager call nor hear of its failure"),
     ("time_limit_in_an_outage", "*", "The supervisor's loop blocks on the store"),
     ("stream.*", "*.eager.*", "stream() on an eager result waits for a job that does not exist"),

@@ -16,7 +16,7 @@ from chervil.app.execution import AttemptResult, TaskExecutor
 from chervil.app.producer import Arguments
 from chervil.app.request import Request, current_request
 from chervil.app.results import EagerResult
-from chervil.app.retry import PlannedRetry
+from chervil.app.retry import next_attempt
 from chervil.canvas.signatures import has_callbacks
 from chervil.client.options import JobOptions
 from chervil.client.plan import make_plan, new_id
@@ -40,7 +40,7 @@ def run(
         return _wait_for(arun(task, args, kwargs, options, place))
     executor, request = TaskExecutor(task), _first_request(task, args, kwargs, options, place)
     while (ending := executor.run(request)).state == states.RETRY:
-        request = _next_request(request, ending)
+        request = _next_request(task, request, ending)
     return _result(task, request, ending, options)
 
 
@@ -51,7 +51,7 @@ async def arun(
         return run(task, args, kwargs, options, place)
     executor, request = TaskExecutor(task), _first_request(task, args, kwargs, options, place)
     while (ending := await executor.arun(request)).state == states.RETRY:
-        request = _next_request(request, ending)
+        request = _next_request(task, request, ending)
     return _result(task, request, ending, options)
 
 
@@ -95,13 +95,11 @@ def _first_request(
     return _eager(Request(task.name, job_id, args, dict(kwargs), options.get("retries") or 0, job_options))
 
 
-def _next_request(last: Request, ending: AttemptResult) -> Request:
-    args, kwargs, options = last.args, last.kwargs, last.options
-    if isinstance(retry := ending.value, PlannedRetry):
-        args = args if retry.new_args is None else retry.new_args
-        kwargs = kwargs if retry.new_kwargs is None else dict(retry.new_kwargs)
-        options = replace(options, headers=retry.options.get("headers", options.headers))
-    return _eager(Request(last.task, last.id, args, kwargs, last.retries + 1, options))
+def _next_request(task: Task, last: Request, ending: AttemptResult) -> Request:
+    again = next_attempt(task.app.conf, last, ending.value)
+    return _eager(
+        Request(last.task, last.id, again.args, dict(again.kwargs), last.retries + 1, again.options)
+    )
 
 
 def _eager(request: Request) -> Request:

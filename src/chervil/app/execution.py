@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
+from functools import cached_property
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
@@ -17,13 +18,15 @@ from chervil.app.request import Request, current_request
 from chervil.app.retry import automatic
 from chervil.app.tracebacks import format_error
 from chervil.exceptions import Ignore, Reject, Retry
+from chervil.utils import units
 
 if TYPE_CHECKING:
     from chervil.app.task import Task
 
 log = logging.getLogger(__name__)
 
-Seal = Callable[[str, Any], bytes]
+Seal = Callable[[str, Any], bytes]  # encodes the result of the job with this id
+Call = tuple["TaskExecutor", Request, Seal | None]  # a decoded job; no `Seal` if nobody reads its result
 
 _HOOKS = ("before_start", "on_success", "on_retry", "on_failure", "after_return")
 
@@ -70,6 +73,20 @@ class TaskExecutor:
         self._is_wrapped = task.overrides("__call__")
         self._has_hooks = any(task.overrides(hook) for hook in _HOOKS)
 
+    # Most of a task's options come from settings, which are slow to read for every job.
+
+    @cached_property
+    def soft_limit(self) -> float | None:
+        return units.time_limit(f"soft_time_limit of {self.task.name}", self.task.soft_time_limit)
+
+    @cached_property
+    def ignore_result(self) -> bool:
+        return bool(self.task.ignore_result)
+
+    @cached_property
+    def track_started(self) -> bool:
+        return bool(self.task.track_started)
+
     def run(
         self, request: Request, seal: Seal | None = None, limit: AbstractContextManager[Any] | None = None
     ) -> AttemptResult:
@@ -81,11 +98,11 @@ class TaskExecutor:
             else:
                 with limit:
                     value = self._call(request)
-            ending = _returned(request, value, seal)
+            result = _returned(request, value, seal)
         except Exception as error:
             return self._finish(request, self._raised(request, error))
         else:
-            return self._finish(request, ending)
+            return self._finish(request, result)
         finally:
             current_request.reset(token)
 
@@ -100,11 +117,11 @@ class TaskExecutor:
             self._begin(request)
             async with limit or nullcontext():
                 value = await self._enter(request)
-            ending = _returned(request, _unrolled(value), seal)
+            result = _returned(request, _unrolled(value), seal)
         except Exception as error:
             return self._finish(request, self._raised(request, error))
         else:
-            return self._finish(request, ending)
+            return self._finish(request, result)
         finally:
             current_request.reset(token)
 
@@ -142,8 +159,8 @@ class TaskExecutor:
             return AttemptResult(states.FAILURE, error, einfo=ExceptionInfo(error))
         return _retried(retry)
 
-    def _finish(self, request: Request, ending: AttemptResult) -> AttemptResult:
-        task, state, value, einfo = self.task, ending.state, ending.value, ending.einfo
+    def _finish(self, request: Request, result: AttemptResult) -> AttemptResult:
+        task, state, value, einfo = self.task, result.state, result.value, result.einfo
         if state == states.SUCCESS:
             if self._has_hooks:
                 call_hook(task.on_success, value, request.id, request.args, request.kwargs)
@@ -161,7 +178,7 @@ class TaskExecutor:
             call_hook(task.after_return, state, value, request.id, request.args, request.kwargs, einfo)
         if signals.task_postrun.receivers:
             signals.task_postrun.send(task, task=task, retval=value, state=state, **_about(request))
-        return ending
+        return result
 
 
 def _returned(request: Request, value: Any, seal: Seal | None) -> AttemptResult:

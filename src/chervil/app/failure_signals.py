@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from signal import SIGKILL
 from typing import TYPE_CHECKING, NamedTuple
 
 from chervil import signals
 from chervil.app.execution import ExceptionInfo, call_hook
-from chervil.app.request import Request, current_request
-from chervil.client.options import JobOptions, payload_context
+from chervil.app.request import Request, current_request, read_request
 from chervil.exceptions import DecodeError, NotRegistered, TaskRevokedError
 from chervil.store.records import ENDED, ClaimedJob, JobRecord, State
 
@@ -47,7 +47,10 @@ def is_heard(app: Chervil) -> bool:
     )
 
 
-def announce(node: Node, job: ClaimedJob | JobRecord, error: BaseException) -> None:
+def announce(
+    node: Node, job: ClaimedJob | JobRecord, error: BaseException, read: Callable[[], Request]
+) -> None:
+    """Calls the hooks and signals for a job that ended with `error`. `read` is called only if one listens."""
     task = node.app.tasks.get(job.name)
     if isinstance(error, NotRegistered):
         signals.task_unknown.send(node, name=job.name, id=job.id, message=job, exc=error)
@@ -60,13 +63,13 @@ def announce(node: Node, job: ClaimedJob | JobRecord, error: BaseException) -> N
             terminated = str(error) == "terminated"
             signals.task_revoked.send(
                 task,
-                request=_request(node, job),
+                request=_request(node, job, read),
                 terminated=terminated,
                 signum=SIGKILL if terminated else None,
                 expired=str(error) == "expired",
             )
     elif signals.task_failure.receivers or task.overrides("on_failure"):
-        _fail(task, _request(node, job), error)
+        _fail(task, _request(node, job, read), error)
 
 
 @contextmanager
@@ -77,7 +80,8 @@ def announcing_revoked(app: Chervil, ids: Sequence[str]) -> Iterator[None]:
     yield
     for job, after in zip(waiting, app.client.records([job.id for job in waiting]), strict=True):
         if after and after.state is State.CANCELLED:
-            announce(Node(app, socket.gethostname(), os.getpid()), job, TaskRevokedError("revoked"))
+            node = Node(app, socket.gethostname(), os.getpid())
+            announce(node, job, TaskRevokedError("revoked"), partial(read_request, app.client.codec, job))
 
 
 def _fail(task: Task, request: Request, error: BaseException) -> None:
@@ -90,21 +94,10 @@ def _fail(task: Task, request: Request, error: BaseException) -> None:
         current_request.reset(token)
 
 
-def _request(node: Node, job: ClaimedJob | JobRecord) -> Request:
+def _request(node: Node, job: ClaimedJob | JobRecord, read: Callable[[], Request]) -> Request:
     """With no arguments if they cannot be read: the ending is still worth telling."""
     request = Request(job.name, job.id, retries=job.retries)
     with suppress(Exception):
-        client, payload = node.app.client, job.payload or b""
-        if isinstance(job, ClaimedJob) and job.is_message and client.broker:
-            from chervil.broker.protocol import Message
-
-            call = client.broker.tasks.parse(Message.from_envelope(payload))
-            args, kwargs, options = call.args, call.kwargs, JobOptions(headers=call.headers)
-        else:
-            args, kwargs = client.codec.open(
-                payload, payload_context(job.name, job.id, job.options, job.links)
-            )
-            options = JobOptions.decode(job.options)
-        request = Request(job.name, job.id, args, dict(kwargs), job.retries, options)
+        request = read()
     request.hostname = node.hostname
     return request

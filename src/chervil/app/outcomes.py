@@ -1,23 +1,16 @@
-"""The outcome, and the line in the log, for each way in which a job does not simply succeed."""
+"""Makes the outcome of a job that does not succeed, logs it, and tells the observers."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
-
-from msgspec.structs import replace
+from typing import TYPE_CHECKING
 
 from chervil import states
 from chervil.app.execution import AttemptResult, ExceptionInfo
-from chervil.app.request import Request
-from chervil.app.retry import CARRIED_OPTIONS, PlannedRetry, backoff, seconds_until
-from chervil.canvas.replace import replace_job
-from chervil.client.options import NO_OPTIONS, payload_context, shared_options
-from chervil.client.plan import read_job_options, store_priority
-from chervil.client.settings import Settings
-from chervil.client.status import IGNORED
+from chervil.app.retry import backoff
+from chervil.client.options import NO_OPTIONS, shared_options
 from chervil.exceptions import (
     ChervilError,
     NotRegistered,
@@ -27,7 +20,7 @@ from chervil.exceptions import (
     TaskRevokedError,
     UnknownEncoding,
 )
-from chervil.store.records import FOREVER, ClaimedJob, Outcome, Rewrite, Verdict
+from chervil.store.records import FOREVER, ClaimedJob, Outcome, Verdict
 from chervil.telemetry import hooks
 from chervil.utils import units
 
@@ -39,13 +32,16 @@ log = logging.getLogger("chervil.worker")
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 1.0, 60.0
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.5, 30.0  # between offers of a job that this worker cannot read
+_OUTAGE_PAUSE = 1.0
 
 
 def released(job: ClaimedJob, delay: float = 0.0) -> Outcome:
+    """Hands a job back, and counts nothing against it."""
     return Outcome(job.id, job.token, Verdict.RELEASE, None, delay)
 
 
 def lost(job: ClaimedJob) -> Outcome:
+    """Hands back a job whose process died, and counts the loss."""
     return Outcome(job.id, job.token, Verdict.LOSE)
 
 
@@ -54,30 +50,43 @@ def left_for_another(job: ClaimedJob) -> Outcome:
     return released(job, min(max((units.now() - job.created_at) / 2, _SHORTEST_WAIT), _LONGEST_WAIT))
 
 
-def patience_for_newer(conf: Settings, job: ClaimedJob, error: Exception, waited: float) -> float | None:
-    """How long until a job that this worker cannot read is offered again, if at all."""
-    left = units.seconds("unknown_task_grace", conf.unknown_task_grace) - waited
-    if left <= 0:
-        return None
-    if not waited:
-        log.warning("Job %s[%s] waits up to %.0f s for a newer worker. %s", job.name, job.id, left, error)
-    return min(max(waited / 2, _SHORTEST_WAIT), _LONGEST_WAIT, left)
+def log_attempt(job: ClaimedJob, task: Task, result: AttemptResult) -> None:
+    """Logs an attempt in which the task raised, and tells the observers."""
+    error = result.value
+    if result.state == states.RETRY:
+        hooks.tell_failure(job, error.exc or error, will_retry=True)
+        log.info("Task %s[%s]: %s", job.name, job.id, error)
+    elif isinstance(error, Replaced):
+        log.info("Task %s[%s] was replaced", job.name, job.id)
+    elif result.state == states.IGNORED or (result.state == states.REJECTED and error.requeue):
+        return
+    elif issubclass(type(error), tuple(task.throws)):
+        log.info("Task %s[%s] raised the expected %r", job.name, job.id, error)
+    else:
+        _log_failure(job, error, result.traceback or "")
+
+
+def _log_failure(job: ClaimedJob, error: BaseException, traceback: str) -> None:
+    hooks.tell_failure(job, error, will_retry=False)
+    hooks.failure_log.error("Task %s[%s] failed:\n%s", job.name, job.id, traceback.rstrip())
 
 
 class Outcomes:
+    """Makes the outcomes that do not come from a task's own attempt."""
+
     def __init__(self, app: Chervil) -> None:
+        self.statuses = app.client.statuses
+        # Called for each ending, so that the task's hooks and signals hear of it.
+        self.on_mishap: Callable[[ClaimedJob, BaseException], None] = lambda job, error: None
         self._conf = app.conf
         self._client = app.client
-        self._seal_error = app.client.statuses.seal_error
-        # Told of each ending that the task's own attempt has not announced.
-        self.on_mishap: Callable[[ClaimedJob, BaseException], None] = lambda job, error: None
+        self._seal_error = self.statuses.seal_error
 
-    def failed(self, job: ClaimedJob, error: BaseException, traceback: str | None = None) -> Outcome:
-        if traceback is None:
-            traceback = ExceptionInfo(error).traceback
-            self.on_mishap(job, error)
-        hooks.tell_failure(job, error, will_retry=False)
-        hooks.failure_log.error("Task %s[%s] failed:\n%s", job.name, job.id, traceback.rstrip())
+    def failed(self, job: ClaimedJob, error: BaseException) -> Outcome:
+        """Makes the job a dead letter."""
+        traceback = ExceptionInfo(error).traceback
+        self.on_mishap(job, error)
+        _log_failure(job, error, traceback)
         return Outcome(job.id, job.token, Verdict.FAIL, self._seal_error(job.id, error, traceback))
 
     def attempt_failed(self, job: ClaimedJob, error: BaseException) -> Outcome:
@@ -102,85 +111,38 @@ class Outcomes:
         sealed = self._seal_error(job.id, TaskRevokedError(why))
         return Outcome(job.id, job.token, Verdict.CANCEL, sealed, account=(why, None))
 
-    def unrunnable(self, job: ClaimedJob, error: Exception) -> Outcome:
+    def postponed(self, job: ClaimedJob, outage: OperationalError) -> Outcome:
+        log.warning("Job %s[%s] goes back to its queue. %s", job.name, job.id, outage)
+        return released(job, _OUTAGE_PAUSE)
+
+    def aborted(self, job: ClaimedJob, error: Exception) -> Outcome:
+        """For an error in decoding or finishing a job: a revoke, an outage, or else a failure."""
         if isinstance(error, TaskRevokedError):
             return self.cancelled(job, str(error))
-        if isinstance(error, StoreUnavailable):
-            log.warning("Job %s[%s] goes back to its queue. %s", job.name, job.id, error)
-            return released(job, _SHORTEST_WAIT)
-        if isinstance(error, NotRegistered | UnknownEncoding) and (delay := self._wait_for_newer(job, error)):
-            return released(job, delay)
-        return self.failed(job, error.with_traceback(None))
+        return self.postponed(job, error) if isinstance(error, StoreUnavailable) else self.failed(job, error)
 
-    def unsuccessful(self, job: ClaimedJob, task: Task, request: Request, ending: AttemptResult) -> Outcome:
-        error, traceback = ending.value, ending.traceback
-        if isinstance(error, Replaced):
-            return self._replaced(job, task, request, error)
-        if ending.state == states.IGNORED:
-            return Outcome(job.id, job.token, Verdict.COMPLETE, IGNORED)
-        if ending.state == states.REJECTED and error.requeue:
-            return released(job)
-        if ending.state == states.RETRY:
-            return self._retried(job, task, request, ending)
-        if issubclass(type(error), tuple(task.throws)):
-            log.info("Task %s[%s] raised the expected %r", job.name, job.id, error)
-            return Outcome(job.id, job.token, Verdict.FAIL, self._seal_error(job.id, error, traceback))
-        return self.failed(job, error, traceback)
+    def unrunnable(self, job: ClaimedJob, error: Exception) -> Outcome:
+        """For a record that cannot be decoded. During a deploy, a newer worker may know its task or key."""
+        if isinstance(error, NotRegistered | UnknownEncoding):
+            try:
+                delay = self.patience(job, error, self._time_unknown(job))
+            except OperationalError:
+                delay = _LONGEST_WAIT
+            if delay:
+                return released(job, delay)
+        return self.aborted(job, error.with_traceback(None))
 
-    def _replaced(self, job: ClaimedJob, task: Task, request: Request, replaced: Replaced) -> Outcome:
-        try:
-            rewrite = replace_job(task, request, job, replaced.signature)
-        except Exception as error:
-            return self.unrunnable(job, error)
-        log.info("Task %s[%s] was replaced", job.name, job.id)
-        return Outcome(job.id, job.token, Verdict.RELEASE, None, 0.0, rewrite)
-
-    def _retried(self, job: ClaimedJob, task: Task, request: Request, ending: AttemptResult) -> Outcome:
-        retry = ending.value
-        try:
-            rewrite = self._rewrite(job, task, request, retry) if isinstance(retry, PlannedRetry) else None
-        except ChervilError as error:
-            return self.failed(job, error)
-        hooks.tell_failure(job, retry.exc or retry, will_retry=True)
-        log.info("Task %s[%s]: %s", job.name, job.id, retry)
-        sealed = self._seal_error(job.id, retry.exc or retry, ending.traceback)
-        delay = min(seconds_until(retry), FOREVER)
-        return Outcome(job.id, job.token, Verdict.RETRY, sealed, delay, rewrite)
-
-    def _rewrite(self, job: ClaimedJob, task: Task, request: Request, retry: PlannedRetry) -> Rewrite | None:
-        changes = retry.options
-        if retry.new_args is None and retry.new_kwargs is None and not changes:
+    def patience(self, job: ClaimedJob, error: Exception, waited: float) -> float | None:
+        """Returns how long until a job that this worker cannot read is offered again, if at all."""
+        left = units.seconds("unknown_task_grace", self._conf.unknown_task_grace) - waited
+        if left <= 0:
             return None
-        read = read_job_options(self._conf, changes)
-        carried: dict[str, Any] = {
-            option: getattr(read, option) for option in CARRIED_OPTIONS if option in changes
-        }
-        if "expires" in changes:  # seconds count from now, on the store's clock
-            carried["lifetime"] = None
-            carried["expires"] += 0.0 if read.lifetime is None else job.clock_skew
-        args = request.args if request.own_args is None else request.own_args
-        if retry.new_args is not None:  # these stand for a step's input too
-            args, carried["input"] = retry.new_args, None
-        options = replace(request.options, **carried).encode()
-        kwargs = request.kwargs if retry.new_kwargs is None else retry.new_kwargs
-        context = payload_context(job.name, job.id, options, job.links)
-        return Rewrite(
-            payload=self._client.codec.seal((args, kwargs), context, task.serializer, task.compression),
-            options=options,
-            queue=units.name("queue", changes["queue"]) if "queue" in changes else None,
-            priority=store_priority(self._conf, changes["priority"]) if "priority" in changes else None,
-        )
-
-    def _wait_for_newer(self, job: ClaimedJob, error: Exception) -> float | None:
-        """During a deploy, a newer worker may know this task or key. None once it has had its chance."""
-        try:
-            waited = self._time_unknown(job)
-        except OperationalError:
-            return _LONGEST_WAIT
-        return patience_for_newer(self._conf, job, error, waited)
+        if not waited:
+            log.warning("Job %s[%s] waits up to %.0f s for a newer worker. %s", job.name, job.id, left, error)
+        return min(max(waited / 2, _SHORTEST_WAIT), _LONGEST_WAIT, left)
 
     def _time_unknown(self, job: ClaimedJob) -> float:
-        store, statuses = self._client.store, self._client.statuses
+        store, statuses = self._client.store, self.statuses
         [record] = store.get([job.id])
         if record is None or record.started_at is None:
             return 0.0

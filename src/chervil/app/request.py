@@ -4,17 +4,35 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Iterable, Sequence
-from contextvars import ContextVar
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from chervil.client.options import NO_OPTIONS, JobOptions
-from chervil.exceptions import Retry
-from chervil.store.records import ClaimedJob
+from chervil.client.options import NO_OPTIONS, JobOptions, payload_context
+from chervil.codec import Codec
+from chervil.exceptions import DecodeError, Retry
+from chervil.store.records import ClaimedJob, JobRecord
 from chervil.utils import units
+from chervil.utils.log import current_request as current_request
 
 if TYPE_CHECKING:
+    from chervil.app.results import AsyncResult
     from chervil.broker.protocol import TaskMessage
+    from chervil.canvas.signatures import Signature
+    from chervil.client.reports import Kind
+
+ONLY_OWN_STATE = "On a store, update_state reaches only the job that is running. Omit task_id."
+
+
+class Reports(Protocol):
+    """What a running task can ask of the source that its job came from."""
+
+    writes_result_backend: bool  # whether its results reach `result_backend` with no help
+
+    def report(self, request: Request, kind: Kind, value: Any) -> None: ...
+
+    def update_state(self, request: Request, task_id: str | None, state: str, meta: Any) -> None: ...
+
+    def add_to_chord(self, request: Request, member: Signature) -> AsyncResult[Any]: ...
 
 
 class _FromMessage:
@@ -46,7 +64,9 @@ class Request:
     # Set by `Task.retry`. The job is retried even if the task swallows the exception, as in Celery.
     retrying: Retry | None = None
     outer: Request | None = None
-    message: TaskMessage | None = None  # if the job came from a broker
+    job: ClaimedJob | None = None  # in a worker, as is `adapter`
+    adapter: Reports | None = None
+    message: TaskMessage | None = None  # kept here by a broker's adapter
     children: list[str] | None = None  # the ids of the jobs that the task has sent
     chord_additions = 0
     own_args: Sequence[Any] | None = None  # `args` without the input from its parents, if it has one
@@ -59,7 +79,6 @@ class Request:
         kwargs: dict[str, Any] | None = None,
         retries: int = 0,
         options: JobOptions = NO_OPTIONS,
-        job: ClaimedJob | None = None,
     ) -> None:
         self.task = task
         self.id = id
@@ -67,7 +86,6 @@ class Request:
         self.kwargs = kwargs or {}
         self.retries = retries
         self.options = options
-        self.job = job
         if options.headers:
             # As in Celery, headers are attributes too. Tracers read them so.
             own = {key: value for key, value in options.headers.items() if not hasattr(Request, key)}
@@ -118,7 +136,7 @@ class Request:
         return self.options.group_index
 
     @cached_property
-    def chord(self) -> str | None:
+    def chord(self) -> Any:
         return self.options.chord
 
     @cached_property
@@ -172,8 +190,13 @@ class Request:
 
 Context = Request
 
-# A context variable, so that each thread and each coroutine has its own.
-current_request: ContextVar[Request | None] = ContextVar("current_request", default=None)
+
+def read_request(codec: Codec, job: ClaimedJob | JobRecord) -> Request:
+    """Opens the payload of a store's job. Raises `DecodeError` or `UnknownEncoding`."""
+    match codec.open(job.payload or b"", payload_context(job.name, job.id, job.options, job.links)):
+        case [list() | tuple() as args, dict() as kwargs]:
+            return Request(job.name, job.id, args, kwargs, job.retries, JobOptions.decode(job.options))
+    raise DecodeError("The job's payload is not a pair of arguments and keywords.")
 
 
 def running_request() -> Request | None:

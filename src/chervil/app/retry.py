@@ -6,23 +6,25 @@ import random
 import sys
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
 from chervil import signals
 from chervil.app.producer import read_arguments
+from chervil.client.options import JobOptions
 from chervil.client.plan import UNNEEDED_OPTIONS, read_job_options, store_priority
 from chervil.client.publish_signals import Publication
+from chervil.client.settings import Settings
 from chervil.exceptions import InvalidOption, MaxRetriesExceededError, Retry
+from chervil.store.records import FOREVER, ClaimedJob
 from chervil.utils import units
 
 if TYPE_CHECKING:
     from chervil.app.request import Request
     from chervil.app.task import Task
-    from chervil.store.records import ClaimedJob
 
-CARRIED_OPTIONS = ("expires", "headers", "priority", "time_limit", "soft_time_limit", "shadow")
+_CARRIED_OPTIONS = ("expires", "headers", "priority", "time_limit", "soft_time_limit", "shadow")
 
 # Not the shared generator: tasks seed that one, and retries would then march in step.
 _jitter = random.SystemRandom()
@@ -39,6 +41,47 @@ class PlannedRetry(Retry):
     def __init__(self, *details: Any, **named: Any) -> None:
         super().__init__(*details, **named)
         self.new_args, self.new_kwargs, self.options = None, None, {}
+
+
+class NextAttempt(NamedTuple):
+    """The call that a retry makes. A store, a broker and an eager call each carry it out in their own way."""
+
+    delay: float
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    options: JobOptions
+    queue: str | None = None  # None if it stays, as for `priority`
+    priority: int | None = None
+    has_new_arguments: bool = False
+    differs: bool = False  # from this attempt, in anything but its time
+
+
+def next_attempt(conf: Settings, request: Request, retry: Retry) -> NextAttempt:
+    delay = min(_seconds_until(retry), FOREVER)
+    args = request.args if request.own_args is None else request.own_args
+    if not isinstance(retry, PlannedRetry):
+        return NextAttempt(delay, args, request.kwargs, request.options)
+    given = retry.options
+    read = read_job_options(conf, given) if given else request.options
+    changes: dict[str, Any] = {
+        option: getattr(read, option) for option in _CARRIED_OPTIONS if option in given
+    }
+    if "expires" in given:  # seconds count from now, on the store's clock
+        changes["lifetime"] = None
+        changes["expires"] += request.job.clock_skew if request.job and read.lifetime is not None else 0.0
+    if retry.new_args is not None:  # these stand for a step's input too
+        args, changes["input"] = retry.new_args, None
+    has_new_arguments = retry.new_args is not None or retry.new_kwargs is not None
+    return NextAttempt(
+        delay,
+        args,
+        request.kwargs if retry.new_kwargs is None else retry.new_kwargs,
+        replace(request.options, **changes),
+        units.name("queue", given["queue"]) if "queue" in given else None,
+        given.get("priority"),
+        has_new_arguments,
+        differs=has_new_arguments or bool(given),
+    )
 
 
 def ask(
@@ -96,7 +139,7 @@ def backoff(retries: int, first: float, longest: float, jitter: bool) -> float:
     return _jitter.uniform(0, delay) if jitter else delay
 
 
-def seconds_until(retry: Retry) -> float:
+def _seconds_until(retry: Retry) -> float:
     when = retry.when
     return max(when.timestamp() - units.now() if isinstance(when, datetime) else when or 0.0, 0.0)
 
@@ -106,7 +149,7 @@ def _announce(request: Request, job: ClaimedJob, retry: PlannedRetry) -> None:
     given = retry.options
     options = replace(
         request.options,
-        eta=units.now() + seconds_until(retry),
+        eta=units.now() + _seconds_until(retry),
         headers=given.get("headers", request.options.headers),
     )
     args = request.args if retry.new_args is None else retry.new_args
@@ -125,11 +168,11 @@ def _checked(task: Task, options: Mapping[str, Any]) -> dict[str, Any]:
     given = {option: value for option, value in given.items() if option not in UNNEEDED_OPTIONS}
     address: dict[str, Any] = {key: given.pop(key) for key in ("exchange", "routing_key") if key in given}
     if address:
-        from chervil.app.producer import bound_queue
+        from chervil.broker.routing import bound_queue
 
         here = task.request.job.queue if task.request.job else task.app.conf.task_default_queue
         given["queue"] = bound_queue(task.app.conf, dict(address, queue=given.get("queue", here)))
-    if unknown := given.keys() - {"queue", *CARRIED_OPTIONS}:
+    if unknown := given.keys() - {"queue", *_CARRIED_OPTIONS}:
         raise InvalidOption(f"A retry cannot change {', '.join(sorted(unknown))}.")
     read_job_options(task.app.conf, given)
     if "priority" in given:

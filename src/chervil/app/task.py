@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypedDict, 
 from chervil.app import eager
 from chervil.app.current import get_current_app
 from chervil.app.producer import Arguments, Sender, read_arguments
-from chervil.app.request import Request, current_request, running_request
+from chervil.app.request import ONLY_OWN_STATE, Request, current_request, running_request
 from chervil.app.result_sets import Results
 from chervil.app.results import AsyncResult, EagerResult, ended_results
 from chervil.app.retry import ask
@@ -347,11 +347,10 @@ class Task(Generic[P, R]):
         """Adds a member to the header that this job is in. Its result comes after the others."""
         from chervil.canvas.replace import add_to_chord
 
-        if (message := self.request.message) is not None:
-            from chervil.canvas import messages
-
-            return messages.add_to_chord(self.app, message, primitives.signature(sig, app=self.app))
-        return add_to_chord(self.app, self.request, primitives.signature(sig, app=self.app))
+        request, member = self.request, primitives.signature(sig, app=self.app)
+        if request.adapter:
+            return request.adapter.add_to_chord(request, member)
+        return add_to_chord(self.app, request, member)
 
     def parent_results(self) -> list[AsyncResult[Any]]:
         """The results of the jobs that this one waited for, in order, such as those in `depends_on`."""
@@ -360,21 +359,13 @@ class Task(Generic[P, R]):
 
     def update_state(self, task_id: str | None = None, state: str | None = None, meta: Any = None) -> None:
         """Shows `state` and `meta` to `AsyncResult` while the job runs. Costs a call to the store."""
-        request = self.request
-        if request.message is not None or (
-            task_id and not request.is_eager and not self.app.client.keeps_records
-        ):
-            self._show_on_backend(task_id, state or "PROGRESS", meta)
-            return
-        if task_id not in (None, request.id):
-            raise InvalidOption(
-                "On a store, update_state reaches only the job that is running. Omit task_id."
-            )
-        if job := request.job:
-            client = self.app.client
-            client.store.report(
-                job.id, job.token, client.statuses.seal_meta(job.id, state or "PROGRESS", meta)
-            )
+        request, state = self.request, state or PROGRESS_STATE
+        if request.adapter:
+            request.adapter.update_state(request, task_id, state, meta)
+        elif task_id and not request.is_eager and not self.app.client.keeps_records:
+            self.app.client.set_state(task_id, state, meta, None)
+        elif task_id not in (None, request.id):
+            raise InvalidOption(ONLY_OWN_STATE)
 
     # Reporting. Outside a job these do nothing.
 
@@ -408,20 +399,8 @@ class Task(Generic[P, R]):
         await AWAITED.run(self.emit, chunk)
 
     def _report(self, kind: Kind, value: Any) -> None:
-        request = running_request()
-        if request and request.message is not None:
-            if kind != "progress":
-                raise InvalidOption("log and emit need a job record, and a broker keeps none. Pass store=.")
-            self._show_on_backend(None, PROGRESS_STATE, value)
-        elif request and request.job:
-            self.app.client.reporter.write(request.job, kind, value)
-
-    def _show_on_backend(self, task_id: str | None, state: str, value: Any) -> None:
-        from chervil.broker.follow_ups import show_state
-
-        request, broker = running_request(), self.app.client.broker
-        assert broker is not None
-        show_state(broker, request.message if request else None, task_id, state, value)
+        if (request := running_request()) and request.adapter:
+            request.adapter.report(request, kind, value)
 
     # Hooks, which run in the child before the outcome is stored
 

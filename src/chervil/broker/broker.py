@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import msgspec
 from msgspec.structs import replace
 
 from chervil.broker.control import BrokerMailbox, EventChannel
@@ -20,13 +19,6 @@ from chervil.client.failures import note_failure
 from chervil.client.settings import Settings
 from chervil.exceptions import ImproperlyConfigured, ResultRefused, StoreError
 from chervil.store.calls import batches, without_effect
-
-
-class Effects(msgspec.Struct, array_like=True, gc=False):
-    """All that must be written before a message is acknowledged."""
-
-    results: list[Stored] = []
-    parcels: list[OutgoingMessage] = []
 
 
 class Broker:

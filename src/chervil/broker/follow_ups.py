@@ -8,14 +8,18 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any
 
+import msgspec
+
 from chervil import states
 from chervil.broker import canvas
-from chervil.broker.broker import Broker, Effects
+from chervil.broker.broker import Broker
 from chervil.broker.compose import Complete, Dispatch
 from chervil.broker.dead_letters import dead_letter
+from chervil.broker.labels import Label
 from chervil.broker.protocol import Message, ResultMessage, TaskMessage
 from chervil.broker.protocol.tasks import Signature
 from chervil.broker.results.base import CountingBackend, Part, ResultBackend, Stored, Tree
+from chervil.broker.transports.base import OutgoingMessage
 from chervil.client.settings import Settings
 from chervil.exceptions import (
     ChervilError,
@@ -30,6 +34,16 @@ log = logging.getLogger("chervil.worker")
 
 # Calls an errback here if it takes the failure's details, and says whether it did.
 CallErrback = Callable[[Signature, TaskMessage, BaseException, str | None], bool]
+
+pack = msgspec.msgpack.Encoder().encode
+
+
+class Effects(msgspec.Struct, array_like=True, gc=False):
+    """All that must be written before a message is acknowledged. It travels packed, in `Outcome.effects`."""
+
+    results: list[Stored] = []
+    messages: list[OutgoingMessage] = []
+    label: Label | None = None  # instead of those: the message is yet to run, and this says what it is
 
 
 def result_of(task: TaskMessage, state: str, value: Any, traceback: str | None = None) -> ResultMessage:
@@ -95,18 +109,18 @@ class FollowUps:
             self.effects.results.append(stored(self._backend, task, result))
 
     def flush(self) -> None:
-        broker, parcels = self._broker, self.effects.parcels
+        broker, messages = self._broker, self.effects.messages
         broker.write(self.effects.results)
-        refused = broker.follow_up(parcels)
+        refused = broker.follow_up(messages)
         self.effects = Effects()
         for index, refusal in refused.items():
-            parcel = parcels[index]
-            task = broker.tasks.parse(Message.from_envelope(parcel.envelope))
+            outgoing = messages[index]
+            task = broker.tasks.parse(Message.from_envelope(outgoing.envelope))
             log.error("Task %s[%s] is not run: %s", task.task, task.id, refusal)
             after = FollowUps(broker, self._complete, self._call_errback, task, self._worker)
             after.failed(states.FAILURE, refusal, None, is_kept=True)
-            queue = parcel.route.queue or broker.conf.task_default_queue
-            after.effects.parcels.append(dead_letter(broker.conf, queue, parcel.envelope, refusal))
+            queue = outgoing.route.queue or broker.conf.task_default_queue
+            after.effects.messages.append(dead_letter(broker.conf, queue, outgoing.envelope, refusal))
             after.flush()
 
     def start(self, sigs: Sequence[Signature], args: Sequence[Any] = ()) -> None:
@@ -116,7 +130,7 @@ class FollowUps:
         dispatch = Dispatch(self._broker, self._complete, is_foreign=True, **lineage)
         for sig in sigs:
             dispatch.add(sig, args)
-        self.effects.parcels += dispatch.ready()
+        self.effects.messages += dispatch.ready()
 
     def succeeded(self, value: Any, own_result: Stored | None) -> None:
         """Raises, having written nothing, if what follows cannot be sent."""

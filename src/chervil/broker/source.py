@@ -1,4 +1,9 @@
-"""A broker behind the verbs that a worker has for any source of jobs."""
+"""A broker as a worker's source of jobs: claim, settle and renew.
+
+A child's outcome carries the `Effects` of whatever became of its message. A failure with no effects was made
+without opening the message, so the message goes to a child once more, to have them listed. So does a task
+whose result or next message is refused, while the delivery that led to it is still held.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +18,9 @@ from contextlib import suppress
 
 import msgspec
 
-from chervil.broker.broker import Broker, Effects
+from chervil.broker.broker import Broker
 from chervil.broker.dead_letters import dead_letter
+from chervil.broker.follow_ups import Effects
 from chervil.broker.labels import (
     ENDING,
     ENDING_HEADER,
@@ -29,69 +35,16 @@ from chervil.broker.routing import Route
 from chervil.broker.transports.base import Delivery, OutgoingMessage, Return
 from chervil.exceptions import ChervilError, OperationalError, WorkerLostError
 from chervil.store.protocol import Listener, Topic
-from chervil.store.records import FOREVER, Claim, ClaimedJob, Notice, Outcome, Verdict
+from chervil.store.records import FOREVER, Claim, ClaimedJob, Notice, Outcome, SourceKind, Verdict
 from chervil.utils.threads import PeriodicThread
-
-MOST_WAITING = 32  # then the worker fetches no more, and leaves the queue to others
-
-
-class Pacer:
-    def __init__(self, rates: Mapping[str, float]) -> None:
-        self.rates = dict(rates)  # starts a second, by task; may be changed at any time
-        self.waiting: list[tuple[float, int, ClaimedJob]] = []
-        self._next_start: dict[str, float] = {}
-
-    def set_rate(self, name: str, rate: float | None) -> None:
-        """The jobs that wait get their turns anew."""
-        self.rates = {each: old for each, old in self.rates.items() if each != name} | (
-            {name: rate} if rate else {}
-        )
-        self._next_start.pop(name, None)
-        jobs = [job for *_, job in sorted(self.waiting) if job.name == name]
-        self.waiting = sorted(each for each in self.waiting if each[2].name != name)
-        for job in jobs:
-            if not self.holds_back(job):
-                heapq.heappush(self.waiting, (0.0, -job.token, job))
-
-    def holds_back(self, job: ClaimedJob) -> bool:
-        """Gives the job its turn, and keeps it if that is yet to come."""
-        if not (rate := self.rates.get(job.name)):
-            return False
-        now = time.monotonic()
-        start = max(self._next_start.get(job.name, now), now)
-        self._next_start[job.name] = start + 1 / rate
-        if start > now:
-            heapq.heappush(self.waiting, (start, -job.token, job))
-        return start > now
-
-    def is_full_for(self, job: ClaimedJob) -> bool:
-        return len(self.waiting) >= MOST_WAITING and job.name in self.rates
-
-    def take_due(self) -> list[ClaimedJob]:
-        due = []
-        while self.next_due() == 0:
-            due.append(heapq.heappop(self.waiting)[2])
-        return due
-
-    def next_due(self) -> float | None:
-        return max(self.waiting[0][0] - time.monotonic(), 0) if self.waiting else None
-
-
-# A broker behind the verbs that a worker has for any source of jobs.
-#
-# A child's outcome carries the `Effects` of whatever became of its message: as its result if it completed,
-# and otherwise as the payload of its rewrite. An ending with neither was made without opening the message,
-# so that goes to a child once more, to have its effects listed. So does a task whose result or message is
-# refused, while the delivery that led to it is still held.
 
 log = logging.getLogger("chervil.worker")
 
+MOST_WAITING = 32  # for their rate limits; then the worker fetches no more, and leaves the queue to others
 _CLEANUP_SECONDS = 3_600.0
 _POLL_WHILE_PACING_SECONDS = 0.1  # a broker pushes nothing more to a worker that holds its share
 
-pack = msgspec.msgpack.Encoder().encode
 _unpack_effects = msgspec.msgpack.Decoder(Effects).decode
-_unpack_label = msgspec.msgpack.Decoder(Label).decode
 
 
 class BrokerSource:
@@ -230,7 +183,7 @@ class BrokerSource:
             return
         delivery = self._held[token]
         job = ClaimedJob(label.id, token, delivery.queue, label.name, envelope, label.options)
-        job.is_message = True
+        job.source, job.is_internal = SourceKind.BROKER, label.name in (ENDING, UNLABELLED)
         if label.name == ENDING:
             self._endings[token] = job
             self._ready.appendleft(job)
@@ -282,13 +235,14 @@ class BrokerSource:
 
     def _take_in(self, outcome: Outcome) -> None:
         token, verdict = outcome.token, outcome.verdict
-        if verdict is Verdict.COMPLETE or outcome.rewrite:
-            if packed := outcome.rewrite.payload if outcome.rewrite else outcome.result:
-                self._effects[token] = _unpack_effects(packed)
-            self._finished.append(token)
-        elif verdict is Verdict.RELEASE and outcome.result:
+        effects = _unpack_effects(outcome.effects) if outcome.effects else None
+        if effects and effects.label:
             delivery = self._let_go(token)
-            self._admit(self._hold(delivery), delivery.envelope, _unpack_label(outcome.result))
+            self._admit(self._hold(delivery), delivery.envelope, effects.label)
+        elif effects or verdict is Verdict.COMPLETE:
+            if effects:
+                self._effects[token] = effects
+            self._finished.append(token)
         elif verdict is Verdict.RELEASE:
             self._release(token, outcome.delay)
         elif token in self._endings:
@@ -336,11 +290,11 @@ class BrokerSource:
                         every[token] = Effects()
                         delivery = self._held[token]
                         self._note_refusal(delivery, delivery.envelope, delivery.queue, refusal)
-        sent = [(token, parcel) for token, each in every.items() for parcel in each.parcels]
-        for index, error in self._broker.follow_up([parcel for _, parcel in sent]).items():
-            token, parcel = sent[index]
+        sent = [(token, outgoing) for token, each in every.items() for outgoing in each.messages]
+        for index, error in self._broker.follow_up([outgoing for _, outgoing in sent]).items():
+            token, outgoing = sent[index]
             delivery = self._held[token]
-            self._note_refusal(delivery, parcel.envelope, parcel.route.queue or delivery.queue, error)
+            self._note_refusal(delivery, outgoing.envelope, outgoing.route.queue or delivery.queue, error)
         self._effects = {}
 
     def _note_refusal(self, delivery: Delivery, envelope: bytes, queue: str, refusal: Exception) -> None:
@@ -400,3 +354,47 @@ class BrokerSource:
     def _clean_up(self) -> float:
         self._broker.backend_for("Cleaning up").remove_expired()
         return _CLEANUP_SECONDS
+
+
+class Pacer:
+    """Holds back the jobs of tasks with a rate limit, which on a broker is for each worker."""
+
+    def __init__(self, rates: Mapping[str, float]) -> None:
+        self.rates = dict(rates)  # starts a second, by task; may be changed at any time
+        self.waiting: list[tuple[float, int, ClaimedJob]] = []
+        self._next_start: dict[str, float] = {}
+
+    def set_rate(self, name: str, rate: float | None) -> None:
+        """The jobs that wait get their turns anew."""
+        self.rates = {each: old for each, old in self.rates.items() if each != name} | (
+            {name: rate} if rate else {}
+        )
+        self._next_start.pop(name, None)
+        jobs = [job for *_, job in sorted(self.waiting) if job.name == name]
+        self.waiting = sorted(each for each in self.waiting if each[2].name != name)
+        for job in jobs:
+            if not self.holds_back(job):
+                heapq.heappush(self.waiting, (0.0, -job.token, job))
+
+    def holds_back(self, job: ClaimedJob) -> bool:
+        """Gives the job its turn, and keeps it if that is yet to come."""
+        if not (rate := self.rates.get(job.name)):
+            return False
+        now = time.monotonic()
+        start = max(self._next_start.get(job.name, now), now)
+        self._next_start[job.name] = start + 1 / rate
+        if start > now:
+            heapq.heappush(self.waiting, (start, -job.token, job))
+        return start > now
+
+    def is_full_for(self, job: ClaimedJob) -> bool:
+        return len(self.waiting) >= MOST_WAITING and job.name in self.rates
+
+    def take_due(self) -> list[ClaimedJob]:
+        due = []
+        while self.next_due() == 0:
+            due.append(heapq.heappop(self.waiting)[2])
+        return due
+
+    def next_due(self) -> float | None:
+        return max(self.waiting[0][0] - time.monotonic(), 0) if self.waiting else None

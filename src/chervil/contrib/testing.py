@@ -24,7 +24,7 @@ from chervil.store.sql.sqlite import SqliteStore
 from chervil.utils import units
 from chervil.worker import time_limits
 from chervil.worker.catalog import Catalog
-from chervil.worker.handler_runner import HandlingRunner
+from chervil.worker.runner import Runner
 
 POLL_SECONDS = 0.01
 
@@ -71,7 +71,7 @@ class InlineWorker:
     def reload(self) -> None:
         """Tests define and patch tasks as they go."""
         self._catalog = Catalog(self._app)
-        self._runner = HandlingRunner(self._app, "chervil@test", self._catalog)
+        self._runner = Runner(self._app, "chervil@test")
         set_task_limits(self._app.client.store, self._catalog.limits)
 
     def step(self, queues: Sequence[str] | None) -> list[tuple[ClaimedJob, Outcome]] | None:
@@ -115,7 +115,7 @@ class InlineWorker:
         try:
             return await self._runner.arun(job)
         except BaseException as error:
-            return self._runner.verdicts.failed(job, error)
+            return self._runner.outcomes.failed(job, error)
 
     def _served(self) -> list[str]:
         """Every queue but those whose jobs are for the application to pull."""

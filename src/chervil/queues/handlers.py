@@ -1,9 +1,9 @@
-"""Calls a queue's handler and turns what it does into outcomes, for either kind of worker."""
+"""A queue's handler, and the steps in which the runner calls it: decode, execute, finish."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from chervil.app.outcomes import Outcomes
@@ -37,57 +37,63 @@ class Handler:
         )
         self.batch_wait = units.time_limit("batch_wait", batch_wait) or 0.0
 
+    def decode(self, app: Chervil, outcomes: Outcomes, claims: Sequence[ClaimedJob]) -> HandlerCall:
+        return HandlerCall(self, app, outcomes, claims)
 
-class Processor:
-    """The custodian of the jobs that a handler is given: what `ack` or `fail` says holds when it returns."""
 
-    def __init__(self, app: Chervil, handler: Handler, verdicts: Outcomes) -> None:
-        self.handler = handler
-        self.verdicts = verdicts
-        self._app = app
-        self._kind: type[BaseHeldJob] = AsyncHeldJob if handler.is_async else HeldJob
+class HandlerCall:
+    """One call of a handler. It is its jobs' custodian, and keeps what `ack` or `fail` says until the end."""
 
-    def open(self, claims: Iterable[ClaimedJob]) -> tuple[list[BaseHeldJob], list[Outcome]]:
-        """The jobs to run, and the outcomes of those that must not."""
-        jobs, refused = [], []
-        for claim in claims:
-            job = open_job(self._kind, self._app, claim, self)
-            if isinstance(job, Outcome):
-                refused.append(job)
-            else:
-                jobs.append(job)
-        return jobs, refused
+    def __init__(
+        self, handler: Handler, app: Chervil, outcomes: Outcomes, claims: Sequence[ClaimedJob]
+    ) -> None:
+        self.outcomes = outcomes
+        self._handler = handler
+        kind = AsyncHeldJob if handler.is_async else HeldJob
+        # In the order of the claims, with an outcome in the place of each job that must not start.
+        self._opened: list[BaseHeldJob | Outcome] = [open_job(kind, app, claim, self) for claim in claims]
+        self.jobs = [job for job in self._opened if not isinstance(job, Outcome)]
 
-    def run(self, jobs: list[BaseHeldJob]) -> list[Outcome]:
+    def execute(self) -> Any:
+        if not self.jobs:
+            return None
         try:
-            if handler_edge.receivers:
-                handler_edge.send(self.handler, call=id(jobs), is_start=True)
-            returned = self.handler.function(list(jobs) if self.handler.takes_batches else jobs[0])
-            if inspect.iscoroutine(returned):
-                returned.close()
-                raise InvalidOption("The handler returned a coroutine. Make it an `async def` itself.")
-            return self._returned(jobs, returned)
-        except BaseException as error:  # such as a call of sys.exit
-            return self.raised(jobs, error)
+            returned = self._call()
         finally:
-            if handler_edge.receivers:
-                handler_edge.send(self.handler, call=id(jobs), is_start=False)
+            self._send_edge(is_start=False)
+        if inspect.iscoroutine(returned):
+            returned.close()
+            raise InvalidOption("The handler returned a coroutine. Make it an `async def` itself.")
+        return returned
 
-    async def arun(self, jobs: list[BaseHeldJob]) -> list[Outcome]:
-        """Lets through whatever is not an `Exception`, since only the caller knows if it cancelled."""
+    async def aexecute(self) -> Any:
+        if not self.jobs:
+            return None
         try:
-            if handler_edge.receivers:
-                handler_edge.send(self.handler, call=id(jobs), is_start=True)
-            returned = await self.handler.function(list(jobs) if self.handler.takes_batches else jobs[0])
-            return self._returned(jobs, returned)
-        except Exception as error:
-            return self.raised(jobs, error)
+            return await self._call()
         finally:
-            if handler_edge.receivers:
-                handler_edge.send(self.handler, call=id(jobs), is_start=False)
+            self._send_edge(is_start=False)
 
-    def raised(self, jobs: list[BaseHeldJob], error: BaseException) -> list[Outcome]:
-        return [job.outcome or job.failed(error) for job in jobs]
+    def finish(self, returned: Any) -> list[Outcome]:
+        if not self._handler.takes_batches:
+            return self._end(lambda job: _completed(job, returned))
+        results = [None] * len(self.jobs) if returned is None else returned
+        if not isinstance(results, Sequence) or isinstance(results, str) or len(results) != len(self.jobs):
+            raise InvalidOption(
+                "A batch handler returns None, or a list with a result for each of its "
+                f"{len(self.jobs)} jobs, not {returned!r:.80}."
+            )
+        by_job = dict(zip(map(id, self.jobs), results, strict=True))
+        return self._end(
+            lambda job: (
+                job.failed(result)
+                if isinstance(result := by_job[id(job)], Exception)
+                else _completed(job, result)
+            )
+        )
+
+    def failed(self, error: BaseException) -> list[Outcome]:
+        return self._end(lambda job: job.failed(error))
 
     async def settle(self, job: BaseHeldJob, outcome: Outcome) -> None:
         self.extend(job, None)
@@ -97,19 +103,18 @@ class Processor:
         if job.outcome is not None:
             raise lease_lost(job.id)
 
-    def _returned(self, jobs: list[BaseHeldJob], returned: Any) -> list[Outcome]:
-        if not self.handler.takes_batches:
-            return [jobs[0].outcome or _completed(jobs[0], returned)]
-        results = [None] * len(jobs) if returned is None else returned
-        if not isinstance(results, Sequence) or isinstance(results, str) or len(results) != len(jobs):
-            raise InvalidOption(
-                f"A batch handler returns None, or a list with a result for each of its {len(jobs)} jobs, "
-                f"not {returned!r:.80}."
-            )
-        return [
-            job.outcome or (job.failed(result) if isinstance(result, Exception) else _completed(job, result))
-            for job, result in zip(jobs, results, strict=True)
-        ]
+    def _call(self) -> Any:
+        self._send_edge(is_start=True)
+        return self._handler.function(list(self.jobs) if self._handler.takes_batches else self.jobs[0])
+
+    def _send_edge(self, is_start: bool) -> None:
+        if handler_edge.receivers:
+            handler_edge.send(self._handler, call=id(self), is_start=is_start)
+
+    def _end(self, outcome_of: Callable[[BaseHeldJob], Outcome]) -> list[Outcome]:
+        ended = [job if isinstance(job, Outcome) else job.outcome or outcome_of(job) for job in self._opened]
+        self._opened, self.jobs = [], []  # the jobs refer back to this call, and a cycle is freed late
+        return ended
 
 
 def _completed(job: BaseHeldJob, result: Any) -> Outcome:

@@ -27,7 +27,7 @@ _CLAIMED_FIELDS = set(ClaimedJob.__struct_fields__) & set(JobRecord.__struct_fie
 class Custodian(Protocol):
     """Whoever has the lease: a handler's worker, or this process for a job that was pulled."""
 
-    verdicts: Outcomes
+    outcomes: Outcomes
 
     async def settle(self, job: BaseHeldJob, outcome: Outcome) -> None: ...
 
@@ -107,9 +107,9 @@ class BaseHeldJob(BaseJob):
         self.value = error
         if isinstance(error, Reject) and error.requeue:
             return released(self.claim)
-        verdicts = self.custodian.verdicts
+        outcomes = self.custodian.outcomes
         is_final = not retry or isinstance(error, Reject)
-        return (verdicts.failed if is_final else verdicts.attempt_failed)(self.claim, error)
+        return (outcomes.failed if is_final else outcomes.attempt_failed)(self.claim, error)
 
 
 class HeldJob(BaseHeldJob, Job):
@@ -179,5 +179,5 @@ def open_job(kind: type[Held], app: Chervil, claim: ClaimedJob, custodian: Custo
                 return left_for_another(claim)
             raise NotRegistered(claim.name)
     except Exception as error:
-        return custodian.verdicts.unrunnable(claim, error)
+        return custodian.outcomes.unrunnable(claim, error)
     return job

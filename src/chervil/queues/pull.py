@@ -45,7 +45,7 @@ class Puller:
     """One to an app and process. It holds jobs weakly, so that one which is dropped loses its lease."""
 
     def __init__(self, app: Chervil) -> None:
-        self.verdicts = Outcomes(app)
+        self.outcomes = Outcomes(app)
         self._app = app
         self._store = app.client.store
         self._catalog = Catalog(app)
@@ -118,7 +118,7 @@ class Puller:
             lease = lease or job.options.stall_timeout
         notice = self._store.renew({job.id: job.token}, lease or self._lease).get(job.id)
         if notice is Notice.TERMINATE:
-            self._settle([self.verdicts.cancelled(job.claim)])
+            self._settle([self.outcomes.cancelled(job.claim)])
         job.is_cancelled |= notice in (Notice.CANCEL, Notice.TERMINATE)
         if notice in (Notice.LOST, Notice.TERMINATE):
             raise lease_lost(job.id)
@@ -157,7 +157,7 @@ class Puller:
 
     def _open(self, kind: type[Held], claimed: ClaimedJob) -> Held | Outcome:
         refusal = self._catalog.refusal(claimed)
-        return self.verdicts.failed(claimed, refusal) if refusal else open_job(kind, self._app, claimed, self)
+        return self.outcomes.failed(claimed, refusal) if refusal else open_job(kind, self._app, claimed, self)
 
     def _attach(self, kind: type[Held], record: JobRecord, token: int) -> Held | None:
         claim = ClaimedJob(
@@ -169,7 +169,7 @@ class Puller:
         if (limit := job.options.time_limit) and record.started_at:
             allowance = TimeLimit(claim, record.started_at, limit, None)
             if allowance.ends_at <= self._store.now():
-                self._settle([self.verdicts.attempt_failed(claim, allowance.error())])
+                self._settle([self.outcomes.attempt_failed(claim, allowance.error())])
                 return None
         return job
 
@@ -230,7 +230,7 @@ class Puller:
 
     def _mind(self) -> float:
         overdue = self._watchdog.take_overdue(time.monotonic())
-        outcomes = [self.verdicts.attempt_failed(each.job, each.error()) for each in overdue]
+        outcomes = [self.outcomes.attempt_failed(each.job, each.error()) for each in overdue]
         while self._renewer and self._renewer.notices:
             lease, notice = self._renewer.notices.popleft()
             if notice is Notice.LOST:
@@ -238,6 +238,6 @@ class Puller:
             elif job := self._jobs.get(lease):
                 job.is_cancelled = True
                 if notice is Notice.TERMINATE:
-                    outcomes.append(self.verdicts.cancelled(job.claim))
+                    outcomes.append(self.outcomes.cancelled(job.claim))
         self._end_leases(outcomes)
         return min(max(self._watchdog.wake_at() - time.monotonic(), 0.0), self._lease)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import selectors
+import socket
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -13,13 +14,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from chervil.app.outcomes import Outcomes, released
 from chervil.client.retention import Trimmer
-from chervil.queues.handlers import Handler, Processor
+from chervil.queues.handlers import Handler
 from chervil.queues.held import BaseHeldJob
 from chervil.queues.slots import Hand, LoopSlots, Slots, ThreadSlots
 from chervil.queues.watchdog import Watchdog
 from chervil.store import has_server
 from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Notice, Outcome, Verdict
-from chervil.telemetry import hooks
 from chervil.telemetry.monitor import metered, worker_port
 from chervil.utils.threads import Waker
 from chervil.worker.catalog import LOSSES_BEFORE_ISOLATION, Catalog
@@ -30,6 +30,7 @@ from chervil.worker.lease_renewer import RENEWALS_PER_LEASE, in_doubt, open_rene
 from chervil.worker.maintenance import Maintenance, describe_this_process, describer
 from chervil.worker.pool import FAREWELL_SECONDS
 from chervil.worker.registration import Registration
+from chervil.worker.runner import Runner
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -74,9 +75,8 @@ class Pump:
         self._untold: dict[Lease, BaseHeldJob] = {}
         self._refusals: dict[str, BaseException] = {}  # by id: why the store would not take a job's outcome
         kind = LoopSlots if handler.is_async else ThreadSlots
-        processor = Processor(app, handler, self._verdicts)
-        hooks.observe(processor)
-        self.slots: Slots = kind(processor, concurrency, self._lease, self._on_start, self._wake)
+        make_runner = partial(Runner, app, socket.gethostname(), handlers=dict.fromkeys(queues, handler))
+        self.slots: Slots = kind(make_runner, concurrency, self._lease, self._on_start, self._wake)
 
     def stop(self, timeout: float) -> None:
         self._stop_at = min(time.monotonic() + timeout, self._stop_at or math.inf)

@@ -13,9 +13,9 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from chervil.app.outcomes import released
-from chervil.queues.handlers import Processor
 from chervil.queues.held import BaseHeldJob
 from chervil.store.records import ClaimedJob, Outcome
+from chervil.worker.runner import Runner
 
 if TYPE_CHECKING:
     import asyncio
@@ -43,7 +43,7 @@ class Slots:
 
     def __init__(
         self,
-        processor: Processor,
+        make_runner: Callable[..., Runner],
         count: int,
         lease: float,
         on_start: Callable[[BaseHeldJob, float], None],
@@ -52,7 +52,8 @@ class Slots:
         self.count = count
         self.waiting: deque[Hand] = deque()
         self.done: deque[Hand] = deque()
-        self._processor = processor
+        self._runner = make_runner(on_start=self._started)
+        self._begun: dict[int, Hand] = {}
         self._lease = lease
         self._on_start = on_start
         self._wake = wake
@@ -73,17 +74,22 @@ class Slots:
         except IndexError:
             return None
 
-    def _begin(self, hand: Hand, now: float) -> list[BaseHeldJob]:
+    def _begin(self, hand: Hand, now: float) -> bool:
         if now > hand.leased_at + self._lease:  # the lease may be gone
             hand.outcomes = [released(claim) for claim in hand.claims]
-            return []
-        jobs, hand.outcomes = self._processor.open(hand.claims)
-        hand.jobs = jobs
-        for job in jobs:
-            self._on_start(job, now)
-        return jobs
+            return False
+        for claim in hand.claims:
+            self._begun[id(claim)] = hand
+        return True
+
+    def _started(self, job: BaseHeldJob) -> None:
+        hand = self._begun[id(job.claim)]
+        hand.jobs = [*hand.jobs, job]
+        self._on_start(job, time.monotonic())
 
     def _end(self, hand: Hand, started: float) -> float:
+        for claim in hand.claims:
+            self._begun.pop(id(claim), None)
         now = time.monotonic()
         hand.seconds = seconds = now - started
         for outcome in hand.outcomes:
@@ -115,8 +121,8 @@ class ThreadSlots(Slots):
         while calls.get():
             now = time.monotonic()
             while hand := self.take():
-                if jobs := self._begin(hand, now):
-                    hand.outcomes += self._processor.run(jobs)
+                if self._begin(hand, now):
+                    hand.outcomes = self._runner.run_batch(hand.claims)
                 now = self._end(hand, now)
 
 
@@ -165,15 +171,13 @@ class LoopSlots(Slots):
         yield_at = now + _TURN_SECONDS
         try:
             while not task.cancelling() and (hand := self.take()):
-                if jobs := self._begin(hand, now):
+                if self._begin(hand, now):
                     hand.task = task
                     try:
-                        hand.outcomes += await self._processor.arun(jobs)
-                    except BaseException as error:
-                        if task.cancelling():
-                            hand.outcomes += [job.outcome or released(job.claim) for job in jobs]
-                        else:
-                            hand.outcomes += self._processor.raised(jobs, error)
+                        hand.outcomes = await self._runner.arun_batch(hand.claims)
+                    except asyncio.CancelledError:
+                        said = {job.id: job.outcome for job in hand.jobs}
+                        hand.outcomes = [said.get(claim.id) or released(claim) for claim in hand.claims]
                     hand.task = None
                     if hand.taken_away:  # we cancelled the handler, and not the slot
                         task.uncancel()

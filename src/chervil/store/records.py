@@ -10,6 +10,8 @@ from enum import IntEnum, StrEnum
 
 from msgspec import Struct
 
+from chervil.utils.units import FOREVER as FOREVER
+
 FORMAT_VERSION = 1
 
 # One call touches at most this many jobs and bytes (but one job at least), so none stalls a store.
@@ -21,7 +23,6 @@ MAX_PRIORITY = 2**31 - 1  # in both directions
 MAX_WATCHED_PRIORITIES = 100  # of one queue, in a search for its longest wait
 MAX_KEPT_PAYLOAD = 1_024  # success drops a longer payload
 MAX_HISTORY = 100  # retries and losses past this many are counted, but get no log entry
-FOREVER = 100 * 365 * 86_400.0  # finite, so that records kept this long still sort by their ending
 
 
 class State(StrEnum):
@@ -119,6 +120,13 @@ class NewJob(Struct, array_like=True, gc=False):
     watched: bool = False  # from the start, as by `get` with `watch`
 
 
+class SourceKind(IntEnum):
+    """Where a claimed job came from, which says how its payload is read."""
+
+    STORE = 0
+    BROKER = 1  # `payload` is the whole message
+
+
 class ClaimedJob(Struct, array_like=True, gc=False):
     id: str
     token: int
@@ -131,8 +139,9 @@ class ClaimedJob(Struct, array_like=True, gc=False):
     losses: int = 0
     created_at: float = 0.0
     links: Links | None = None
-    is_message: bool = False  # it came from a broker, and `payload` is the whole message
+    source: SourceKind = SourceKind.STORE
     clock_skew: float = 0.0  # the store's clock less the claimer's, which sets it if the job can expire
+    is_internal: bool = False  # its source's own bookkeeping, which observers, events and revokes pass over
 
 
 class Unread(Struct, gc=False):
@@ -184,10 +193,11 @@ class Outcome(Struct, array_like=True, gc=False):
     result: bytes | None = None  # the value, or the error
     delay: float = 0.0  # for RETRY and RELEASE, as is `rewrite`
     rewrite: Rewrite | None = None
-    # For the worker's metrics. A store reads neither.
+    # A store reads none of the rest.
     seconds: float = 0.0  # how long it ran
     sent: dict[str, int] | None = None  # by queue, the jobs that its process has added since its last outcome
     account: tuple[str, str | None] | None = None  # for events: the value or error in words, and a traceback
+    effects: bytes | None = None  # what a broker must write before it acknowledges the message
 
 
 class Notice(IntEnum):

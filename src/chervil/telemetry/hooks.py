@@ -1,11 +1,11 @@
-"""Where tracers and error reporters watch jobs. With none installed, running a job never comes here."""
+"""Where tracers and error reporters watch jobs."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from chervil.signals import Signal
 from chervil.store.records import ClaimedJob
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("chervil")
 # Its lines repeat what observers are told, so an error reporter can ignore it.
 failure_log = logging.getLogger("chervil.worker.failures")
+
+_UNOBSERVED = nullcontext()
 
 
 class Observer:
@@ -44,26 +46,12 @@ def tell_failure(job: ClaimedJob, error: BaseException, will_retry: bool) -> Non
             observer.failed(job, error, will_retry)
 
 
-def observe(runner: Any) -> None:
-    """Has the observers watch `run` and `arun`, which take a claimed job or a list of held ones."""
+def running(jobs: Sequence[ClaimedJob]) -> AbstractContextManager[object]:
+    """Enters each observer for each job of one attempt, until the returned context is left."""
     if not observers:
-        return
-    run, arun = runner.run, runner.arun
-
-    def run_observed(work: Any, *more: Any) -> Any:
-        with _running(work):
-            return run(work, *more)
-
-    async def arun_observed(work: Any) -> Any:
-        with _running(work):
-            return await arun(work)
-
-    runner.run, runner.arun = run_observed, arun_observed
-
-
-def _running(work: ClaimedJob | Sequence[Any]) -> ExitStack:
+        return _UNOBSERVED
     stack = ExitStack()
-    for job in [work] if isinstance(work, ClaimedJob) else [held.claim for held in work]:
+    for job in (job for job in jobs if not job.is_internal):
         for observer in observers:
             with _harmless(observer):
                 manager = observer.running(job)

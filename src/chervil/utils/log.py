@@ -5,13 +5,18 @@ from __future__ import annotations
 import io
 import logging
 import threading
-from typing import TextIO
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, TextIO
 
-from chervil.app.request import current_request
+if TYPE_CHECKING:
+    from chervil.app.request import Request
 
 TASK_LOGGER = "chervil.task"
 
 LOG_LEVELS = logging.getLevelNamesMapping()
+
+# The request of the running task. A context variable, so that each thread and each coroutine has its own.
+current_request: ContextVar[Request | None] = ContextVar("current_request", default=None)
 
 get_logger = logging.getLogger
 base_logger = get_logger("chervil")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Container
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -41,29 +42,22 @@ class Catalog:
         self._handled_on_loop = frozenset(queue for queue, each in app.handlers.items() if each.needs_loop)
 
     def is_for_handler(self, job: ClaimedJob) -> bool:
-        """How the job was sent decides, and not its name: workers of two versions know different names."""
-        if job.queue not in self._handled or job.is_message:
-            return False
-        try:
-            return not shared_options(job.options).is_task_call
-        except DecodeError:  # which the handler's runner reports
-            return True
+        return job.queue in self._handled and not calls_task(job, self.limits)
 
     def is_coroutine(self, job: ClaimedJob) -> bool:
-        if job.name in self._coroutines:
-            return job.queue in self._handled_on_loop or not self.is_for_handler(job)
-        return job.queue in self._handled_on_loop and self.is_for_handler(job)
+        return job.name in self._coroutines or (
+            job.queue in self._handled_on_loop and self.is_for_handler(job)
+        )
 
     def is_at_most_once(self, job: ClaimedJob) -> bool:
-        return job.name in self.at_most_once and not self.is_for_handler(job)
+        return job.name in self.at_most_once
 
     def is_stoppable(self, job: ClaimedJob) -> bool:
         """Whether its child can stop it alone, and so need not be killed."""
         return self._is_green or self.is_coroutine(job)
 
     def allowance(self, job: ClaimedJob, now: float) -> TimeLimit | None:
-        limit = self._time_limits.get(job.name)
-        return TimeLimit.of(job, now, None if limit and self.is_for_handler(job) else limit)
+        return TimeLimit.of(job, now, self._time_limits.get(job.name))
 
     def set_time_limits(self, name: str, hard: float | None, soft: float | None) -> None:
         self._time_limits[name] = hard
@@ -88,6 +82,17 @@ class Catalog:
                 "The job was interrupted, and has acks_late=False, so it is not run again."
             )
         return None
+
+
+def calls_task(job: ClaimedJob, task_names: Container[str]) -> bool:
+    """Whether a job on a queue with a handler is for a task instead.
+
+    A task's call is, even if this worker does not know the task: a newer worker may.
+    """
+    try:
+        return job.name in task_names or shared_options(job.options).is_task_call
+    except DecodeError:  # which is reported when the job is opened
+        return False
 
 
 def time_limits(task: Task) -> tuple[float | None, float | None]:

@@ -1,220 +1,242 @@
-"""Turns one claimed job into its outcome. This is where a child opens payloads and runs user code."""
+"""Turns a claimed job into its outcome in three steps: decode, execute, finish.
+
+The job's source chooses the `Adapter`, which does the first and the last. This is where payloads are
+opened and user code runs, in every pool and in the sandbox.
+"""
 
 from __future__ import annotations
 
 import logging
 import os
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
-from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from chervil import signals, states
-from chervil.app import failure_signals, results
-from chervil.app.execution import AttemptResult, Seal, TaskExecutor
-from chervil.app.outcomes import Outcomes
-from chervil.app.request import Request
-from chervil.canvas import inputs
+from chervil.app import failure_signals
+from chervil.app.execution import AttemptResult, Call, TaskExecutor
+from chervil.app.outcomes import Outcomes, log_attempt
+from chervil.app.request import Reports, Request
 from chervil.canvas.builtin import find_task
-from chervil.client.client import Client
-from chervil.client.options import JobOptions, payload_context
-from chervil.exceptions import ChervilError, DecodeError, Replaced, TaskRevokedError
-from chervil.store.records import ClaimedJob, JobRecord, Links, Outcome, Verdict
-from chervil.worker.catalog import time_limits
-from chervil.worker.channel import Lease
-from chervil.worker.time_limits import in_coroutine
+from chervil.store.records import ClaimedJob, Outcome, SourceKind
+from chervil.telemetry import hooks
+from chervil.worker.catalog import calls_task
+from chervil.worker.record_adapter import RecordAdapter, Upcoming
+from chervil.worker.time_limits import in_coroutine, on_any_thread
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
     from chervil.app.task import Task
-
-# Reads the parent of one step together with those of the steps that the child has been given after it.
-#
-# The read counts against that one step's time limit, so it brings only small records.
-
-_MOST_AHEAD = 63
-_SMALL_BYTES = 4 * 2**10
-
-
-class ParentReader:
-    """For one thread. A record is held for one claim, so a step that runs again reads its parent anew."""
-
-    def __init__(self, client: Client, upcoming: Callable[[int], Sequence[ClaimedJob]]) -> None:
-        self._client = client
-        self._upcoming = upcoming
-        self._held: dict[Lease, JobRecord | None] = {}  # None if it must be read alone
-
-    def records(self, job: ClaimedJob, ids: Sequence[str]) -> Sequence[JobRecord | None]:
-        if list(ids) == [_only_parent(job)]:
-            if (job.id, job.token) not in self._held:
-                self._read_ahead([job, *self._upcoming(_MOST_AHEAD)])
-            if record := self._held.pop((job.id, job.token), None):
-                return [record]
-        return self._client.records(ids)
-
-    def _read_ahead(self, jobs: Sequence[ClaimedJob]) -> None:
-        parents = {(job.id, job.token): parent for job in jobs if (parent := _only_parent(job))}
-        if len(parents) > 1:
-            small = self._client.store.get_small(list(dict.fromkeys(parents.values())), _SMALL_BYTES)
-            by_id = {record.id: record for record in small}
-            self._held = {lease: by_id.get(parent) for lease, parent in parents.items()}
-
-
-def _only_parent(job: ClaimedJob) -> str | None:
-    """A step with several parents reads them in one call as it is."""
-    links = job.links
-    return links.parents[0].parent if links and links.workflow and len(links.parents) == 1 else None
-
+    from chervil.queues.handlers import Handler, HandlerCall
+    from chervil.queues.held import BaseHeldJob
 
 log = logging.getLogger("chervil.worker")
 
 SoftLimit = Callable[[float], AbstractContextManager[None]]
-
-
 T = TypeVar("T")
 
 
-async def _off_the_loop(call: Callable[..., T], *arguments: Any) -> T:
-    """For calls to the store, which would hold up every other coroutine."""
-    import asyncio
+class Adapter(Reports, Protocol):
+    """The two ends of running a task, for one kind of source."""
 
-    return await asyncio.to_thread(call, *arguments)
+    def decode(self, job: ClaimedJob) -> Call | Outcome:
+        """Returns the call to execute, or the outcome of a job that must not start."""
+
+    def finish(self, job: ClaimedJob, task: Task, request: Request, result: AttemptResult) -> Outcome:
+        """Returns the outcome of an attempt. If this raises, the job fails with that error."""
+
+    def decode_blocks(self, job: ClaimedJob) -> bool:
+        """Whether `decode` would call a server, and so must stay off an event loop."""
+
+    def finish_blocks(self, request: Request, result: AttemptResult) -> bool:
+        """The same for `finish`."""
+
+    def peek(self, job: ClaimedJob) -> Request:
+        """Reads the request with no side effect, for the signals of a job that ended without its task."""
+
+    def headers(self, job: ClaimedJob) -> dict[str, Any]:
+        """Describes the call as Celery's headers do, without opening its payload."""
 
 
 class Interruption(BaseException):
-    """Thrown into a green thread to stop its job. Whoever threw it gives the verdict."""
-
-
-class TaskConfig:
-    """A task with its options read once, since most come from settings, which are slow."""
-
-    def __init__(self, task: Task) -> None:
-        self.task = task
-        self.executor = TaskExecutor(task)
-        self.soft_limit = time_limits(task)[1]
-        self.ignore_result = task.ignore_result
-        self.track_started = task.track_started
+    """Thrown into a green thread to stop its job. Whoever threw it makes the outcome."""
 
 
 class Runner:
-    def __init__(self, app: Chervil, hostname: str) -> None:
-        self._app = app
-        self._hostname = hostname
-        self._client = app.client
-        self._routines: dict[str, TaskConfig] = {}
-        self._node = failure_signals.Node(app, hostname, os.getpid())
-        self.parent_reader: ParentReader | None = None
-        self.verdicts = Outcomes(app)
-        self.verdicts.on_mishap = partial(failure_signals.announce, self._node)
+    """Runs tasks and queue handlers. Safe across threads.
 
-    def run(self, job: ClaimedJob, soft_limit: SoftLimit) -> Outcome:
-        try:
-            routine, request = self._open(job)
-            if job.links and request.options.reads_parents:
-                reader = self.parent_reader
-                fetch = partial(reader.records, job) if reader else self._client.records
-                self._read_parents(routine, request, job.links, fetch)
-        except Exception as error:
-            return self.verdicts.unrunnable(job, error)
-        seconds = self._receive(routine, request)
-        try:
-            ending = routine.executor.run(
-                request, self._seal(job, routine, request), soft_limit(seconds) if seconds else None
-            )
-            return self._close(job, routine, request, ending)
-        except Interruption:
-            raise
-        except BaseException as error:  # such as a call of sys.exit
-            if os.getpid() != self._node.pid:  # the task forked, and this is how its fork ends
-                raise
-            return self.verdicts.failed(job, error)
+    With `handlers`, it runs only those, and hands tasks' calls back. `on_start` is given each job just before
+    its handler is. `upcoming` lists the jobs that this runner gets next, so that it can read ahead.
+    """
+
+    def __init__(
+        self,
+        app: Chervil,
+        hostname: str,
+        *,
+        handlers: Mapping[str, Handler] | None = None,
+        on_start: Callable[[BaseHeldJob], None] | None = None,
+        upcoming: Upcoming | None = None,
+    ) -> None:
+        self._app = app
+        self._node = failure_signals.Node(app, hostname, os.getpid())
+        self._runs_tasks = handlers is None
+        self._handlers = app.handlers if handlers is None else handlers
+        self._on_start = on_start
+        self._upcoming = upcoming
+        self._executor = cache(lambda name: TaskExecutor(find_task(app, name)))
+        self._adapters: dict[SourceKind, Adapter] = {}
+        self.outcomes = Outcomes(app)
+        if self._runs_tasks:
+            self.outcomes.on_mishap = self.announce
+
+    def run(self, job: ClaimedJob, soft_limit: SoftLimit = on_any_thread) -> Outcome:
+        """Raises only `Interruption`, and the exit of a process that the job forked."""
+        if self._handlers and self.handler_for(job):
+            return self.run_batch([job])[0]
+        if not hooks.observers:
+            return self._run_task(job, soft_limit)
+        with hooks.running([job]):
+            return self._run_task(job, soft_limit)
 
     async def arun(self, job: ClaimedJob) -> Outcome:
-        """Lets through whatever is not an `Exception`, since only the caller knows if it cancelled."""
+        """Raises only if the asyncio task that awaits it is cancelled."""
+        if self._handlers and self.handler_for(job):
+            return (await self.arun_batch([job]))[0]
+        if not hooks.observers:
+            return await self._arun_task(job)
+        with hooks.running([job]):
+            return await self._arun_task(job)
+
+    def run_batch(self, jobs: Sequence[ClaimedJob]) -> list[Outcome]:
+        """Makes one call of a queue's handler, and returns an outcome for each job, in order."""
+        with hooks.running(jobs):
+            call = self._decode_batch(jobs)
+            try:
+                return call.finish(call.execute())
+            except BaseException as error:
+                return call.failed(self._unless_stopped(error))
+
+    async def arun_batch(self, jobs: Sequence[ClaimedJob]) -> list[Outcome]:
+        """As `run_batch`. A handler that is not `async def` is called on a thread."""
+        if not self._handlers[jobs[0].queue].is_async:
+            return await _off_the_loop(self.run_batch, jobs)
+        with hooks.running(jobs):
+            call = self._decode_batch(jobs)
+            try:
+                return call.finish(await call.aexecute())
+            except BaseException as error:
+                return call.failed(_unless_cancelled(error))
+
+    def handler_for(self, job: ClaimedJob) -> Handler | None:
+        """Returns the handler that gets this job, or None if it is for a task."""
+        handler = self._handlers.get(job.queue)
+        return None if handler and self._runs_tasks and calls_task(job, self._app.tasks) else handler
+
+    def adapter_for(self, job: ClaimedJob) -> Adapter:
+        if (adapter := self._adapters.get(job.source)) is None:
+            adapter = self._adapters[job.source] = self._open_adapter(job.source)
+        return adapter
+
+    def announce(self, job: ClaimedJob, error: BaseException) -> None:
+        """Sends the signals of a job that ended without its task having returned or raised."""
+        if not self.handler_for(job):
+            failure_signals.announce(self._node, job, error, partial(self.adapter_for(job).peek, job))
+
+    def forget(self, name: str) -> None:
+        """Has the options of this task, and with them those of the others, read anew."""
+        self._executor.cache_clear()
+
+    def _run_task(self, job: ClaimedJob, soft_limit: SoftLimit) -> Outcome:
+        adapter = self.adapter_for(job)
         try:
-            routine, request = self._open(job)
-            if job.links and request.options.reads_parents:
-                await _off_the_loop(self._read_parents, routine, request, job.links, self._client.records)
-        except Exception as error:
-            return self.verdicts.unrunnable(job, error)
-        seconds = self._receive(routine, request)
-        ending = await routine.executor.arun(
-            request, self._seal(job, routine, request), in_coroutine(seconds) if seconds else None
-        )
-        if self._closes_slowly(request, ending):
-            return await _off_the_loop(self._close, job, routine, request, ending)
-        return self._close(job, routine, request, ending)
+            if isinstance(call := adapter.decode(job), Outcome):
+                return call
+            executor, request, seal = call
+            seconds = self._start(request) or executor.soft_limit
+            result = executor.run(request, seal, soft_limit(seconds) if seconds else None)
+            return self._finish(adapter, job, executor.task, request, result)
+        except BaseException as error:  # such as a call of sys.exit
+            return self.outcomes.failed(job, self._unless_stopped(error))
 
-    def _open(self, job: ClaimedJob) -> tuple[TaskConfig, Request]:
-        name = job.name
-        routine = self._routines.get(name) or self._learn(name)
-        call = self._client.codec.open(job.payload, payload_context(name, job.id, job.options, job.links))
-        match call:
-            case [list() | tuple() as args, dict() as kwargs]:
-                pass
-            case _:
-                raise DecodeError("The job's payload is not a pair of arguments and keywords.")
-        options = JobOptions.decode(job.options)
-        if options.expires is not None and options.has_expired(job):
-            raise TaskRevokedError("expired")
-        request = Request(name, job.id, args, kwargs, job.retries, options, job)
-        request.hostname = self._hostname
-        if routine.track_started:
-            self._say_started(job)
-        return routine, request
+    async def _arun_task(self, job: ClaimedJob) -> Outcome:
+        adapter = self.adapter_for(job)
+        try:
+            call = (
+                await _off_the_loop(adapter.decode, job)
+                if adapter.decode_blocks(job)
+                else adapter.decode(job)
+            )
+            if isinstance(call, Outcome):
+                return call
+            executor, request, seal = call
+            seconds = self._start(request) or executor.soft_limit
+            result = await executor.arun(request, seal, in_coroutine(seconds) if seconds else None)
+            if adapter.finish_blocks(request, result):
+                return await _off_the_loop(self._finish, adapter, job, executor.task, request, result)
+            return self._finish(adapter, job, executor.task, request, result)
+        except BaseException as error:
+            return self.outcomes.failed(job, _unless_cancelled(error))
 
-    def _receive(self, routine: TaskConfig, request: Request) -> float | None:
-        """Starts the attempt's clock, and returns its soft limit."""
+    def _start(self, request: Request) -> float | None:
+        """Starts the attempt's clock, and returns the soft limit that the call itself sets."""
+        request.hostname = self._node.hostname
         if signals.task_received.receivers:
             signals.task_received.send(self._node, request=request)
         request.started = time.monotonic()
-        return self._own_soft_limit(request) or routine.soft_limit
-
-    def _own_soft_limit(self, request: Request) -> float | None:
         return request.options.soft_time_limit
 
-    def _closes_slowly(self, request: Request, ending: AttemptResult) -> bool:
-        return bool(request.children) or isinstance(ending.value, Replaced)
-
-    def _read_parents(self, routine: TaskConfig, request: Request, links: Links, fetch: inputs.Fetch) -> None:
-        read = inputs.read_from(self._client, fetch)
-        request.own_args = request.args
-        request.args = inputs.arguments(routine.task, request, links.parents, read)
-
-    def forget(self, name: str) -> None:
-        """Has the task's options read anew."""
-        self._routines.pop(name, None)
-
-    def _learn(self, name: str) -> TaskConfig:
-        self._routines[name] = TaskConfig(find_task(self._app, name))
-        return self._routines[name]
-
-    def _say_started(self, job: ClaimedJob) -> None:
-        meta = self._client.statuses.seal_meta(
-            job.id, states.STARTED, {"pid": os.getpid(), "hostname": self._hostname}
-        )
-        with suppress(ChervilError):  # a state that could not be shown is no reason to fail the job
-            self._client.store.report(job.id, job.token, meta)
-
-    def _seal(self, job: ClaimedJob, routine: TaskConfig, request: Request) -> Seal | None:
-        """None if nobody will read the result. The later steps of a workflow always may."""
-        is_ignored = request.options.ignore_result
-        if is_ignored is None:
-            is_ignored = routine.ignore_result
-        if is_ignored and not (job.links and job.links.workflow):
-            return None
-        return self._client.statuses.seal_value
-
-    def _close(
-        self, job: ClaimedJob, routine: TaskConfig, request: Request, ending: AttemptResult
+    def _finish(
+        self, adapter: Adapter, job: ClaimedJob, task: Task, request: Request, result: AttemptResult
     ) -> Outcome:
-        if ending.state != states.SUCCESS:
-            return self.verdicts.unsuccessful(job, routine.task, request, ending)
-        if request.children and ending.sealed is not None:
-            with suppress(ChervilError):  # the work is done, and this list is no reason to repeat it
-                results.write_children(self._client, job, request.children)
-        if log.isEnabledFor(logging.INFO):
+        try:
+            outcome = adapter.finish(job, task, request, result)
+        except Exception as error:  # its retry, its replacement or its next step cannot be sent
+            return self.outcomes.aborted(job, error)
+        if result.state != states.SUCCESS:
+            log_attempt(job, task, result)
+        elif log.isEnabledFor(logging.INFO):
             # Not the value: logs travel further than results do.
             log.info("Task %s[%s] succeeded in %.3f s", job.name, job.id, time.monotonic() - request.started)
-        return Outcome(job.id, job.token, Verdict.COMPLETE, ending.sealed)
+        return outcome
+
+    def _decode_batch(self, jobs: Sequence[ClaimedJob]) -> HandlerCall:
+        call = self._handlers[jobs[0].queue].decode(self._app, self.outcomes, jobs)
+        if self._on_start:
+            for job in call.jobs:
+                self._on_start(job)
+        return call
+
+    def _open_adapter(self, source: SourceKind) -> Adapter:
+        if source == SourceKind.STORE:
+            return RecordAdapter(
+                self._app, self._node.hostname, self._executor, self.outcomes, self._upcoming
+            )
+        from chervil.worker.message_host import message_adapter  # most workers never need it
+
+        return message_adapter(self._app, self._node.hostname, self._executor, self.outcomes)
+
+    def _unless_stopped(self, error: BaseException) -> BaseException:
+        """Returns an error that fails the job, and raises one that is not the job's."""
+        if isinstance(error, Interruption) or os.getpid() != self._node.pid:  # then the job's fork is ending
+            raise error
+        return error
+
+
+def _unless_cancelled(error: BaseException) -> BaseException:
+    """A `CancelledError` that nobody asked of this task, as from a subtask, fails the job like any error."""
+    import asyncio
+
+    if isinstance(error, Exception):
+        return error
+    if isinstance(error, GeneratorExit) or ((task := asyncio.current_task()) and task.cancelling()):
+        raise error
+    return error
+
+
+async def _off_the_loop(call: Callable[..., T], *arguments: Any) -> T:
+    import asyncio  # slow to import, and most children never need it
+
+    return await asyncio.to_thread(call, *arguments)

@@ -18,6 +18,7 @@ from chervil.app.failure_signals import Node
 from chervil.store.records import ClaimedJob
 from chervil.worker.config import WorkerConfig
 from chervil.worker.forkserver import AppCarrier, ForkServer
+from chervil.worker.runner import Runner
 
 log = logging.getLogger("chervil.worker")
 
@@ -31,11 +32,12 @@ SignalMessage = tuple[str, dict[str, Any]]
 class _HeraldProgram(AppCarrier):
     def __call__(self, slots: int, descriptors: Sequence[int]) -> None:
         node, tidings = self._config.node(self.load()), Connection(descriptors[0], writable=False)
+        runner = Runner(node.app, node.hostname)
         with suppress(EOFError):
             while True:
                 name, named = tidings.recv()
                 if name == _MISHAP:
-                    failure_signals.announce(node, **named)
+                    runner.announce(**named)
                 else:
                     getattr(signals, name).send(node.hostname if "sig" in named else node, **named)
 

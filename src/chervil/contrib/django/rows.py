@@ -62,7 +62,8 @@ class RowWriter:
         self._write(sender, request, states.REVOKED, TaskRevokedError("expired" if expired else "revoked"))
 
     def _write(self, task: Task, request: Request, state: str, value: Any, trace: str | None = None) -> None:
-        if request.is_eager or request.message is not None or not self._is_kept(task, request, state):
+        is_written = request.adapter and request.adapter.writes_result_backend
+        if request.is_eager or is_written or not self._is_kept(task, request, state):
             return
         call = TaskMessage(task.name, id=str(request.id), args=request.args, kwargs=request.kwargs)
         call.retries, call.headers = request.retries, request.headers or {}

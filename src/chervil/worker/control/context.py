@@ -6,12 +6,15 @@ import selectors
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from chervil.app.outcomes import Outcomes
+from chervil.broker.protocol.control import call_fields
 from chervil.client.worker_registry import WorkerInfo
-from chervil.exceptions import OperationalError
+from chervil.exceptions import ChervilError, OperationalError
 from chervil.store.records import ClaimedJob
 from chervil.telemetry.meter import Meter
 from chervil.utils.threads import Waker
@@ -20,6 +23,7 @@ from chervil.worker.config import WorkerConfig
 from chervil.worker.fetcher import Fetcher
 from chervil.worker.pool import Pool
 from chervil.worker.registration import Registration
+from chervil.worker.runner import Runner
 from chervil.worker.supervisor import Supervisor
 
 if TYPE_CHECKING:
@@ -56,6 +60,17 @@ class WorkerContext:
     def held(self) -> Iterator[ClaimedJob]:
         """Only on the loop."""
         return (job for child in self.crew.children.values() for job in child.held.values())
+
+    def call_of(self, job: ClaimedJob) -> dict[str, Any]:
+        """Describes a job for events and `inspect` as its sender did: the supervisor opens no payload."""
+        headers: dict[str, Any] = {"retries": job.retries}
+        with suppress(ChervilError):
+            headers = self._runner.adapter_for(job).headers(job)
+        return call_fields(job.id, job.name, headers)
+
+    @cached_property
+    def _runner(self) -> Runner:
+        return Runner(self.app, self.config.name)
 
     def take_errands_on(self, selector: selectors.BaseSelector) -> None:
         selector.register(self._waker, selectors.EVENT_READ, self._run_errands)

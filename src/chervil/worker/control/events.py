@@ -20,7 +20,6 @@ from chervil.store.records import ClaimedJob, Outcome, Verdict
 from chervil.utils.threads import PeriodicThread
 from chervil.worker.channel import Lease
 from chervil.worker.control.context import WorkerContext
-from chervil.worker.control.inspect import call_of
 from chervil.worker.task_events import TaskEvents
 
 _BATCH_SECONDS = 0.2
@@ -123,9 +122,9 @@ class EventSender:
         for _ in range(len(self._news)):
             at, jobs, outcomes, stale = self._news.popleft()
             for job in jobs:
-                if job.name not in (ENDING, UNLABELLED):
+                if not job.is_internal:
                     self._has_started[job.id, job.token] = False
-                    events.append(self._event("task-received", at, **call_of(job)))
+                    events.append(self._event("task-received", at, **self._parts.call_of(job)))
             for outcome in outcomes:
                 events += self._endings(outcome, at, outcome.id in stale)
         for lease, since in running.items():

@@ -8,19 +8,14 @@ import re
 import resource
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 from urllib.parse import urlsplit
 
 from chervil import __version__
-from chervil.broker.protocol import Message
-from chervil.broker.protocol.control import Clock, call_fields, shown
+from chervil.broker.protocol.control import Clock, shown
 from chervil.broker.routing import Exchange, QueueSpec
-from chervil.client.options import shared_options
-from chervil.exceptions import ChervilError
 from chervil.store.records import ClaimedJob
-from chervil.utils import units
 from chervil.utils.redaction import HIDDEN, is_secret
 from chervil.worker.control.context import WorkerContext
 from chervil.worker.control.revoke import Revocations
@@ -30,24 +25,9 @@ _SENSITIVE_NAME = re.compile(r"key(?!prefix)|pass|pwd|salt|dsn|signature|auth|lo
 _DEEPEST = 8
 
 
-def call_of(job: ClaimedJob) -> dict[str, Any]:
-    """Arguments are as their sender described them: the supervisor opens no payload."""
-    headers: dict[str, Any] = {"retries": job.retries}
-    with suppress(ChervilError):
-        if job.is_message:
-            headers = Message.from_envelope(job.payload).headers
-        elif job.options:
-            options = shared_options(job.options)
-            headers |= {
-                key: getattr(options, key) for key in ("argsrepr", "kwargsrepr", "root_id", "parent_id")
-            }
-            moments = {"eta": units.moment(options.eta), "expires": units.moment(options.expires)}
-            headers |= {key: moment.isoformat() for key, moment in moments.items() if moment}
-    return call_fields(job.id, job.name, headers)
-
-
-def request_of(job: ClaimedJob, hostname: str, pid: int | None, started_at: float | None) -> dict[str, Any]:
-    call = call_of(job)
+def request_of(
+    job: ClaimedJob, call: dict[str, Any], hostname: str, pid: int | None, started_at: float | None
+) -> dict[str, Any]:
     delivery = {
         "exchange": "",
         "routing_key": job.queue,
@@ -230,4 +210,4 @@ class InspectCommands:
 
     def _request(self, held: Held) -> dict[str, Any]:
         job, pid, started_at = held
-        return request_of(job, self._parts.config.name, pid, started_at)
+        return request_of(job, self._parts.call_of(job), self._parts.config.name, pid, started_at)

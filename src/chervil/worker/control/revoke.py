@@ -10,7 +10,6 @@ from signal import Signals
 
 from chervil import states
 from chervil.broker.follow_ups import result_of, stored
-from chervil.broker.labels import ENDING
 from chervil.broker.protocol import TaskMessage
 from chervil.broker.results.base import Chords, ResultBackend
 from chervil.client.actions import cancel
@@ -79,7 +78,7 @@ class Revocations:
             for lease in [lease for lease in child.held if lease[0] in ids]:
                 crew.handle_notice(lease, Notice.CANCEL)  # takes back what has not started
                 crew.outcomes += child.collect()
-                if (job := child.held.get(lease)) is None or job.name == ENDING:
+                if (job := child.held.get(lease)) is None or job.is_internal:
                     continue
                 running.append(job.id)
                 if terminate and gentle and child.is_filled_by(job):  # only the main thread gets signals
@@ -92,7 +91,7 @@ class Revocations:
         if not (until := self._until):
             return
         now = time.monotonic()
-        revoked = {job.token: job for job in jobs if until.get(job.id, 0.0) > now and job.name != ENDING}
+        revoked = {job.token: job for job in jobs if until.get(job.id, 0.0) > now and not job.is_internal}
         if revoked:
             self._parts.crew.outcomes += [
                 self._parts.verdicts.cancelled(job, "revoked") for job in revoked.values()

@@ -18,14 +18,13 @@ from chervil.app.outcomes import released
 from chervil.app.request import running_request
 from chervil.exceptions import SoftTimeLimitExceeded
 from chervil.store.records import ClaimedJob, Outcome, Verdict
-from chervil.telemetry import hooks
 from chervil.worker import time_limits
 from chervil.worker.catalog import Catalog
 from chervil.worker.channel import ChildEnd, Orders
 from chervil.worker.config import WorkerConfig
 from chervil.worker.forkserver import AppCarrier, exiting_on_failure
 from chervil.worker.logs import redirect_output
-from chervil.worker.runner import ParentReader, Runner
+from chervil.worker.runner import Runner
 from chervil.worker.task_events import TaskEvents
 
 if TYPE_CHECKING:
@@ -84,21 +83,11 @@ class Child:
     def __init__(
         self, app: Chervil, config: WorkerConfig, catalog: Catalog, channel: ChildEnd, slots: int
     ) -> None:
-        self._runner = Runner(app, config.name)
-        if app.handlers:
-            from chervil.worker.handler_runner import HandlingRunner  # the queues' code is slow to import
-
-            self._runner = HandlingRunner(app, config.name, catalog)
-        if not config.has_threads:
-            self._runner.parent_reader = ParentReader(app.client, channel.upcoming)
-        hooks.observe(self._runner)
+        self._runner = Runner(app, config.name, upcoming=None if config.has_threads else channel.upcoming)
+        self._app = app
         follower = Follower(app, self._runner.forget)
         channel.on_orders, self._accounts = follower.follow, follower.witness.accounts
         self._published = app.client.published
-        if broker := app.client.broker:
-            from chervil.worker.message_runner import MessageRunner
-
-            self._runner = MessageRunner(app, config.name, broker, self._runner)
         self._reporter = app.client.reporter
         self._reporter.beat_listeners.append(channel.beat)
         self._catalog = catalog
@@ -169,7 +158,7 @@ class Child:
     def _coroutines(self) -> CoroutineLane:
         from chervil.worker.executors.event_loop import CoroutineLane  # asyncio is slow to import
 
-        lane = CoroutineLane(self._runner, self._catalog, self._channel, self._finish)
+        lane = CoroutineLane(self._app, self._runner, self._catalog, self._channel, self._finish)
         self._reporter.beat_listeners.append(lane.beat)
         return lane
 

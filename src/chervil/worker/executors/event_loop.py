@@ -12,9 +12,11 @@ from typing import Any
 
 import psutil
 
+from chervil.app import Chervil
 from chervil.store.records import ClaimedJob, Outcome
 from chervil.worker.catalog import Catalog
 from chervil.worker.channel import AUDIT_SECONDS, ChildEnd, Lease
+from chervil.worker.executors.batches import Batcher
 from chervil.worker.runner import Runner
 from chervil.worker.time_limits import TimeLimit
 
@@ -23,9 +25,17 @@ _CLOCK_SLACK_SECONDS = 1.0  # the system gives a process's start only about this
 
 class CoroutineLane:
     def __init__(
-        self, runner: Runner, catalog: Catalog, channel: ChildEnd, finish: Callable[[Outcome, float], None]
+        self,
+        app: Chervil,
+        runner: Runner,
+        catalog: Catalog,
+        channel: ChildEnd,
+        finish: Callable[[Outcome, float], None],
     ) -> None:
         self._runner = runner
+        self._batchers = {
+            queue: Batcher(app, runner, each) for queue, each in app.handlers.items() if each.takes_batches
+        }
         self._catalog = catalog
         self._channel = channel
         self._finish = finish
@@ -64,12 +74,13 @@ class CoroutineLane:
         if allowance := self._catalog.allowance(job, started):
             self._keep_time(lease, allowance)
         try:
-            outcome = await self._runner.arun(job)
+            is_batched = job.queue in self._batchers and self._runner.handler_for(job)
+            outcome = await (self._batchers[job.queue].run(job) if is_batched else self._runner.arun(job))
         except BaseException as error:
             verdict = self._stopped.get(lease)
             if verdict and _has_subprocess_younger_than(time.monotonic() - started):
                 return  # cancelling was not enough, so the supervisor will kill this child and its family
-            outcome = verdict(job) if verdict else self._runner.verdicts.failed(job, error)
+            outcome = verdict(job) if verdict else self._runner.outcomes.failed(job, error)
         finally:
             if allowance:
                 self._timed.pop(lease)[1].cancel()
@@ -97,7 +108,7 @@ class CoroutineLane:
             self._keep_time(lease, allowance)
         else:
             error = allowance.error()
-            self._stop(lease, lambda job: self._runner.verdicts.attempt_failed(job, error))
+            self._stop(lease, lambda job: self._runner.outcomes.attempt_failed(job, error))
 
     def _ring(self) -> None:
         """Once for all the coroutines that ended in one turn of the loop."""
@@ -108,7 +119,7 @@ class CoroutineLane:
         self._start_arrivals()
         for lease in self._channel.read_stops():
             # After the task's first step: one that is cancelled before it never runs, and so never reports.
-            self._loop.call_soon(self._stop, lease, self._runner.verdicts.cancelled)
+            self._loop.call_soon(self._stop, lease, self._runner.outcomes.cancelled)
 
     def _stop(self, lease: Lease, verdict: Callable[[ClaimedJob], Outcome]) -> None:
         if task := self._running.get(lease):

@@ -49,11 +49,7 @@ class GreenChild(Child):
             clock = self._library.spawn(self._keep_time, lease, allowance)
         self._running[lease] = getcurrent()
         try:
-            outcome = self._runner.run(job, lambda seconds: self._library.Timeout(seconds, exceeded(seconds)))
-            # A queue's handler takes the interruption for a failure of its own.
-            if lease not in self._stopped or not self._catalog.is_for_handler(job):
-                return outcome
-            return self._stopped[lease](job)
+            return self._runner.run(job, lambda seconds: self._library.Timeout(seconds, exceeded(seconds)))
         except Interruption:
             del self._running[lease]
             return self._stopped[lease](job)
@@ -68,7 +64,7 @@ class GreenChild(Child):
         error = ImproperlyConfigured(
             f"The {self._config.pool} pool runs no `async def`. Use a prefork worker."
         )
-        self._finish(self._runner.verdicts.failed(job, error), 0.0)
+        self._finish(self._runner.outcomes.failed(job, error), 0.0)
 
     def _beat(self, job: ClaimedJob) -> None:
         if allowance := self._allowances.get((job.id, job.token)):
@@ -78,7 +74,7 @@ class GreenChild(Child):
         while (left := allowance.ends_at - time.monotonic()) > 0:
             self._library.sleep(left)
         error = allowance.error()
-        self._stop(lease, lambda job: self._runner.verdicts.attempt_failed(job, error))
+        self._stop(lease, lambda job: self._runner.outcomes.attempt_failed(job, error))
 
     def _obey_stops(self) -> None:
         with selectors.DefaultSelector() as selector:
@@ -87,7 +83,7 @@ class GreenChild(Child):
                 selector.select()
                 self._library.sleep(0)  # a job that was just handed to its thread starts first
                 for lease in self._channel.read_stops():
-                    self._stop(lease, self._runner.verdicts.cancelled)
+                    self._stop(lease, self._runner.outcomes.cancelled)
 
     def _stop(self, lease: Lease, verdict: Verdict) -> None:
         def interrupt() -> None:

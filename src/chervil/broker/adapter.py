@@ -1,0 +1,347 @@
+"""The two ends of running a task from a broker: its message to a request, and its result to `Effects`."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from base64 import b64decode
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from msgspec.structs import replace
+
+from chervil import states
+from chervil.broker.broker import Broker
+from chervil.broker.compose import Complete
+from chervil.broker.dead_letters import dead_letter
+from chervil.broker.follow_ups import Effects, FollowUps, extended, pack, result_of, show_state
+from chervil.broker.labels import (
+    ENDING,
+    ENDING_HEADER,
+    NOT_BEFORE_HEADER,
+    REFUSAL_HEADER,
+    UNLABELLED,
+    Label,
+    with_headers,
+)
+from chervil.broker.protocol import Message, TaskMessage
+from chervil.broker.protocol.message import for_resending
+from chervil.broker.protocol.tasks import is_past
+from chervil.broker.results.base import Chords, Stored
+from chervil.broker.routing import Route
+from chervil.broker.transports.base import LOSSES_HEADER, OutgoingMessage
+from chervil.client.options import JobOptions
+from chervil.client.reports import PROGRESS_STATE, Kind
+from chervil.exceptions import (
+    ChervilError,
+    InvalidOption,
+    MessageRefused,
+    NotRegistered,
+    OperationalError,
+    Replaced,
+    ResultRefused,
+    Retry,
+    TaskRevokedError,
+    UnknownEncoding,
+    WorkerLostError,
+)
+from chervil.store.records import ClaimedJob, Outcome, Verdict
+from chervil.utils import units
+
+if TYPE_CHECKING:
+    from chervil.app.execution import AttemptResult, Call, TaskExecutor
+    from chervil.app.outcomes import Outcomes
+    from chervil.app.request import Request
+    from chervil.app.results import AsyncResult
+    from chervil.app.retry import NextAttempt
+    from chervil.app.task import Task
+    from chervil.canvas.signatures import Signature
+
+log = logging.getLogger("chervil.worker")
+
+_STAMPS = ("stamped_headers", "stamps", "replaced_task_nesting")
+_UNKNOWN_SINCE_HEADER = "chervil_unknown_since"
+_REQUEUE_SECONDS = 0.01  # with no delay at all, it might never leave this worker
+
+
+class Host(NamedTuple):
+    """The parts of the app that the adapter uses. The app is above this package, so they are passed in."""
+
+    hostname: str
+    outcomes: Outcomes
+    executor: Callable[[str], TaskExecutor]  # by task name; raises `NotRegistered`
+    new_request: type[Request]
+    next_attempt: Callable[[Request, Retry], NextAttempt]
+    complete: Complete
+    wire_form: Callable[[Signature], dict[str, Any]]
+    add_to_chord: Callable[[TaskMessage, Signature], AsyncResult[Any]]
+    call_errback: Callable[[dict[str, Any], Request, BaseException, str | None], bool]
+
+
+class MessageAdapter:
+    """The runner's `Adapter` for a broker's messages."""
+
+    writes_result_backend = True
+
+    def __init__(self, broker: Broker, host: Host) -> None:
+        self._broker = broker
+        self._backend = broker.backend
+        self._host = host
+        self._is_extended = broker.conf.result_extended
+
+    def decode(self, job: ClaimedJob) -> Call | Outcome:
+        if job.name == ENDING:
+            return self._ended_by_supervisor(job)
+        try:
+            message = self._parse(job)
+            if job.name == UNLABELLED:  # protocol 1 has its name, its time limit and its ETA in the body
+                if message.task in (UNLABELLED, ENDING):
+                    raise TaskRevokedError("its name is reserved")
+                return _outcome(job, Verdict.RELEASE, Effects(label=Label.of(message)))
+            if message.expires and is_past(message.expires):
+                raise TaskRevokedError("expired")
+            if message.eta and self._was_revoked(message.id):
+                raise TaskRevokedError("revoked")
+            executor = self._host.executor(message.task)
+        except Exception as error:
+            return self._unrunnable(job, error)
+        request = self._request(message)
+        request.job, request.adapter = job, self
+        if not (self._backend and _is_kept(message, executor.ignore_result)):
+            return executor, request, None
+        if executor.track_started:
+            with suppress(ChervilError):  # a state that could not be shown is no reason to fail the job
+                where = {"pid": os.getpid(), "hostname": self._host.hostname}
+                self.update_state(request, None, states.STARTED, where)
+        return executor, request, partial(self._encode_result, job, request)
+
+    def finish(self, job: ClaimedJob, task: Task, request: Request, result: AttemptResult) -> Outcome:
+        message, state, value = _message_of(request), result.state, result.value
+        own = None if result.sealed is None else Stored(message.id, result.sealed, message.reply_to)
+        if not self.finish_blocks(request, result):
+            return _outcome(job, Verdict.COMPLETE, Effects([own]) if own else None)
+        if state == states.REJECTED and value.requeue:
+            return Outcome(job.id, job.token, Verdict.RELEASE, delay=_REQUEUE_SECONDS)
+        after = self._follow_ups(message)
+        try:
+            if state == states.SUCCESS:
+                after.succeeded(value, own)
+            elif isinstance(value, Replaced):
+                after.replaced(self._host.wire_form(value.signature))
+            elif state == states.RETRY:
+                self._retry(job, task, request, result, after)
+            elif state != states.IGNORED:
+                return self._end(job, states.FAILURE, value, result.traceback, message)
+        except OperationalError as outage:
+            return self._host.outcomes.postponed(job, outage)
+        return _outcome(job, Verdict.RETRY if state == states.RETRY else Verdict.COMPLETE, after.effects)
+
+    def decode_blocks(self, job: ClaimedJob) -> bool:
+        return False
+
+    def finish_blocks(self, request: Request, result: AttemptResult) -> bool:
+        message = _message_of(request)
+        return result.state != states.SUCCESS or bool(message.chord or message.chain or message.callbacks)
+
+    def peek(self, job: ClaimedJob) -> Request:
+        return self._request(self._parse(job))
+
+    def headers(self, job: ClaimedJob) -> dict[str, Any]:
+        return Message.from_envelope(job.payload).headers
+
+    def report(self, request: Request, kind: Kind, value: Any) -> None:
+        if kind != "progress":
+            raise InvalidOption("log and emit need a job record, and a broker keeps none. Pass store=.")
+        self.update_state(request, None, PROGRESS_STATE, value)
+
+    def update_state(self, request: Request, task_id: str | None, state: str, meta: Any) -> None:
+        show_state(self._broker, request.message, task_id, state, meta)
+
+    def add_to_chord(self, request: Request, member: Signature) -> AsyncResult[Any]:
+        return self._host.add_to_chord(_message_of(request), member)
+
+    def finish_chord(self, request: Request, body: dict[str, Any], members: Sequence[Any]) -> None:
+        """Sends a chord's body at once, from the task that waited for its members."""
+        after = self._follow_ups(_message_of(request))
+        after.finish_chord(body, members)
+        after.flush()
+
+    def _parse(self, job: ClaimedJob) -> TaskMessage:
+        return self._broker.tasks.parse(Message.from_envelope(job.payload))
+
+    def _request(self, message: TaskMessage) -> Request:
+        headers = message.headers
+        options = JobOptions(
+            eta=message.eta.timestamp() if message.eta else None,
+            expires=message.expires.timestamp() if message.expires else None,
+            priority=message.priority,
+            time_limit=message.time_limit,
+            soft_time_limit=message.soft_time_limit,
+            ignore_result=message.ignore_result,
+            root_id=message.root_id,
+            parent_id=message.parent_id,
+            shadow=message.shadow,
+            headers={key: headers[key] for key in headers if key not in _STAMPS} or None if headers else None,
+            properties=message.properties,
+            group=message.group_id,
+            group_index=message.group_index,
+            stamps=headers.get("stamps"),
+        )
+        request = self._host.new_request(
+            message.task, message.id, message.args, dict(message.kwargs), message.retries, options
+        )
+        request.message, request.chord, request.hostname = message, message.chord, self._host.hostname
+        return request
+
+    def _follow_ups(self, message: TaskMessage) -> FollowUps:
+        return FollowUps(self._broker, self._host.complete, self._call_errback, message, self._host.hostname)
+
+    def _call_errback(
+        self, errback: dict[str, Any], failed: TaskMessage, error: BaseException, traceback: str | None
+    ) -> bool:
+        return self._host.call_errback(errback, self._request(failed), error, traceback)
+
+    def _was_revoked(self, task_id: str) -> bool:
+        """A delay can outlast the workers that remember a revoke, but the result backend still shows it."""
+        if self._backend and self._backend.chords is not Chords.REFUSED:  # rpc:// cannot be read here
+            with suppress(ChervilError):
+                [data] = self._backend.read([task_id])
+                return data is not None and self._backend.decode(task_id, data).status == states.REVOKED
+        return False
+
+    def _encode_result(self, job: ClaimedJob, request: Request, _: str, value: Any) -> bytes:
+        assert self._backend is not None
+        message = _message_of(request)
+        result = result_of(message, states.SUCCESS, value)
+        if request.children or message.chain:
+            options = (step.get("options") for step in (message.chain or ())[-1:])
+            following = (each.get("task_id") for each in options if isinstance(each, dict))
+            result.children = [
+                [[each, None], None] for each in (*(request.children or ()), *following) if each
+            ]
+        if self._is_extended:
+            extended(self._broker.conf, message, result, worker=self._host.hostname, queue=job.queue)
+        return self._backend.encode(result)
+
+    def _retry(
+        self, job: ClaimedJob, task: Task, request: Request, result: AttemptResult, after: FollowUps
+    ) -> None:
+        message, retry, received = _message_of(request), result.value, Message.from_envelope(job.payload)
+        again = self._host.next_attempt(request, retry)
+        options = again.options
+        headers = {key: message.headers[key] for key in _STAMPS if key in message.headers}
+        if not again.has_new_arguments:  # the sender's descriptions may be hiding secrets
+            shown = received.headers.keys() & {"argsrepr", "kwargsrepr"}
+            headers |= {key: received.headers[key] for key in shown}
+        copy = replace(
+            message,
+            args=again.args,
+            kwargs=again.kwargs,
+            retries=message.retries + 1,
+            eta=units.moment(time.time() + again.delay) if again.delay else None,
+            expires=units.moment(options.expires),
+            headers=(options.headers or {}) | headers,
+            properties=for_resending(message.properties),
+            **{key: getattr(options, key) for key in ("priority", "time_limit", "soft_time_limit", "shadow")},
+        )
+        built = self._broker.tasks.build(copy, received.content_type, received.headers.get("compression"))
+        after.effects.messages.append(OutgoingMessage.of(built, Route.to(again.queue or job.queue)))
+        if _is_kept(message, task.ignore_result):
+            reason = retry.exc or Retry(retry.message, when=retry.when)  # without the next arguments
+            after.record(message, result_of(message, states.RETRY, reason, result.traceback))
+
+    def _unrunnable(self, job: ClaimedJob, error: Exception) -> Outcome:
+        if isinstance(error, NotRegistered | UnknownEncoding) and (later := self._offer_again(job, error)):
+            return later
+        outcome = self._host.outcomes.aborted(job, error.with_traceback(None))
+        if outcome.verdict is Verdict.RELEASE:
+            return outcome
+        return self._end(job, states.REVOKED if outcome.verdict is Verdict.CANCEL else states.FAILURE, error)
+
+    def _offer_again(self, job: ClaimedJob, error: Exception) -> Outcome | None:
+        """During a deploy, a newer worker, or one of Celery's, may know this task or key."""
+        now = time.time()
+        try:
+            message = with_headers(job.payload, **{LOSSES_HEADER: job.losses})
+        except ChervilError:
+            return None
+        since = message.headers.get(_UNKNOWN_SINCE_HEADER)
+        since = since if isinstance(since, float) and since <= now else now
+        if not (delay := self._host.outcomes.patience(job, error, now - since)):
+            return None
+        message.headers |= {_UNKNOWN_SINCE_HEADER: since, NOT_BEFORE_HEADER: now + delay}
+        return _outcome(job, Verdict.RELEASE, Effects([], [OutgoingMessage.of(message, Route.to(job.queue))]))
+
+    def _ended_by_supervisor(self, job: ClaimedJob) -> Outcome:
+        """For a job that was ended unopened: by a limit or a refusal, for its losses, or on request."""
+        headers = self.headers(job)
+        match headers.get(REFUSAL_HEADER):
+            case [str() as kind, str() as text, str() as queue]:
+                refusal = ResultRefused(text) if kind == ResultRefused.__name__ else MessageRefused(text)
+                log.error("Task %s failed: %s", job.id, refusal)
+                return self._end(replace(job, queue=queue), states.FAILURE, refusal)
+        verdict, _, sealed = str(headers[ENDING_HEADER]).partition(":")
+        state = states.REVOKED if verdict == Verdict.CANCEL.name else states.FAILURE
+        try:
+            status = self._host.outcomes.statuses.open_error(job.id, b64decode(sealed))
+        except ValueError:
+            return self._end(job, state, WorkerLostError("The job was ended, and why cannot be read."))
+        return self._end(job, state, status.value, status.traceback)
+
+    def _end(
+        self,
+        job: ClaimedJob,
+        state: str,
+        error: BaseException,
+        traceback: str | None = None,
+        message: TaskMessage | None = None,
+    ) -> Outcome:
+        """Fails or revokes a task, with all that was to follow it."""
+        message = message or self._salvage(job)
+        after = self._follow_ups(message)
+        try:
+            after.failed(state, error, traceback, self._keeps_error(message))
+        except OperationalError as outage:
+            return self._host.outcomes.postponed(job, outage)
+        if state == states.FAILURE:
+            after.effects.messages.append(dead_letter(self._broker.conf, job.queue, job.payload, error))
+        verdict = Verdict.FAIL if state == states.FAILURE else Verdict.CANCEL
+        # The meter counted the supervisor's own verdict when it was made.
+        return _outcome(job, Verdict.RELEASE if job.name == ENDING else verdict, after.effects)
+
+    def _salvage(self, job: ClaimedJob) -> TaskMessage:
+        """If a message cannot be read or trusted, its steps are not followed, but its id is answered."""
+        with suppress(ChervilError):
+            return self._parse(job)
+        message = TaskMessage(job.name, id=job.id)
+        with suppress(ChervilError):
+            reply_to = Message.from_envelope(job.payload).properties.get("reply_to")
+            message.reply_to = reply_to if isinstance(reply_to, str) else None
+        return message
+
+    def _keeps_error(self, message: TaskMessage) -> bool:
+        if (message.task, message.id) == (UNLABELLED, "unknown"):
+            return False
+        try:
+            task = self._host.executor(message.task).task
+        except NotRegistered:
+            return self._broker.conf.task_store_errors_even_if_ignored or _is_kept(message, False)
+        return task.store_errors_even_if_ignored or _is_kept(message, task.ignore_result)
+
+
+def _outcome(job: ClaimedJob, verdict: Verdict, effects: Effects | None) -> Outcome:
+    return Outcome(job.id, job.token, verdict, effects=None if effects is None else pack(effects))
+
+
+def _message_of(request: Request) -> TaskMessage:
+    assert request.message is not None  # `decode` sets it with the adapter
+    return request.message
+
+
+def _is_kept(message: TaskMessage, ignores_by_default: bool) -> bool:
+    """A chord may read its members' results, whatever they say."""
+    is_ignored = ignores_by_default if message.ignore_result is None else message.ignore_result
+    return not is_ignored or message.chord is not None

@@ -1,0 +1,192 @@
+"""The two ends of running a task from a store: its record to a request, and its result to an outcome."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from chervil import states
+from chervil.app import results
+from chervil.app.execution import AttemptResult, Call, TaskExecutor
+from chervil.app.outcomes import Outcomes, released
+from chervil.app.request import ONLY_OWN_STATE, Request, read_request
+from chervil.app.retry import NextAttempt, next_attempt
+from chervil.canvas import inputs
+from chervil.canvas.replace import add_to_chord, replace_job
+from chervil.client.client import Client
+from chervil.client.options import payload_context, shared_options
+from chervil.client.plan import store_priority
+from chervil.client.reports import Kind
+from chervil.client.status import IGNORED
+from chervil.exceptions import ChervilError, InvalidOption, Replaced, TaskRevokedError
+from chervil.store.records import ClaimedJob, JobRecord, Outcome, Rewrite, Verdict
+from chervil.utils import units
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+    from chervil.app.task import Task
+    from chervil.canvas.signatures import Signature
+
+Upcoming = Callable[[int], Sequence[ClaimedJob]]
+
+_MOST_AHEAD = 63
+_SMALL_BYTES = 4 * 2**10
+
+
+class RecordAdapter:
+    """The runner's `Adapter` for a store's jobs."""
+
+    writes_result_backend = False
+
+    def __init__(
+        self,
+        app: Chervil,
+        hostname: str,
+        executor: Callable[[str], TaskExecutor],
+        outcomes: Outcomes,
+        upcoming: Upcoming | None,
+    ) -> None:
+        self._app = app
+        self._client = app.client
+        self._hostname = hostname
+        self._executor = executor
+        self._outcomes = outcomes
+        self._seal_value = app.client.statuses.seal_value
+        self._parent_reader = upcoming and ParentReader(app.client, upcoming)
+
+    def decode(self, job: ClaimedJob) -> Call | Outcome:
+        try:
+            executor = self._executor(job.name)
+            request = read_request(self._client.codec, job)
+            options = request.options
+            if options.expires is not None and options.has_expired(job):
+                raise TaskRevokedError("expired")
+            request.job, request.adapter = job, self
+            if executor.track_started:
+                with suppress(ChervilError):  # a state that could not be shown is no reason to fail the job
+                    where = {"pid": os.getpid(), "hostname": self._hostname}
+                    self.update_state(request, None, states.STARTED, where)
+            if job.links and options.reads_parents:
+                read = inputs.read_from(self._client, partial(self._read_parents, job))
+                request.own_args = request.args
+                request.args = inputs.arguments(executor.task, request, job.links.parents, read)
+        except Exception as error:
+            return self._outcomes.unrunnable(job, error)
+        is_ignored = executor.ignore_result if options.ignore_result is None else options.ignore_result
+        # The later steps of a workflow may read any result.
+        is_kept = not is_ignored or (job.links and job.links.workflow)
+        return executor, request, self._seal_value if is_kept else None
+
+    def finish(self, job: ClaimedJob, task: Task, request: Request, result: AttemptResult) -> Outcome:
+        state, value = result.state, result.value
+        if state == states.SUCCESS:
+            if request.children and result.sealed is not None:
+                with suppress(ChervilError):  # the work is done, and this list is no reason to repeat it
+                    results.write_children(self._client, job, request.children)
+            return Outcome(job.id, job.token, Verdict.COMPLETE, result.sealed)
+        if isinstance(value, Replaced):
+            rewrite = replace_job(task, request, job, value.signature)
+            return Outcome(job.id, job.token, Verdict.RELEASE, rewrite=rewrite)
+        if state == states.IGNORED:
+            return Outcome(job.id, job.token, Verdict.COMPLETE, IGNORED)
+        if state == states.REJECTED and value.requeue:
+            return released(job)
+        seal = partial(self._client.statuses.seal_error, job.id, traceback=result.traceback)
+        if state != states.RETRY:
+            return Outcome(job.id, job.token, Verdict.FAIL, seal(value))
+        again = next_attempt(self._app.conf, request, value)
+        changes = self._rewrite(job, task, again) if again.differs else None
+        return Outcome(job.id, job.token, Verdict.RETRY, seal(value.exc or value), again.delay, changes)
+
+    def decode_blocks(self, job: ClaimedJob) -> bool:
+        if job.links and job.links.parents:
+            with suppress(ChervilError):  # which `decode` reports
+                return shared_options(job.options).reads_parents
+        return False
+
+    def finish_blocks(self, request: Request, result: AttemptResult) -> bool:
+        return bool(request.children) or isinstance(result.value, Replaced)
+
+    def peek(self, job: ClaimedJob) -> Request:
+        return read_request(self._client.codec, job)
+
+    def headers(self, job: ClaimedJob) -> dict[str, Any]:
+        options = shared_options(job.options)
+        moments = {"eta": units.moment(options.eta), "expires": units.moment(options.expires)}
+        return {
+            "retries": job.retries,
+            **{key: getattr(options, key) for key in ("argsrepr", "kwargsrepr", "root_id", "parent_id")},
+            **{key: moment.isoformat() for key, moment in moments.items() if moment},
+        }
+
+    def report(self, request: Request, kind: Kind, value: Any) -> None:
+        self._client.reporter.write(_job_of(request), kind, value)
+
+    def update_state(self, request: Request, task_id: str | None, state: str, meta: Any) -> None:
+        job = _job_of(request)
+        if task_id not in (None, job.id):
+            raise InvalidOption(ONLY_OWN_STATE)
+        self._client.store.report(job.id, job.token, self._client.statuses.seal_meta(job.id, state, meta))
+
+    def add_to_chord(self, request: Request, member: Signature) -> results.AsyncResult[Any]:
+        return add_to_chord(self._app, request, member)
+
+    def _read_parents(self, job: ClaimedJob, ids: Sequence[str]) -> Sequence[JobRecord | None]:
+        if self._parent_reader and threading.current_thread() is threading.main_thread():
+            return self._parent_reader.records(job, ids)
+        return self._client.records(ids)
+
+    def _rewrite(self, job: ClaimedJob, task: Task, again: NextAttempt) -> Rewrite:
+        options = again.options.encode()
+        context = payload_context(job.name, job.id, options, job.links)
+        return Rewrite(
+            payload=self._client.codec.seal(
+                (again.args, again.kwargs), context, task.serializer, task.compression
+            ),
+            options=options,
+            queue=again.queue,
+            priority=None if again.priority is None else store_priority(self._app.conf, again.priority),
+        )
+
+
+def _job_of(request: Request) -> ClaimedJob:
+    assert request.job is not None  # `decode` sets it with the adapter
+    return request.job
+
+
+class ParentReader:
+    """Reads the parent of one step together with those of the steps that the child gets next.
+
+    The read counts against that one step's time limit, so it brings only small records. A record is held
+    for one claim, so a step that runs again reads its parent anew. For one thread.
+    """
+
+    def __init__(self, client: Client, upcoming: Upcoming) -> None:
+        self._client = client
+        self._upcoming = upcoming
+        self._held: dict[tuple[str, int], JobRecord | None] = {}  # by lease; None if it must be read alone
+
+    def records(self, job: ClaimedJob, ids: Sequence[str]) -> Sequence[JobRecord | None]:
+        if list(ids) == [_only_parent(job)]:
+            if (job.id, job.token) not in self._held:
+                self._read_ahead([job, *self._upcoming(_MOST_AHEAD)])
+            if record := self._held.pop((job.id, job.token), None):
+                return [record]
+        return self._client.records(ids)
+
+    def _read_ahead(self, jobs: Sequence[ClaimedJob]) -> None:
+        parents = {(job.id, job.token): parent for job in jobs if (parent := _only_parent(job))}
+        if len(parents) > 1:
+            small = self._client.store.get_small(list(dict.fromkeys(parents.values())), _SMALL_BYTES)
+            by_id = {record.id: record for record in small}
+            self._held = {lease: by_id.get(parent) for lease, parent in parents.items()}
+
+
+def _only_parent(job: ClaimedJob) -> str | None:
+    """A step with several parents reads them in one call as it is."""
+    links = job.links
+    return links.parents[0].parent if links and links.workflow and len(links.parents) == 1 else None
