@@ -12,7 +12,6 @@ _KILLS_THE_CHILD = "A commanded hard limit does not cancel the job; its whole ch
 KNOWN_FAULTS = [
     ("control_time_limit.hard.async", "*.prefork.*|*.threads.*|*.solo.*", _KILLS_THE_CHILD),
     ("control_time_limit.hard.sync", "*.gevent.*|*.eventlet.*", _KILLS_THE_CHILD),
-    ("spans.*|sentry_*", "*.eager.*", "Observers neither wrap an eager call nor hear of its failure"),
     ("time_limit_in_an_outage", "*", "The supervisor's loop blocks on the store"),
     ("stream.*", "*.eager.*", "stream() on an eager result waits for a job that does not exist"),
 ]

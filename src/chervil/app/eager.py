@@ -7,12 +7,14 @@ import socket
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, cast
 
 from msgspec.structs import replace
 
 from chervil import states
 from chervil.app.execution import AttemptResult, TaskExecutor
+from chervil.app.outcomes import tell_observers
 from chervil.app.producer import Arguments
 from chervil.app.request import Request, current_request
 from chervil.app.results import EagerResult
@@ -22,6 +24,8 @@ from chervil.client.options import JobOptions
 from chervil.client.plan import make_plan, new_id
 from chervil.client.setup import payload_codec
 from chervil.exceptions import Replaced
+from chervil.store.records import ClaimedJob, SourceKind
+from chervil.telemetry import hooks
 from chervil.utils import units
 
 if TYPE_CHECKING:
@@ -38,10 +42,12 @@ def run(
         return cast("EagerResult", task.signature(args, kwargs, options).apply())
     if task.is_async:
         return _wait_for(arun(task, args, kwargs, options, place))
-    executor, request = TaskExecutor(task), _first_request(task, args, kwargs, options, place)
-    while (ending := executor.run(request)).state == states.RETRY:
-        request = _next_request(task, request, ending)
-    return _result(task, request, ending, options)
+    call = _EagerCall(task, args, kwargs, options, place)
+    while True:
+        with call.observed():
+            if ended := call.finish(call.executor.run(call.request)):
+                break
+    return call.result(ended)
 
 
 async def arun(
@@ -49,10 +55,12 @@ async def arun(
 ) -> EagerResult:
     if not task.is_async or has_callbacks(options):
         return run(task, args, kwargs, options, place)
-    executor, request = TaskExecutor(task), _first_request(task, args, kwargs, options, place)
-    while (ending := await executor.arun(request)).state == states.RETRY:
-        request = _next_request(task, request, ending)
-    return _result(task, request, ending, options)
+    call = _EagerCall(task, args, kwargs, options, place)
+    while True:
+        with call.observed():
+            if ended := call.finish(await call.executor.arun(call.request)):
+                break
+    return call.result(ended)
 
 
 def run_as_if_sent(
@@ -83,39 +91,61 @@ def _wait_for(coroutine: Any) -> EagerResult:
     return result
 
 
-def _first_request(
-    task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, place: Options | None
-) -> Request:
-    call_options = {key: value for key, value in options.items() if key not in ("retries", "throw")}
-    plan = make_plan(task.app.conf, task.name, task.sender.all_options(args, kwargs, call_options))
-    job_options = JobOptions.decode(plan.options)
-    if place:
-        job_options = replace(job_options, **{**place, "root_id": job_options.root_id or place["root_id"]})
-    job_id = units.name("task_id", options.get("task_id") or new_id())
-    return _eager(Request(task.name, job_id, args, dict(kwargs), options.get("retries") or 0, job_options))
+class _EagerCall:
+    """The two ends of an eager call, around the same executor that a worker uses."""
 
+    def __init__(
+        self,
+        task: Task,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        options: Options,
+        place: Options | None,
+    ) -> None:
+        self.executor = TaskExecutor(task)
+        self._task = task
+        self._throw = options.get("throw")
+        call_options = {key: value for key, value in options.items() if key not in ("retries", "throw")}
+        plan = make_plan(task.app.conf, task.name, task.sender.all_options(args, kwargs, call_options))
+        job_id = units.name("task_id", options.get("task_id") or new_id())
+        encoded = plan.options if hooks.stamp is None else hooks.stamp(plan, job_id)
+        self._job = ClaimedJob(job_id, id(self), plan.queue, task.name, b"", encoded, source=SourceKind.EAGER)
+        job_options = JobOptions.decode(encoded)
+        if place:
+            job_options = replace(
+                job_options, **{**place, "root_id": job_options.root_id or place["root_id"]}
+            )
+        self._prepare(args, kwargs, options.get("retries") or 0, job_options)
 
-def _next_request(task: Task, last: Request, ending: AttemptResult) -> Request:
-    again = next_attempt(task.app.conf, last, ending.value)
-    return _eager(
-        Request(last.task, last.id, again.args, dict(again.kwargs), last.retries + 1, again.options)
-    )
+    def observed(self) -> AbstractContextManager[object]:
+        return hooks.running([self._job])
 
+    def finish(self, result: AttemptResult) -> AttemptResult | None:
+        """Returns the last attempt's result. After a retry it returns None, with the next request ready."""
+        tell_observers(self._job, self._task, result)
+        if result.state != states.RETRY:
+            return result
+        again = next_attempt(self._task.app.conf, self.request, result.value)
+        self._prepare(again.args, again.kwargs, self.request.retries + 1, again.options)
+        return None
 
-def _eager(request: Request) -> Request:
-    request.update(is_eager=True, hostname=socket.gethostname(), outer=current_request.get())
-    request.started = time.monotonic()
-    return request
+    def result(self, last: AttemptResult) -> EagerResult:
+        app = self._task.app
+        if isinstance(last.value, Replaced) and last.state == states.IGNORED:
+            from chervil.canvas.eager import run_as
 
+            replacement = run_as(last.value.signature, self.request)
+            last = AttemptResult(replacement.state, replacement.result)
+        throws = app.conf.task_eager_propagates if self._throw is None else self._throw
+        if last.state == states.FAILURE and throws:
+            raise last.value
+        value = None if last.state == states.IGNORED else last.value
+        return EagerResult(self._job.id, value, last.state, last.traceback, app)
 
-def _result(task: Task, request: Request, ending: AttemptResult, options: Options) -> EagerResult:
-    if isinstance(ending.value, Replaced) and ending.state == states.IGNORED:
-        from chervil.canvas.eager import run_as
-
-        replacement = run_as(ending.value.signature, request)
-        ending = AttemptResult(replacement.state, replacement.result)
-    throw = options.get("throw")
-    if ending.state == states.FAILURE and (task.app.conf.task_eager_propagates if throw is None else throw):
-        raise ending.value
-    value = None if ending.state == states.IGNORED else ending.value
-    return EagerResult(request.id or "", value, ending.state, ending.traceback, task.app)
+    def _prepare(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], retries: int, options: JobOptions
+    ) -> None:
+        self._job.retries = retries
+        self.request = Request(self._job.name, self._job.id, args, dict(kwargs), retries, options)
+        self.request.update(is_eager=True, hostname=socket.gethostname(), outer=current_request.get())
+        self.request.started = time.monotonic()

@@ -50,24 +50,30 @@ def left_for_another(job: ClaimedJob) -> Outcome:
     return released(job, min(max((units.now() - job.created_at) / 2, _SHORTEST_WAIT), _LONGEST_WAIT))
 
 
+def tell_observers(job: ClaimedJob, task: Task, result: AttemptResult) -> bool:
+    """Tells of an attempt that failed or asked for a retry, and returns whether it failed unexpectedly."""
+    state, error = result.state, result.value
+    if state == states.RETRY:
+        hooks.tell_failure(job, error.exc or error, will_retry=True)
+    has_failed = state == states.FAILURE or (state == states.REJECTED and not error.requeue)
+    if is_unexpected := has_failed and not issubclass(type(error), tuple(task.throws)):
+        hooks.tell_failure(job, error, will_retry=False)
+    return is_unexpected
+
+
 def log_attempt(job: ClaimedJob, task: Task, result: AttemptResult) -> None:
     """Logs an attempt in which the task raised, and tells the observers."""
-    error = result.value
-    if result.state == states.RETRY:
-        hooks.tell_failure(job, error.exc or error, will_retry=True)
-        log.info("Task %s[%s]: %s", job.name, job.id, error)
-    elif isinstance(error, Replaced):
+    if tell_observers(job, task, result):
+        _log_failure(job, result.traceback or "")
+    elif result.state == states.RETRY:
+        log.info("Task %s[%s]: %s", job.name, job.id, result.value)
+    elif result.state == states.FAILURE:
+        log.info("Task %s[%s] raised the expected %r", job.name, job.id, result.value)
+    elif isinstance(result.value, Replaced):
         log.info("Task %s[%s] was replaced", job.name, job.id)
-    elif result.state == states.IGNORED or (result.state == states.REJECTED and error.requeue):
-        return
-    elif issubclass(type(error), tuple(task.throws)):
-        log.info("Task %s[%s] raised the expected %r", job.name, job.id, error)
-    else:
-        _log_failure(job, error, result.traceback or "")
 
 
-def _log_failure(job: ClaimedJob, error: BaseException, traceback: str) -> None:
-    hooks.tell_failure(job, error, will_retry=False)
+def _log_failure(job: ClaimedJob, traceback: str) -> None:
     hooks.failure_log.error("Task %s[%s] failed:\n%s", job.name, job.id, traceback.rstrip())
 
 
@@ -86,7 +92,8 @@ class Outcomes:
         """Makes the job a dead letter."""
         traceback = ExceptionInfo(error).traceback
         self.on_mishap(job, error)
-        _log_failure(job, error, traceback)
+        hooks.tell_failure(job, error, will_retry=False)
+        _log_failure(job, traceback)
         return Outcome(job.id, job.token, Verdict.FAIL, self._seal_error(job.id, error, traceback))
 
     def attempt_failed(self, job: ClaimedJob, error: BaseException) -> Outcome:

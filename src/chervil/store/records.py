@@ -125,6 +125,7 @@ class SourceKind(IntEnum):
 
     STORE = 0
     BROKER = 1  # `payload` is the whole message
+    EAGER = 2  # never claimed: it describes an eager call to observers
 
 
 class ClaimedJob(Struct, array_like=True, gc=False):

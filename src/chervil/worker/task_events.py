@@ -8,7 +8,7 @@ from chervil import signals
 from chervil.app.execution import ExceptionInfo
 from chervil.broker.protocol.control import TEXT_LENGTH, shown
 from chervil.codec.limits import brief
-from chervil.store.records import ClaimedJob
+from chervil.store.records import ClaimedJob, SourceKind
 from chervil.telemetry import hooks
 from chervil.utils.redaction import ShortRepr
 
@@ -47,7 +47,7 @@ class TaskEvents(hooks.Observer):
             (each.connect if is_on else each.disconnect)(receiver)
 
     def failed(self, job: ClaimedJob, error: BaseException, will_retry: bool) -> None:
-        if job.id not in self.accounts:
+        if job.id not in self.accounts and job.source != SourceKind.EAGER:
             self._note_error(job.id, error, ExceptionInfo(error).traceback)
 
     def _succeeded(self, sender: Task, result: Any, **_: Any) -> None:
