@@ -35,9 +35,18 @@ def test_the_layers_cover_every_package_and_module(graph):
 
 
 def test_importing_chervil_loads_no_worker_and_no_extra():
-    program = "import sys, chervil; print(*sys.modules)"
+    program = "import sys, chervil.contrib.django.fixup; print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     ).stdout
-    slow = {"chervil.worker", "chervil.queues", "chervil.admin", "asyncio", "pydantic", "redis", "psycopg"}
+    slow = {
+        "chervil.worker",
+        "chervil.queues",
+        "chervil.admin",
+        "asyncio",
+        "django",
+        "pydantic",
+        "redis",
+        "psycopg",
+    }
     assert slow & set(loaded.split()) == set()

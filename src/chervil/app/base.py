@@ -243,8 +243,8 @@ class Chervil(ScheduleMixin):
     ) -> None:
         """Takes settings from a mapping, class, module or instance, or from its import name.
 
-        They are read on first use, or now with `force`. `namespace="CELERY"` reads only the names that start
-        with `CELERY_`. A failed import raises `ImproperlyConfigured`, unless `silent` is true.
+        They are read on first use, or now with `force`. `namespace="CELERY"` reads names such as
+        `CELERY_TASK_ROUTES`. A failed import raises `ImproperlyConfigured`, unless `silent` is true.
         """
         self.namespace = namespace or self.namespace
         self.conf.load_from(lambda: self._read(obj, silent))

@@ -13,6 +13,7 @@ from chervil.app.producer import read_arguments
 from chervil.beat.entries import RULE_FIELDS, digest, read_entry
 from chervil.beat.registry import EntryCodec, Registry, ScheduleInfo
 from chervil.client.plan import new_id
+from chervil.utils import units
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -38,8 +39,10 @@ class ScheduleMixin:
     ) -> str:
         """Adds an entry to `beat_schedule`, and returns its name. `sig` is a signature or a task."""
         fields = _fields(schedule, sig, args, kwargs or None, options)
-        key = name or _call_text(fields)
-        # With no zone of its own yet, so that an import does not load the settings.
+        key = name or units.call_text(fields["task"], fields["args"], fields["kwargs"])
+        if not name and len(key) > _LONGEST_NAME:
+            key = f"{key[:_LONGEST_NAME]}... {digest(key)}"
+        # Checked as UTC, so that calling this at import does not load the settings.
         entry = read_entry(self._as_app, key, {"timezone": "UTC"} | fields)
         if name is None and key in self._periodic:
             log.warning("add_periodic_task replaces the entry %s. To keep both, give each a name.", key)
@@ -65,7 +68,7 @@ class ScheduleMixin:
         It sends `task` (a task, its name or a signature), or the queue job `job` with `data` to `queue`.
         `timezone`, `missed` and `overlap` are its rules, and other options go to each job.
         """
-        from chervil.beat.scheduler import JobMaker  # imports the queues, which are slow to import
+        from chervil.beat.scheduler import jobs_for_tick  # imports the queues, which are slow to import
 
         app = self._as_app
         fields = _fields(schedule, task, args, kwargs, options) | {"job": job, "data": data}
@@ -73,10 +76,10 @@ class ScheduleMixin:
         if not entry.is_queue_job:  # the scheduler may lack the task, and so its queue and other defaults
             defaults = app.sender_for(entry.task).task_options()
             entry = replace(entry, options={**defaults, **entry.options})
-        JobMaker(app)(entry, new_id(), 0.0)  # refuses now what could not be sent later
+        jobs_for_tick(app, entry, new_id(), 0.0)  # raises now if it could not be sent later
         codec = EntryCodec(app.conf)
         version, sealed = codec.seal(entry)
-        codec.open(entry.name, version, sealed)  # and what could not be read back
+        codec.open(entry.name, version, sealed)  # or read back
         self._registry.put(entry, version, sealed)
 
     def remove_cron(self, name: str) -> bool:
@@ -128,9 +131,3 @@ def _fields(
         },
         **{field: options[field] for field in RULE_FIELDS if field in options},
     }
-
-
-def _call_text(fields: Mapping[str, Any]) -> str:
-    arguments = [*map(repr, fields["args"]), *(f"{key}={value!r}" for key, value in fields["kwargs"].items())]
-    text = f"{fields['task']}({', '.join(arguments)})"
-    return text if len(text) <= _LONGEST_NAME else f"{text[:_LONGEST_NAME]}... {digest(text)}"

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote
@@ -77,7 +78,7 @@ class Scheduler:
         self._store = store or state_store(app)
         self._registry = Registry(self._store)
         self._entries = EntryCache(self._registry, EntryCodec(conf), source)
-        self._send = send or JobMaker(app)
+        self._send = send or partial(jobs_for_tick, app)
         self._deadlines = Deadlines(
             units.seconds("beat_grace", conf.beat_grace),
             units.time_limit("beat_cron_starting_deadline", conf.beat_cron_starting_deadline),
@@ -371,41 +372,35 @@ class EntryCache:
         return self._opened[name][1]
 
 
-class JobMaker:
-    """Makes the jobs for one tick of an entry."""
-
-    def __init__(self, app: Chervil) -> None:
-        self._app = app
-
-    def __call__(self, entry: Entry, job_id: str, tick: float) -> list[NewJob]:
-        app, options = self._app, dict(entry.options)
-        if entry.is_queue_job:
-            queue = options.pop("queue")
-            return [Planner(app).job(queue, entry.task, entry.args[0], options | {"job_id": job_id})]
-        options["task_id"] = job_id
-        options["headers"] = {
-            **(options.get("headers") or {}),
-            "periodic_task_name": entry.name,
-            "scheduled_at": datetime.fromtimestamp(tick, UTC).isoformat(),
-        }
-        call: dict[str, Any] = {"task": entry.task, "args": entry.args, "kwargs": entry.kwargs}
-        canvas = signature(call | {"options": options, "subtask_type": entry.subtask_type}, app=app)
-        if not app.client.keeps_records:  # so the tick is recorded after it is sent, and may be sent twice
-            if not entry.overlap:
-                raise InvalidOption("overlap=False needs job records, and a broker keeps none. Pass store=.")
-            canvas.apply_async()
-            return []
-        if is_one_call(canvas):
-            return [app.sender_for(entry.task).job(entry.args, entry.kwargs, options)]
-        graph = compile_canvas(canvas)
-        if len(graph.steps) > MAX_BATCH_JOBS or set(graph.given_ids) - {job_id}:
-            raise InvalidOption(
-                f"A scheduled workflow has at most {MAX_BATCH_JOBS:,} steps, and no fixed ids. "
-                "Schedule a task that starts this one."
-            )
-        if not entry.overlap and job_id not in graph.steps:
-            raise InvalidOption("overlap=False needs one last job to wait for. Make the group a chord.")
-        return build_jobs(app, graph, job_id)
+def jobs_for_tick(app: Chervil, entry: Entry, job_id: str, tick: float) -> list[NewJob]:
+    options = dict(entry.options)
+    if entry.is_queue_job:
+        queue = options.pop("queue")
+        return [Planner(app).job(queue, entry.task, entry.args[0], options | {"job_id": job_id})]
+    options["task_id"] = job_id
+    options["headers"] = {
+        **(options.get("headers") or {}),
+        "periodic_task_name": entry.name,
+        "scheduled_at": datetime.fromtimestamp(tick, UTC).isoformat(),
+    }
+    call: dict[str, Any] = {"task": entry.task, "args": entry.args, "kwargs": entry.kwargs}
+    canvas = signature(call | {"options": options, "subtask_type": entry.subtask_type}, app=app)
+    if not app.client.keeps_records:  # so the tick is recorded after it is sent, and may be sent twice
+        if not entry.overlap:
+            raise InvalidOption("overlap=False needs job records, and a broker keeps none. Pass store=.")
+        canvas.apply_async()
+        return []
+    if is_one_call(canvas):
+        return [app.sender_for(entry.task).job(entry.args, entry.kwargs, options)]
+    graph = compile_canvas(canvas)
+    if len(graph.steps) > MAX_BATCH_JOBS or set(graph.given_ids) - {job_id}:
+        raise InvalidOption(
+            f"A scheduled workflow has at most {MAX_BATCH_JOBS:,} steps, and no fixed ids. "
+            "Schedule a task that starts this one."
+        )
+    if not entry.overlap and job_id not in graph.steps:
+        raise InvalidOption("overlap=False needs one last job to wait for. Make the group a chord.")
+    return build_jobs(app, graph, job_id)
 
 
 def _weight(jobs: Sequence[NewJob]) -> int:

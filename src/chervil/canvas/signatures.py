@@ -10,6 +10,7 @@ from chervil.app.current import get_current_app
 from chervil.client.options import CallOptions
 from chervil.client.plan import new_id
 from chervil.exceptions import InvalidOption
+from chervil.utils import units
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -259,5 +260,4 @@ class Signature(MutableMapping[str, Any]):
         return signature, (dict(self),)
 
     def __repr__(self) -> str:
-        arguments = [*map(repr, self.args), *(f"{key}={value!r}" for key, value in self.keywords.items())]
-        return f"{self.task}({', '.join(arguments)})"
+        return units.call_text(self.task, self.args, self.keywords)

@@ -28,11 +28,11 @@ class Waker:
 
     @property
     def ringer(self) -> int:
-        """A descriptor that rings the bell when written to."""
+        """A descriptor that wakes the selector when written to."""
         return self._rung.fileno()
 
     def ring(self) -> None:
-        with suppress(BlockingIOError):  # then it is ringing already
+        with suppress(BlockingIOError):  # the buffer is full, so a wake-up is pending
             self._rung.send(b"!")
 
     def clear(self) -> None:
@@ -65,7 +65,7 @@ class PeriodicThread:
             pause = self._pause_after_error
             try:
                 pause, refusal = self._work(), None
-            except StoreError as error:  # unlike an outage it does not pass, and no other call may meet it
+            except StoreError as error:  # logged, since it will not pass and may show nowhere else
                 if str(error) != refusal:
                     log.error("%s was refused, and will keep trying. %s", self._thread.name, error)
                 refusal = str(error)
