@@ -101,3 +101,56 @@ def test_a_wait_a_stream_and_a_pull_share_one_thread_and_one_listener(store_url,
         assert pulled.result(10).id == added.id
         app.queue("first").pull().ack("done")
         assert (waited.result(10), streamed.result(10)) == ("done", [])
+
+
+SENDING_CALLS = {
+    "aapply_async": lambda add, options: asyncio.run(add.aapply_async((1,), **options)),
+    "send_task": lambda add, options: add.app.send_task(add.name, (1,), **options),
+    "asend_task": lambda add, options: asyncio.run(add.app.asend_task(add.name, (1,), **options)),
+    "delay_many": lambda add, options: add.delay_many([(1,)], **options)[0],
+    "adelay_many": lambda add, options: asyncio.run(add.adelay_many([(1,)], **options))[0],
+    "signature": lambda add, options: add.s(1).apply_async(**options),
+    "with_link": lambda add, options: add.apply_async((1,), link=add.s(), **options),
+    "many_with_link": lambda add, options: add.delay_many([(1,)], link_error=add.s(), **options)[0],
+}
+
+
+@pytest.mark.parametrize("call", SENDING_CALLS)
+def test_every_sending_call_stores_its_options_as_apply_async_does(app, add, call):
+    parent = add.delay(0)
+    options = {
+        "queue": "mail",
+        "priority": 3,
+        "eta": "2100-01-01T00:00:00Z",
+        "expires": "2101-01-01T00:00:00Z",
+        "time_limit": 9,
+        "soft_time_limit": 8,
+        "stall_timeout": 7,
+        "keep_completed_count": 6,
+        "headers": {"tenant": "a"},
+        "shadow": "sum",
+        "argsrepr": "(?)",
+        "kwargsrepr": "{?}",
+        "root_id": "root",
+        "parent_id": "parent",
+        "ignore_result": False,
+        "compression": "zlib",
+        "group_key": "key",
+        "tags": ["x"],
+        "depends_on": parent,
+        "on_parent_failure": "run",
+    }
+
+    def stored(result):
+        [job] = app.client.records([result.id])
+        links = job.links.group_key, job.links.tags, job.links.parents
+        return job.queue, job.priority, job.state, job.payload, JobOptions.decode(job.options), links
+
+    assert stored(SENDING_CALLS[call](add, options)) == stored(add.apply_async((1,), **options))
+
+
+@pytest.mark.parametrize("call", SENDING_CALLS)
+def test_every_sending_call_refuses_a_misspelt_option(app, add, call):
+    with pytest.raises(InvalidOption, match="the nearest is 'group_key'"):
+        SENDING_CALLS[call](add, {"group_kye": "key"})
+    assert app.counts() == {}
