@@ -14,6 +14,7 @@ from chervil.broker.compose import MessagePlan, NewMessage, plan_message
 from chervil.broker.control import BrokerMailbox
 from chervil.broker.protocol import ResultMessage, TaskMessage
 from chervil.broker.results.base import Chords, ResultBackend
+from chervil.broker.revoked import note_revoked
 from chervil.broker.routing import bound_queue
 from chervil.client import worker_registry
 from chervil.client.backend import Backend, Part, Refusals, Revoked, Submission
@@ -100,6 +101,7 @@ class BrokerBackend(Backend[NewMessage]):
         return self.broker.backend_for("Saving a group").restore_group(group_id)
 
     def revoke(self, ids: list[str], terminate: bool, announcing: AbstractContextManager[None]) -> Revoked:
+        note_revoked(self.broker, ids)
         return Revoked([], sorted(set(ids)))
 
     def count_unstarted(self, queue: str) -> int:
@@ -158,7 +160,9 @@ class StoreAndBrokerBackend(StoreBackend):
 
     def revoke(self, ids: list[str], terminate: bool, announcing: AbstractContextManager[None]) -> Revoked:
         cancelled = super().revoke(ids, terminate, announcing).cancelled
-        return Revoked(cancelled, sorted(set(ids) - set(cancelled)) if self.broker.mailbox else [])
+        elsewhere = sorted(set(ids) - set(cancelled)) if self.broker.mailbox else []
+        note_revoked(self.broker, elsewhere)
+        return Revoked(cancelled, elsewhere)
 
     def count_unstarted(self, queue: str) -> int:
         return super().count_unstarted(queue) + self.broker.transport.size(queue)

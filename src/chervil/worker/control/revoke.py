@@ -9,9 +9,11 @@ from collections.abc import Iterable
 from signal import Signals
 
 from chervil import states
+from chervil.broker import broker_of
 from chervil.broker.follow_ups import result_of, stored
 from chervil.broker.protocol import TaskMessage
 from chervil.broker.results.base import Chords, ResultBackend
+from chervil.broker.revoked import REMEMBER_SECONDS, recently_revoked
 from chervil.client.actions import cancel
 from chervil.exceptions import DecodeError, OperationalError, TaskRevokedError
 from chervil.store.calls import pages
@@ -22,7 +24,6 @@ from chervil.worker.control.context import WorkerContext
 log = logging.getLogger("chervil.worker")
 
 MOST_REMEMBERED = 50_000
-REMEMBER_SECONDS = 3 * 3_600.0
 
 
 class Revocations:
@@ -32,7 +33,8 @@ class Revocations:
         self._grace = units.seconds("worker_terminate_grace", parts.app.conf.worker_terminate_grace)
         self._until: dict[str, float] = {}  # oldest first
         self._lock = threading.Lock()
-        if fetcher := parts.broker_fetcher:
+        if (fetcher := parts.broker_fetcher) and (broker := broker_of(self._client)):
+            self.remember(recently_revoked(broker))
             fetcher.on_claimed.append(self._turn_away)
 
     def ids(self) -> list[str]:
