@@ -154,3 +154,9 @@ def test_every_sending_call_refuses_a_misspelt_option(app, add, call):
     with pytest.raises(InvalidOption, match="the nearest is 'group_key'"):
         SENDING_CALLS[call](add, {"group_kye": "key"})
     assert app.counts() == {}
+
+
+def test_an_eager_bulk_call_refuses_one_id_for_many(app, add):
+    app.conf.task_always_eager = True
+    with pytest.raises(InvalidOption, match="task_id"):
+        add.delay_many([(1,), (2,)], task_id="one")

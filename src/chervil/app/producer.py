@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, cast
 from chervil.app.request import current_request, note_children, running_request
 from chervil.app.result_sets import Results
 from chervil.app.results import AsyncResult
-from chervil.broker.routing import bound_queue as bound_queue
 from chervil.canvas.signatures import CALLBACK_OPTIONS, Signature, has_callbacks
 from chervil.canvas.submit import Submission
 from chervil.client.failures import BulkAdd, forget_fates, note_failure
@@ -107,7 +106,7 @@ class Sender:
 
     def _jobs(self, calls: Iterable[Arguments], options: Mapping[str, Any]) -> list[Outgoing]:
         """All are built before any is sent, so that a bad call in the middle adds nothing."""
-        _refuse_task_id(options)
+        refuse_task_id(options)
         if self.reads_arguments:
             return [self.job(args, kwargs, options) for args, kwargs in calls]
         build, codec = self.plan((), {}, options).bulk_builder, self._app.client.codec
@@ -117,7 +116,7 @@ class Sender:
         self, bulk: BulkAdd, calls: Iterable[Arguments], options: Mapping[str, Any]
     ) -> list[Submission]:
         """A call with callbacks is a workflow of its own. All are encoded first, to find a bad one."""
-        _refuse_task_id(options)
+        refuse_task_id(options)
         own = {option: value for option, value in options.items() if option not in CALLBACK_OPTIONS}
         listed, codec = list(calls), self._app.client.codec
         bulk.jobs = [self.plan(*call, own).build(codec, new_id(), *call) for call in listed]
@@ -206,7 +205,7 @@ def _sending(index: int) -> Iterator[None]:
         raise
 
 
-def _refuse_task_id(options: Mapping[str, Any]) -> None:
+def refuse_task_id(options: Mapping[str, Any]) -> None:
     if options.get("task_id") is not None:
         raise InvalidOption("task_id names one job, and cannot be given for many.")
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypedDict, 
 
 from chervil.app import eager
 from chervil.app.current import get_current_app
-from chervil.app.producer import Arguments, Sender, read_arguments
+from chervil.app.producer import Arguments, Sender, read_arguments, refuse_task_id
 from chervil.app.request import ONLY_OWN_STATE, Request, current_request, running_request
 from chervil.app.result_sets import Results
 from chervil.app.results import AsyncResult, EagerResult, ended_results
@@ -241,7 +241,7 @@ class Task(Generic[P, R]):
         by position. The other calls were not sent.
         """
         if self.app.is_eager:
-            return _all_of([self.apply_async(*call, **options) for call in self._listed(calls)])
+            return Results.of([self.apply_async(*call, **options) for call in self._listed(calls, options)])
         return self.sender.send_many(self._checked_all(calls), options)
 
     async def adelay_many(
@@ -249,7 +249,9 @@ class Task(Generic[P, R]):
     ) -> Results[R]:
         """Like `delay_many`, without blocking the event loop."""
         if self.app.is_eager:
-            return _all_of([await self.aapply_async(*call, **options) for call in self._listed(calls)])
+            return Results.of(
+                [await self.aapply_async(*call, **options) for call in self._listed(calls, options)]
+            )
         return await self.sender.asend_many(self._checked_all(calls), options)
 
     def apply(self, args: Args = None, kwargs: Kwargs = None, **options: Any) -> EagerResult[R]:
@@ -471,9 +473,10 @@ class Task(Generic[P, R]):
         self._check(*args, **kwargs)
         return args, kwargs
 
-    def _listed(self, calls: Iterable[Any]) -> list[Arguments]:
+    def _listed(self, calls: Iterable[Any], options: Mapping[str, Any]) -> list[Arguments]:
         """Checks all eager calls first, so that a bad one in the middle runs nothing."""
         with BulkAdd():
+            refuse_task_id(options)
             return list(self._checked_all(calls))
 
     def _checked_all(self, calls: Iterable[Any]) -> Iterator[Arguments]:
@@ -501,10 +504,6 @@ class AsyncTask(Task[P, R]):
     if TYPE_CHECKING:
 
         def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...  # type: ignore[override]
-
-
-def _all_of(results: list[AsyncResult[R]]) -> Results[R]:
-    return Results([result.id for result in results], results.__getitem__)
 
 
 def checker_for(function: Callable[..., Any]) -> Callable[..., None]:

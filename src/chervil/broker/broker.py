@@ -38,6 +38,7 @@ class Broker:
         self.clock = Clock()
         self.mailbox = BrokerMailbox(conf, bus, self.clock) if bus else None
         self.events = EventChannel(conf, bus, self.clock) if bus else None
+        self._accepts_risks = conf.store_accept_risks
         self._says_sent = conf.task_send_sent_event
 
     def backend_for(self, purpose: str) -> ResultBackend:
@@ -49,7 +50,7 @@ class Broker:
 
     def send(self, parcels: Sequence[OutgoingMessage]) -> None:
         """Returns once the broker has them all, and raises for the first that it refuses."""
-        if not self.conf.store_accept_risks and (risk := self.transport.loss_risk()):
+        if not self._accepts_risks and (risk := self.transport.loss_risk()):
             raise without_effect(StoreError(f"{risk} To send anyway, set store_accept_risks."))
         start = 0
         for batch in batches(parcels, _size) if len(parcels) != 1 else (parcels,):

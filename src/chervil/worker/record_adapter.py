@@ -17,7 +17,7 @@ from chervil.app.request import ONLY_OWN_STATE, Request, read_request
 from chervil.app.retry import NextAttempt, next_attempt
 from chervil.canvas import inputs
 from chervil.canvas.replace import add_to_chord, replace_job
-from chervil.client.client import Client
+from chervil.client.backend import Backend
 from chervil.client.options import payload_context, shared_options
 from chervil.client.plan import store_priority
 from chervil.client.reports import Kind
@@ -165,7 +165,7 @@ class ParentReader:
     for one claim, so a step that runs again reads its parent anew. For one thread.
     """
 
-    def __init__(self, client: Client, upcoming: Upcoming) -> None:
+    def __init__(self, client: Backend, upcoming: Upcoming) -> None:
         self._client = client
         self._upcoming = upcoming
         self._held: dict[tuple[str, int], JobRecord | None] = {}  # by lease; None if it must be read alone

@@ -1,3 +1,0 @@
-from chervil.client.backend import Backend as Client
-
-__all__ = ["Client"]
