@@ -87,6 +87,7 @@ class BaseJob(Flavoured):
 
     @property
     def options(self) -> JobOptions:
+        """The stored options that travel with it."""
         return shared_options(self._stored.options)
 
     @property

@@ -46,7 +46,10 @@ class _FromMessage:
 
 
 class Request:
-    """One is made for every job, so all but the first few fields are worked out only when read."""
+    """A task's `self.request`: the job's `id`, `args`, `kwargs`, `retries`, `headers` and the like.
+
+    One is made for every job, so most fields are computed only when they are read.
+    """
 
     hostname: str | None = None
     started = 0.0  # on the monotonic clock

@@ -201,6 +201,7 @@ class Sandbox:
         return matches[0]
 
     def assert_not_enqueued(self, task: Task | str, /, *args: Any, **kwargs: Any) -> None:
+        """Fails if the task has a live job: with these arguments, if any are given."""
         __tracebackhide__ = True
         if matches := self._matching(task, args, kwargs):
             raise AssertionError(self._mismatch("no", task, args, kwargs, len(matches)))
@@ -212,8 +213,10 @@ class Sandbox:
         return [job for job in jobs if (job.args, job.kwargs) == (list(args), kwargs)]
 
     def _mismatch(self, wanted: str, task: Task | str, args: Any, kwargs: Any, found: int) -> str:
-        listed = "".join(f"\n  {_call(job.name, job.args, job.kwargs)}" for job in self.enqueued())
-        call = _call(getattr(task, "name", task), args, kwargs)
+        listed = "".join(
+            f"\n  {units.call_text(job.name, job.args or (), job.kwargs or {})}" for job in self.enqueued()
+        )
+        call = units.call_text(getattr(task, "name", task), args, kwargs)
         return f"Expected {wanted} {call}, but found {found}. Enqueued:{listed or ' nothing'}"
 
     # Running
@@ -267,6 +270,7 @@ class Sandbox:
 
     @property
     def now(self) -> datetime:
+        """The time on the sandbox's clock."""
         return datetime.fromtimestamp(units.now(), self.app.conf.zone)
 
     def advance(self, duration: units.Duration) -> None:
@@ -278,8 +282,3 @@ def _forwards(duration: units.Duration) -> float:
     if (seconds := units.seconds("duration", duration)) < 0:
         raise InvalidOption("The clock only moves forwards.")
     return seconds
-
-
-def _call(name: object, args: Any, kwargs: Any) -> str:
-    arguments = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
-    return f"{name}({', '.join(arguments)})"

@@ -41,7 +41,8 @@ class BaseHeldJob(BaseJob):
     _settled_at: float | None = None
     value: Any = None  # the result or the error, as it was given
     is_shared = False  # whether other processes may work under the same token
-    is_cancelled = False  # someone asked for it to be cancelled, so it may as well stop
+    is_cancelled = False
+    """Whether someone has cancelled the job, so that its handler may as well stop."""
 
     def __init__(self, app: Chervil, claim: ClaimedJob, custodian: Custodian) -> None:
         super().__init__(app, claim)
@@ -59,6 +60,7 @@ class BaseHeldJob(BaseJob):
 
     @operation
     async def ack(self, result: Any = None) -> None:
+        """Completes the job with this result."""
         await self.custodian.settle(self, self.completed(result))
 
     @operation
@@ -80,10 +82,12 @@ class BaseHeldJob(BaseJob):
 
     @operation
     def progress(self, value: Any) -> None:
+        """Stores the job's progress, for `last_progress` and `events`."""
         self._report("progress", value)
 
     @operation
     def log(self, line: str) -> None:
+        """Adds a line to the job's log, for `logs`."""
         self._report("log", str(line))
 
     @operation
@@ -99,11 +103,13 @@ class BaseHeldJob(BaseJob):
         self.app.client.reporter.write(self.claim, kind, value, is_only_writer=not self.is_shared)
 
     def completed(self, result: Any) -> Outcome:
+        """The outcome that `ack` stores."""
         sealed = self.app.client.statuses.seal_value(self.id, result)
         self.value = result
         return Outcome(self.id, self.claim.token, Verdict.COMPLETE, sealed)
 
     def failed(self, error: BaseException, retry: bool = True) -> Outcome:
+        """The outcome that `fail` stores."""
         self.value = error
         if isinstance(error, Reject) and error.requeue:
             return released(self.claim)
