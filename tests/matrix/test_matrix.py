@@ -367,9 +367,8 @@ def spans(cell):
     result = cell.tasks.flaky.delay(1)
     cell.get(result)
     runs = assert_spans(cell, result, cell.tasks.flaky.name, ["None", "OSError"])
-    if not (cell.mode.is_broker or cell.mode.is_eager):  # a message starts a trace of its own
-        [sent] = cell.noted("send span", result.id)
-        assert {line.parent for line in runs} == {sent.span}
+    [sent] = cell.noted("send span", result.id)
+    assert {line.parent for line in runs} == {sent.span}
 
 
 @row()

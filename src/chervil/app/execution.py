@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
-from functools import cached_property
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
@@ -72,20 +71,10 @@ class TaskExecutor:
         self.task = task
         self._is_wrapped = task.overrides("__call__")
         self._has_hooks = any(task.overrides(hook) for hook in _HOOKS)
-
-    # Most of a task's options come from settings, which are slow to read for every job.
-
-    @cached_property
-    def soft_limit(self) -> float | None:
-        return units.time_limit(f"soft_time_limit of {self.task.name}", self.task.soft_time_limit)
-
-    @cached_property
-    def ignore_result(self) -> bool:
-        return bool(self.task.ignore_result)
-
-    @cached_property
-    def track_started(self) -> bool:
-        return bool(self.task.track_started)
+        # These mostly come from settings, which are too slow to read for every job.
+        self.soft_limit = units.time_limit(f"soft_time_limit of {task.name}", task.soft_time_limit)
+        self.ignore_result = task.ignore_result
+        self.track_started = task.track_started
 
     def run(
         self, request: Request, seal: Seal | None = None, limit: AbstractContextManager[Any] | None = None

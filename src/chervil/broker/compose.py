@@ -21,6 +21,7 @@ from chervil.client.plan import CALL_OPTIONS, BasePlan, new_id, read_job_options
 from chervil.client.routes import queue_for
 from chervil.codec import Codec
 from chervil.exceptions import InvalidOption
+from chervil.telemetry import hooks
 from chervil.utils import units
 
 CHORD_UNLOCK = "celery.chord_unlock"
@@ -59,6 +60,8 @@ class MessagePlan(BasePlan[NewMessage], kw_only=True):
 
     def build(self, codec: Codec, job_id: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> NewMessage:
         template, backend = self.template, self.broker.backend if self.keep else None
+        if hooks.stamp is not None:
+            template = _with_options(template, JobOptions.decode(hooks.stamp(self, job_id)))
         if backend and not backend.takes_id(job_id):
             raise InvalidOption(
                 f"The backend {backend.location} cannot keep a result under the id {job_id!r:.80}. "

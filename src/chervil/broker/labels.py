@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -13,6 +13,7 @@ from chervil.broker.protocol.message import head_of
 from chervil.broker.protocol.tasks import read_moment
 from chervil.client.options import JobOptions
 from chervil.exceptions import ChervilError
+from chervil.telemetry import hooks
 
 # The name of a job whose headers name no task. A child reads its body, and sends a better label back.
 UNLABELLED = "chervil.unlabelled"
@@ -23,11 +24,14 @@ NOT_BEFORE_HEADER = "chervil_not_before"
 # With an ending that a refusal caused: the name of the error, its text, and the queue that the task was for.
 REFUSAL_HEADER = "chervil_refusal"
 
+_TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
+_TraceHeader = Annotated[str, msgspec.Meta(max_length=4_096)] | None  # so that all fit in a job's options
+
 
 class Label(msgspec.Struct, array_like=True, gc=False):
     id: str
     name: str
-    options: bytes = b""  # the hard time limit, which the supervisor enforces
+    options: bytes = b""  # the hard time limit, which the supervisor enforces, and a trace's context
     due_at: float | None = None
 
     @classmethod
@@ -42,6 +46,9 @@ class _Headers(msgspec.Struct, gc=False):
     timelimit: tuple[float | None, float | None] | None = None
     chervil_ending: str | None = None
     chervil_not_before: float | None = None
+    traceparent: _TraceHeader = None
+    tracestate: _TraceHeader = None
+    baggage: _TraceHeader = None
 
 
 class _Envelope(msgspec.Struct, gc=False):
@@ -59,7 +66,10 @@ def read_label(envelope: bytes) -> Label:
         return _read_slowly(envelope)
     if headers.chervil_ending:
         return Label(headers.id, ENDING)
-    options = _options(headers.timelimit and headers.timelimit[0])
+    trace = None
+    if headers.traceparent and hooks.observers:
+        trace = {name: value for name in _TRACE_HEADERS if (value := getattr(headers, name))}
+    options = _options(headers.timelimit and headers.timelimit[0], trace)
     return Label(headers.id, headers.task, options, _due_at(eta, headers.chervil_not_before))
 
 
@@ -84,8 +94,9 @@ def _read_slowly(envelope: bytes) -> Label:
     return label
 
 
-def _options(time_limit: float | None) -> bytes:
-    return JobOptions(time_limit=time_limit).encode() if time_limit and time_limit > 0 else b""
+def _options(time_limit: float | None, trace: dict[str, Any] | None = None) -> bytes:
+    time_limit = time_limit if time_limit and time_limit > 0 else None
+    return JobOptions(time_limit=time_limit, headers=trace).encode() if time_limit or trace else b""
 
 
 def _due_at(eta: datetime | None, not_before: float | None) -> float | None:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from chervil import __version__, signals
 from chervil.client.options import shared_options
-from chervil.client.plan import Plan
+from chervil.client.plan import BasePlan, Plan
 from chervil.exceptions import ChervilError, MissingExtra
 from chervil.store.records import ClaimedJob
 from chervil.telemetry import hooks
@@ -48,10 +48,10 @@ class _Tracing(hooks.Observer):
         self._open: dict[tuple[str, int], trace.Span] = {}
         self._last_workflow = threading.local()
 
-    def stamp(self, plan: Plan, job_id: str) -> bytes:
+    def stamp(self, plan: BasePlan[Any], job_id: str) -> bytes:
         """The context travels in the job's headers, where its signature covers it."""
         attributes = _attributes("create", plan.queue, plan.name, job_id)
-        workflow = plan.links.workflow if plan.links else None
+        workflow = plan.links.workflow if isinstance(plan, Plan) and plan.links else None
         span = self._tracer.start_span(
             f"send {plan.name}", self._workflow_context(workflow), trace.SpanKind.PRODUCER, attributes
         )

@@ -5,13 +5,13 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from chervil.signals import Signal
 from chervil.store.records import ClaimedJob
 
 if TYPE_CHECKING:
-    from chervil.client.plan import Plan
+    from chervil.client.plan import BasePlan
 
 log = logging.getLogger("chervil")
 # Its lines repeat what observers are told, so an error reporter can ignore it.
@@ -37,7 +37,7 @@ observers: list[Observer] = []
 handler_edge = Signal("handler_edge")
 
 # Gives the stored options of a job that is about to be built, with a trace's context added.
-stamp: Callable[[Plan, str], bytes] | None = None
+stamp: Callable[[BasePlan[Any], str], bytes] | None = None
 
 
 def tell_failure(job: ClaimedJob, error: BaseException, will_retry: bool) -> None:

@@ -150,9 +150,9 @@ class Runner:
         self._executor.cache_clear()
 
     def _run_task(self, job: ClaimedJob, soft_limit: SoftLimit) -> Outcome:
-        adapter = self.adapter_for(job)
+        adapter = self._adapters.get(job.source) or self.adapter_for(job)
         try:
-            if isinstance(call := adapter.decode(job), Outcome):
+            if not isinstance(call := adapter.decode(job), tuple):
                 return call
             executor, request, seal = call
             seconds = self._start(request) or executor.soft_limit
@@ -162,14 +162,14 @@ class Runner:
             return self.outcomes.failed(job, self._unless_stopped(error))
 
     async def _arun_task(self, job: ClaimedJob) -> Outcome:
-        adapter = self.adapter_for(job)
+        adapter = self._adapters.get(job.source) or self.adapter_for(job)
         try:
             call = (
                 await _off_the_loop(adapter.decode, job)
                 if adapter.decode_blocks(job)
                 else adapter.decode(job)
             )
-            if isinstance(call, Outcome):
+            if not isinstance(call, tuple):
                 return call
             executor, request, seal = call
             seconds = self._start(request) or executor.soft_limit
