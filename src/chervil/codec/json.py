@@ -315,14 +315,14 @@ def _may_hold_tags(data: bytes) -> bool:
 class _Tagger:
     """Copies a value into what the standard encoder knows, and stops once the copy is sure to be too long."""
 
-    __slots__ = ("_escape", "_look_at", "_max_bytes", "_root", "_size")
+    __slots__ = ("_check_at", "_escape", "_max_bytes", "_root", "_size")
 
     def __init__(self, root: object, escape: bool, max_bytes: float) -> None:
         self._root = root
         self._escape = escape
         self._max_bytes = max_bytes
         self._size = 0  # no more than that of the text so far
-        self._look_at: float = _UNMEASURED_TAGGED_BYTES
+        self._check_at: float = _UNMEASURED_TAGGED_BYTES
 
     def copy(self, value: Any, room: int) -> Any:
         kind = type(value)
@@ -354,12 +354,12 @@ class _Tagger:
             if marker is not None:
                 self._size += _TAG_BYTES
                 copied = {TYPE: marker, VALUE: copied}
-        if self._size > self._look_at:
-            self._look()
+        if self._size > self._check_at:
+            self._check_size()
         return copied
 
-    def _look(self) -> None:
+    def _check_size(self) -> None:
         if self._size > self._max_bytes:
             raise too_large(self._max_bytes, self._size, is_exact=False)
         check_shape(self._root, self._max_bytes)
-        self._look_at = self._max_bytes
+        self._check_at = self._max_bytes

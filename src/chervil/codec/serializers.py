@@ -24,8 +24,8 @@ from chervil.utils.imports import require
 MAX_YAML_REPEATS = 1_000_000
 
 _BINARY = ("binary", "ascii-8bit")
-# An application's own format may be far more compact than any that we know.
-_BENEFIT_OF_DOUBT = 16
+# An application's own format may be far more compact than ours, so its values may seem this much larger.
+_CUSTOM_FORMAT_SLACK = 16
 
 PRESETS = {
     "strict": ("json",),
@@ -144,11 +144,11 @@ class Serializer(NamedTuple):
     def _check(self, value: object, max_bytes: float) -> None:
         if _STANDARD.get(self.name) is not self:
             try:
-                check_shape(value, _BENEFIT_OF_DOUBT * max_bytes)
+                check_shape(value, _CUSTOM_FORMAT_SLACK * max_bytes)
             except PayloadTooLarge:
                 check_shape(value, max_bytes)  # for its error, which names the real limit
             except EncodeError:
-                pass  # whether it can write a circular value is its own affair
+                pass  # its encoder may be able to write a circular value
         elif self.name != "pickle":  # which writes a shared part only once
             check_shape(value, max_bytes)
 
@@ -197,6 +197,7 @@ def register(
 
 
 def unregister(name: str) -> None:
+    """Remove a serializer that `register` added. Raises `UnknownEncoding` if there is none."""
     if _registered.pop(name, None) is None:
         raise UnknownEncoding(f"No serializer was registered as {name!r}.")
 

@@ -29,7 +29,7 @@ Error = TypeVar("Error", bound=BaseException)
 # A proxy or a tunnel acknowledges bytes before the server has them, and nothing shows them move on from
 # there. They are given the time that they would take at this many bytes a second, which is 2 Mbit/s.
 _SLOWEST_RELAY = 250_000
-_LOOKS = 4  # at the send buffer, within one patience
+_BUFFER_CHECKS = 4  # how often the send buffer is checked for progress before a wait gives up
 
 # How long a receipt outlasts its call's last try, for a request that the network delivers late.
 GRACE_SECONDS = 600.0
@@ -41,9 +41,9 @@ SENDER_CALLS = 1_000
 
 
 class TakenId(str):
-    """The id of a job that an add turned away for that id. `queue` is that of the job that has it.
+    """An id that `add` refused because a stored job has it. `queue` is the stored job's queue.
 
-    The store must say, since that job may be in the caller's transaction, or gone before it can be read.
+    The store reports the queue, since that job may be uncommitted, or gone before the caller can read it.
     """
 
     queue: str
@@ -130,7 +130,7 @@ def wait_ready(descriptors: Sequence[int], events: int, seconds: float) -> list[
 
 def wait_for_socket(descriptor: int, events: int, patience: float, request_size: Callable[[], int]) -> bool:
     """Waits for poll `events`. False once the peer has taken and sent nothing for `patience` seconds."""
-    pause = max(patience, 0.0) / _LOOKS
+    pause = max(patience, 0.0) / _BUFFER_CHECKS
     if wait_ready((descriptor,), events, pause):
         return True
     moved_at, unsent = time.monotonic() - pause, _unacknowledged(descriptor)
@@ -155,6 +155,8 @@ def _unacknowledged(descriptor: int) -> int:
 
 
 class Sender:
+    """The name under which a series of calls leaves its receipts."""
+
     __slots__ = ("calls_left", "name", "stamp", "tries", "until")
 
     def __init__(self) -> None:
@@ -187,7 +189,7 @@ class Senders:
         return sender
 
     def give_back(self, sender: Sender) -> None:
-        """For a call that has its answer. After a resend the receipt must stay: a try may be on its way."""
+        """Reuses the sender of an answered call, unless it was resent: an earlier try may still arrive."""
         sender.calls_left -= 1
         if sender.calls_left and sender.tries == 1:
             self._idle.append(sender)

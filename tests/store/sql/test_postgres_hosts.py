@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 
+from chervil.exceptions import ImproperlyConfigured
 from chervil.store import open_store
 from chervil.store.protocol import StoreOptions
 from tests.support.servers import HOST
@@ -33,3 +34,8 @@ def test_a_generated_id_that_is_sent_again_is_refused_and_then_rerun(new_store_u
         assert drain(store) == [job_id]
         assert store.add([job(job_id)]) == {}
         assert drain(store) == [job_id]
+
+
+def test_a_connect_timeout_that_is_no_number_is_refused():
+    with pytest.raises(ImproperlyConfigured, match="connect_timeout: 'soon'"):
+        open_store(f"postgresql://{HOST}/shop?connect_timeout=soon")

@@ -47,7 +47,7 @@ Reply = TypeVar("Reply")
 
 
 class Link:
-    """redis-py connects and logs in. After that hiredis talks on its socket, in half the time."""
+    """One connection. redis-py connects and logs in; hiredis then uses its socket, in half the time."""
 
     def __init__(self, address: Address, endpoint: Endpoint, login: Login, database: int, timeout: float):
         host, port = endpoint
@@ -145,7 +145,7 @@ class Link:
 
 
 def read_info(link: Link) -> dict[str, str]:
-    """Empty if this user may not ask."""
+    """The fields of INFO, or none if this user may not run it."""
     try:
         text: str = link.ask(("INFO",)).decode(errors="replace")
     except hiredis.ReplyError as error:
@@ -183,7 +183,7 @@ def setting_risks(info: dict[str, str]) -> Iterator[Risk]:
 
 
 class Dialer:
-    """Finds the primary anew for each connection, so that a new one follows a failover or a moved slot."""
+    """Opens connections. It finds the primary for each one, and so follows a failover or a moved slot."""
 
     def __init__(self, address: Address) -> None:
         self._address = address
@@ -277,6 +277,8 @@ def refusal_for(error: Exception, address: Address) -> ChervilError | None:
 
 
 class RedisClient:
+    """A process's pool of connections to one server, with retries until the store's timeout."""
+
     def __init__(self, address: Address, options: StoreOptions) -> None:
         self.address = address
         self._options = options
@@ -348,8 +350,8 @@ class RedisClient:
             reply = exchange(link, is_resend, *args)
         except BaseException as error:
             link.close()  # a reply may still be on its way
-            # Whatever befell one connection has likely befallen the idle ones. A failure to connect says
-            # nothing about them, and at `maxclients` they could not be replaced.
+            # If one connection broke, the idle ones probably did too. They are kept after a failure to
+            # connect, since at `maxclients` they could not be replaced.
             if isinstance(error, FAILURES) and not refusal_for(error, self.address):
                 self.close()
             raise

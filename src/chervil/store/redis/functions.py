@@ -103,7 +103,7 @@ def as_script(verb: str) -> str:
 
 
 def report(location: str, kinds: Sequence[Sequence[Any]]) -> None:
-    """Each of `kinds` is its name, how many there were, and the names of the first few."""
+    """Logs lost keys. Each of `kinds` has a kind of loss, its count, and the first few names."""
     for kind, count, *names in kinds:
         named = b", ".join(names).decode(errors="replace") + (", …" if count > len(names) else "")
         log.error(
@@ -113,6 +113,8 @@ def report(location: str, kinds: Sequence[Sequence[Any]]) -> None:
 
 
 class Functions:
+    """Calls the library's functions, and loads the library if the server lacks it."""
+
     def __init__(self, client: RedisClient, options: StoreOptions) -> None:
         address = client.address
         self._attempt = client.attempt

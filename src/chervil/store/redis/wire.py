@@ -95,7 +95,7 @@ def optional(value: bytes | None) -> bytes:
 
 
 def run_arguments(jobs: Sequence[NewJob], stamp: int, staged: Staged) -> Arguments:
-    """Runs of neighbours that share a head: that, their number, and the id and payload of each."""
+    """Packs consecutive jobs that share a head as that head, their count, and each one's id and payload."""
     arguments: Arguments = []
     shared, count_at = None, 0
     for job in jobs:
@@ -114,7 +114,7 @@ def run_arguments(jobs: Sequence[NewJob], stamp: int, staged: Staged) -> Argumen
 
 
 def job_arguments(job: NewJob, stamp: int, staged: Staged) -> tuple[bytes, str, bytes]:
-    """Its head, id and payload. One that is too long to pass Lua goes to `staged`, and leaves its name."""
+    """A job's head, id and payload. A long payload goes into `staged`, and is replaced by its name there."""
     payload = job.payload
     if len(payload) <= MAX_KEPT_PAYLOAD:
         return _head(0, job), job.id, payload

@@ -151,7 +151,7 @@ def set_limits(work: UnitOfWork, scope: Scope, limits: Limits | None) -> None:
 
 
 def terms(work: UnitOfWork, ids: Sequence[str]) -> list[Terms | None]:
-    """Only reads."""
+    """What `restore` needs besides each job's record and log. This locks and writes nothing."""
     rows = work.session.read(f"SELECT {JOB_COLUMNS} FROM {{jobs}} AS job WHERE id AMONG :ids", ids=ids)
     found = {job.id: _terms(work, job) for job in work.adopt(rows) if job.state != GONE}
     return list(map(found.get, ids))

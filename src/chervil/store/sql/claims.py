@@ -39,7 +39,7 @@ from chervil.store.sql.unit_of_work import UnitOfWork
 
 Item = TypeVar("Item")
 
-# Jobs that another transaction has locked may be left where they are, and no notification would say so.
+# Seconds until the next claim after one skipped locked jobs. Their holder may roll back, and notify nobody.
 AFTER_A_SKIP = 0.005
 
 HEAD = f"FROM {{jobs}} AS job WHERE queue = :queue AND state = {WAITING} ORDER BY rank, at, seq"
@@ -73,6 +73,8 @@ _COUNT_ACTIVE = f"SELECT count(*) FROM {{jobs}} WHERE queue = :queue AND state =
 
 
 class Request(Struct):
+    """The arguments of one claim."""
+
     queues: list[str]
     limit: int
     lease: float
@@ -206,7 +208,7 @@ def is_leased(session: Session, job: ClaimedJob) -> bool:
 
 
 class GeneralClaim:
-    """Takes heads in rounds, since a claim can let more out of a line, or send a head into one."""
+    """A claim under limits. It reads in rounds, since each job that it meets can enter or advance a line."""
 
     def __init__(self, work: UnitOfWork, request: Request) -> None:
         self._work, self._request, self._queues = work, request, request.queues

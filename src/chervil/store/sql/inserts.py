@@ -33,7 +33,7 @@ _ENTRY = """
 
 
 def add(work: UnitOfWork, jobs: Sequence[NewJob], swaps: Sequence[Swap], stamp: int) -> dict[int, str] | None:
-    """Needs `ids_around` loaded. `stamp` marks this call's jobs, which it never replaces."""
+    """Adds jobs whose `ids_around` are loaded. `stamp` marks them, so that none replaces another."""
     all_relations = list(map(relations_of, jobs))
     if swaps and not _swap(work, swaps, stamp):
         return None
@@ -56,7 +56,7 @@ def fit_fastpath(jobs: Sequence[NewJob]) -> bool:
 
 
 def ids_around(jobs: Sequence[NewJob | JobRecord]) -> list[str]:
-    """Their own, and their parents'."""
+    """The ids of these jobs and of their parents."""
     return [job.id for job in jobs] + [edge.parent for job in jobs if job.links for edge in job.links.parents]
 
 

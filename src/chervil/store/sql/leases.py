@@ -19,7 +19,7 @@ _EXTEND = """
 
 
 def renew(session: Session, tokens: Mapping[str, int], lease: float) -> dict[str, Notice]:
-    """A row that is locked just now is skipped: it is being settled, or the next renewal gets it."""
+    """Extends leases. It skips a locked row, which is being settled or can wait for the next renewal."""
     by_token: dict[int, list[str]] = {}
     for job_id, token in tokens.items():
         by_token.setdefault(token, []).append(job_id)

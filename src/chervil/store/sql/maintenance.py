@@ -1,4 +1,4 @@
-"""What time makes necessary. One read finds the chores, so an idle tick takes no lock."""
+"""A tick: due jobs, lapsed leases and expiry. One read finds the chores, so an idle tick takes no lock."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The moves that every call is made of. `chervil.store.protocol` states their rules."""
+"""Moving jobs between states, through lines and along edges. `chervil.store.protocol` has the rules."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def rate_line(work: UnitOfWork, line_id: str) -> Line:
 
 
 def limit_of(work: UnitOfWork, line_id: str) -> Limit | None:
-    """None for a task whose limits have been removed."""
+    """A line's limits, or None for a task whose limits have been removed."""
     scope = scope_of(line_id)
     return work.limits.get(line_id) if scope.key is None else limit_of_group(work, scope.name, scope.key)
 
@@ -81,7 +81,7 @@ def room(line: Line, limit: Limit | None) -> int:
 
 
 def let_one_out(line: Line, limit: Limit | None) -> int:
-    """Returns where that job stands. A line that only limits concurrency need not hear of its claim."""
+    """Counts a job out of a line. It is LET_OUT if the line must hear of its claim, and otherwise PASSED."""
     line.let_out += 1
     if limit and limit.concurrency is not None and not limit.rate:
         return PASSED
@@ -178,7 +178,7 @@ def make_ready(work: UnitOfWork, job: Job, due: float = 0.0) -> None:
 
 
 def await_parents(work: UnitOfWork, job: Job, edges: Iterable[Edge]) -> None:
-    """Ties a job to its parents and makes it ready, unless one has ended in a way that ends it too."""
+    """Links a job to its parents and makes it ready, unless one has ended in a way that ends it too."""
     for edge in edges:
         parent = work.find(edge.parent)
         if parent is None:
@@ -379,7 +379,7 @@ def _step_out(work: UnitOfWork, job: Job, limits: Mapping[str, Limit | None]) ->
 
 
 def finish(work: UnitOfWork) -> bool:
-    """Follows the moves so far through, and writes everything. True if it left some for `tick`."""
+    """Fires edges, moves lines up and writes everything. True if it left some of that for `tick`."""
     is_more = fire_edges(work)
     is_more |= let_out(work)
     work.close()

@@ -12,14 +12,14 @@ from chervil.store.records import MAX_BATCH_JOBS, Links, NewJob, Scope, State
 WAITING, DELAYED, BLOCKED, ACTIVE, COMPLETED, FAILED, CANCELLED, GONE = range(8)
 STATES = tuple(State)
 
-# How an ending looks to dependants. AVERTED is a cancel for want of a failure.
+# How an ending looks to dependants. AVERTED means cancelled because an awaited failure never came.
 SUCCEEDED, UNSUCCESSFUL, AVERTED = range(3)
 
 # Where a job stands with one of its lines. Before it joins, and after it leaves, it is OUTSIDE.
 # Once out, it is LET_OUT while the line waits to hear of its claim, and otherwise PASSED.
 OUTSIDE, IN_LINE, LET_OUT, PASSED = range(4)
 
-# Two lines that belong to the store, where jobs wait for work that an earlier call left undone.
+# The store's own lines: of ended jobs with edges left to fire, and of jobs from callers' transactions.
 FIRING = "firing"
 STAGED = "staged"
 NO_LINKS = Links()
@@ -27,7 +27,7 @@ encode = msgpack.Encoder().encode
 
 
 class Relations(Struct, array_like=True, gc=False):
-    """What only Python reads. A job with none of it has NULL instead, and takes the fast path."""
+    """A job's links and rarer state, in one column. A job with none has NULL, and takes the fast path."""
 
     links: Links | None = None
     pending: int = 0

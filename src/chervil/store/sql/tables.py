@@ -32,7 +32,7 @@ def _statements(table: str, columns: tuple[str, ...], key: tuple[str, ...]) -> t
 
 
 class Writes:
-    """Rows to put in a table or drop from it, by key. The last word on a key stands."""
+    """Rows to put in a table or drop from it, by key. The last write to a key wins."""
 
     def __init__(self, table: str, columns: tuple[str, ...], key: tuple[str, ...]) -> None:
         self._put, self._drop = _statements(table, columns, key)
@@ -136,7 +136,7 @@ class _End(Keyed):
 
 
 class Places:
-    """Gives out one call's places. The ends that it is told to expect are read with the call's other rows."""
+    """Gives out one call's places. The last places of expected queues and lines are read in one trip."""
 
     def __init__(self, session: Session, peers: list[Cache[Any]]) -> None:
         self._backs = Cache(session, _End, peers, _BACKS)

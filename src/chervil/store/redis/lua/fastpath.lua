@@ -34,7 +34,7 @@ local function only_slot(extra)
   return extra:find(BEFORE_KEY, 1, true) == 1 and extra:find(BEFORE_SLOT, -12, true) and extra:byte(-1)
 end
 
--- A sketch stands in for a job with a unique key, and is enough to take or free it.
+-- Returns just enough of a job to take or free its unique key.
 local function sketch(id, spec, unique)
   local job = { id = id, spec = spec, extra = { unique = unique }, field = false }
   job.field = expect_relations(job)

@@ -111,7 +111,7 @@ local function save(job)
   end
 end
 
--- The job's `extra`, for writing to.
+-- Marks a job as changed, and returns its `extra` for editing.
 local function edit(job)
   save(job)
   if job.extra == NONE then job.extra = {} end

@@ -1,4 +1,4 @@
--- The moves that every verb is made of: make_ready, admit, end_job, fire_edges and remove.
+-- Moving jobs between states: make_ready, admit, end_job, fire_edges and remove.
 
 local ON_SUCCESS, ON_FAILURE, ALWAYS = 0, 1, 2
 local MIDDLE = 2 ^ 52 -- places run up from here, and down for jobs that go first
@@ -202,7 +202,7 @@ local function is_firing(id)
   return call.has_marks and run('HEXISTS', 'firing', id) == 1
 end
 
--- A reader puts off the expiry of a parent that its own workflow does not keep.
+-- Lists a job as a reader of a parent outside its workflow, which puts off that parent's expiry.
 local function note_reader(job, parent)
   local workflow = parent.extra.workflow
   if not workflow then

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 import psycopg
 from psycopg import pq
-from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from psycopg.conninfo import conninfo_to_dict, make_conninfo, timeout_from_conninfo
 
 from chervil.exceptions import ImproperlyConfigured, InvalidOption
 from chervil.store.protocol import StoreOptions
@@ -64,11 +64,11 @@ class PostgresStore(SqlStore[PostgresDatabase]):
         return self._read(lambda session: reads.get_latest(session, list(ids)))
 
     @cached_property
-    def _server_location(self) -> transaction.Location:
-        return self._database.run(Mode.READ, transaction.locate)
+    def _identity(self) -> transaction.Identity:
+        return self._database.run(Mode.READ, transaction.identify)
 
     def _dialogue(self, jobs: Sequence[NewJob]) -> transaction.Dialogue:
-        return transaction.dialogue(jobs, self._server_location, self._database.prefix, self.location)
+        return transaction.dialogue(jobs, self._identity, self._database.prefix, self.location)
 
     def _add_on(self, connection: object, jobs: Sequence[NewJob], swaps: Sequence[Swap]) -> dict[int, str]:
         if swaps:
@@ -76,8 +76,8 @@ class PostgresStore(SqlStore[PostgresDatabase]):
         return transaction.converse(self._dialogue(jobs), connection, self.location)
 
     async def _add_on_async(self, connection: Any, jobs: Sequence[NewJob]) -> dict[int, str]:
-        if "_server_location" not in vars(self):
-            await asyncio.to_thread(lambda: self._server_location)
+        if "_identity" not in vars(self):
+            await asyncio.to_thread(lambda: self._identity)
         if hasattr(connection, "run_sync"):
             return await super()._add_on_async(connection, jobs)
         return await transaction.converse_async(self._dialogue(jobs), connection)
@@ -103,6 +103,10 @@ def open_url(url: str, options: StoreOptions) -> PostgresStore:
             "The PostgreSQL URL is malformed. Write postgresql://user:password@host:port/database, "
             "and percent-encode any of @ / ? % in the password."
         )
+    try:
+        timeout_from_conninfo(settings)
+    except psycopg.ProgrammingError as error:
+        raise ImproperlyConfigured(f"The PostgreSQL URL has a {error}. Give a number of seconds.") from None
     conninfo = make_conninfo("", **{"application_name": "chervil", **settings, "client_encoding": "UTF8"})
     location = redact_url(f"postgresql://{address}{query and '?'}{query}")
     return PostgresStore(PostgresDatabase(conninfo, location, prefix, options))

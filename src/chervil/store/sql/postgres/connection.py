@@ -99,10 +99,9 @@ def _connect(conninfo: str, deadline: float) -> PGconn:
     settings = conninfo_to_dict(conninfo)
     try:
         hosts = conninfo_attempts(settings)
-        patience = timeout_from_conninfo(settings)
     except psycopg.Error as error:
         raise Fault(str(error)) from error
-    faults = []
+    faults, patience = [], timeout_from_conninfo(settings)
     for position, host in enumerate(hosts):
         now = time.monotonic()
         give_up_at = now + min(patience, (deadline - now) / (len(hosts) - position))
@@ -120,6 +119,8 @@ def _connect(conninfo: str, deadline: float) -> PGconn:
 
 
 class Connection:
+    """One connection in pipeline mode. `is_direct` is false if a pooler stands before the server."""
+
     def __init__(self, conninfo: str, deadline: float) -> None:
         self.libpq = libpq = _connect(conninfo, deadline)
         self._prepared: dict[_Signature, bytes] = {}
@@ -169,7 +170,7 @@ class Connection:
         return rows
 
     def count_rows(self, statement: Statement, patience: float) -> int:
-        """As `exchange` for one statement, in less time, and returns only its `row_count`."""
+        """As `exchange` for one statement, with less work in Python. Returns only its `row_count`."""
         libpq, (sql, parameters) = self.libpq, statement
         kinds, values = zip(*parameters, strict=True)
         if (name := self._prepared.get((sql, kinds))) is None:
@@ -280,6 +281,8 @@ def explain(fault: Fault, location: str, timeout: float) -> ChervilError:
 
 
 class Pool:
+    """Up to `size` connections, opened when first needed."""
+
     def __init__(self, size: int, connect: Callable[[float], Connection]) -> None:
         self._size, self._connect = size, connect
         self.reset()
@@ -318,7 +321,7 @@ class Pool:
             return self._idle.pop()
 
     def give_back(self, connection: Connection | None) -> None:
-        """None stands for one that has been closed."""
+        """Returns a connection to the pool, or None for one that has been closed."""
         with self._lock:
             self._lent -= 1
             if connection is not None:

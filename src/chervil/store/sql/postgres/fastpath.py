@@ -127,7 +127,7 @@ def new_rows(jobs: Sequence[NewJob]) -> list[Row]:
 
 
 def insertion(prefix: str, jobs: Sequence[NewJob], sender: Sender, kept: float) -> Statement:
-    """Inserts these and a receipt, `kept` for so long. It counts no rows if anything is in the way."""
+    """Inserts jobs, with a receipt for `kept` seconds. It inserts nothing if they need the general path."""
     job, stamp = jobs[0], sender.stamp
     receipt = (TEXT, sender.name), _cached_scalar(kept)
     if len(jobs) == 1 and not (job.delay or job.eta):
@@ -243,12 +243,14 @@ _SURVEY_COLUMNS = 6
 
 
 class LoneClaim:
+    """Surveys the queues and, if exactly one job waits, leases it in the same statement."""
+
     def __init__(self, request: Request) -> None:
         self._request = request
         self._is_resend = False
 
     def attempt(self, session: Session) -> tuple[Survey, list[ClaimedJob]]:
-        """The survey is from before the lease."""
+        """Returns the survey, as it was before the lease, and the job if one was leased."""
         request, is_resend, self._is_resend = self._request, self._is_resend, True
         if is_resend and (leased := session.read(_LEASED, queues=request.queues, token=request.token)):
             return survey(session, request.queues), list(map(_job, leased))

@@ -71,13 +71,13 @@ _LOOK = f"""{_INPUT} SELECT CAST(json_build_array(
     EXISTS (SELECT FROM {{limits}} WHERE id AMONG {_listed("queues")} AND events)) AS text)"""
 
 
-class Location(Struct):
-    identity: str  # of the cluster and database
+class Identity(Struct):
+    database: str  # the cluster's id and the database's name
     schema: str  # the caller's search path may differ from ours
 
 
-def locate(session: PostgresSession) -> Location:
-    return Location(*session.read(_LOCATION)[0])
+def identify(session: PostgresSession) -> Identity:
+    return Identity(*session.read(_LOCATION)[0])
 
 
 class _Stored(Struct, array_like=True):
@@ -90,11 +90,11 @@ class _Stored(Struct, array_like=True):
 _decode_look = json.Decoder(tuple[dict[str, _Stored] | None, dict[str, str] | None, bool]).decode
 
 
-def dialogue(jobs: Sequence[NewJob], where: Location, prefix: str, location: str) -> Dialogue:
+def dialogue(jobs: Sequence[NewJob], where: Identity, prefix: str, location: str) -> Dialogue:
     def statement(sql: str, **document: object) -> tuple[str, str]:
         return rewrite(sql, f"{where.schema}.{prefix}"), json.encode(document).decode()
 
-    if (yield statement(_IDENTIFY)) != where.identity:
+    if (yield statement(_IDENTIFY)) != where.database:
         raise other_database(location)
     queues = {job.queue for job in jobs}
     stored, holders, has_events = _decode_look(
@@ -135,7 +135,7 @@ def _exclusive_key(job: NewJob) -> str | None:
 
 
 def _screen(jobs: Sequence[NewJob], stored: dict[str, _Stored], holders: dict[str, str]) -> dict[int, str]:
-    """The jobs that can be turned away already."""
+    """The jobs whose id or unique key is known to be taken, by position."""
     refused: dict[int, str] = {}
     for position, job in enumerate(jobs):
         for edge in job.links.parents if job.links else ():

@@ -61,7 +61,7 @@ class Connection:
             self._open_log()
 
     def _open_log(self) -> None:
-        """Turns are locks on the log. Closing any other of SQLite's files would drop its own locks."""
+        """Writers take turns by locking the log. Closing any other of SQLite's files would drop its locks."""
         self.cursor.executescript("PRAGMA schema_version")  # a read makes the log, which lasts until we close
         with suppress(FileNotFoundError):  # not in WAL mode
             self._log = os.open(f"{self._real_path}-wal", os.O_RDONLY)
@@ -103,7 +103,7 @@ class Connection:
         self.end_turn()
 
     def take_turn(self) -> None:
-        """Fails as SQLite does when another connection is writing."""
+        """Takes the writers' lock, or fails as SQLite does when another connection is writing."""
         if self._log is not None:
             try:
                 fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
