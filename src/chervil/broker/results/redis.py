@@ -18,8 +18,7 @@ from chervil.codec.serializers import JSON
 from chervil.exceptions import DecodeError, StoreError
 from chervil.store.calls import batches, pages
 from chervil.store.records import Hints
-from chervil.store.redis.connection import FAILURES, Link, RedisClient
-from chervil.store.redis.listener import RedisListener
+from chervil.store.redis.connection import FAILURES, Link, RedisClient, RedisListener
 
 _SCRIPT = Script(Path(__file__).with_name("results.lua"))
 _UNWATCH_SECONDS = 3.0  # a wait reads its results every second, so these have no wait left

@@ -37,9 +37,15 @@ from chervil.store.records import (
 )
 from chervil.store.redis import wire
 from chervil.store.redis.address import Address, parse_url
-from chervil.store.redis.connection import RedisClient, evicts, read_info, setting_risks, version_risk
+from chervil.store.redis.connection import (
+    RedisClient,
+    RedisListener,
+    evicts,
+    read_info,
+    setting_risks,
+    version_risk,
+)
 from chervil.store.redis.functions import Functions, report
-from chervil.store.redis.listener import RedisListener
 
 Counter = Callable[[str | None], dict[str, dict[State, int]]]
 Position = tuple[str, list[bytes]]  # an index, and the score and member that were last seen in it

@@ -25,7 +25,7 @@ from chervil.store.records import (
     When,
 )
 from chervil.store.sql import inserts, maintenance, moves
-from chervil.store.sql.rows import (
+from chervil.store.sql.schema import (
     ACTIVE,
     AVERTED,
     CANCELLED,

@@ -19,7 +19,7 @@ from chervil.store.records import (
 )
 from chervil.store.sql import maintenance, moves
 from chervil.store.sql.moves import allowance, charge, join, leave_task, limit_of_group, rate_line, start
-from chervil.store.sql.rows import (
+from chervil.store.sql.schema import (
     ACTIVE,
     DELAYED,
     IN_LINE,

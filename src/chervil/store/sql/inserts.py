@@ -11,7 +11,7 @@ from chervil.store.calls import TakenId
 from chervil.store.records import MAX_BATCH_BYTES, Edge, JobRecord, NewJob, Swap, Unique, UniqueMode, When
 from chervil.store.sql import moves, reads
 from chervil.store.sql.moves import leave_group, leave_task
-from chervil.store.sql.rows import (
+from chervil.store.sql.schema import (
     ACTIVE,
     CANCELLED,
     COMPLETED,

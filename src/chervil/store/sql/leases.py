@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from chervil.store.records import MAX_HISTORY, Entry, Notice, Outcome, Rewrite, Verdict
 from chervil.store.sql import moves
-from chervil.store.sql.rows import ACTIVE, CANCELLED, COMPLETED, FAILED, NO_LINKS, Job, decode_relations
+from chervil.store.sql.schema import ACTIVE, CANCELLED, COMPLETED, FAILED, NO_LINKS, Job, decode_relations
 from chervil.store.sql.session import Session
 from chervil.store.sql.unit_of_work import UnitOfWork
 

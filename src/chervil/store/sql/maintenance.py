@@ -10,7 +10,7 @@ from msgspec import Struct
 from chervil.store.records import MAX_BATCH_JOBS, MAX_KEPT_PAYLOAD, Outcome, Verdict
 from chervil.store.sql import leases, moves
 from chervil.store.sql.reads import QUEUES, states_table
-from chervil.store.sql.rows import (
+from chervil.store.sql.schema import (
     ACTIVE,
     CANCELLED,
     COMPLETED,

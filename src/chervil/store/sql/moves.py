@@ -9,7 +9,7 @@ from itertools import chain
 from operator import attrgetter
 
 from chervil.store.records import MAX_BATCH_JOBS, Edge, UniqueMode, When, is_turn_key, owner_key
-from chervil.store.sql.rows import (
+from chervil.store.sql.schema import (
     ACTIVE,
     AVERTED,
     BLOCKED,

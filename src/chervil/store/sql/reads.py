@@ -21,7 +21,7 @@ from chervil.store.records import (
     Scope,
     State,
 )
-from chervil.store.sql.rows import (
+from chervil.store.sql.schema import (
     COMPLETED,
     DELAYED,
     GONE,

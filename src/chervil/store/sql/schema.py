@@ -1,4 +1,4 @@
-"""The tables, and how a store is set up or brought up to date.
+"""The tables, their rows as Python holds them, and how a store is set up or brought up to date.
 
 One index orders all jobs by (queue, state, rank, at). What those two mean depends on the state:
 
@@ -13,9 +13,30 @@ One index orders all jobs by (queue, state, rank, at). What those two mean depen
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import ClassVar
+
+from msgspec import Struct, msgpack
 
 from chervil.exceptions import StoreError
+from chervil.store.records import MAX_BATCH_JOBS, Links, NewJob, Scope, State
 from chervil.store.sql.session import Session
+
+# GONE is a removed job whose edges have not all fired. Nothing shows it, but its id stays taken.
+WAITING, DELAYED, BLOCKED, ACTIVE, COMPLETED, FAILED, CANCELLED, GONE = range(8)
+STATES = tuple(State)
+
+# How an ending looks to dependants. AVERTED means cancelled because an awaited failure never came.
+SUCCEEDED, UNSUCCESSFUL, AVERTED = range(3)
+
+# Where a job stands with one of its lines. Before it joins, and after it leaves, it is OUTSIDE.
+# Once out, it is LET_OUT while the line waits to hear of its claim, and otherwise PASSED.
+OUTSIDE, IN_LINE, LET_OUT, PASSED = range(4)
+
+# The store's own lines: of ended jobs with edges left to fire, and of jobs from callers' transactions.
+FIRING = "firing"
+STAGED = "staged"
+NO_LINKS = Links()
+encode = msgpack.Encoder().encode
 
 # Capitals in angle brackets are the dialect's to fill in.
 _FIRST = (
@@ -85,6 +106,167 @@ _FIRST = (
 
 # The statements at index n take a store from format n to n + 1, so there are `FORMAT_VERSION` of them.
 MIGRATIONS: list[tuple[str, ...]] = [_FIRST]
+
+
+class Relations(Struct, array_like=True, gc=False):
+    """A job's links and rarer state, in one column. A job with none has NULL, and takes the fast path."""
+
+    links: Links | None = None
+    pending: int = 0
+    has_dependants: bool = False
+    in_group: int = OUTSIDE
+    in_task: int = OUTSIDE
+    ending: int | None = None  # kept while it has dependants, or if AVERTED
+    notice: int = 0
+    cancel_result: bytes | None = None  # what it ends with, if it comes back with a notice
+    logged: int = 0
+    report_stamp: int = 0  # of the latest call that logged, so that its resend logs nothing
+    key_name: str | None = None  # the name under which it holds its unique key, if it has changed since
+    follows: str | None = None  # the holder of its unique key that it waits for
+    replaces: str | None = None  # while staged under another id, its own
+    # These three last until the job is first ready.
+    delay: float = 0.0
+    eta: float | None = None
+    lifo: bool = False
+    has_readers: bool = False  # see `unit_of_work.Readers`
+    lapsed_at: float = 0.0  # when a tick spared its lease, which had run out; void once that is renewed
+
+    @property
+    def concerns_lines(self) -> bool:
+        """Whether a line must hear of the job's claim."""
+        return self.in_group == LET_OUT or self.in_task != OUTSIDE
+
+
+NO_RELATIONS = Relations()
+decode_relations = msgpack.Decoder(Relations).decode
+
+
+class Job(Struct, gc=False, eq=False):
+    """A job without its bulky columns. `result` is only ever written."""
+
+    relations: Relations
+    id: str
+    queue: str
+    name: str
+    state: int
+    rank: int
+    at: float
+    priority: int
+    size: int
+    place: float | None = None  # in its queue; None sends it to the back
+    retries: int = 0
+    losses: int = 0
+    ended_at: float | None = None
+    started_at: float | None = None
+    token: int | None = None
+    line: str | None = None
+    cause: str | None = None
+    keep: float = 0.0
+    keep_dead: float = 0.0
+    stamp: int = 0
+    seq: int = 0
+    watched: bool = True
+    result: bytes | None = None
+
+    @property
+    def links(self) -> Links:
+        return self.relations.links or NO_LINKS
+
+    @property
+    def ending(self) -> int:
+        if self.relations.ending is not None:
+            return self.relations.ending
+        return SUCCEEDED if self.state == COMPLETED else UNSUCCESSFUL
+
+
+JOB_FIELDS = ("ties", *Job.__struct_fields__[1:-1])  # the column `ties` holds the relations
+JOB_COLUMNS = ", ".join(f"job.{column}" for column in JOB_FIELDS)
+
+
+class Keyed(Struct, gc=False):
+    table: ClassVar[str]
+    id: str
+
+
+class Line(Keyed):
+    """A group's or a task's line. A queue with a rate has one too, for `paid_until` alone."""
+
+    table = "lines"
+    blocked: int = 0
+    let_out: int = 0
+    unclaimed: int = 0  # of those let out
+    paid_until: float = 0.0  # when the rate has caught up with the starts so far
+    visit_at: float | None = None
+
+
+class UniqueLock(Keyed):
+    """A unique key, held until `visit_at` at the latest."""
+
+    table = "holds"
+    holder: str = ""
+    visit_at: float | None = None
+
+
+class Workflow(Keyed):
+    table = "workflows"
+    members: int = 0
+    live: int = 0
+    dead: int = 0
+    keep: float = 0.0
+    keep_dead: float = 0.0
+    ended_at: float = 0.0
+    visit_at: float | None = None
+
+
+class Limit(Keyed):
+    table = "limits"
+    concurrency: int | None = None
+    rate: float | None = None
+    paused: bool = False
+    events: bool = False
+
+
+def queue_id(queue: str) -> str:
+    return f"queue:{queue}"
+
+
+def task_id(name: str) -> str:
+    return f"task:{name}"
+
+
+def group_id(queue: str, key: str | None) -> str:
+    """A group's id starts with that of its queue's default, which the length keeps unambiguous."""
+    return f"group:{len(queue)}:{queue}" if key is None else f"group:{len(queue)}:{queue}:{key}"
+
+
+def lock_id(job: Job | NewJob, relations: Relations, key: str) -> str:
+    name = relations.key_name or job.name
+    return f"{len(job.queue)}:{job.queue}:{len(name)}:{name}:{key}"
+
+
+def id_of(scope: Scope) -> str:
+    return group_id(scope.name, scope.key) if scope.kind == "group" else f"{scope.kind}:{scope.name}"
+
+
+def scope_of(scope_id: str) -> Scope:
+    kind, _, rest = scope_id.partition(":")
+    if kind != "group":
+        return Scope(kind, rest)
+    digits, _, rest = rest.partition(":")
+    length = int(digits)
+    return Scope(kind, rest[:length], rest[length + 1 :] if len(rest) > length else None)
+
+
+def anyone_in(line: str) -> str:
+    """SQL for whether any job waits in one of the store's own lines."""
+    return f"EXISTS (SELECT 1 FROM {{jobs}} WHERE line = '{line}')"
+
+
+def first_in(line: str) -> str:
+    """SQL for a batch of the jobs in one of the store's own lines, locked."""
+    return f"""
+        SELECT {JOB_COLUMNS} FROM {{jobs}} AS job WHERE line = '{line}'
+        ORDER BY at, seq LIMIT {MAX_BATCH_JOBS} FOR UPDATE"""
 
 
 def stored_format(session: Session, exists: str, location: str) -> int:

@@ -43,7 +43,7 @@ class Mode(Enum):
     READ = 0  # each statement stands alone, and none writes
     SINGLE = 1  # each statement stands alone
     FAST = 2  # a transaction that skips locked rows, and so runs beside others
-    RENEWAL = 3  # the same, on a connection that nothing else can tie up
+    RENEWAL = 3  # the same, on a connection of its own
     GENERAL = 4  # a transaction under the app's one lock
 
 
@@ -113,6 +113,14 @@ class Database(Protocol):
 
     def run(self, mode: Mode, call: Callable[[Session], Result]) -> Result:
         """Runs `call` and commits. After a passing fault it runs it again, until the deadline."""
+
+    def run_general(
+        self, call: Callable[[Session], Result], values: Iterable[bytes | None], once: bool
+    ) -> Result:
+        """Runs `call` under the app's lock. It may write `values`, which can be long.
+
+        With `once`, a try after a lost reply returns the first try's answer, and changes nothing.
+        """
 
     def add_fast(self, jobs: Sequence[NewJob]) -> bool:
         """Inserts all these jobs, or none if any needs the general path, as when its id is taken."""

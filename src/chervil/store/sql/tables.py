@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from msgspec.structs import astuple
 
 from chervil.store.records import NewJob
-from chervil.store.sql.rows import WAITING, Job, Keyed
+from chervil.store.sql.schema import WAITING, Job, Keyed
 from chervil.store.sql.session import Bulk, Row, Session
 
 Kept = TypeVar("Kept", bound=Keyed)

@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from chervil.store.records import MAX_BATCH_JOBS, MAX_KEPT_PAYLOAD, Entry, NewJob
-from chervil.store.sql.rows import (
+from chervil.store.sql.schema import (
     COMPLETED,
     GONE,
     JOB_COLUMNS,

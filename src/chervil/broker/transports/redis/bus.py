@@ -24,8 +24,7 @@ from chervil.client.setup import store_options
 from chervil.exceptions import DecodeError, OperationalError
 from chervil.store.records import Hints
 from chervil.store.redis.address import Address
-from chervil.store.redis.connection import Command, Link, RedisClient
-from chervil.store.redis.listener import RedisListener
+from chervil.store.redis.connection import Command, Link, RedisClient, RedisListener
 from chervil.utils import units
 
 _OUR_KEY = re.compile(rb"chervil-until-(\d+)-[0-9a-f]+")

@@ -15,35 +15,18 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo, timeout_from_conni
 from chervil.exceptions import ImproperlyConfigured, InvalidOption
 from chervil.store.protocol import StoreOptions
 from chervil.store.records import Claim, JobRecord, NewJob, Swap
-from chervil.store.sql import reads
+from chervil.store.sql import SqlStore, reads
 from chervil.store.sql.claims import Request
 from chervil.store.sql.postgres import transaction
 from chervil.store.sql.postgres.database import PostgresDatabase
 from chervil.store.sql.postgres.fastpath import LoneClaim
 from chervil.store.sql.session import Mode, Result, prefix_from
-from chervil.store.sql.store import SqlStore
 from chervil.store.sql.unit_of_work import UnitOfWork
 from chervil.utils.redaction import redact_url
 
 
 class PostgresStore(SqlStore[PostgresDatabase]):
     _is_idle = False  # whether the last claim found one job at most, and had room for more
-
-    def _general(
-        self,
-        move: Callable[[UnitOfWork], Result],
-        ids: Sequence[str] = (),
-        values: Iterable[bytes | None] = (),
-    ) -> Result:
-        return self._database.run(Mode.GENERAL, lambda session: self._apply(session, move, ids), values)
-
-    def _once(
-        self,
-        move: Callable[[UnitOfWork], Result],
-        ids: Sequence[str] = (),
-        values: Iterable[bytes | None] = (),
-    ) -> Result:
-        return self._database.run_once(lambda session: self._apply(session, move, ids), values)
 
     def _claim(self, request: Request) -> Claim:
         if self._is_idle and request.limit > 0:

@@ -43,7 +43,7 @@ from chervil.store.sql.postgres.session import (
     with_receipt,
     worth_sending_ahead,
 )
-from chervil.store.sql.rows import WAITING
+from chervil.store.sql.schema import WAITING
 from chervil.store.sql.session import Declined, Mode, Result
 
 _VACUUM_OFTEN = (
@@ -192,7 +192,7 @@ class PostgresDatabase:
             return result
         except (Fault, Declined, ChervilError) as error:
             if isinstance(error, Fault) and ends_connection(error):
-                self.close()  # the idle ones have probably met the same fate
+                self.close()  # the idle ones are probably broken too
             else:
                 is_sound = self._recover(connection, error, deadline)
             raise
@@ -210,8 +210,11 @@ class PostgresDatabase:
             return True
         return False
 
-    def run_once(self, call: Callable[[PostgresSession], Result], values: Iterable[bytes | None]) -> Result:
-        """As `run` on the general path, with a receipt, so that only one try takes effect."""
+    def run_general(
+        self, call: Callable[[PostgresSession], Result], values: Iterable[bytes | None], once: bool
+    ) -> Result:
+        if not once:
+            return self.run(Mode.GENERAL, call, values)
         sender = self._senders.take(new_token())
         return self._run_for(sender, Mode.GENERAL, with_receipt(sender, self._senders.keep, call), values)
 
@@ -247,7 +250,7 @@ class PostgresDatabase:
         return self._run_for(sender, Mode.SINGLE, lambda it: fastpath.add(it, statement, sender), (), started)
 
     def _try_directly(self, statement: Statement, sender: Sender) -> int | None:
-        """A first try, without the session that costs a lone job a tenth more. None if it needs `run`."""
+        """Tries an insert with no session, which saves a lone job a tenth. None means: use `run`."""
         if (connection := self._pool.take_idle()) is None:
             return None
         is_sound = not connection.is_direct
@@ -259,7 +262,7 @@ class PostgresDatabase:
                 return rows
         except Fault as fault:
             if not (is_sound := not ends_connection(fault)):
-                self.close()  # the idle ones have probably met the same fate
+                self.close()  # the idle ones are probably broken too
             elif fault.code == UNIQUE_VIOLATION:
                 return 0
         finally:

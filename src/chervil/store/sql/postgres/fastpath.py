@@ -31,7 +31,7 @@ from chervil.store.sql.postgres.session import (
     rewrite,
     upsert_receipt,
 )
-from chervil.store.sql.rows import (
+from chervil.store.sql.schema import (
     ACTIVE,
     COMPLETED,
     DELAYED,

@@ -24,7 +24,7 @@ from chervil.store.sql.postgres.connection import (
     array,
     scalar,
 )
-from chervil.store.sql.rows import STAGED, anyone_in
+from chervil.store.sql.schema import STAGED, anyone_in
 from chervil.store.sql.session import (
     Bulk,
     Mode,

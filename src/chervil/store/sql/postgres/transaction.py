@@ -18,7 +18,7 @@ from chervil.store.records import MAX_KEPT_PAYLOAD, NewJob, UniqueMode
 from chervil.store.sql import inserts
 from chervil.store.sql.postgres import fastpath
 from chervil.store.sql.postgres.session import PostgresSession, notify_payloads, rewrite
-from chervil.store.sql.rows import BLOCKED, COMPLETED, GONE, STAGED, Relations, encode, lock_id, queue_id
+from chervil.store.sql.schema import BLOCKED, COMPLETED, GONE, STAGED, Relations, encode, lock_id, queue_id
 from chervil.store.sql.session import (
     other_database,
     sqlalchemy_connection,

@@ -15,12 +15,11 @@ from chervil.exceptions import ChervilError, ImproperlyConfigured, StoreFull
 from chervil.store.calls import new_token
 from chervil.store.protocol import StoreOptions
 from chervil.store.records import Cancel, Change, Delete, NewJob, SavedJob, Swap
-from chervil.store.sql import inserts
+from chervil.store.sql import SqlStore, inserts
 from chervil.store.sql.session import Mode, Result, other_database, prefix_from, sqlalchemy_connection, unfit
 from chervil.store.sql.sqlite.connection import MEMORY, code_of, require_version
 from chervil.store.sql.sqlite.database import SqliteDatabase
 from chervil.store.sql.sqlite.session import Announcement, SqliteSession
-from chervil.store.sql.store import SqlStore
 from chervil.store.sql.unit_of_work import UnitOfWork
 
 _ROW_BYTES = 300

@@ -82,7 +82,7 @@ class SqliteDatabase:
         while True:
             try:
                 with self.lock:
-                    result, announcements = self._try(self._sound_connection(), mode, call)
+                    result, announcements = self._try(self._idle_connection(), mode, call)
             except _Interrupted:
                 return self._run_in_thread(mode, call, timeout)
             except sqlite3.IntegrityError as error:
@@ -101,8 +101,11 @@ class SqliteDatabase:
                     self.publish(announcements)
                 return result
 
+    def run_general(self, call: Callable[[SqliteSession], Result], values: object, once: bool) -> Result:
+        return self.run(Mode.GENERAL, call)  # with no server, no value travels and no reply is lost
+
     def _run_in_thread(self, mode: Mode, call: Callable[[SqliteSession], Result], timeout: float) -> Result:
-        """No handler runs there, so frequent signals cannot starve a long call."""
+        """Reruns an interrupted call off the main thread, so that frequent signals cannot starve it."""
         from concurrent.futures import Future
 
         outcome: Future[Result] = Future()
@@ -118,8 +121,8 @@ class SqliteDatabase:
         threading.Thread(target=run, name="chervil-sqlite").start()
         return outcome.result()
 
-    def _sound_connection(self) -> Connection:
-        """Needs `lock`. The connection that it gives is idle, and has the file that is now at the path."""
+    def _idle_connection(self) -> Connection:
+        """Returns an idle connection to the file that is now at the path. The caller holds `lock`."""
         if self._in_use is not None:
             # This is a signal handler, and the call that it has interrupted cannot end before it does.
             try:

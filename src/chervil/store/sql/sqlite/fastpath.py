@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 
 from chervil.store.records import MAX_KEPT_PAYLOAD, Links, NewJob, Outcome, UniqueMode
 from chervil.store.sql.inserts import new_lock
-from chervil.store.sql.rows import (
+from chervil.store.sql.schema import (
     COMPLETED,
     DELAYED,
     NO_RELATIONS,

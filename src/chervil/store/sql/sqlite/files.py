@@ -284,7 +284,9 @@ class FifoListener:
         with suppress(BlockingIOError):
             data = os.read(self._reader, 2**20)
         if not data and not all(map(os.path.exists, self._paths)):
-            raise StoreUnavailable(f"{self._paths[0]} was removed, so no hints can arrive. Listen again.")
+            raise StoreUnavailable(
+                f"{self._paths[0]} was removed, so no notifications can arrive. Listen again."
+            )
         found = unpack_notifications(data.splitlines())
         found.anything |= len(data) >= _CROWDED
         return found
