@@ -7,7 +7,7 @@ places already taken there, so order holds when the clock steps back.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Generic, TypeVar
 
 from msgspec.structs import astuple
@@ -144,24 +144,27 @@ class Places:
         self._last = 0.0
 
     def expect_queue(self, job: Job | NewJob) -> None:
-        self._backs.wanted.add(_level(job))
+        self._backs.wanted.add(_level(job.queue, job.priority))
 
     def expect_line(self, line_id: str) -> None:
         self._backs.wanted.add(line_id)
 
     def in_queue(self, job: Job, at_front: bool, now: float) -> float:
         if at_front:
-            return -self._after(self._fronts.get(_level(job)), now)
-        return self._after(self._backs.get(_level(job)), now)
+            return -self._after(self._fronts.get(_level(job.queue, job.priority)), now)
+        return self._after(self._backs.get(_level(job.queue, job.priority)), now)
 
     def in_line(self, line_id: str, now: float) -> float:
         return self._after(self._backs.get(line_id), now)
 
     def _after(self, end: _End | None, now: float) -> float:
-        self._last = max(now, max(self._last, (end and end.place) or 0.0) + _STEP)
+        taken = (end and end.place) or 0.0
+        place = (taken if taken > self._last else self._last) + _STEP  # `max` is slower, for every job
+        self._last = place if place > now else now
         return self._last
 
 
-def _level(job: Job | NewJob) -> str:
+@lru_cache(maxsize=1024)
+def _level(queue: str, priority: int) -> str:
     """Names the waiting jobs of one queue and priority."""
-    return f"{-job.priority:0{_RANK_WIDTH}d}{job.queue}"
+    return f"{-priority:0{_RANK_WIDTH}d}{queue}"

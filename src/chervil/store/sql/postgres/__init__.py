@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
@@ -20,8 +20,7 @@ from chervil.store.sql.claims import Request
 from chervil.store.sql.postgres import transaction
 from chervil.store.sql.postgres.database import PostgresDatabase
 from chervil.store.sql.postgres.fastpath import LoneClaim
-from chervil.store.sql.session import Mode, Result, prefix_from
-from chervil.store.sql.unit_of_work import UnitOfWork
+from chervil.store.sql.session import Mode, prefix_from
 from chervil.utils.redaction import redact_url
 
 
