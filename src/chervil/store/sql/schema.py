@@ -13,6 +13,7 @@ One index orders all jobs by (queue, state, rank, at). What those two mean depen
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import ClassVar
 
 from msgspec import Struct, msgpack
@@ -234,6 +235,7 @@ def task_id(name: str) -> str:
     return f"task:{name}"
 
 
+@lru_cache(maxsize=4096)  # a move asks for it several times
 def group_id(queue: str, key: str | None) -> str:
     """A group's id starts with that of its queue's default, which the length keeps unambiguous."""
     return f"group:{len(queue)}:{queue}" if key is None else f"group:{len(queue)}:{queue}:{key}"
