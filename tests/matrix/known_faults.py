@@ -7,12 +7,7 @@ from fnmatch import fnmatchcase
 
 import pytest
 
-_KILLS_THE_CHILD = "A commanded hard limit does not cancel the job; its whole child is killed a second late"
-
 KNOWN_FAULTS = [
-    ("control_time_limit.hard.async", "*.prefork.*|*.threads.*|*.solo.*", _KILLS_THE_CHILD),
-    ("control_time_limit.hard.sync", "*.gevent.*|*.eventlet.*", _KILLS_THE_CHILD),
-    ("time_limit_in_an_outage", "*", "The supervisor's loop blocks on the store"),
     ("stream.*", "*.eager.*", "stream() on an eager result waits for a job that does not exist"),
 ]
 

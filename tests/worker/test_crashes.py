@@ -63,12 +63,12 @@ def test_children_and_their_subprocesses_die_with_the_supervisor(project, sqlite
     core.hold_the_gil.delay("gil", 60)
     project.wait_for("start", count=2)
     family = worker.family()
-    assert len(family) == 5  # two children, a subprocess, and the nurseries of the crew and the herald
+    assert len(family) == 4  # two children, a subprocess and the fork server
     worker.kill()
     wait_until(lambda: all(is_gone(process.pid) for process in family))
 
 
-def test_a_worker_whose_nursery_dies_hands_back_and_exits(project, sqlite_url):
+def test_a_worker_whose_fork_server_dies_hands_back_and_exits(project, sqlite_url):
     core = project.load("core", sqlite_url)
     worker = project.worker("-c", 1)
     result = core.work.delay("a", gate="never")

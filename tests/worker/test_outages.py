@@ -84,17 +84,17 @@ def test_a_store_that_refuses_writes_is_tried_ever_more_slowly_and_keeps_outcome
         assert "Outcomes that could not be stored: 1." in worker.log
 
 
-def test_a_worker_says_so_when_the_store_refuses_only_its_upkeep(project):
+def test_a_worker_says_so_when_the_store_refuses_only_its_maintenance(project):
     with RedisServer() as server, redis.Redis(port=server.port, host="127.0.0.1") as admin:
         admin.execute_command("ACL SETUSER default -lindex")  # which only the expiry of a parent uses
         core = project.load("core", server.url)
         parent = core.add.apply_async((1, 2), keep_completed_age=0.01)
         core.add.apply_async((3, 4), depends_on=parent)
         worker = project.worker("-c", 1)
-        worker.wait_for_log("upkeep was refused")
+        worker.wait_for_log("maintenance was refused")
         admin.execute_command("ACL SETUSER default +lindex")
         wait_until(lambda: core.app.job(parent.id) is None)
-        assert worker.log.count("upkeep was refused") == 1
+        assert worker.log.count("maintenance was refused") == 1
 
 
 def test_everything_recovers_when_connections_go_silent(project, store_url, proxy):

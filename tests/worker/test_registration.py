@@ -4,11 +4,11 @@ import json
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
 from chervil import Chervil
+from chervil.app.outcomes import released
 from chervil.beat.scheduler import Scheduler
 from chervil.client import worker_registry
 from chervil.client.plan import new_id
@@ -191,15 +191,15 @@ def test_a_job_claimed_without_its_limit_goes_back_though_another_worker_restore
         with register("claims") as registration:
             for _ in range(3):
                 app.send_task(TASK)
-            fetcher = SimpleNamespace(tended_at=time.monotonic(), unsettled=[])
+            claimed_at = time.monotonic()
             store.set_limits(SCOPE, None)  # as a 0.1.0 worker does at its start
-            jobs = store.claim(["default"], 3, 60).jobs
+            claimed = store.claim(["default"], 3, 60).jobs
             with register("restores"):
-                registration._hand_back_unlimited(fetcher, jobs)
-            assert (jobs, len(fetcher.unsettled)) == ([], 3)
+                registration._drop_unlimited(jobs := claimed.copy(), claimed_at)
+            assert (jobs, len(claimed)) == ([], 3)
 
-            store.settle(fetcher.unsettled)
-            fetcher.tended_at = time.monotonic()
+            store.settle([released(job) for job in claimed])
+            claimed_at = time.monotonic()
             jobs = store.claim(["default"], 3, 60).jobs
-            registration._hand_back_unlimited(fetcher, jobs)
+            registration._drop_unlimited(jobs, claimed_at)
             assert len(jobs) == 1

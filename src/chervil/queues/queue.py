@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
 from functools import cached_property, partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, overload
 
 from msgspec.structs import replace
@@ -23,13 +24,13 @@ from chervil.exceptions import InvalidOption
 from chervil.queues.handlers import BATCH_WAIT_SECONDS, Handler
 from chervil.queues.held import AsyncHeldJob, BaseHeldJob, Held, HeldJob
 from chervil.queues.planner import Planner, Spec, job_id_clash
-from chervil.queues.pull import Puller
 from chervil.store.protocol import Store
 from chervil.store.records import ENDED, MAX_BATCH_JOBS, UNSTARTED, Limits, NewJob, Query, Scope, State
 from chervil.utils import units
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
+    from chervil.worker.pull import Puller
 
 J = TypeVar("J", bound=BaseJob)
 Function = TypeVar("Function", bound=Callable[[Any], Any])
@@ -202,7 +203,13 @@ class BaseQueue(Flavoured, Generic[J, Held]):
                 await self._calls.sleep(alarm, max(min(left, retry_in, POLL_SECONDS), 0.0))
 
     def _puller(self) -> Puller:
-        return self.app.client.attached(Puller, lambda: Puller(self.app))
+        return self.app.client.attached(self._puller_type, lambda: self._puller_type(self.app))
+
+    @cached_property
+    def _puller_type(self) -> type[Puller]:
+        """Loaded on first use, so that a producer does without the worker's code."""
+        puller: type[Puller] = import_module("chervil.worker.pull").Puller
+        return puller
 
     @overload
     def process(self, function: Function, /) -> Function: ...

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
+from chervil.client.settings import Settings
 from chervil.telemetry.meter import Meter
-from chervil.telemetry.server import Health
+from chervil.utils import units
 from chervil.utils.threads import PeriodicThread
 
 if TYPE_CHECKING:
@@ -19,14 +20,35 @@ if TYPE_CHECKING:
     from chervil.worker.fetcher import Fetcher
 
 _REACH_SECONDS = 1.0
+_TURN_SECONDS = 1.0  # an idle loop turns this often
 
 
-def metered(app: Chervil, queues: Sequence[str], *fetchers: Fetcher) -> Meter:
-    meter = Meter(queues, app.client.published)
-    for fetcher in fetchers:
-        fetcher.on_claimed.append(meter.claimed)
-        fetcher.on_settled.append(meter.settled)
-    return meter
+class Health:
+    """Each check gives the reason why it fails, or None.
+
+    `turned_at` is when the loop last turned, on the monotonic clock, and `obstacle` says what keeps it
+    from taking work, if anything does.
+    """
+
+    def __init__(
+        self, conf: Settings, turned_at: Callable[[], float], obstacle: Callable[[], str | None]
+    ) -> None:
+        lease = units.seconds("worker_lease", conf.worker_lease)
+        self.late_after = _TURN_SECONDS + lease / 3
+        # A store that is away holds an idle loop for one call's timeout, and a restart would not help.
+        self._frozen_after = units.seconds("store_timeout", conf.store_timeout) + lease + _TURN_SECONDS
+        self._turned_at = turned_at
+        self._obstacle = obstacle
+
+    def why_not_live(self) -> str | None:
+        return self._silence(self._frozen_after)
+
+    def why_not_ready(self) -> str | None:
+        return self._silence(self.late_after) or self._obstacle()
+
+    def _silence(self, limit: float) -> str | None:
+        seconds = time.monotonic() - self._turned_at()
+        return f"The main loop has not turned for {seconds:.0f} s." if seconds > limit else None
 
 
 @contextmanager
@@ -49,7 +71,7 @@ def worker_port(
             return "Leases cannot be renewed, so the worker claims no job. See its log."
         return failed_start() or (None if is_serving() else "The worker is starting or stopping.")
 
-    health = Health(app.conf, lambda: max(fetcher.tended_at for fetcher in fetchers), obstacle)
+    health = Health(app.conf, lambda: max(fetcher.updated_at for fetcher in fetchers), obstacle)
     with closing(MetricsServer(app, port, host, health=health, meter=meter)) as server:
         yield server
 

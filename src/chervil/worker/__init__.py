@@ -1,5 +1,5 @@
-"""The worker: a supervisor that holds leases and runs no user code, and children that run nothing else.
+"""Workers: `chervil worker`, which `launch` starts; the in-process `Worker`, in `embedded`; and `pull`.
 
-`launch` starts it. A job is claimed in `leasing`, dealt out in `supervising`, and sent down a `channel`
-to a `child`, whose `runner` turns it into an outcome. The outcome goes back the same way.
+A worker's `loop` has a `fetcher` claim jobs, and submits them to one of the `executors`. There the `runner`
+turns each job into an outcome, which the `completer` takes back to the store or broker.
 """

@@ -1,4 +1,4 @@
-"""A worker's part in schedules: with `-B` it keeps a scheduler running, and otherwise looks out for one."""
+"""A worker's part in schedules: with `-B` it keeps a scheduler running, and otherwise warns if none runs."""
 
 from __future__ import annotations
 
@@ -13,12 +13,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from chervil import signals
-from chervil.beat.entries import CodeEntries
-from chervil.beat.host import open_scheduler, scheduler_class
+from chervil.beat.host import open_scheduler
 from chervil.beat.registry import Registry
 from chervil.utils.threads import PeriodicThread
-from chervil.worker.config import WorkerConfig
-from chervil.worker.forkserver import AppCarrier, ForkServer, exiting_on_failure
+from chervil.worker.forkserver import AppCarrier, ChildEvent, ForkServer, exiting_on_failure
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -27,10 +25,10 @@ log = logging.getLogger("chervil.worker")
 
 _STARTED = b"1"
 _RESTART_SECONDS = 1.0
-_FAREWELL_SECONDS = 1.0  # killing a scheduler loses nothing, so it gets little time
+_EXIT_SECONDS = 1.0  # killing a scheduler loses nothing, so it gets little time
 
 
-class _BeatProgram(AppCarrier):
+class BeatProgram(AppCarrier):
     def __call__(self, slots: int, descriptors: Sequence[int]) -> None:
         with exiting_on_failure():
             scheduler = open_scheduler(self.load())
@@ -43,58 +41,44 @@ class _BeatProgram(AppCarrier):
 
 
 class EmbeddedBeat:
-    """A scheduler in a process of its own, since it runs user code, which the supervisor must not.
+    """A scheduler in a process of its own, since it runs user code, which the supervisor must not."""
 
-    Make it after the crew's nursery, and before the supervisor has any thread.
-    """
-
-    def __init__(self, app: Chervil, app_name: str, config: WorkerConfig) -> None:
-        if scheduler_class(app) is None:
-            CodeEntries(app)()  # a bad entry stops the worker from starting
-        self._forkserver = ForkServer(config.start_method, _BeatProgram(app, app_name, config))
-        self._leash: socket.socket | None = None  # the scheduler stops when this is closed
-        self._has_started = False
+    def __init__(self, forkserver: ForkServer) -> None:
         self.cannot_start = False
-        self._minder = PeriodicThread("beat", self._mind, _RESTART_SECONDS)
+        self._forkserver = forkserver
+        self._socket: socket.socket | None = None  # the scheduler stops when this is closed
+        self._has_started = self._is_closed = False
+        self._start_at = 0.0
+
+    def keep_running(self, now: float) -> None:
+        if self._socket is None and now >= self._start_at:
+            theirs, self._socket = socket.socketpair()
+            self._socket.setblocking(False)
+            self._has_started = False
+            self._forkserver.spawn("Beat", 1, [theirs.detach()], self._on_event)
+        elif self._socket and not self._has_started:
+            with suppress(OSError):  # it has said nothing yet
+                self._has_started = self._socket.recv(1) == _STARTED
+            self.cannot_start &= not self._has_started
 
     def close(self) -> None:
-        self._minder.close()
-        if self._let_go():
-            deadline = time.monotonic() + _FAREWELL_SECONDS
-            while time.monotonic() < deadline and not self._has_exited(_FAREWELL_SECONDS):
-                pass
-        self._forkserver.close()
+        self._is_closed = True
+        if self._socket:
+            self._socket.close()
+            self._forkserver.wait_until(lambda: self._socket is None, time.monotonic() + _EXIT_SECONDS)
 
-    def _mind(self) -> float:
-        if self._leash is None:
-            theirs, self._leash = socket.socketpair()
-            self._leash.setblocking(False)
-            self._has_started = False
-            self._forkserver.start_child(0, 1, [theirs.detach()])
-        has_exited = self._has_exited(0)
-        with suppress(OSError):  # it has said nothing new
-            if self._leash.recv(1) == _STARTED:
-                self._has_started, self.cannot_start = True, False
-        if has_exited:
+    def _on_event(self, event: ChildEvent) -> None:
+        if not (event.has_exited and self._socket):
+            return
+        if not self._is_closed:
             log.error("The scheduler's process died. Starting another.")
-            self.cannot_start = not self._has_started
-            self._let_go()
-        return _RESTART_SECONDS
-
-    def _has_exited(self, timeout: float) -> bool:
-        if not select.select([self._forkserver], [], [], timeout)[0]:
-            return False
-        news = self._forkserver.read_news()
-        return news is None or any(each.has_exited for each in news)
-
-    def _let_go(self) -> bool:
-        leash, self._leash = self._leash, None
-        if leash is not None:
-            leash.close()
-        return leash is not None
+            self.keep_running(now := time.monotonic())  # to learn whether it had started
+            self.cannot_start, self._start_at = not self._has_started, now + _RESTART_SECONDS
+        self._socket.close()
+        self._socket = None
 
 
-class Lookout:
+class SchedulerCheck:
     """Says so, once each time, when schedules exist and no scheduler does."""
 
     def __init__(self, app: Chervil, app_name: str, lease: float) -> None:
@@ -103,7 +87,7 @@ class Lookout:
         self._command = shlex.join(["chervil", "-A", app_name, "beat"])
         self._lease = lease
         self._misses = 0
-        self._periodic = PeriodicThread("lookout", self._look, lease)
+        self._periodic = PeriodicThread("scheduler-check", self._look, lease)
 
     def close(self) -> None:
         self._periodic.close(timeout=0)

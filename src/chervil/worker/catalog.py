@@ -14,7 +14,6 @@ from chervil.exceptions import DecodeError, InvalidOption, WorkerLostError
 from chervil.store.records import ClaimedJob, Limits
 from chervil.utils import units
 from chervil.worker.channel import Orders
-from chervil.worker.time_limits import TimeLimit
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -38,7 +37,7 @@ class Catalog:
         self._time_limits = {name: time_limits(task)[0] for name, task in tasks.items()}
         self._handled = frozenset(app.handlers)
         self.orders: Orders | None = None
-        self.dealt: Counter[str] = Counter()  # the jobs that children have started or hold, by name
+        self.dispatched: Counter[str] = Counter()  # the jobs that children have started or hold, by name
         self._handled_on_loop = frozenset(queue for queue, each in app.handlers.items() if each.needs_loop)
 
     def is_for_handler(self, job: ClaimedJob) -> bool:
@@ -56,8 +55,9 @@ class Catalog:
         """Whether its child can stop it alone, and so need not be killed."""
         return self._is_green or self.is_coroutine(job)
 
-    def allowance(self, job: ClaimedJob, now: float) -> TimeLimit | None:
-        return TimeLimit.of(job, now, self._time_limits.get(job.name))
+    def time_limit(self, job: ClaimedJob) -> float | None:
+        """The hard limit of the job's task. The job's own options outrank it."""
+        return self._time_limits.get(job.name)
 
     def set_time_limits(self, name: str, hard: float | None, soft: float | None) -> None:
         self._time_limits[name] = hard

@@ -7,9 +7,10 @@ A child may hold the GIL for an hour, so nothing here ever needs it to answer:
   starts the job. The supervisor takes jobs back by reading their tickets itself, and so also knows
   which jobs had started when a child dies.
 - The child writes each outcome to a pipe before it goes on. Nobody sleeps on that pipe, which keeps the
-  write cheap: the child rings on the socket when it wants attention, and the supervisor also looks
+  write cheap: the child writes to the socket when it wants attention, and the supervisor also looks
   while there are outcomes that a slow job could be holding up.
-- One more pipe names coroutines to cancel, and a last one the jobs that show signs of life.
+- One more pipe names the coroutines and green threads to stop, and a last one the jobs that show
+  signs of life.
 """
 
 from __future__ import annotations
@@ -28,14 +29,19 @@ from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Outcome
+from chervil.app.outcomes import Outcomes
+from chervil.exceptions import TimeLimitExceeded
+from chervil.store.records import ClaimedJob, Outcome
+from chervil.worker.executors import Lease
 
-Lease = tuple[str, int]  # a job's id and its token
+T = TypeVar("T")
 
 DESCRIPTORS_PER_CHILD = 7  # that a `SupervisorEnd` keeps open
 
 _TICKET = struct.Struct("Q")
-_RING = struct.Struct("Qd")
+_WORK_DONE = struct.Struct("Qd")
+_LENGTH = struct.Struct("Q")
+_READ_SIZE = 2**16
 
 
 class Orders(msgspec.Struct, array_like=True, frozen=True):
@@ -53,12 +59,26 @@ class Batch(msgspec.Struct, array_like=True):
 
 
 class WorkDone(NamedTuple):
-    """What a child has done since it last rang."""
+    """What a child has done since it last notified the supervisor."""
 
     jobs: int
     seconds: float
 
 
+class Stop(NamedTuple):
+    """An order to stop a running job."""
+
+    lease: Lease
+    overrun: str | None  # how it broke its time limit; None if it is being terminated
+
+    def outcome(self, outcomes: Outcomes, job: ClaimedJob) -> Outcome:
+        if self.overrun is None:
+            return outcomes.cancelled(job)
+        return outcomes.attempt_failed(job, TimeLimitExceeded(self.overrun))
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode_stop = msgspec.msgpack.Decoder(Stop).decode
 _decode_batch = msgspec.msgpack.Decoder(Batch).decode
 _decode_outcome = msgspec.msgpack.Decoder(Outcome).decode
 _decode_lease: Callable[[memoryview], Lease] = msgspec.msgpack.Decoder(Lease).decode
@@ -128,22 +148,22 @@ class SupervisorEnd:
         """Nothing once closed: the selector may have seen the pipe readable just before."""
         return self._beats.read() if self._beats else []
 
-    def read_rings(self) -> WorkDone | None:
+    def read_work_done(self) -> WorkDone | None:
         """None once the child has closed its end."""
         try:
-            data = self._socket.recv(_RING.size * 1_024, socket.MSG_DONTWAIT)
+            data = self._socket.recv(_WORK_DONE.size * 1_024, socket.MSG_DONTWAIT)
         except BlockingIOError:
             return WorkDone(0, 0.0)
         except ConnectionError:
             return None
         jobs, seconds = 0, 0.0
-        for more_jobs, more_seconds in _RING.iter_unpack(data):
+        for more_jobs, more_seconds in _WORK_DONE.iter_unpack(data):
             jobs, seconds = jobs + more_jobs, seconds + more_seconds
         return WorkDone(jobs, seconds) if data else None
 
-    def stop(self, lease: Lease) -> None:
+    def stop(self, stop: Stop) -> None:
         with suppress(BlockingIOError, BrokenPipeError):  # then the child is killed instead
-            os.write(self._stops, frame(lease))
+            os.write(self._stops, frame(stop))
 
     def dismiss(self) -> None:
         """Tells the child that no more jobs will come."""
@@ -176,7 +196,7 @@ class ChildEnd:
         self._socket = socket.socket(fileno=jobs)
         self._socket.setblocking(True)  # whatever default timeout the application has set
         self._stream = self._socket.makefile("rb")
-        self._stops = FrameReader(self.stop_pipe, _decode_lease)
+        self._stops = FrameReader(self.stop_pipe, _decode_stop)
         self._lock = threading.RLock()
         self._jobs_done, self._seconds = 0, 0.0
         self._position = 0
@@ -210,9 +230,9 @@ class ChildEnd:
 
     def _receive(self) -> bool:
         self.batch.jobs = []  # so that an idle child holds no payloads
-        self.ring()
+        self.notify()
         try:
-            (length,) = LENGTH.unpack(self._stream.read(LENGTH.size))
+            (length,) = _LENGTH.unpack(self._stream.read(_LENGTH.size))
             self.batch, self._position = _decode_batch(self._stream.read(length)), 0
         except (struct.error, msgspec.DecodeError, ConnectionError):  # the stream has ended
             return False
@@ -225,34 +245,27 @@ class ChildEnd:
         with self._lock:
             while (written := write_some(self._outcomes, unsent)) < len(unsent):
                 unsent = memoryview(unsent)[written:]
-                self.ring()
+                self.notify()
                 wait_until_writable(self._outcomes)
             self._jobs_done += 1
             self._seconds += seconds
 
-    def ring(self) -> None:
+    def notify(self) -> None:
+        """Wakes the supervisor, and tells it how much work has been done."""
         with self._lock, suppress(BlockingIOError, ConnectionError):
-            self._socket.send(_RING.pack(self._jobs_done, self._seconds), socket.MSG_DONTWAIT)
+            self._socket.send(_WORK_DONE.pack(self._jobs_done, self._seconds), socket.MSG_DONTWAIT)
             self._jobs_done, self._seconds = 0, 0.0
 
     def beat(self, job: ClaimedJob) -> None:
         write_some(self._beats, frame((job.id, job.token)))
 
-    def read_stops(self) -> list[Lease]:
+    def read_stops(self) -> list[Stop]:
         return self._stops.read()
-
-
-T = TypeVar("T")
-
-LENGTH = struct.Struct("Q")
-_READ_SIZE = 2**16
-
-_encode = msgspec.msgpack.Encoder().encode
 
 
 def frame(value: object) -> bytes:
     body = _encode(value)
-    return LENGTH.pack(len(body)) + body
+    return _LENGTH.pack(len(body)) + body
 
 
 class FrameReader(Generic[T]):
@@ -265,9 +278,11 @@ class FrameReader(Generic[T]):
         """The values whose frames have arrived whole."""
         self._unread += read_available(self._descriptor)
         values: list[T] = []
-        at, size, header = 0, len(self._unread), LENGTH.size
+        at, size, header = 0, len(self._unread), _LENGTH.size
         with memoryview(self._unread) as data:
-            while (start := at + header) <= size and (end := start + LENGTH.unpack_from(data, at)[0]) <= size:
+            while (start := at + header) <= size and (
+                end := start + _LENGTH.unpack_from(data, at)[0]
+            ) <= size:
                 values.append(self._decode(data[start:end]))
                 at = end
         del self._unread[:at]
@@ -281,7 +296,7 @@ def read_available(descriptor: int) -> bytes:
         return b""
     if len(data) < _READ_SIZE:
         return data
-    # A pipe holds more where pages are larger, and nobody will ring again for the rest.
+    # A pipe holds more where pages are larger, and nobody will notify us of the rest.
     return data + os.read(descriptor, left) if (left := unread_bytes(descriptor)) else data
 
 
@@ -302,18 +317,3 @@ def wait_until_writable(descriptor: int) -> None:
     with selectors.DefaultSelector() as selector:
         selector.register(descriptor, selectors.EVENT_WRITE)
         selector.select()
-
-
-# A child is given about this much work beyond its slots, which covers a trip to the store.
-BUFFER_SECONDS = 0.02
-# What has not started by then is taken back, and what has not ended gets its time limit.
-AUDIT_SECONDS = 0.05
-# How often outcomes are fetched while a slow job could be holding them up.
-LOOK_SECONDS = 0.01
-
-
-def next_buffer(last: int, work: WorkDone, width: int) -> int:
-    """How many jobs may wait for `width` slots that have just done `work`."""
-    per_slot = int(BUFFER_SECONDS * work.jobs / max(work.seconds, 1e-9))
-    # It grows by steps, since one fast job says little about the next thousand.
-    return min(per_slot * width, 4 * last + 4, MAX_BATCH_JOBS)

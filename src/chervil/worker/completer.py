@@ -5,13 +5,14 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 from chervil.exceptions import ChervilError, StoreError, StoreFull, StoreUnavailable
 from chervil.store.calls import batches
 from chervil.store.protocol import Source
 from chervil.store.records import MAX_BATCH_BYTES, MAX_BATCH_JOBS, ClaimedJob, Outcome, Verdict
 from chervil.worker.lease_renewer import NO_LEASE
+from chervil.worker.loop import Lane
 
 log = logging.getLogger("chervil.worker")
 
@@ -19,158 +20,153 @@ SealError = Callable[[str, BaseException], bytes]  # for a job's id
 # The first outcomes of a batch, as they were stored, and the stale ids. With none, the first was refused.
 _Stored = tuple[Sequence[Outcome], list[str]]
 
-_WORTH_A_THREAD = 32  # outcomes
-_BYTES_WORTH_A_THREAD = 2**16
+# From this size on, a server should settle a batch while it also serves the next claim.
+_WORTH_A_THREAD, _BYTES_WORTH_A_THREAD = 32, 2**16
 _LONG_BYTES = 2**18
 _MOST_LONG_BYTES = 8 * MAX_BATCH_BYTES  # waiting to be sent
 _TRIES = 3  # of one outcome, on a store that answers other calls
 _MOST_REFUSED, _REFUSED_PAUSE_SECONDS = 100, 5.0
 
 
-class _Lane:
+class _Outbox:
     """Outcomes that are sent in order, one call at a time."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, lane: Lane) -> None:
+        self.lane = lane
         self.outcomes: list[Outcome] = []
+        self.sending = 0  # how many of them are in the call in flight
         self.limit = MAX_BATCH_JOBS  # halved by a call that fails, and doubled by one that works
-        self.thread = ThreadPoolExecutor(1, f"chervil-{name}")
-        self.batch: Sequence[Outcome] = ()
-        self.call: Future[_Stored] | None = None
+
+    @property
+    def can_send(self) -> bool:
+        return bool(self.outcomes) and not self.lane.is_busy
+
+    @property
+    def waiting(self) -> list[Outcome]:
+        return self.outcomes[self.sending :]
 
 
 class Completer:
     """An outcome is kept until the source has it, so one that meets an outage is sent again.
 
-    Long outcomes go to a server in a lane of their own. With `seal_error`, an outcome that the source
-    refuses for good is replaced by a failure that says so.
+    Long outcomes go in `long_lane`, if that is a lane of its own. With `seal_error`, an outcome that the
+    source refuses for good is replaced by a failure that says so.
     """
 
     def __init__(
         self,
         source: Source,
+        lane: Lane,
+        long_lane: Lane,
         on_settled: Callable[[Sequence[Outcome], list[str]], None],
-        wake: Callable[[], None],
-        has_server: bool,
         seal_error: SealError | None,
     ) -> None:
         self._source = source
         self._on_settled = on_settled
-        self._wake = wake
-        self._has_server = has_server
         self._seal_error = seal_error
-        self._short, self._long = _Lane("settle"), _Lane("settle-long")
+        self._overlaps = long_lane is not lane
+        self._short, self._long = _Outbox(lane), _Outbox(long_lane)
         self.outcomes = self._short.outcomes  # where new ones go
         self._refused: list[Outcome] = []  # even as failures
         self._retry_refused_at = 0.0
 
     @property
-    def is_empty(self) -> bool:
-        return not (self.outcomes or self._long.outcomes or self._refused)
+    def can_send(self) -> bool:
+        return self._short.can_send or self._long.can_send
 
     @property
     def is_sending_long(self) -> bool:
         return bool(self._long.outcomes)
 
     @property
-    def is_full(self) -> bool:
-        """Whether so much has been set aside that no more jobs should start."""
-        waiting = self._long.outcomes[len(self._long.batch) :]
-        return len(self._refused) >= _MOST_REFUSED or sum(map(outcome_size, waiting)) >= _MOST_LONG_BYTES
+    def holds_up_claims(self) -> bool:
+        """Whether too much is unsettled, or a claim would overtake jobs that are going back."""
+        if not (self.outcomes or self._long.outcomes or self._refused):
+            return False
+        waiting = self._short.waiting
+        return (
+            len(waiting) >= MAX_BATCH_JOBS
+            or len(self._refused) >= _MOST_REFUSED
+            or Verdict.RELEASE in [each.verdict for each in self.outcomes]
+            or sum(map(outcome_size, waiting)) >= MAX_BATCH_BYTES
+            or sum(map(outcome_size, self._long.waiting)) >= _MOST_LONG_BYTES
+        )
 
-    def flush(self, may_overlap: bool) -> None:
-        """With `may_overlap`, a server settles while we claim and deal, until a whole batch is held up."""
+    def is_handing_back(self, jobs: Sequence[ClaimedJob]) -> bool:
+        """Whether a call in flight has returned one of these jobs to its queue."""
+        sending = self.outcomes[: self._short.sending] + self._long.outcomes[: self._long.sending]
+        returning = {each.id for each in sending if each.verdict >= Verdict.RETRY}
+        return bool(returning) and not returning.isdisjoint([job.id for job in jobs])
+
+    def send(self, in_place: bool = False, always_in_place: bool = False) -> None:
+        """Starts a call in each lane that is free and has outcomes."""
         if self._refused and time.monotonic() >= self._retry_refused_at:
             self.outcomes += self._refused
             self._refused = []
-        self._flush_short(may_overlap and self._has_server)
-        lane = self._long
-        if lane.call and lane.call.done():
-            self._finish_call(lane)
-        if lane.outcomes and not lane.call:
-            self._start_call(lane, next(batches(lane.outcomes[: lane.limit], outcome_size)))
-
-    def await_any_of(self, jobs: Sequence[ClaimedJob]) -> None:
-        """Finishes any call that has handed one of these jobs back."""
-        for lane in (self._short, self._long):
-            if lane.batch and not {each.id for each in lane.batch}.isdisjoint([job.id for job in jobs]):
-                self._finish_call(lane)
-
-    def close(self) -> None:
-        for lane in (self._short, self._long):
-            lane.thread.shutdown(wait=False)
-
-    def _flush_short(self, may_overlap: bool) -> None:
-        lane = self._short
-        while lane.outcomes:
-            if may_overlap and lane.call and not lane.call.done() and not self._is_backed_up():
-                return
-            self._finish_call(lane)
-            batch = lane.outcomes[: lane.limit]
+        if self._short.can_send:
+            batch: Sequence[Outcome] = self.outcomes[: self._short.limit]
             size = sum(map(outcome_size, batch))
-            if size >= _LONG_BYTES and self._has_server and self._set_long_aside():
-                continue
-            if size > MAX_BATCH_BYTES:
-                batch = list(next(batches(batch, outcome_size)))
-            if may_overlap and (len(batch) >= _WORTH_A_THREAD or size >= _BYTES_WORTH_A_THREAD):
-                self._start_call(lane, batch)
-            elif batch:
-                self._settled(lane, *self._send(lane, batch))
+            if size >= _LONG_BYTES:
+                batch = self._first_bulky_batch()
+            is_large = self._overlaps and (len(batch) >= _WORTH_A_THREAD or size >= _BYTES_WORTH_A_THREAD)
+            self._start(self._short, batch, always_in_place or (in_place and not is_large))
+        if self._long.can_send:
+            self._start(self._long, next(batches(self._long.outcomes[: self._long.limit], outcome_size)))
 
-    def _set_long_aside(self) -> bool:
-        if long := [each for each in self.outcomes if outcome_size(each) >= _LONG_BYTES]:
-            self._long.outcomes += long
+    def _first_bulky_batch(self) -> Sequence[Outcome]:
+        if self._overlaps:
+            self._long.outcomes += [each for each in self.outcomes if outcome_size(each) >= _LONG_BYTES]
             self.outcomes[:] = [each for each in self.outcomes if outcome_size(each) < _LONG_BYTES]
-        return bool(long)
+        return next(batches(self.outcomes[: self._short.limit], outcome_size), ())
 
-    def _is_backed_up(self) -> bool:
-        waiting = self.outcomes[len(self._short.batch) :]
-        return len(waiting) >= MAX_BATCH_JOBS or sum(map(outcome_size, waiting)) >= MAX_BATCH_BYTES
+    def _start(self, outbox: _Outbox, batch: Sequence[Outcome], in_place: bool = False) -> None:
+        if batch:
+            outbox.sending = len(batch)
+            outbox.lane.start(partial(self._settle, outbox, batch), partial(self._settled, outbox), in_place)
 
-    def _start_call(self, lane: _Lane, batch: Sequence[Outcome]) -> None:
-        lane.batch, lane.call = batch, lane.thread.submit(self._send, lane, batch)
-        lane.call.add_done_callback(lambda _: self._wake())
-
-    def _finish_call(self, lane: _Lane) -> None:
-        if call := lane.call:
-            lane.batch, lane.call = (), None
-            self._settled(lane, *call.result())
-
-    def _settled(self, lane: _Lane, stored: Sequence[Outcome], stale: list[str]) -> None:
+    def _settled(self, outbox: _Outbox, result: _Stored) -> None:
+        (stored, stale), outbox.sending = result, 0
         if not stored:
-            self._refused.append(lane.outcomes.pop(0))
+            self._refused.append(outbox.outcomes.pop(0))
             self._retry_refused_at = time.monotonic() + _REFUSED_PAUSE_SECONDS
             return
-        del lane.outcomes[: len(stored)]
+        del outbox.outcomes[: len(stored)]
         self._on_settled(stored, stale)
         if stale:
             log.warning(
                 "%d outcomes came after their leases had ended, such as job %s's", len(stale), stale[0]
             )
 
-    def _send(self, lane: _Lane, batch: Sequence[Outcome]) -> _Stored:
+    # These run in a lane.
+
+    def _settle(self, outbox: _Outbox, batch: Sequence[Outcome]) -> _Stored:
         """Stores as many of the first outcomes as it can. Raises if the trouble is the source's own."""
         tries = 0
-        while True:
-            try:
-                stale = self._source.settle(batch)
-            except ChervilError as error:
-                lane.limit = max(1, len(batch) // 2)
-                if not self._may_blame_outcomes(lane, error):
-                    raise
-                self._source.settle([Outcome(*NO_LEASE, Verdict.FAIL)])  # raises in an outage
-                tries += len(batch) == 1
-                if tries == _TRIES:
-                    return self._fail_instead(batch[0], error)
-                batch = batch[: lane.limit]
-            else:
-                lane.limit = min(2 * lane.limit, MAX_BATCH_JOBS)
-                return batch, stale
+        try:
+            while True:
+                try:
+                    stale = self._source.settle(batch)
+                except ChervilError as error:
+                    outbox.limit = max(1, len(batch) // 2)
+                    if not self._may_blame_outcomes(outbox, error):
+                        raise
+                    self._source.settle([Outcome(*NO_LEASE, Verdict.FAIL)])  # raises in an outage
+                    tries += len(batch) == 1
+                    if tries == _TRIES:
+                        return self._fail_instead(batch[0], error)
+                    batch = batch[: outbox.limit]
+                else:
+                    outbox.limit = min(2 * outbox.limit, MAX_BATCH_JOBS)
+                    return batch, stale
+        except ChervilError:
+            outbox.sending = 0
+            raise
 
-    def _may_blame_outcomes(self, lane: _Lane, error: ChervilError) -> bool:
+    def _may_blame_outcomes(self, outbox: _Outbox, error: ChervilError) -> bool:
         if self._seal_error is None or isinstance(error, StoreFull):
             return False
         # A server may refuse a request that is too long for it by closing the connection.
-        return lane is self._long or not isinstance(error, StoreUnavailable)
+        return outbox is self._long or not isinstance(error, StoreUnavailable)
 
     def _fail_instead(self, outcome: Outcome, refusal: ChervilError) -> _Stored:
         assert self._seal_error is not None
@@ -198,5 +194,5 @@ class Completer:
 
 
 def outcome_size(outcome: Outcome) -> int:
-    size = len(outcome.result or b"")
+    size = len(outcome.result or b"") + len(outcome.effects or b"")
     return size + len(outcome.rewrite.payload or b"") if outcome.rewrite else size

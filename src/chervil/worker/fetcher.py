@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import selectors
 import time
 from collections import deque
@@ -10,193 +11,136 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import cast
+from functools import partial
+from typing import NamedTuple, cast
 
 from chervil.app.outcomes import released
 from chervil.exceptions import OperationalError, StoreError
 from chervil.store.protocol import Listener, Source, Store
-from chervil.store.records import MAX_BATCH_JOBS, Claim, ClaimedJob, Hints, Outcome, Unread
+from chervil.store.records import MAX_BATCH_JOBS, Claim, ClaimedJob, Hints, Notice, Outcome, Unread
 from chervil.utils.threads import PeriodicThread
 from chervil.worker.completer import Completer, SealError
+from chervil.worker.executors import AUDIT_SECONDS, Lease
 from chervil.worker.lease_renewer import LeaseRenewer
+from chervil.worker.loop import POLL_SECONDS, Lane, WorkerLoop
 
 log = logging.getLogger("chervil.worker")
 
-POLL_SECONDS = 1.0  # hints can be lost
 _HINT_WAIT_SECONDS = 0.002
 _RECONNECT_PAUSE_SECONDS = 0.5
 _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.1, 2.0
+_DOWNLOAD_PATIENCE_SECONDS = 0.5  # a read that ends within this keeps its jobs' place in the claim's order
+_MOST_DOWNLOADS = 4
+
+
+class _Fetched(NamedTuple):
+    jobs: list[ClaimedJob]
+    leased_at: float  # when the source last said that they are ours
+    pause: float  # until another claim may find more
+    is_drained: bool
 
 
 class Fetcher:
-    """Its calls block the supervisor, but a source that fails is left alone until a thread finds it well."""
+    """Has at most one claim in flight. After an error it makes no call until a thread has reconnected.
+
+    A store's server takes claims and settles side by side. Other sources take one call at a time.
+    """
 
     def __init__(
         self,
+        loop: WorkerLoop,
         source: Source,
         renewer: LeaseRenewer,
         queues: Sequence[str],
-        selector: selectors.BaseSelector,
-        wake: Callable[[], None],
-        has_server: bool = False,  # a store's, which works on several calls at once
+        at_most_once: Collection[str] = (),
+        has_server: bool = False,
         seal_error: SealError | None = None,
     ) -> None:
         self.source = source
         self.renewer = renewer
-        self._completer = Completer(source, self._settled, wake, has_server, seal_error)
-        self._downloads = Downloads(wake)
-        self._begin_claim = cast(Store, source).begin_claim if has_server else source.claim
-        self.unsettled = self._completer.outcomes
-        self.claim_at = 0.0  # when there may next be something to claim
-        self.leased_at = 0.0  # when the source last said that the jobs of the last claim are ours
         self.is_drained = False  # whether the last claim found all that there was
         self.has_lapsed: Callable[[Sequence[str]], bool] | None = None  # if set, such jobs are waited for
-        self._had_none_lapsed = False
         self.settled_count = 0
-        self.tended_at = time.monotonic()  # shows that the worker's loop is turning
+        self.updated_at = time.monotonic()  # shows that the loop is turning
+        self.asked_at = -math.inf  # when the last claim began
+        # These run in the claim's lane, so they may call the store. Jobs that they take out are handed back.
+        self.checks: list[Callable[[list[ClaimedJob]], None]] = []
         self.on_claimed: list[Callable[[list[ClaimedJob]], None]] = []  # may take jobs out, and settle them
         self.on_hints: list[Callable[[Hints], None]] = []
         self.on_settled: list[Callable[[Sequence[Outcome], list[str]], None]] = []  # with the stale ids
         self.on_outage: list[Callable[[OperationalError], None]] = []
+        self._loop = loop
         self._queues = deque(queues)
-        self._selector = selector
-        self._wake = wake
+        self._at_most_once = at_most_once
+        self._has_server = has_server
+        self._begin_claim = cast(Store, source).begin_claim if has_server else source.claim
+        self._lane = Lane(loop, "fetch", self._on_claim_error)
+        self._lanes = [self._lane]
+        if has_server:
+            self._lanes += [Lane(loop, name, self._lose) for name in ("settle-long", "settle")]
+        long_lane = self._lanes[has_server]
+        self._completer = Completer(source, self._lanes[-1], long_lane, self._settled, seal_error)
+        self.unsettled = self._completer.outcomes
+        self._downloads = Downloads(loop.wake)
+        self._requests: deque[Callable[[], None]] = deque()
+        self._claim_at = 0.0  # when there may next be something to claim
+        self._claim_limit = MAX_BATCH_JOBS  # halved by a claim that is slow or fails
+        self._claim_seconds = 0.0  # a moving average
+        self._is_claiming = self._claims_next = self._had_none_lapsed = self._has_new_queues = False
+        self._fetched: _Fetched | None = None  # and not yet submitted
+        self._unstarted: list[Outcome] = []  # of jobs that the claim in flight must hand back
+        self._early_notices: list[tuple[Lease, Notice]] = []  # which may be about its jobs
         self._listener: Listener | None = None
-        self._check_listener_at = 0.0
-        self._hint_wait = 0.0
+        self._is_muted = self._needs_listener = False
+        self._check_listener_at = self._hint_wait = 0.0
         self._prober: PeriodicThread | None = None
         self._new_listener: Listener | None = None
         self._rest = _FIRST_REST_SECONDS
-        self._claim_limit = MAX_BATCH_JOBS  # halved by a claim that is slow or fails
-        self._is_held_back = False
         self._listen(source.listen("work"))
-        with suppress(OperationalError):  # the keeper has said so, and keeps trying
+        with suppress(OperationalError):  # the renewer has logged it, and keeps trying
             renewer.connect()
 
     @property
     def is_up(self) -> bool:
-        return self._listener is not None
+        return self._prober is None
 
     @property
-    def is_settled(self) -> bool:
-        return self._completer.is_empty and not self._downloads.pending
-
-    @property
-    def is_sending(self) -> bool:
-        """Whether a long value is on its way, which a worker that is stopping should wait for."""
-        return self.is_up and (self._completer.is_sending_long or bool(self._downloads.pending))
-
-    def claim(self, limit: int, free_slots: int, unbuffered: Collection[str]) -> list[ClaimedJob]:
-        if not self._queues:
-            self.claim_at, self.is_drained = time.monotonic() + POLL_SECONDS, True
-            return []
-        if not self._may_claim():
-            self.claim_at, self.is_drained, self._is_held_back = time.monotonic() + POLL_SECONDS, False, True
-            return []
-        self._queues.rotate(-1)  # each queue in turn is served first
-        limit = min(limit, self._claim_limit)
-        try:
-            claim = self._lease(limit, free_slots, unbuffered)
-        except OperationalError as error:
-            self._claim_limit = max(1, limit // 2)
-            self._lose(error)
-            return []
-        self._rest = _FIRST_REST_SECONDS
-        try:
-            self._completer.await_any_of(claim.jobs)  # watchers must hear first that a job went back
-        except OperationalError as error:
-            self._lose(error)
-        for on_claimed in self.on_claimed:
-            on_claimed(claim.jobs)
-        wait = 0.0 if len(claim.jobs) == limit else POLL_SECONDS if claim.retry_in is None else claim.retry_in
-        # The head of the queue may be a job that waits for a free slot. The next outcome brings us back.
-        if not claim.jobs and not free_slots and not wait:
-            wait = POLL_SECONDS
-        self.claim_at = time.monotonic() + min(wait, POLL_SECONDS)
-        self.is_drained = not claim.jobs and bool(free_slots) and bool(wait) and not self._downloads.pending
-        if self.is_drained and self.has_lapsed:
-            self._await_lapsed(self.has_lapsed)
-        return claim.jobs
-
-    def _await_lapsed(self, has_lapsed: Callable[[Sequence[str]], bool]) -> None:
-        """An empty claim counts only after no lease was found lapsed, or one just taken back is missed."""
-        had_none = self._had_none_lapsed
-        self.is_drained = self._had_none_lapsed = False
-        with suppress(OperationalError):  # the next claim meets it too
-            self._had_none_lapsed = not has_lapsed(list(self._queues))
-        if self._had_none_lapsed and had_none:
-            self.is_drained = True
-        elif self._had_none_lapsed:
-            self.look_again()
-
-    def _may_claim(self) -> bool:
-        return self.renewer.is_renewing and not self._completer.is_full
-
-    def _lease(self, limit: int, free_slots: int, unbuffered: Collection[str]) -> Claim:
-        lease, leased_at, unsettled = self.renewer.lease, time.monotonic(), len(self.unsettled)
-        downloads = self._downloads
-        if downloads.pending and (download := downloads.take_arrived(before=leased_at)):
-            claim, leased_at = download.claim(), download.leased_at
-        else:
-            if downloads.pending:  # its jobs are owed the next slots, or they might travel in vain
-                limit = free_slots = min(limit, free_slots - downloads.job_count)
-                if limit <= 0 or downloads.is_full:
-                    return Claim([])
-            claim = self._begin_claim(list(self._queues), limit, lease, free_slots, unbuffered)
-            self.renewer.hold(claim.jobs)
-            claim = downloads.without_slow_jobs(claim, leased_at)
-        received, self.leased_at = self.renewer.receive(claim, leased_at, self.unsettled)
-        if len(self.unsettled) > unsettled:
-            self._wake()
-        if self.leased_at > leased_at:  # it was slow enough for its leases to need confirming
-            self._claim_limit = max(1, len(claim.jobs) // 2)
-        else:
-            self._claim_limit = min(2 * self._claim_limit, MAX_BATCH_JOBS)
-        return received
-
-    def _tend_downloads(self, now: float) -> None:
-        if self._downloads.note_arrivals():
-            self.look_again()
-        if download := self._downloads.take_arrived(before=now - POLL_SECONDS):  # no slot has come for it
-            self.unsettled += map(released, download.jobs)
-
-    def flush(self, may_overlap: bool = False) -> None:
-        """Settles `unsettled`. For a long outcome, or with `may_overlap`, it may return first and wake us."""
-        if not self._completer.is_empty and self.is_up:
-            try:
-                self._completer.flush(may_overlap)
-            except OperationalError as error:
-                self._lose(error)
-
-    def _settled(self, batch: Sequence[Outcome], stale: list[str]) -> None:
-        self.renewer.let_go(batch)
-        self.settled_count += len(batch)
-        for on_settled in self.on_settled:
-            on_settled(batch, stale)
-        # An ending can make other jobs ready. A hint says so sooner, where hints are known to arrive.
-        self.is_drained = False
-        self.claim_at = min(self.claim_at, time.monotonic() + self._hint_wait)
+    def is_busy(self) -> bool:
+        """Whether a call or a long value is on its way, which a worker that is stopping should wait for."""
+        has_transfer = self._completer.is_sending_long or bool(self._downloads.pending)
+        return any(lane.is_busy for lane in self._lanes) or (self.is_up and has_transfer)
 
     def serve(self, queues: Sequence[str], listen_anew: bool = False) -> None:
         self._queues = deque(queues)
+        self._has_new_queues = self._is_claiming
+        self._needs_listener |= listen_anew
         self.look_again()
-        if listen_anew and self.is_up:
-            self._stop_listening()
-            try:
-                self._listen(self.source.listen("work"))
-            except OperationalError as error:
-                self._lose(error)
+
+    def before_next_claim(self, call: Callable[[], None]) -> None:
+        """Changes the source, in turn with its other calls."""
+        self._requests.append(call)
 
     def look_again(self) -> None:
-        self.claim_at, self.is_drained = 0.0, False
+        self._claim_at, self.is_drained = 0.0, False
 
-    def tend(self, now: float) -> None:
-        self.tended_at = now
-        if self._downloads.pending:
-            self._tend_downloads(now)
-        if self._is_held_back and self._may_claim():
-            self._is_held_back = False
-            self.look_again()
+    # The loop's side
+
+    def update(self, now: float) -> None:
+        """Takes in what other threads have finished or found since the last turn."""
+        self.updated_at = now
+        for lane in reversed(self._lanes):
+            lane.finish()
+        if self._fetched:
+            self._on_fetched(self._fetched)
+        while self.renewer.notices:
+            self._loop.executor.cancel(*(notice := self.renewer.notices.popleft()))
+            if self._is_claiming:
+                self._early_notices.append(notice)
+        if self._downloads.pending and not self._is_claiming:
+            if self._downloads.note_arrivals():
+                self.look_again()
+            if download := self._downloads.take_arrived(before=now - POLL_SECONDS):  # no slot came for it
+                self.unsettled += map(released, download.jobs)
         if self._prober and (listener := self._new_listener):
             self._prober.close()
             self._prober = self._new_listener = None
@@ -204,23 +148,189 @@ class Fetcher:
             self._listen(listener)
             self.renewer.hurry()
             log.warning("Connected to %s again", self.source.location)
-        elif now >= self._check_listener_at:
+        elif self._is_muted or now >= self._check_listener_at:
             self._read_hints()
+
+    def start_calls(self) -> None:
+        """Settles what has ended, and claims what there is room for."""
+        if self._requests or self._needs_listener:
+            self._start_request()
+        if self._claims_next:  # in a shared lane, a steady flow of outcomes must not keep claims out
+            self._claim()
+        if self.is_up:
+            self._completer.send(in_place=self._loop.has_nothing_to_watch)
+        self._claim()
+
+    def wake_at(self, now: float) -> float:
+        if not self.is_up:
+            return math.inf
+        if self._completer.can_send or ((self._requests or self._needs_listener) and not self._lane.is_busy):
+            return now
+        if (claim_at := self._next_claim_at()) > now:
+            return claim_at
+        has_room = self._loop.executor.capacity(self._claim_seconds).jobs
+        return now if has_room and not self._completer.holds_up_claims else math.inf
+
+    def finish(self) -> None:
+        """Waits for the calls in flight, and settles what it can. Long outcomes are not waited for."""
+        self._lanes[-1].finish(wait=True)
+        self._lane.finish(wait=True)
+        if self._fetched:
+            self.unsettled += map(released, self._fetched.jobs)
+        while self.unsettled and self.is_up:
+            self._completer.send(always_in_place=True)
 
     def close(self) -> None:
         if self._prober:
             self._prober.close()
         self._stop_listening()
-        self._completer.close()
+        for lane in self._lanes:
+            lane.close()
         self._downloads.close()
-        self.renewer.close()
+
+    # Claiming
+
+    def _next_claim_at(self) -> float:
+        if self._is_claiming or self._lane.is_busy or self._prober or self._requests:
+            return math.inf
+        if self._loop.is_stopping or not self.renewer.is_renewing:
+            return math.inf
+        claim_at = self._claim_at
+        for other in self._loop.fetchers:
+            if other._is_claiming:  # for the same free slots, which a source that hangs must not keep
+                claim_at = max(claim_at, other.asked_at + AUDIT_SECONDS)
+        return claim_at
+
+    def _claim(self) -> None:
+        if self._next_claim_at() > (now := time.monotonic()):
+            return
+        free_slots, limit = self._loop.executor.capacity(self._claim_seconds)
+        if not limit or self._completer.holds_up_claims:
+            return
+        self._queues.rotate(-1)  # each queue in turn is served first
+        # News that comes during the call lowers `_claim_at` again.
+        self.asked_at, self._claim_at = now, math.inf
+        self._is_claiming, self._claims_next, self.is_drained = True, False, False
+        fetch = partial(self._fetch, list(self._queues), min(limit, self._claim_limit), free_slots)
+        self._lane.start(fetch, self._on_fetched, self._loop.has_nothing_to_watch)
+
+    def _on_fetched(self, fetched: _Fetched) -> None:
+        jobs, self._fetched = fetched.jobs, None
+        if jobs and self._completer.is_handing_back(jobs):  # observers must hear of that first
+            self._fetched = fetched
+            return
+        self.is_drained = fetched.is_drained and self._claim_at == math.inf
+        self._claim_at = min(self._claim_at, time.monotonic() + fetched.pause)
+        self._rest = _FIRST_REST_SECONDS
+        if self._has_new_queues or self._loop.is_stopping:
+            served = () if self._loop.is_stopping else self._queues
+            self._unstarted += [released(job) for job in jobs if job.queue not in served]
+            jobs = [job for job in jobs if job.queue in served]
+        self._end_claim()
+        if jobs:
+            for on_claimed in self.on_claimed:
+                on_claimed(jobs)
+            self._loop.executor.submit(jobs, fetched.leased_at)
+
+    def _on_claim_error(self, error: Exception) -> None:
+        self._end_claim()
+        self._lose(error)
+
+    def _end_claim(self) -> None:
+        self.unsettled += self._unstarted
+        self.renewer.notices += self._early_notices
+        self._unstarted, self._early_notices = [], []
+        self._is_claiming = self._has_new_queues = False
+
+    def _fetch(self, queues: list[str], limit: int, free_slots: int) -> _Fetched:
+        """Runs in the lane, as do `_lease` and `_checked`."""
+        if not queues:
+            return _Fetched([], self.asked_at, POLL_SECONDS, True)
+        try:
+            claim, leased_at = self._lease(queues, limit, free_slots)
+        except OperationalError:
+            self._claim_limit = max(1, limit // 2)
+            raise
+        if claim.jobs:
+            seconds = min(time.monotonic() - self.asked_at, AUDIT_SECONDS)
+            self._claim_seconds += (seconds - self._claim_seconds) / 4
+            return _Fetched(self._checked(claim.jobs), leased_at, _pause(claim, limit), False)
+        # With no free slot, the head of the queue may be a job that needs one. An outcome brings us back.
+        pause = _pause(claim, limit) or (0.0 if free_slots else POLL_SECONDS)
+        is_drained = bool(free_slots and pause) and not self._downloads.pending
+        if is_drained and self.has_lapsed:
+            # An empty claim counts only after no lease was found lapsed, or one just taken back is missed.
+            had_none, self._had_none_lapsed = self._had_none_lapsed, False
+            with suppress(OperationalError):  # the next claim meets it too
+                self._had_none_lapsed = not self.has_lapsed(queues)
+            is_drained = had_none and self._had_none_lapsed
+            pause = 0.0 if self._had_none_lapsed and not had_none else pause
+        return _Fetched([], leased_at, pause, is_drained)
+
+    def _lease(self, queues: list[str], limit: int, free_slots: int) -> tuple[Claim, float]:
+        leased_at, downloads = time.monotonic(), self._downloads
+        if downloads.pending and (download := downloads.take_arrived(before=leased_at)):
+            claim, leased_at = download.claim(), download.leased_at
+        else:
+            if downloads.pending:  # its jobs are owed the next slots, or they might travel in vain
+                limit = free_slots = min(limit, free_slots - downloads.job_count)
+                if limit <= 0 or downloads.is_full:
+                    return Claim([]), leased_at
+            claim = self._begin_claim(queues, limit, self.renewer.lease, free_slots, self._at_most_once)
+            self.renewer.hold(claim.jobs)
+            claim = downloads.without_slow_jobs(claim, leased_at)
+        received, confirmed_at = self.renewer.receive(claim, leased_at, self._unstarted)
+        if confirmed_at > leased_at:  # it was slow enough for its leases to need confirming
+            self._claim_limit = max(1, len(claim.jobs) // 2)
+        else:
+            self._claim_limit = min(2 * self._claim_limit, MAX_BATCH_JOBS)
+        return received, confirmed_at
+
+    def _checked(self, claimed: list[ClaimedJob]) -> list[ClaimedJob]:
+        jobs = claimed.copy()
+        for check in self.checks:
+            check(jobs)
+        if len(jobs) < len(claimed):
+            kept = {job.id for job in jobs}
+            self._unstarted += [released(job) for job in claimed if job.id not in kept]
+        return jobs
+
+    def _settled(self, batch: Sequence[Outcome], stale: list[str]) -> None:
+        self.renewer.let_go(batch)
+        self.settled_count += len(batch)
+        for on_settled in self.on_settled:
+            on_settled(batch, stale)
+        # An ending can make other jobs ready. A hint says so sooner, where hints are known to arrive.
+        self.is_drained, self._claims_next = False, not self._has_server
+        self._claim_at = min(self._claim_at, time.monotonic() + self._hint_wait)
+
+    def _start_request(self) -> None:
+        if self._lane.is_busy or self._is_claiming or not self.is_up:
+            return
+        if self._requests:
+            self._lane.start(self._requests.popleft(), lambda _: self.look_again())
+        else:
+            self._needs_listener = False
+            self._stop_listening()
+            self._lane.start(partial(self.source.listen, "work"), self._listen)
+
+    # Listening
 
     def _read_hints(self) -> None:
-        if self._listener is None:
+        if (listener := self._listener) is None:
+            return
+        # Without a server of its own, the listener may share its connection with the call in flight.
+        must_wait = self._lane.is_busy and not self._has_server
+        if must_wait and not self._is_muted:
+            self._loop.selector.unregister(listener)
+        elif self._is_muted and not must_wait:
+            self._loop.selector.register(listener, selectors.EVENT_READ, self._read_hints)
+        self._is_muted = must_wait
+        if must_wait:
             return
         self._check_listener_at = time.monotonic() + POLL_SECONDS
         try:
-            hints = self._listener.read()
+            hints = listener.read()
         except OperationalError as error:
             self._lose(error)
             return
@@ -234,16 +344,21 @@ class Fetcher:
 
     def _listen(self, listener: Listener) -> None:
         self._listener = listener
-        self._selector.register(listener, selectors.EVENT_READ, self._read_hints)
+        self._loop.selector.register(listener, selectors.EVENT_READ, self._read_hints)
         self.look_again()
 
     def _stop_listening(self) -> None:
         if listener := self._listener:
-            self._listener = None
-            self._selector.unregister(listener)
+            if not self._is_muted:
+                self._loop.selector.unregister(listener)
+            self._listener, self._is_muted = None, False
             listener.close()
 
-    def _lose(self, error: OperationalError) -> None:
+    def _lose(self, error: Exception) -> None:
+        if not isinstance(error, OperationalError):
+            raise error
+        if self._prober:  # another call has met the same outage
+            return
         if isinstance(error, StoreError):
             log.error("%s refused a call, and the worker will keep trying. %s", self.source.location, error)
         else:
@@ -258,12 +373,14 @@ class Fetcher:
         time.sleep(self._rest)
         if self._new_listener is None:
             self._new_listener = self.source.listen("work")
-            self._wake()
+            self._loop.wake()
         return POLL_SECONDS
 
 
-_PATIENCE_SECONDS = 0.5  # a read that ends within this keeps its jobs' place in the claim's order
-_MOST_AT_ONCE = 4
+def _pause(claim: Claim, limit: int) -> float:
+    if len(claim.jobs) == limit:
+        return 0.0
+    return POLL_SECONDS if claim.retry_in is None else min(claim.retry_in, POLL_SECONDS)
 
 
 @dataclass
@@ -278,10 +395,12 @@ class Download:
 
 
 class Downloads:
+    """Reads long payloads on threads, so that other jobs need not wait for them."""
+
     def __init__(self, wake: Callable[[], None]) -> None:
         self.pending: list[Download] = []
         self._wake = wake
-        self._threads = ThreadPoolExecutor(_MOST_AT_ONCE, "chervil-download")
+        self._threads = ThreadPoolExecutor(_MOST_DOWNLOADS, "chervil-download")
 
     @property
     def job_count(self) -> int:
@@ -289,14 +408,14 @@ class Downloads:
 
     @property
     def is_full(self) -> bool:
-        return len(self.pending) >= _MOST_AT_ONCE
+        return len(self.pending) >= _MOST_DOWNLOADS
 
     def without_slow_jobs(self, claim: Claim, leased_at: float) -> Claim:
         """A claim that can be completed with no wait. Jobs that are slow to arrive stay `pending`."""
         if claim.unread is None:
             return claim
         call = self._threads.submit(claim.unread.read)
-        if wait([call], _PATIENCE_SECONDS).done:
+        if wait([call], _DOWNLOAD_PATIENCE_SECONDS).done:
             return Claim(claim.jobs, claim.retry_in, Unread(claim.unread.jobs, call.result))
         self.pending.append(Download(claim.unread.jobs, leased_at, call))
         call.add_done_callback(lambda _: self._wake())

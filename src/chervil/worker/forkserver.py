@@ -1,12 +1,13 @@
-"""A small process that starts the children, reports their deaths, and kills them if the supervisor dies.
+"""Starts all of a worker's processes, reports their deaths, and kills them if the supervisor dies.
 
-It is made before the supervisor has threads or connections, so forking from it stays safe. It runs no
-user code, so it can act while a child is stuck, and it needs nothing that only Linux has.
+The fork server is made before the supervisor has threads or connections, so forking from it stays safe.
+It runs no user code, so it can act while a child is stuck, and it needs nothing that only Linux has.
 """
 
 from __future__ import annotations
 
 import gc
+import itertools
 import logging
 import multiprocessing
 import os
@@ -14,7 +15,8 @@ import signal
 import socket
 import struct
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from io import TextIOWrapper
 from multiprocessing.connection import Connection, wait
@@ -32,11 +34,13 @@ from chervil.worker.logs import set_up_logging
 if TYPE_CHECKING:
     from chervil.app import Chervil
 
+log = logging.getLogger("chervil.worker")
+
 # Called in each new child, with its number of slots and its ends of the channel.
 Program = Callable[[int, Sequence[int]], None]
 
-_ORDER = struct.Struct("qq")
-_NEWS = struct.Struct("qq?q")
+_ORDER = struct.Struct("qq16p")
+_EVENT = struct.Struct("qq?q")
 _MAX_DESCRIPTORS = 8
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
@@ -49,7 +53,11 @@ class ChildEvent(NamedTuple):
 
 
 class ForkServer:
-    def __init__(self, start_method: str, program: Program) -> None:
+    """Each of `programs` is a kind of process that `spawn` can start."""
+
+    def __init__(self, start_method: str, programs: Mapping[str, Program]) -> None:
+        self._numbers = itertools.count(1)
+        self._callbacks: dict[int, Callable[[ChildEvent], None]] = {}
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(True)
         context: Any = multiprocessing.get_context(start_method)
@@ -57,26 +65,39 @@ class ForkServer:
         with Connection(theirs.detach()) as end:
             inherited = self._socket if start_method == "fork" else None
             self._process = context.Process(
-                target=_serve, args=(end, inherited, start_method, program), name="ForkServer"
+                target=_serve, args=(end, inherited, start_method, programs), name="ForkServer"
             )
             self._process.start()
 
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def start_child(self, number: int, slots: int, descriptors: Sequence[int]) -> None:
-        """Takes over `descriptors`."""
-        with suppress(ConnectionError):  # `read_news` reports it
-            socket.send_fds(self._socket, [_ORDER.pack(number, slots)], descriptors)
+    def spawn(
+        self, kind: str, slots: int, descriptors: Sequence[int], on_event: Callable[[ChildEvent], None]
+    ) -> None:
+        """Takes over `descriptors`. `read_events` tells `on_event` of the start, and then of the exit."""
+        self._callbacks[number := next(self._numbers)] = on_event
+        with suppress(ConnectionError):  # `read_events` reports it
+            socket.send_fds(self._socket, [_ORDER.pack(number, slots, kind.encode())], descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
 
-    def read_news(self) -> list[ChildEvent] | None:
-        """None if the nursery itself has died."""
-        with suppress(ConnectionError):
-            if data := self._socket.recv(_NEWS.size * 256):
-                return [ChildEvent(*fields) for fields in _NEWS.iter_unpack(data)]
-        return None
+    def read_events(self) -> bool:
+        """Returns False if the fork server itself has died."""
+        try:
+            data = self._socket.recv(_EVENT.size * 256)
+        except ConnectionError:
+            return False
+        for event in map(ChildEvent._make, _EVENT.iter_unpack(data)):
+            self._callbacks[event.number](event)
+            if event.has_exited:
+                del self._callbacks[event.number]
+        return bool(data)
+
+    def wait_until(self, is_done: Callable[[], bool], deadline: float) -> None:
+        """Reads events, for use once the worker's loop has ended."""
+        while not is_done() and wait([self._socket], deadline - time.monotonic()) and self.read_events():
+            pass
 
     def close(self) -> None:
         """Kills any child that is left."""
@@ -103,7 +124,7 @@ def _kill_group(pid: int) -> None:
 
 
 def _serve(
-    end: Connection, supervisors_end: socket.socket | None, start_method: str, program: Program
+    end: Connection, supervisors_end: socket.socket | None, start_method: str, programs: Mapping[str, Program]
 ) -> None:
     if supervisors_end:
         supervisors_end.close()
@@ -111,7 +132,7 @@ def _serve(
         orders = socket.socket(fileno=os.dup(end.fileno()))
     orders.setblocking(True)
     os.register_at_fork(after_in_child=orders.close)
-    _step_aside()
+    _leave_process_group()
     gc.freeze()  # or each child's collector would copy every page that it inherits
     waker = Waker()
     signal.signal(signal.SIGCHLD, lambda *_: waker.ring())
@@ -123,9 +144,10 @@ def _serve(
                 order, descriptors, *_ = socket.recv_fds(orders, _ORDER.size, _MAX_DESCRIPTORS)
                 if not order:
                     return
-                number, slots = _ORDER.unpack(order)
-                children[number] = _start(context, program, number, slots, descriptors)
-                orders.sendall(_NEWS.pack(number, children[number].pid, False, 0))
+                number, slots, kind = _ORDER.unpack(order)
+                program, name = programs[kind.decode()], f"{kind.decode()}-{number}"
+                children[number] = _start(context, program, name, slots, descriptors)
+                orders.sendall(_EVENT.pack(number, children[number].pid, False, 0))
             waker.clear()
             for number in [number for number, child in children.items() if child.exitcode is not None]:
                 orders.sendall(_reap(number, children.pop(number)))
@@ -137,12 +159,10 @@ def _serve(
                 kill_tree(child.pid)
 
 
-def _start(context: Any, program: Program, number: int, slots: int, descriptors: list[int]) -> BaseProcess:
+def _start(context: Any, program: Program, name: str, slots: int, descriptors: list[int]) -> BaseProcess:
     # Wrapped as connections, which is how `multiprocessing` passes descriptors under every start method.
     ends = [Connection(descriptor) for descriptor in descriptors]
-    child: BaseProcess = context.Process(
-        target=_become_child, args=(program, slots, ends), name=f"Child-{number}"
-    )
+    child: BaseProcess = context.Process(target=_become_child, args=(program, slots, ends), name=name)
     child.start()
     for end in ends:
         end.close()
@@ -150,16 +170,16 @@ def _start(context: Any, program: Program, number: int, slots: int, descriptors:
 
 
 def _reap(number: int, child: BaseProcess) -> bytes:
-    news = _NEWS.pack(number, child.pid, True, child.exitcode)
+    event = _EVENT.pack(number, child.pid, True, child.exitcode)
     if child.pid and child.exitcode:
         _kill_group(child.pid)  # its jobs will run again, and must not meet their own subprocesses
     child.close()
-    return news
+    return event
 
 
 def _become_child(program: Program, slots: int, ends: list[Connection]) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    _step_aside()
+    _leave_process_group()
     os.register_at_fork(after_in_child=_obey_stop_signals)
     descriptors = [os.dup(end.fileno()) for end in ends]
     for end in ends:
@@ -167,7 +187,7 @@ def _become_child(program: Program, slots: int, ends: list[Connection]) -> None:
     program(slots, descriptors)
 
 
-def _step_aside() -> None:
+def _leave_process_group() -> None:
     """Only the supervisor decides when to stop, also when a terminal or systemd signals every process."""
     os.setpgid(0, 0)
     # The terminal would freeze a background group that used it. Now writes work, and reads end at once.
@@ -177,20 +197,17 @@ def _step_aside() -> None:
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
     for number in _STOP_SIGNALS:
-        signal.signal(number, _shrug)
+        signal.signal(number, _ignore)
 
 
-def _shrug(*_: object) -> None:
+def _ignore(*_: object) -> None:
     """Unlike SIG_IGN, a handler is not handed down to the programs that tasks run."""
 
 
 def _obey_stop_signals() -> None:
     for number in _STOP_SIGNALS:
-        if signal.getsignal(number) is _shrug:
+        if signal.getsignal(number) is _ignore:
             signal.signal(number, signal.SIG_DFL)
-
-
-log = logging.getLogger("chervil.worker")
 
 
 @contextmanager

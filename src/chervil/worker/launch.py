@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import os
 import resource
-import selectors
+import signal
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -17,34 +18,101 @@ from msgspec.structs import asdict
 from chervil import signals
 from chervil.app.failure_signals import Node
 from chervil.app.outcomes import Outcomes
-from chervil.client.retention import Trimmer
+from chervil.beat.entries import CodeEntries
+from chervil.beat.host import scheduler_class
+from chervil.broker import broker_of
 from chervil.client.routes import queue_name
+from chervil.client.settings import Settings
 from chervil.client.worker_registry import note_served
 from chervil.exceptions import ImproperlyConfigured
-from chervil.store import has_server, is_in_memory
+from chervil.store import is_in_memory
 from chervil.store.protocol import Store
-from chervil.telemetry.monitor import metered, worker_port
-from chervil.utils.threads import Waker
-from chervil.worker.beat import EmbeddedBeat, Lookout
+from chervil.utils import units
+from chervil.worker.beat import BeatProgram, EmbeddedBeat, SchedulerCheck
 from chervil.worker.catalog import Catalog
 from chervil.worker.channel import DESCRIPTORS_PER_CHILD
 from chervil.worker.config import Flags, WorkerConfig, configure, node_name
 from chervil.worker.control import WorkerContext, open_control
-from chervil.worker.dispatcher import Dispatcher
 from chervil.worker.executors.child import ChildProgram
+from chervil.worker.executors.pool import Pool
 from chervil.worker.fetcher import Fetcher
-from chervil.worker.forkserver import ForkServer
-from chervil.worker.lease_renewer import LeaseRenewer, open_renewer
+from chervil.worker.forkserver import ForkServer, Program
+from chervil.worker.lease_renewer import LeaseRenewer
 from chervil.worker.logs import set_up_logging
-from chervil.worker.maintenance import Maintenance, describe_this_process, describer
-from chervil.worker.pool import Pool, sizing_chores
+from chervil.worker.loop import WorkerLoop
+from chervil.worker.maintenance import describe_this_process
 from chervil.worker.registration import Registration
-from chervil.worker.signal_relay import SignalRelay
-from chervil.worker.supervisor import Supervisor, stopped_by_signals
+from chervil.worker.services import Services
+from chervil.worker.signal_relay import RelayProgram, SignalRelay
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
     from chervil.broker.broker import Broker
+
+log = logging.getLogger("chervil.worker")
+
+_OWN_DESCRIPTORS = 48  # the supervisor's, apart from its children's pipes
+_NO_TASKS = "none: import the modules that define them, or list them in include="
+
+
+def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
+    """`app_name` is how a spawned child finds the app. Returns when the worker has stopped."""
+    config = prepare(app, flags)
+    _allow_open_files(config.autoscale or len(config.slots))
+    node, catalog, outcomes = config.node(app), Catalog(app, config.is_green), Outcomes(app)
+    info = describe_this_process(config.name, config.queues, sum(config.slots))
+    with ExitStack() as stack:
+        registration = None
+        if app.client.keeps_records:
+            _check(app.client.store, config)
+            registration = Registration(app, info, config.lease, catalog.limits, list(app.handlers))
+            stack.enter_context(registration)
+            note_served(app.client.store)
+        else:
+            _refuse_what_needs_records(app, catalog)
+        print(banner(app, config), flush=True)
+        if flags.purge:
+            print(f"Purged jobs: {app.control.purge(config.queues)}.", flush=True)
+        if flags.beat and scheduler_class(app) is None:
+            CodeEntries(app)()  # a bad entry stops the worker from starting
+        signals.worker_before_create_process.send_or_raise(node)
+        app.client.disconnect()  # so that children inherit no connection
+        programs: dict[str, Program] = {
+            "Child": ChildProgram(app, app_name, config, catalog),
+            "Signals": RelayProgram(app, app_name, config),
+            "Beat": BeatProgram(app, app_name, config),
+        }
+        forkserver = stack.enter_context(closing(ForkServer(config.start_method, programs)))
+        services = stack.enter_context(Services(app, info, config.lease))
+        loop = services.loop
+        loop.executor = pool = Pool(config, catalog, outcomes, forkserver, loop)
+        pool.fill_vacancies(time.monotonic())  # children start while the rest connects
+        relay = services.enter_context(closing(SignalRelay(node, config, forkserver)))
+        outcomes.on_mishap = relay.tell_mishap
+        beat = services.enter_context(closing(EmbeddedBeat(forkserver))) if flags.beat else None
+        if beat:
+            loop.after_turn.append(beat.keep_running)
+        elif registration:
+            services.callback(SchedulerCheck(app, app_name, config.lease).close)
+        if config.burst:
+            loop.after_turn.append(pool.fail_if_hopeless)
+        if registration:
+            services.add_store(registration, app.client.statuses.seal_error, catalog.at_most_once)
+        if broker := broker_of(app.client):
+            _add_broker(services, broker, config, catalog)
+        if flags.metrics_port is not None:
+            server = services.open_port(
+                flags.metrics_port, flags.metrics_host, partial(_failed_start, pool, beat)
+            )
+            print(f"Metrics and probes are at {server.url}", flush=True)
+        services.enter_context(_stopped_by_signals(loop, relay, app.conf))
+        parts = WorkerContext(
+            app, config, catalog, outcomes, pool, loop.fetchers, services.meter, loop, info, registration
+        )
+        services.enter_context(open_control(parts))
+        services.run(partial(_say_ready, config, loop, relay), config.burst, config.shutdown_timeout)
+    if not relay.tells_shutdown:
+        signals.worker_shutdown.send(node)
 
 
 def prepare(app: Chervil, flags: Flags) -> WorkerConfig:
@@ -65,13 +133,10 @@ def prepare(app: Chervil, flags: Flags) -> WorkerConfig:
     return configure(app, flags)  # again, since receivers may have changed settings or added tasks
 
 
-_NO_TASKS = "none: import the modules that define them, or list them in include="
-
-
 def banner(app: Chervil, config: WorkerConfig) -> str:
-    client, broker = app.client, app.client.broker
+    client, broker = app.client, broker_of(app.client)
     rows = {
-        "store": [] if client.sends_messages else [client.store.location],
+        "store": [client.store.location] if client.keeps_records else [],
         "broker": [broker.transport.location] if broker else [],
         "backend": [broker.backend.location] if broker and broker.backend else [],
         "pool": [_pool(app, config)],
@@ -119,104 +184,17 @@ def _unserved(app: Chervil, config: WorkerConfig) -> list[str]:
     return sorted(queues.difference(config.queues))
 
 
-log = logging.getLogger("chervil.worker")
-
-_OWN_DESCRIPTORS = 48  # the supervisor's, apart from its children's pipes
-
-
-def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
-    """`app_name` is how a spawned child finds the app. Returns when the worker has stopped."""
-    config = prepare(app, flags)
-    _allow_open_files(config.autoscale or len(config.slots))
-    node, catalog, verdicts = config.node(app), Catalog(app, config.is_green), Outcomes(app)
-    has_store = app.client.keeps_records
-    info = describe_this_process(config.name, config.queues, sum(config.slots))
-    with ExitStack() as stack:
-        registration = None
-        if has_store:
-            _check(store := app.client.store, config)
-            registration = Registration(app, info, config.lease, catalog.limits, list(app.handlers))
-            stack.enter_context(registration)
-            note_served(store)
-        else:
-            _refuse_what_needs_records(app, catalog)
-        print(banner(app, config), flush=True)
-        if flags.purge:
-            print(f"Purged jobs: {app.control.purge(config.queues)}.", flush=True)
-        signals.worker_before_create_process.send_or_raise(node)
-        app.client.disconnect()  # so that children inherit no connection
-        program = ChildProgram(app, app_name, config, catalog)
-        forkserver = stack.enter_context(closing(ForkServer(config.start_method, program)))
-        signal_relay = stack.enter_context(closing(SignalRelay(node, app_name, config)))
-        verdicts.on_mishap = signal_relay.tell_mishap
-        beat = stack.enter_context(closing(EmbeddedBeat(app, app_name, config))) if flags.beat else None
-        if has_store and not beat:
-            stack.callback(Lookout(app, app_name, config.lease).close)
-        signal_relay.start()
-        selector, waker = stack.enter_context(selectors.DefaultSelector()), Waker()
-        crew = Pool(config, catalog, verdicts, forkserver, selector, waker.ring)
-        crew.tend(time.monotonic())  # children start while the rest connects
-        fetchers = [stack.enter_context(_store_fetcher(app, config, selector, waker))] if has_store else []
-        if broker := app.client.broker:
-            fetchers.append(stack.enter_context(_broker_fetcher(broker, config, catalog, selector, waker)))
-        meter = metered(app, config.queues, *fetchers)
-        if registration:
-            stack.enter_context(registration.guarding(fetchers[0]))
-        dispatcher = Dispatcher(crew, catalog, verdicts, config.has_threads)
-        supervisor = Supervisor(config, catalog, crew, dispatcher, fetchers, selector, waker)
-        if flags.metrics_port is not None:
-            address = flags.metrics_port, flags.metrics_host
-            checks = supervisor.is_serving, partial(_failed_start, crew, beat)
-            server = stack.enter_context(worker_port(app, *address, meter, fetchers, *checks))
-            print(f"Metrics and probes are at {server.url}", flush=True)
-        supervisor.chores += sizing_chores(crew, config)
-        stack.enter_context(stopped_by_signals(supervisor, waker, signal_relay, app.conf))
-        parts = WorkerContext(
-            app, config, catalog, verdicts, crew, fetchers, meter, supervisor, info, registration
-        )
-        stack.enter_context(open_control(parts, selector))
-        # After the desk, or its first announcement could replace the one that says that we take commands.
-        if has_store:
-            maintenance = Maintenance(store, config.lease, describer(info, fetchers[0]), meter)
-            stack.callback(lambda: maintenance.close(fetchers[0].is_up))
-            maintenance.attach(fetchers[0])
-            if config.burst:
-                fetchers[0].has_lapsed = store.has_lapsed
-        supervisor.run(on_ready=lambda: _say_ready(config, supervisor, signal_relay))
-    if not signal_relay.tells_shutdown:
-        signals.worker_shutdown.send(node)
-
-
-@contextmanager
-def _store_fetcher(
-    app: Chervil, config: WorkerConfig, selector: selectors.BaseSelector, waker: Waker
-) -> Iterator[Fetcher]:
-    store = app.client.store
-    with ExitStack() as stack:
-        trimmer = stack.enter_context(closing(Trimmer(store)))
-        renewer = open_renewer(app, config.lease, waker.ring)
-        seal_error = app.client.statuses.seal_error
-        fetcher = Fetcher(store, renewer, config.queues, selector, waker.ring, has_server(store), seal_error)
-        stack.callback(fetcher.close)
-        fetcher.on_claimed.append(trimmer.claimed)
-        fetcher.on_settled.append(trimmer.settled)
-        yield fetcher
-
-
-def _broker_fetcher(
-    broker: Broker, config: WorkerConfig, catalog: Catalog, selector: selectors.BaseSelector, waker: Waker
-) -> closing[Fetcher]:
+def _add_broker(services: Services, broker: Broker, config: WorkerConfig, catalog: Catalog) -> None:
     from chervil.broker.source import BrokerSource
 
     if (risk := broker.transport.loss_risk()) and not config.accept_store_risks:
         raise ImproperlyConfigured(f"{risk} To run anyway, pass --accept-store-risks.")
     rates = {name: limits.rate for name, limits in catalog.limits.items() if limits and limits.rate}
     source = BrokerSource(broker, config.queues, config.lease, rates, config.burst)
-    renewer = LeaseRenewer(source, config.lease, waker.ring)
-    fetcher = Fetcher(source, renewer, config.queues, selector, waker.ring)
+    renewer = services.enter_context(closing(LeaseRenewer(source, config.lease, services.loop.wake)))
+    fetcher = services.add(Fetcher(services.loop, source, renewer, config.queues, catalog.at_most_once))
     if config.burst:
         fetcher.has_lapsed = source.has_lapsed
-    return closing(fetcher)
 
 
 def _allow_open_files(children: int) -> None:
@@ -248,16 +226,43 @@ def _check(store: Store, config: WorkerConfig) -> None:
         log.warning(risk.message)
 
 
-def _failed_start(crew: Pool, beat: EmbeddedBeat | None) -> str | None:
-    if crew.cannot_start:
+def _failed_start(pool: Pool, beat: EmbeddedBeat | None) -> str | None:
+    if pool.cannot_start:
         return "The worker's children fail to start. See its log."
     if beat and beat.cannot_start:
         return "The worker's scheduler fails to start. See its log."
     return None
 
 
-def _say_ready(config: WorkerConfig, supervisor: Supervisor, signal_relay: SignalRelay) -> None:
+def _say_ready(config: WorkerConfig, loop: WorkerLoop, relay: SignalRelay) -> None:
     print(f"{config.name} ready.", flush=True)
-    signal_relay.tell(signals.worker_ready)
-    if signal_relay.is_beating:
-        supervisor.chores.append(signal_relay.beat)
+    relay.tell(signals.worker_ready)
+    loop.after_turn.append(relay.beat)
+
+
+@contextmanager
+def _stopped_by_signals(loop: WorkerLoop, relay: SignalRelay, conf: Settings) -> Iterator[None]:
+    """As in Celery, SIGQUIT is a cold stop, and so is SIGTERM under `REMAP_SIGTERM=SIGQUIT`."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    grace = units.seconds("worker_soft_shutdown_timeout", conf.worker_soft_shutdown_timeout or 0)
+    cold = {signal.SIGQUIT, *([signal.SIGTERM] if os.environ.get("REMAP_SIGTERM") == "SIGQUIT" else [])}
+
+    def stop(number: int, _: object) -> None:
+        if number in cold:
+            loop.stop_within(grace)
+        else:
+            loop.stop()
+        how = "Cold" if number in cold else "Warm"
+        relay.tell(signals.worker_shutting_down, sig=signal.Signals(number).name, how=how, exitcode=0)
+
+    previous = {each: signal.signal(each, stop) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)}
+    # The signal may reach any thread, and the main one may be asleep.
+    previous_descriptor = signal.set_wakeup_fd(loop.waker.ringer, warn_on_full_buffer=False)
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(previous_descriptor)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

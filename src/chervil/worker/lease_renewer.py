@@ -21,7 +21,7 @@ from chervil.store.calls import pages
 from chervil.store.protocol import Source
 from chervil.store.records import Claim, ClaimedJob, Notice, Outcome
 from chervil.utils.threads import PeriodicThread
-from chervil.worker.channel import Lease
+from chervil.worker.executors import Lease
 from chervil.worker.stand_in import StandIn
 
 if TYPE_CHECKING:
@@ -172,7 +172,7 @@ def in_doubt(source: Source, jobs: Sequence[ClaimedJob], lease: float) -> Collec
 def open_renewer(
     app: Chervil, lease: float, wake: Callable[[], None], beside_user_code: bool = False
 ) -> LeaseRenewer:
-    """User code in this process can keep the keeper's thread from running, so it then gets a stand-in."""
+    """User code in this process can keep the renewer's thread from running, so it then gets a stand-in."""
     if is_in_memory(store := app.client.store):  # another connection would be another store
         return LeaseRenewer(store, lease, wake, owns_source=False)
     url = _plain_url(app)

@@ -1,4 +1,4 @@
-"""The chores that every worker does for its store. There is no leader."""
+"""The periodic work that every worker does for its store. There is no leader."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from chervil.utils import units
 from chervil.utils.threads import PeriodicThread
 from chervil.worker.fetcher import Fetcher
 
-_BREATH_SECONDS = 0.002  # between calls that work off a backlog, so that others get their turn
+_BACKLOG_PAUSE_SECONDS = 0.002  # between calls that work off a backlog, so that others get their turn
 _SKEW_SECONDS = 5.0  # how long a comparison of our clock with the store's is trusted
 
 
@@ -41,13 +41,13 @@ class Maintenance:
         self._history = Recorder(store, meter)
         # Well under half a lease: after that much silence, a store suspects that it was away itself.
         self._interval = min(1.0, lease / 5)
-        self._periodic = PeriodicThread("upkeep", self._do_chores, self._interval)
+        self._periodic = PeriodicThread("maintenance", self._run, self._interval)
 
     def attach(self, fetcher: Fetcher) -> None:
-        """Call it before the feed's first claim."""
-        fetcher.on_hints.append(self.hear)
-        fetcher.on_claimed.insert(0, self.note_skew)
-        with suppress(OperationalError):  # the feed rides out an outage
+        """Call it before the fetcher's first claim."""
+        fetcher.on_hints.append(self._on_hints)
+        fetcher.checks.append(self.note_skew)
+        with suppress(OperationalError):  # the fetcher rides out an outage
             self.catch_up()
 
     def catch_up(self) -> None:
@@ -70,7 +70,7 @@ class Maintenance:
     def hurry(self) -> None:
         self._periodic.hurry()
 
-    def hear(self, hints: Hints) -> None:
+    def _on_hints(self, hints: Hints) -> None:
         if hints.notices:
             self.hurry()
 
@@ -86,14 +86,14 @@ class Maintenance:
         self._ticked_at = time.time()  # unlike the monotonic clock, this counts a suspended machine's time
         return is_more
 
-    def _do_chores(self) -> float:
+    def _run(self) -> float:
         try:
-            return self._try_chores()
+            return self._maintain()
         except OperationalError:
             self._outage_at = time.monotonic()
             raise
 
-    def _try_chores(self) -> float:
+    def _maintain(self) -> float:
         worker = self._describe()
         if time.monotonic() >= self._announce_at or worker.queues != self._announced_queues:
             worker_registry.announce(self._store, worker, ttl=self._lease)
@@ -102,7 +102,7 @@ class Maintenance:
             self._rescuer.look()
         is_more = self._tick() | self._rescuer.work()
         self._history.record()
-        return _BREATH_SECONDS if is_more else self._interval
+        return _BACKLOG_PAUSE_SECONDS if is_more else self._interval
 
 
 def describe_this_process(name: str, queues: Sequence[str], concurrency: int) -> WorkerInfo:

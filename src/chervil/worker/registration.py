@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, Self
 import msgspec
 from msgspec.structs import replace
 
-from chervil.app.outcomes import released
 from chervil.app.registry import MAIN_MODULES
 from chervil.client import task_limits, worker_registry
 from chervil.client.task_limits import Rates, strictest
@@ -132,8 +131,8 @@ class Registration:
     @contextmanager
     def guarding(self, fetcher: Fetcher) -> Iterator[None]:
         """Keeps the entry alive and the limits in force, and starts no job that was claimed without them."""
-        fetcher.on_claimed.append(lambda jobs: self._hand_back_unlimited(fetcher, jobs))
-        with closing(PeriodicThread("registration", self._tend, self._interval)):
+        fetcher.checks.append(lambda jobs: self._drop_unlimited(jobs, fetcher.asked_at))
+        with closing(PeriodicThread("registration", self._refresh, self._interval)):
             try:
                 yield
             finally:
@@ -156,7 +155,7 @@ class Registration:
                     "or store. If they are one app, give them one name."
                 )
 
-    def _tend(self) -> float:
+    def _refresh(self) -> float:
         with self._lock:
             self._check()
             if time.monotonic() >= self._renew_at:
@@ -169,7 +168,8 @@ class Registration:
         self._store.add([], self._entries(self._service))
         self._renew_at = time.monotonic() + self._lease / 5
 
-    def _hand_back_unlimited(self, fetcher: Fetcher, jobs: list[ClaimedJob]) -> None:
+    def _drop_unlimited(self, jobs: list[ClaimedJob], claimed_at: float) -> None:
+        """Takes out the jobs whose limits may have been missing from the store when they were claimed."""
         wanted = self._wanted
         is_task_limited = bool(wanted) and any(job.name in wanted for job in jobs)
         if not (is_task_limited or (jobs and self._remembered)):
@@ -177,12 +177,11 @@ class Registration:
         try:
             if is_task_limited or time.monotonic() > self._checked_at + _TRUST_SECONDS:
                 self._check()
-            if self._repaired_at < fetcher.tended_at:  # which was before the claim
+            if self._repaired_at < claimed_at:
                 return
         except OperationalError as error:
             log.debug("The limits could not be checked: %s", error)
         queues = {scope.name for scope in self._remembered}
-        fetcher.unsettled += [released(job) for job in jobs if job.name in wanted or job.queue in queues]
         jobs[:] = [job for job in jobs if job.name not in wanted and job.queue not in queues]
 
     def _check(self, is_starting: bool = False) -> None:

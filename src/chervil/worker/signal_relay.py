@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import logging
 import os
+import queue
 import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from queue import SimpleQueue
 from typing import Any
 
 from chervil import signals
@@ -17,25 +17,25 @@ from chervil.app import failure_signals
 from chervil.app.failure_signals import Node
 from chervil.store.records import ClaimedJob
 from chervil.worker.config import WorkerConfig
-from chervil.worker.forkserver import AppCarrier, ForkServer
+from chervil.worker.forkserver import AppCarrier, ChildEvent, ForkServer
 from chervil.worker.runner import Runner
 
 log = logging.getLogger("chervil.worker")
 
-FAREWELL_SECONDS = 10.0
-_MOST_WAITING = 1_000  # tidings behind a receiver that is stuck; each may hold a payload
+_EXIT_SECONDS = 10.0
+_MOST_WAITING = 1_000  # messages behind a receiver that is stuck; each may hold a payload
 
 _MISHAP = "mishap"
 SignalMessage = tuple[str, dict[str, Any]]
 
 
-class _HeraldProgram(AppCarrier):
+class RelayProgram(AppCarrier):
     def __call__(self, slots: int, descriptors: Sequence[int]) -> None:
-        node, tidings = self._config.node(self.load()), Connection(descriptors[0], writable=False)
+        node, messages = self._config.node(self.load()), Connection(descriptors[0], writable=False)
         runner = Runner(node.app, node.hostname)
         with suppress(EOFError):
             while True:
-                name, named = tidings.recv()
+                name, named = messages.recv()
                 if name == _MISHAP:
                     runner.announce(**named)
                 else:
@@ -43,79 +43,71 @@ class _HeraldProgram(AppCarrier):
 
 
 class SignalRelay:
-    """No method but `close` blocks. With no receivers there is no process.
+    """No method but `close` blocks. With no receivers there is no process."""
 
-    Make it after the crew's nursery, and before the supervisor has any thread.
-    """
-
-    def __init__(self, node: Node, app_name: str, config: WorkerConfig) -> None:
+    def __init__(self, node: Node, config: WorkerConfig, forkserver: ForkServer) -> None:
         # What a receiver of worker_ready sets up, one of worker_shutdown takes down: they share a process.
         self.tells_shutdown = bool(signals.worker_ready.receivers)
         beats = self.tells_shutdown or signals.heartbeat_sent.receivers
         self._beat_interval = config.heartbeat_interval if beats else None
-        self.is_beating = self._beat_interval is not None
         self._beat_at = 0.0
-        self._tidings: SimpleQueue[SignalMessage | None] = SimpleQueue()
-        self._forkserver: ForkServer | None = None
-        self._courier = threading.Thread(target=self._deliver, name="chervil-herald", daemon=True)
+        self._messages: queue.SimpleQueue[SignalMessage | None] = (
+            queue.SimpleQueue()
+        )  # looked up now, since gevent patches it
+        self._forkserver = forkserver
+        self._sender = threading.Thread(target=self._deliver, name="chervil-signals", daemon=True)
         self._started = self._ended = 0
-        if beats or signals.worker_shutting_down.receivers or failure_signals.is_heard(node.app):
-            self._forkserver = ForkServer(config.start_method, _HeraldProgram(node.app, app_name, config))
-
-    def start(self) -> None:
-        if self._forkserver:
-            self._courier.start()
+        self._is_heard = bool(
+            beats or signals.worker_shutting_down.receivers or failure_signals.is_heard(node.app)
+        )
+        if self._is_heard:
+            self._sender.start()
 
     def tell(self, signal: signals.Signal, **named: Any) -> None:
         """Safe in a signal handler."""
-        if self._forkserver and (signal.receivers or self.tells_shutdown):
-            self._tidings.put((str(signal.name), named))
+        if self._is_heard and (signal.receivers or self.tells_shutdown):
+            self._messages.put((str(signal.name), named))
 
     def tell_mishap(self, job: ClaimedJob, error: BaseException) -> None:
-        if self._tidings.qsize() >= _MOST_WAITING:
+        if self._messages.qsize() >= _MOST_WAITING:
             log.error("A signal's receiver is stuck, so none hears that %s[%s] has ended.", job.name, job.id)
-        elif self._forkserver:
-            self._tidings.put((_MISHAP, {"job": job, "error": error}))
+        elif self._is_heard:
+            self._messages.put((_MISHAP, {"job": job, "error": error}))
 
     def beat(self, now: float) -> None:
-        if self._beat_interval and now >= self._beat_at and self._tidings.empty():
+        if self._beat_interval and now >= self._beat_at and self._messages.empty():
             self._beat_at = now + self._beat_interval
             self.tell(signals.heartbeat_sent)
 
     def close(self) -> None:
-        if self._forkserver is None:
+        if not self._is_heard:
             return
-        if self._courier.is_alive():
-            if self.tells_shutdown:
-                self.tell(signals.worker_shutdown)
-            self._tidings.put(None)
-            self._courier.join(FAREWELL_SECONDS)
-        self._forkserver.close()
+        if self.tells_shutdown:
+            self.tell(signals.worker_shutdown)
+        self._messages.put(None)
+        deadline = time.monotonic() + _EXIT_SECONDS
+        self._sender.join(_EXIT_SECONDS)
+        self._forkserver.wait_until(lambda: self._ended == self._started, deadline)
 
     def _deliver(self) -> None:
         pipe = None
-        while tiding := self._tidings.get():
+        while message := self._messages.get():
             pipe = pipe or self._start_process()
             try:
-                pipe.send(tiding)
+                pipe.send(message)
             except OSError:
                 log.error("The process that runs signal receivers died. Starting another.")
                 time.sleep(0.1)
                 pipe = None
-                self._tidings.put(tiding)
+                self._messages.put(message)
         if pipe:
             pipe.close()
-            self._wait_for_process()
 
     def _start_process(self) -> Connection:
-        assert self._forkserver is not None
         theirs, ours = os.pipe()
         self._started += 1
-        self._forkserver.start_child(-self._started, 1, [theirs])
+        self._forkserver.spawn("Signals", 1, [theirs], self._on_event)
         return Connection(ours, readable=False)
 
-    def _wait_for_process(self) -> None:
-        assert self._forkserver is not None
-        with suppress(OSError):  # `close` has stopped waiting
-            while self._ended < self._started and (news := self._forkserver.read_news()):
-                self._ended += sum(each.has_exited for each in news)
+    def _on_event(self, event: ChildEvent) -> None:
+        self._ended += event.has_exited

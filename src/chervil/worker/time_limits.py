@@ -6,13 +6,73 @@ import ctypes
 import math
 import signal
 import threading
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import NoReturn
+import time
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import TYPE_CHECKING, NoReturn
 
 from chervil.client.options import shared_options
 from chervil.exceptions import ChervilError, SoftTimeLimitExceeded, TimeLimitExceeded
 from chervil.store.records import ClaimedJob
+from chervil.worker.executors import Lease
+
+if TYPE_CHECKING:
+    from chervil.client.reports import Reporter
+
+
+class Deadlines:
+    """The one clock for hard limits and stall timeouts. Safe across threads.
+
+    For jobs that run in this process, pass the `reporter` through which they show signs of life.
+    """
+
+    def __init__(self, reporter: Reporter | None = None) -> None:
+        self._limits: dict[Lease, TimeLimit] = {}
+        self._beat_listeners = reporter.beat_listeners if reporter else []
+        self._beat_listeners.append(self._hear)
+
+    def __bool__(self) -> bool:
+        return bool(self._limits)
+
+    @property
+    def next_at(self) -> float:
+        return min([each.ends_at for each in self._limits.copy().values()], default=math.inf)
+
+    def watch(self, job: ClaimedJob, default_limit: float | None = None) -> bool:
+        """Starts the job's clock, and returns whether it has any limit."""
+        limit, stall = _own_limits(job.options)
+        if not (limit or default_limit or stall):
+            return False
+        self._limits[job.id, job.token] = TimeLimit(job, time.monotonic(), limit or default_limit, stall)
+        return True
+
+    def beat(self, lease: Lease) -> None:
+        if limit := self._limits.get(lease):
+            limit.beat(time.monotonic())
+
+    def forget(self, leases: Iterable[Lease]) -> None:
+        for lease in leases if self._limits else ():
+            self._limits.pop(lease, None)
+
+    def take_overdue(self, now: float) -> list[TimeLimit]:
+        if not self._limits:
+            return []
+        leases = [lease for lease, each in self._limits.copy().items() if each.ends_at <= now]
+        return [limit for lease in leases if (limit := self._limits.pop(lease, None))]
+
+    def close(self) -> None:
+        self._beat_listeners.remove(self._hear)
+
+    def _hear(self, job: ClaimedJob) -> None:
+        self.beat((job.id, job.token))
+
+
+def _own_limits(options: bytes) -> tuple[float | None, float | None]:
+    try:
+        decoded = shared_options(options)
+    except ChervilError:  # whoever opens the job reports options that cannot be read
+        return None, None
+    return decoded.time_limit, decoded.stall_timeout
 
 
 class TimeLimit:
@@ -22,16 +82,6 @@ class TimeLimit:
         self._stall = stall or math.inf
         self._limit_at = now + self._time_limit
         self._stall_at = now + self._stall
-
-    @classmethod
-    def of(cls, job: ClaimedJob, now: float, default_limit: float | None = None) -> TimeLimit | None:
-        """None if the job may run for ever."""
-        limit, stall = default_limit, None
-        if job.options:
-            with suppress(ChervilError):  # whoever opens the job reports options that cannot be read
-                options = shared_options(job.options)
-                limit, stall = options.time_limit or limit, options.stall_timeout
-        return cls(job, now, limit, stall) if limit or stall else None
 
     @property
     def ends_at(self) -> float:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from msgspec.structs import replace
 
 from chervil.app.control import gentle_signal
+from chervil.broker import broker_of
 from chervil.broker.protocol.control import Clock
 from chervil.broker.routing import Exchange
 from chervil.exceptions import InvalidOption
@@ -63,8 +65,8 @@ class ControlCommands:
         if parts.registration:
             parts.registration.set_rate(task_name, rate)
         if fetcher := parts.broker_fetcher:
-            parts.on_loop(lambda: cast("BrokerSource", fetcher.source).pacer.set_rate(task_name, rate))
-            parts.on_loop(fetcher.look_again)
+            pacer = cast("BrokerSource", fetcher.source).pacer
+            parts.on_loop(lambda: fetcher.before_next_claim(partial(pacer.set_rate, task_name, rate)))
         task.rate_limit = rate_limit or None
         return {"ok": "new rate limit set successfully" if rate else "rate limit disabled successfully"}
 
@@ -85,7 +87,7 @@ class ControlCommands:
         queue = units.name("queue", queue)
         if queue in self._parts.info.queues:
             return {"ok": f"already consuming from {queue}"}
-        if broker := self._parts.app.client.broker:
+        if broker := broker_of(self._parts.app.client):
             if exchange or routing_key:
                 named = Exchange(units.name("exchange", exchange or queue), exchange_type or "direct")
                 binding = named, units.name("routing_key", routing_key or queue)
@@ -119,9 +121,9 @@ class ControlCommands:
 
     def shutdown(self, **_: Any) -> Answer:
         """As a first SIGTERM, however often it is sent."""
-        supervisor = self._parts.supervisor
+        loop = self._parts.loop
         log.warning("Stopping, as a command asks.")
-        self._parts.on_loop(lambda: None if supervisor.is_stopping else supervisor.stop())
+        self._parts.on_loop(lambda: None if loop.is_stopping else loop.stop())
         return {"ok": "shutting down"}
 
     def _task(self, name: str) -> Any:
@@ -139,7 +141,7 @@ class ControlCommands:
             if fetcher := parts.store_fetcher:
                 fetcher.serve(queues)
             if fetcher := parts.broker_fetcher:
-                cast("BrokerSource", fetcher.source).serve(queues)
+                fetcher.before_next_claim(partial(cast("BrokerSource", fetcher.source).serve, queues))
                 fetcher.serve(
                     queues, listen_anew=True
                 )  # a broker's listener watches only the queues that it began with
@@ -149,19 +151,19 @@ class ControlCommands:
         self._announce()
 
     def _resize(self, change: int) -> None:
-        parts, crew = self._parts, self._parts.crew
+        parts, pool = self._parts, self._parts.pool
 
         def resize() -> None:
-            idle = [child for child in crew.regulars if not child.held]
+            idle = [child for child in pool.regular_children if not child.held]
             if parts.config.autoscale or parts.config.pool == "solo":
                 raise InvalidOption("This worker's pool is sized by --autoscale, or is solo.")
-            if -change > min(len(idle), crew.size - 1):
+            if -change > min(len(idle), pool.size - 1):
                 raise InvalidOption("Only idle children can be let go, and one must stay.")
             for child in idle[: max(-change, 0)]:
-                crew.shrink(child)
+                pool.shrink(child)
                 parts.info.concurrency -= child.slots
             for _ in range(change):
-                crew.grow(parts.config.slots[-1])
+                pool.grow(parts.config.slots[-1])
                 parts.info.concurrency += parts.config.slots[-1]
 
         parts.on_loop(resize)

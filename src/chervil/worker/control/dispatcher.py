@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import logging
-import selectors
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from chervil.app.mailbox import SPACE, StoreMailbox
 from chervil.app.signed_commands import CommandGuard, SignedCommand
+from chervil.broker import broker_of
 from chervil.broker.protocol.control import Clock, Command, Reply, shown
 from chervil.client import worker_registry
 from chervil.client.plan import new_id
@@ -203,17 +203,16 @@ class CommandDispatcher:
 
 
 @contextmanager
-def open_control(parts: WorkerContext, selector: selectors.BaseSelector) -> Iterator[None]:
-    """From when this is entered, no command is missed. Those that need the loop wait for it to start."""
+def open_control(parts: WorkerContext) -> Iterator[None]:
+    """From when this is entered, no command is missed."""
     client, conf, config, info = parts.app.client, parts.app.conf, parts.config, parts.info
-    broker = client.broker
+    broker = broker_of(client)
 
     def announce() -> None:
         if fetcher := parts.store_fetcher:
             worker_registry.announce(client.store, describer(info, fetcher)(), config.lease)
 
     with ExitStack() as stack:
-        parts.take_errands_on(selector)
         clock, revocations, reporter = broker.clock if broker else Clock(), Revocations(parts), None
         if broker and broker.events:
             reporter = stack.enter_context(closing(EventSender(parts, broker.events)))

@@ -18,8 +18,8 @@ from chervil.broker.protocol.control import Event, event
 from chervil.exceptions import OperationalError
 from chervil.store.records import ClaimedJob, Outcome, Verdict
 from chervil.utils.threads import PeriodicThread
-from chervil.worker.channel import Lease
 from chervil.worker.control.context import WorkerContext
+from chervil.worker.executors import Lease
 from chervil.worker.task_events import TaskEvents
 
 _BATCH_SECONDS = 0.2
@@ -98,14 +98,16 @@ class EventSender:
 
     def _worker_event(self, kind: str) -> Event:
         parts = self._parts
-        dealt = sum(
-            count for name, count in parts.catalog.dealt.copy().items() if name not in (ENDING, UNLABELLED)
+        dispatched = sum(
+            count
+            for name, count in parts.catalog.dispatched.copy().items()
+            if name not in (ENDING, UNLABELLED)
         )
         return self._event(
             kind,
             freq=self._interval or 2.0,
             active=len(self._running()),
-            processed=dealt,
+            processed=dispatched,
             loadavg=[round(load, 2) for load in os.getloadavg()],
             sw_ident="py-chervil",
             sw_ver=__version__,
@@ -113,7 +115,7 @@ class EventSender:
         )
 
     def _running(self) -> dict[Lease, float]:
-        children = self._parts.crew.children.copy().values()
+        children = self._parts.pool.children.copy().values()
         return {lease: since for child in children for lease, since in child.running_since.copy().items()}
 
     def _task_events(self) -> list[Event]:

@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from chervil import __version__
+from chervil.broker import broker_of
 from chervil.broker.protocol.control import Clock, shown
 from chervil.broker.routing import Exchange, QueueSpec
 from chervil.store.records import ClaimedJob
@@ -133,7 +134,7 @@ class InspectCommands:
         return lines
 
     def active_queues(self, **_: Any) -> list[dict[str, Any]]:
-        broker = self._parts.app.client.broker
+        broker = broker_of(self._parts.app.client)
         specs = map(broker.topology.spec if broker else QueueSpec, self._parts.info.queues)
         return list(map(queue_of, specs))
 
@@ -164,7 +165,7 @@ class InspectCommands:
     def stats(self, **_: Any) -> dict[str, Any]:
         parts, usage = self._parts, resource.getrusage(resource.RUSAGE_SELF)
         source = urlsplit(parts.fetchers[-1].source.location.partition(";")[0])
-        return parts.on_loop(self._crew_stats) | {
+        return parts.on_loop(self._pool_stats) | {
             "pid": os.getpid(),
             "clock": str(self._clock.value),
             "uptime": round(time.time() - parts.info.started_at),
@@ -177,9 +178,9 @@ class InspectCommands:
             "rusage": {name[3:]: getattr(usage, name) for name in dir(usage) if name.startswith("ru_")},
         }
 
-    def _crew_stats(self) -> dict[str, Any]:
+    def _pool_stats(self) -> dict[str, Any]:
         parts = self._parts
-        children = parts.crew.children.values()
+        children = parts.pool.children.values()
         pool = {
             "implementation": f"chervil:{parts.config.pool}",
             "max-concurrency": parts.info.concurrency,
@@ -188,7 +189,7 @@ class InspectCommands:
         }
         total = {
             name: count
-            for name, count in parts.catalog.dealt.items()
+            for name, count in parts.catalog.dispatched.items()
             if count and name in parts.catalog.limits
         }
         return {"total": total, "pool": pool, "prefetch_count": sum(len(child.held) for child in children)}
@@ -197,8 +198,8 @@ class InspectCommands:
         def look() -> list[Held]:
             found: list[Held] = []
             now = time.time()
-            for child in self._parts.crew.children.values():
-                self._parts.crew.outcomes += child.collect()
+            for child in self._parts.pool.children.values():
+                self._parts.pool.outcomes += child.collect()
                 started = len(child.held) - child.channel.unstarted()
                 found += [
                     (job, child.pid, child.running_since.get(lease, now) if place < started else None)

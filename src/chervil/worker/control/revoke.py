@@ -75,18 +75,18 @@ class Revocations:
         return next(iter(self._until.values()), now) < now - REMEMBER_SECONDS / 10
 
     def _stop(self, ids: set[str], terminate: bool, gentle: Signals | None) -> list[str]:
-        crew, running = self._parts.crew, []
-        for child in crew.children.values():
+        pool, running = self._parts.pool, []
+        for child in pool.children.values():
             for lease in [lease for lease in child.held if lease[0] in ids]:
-                crew.handle_notice(lease, Notice.CANCEL)  # takes back what has not started
-                crew.outcomes += child.collect()
+                pool.cancel(lease, Notice.CANCEL)  # takes back what has not started
+                pool.outcomes += child.collect()
                 if (job := child.held.get(lease)) is None or job.is_internal:
                     continue
                 running.append(job.id)
                 if terminate and gentle and child.is_filled_by(job):  # only the main thread gets signals
                     child.interrupt(lease, gentle, self._grace)
                 elif terminate:
-                    child.terminate(lease)
+                    child.stop(lease)
         return running
 
     def _turn_away(self, jobs: list[ClaimedJob]) -> None:
@@ -95,14 +95,14 @@ class Revocations:
         now = time.monotonic()
         revoked = {job.token: job for job in jobs if until.get(job.id, 0.0) > now and not job.is_internal}
         if revoked:
-            self._parts.crew.outcomes += [
+            self._parts.pool.outcomes += [
                 self._parts.verdicts.cancelled(job, "revoked") for job in revoked.values()
             ]
             jobs[:] = [job for job in jobs if job.token not in revoked]
 
     def _show_revoked(self, ids: list[str]) -> None:
         """A message may be far back in its queue, and whoever waits for it should not have to."""
-        backend = self._client.broker and self._client.broker.backend
+        backend = broker.backend if (broker := broker_of(self._client)) else None
         if not backend or backend.chords is Chords.REFUSED:  # rpc:// has nowhere to put it
             return
         for page in pages(ids):

@@ -1,1 +1,70 @@
-"""A child of the worker, where payloads are opened and user code runs."""
+"""Executors run the jobs that the worker's loop has claimed.
+
+`chervil worker` uses a `pool` of child processes. Each `child` runs jobs on its main thread, on threads,
+on `green` threads or as `coroutines`. An in-process `Worker` uses the `local` executors.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Notice, Outcome
+
+Lease = tuple[str, int]  # a job's id and its token
+
+PREFETCH_SECONDS = 0.02  # of measured work, beyond what the slots are running
+AUDIT_SECONDS = 0.05  # a job that has not started by then is taken back
+LOOK_SECONDS = 0.01  # how often outcomes are collected while a slow job could be holding them up
+
+
+class Capacity(NamedTuple):
+    free_slots: int  # jobs that would start at once
+    jobs: int  # those, and the ones that may wait briefly in a buffer
+
+
+class Executor(Protocol):
+    """Each job that is submitted comes back from `collect` exactly once. No method blocks."""
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it has started, and can take jobs."""
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it holds no job."""
+
+    @property
+    def is_closed(self) -> bool:
+        """After `drain`, whether there is nothing left to wait for."""
+
+    def capacity(self, claim_seconds: float) -> Capacity:
+        """How many jobs to claim, from a source that takes this long to answer."""
+
+    def submit(self, jobs: list[ClaimedJob], leased_at: float) -> None:
+        """Starts the jobs, or buffers them. None starts later than one lease after `leased_at`."""
+
+    def collect(self, now: float) -> list[Outcome]:
+        """Enforces hard time limits, takes back jobs that have waited too long, and returns new outcomes."""
+
+    def wake_at(self, now: float) -> float:
+        """When `collect` is next due, unless the executor wakes the loop sooner."""
+
+    def cancel(self, lease: Lease, notice: Notice) -> None:
+        """Takes the job back if it has not started. Otherwise stops it, unless the notice is CANCEL."""
+
+    def drain(self) -> None:
+        """Takes back every job that has not started. No more will be submitted."""
+
+    def abort(self, spare_at_most_once: bool) -> bool:
+        """Stops running jobs and hands them back. Returns False if it spared any."""
+
+
+def next_buffer(last: int, job_seconds: float, slots: int, claim_seconds: float) -> int:
+    """How many jobs may wait for these slots, so that none stands idle while a claim is in flight."""
+    # A slot that falls free may wait for the claim in flight and then for its own. The bound leaves a job
+    # time to start before the audit.
+    ahead = PREFETCH_SECONDS + min(2 * claim_seconds, PREFETCH_SECONDS)
+    if job_seconds > ahead:
+        return 0
+    # It grows by steps, since one fast job says little about the next thousand.
+    return min(int(slots * ahead / max(job_seconds, 1e-9)), 4 * last + 4, MAX_BATCH_JOBS)

@@ -29,30 +29,7 @@ from chervil.worker.task_events import TaskEvents
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
-    from chervil.worker.executors.event_loop import CoroutineLane
-
-
-class Follower:
-    def __init__(self, app: Chervil, forget_task: Callable[[str], None]) -> None:
-        self.witness = TaskEvents(app)
-        self._app = app
-        self._forget_task = forget_task
-        self._orders = Orders()
-        signal.signal(signal.SIGUSR1, _interrupt)
-
-    def follow(self, orders: Orders) -> None:
-        if orders != self._orders:
-            self._orders = orders
-            self.witness.switch(orders.wants_accounts)
-            for name, seconds in orders.soft_limits.items():
-                self._app.tasks[name].soft_time_limit = seconds
-                self._forget_task(name)
-
-
-def _interrupt(*_: object) -> None:
-    """As in Celery, this signal is a soft time limit on demand."""
-    if running_request() is not None:
-        raise SoftTimeLimitExceeded("The task was revoked with SIGUSR1.")
+    from chervil.worker.executors.coroutines import Coroutines
 
 
 log = logging.getLogger("chervil.worker")
@@ -80,13 +57,15 @@ class ChildProgram(AppCarrier):
 
 
 class Child:
+    """Runs sync jobs on its main thread, or on threads in that pool, and coroutines on an event loop."""
+
     def __init__(
         self, app: Chervil, config: WorkerConfig, catalog: Catalog, channel: ChildEnd, slots: int
     ) -> None:
         self._runner = Runner(app, config.name, upcoming=None if config.has_threads else channel.upcoming)
         self._app = app
         follower = Follower(app, self._runner.forget)
-        channel.on_orders, self._accounts = follower.follow, follower.witness.accounts
+        channel.on_orders, self._accounts = follower.follow, follower.task_events.accounts
         self._published = app.client.published
         self._reporter = app.client.reporter
         self._reporter.beat_listeners.append(channel.beat)
@@ -135,7 +114,7 @@ class Child:
             job = self._for_threads.get()
             started = time.monotonic()
             self._finish(self._run_on_thread(job), time.monotonic() - started)
-            self._channel.ring()
+            self._channel.notify()
 
     def _run_on_thread(self, job: ClaimedJob) -> Outcome:
         return self._runner.run(job, time_limits.on_any_thread)
@@ -155,12 +134,10 @@ class Child:
         self._free_slots.put(None)
 
     @cached_property
-    def _coroutines(self) -> CoroutineLane:
-        from chervil.worker.executors.event_loop import CoroutineLane  # asyncio is slow to import
+    def _coroutines(self) -> Coroutines:
+        from chervil.worker.executors.coroutines import Coroutines  # asyncio is slow to import
 
-        lane = CoroutineLane(self._app, self._runner, self._catalog, self._channel, self._finish)
-        self._reporter.beat_listeners.append(lane.beat)
-        return lane
+        return Coroutines(self._app, self._runner, self._channel, self._finish)
 
     def _shut_down(self) -> None:
         for _, response in signals.worker_process_shutdown.send(None):
@@ -169,3 +146,28 @@ class Child:
                     self._coroutines.wait_for(response)
                 except Exception as error:
                     log.exception("A receiver of worker_process_shutdown raised %r", error)
+
+
+class Follower:
+    """Applies the changes that commands have made, which reach a child with its jobs."""
+
+    def __init__(self, app: Chervil, forget_task: Callable[[str], None]) -> None:
+        self.task_events = TaskEvents(app)
+        self._app = app
+        self._forget_task = forget_task
+        self._orders = Orders()
+        signal.signal(signal.SIGUSR1, _interrupt)
+
+    def follow(self, orders: Orders) -> None:
+        if orders != self._orders:
+            self._orders = orders
+            self.task_events.switch(orders.wants_accounts)
+            for name, seconds in orders.soft_limits.items():
+                self._app.tasks[name].soft_time_limit = seconds
+                self._forget_task(name)
+
+
+def _interrupt(*_: object) -> None:
+    """As in Celery, this signal is a soft time limit on demand."""
+    if running_request() is not None:
+        raise SoftTimeLimitExceeded("The task was revoked with SIGUSR1.")

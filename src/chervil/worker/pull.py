@@ -1,4 +1,4 @@
-"""Looks after the jobs that a process has pulled: their leases, their time limits and the store's upkeep."""
+"""Keeps the leases and time limits of the jobs that a process has pulled, and maintains the store."""
 
 from __future__ import annotations
 
@@ -19,18 +19,17 @@ from chervil.client.sync_async import Awaited
 from chervil.client.waiter import POLL_SECONDS
 from chervil.exceptions import OperationalError
 from chervil.queues.held import BaseHeldJob, Held, open_job
-from chervil.queues.watchdog import Watchdog
 from chervil.store.calls import batches
 from chervil.store.records import Claim, ClaimedJob, JobRecord, Notice, Outcome, State
 from chervil.telemetry.meter import Meter
 from chervil.utils.threads import PeriodicThread
 from chervil.worker.catalog import Catalog
-from chervil.worker.channel import Lease
 from chervil.worker.completer import outcome_size
 from chervil.worker.config import lease_seconds
+from chervil.worker.executors import Lease
 from chervil.worker.lease_renewer import LeaseRenewer, open_renewer
 from chervil.worker.maintenance import Maintenance, describe_this_process
-from chervil.worker.time_limits import TimeLimit
+from chervil.worker.time_limits import Deadlines, TimeLimit
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -52,11 +51,11 @@ class Puller:
         self._lease = lease_seconds(app.conf)
         self._jobs: weakref.WeakValueDictionary[Lease, BaseHeldJob] = weakref.WeakValueDictionary()
         self._used_at: dict[str, float] = {}  # by queue
-        self._watchdog = Watchdog(app.client.reporter)
+        self._deadlines = Deadlines(app.client.reporter)
         self._trimmer = Trimmer(self._store)
         self._renewer: LeaseRenewer | None = None  # until a job is pulled that it must renew
         self._opening = threading.Lock()
-        self._minder: PeriodicThread = PeriodicThread("pulled", self._mind, POLL_SECONDS)
+        self._periodic: PeriodicThread = PeriodicThread("pulled", self._enforce, POLL_SECONDS)
         self._meter = Meter((), app.client.published)
         info = describe_this_process("puller", [], 0)
         self._maintenance = Maintenance(
@@ -126,8 +125,8 @@ class Puller:
     def close(self) -> None:
         if self._renewer:
             self._renewer.close()
-        self._minder.close()
-        self._watchdog.close()
+        self._periodic.close()
+        self._deadlines.close()
         self._trimmer.close()
         self._maintenance.close(is_store_up=True)
 
@@ -142,7 +141,7 @@ class Puller:
         with self._opening:
             if self._renewer is None:
                 self._renewer = open_renewer(
-                    self._app, self._lease, self._minder.hurry, beside_user_code=True
+                    self._app, self._lease, self._periodic.hurry, beside_user_code=True
                 )
         self._renewer.connect()
         leased_at = time.monotonic()
@@ -167,9 +166,9 @@ class Puller:
         job = kind(self._app, claim, self)
         job.is_shared = True
         if (limit := job.options.time_limit) and record.started_at:
-            allowance = TimeLimit(claim, record.started_at, limit, None)
-            if allowance.ends_at <= self._store.now():
-                self._settle([self.outcomes.attempt_failed(claim, allowance.error())])
+            time_limit = TimeLimit(claim, record.started_at, limit, None)
+            if time_limit.ends_at <= self._store.now():
+                self._settle([self.outcomes.attempt_failed(claim, time_limit.error())])
                 return None
         return job
 
@@ -205,13 +204,13 @@ class Puller:
         lease = job.id, job.token
         self._jobs[lease] = job
         weakref.finalize(job, self._let_go, lease)
-        if self._watchdog.watch(job.claim, time.monotonic()):
-            self._minder.hurry()
+        if self._deadlines.watch(job.claim):
+            self._periodic.hurry()
 
     def _let_go(self, lease: Lease) -> None:
         if self._renewer:
             self._renewer.held.discard(lease)
-        self._watchdog.forget(lease)
+        self._deadlines.forget([lease])
 
     def _settle(self, outcomes: list[Outcome]) -> list[str]:
         stale: list[str] = []
@@ -228,8 +227,8 @@ class Puller:
             self._renewer.let_go(outcomes)
         self._settle(outcomes)
 
-    def _mind(self) -> float:
-        overdue = self._watchdog.take_overdue(time.monotonic())
+    def _enforce(self) -> float:
+        overdue = self._deadlines.take_overdue(time.monotonic())
         outcomes = [self.outcomes.attempt_failed(each.job, each.error()) for each in overdue]
         while self._renewer and self._renewer.notices:
             lease, notice = self._renewer.notices.popleft()
@@ -240,4 +239,4 @@ class Puller:
                 if notice is Notice.TERMINATE:
                     outcomes.append(self.outcomes.cancelled(job.claim))
         self._end_leases(outcomes)
-        return min(max(self._watchdog.wake_at() - time.monotonic(), 0.0), self._lease)
+        return min(max(self._deadlines.next_at - time.monotonic(), 0.0), self._lease)

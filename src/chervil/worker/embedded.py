@@ -6,18 +6,25 @@ import inspect
 import logging
 import math
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import closing
 from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from chervil.client.sync_async import Awaited, Blocking, Flavoured, operation
 from chervil.exceptions import InvalidOption
 from chervil.queues.handlers import BATCH_WAIT_SECONDS, Handler
-from chervil.queues.pump import Pump
 from chervil.queues.queue import AsyncQueue, Queue
-from chervil.queues.slots import LoopSlots
+from chervil.store.records import Outcome, Verdict
 from chervil.utils import units
+from chervil.worker.config import lease_seconds
+from chervil.worker.executors.local import AsyncioExecutor, LocalExecutor, ThreadExecutor
+from chervil.worker.loop import WorkerLoop
+from chervil.worker.maintenance import describe_this_process
+from chervil.worker.registration import Registration
+from chervil.worker.services import Services
 
 if TYPE_CHECKING:
     import asyncio
@@ -27,8 +34,11 @@ log = logging.getLogger("chervil.worker")
 EventName = Literal["ready", "active", "completed", "failed", "drained", "error"]
 Listener = Callable[..., Any]
 
-# Set on a pump's thread, from which its handlers and listeners inherit it.
-_inside: ContextVar[Pump | None] = ContextVar("inside", default=None)
+_EVENTS = {Verdict.COMPLETE: "completed", Verdict.RETRY: "failed", Verdict.FAIL: "failed"}
+
+# Set on the thread of a worker's loop, from which its handlers and listeners inherit it.
+_inside: ContextVar[WorkerLoop | None] = ContextVar("inside", default=None)
+_listening: set[asyncio.Task[Any]] = set()  # an event loop holds its tasks only weakly
 
 
 class BaseWorker(Flavoured):
@@ -58,19 +68,24 @@ class BaseWorker(Flavoured):
         )
         self._metrics_address = metrics_port, metrics_host
         self._listeners: dict[str, list[Listener]] = {}
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._pump: Pump | None = None
+        self._event_loop: asyncio.AbstractEventLoop | None = None
+        self._loop: WorkerLoop | None = None
+        self._executor: LocalExecutor | None = None
+        self._port: int | None = None
+        self._has_worked = False  # since it was last drained
+        self._refusals: dict[str, BaseException] = {}  # by id: why the store would not take a job's outcome
         self._stopped: Future[None] = Future()
         self._stopped.set_result(None)
 
     @property
     def is_running(self) -> bool:
+        """Whether it has been started, and has not yet stopped."""
         return not self._stopped.done()
 
     @property
     def metrics_port(self) -> int | None:
         """Once started, the port of /metrics, /healthz and /readyz. Asking for 0 takes any free one."""
-        return self._pump.metrics_port if self._pump else None
+        return self._port
 
     def on(self, event: EventName, listener: Listener | None = None) -> Any:
         """Adds a listener, also as a decorator. An outcome is told once the store has it."""
@@ -81,6 +96,7 @@ class BaseWorker(Flavoured):
         if inspect.iscoroutinefunction(listener) and not isinstance(self, Awaited):
             raise InvalidOption("Only an AsyncWorker can await a listener. Use that, or a plain function.")
         self._listeners.setdefault(event, []).append(listener)
+        self._watch_starts()
         return listener
 
     @operation
@@ -88,15 +104,16 @@ class BaseWorker(Flavoured):
         """Returns once the worker is connected, and leaves it running in the background."""
         if self.is_running:
             raise InvalidOption("This worker is running already.")
-        self._loop = self._callers_loop()
-        pump = self._pump = Pump(
-            self.app, self._queues, self._handler, self._concurrency, self._listeners, self._tell
-        )
-        if isinstance(pump.slots, LoopSlots):
-            pump.slots.use(self._loop)
+        self._event_loop = self._callers_loop()
+        lease = lease_seconds(self.app.conf)
+        info = describe_this_process(f"in-process-{id(self):x}", self._queues, self._concurrency)
+        registration = Registration(self.app, info, lease, {}, self._queues)
+        services = Services(self.app, info, lease)
+        self._loop = services.loop
         started: Future[None] = Future()
         self._stopped = Future()
-        threading.Thread(target=self._run, args=(pump, started), name="chervil-pump", daemon=True).start()
+        run = partial(self._run, services, registration, started)
+        threading.Thread(target=run, name="chervil-worker", daemon=True).start()
         await self._calls.sleep(started, None)
         started.result()
 
@@ -106,9 +123,9 @@ class BaseWorker(Flavoured):
 
         In the worker's own handler or listener it returns at once, since the worker may be waiting for that.
         """
-        if self._pump is not None:
-            self._pump.stop(self._close_timeout)
-            if _inside.get() is not self._pump:
+        if self._loop is not None:
+            self._loop.stop_within(self._close_timeout)
+            if _inside.get() is not self._loop:
                 await self._calls.sleep(self._stopped, None)
 
     @operation
@@ -119,15 +136,17 @@ class BaseWorker(Flavoured):
     def _callers_loop(self) -> asyncio.AbstractEventLoop | None:
         return None
 
-    def _run(self, pump: Pump, started: Future[None]) -> None:
+    def _run(self, services: Services, registration: Registration, started: Future[None]) -> None:
         def on_ready() -> None:
             self._tell("ready")
             started.set_result(None)
 
-        _inside.set(pump)
+        _inside.set(services.loop)
         failure = None
         try:
-            pump.run(on_ready, *self._metrics_address)
+            with services:
+                self._set_up(services, registration)
+                services.run(on_ready)
         except Exception as error:
             failure = error
             if started.done():
@@ -137,12 +156,52 @@ class BaseWorker(Flavoured):
         if not started.done():
             started.set_exception(failure)
 
+    def _set_up(self, services: Services, registration: Registration) -> None:
+        loop, (port, host) = services.loop, self._metrics_address
+        kind = partial(AsyncioExecutor, self._event_loop) if self._handler.is_async else ThreadExecutor
+        executor = kind(self.app, loop, self._queues, self._handler, self._concurrency)
+        loop.executor = self._executor = services.enter_context(closing(executor))
+        self._watch_starts()
+        services.enter_context(registration)
+        fetcher = services.add_store(registration, self._seal_refusal, beside_user_code=True)
+        fetcher.on_settled.append(partial(self._on_settled, executor))
+        fetcher.on_outage.append(partial(self._tell, "error"))
+        loop.after_turn.append(lambda now: self._tell_if_drained(loop))
+        if port is not None:
+            self._port = services.open_port(port, host).port
+
+    def _watch_starts(self) -> None:
+        if self._executor and "active" in self._listeners:
+            self._executor.on_start = partial(self._tell, "active")
+
+    def _on_settled(self, executor: LocalExecutor, outcomes: Sequence[Outcome], stale: list[str]) -> None:
+        self._has_worked = True
+        jobs = [executor.started.pop((each.id, each.token), None) for each in outcomes]
+        if "completed" not in self._listeners and "failed" not in self._listeners:
+            return
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            if job and outcome.id not in stale and outcome.verdict in _EVENTS:
+                job.note_settled(outcome)
+                if outcome.verdict is Verdict.FAIL:
+                    job.value = self._refusals.pop(job.id, job.value)
+                self._tell(_EVENTS[outcome.verdict], job, job.value)
+
+    def _seal_refusal(self, job_id: str, error: BaseException) -> bytes:
+        if "failed" in self._listeners:
+            self._refusals[job_id] = error
+        return self.app.client.statuses.seal_error(job_id, error)
+
+    def _tell_if_drained(self, loop: WorkerLoop) -> None:
+        if self._has_worked and loop.is_drained and loop.executor.is_idle and not loop.is_stopping:
+            self._has_worked = False
+            self._tell("drained")
+
     def _tell(self, event: str, *arguments: Any) -> None:
         for listener in self._listeners.get(event, ()):
-            if self._loop is None:
+            if self._event_loop is None:
                 _call(listener, *arguments)
-            elif not self._loop.is_closed():
-                self._loop.call_soon_threadsafe(_call, listener, *arguments)
+            elif not self._event_loop.is_closed():
+                self._event_loop.call_soon_threadsafe(_call, listener, *arguments)
 
 
 class Worker(BaseWorker, Blocking):
@@ -170,9 +229,6 @@ class AsyncWorker(BaseWorker, Awaited):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.stop()
-
-
-_listening: set[asyncio.Task[Any]] = set()  # a loop holds its tasks only weakly
 
 
 def _call(listener: Listener, *arguments: Any) -> None:

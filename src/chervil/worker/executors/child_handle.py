@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Outcome
 from chervil.worker.catalog import Catalog
-from chervil.worker.channel import AUDIT_SECONDS, LOOK_SECONDS, Lease, SupervisorEnd, WorkDone, next_buffer
-from chervil.worker.time_limits import TimeLimit
+from chervil.worker.channel import Stop, SupervisorEnd, WorkDone
+from chervil.worker.executors import AUDIT_SECONDS, LOOK_SECONDS, Lease, next_buffer
+from chervil.worker.time_limits import Deadlines
 
 # How long a coroutine has to obey a cancellation before its child is killed.
 CANCEL_GRACE_SECONDS = 1.0
@@ -25,9 +26,9 @@ class _Sent(NamedTuple):
     audit_at: float
 
 
-class Deadline(NamedTuple):
-    at: float
-    allowance: TimeLimit | None  # None if the job is being terminated
+class Stopping(NamedTuple):
+    stop: Stop
+    kill_at: float  # unless the job has ended by then
 
 
 class ChildHandle:
@@ -45,7 +46,7 @@ class ChildHandle:
         self.channel = SupervisorEnd(wake)
         self.pid: int | None = None
         self.held: dict[Lease, ClaimedJob] = {}
-        self.deadlines: dict[Lease, Deadline] = {}
+        self.stopping: dict[Lease, Stopping] = {}
         self.running_since: dict[Lease, float] = {}  # Unix times, of the jobs that an audit found running
         self.quota = quota  # the jobs that it may still be given
         self.lent_slots = 0  # to a job that runs in a process of its own
@@ -57,6 +58,7 @@ class ChildHandle:
         self.is_killed = False
         self._has_threads = has_threads
         self._catalog = catalog
+        self._deadlines = Deadlines()
         self._unaudited: deque[_Sent] = deque()
         self._is_responsive = False
         self._buffer = 0
@@ -88,24 +90,22 @@ class ChildHandle:
         newest = next(reversed(self.held.values()), None)
         return 1 if newest is None or self.is_filled_by(newest) else self.slots
 
-    def give(self, jobs: list[ClaimedJob], start_by: float) -> None:
+    def submit(self, jobs: list[ClaimedJob], start_by: float) -> None:
         self._unaudited.append(_Sent(self.channel.next_ticket, jobs, time.monotonic() + AUDIT_SECONDS))
         self.held.update({(job.id, job.token): job for job in jobs})
         self.quota -= len(jobs)
-        self._catalog.dealt.update([job.name for job in jobs])
+        self._catalog.dispatched.update([job.name for job in jobs])
         self.channel.send(jobs, start_by, self._catalog.orders)
 
-    def hear(self, work: WorkDone) -> None:
-        """The first ring says that the start-up hooks have ended."""
+    def note_work(self, work: WorkDone, claim_seconds: float) -> None:
+        """The child's first word says that its start-up hooks have ended."""
         self.has_started = self._is_responsive = True
         if work.jobs:
-            self._buffer = next_buffer(self._buffer, work, self._width())
+            self._buffer = next_buffer(self._buffer, work.seconds / work.jobs, self._width(), claim_seconds)
 
-    def hear_beats(self) -> None:
+    def read_beats(self) -> None:
         for lease in self.channel.read_beats():
-            if (deadline := self.deadlines.get(lease)) and (allowance := deadline.allowance):
-                allowance.beat(time.monotonic())
-                self.deadlines[lease] = self._deadline(allowance)
+            self._deadlines.beat(lease)
 
     def collect(self) -> list[Outcome]:
         outcomes = self.channel.read_outcomes()
@@ -114,10 +114,10 @@ class ChildHandle:
             held.pop((outcome.id, outcome.token), None)
         if not held:
             self._unaudited.clear()
-        if self.running_since:
+        if outcomes and (self.running_since or self.stopping):
+            self._deadlines.forget(self.running_since.keys() - held.keys())
             self.running_since = {lease: at for lease, at in self.running_since.items() if lease in held}
-        if self.deadlines:
-            self.deadlines = {lease: deadline for lease, deadline in self.deadlines.items() if lease in held}
+            self.stopping = {lease: each for lease, each in self.stopping.items() if lease in held}
         return outcomes
 
     def take_back(self) -> list[ClaimedJob]:
@@ -132,8 +132,8 @@ class ChildHandle:
         for job in jobs:
             del self.held[job.id, job.token]
         self.quota += len(jobs)
-        self._catalog.dealt.subtract(job.name for job in jobs)
-        self._is_responsive = False  # until it finds the tickets gone, and rings
+        self._catalog.dispatched.subtract(job.name for job in jobs)
+        self._is_responsive = False  # until it finds the tickets gone, and says so
         return jobs
 
     def audit(self, now: float) -> list[ClaimedJob]:
@@ -151,45 +151,43 @@ class ChildHandle:
             self._unaudited.popleft()
             for job in sent.jobs:
                 if (job.id, job.token) in self.held:
-                    self._watch(job, now)
+                    self._watch(job)
         return taken_back
 
-    def _watch(self, job: ClaimedJob, now: float) -> None:
+    def _watch(self, job: ClaimedJob) -> None:
         self._buffer = 0
         self.running_since[job.id, job.token] = time.time() - AUDIT_SECONDS
-        if allowance := self._catalog.allowance(job, now):
-            self.deadlines.setdefault((job.id, job.token), self._deadline(allowance))
+        self._deadlines.watch(job, self._catalog.time_limit(job))
 
-    def _deadline(self, allowance: TimeLimit) -> Deadline:
-        return Deadline(allowance.ends_at + self._grace(allowance.job), allowance)
+    def stop_overruns(self, now: float) -> None:
+        if self._deadlines and self._deadlines.next_at <= now:
+            self.read_beats()
+            for limit in self._deadlines.take_overdue(now):
+                self.stop((limit.job.id, limit.job.token), str(limit.error()))
 
-    def terminate(self, lease: Lease) -> None:
-        known = self.deadlines.get(lease)
-        grace = self._grace(self.held[lease])
-        if known is None or known.allowance is not None or known.at > time.monotonic() + grace:
-            self.deadlines[lease] = Deadline(time.monotonic() + grace, None)
-            if grace:
-                self.channel.stop(lease)
+    def stop(self, lease: Lease, overrun: str | None = None) -> None:
+        """Asks the child to stop the job, if it can. Otherwise the child is due to be killed."""
+        grace = CANCEL_GRACE_SECONDS if self._catalog.is_stoppable(self.held[lease]) else 0.0
+        stop, kill_at = Stop(lease, overrun), time.monotonic() + grace
+        if known := self.stopping.get(lease):  # a termination outranks a time limit
+            stop, kill_at = known.stop if overrun else stop, min(kill_at, known.kill_at)
+        self.stopping[lease] = Stopping(stop, kill_at)
+        if grace and not (known and known.stop == stop):
+            self.channel.stop(stop)
 
     def interrupt(self, lease: Lease, signal: int, grace: float) -> None:
         """Lets the job clean up before it is terminated."""
-        known = self.deadlines.get(lease)
-        if self.pid and (known is None or known.allowance is not None):
-            self.deadlines[lease] = Deadline(
-                min(time.monotonic() + grace, known.at if known else math.inf), None
-            )
+        if self.pid and lease not in self.stopping:
+            self.stopping[lease] = Stopping(Stop(lease, None), time.monotonic() + grace)
             with suppress(ProcessLookupError):
                 os.kill(self.pid, signal)
 
-    def _grace(self, job: ClaimedJob) -> float:
-        return CANCEL_GRACE_SECONDS if self._catalog.is_stoppable(job) else 0.0
-
     def is_overdue(self, now: float) -> bool:
-        return any(deadline.at <= now for deadline in self.deadlines.values())
+        return any(each.kill_at <= now for each in self.stopping.values())
 
     def runs_at_most_once(self, now: float) -> bool:
         """Whether a kill would cut off a job that cannot run again, and that is not itself to be stopped."""
-        overdue = {lease for lease, deadline in self.deadlines.items() if deadline.at <= now}
+        overdue = {lease for lease, each in self.stopping.items() if each.kill_at <= now}
         jobs = (job for lease, job in self.held.items() if lease not in overdue)
         return not self.is_killed and any(map(self._catalog.is_at_most_once, jobs))
 
@@ -198,11 +196,11 @@ class ChildHandle:
             return math.inf
         if self.spared_until is not None:
             return now + AUDIT_SECONDS
-        wake_at = min((deadline.at for deadline in self.deadlines.values()), default=math.inf)
+        wake_at = min([self._deadlines.next_at, *(each.kill_at for each in self.stopping.values())])
         if self._unaudited:
             wake_at = min(wake_at, now + LOOK_SECONDS if len(self.held) > 1 else self._unaudited[0].audit_at)
         return wake_at
 
     @property
     def needs_watching(self) -> bool:
-        return bool(self._unaudited or self.deadlines)
+        return bool(self._unaudited or self._deadlines or self.stopping)

@@ -1,0 +1,414 @@
+"""The executor of `chervil worker`: spawns children, dispatches jobs to them, and kills and reaps them."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import math
+import os
+import selectors
+import signal
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import psutil
+
+from chervil.app.outcomes import Outcomes, lost, released
+from chervil.exceptions import WorkerLostError
+from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Notice, Outcome
+from chervil.worker.catalog import LOSSES_BEFORE_ISOLATION, Catalog
+from chervil.worker.config import WorkerConfig
+from chervil.worker.executors import Capacity, Lease
+from chervil.worker.executors.child_handle import ChildHandle
+from chervil.worker.forkserver import ChildEvent, ForkServer, kill_tree
+from chervil.worker.loop import SHUTDOWN_GRACE_SECONDS, WorkerLoop
+
+log = logging.getLogger("chervil.worker")
+
+Batches = dict[ChildHandle, list[ClaimedJob]]
+
+_RESTART_PAUSE_SECONDS = 1.0  # after a child that died before it was ready
+# The most that a kill waits for at-most-once jobs, since the job that it is meant for may be blocking them.
+_SPARE_SECONDS = 600.0
+_SPAWNS_PER_TURN = 32  # the fork server takes no more orders while its events go unread
+_ISOLATION_WAIT_SECONDS = 1.0  # for a suspect job, while this worker already runs one
+_KEEPALIVE_VARIABLE, _KEEPALIVE_SECONDS = "AUTOSCALE_KEEPALIVE", 30.0  # as in Celery
+
+
+class Pool:
+    """An `Executor` whose slots are in child processes."""
+
+    def __init__(
+        self,
+        config: WorkerConfig,
+        catalog: Catalog,
+        endings: Outcomes,
+        forkserver: ForkServer,
+        loop: WorkerLoop,
+    ) -> None:
+        self.children: dict[int, ChildHandle] = {}
+        self.outcomes: list[Outcome] = []
+        self._config = config
+        self._catalog = catalog
+        self._endings = endings
+        self._forkserver = forkserver
+        self._selector = loop.selector
+        self._wake = loop.wake
+        self._numbers = itertools.count(1)
+        self._vacancies = [(0.0, slots) for slots in config.slots]
+        self._isolated: ChildHandle | None = None
+        self._failed_starts = 0  # since a child last started
+        self._is_draining = False
+        self._claim_seconds = 0.0
+        # A child has room for a hundred coroutines or one sync job, and the next claim is likely to be
+        # like the last.
+        self._expects_sync = True
+        self._sizers: list[Callable[[float], None]] = []
+        if config.max_memory_per_child:
+            self._sizers.append(MemoryWatch(self, config.max_memory_per_child).check)
+        if config.autoscale:
+            self._sizers.append(Autoscaler(self, len(config.slots), config.autoscale).check)
+        self._selector.register(forkserver, selectors.EVENT_READ, self._read_events)
+
+    @property
+    def is_ready(self) -> bool:
+        return any(child.has_started for child in self.children.values())
+
+    @property
+    def is_closed(self) -> bool:
+        return not self.children
+
+    @property
+    def is_idle(self) -> bool:
+        return not any(child.held for child in self.children.values())
+
+    @property
+    def regular_children(self) -> list[ChildHandle]:
+        """The children that take jobs, or soon will."""
+        return [
+            each for each in self.children.values() if not each.is_dismissed and each is not self._isolated
+        ]
+
+    @property
+    def cannot_start(self) -> bool:
+        """Whether no child takes jobs, and the last one died as it started. Safe on any thread."""
+        return self._failed_starts > 0 and not any(
+            child.has_started and not child.is_dismissed for child in self.children.copy().values()
+        )
+
+    @property
+    def has_vacancies(self) -> bool:
+        return bool(self._vacancies)
+
+    @property
+    def size(self) -> int:
+        return len(self.regular_children) + len(self._vacancies)
+
+    def fill_vacancies(self, now: float) -> None:
+        for at, slots in [each for each in self._vacancies if each[0] <= now][:_SPAWNS_PER_TURN]:
+            self._vacancies.remove((at, slots))
+            self._spawn(slots, self._config.max_tasks_per_child or math.inf)
+
+    def grow(self, slots: int) -> None:
+        self._vacancies.append((0.0, slots))
+
+    def shrink(self, idle: ChildHandle) -> None:
+        idle.is_dismissed = True
+        idle.exit_by = time.monotonic() + SHUTDOWN_GRACE_SECONDS
+        idle.channel.dismiss()
+
+    def retire(self, child: ChildHandle) -> None:
+        """Replaces it when its running jobs have ended."""
+        self.outcomes += map(released, child.take_back())
+        child.quota = 0
+        if not child.held:
+            self._dismiss(child)
+
+    def fail_if_hopeless(self, now: float) -> None:
+        """Raises once every child has had its try at starting, and none has."""
+        has_tried_all = self._failed_starts >= len(self._config.slots)
+        if has_tried_all and self.cannot_start and self.is_idle and not self._is_draining:
+            raise WorkerLostError("The worker's children fail to start. The log above has the cause.")
+
+    # The `Executor` protocol
+
+    def capacity(self, claim_seconds: float) -> Capacity:
+        self._claim_seconds, children = claim_seconds, self.children.values()
+        most_each = 1 if self._expects_sync and not self._config.has_threads else MAX_BATCH_JOBS
+        free = min(sum(min(child.free_slots(), most_each) for child in children), MAX_BATCH_JOBS)
+        return Capacity(free, min(free + sum(child.buffer_room() for child in children), MAX_BATCH_JOBS))
+
+    def submit(self, jobs: list[ClaimedJob], leased_at: float) -> None:
+        self._expects_sync = not all(map(self._catalog.is_coroutine, jobs))
+        batches: Batches = {child: [] for child in self.children.values()}
+        left = deque(jobs)
+        self._fill_slots(batches, left)
+        if left:
+            self._fill_buffers(batches, left)
+        for child, batch in batches.items():
+            if batch:
+                child.submit(batch, leased_at + self._config.lease)
+
+    def collect(self, now: float) -> list[Outcome]:
+        for child in list(self.children.values()):
+            if child.needs_watching and not child.is_killed:
+                self.outcomes += child.collect()
+                self.outcomes += map(released, child.audit(now))
+                child.stop_overruns(now)
+                if child.stopping:
+                    self._kill_if_overdue(child, time.monotonic())
+            if not child.held and child.exit_by == math.inf and (child.quota <= 0 or self._is_draining):
+                self._dismiss(child)
+            elif now >= child.exit_by and not child.is_killed:
+                log.warning("Child %s is killed: a thread or a shutdown hook kept it alive.", child.pid)
+                self._kill(child)
+        for check in self._sizers:
+            check(now)
+        if self._vacancies and not self._is_draining:
+            self.fill_vacancies(now)
+        outcomes, self.outcomes = self.outcomes, []
+        return outcomes
+
+    def wake_at(self, now: float) -> float:
+        if self.outcomes:
+            return now
+        times = [child.wake_at(now) for child in self.children.values() if child.needs_watching]
+        if not self._is_draining:
+            times += [at for at, _ in self._vacancies]
+        return min(times, default=math.inf)
+
+    def cancel(self, lease: Lease, notice: Notice) -> None:
+        for child in self.children.values():
+            if lease in child.held and not child.is_killed:
+                self.outcomes += map(released, child.take_back())
+                if lease in child.held and notice is not Notice.CANCEL:
+                    child.stop(lease)
+
+    def drain(self) -> None:
+        """Each child exits when its running jobs have ended."""
+        self._is_draining = True
+        for child in self.children.values():
+            self.outcomes += map(released, child.take_back())
+        if not self.is_idle:
+            log.warning("Stopping when the running jobs have ended. Signal again to stop at once.")
+        self._wake()
+
+    def abort(self, spare_at_most_once: bool) -> bool:
+        now, children = time.monotonic(), self.children.values()
+        spared = [child for child in children if spare_at_most_once and child.runs_at_most_once(now)]
+        if not spare_at_most_once and not self.is_idle:
+            log.warning("Stopping now. Running jobs go back to their queues, or fail if acks_late=False.")
+        for child in children:
+            if not spare_at_most_once or (child.held and child not in spared):
+                self._kill(child)
+        return not spared
+
+    # Dispatching
+
+    def _fill_slots(self, batches: Batches, left: deque[ClaimedJob]) -> None:
+        """Goes round the children, one job at a time, so that coroutines spread over the cores."""
+        turns = deque((child, free) for child in batches if (free := child.free_slots()))
+        while left and turns:
+            job = left.popleft()
+            if job.losses and self._set_aside(job):
+                continue
+            child, free = turns.popleft()
+            if job.losses >= LOSSES_BEFORE_ISOLATION:
+                self._isolate(job, child)
+                continue
+            batches[child].append(job)
+            if free > 1 and not child.is_filled_by(job):
+                turns.append((child, free - 1))
+
+    def _fill_buffers(self, batches: Batches, left: deque[ClaimedJob]) -> None:
+        patient: list[ClaimedJob] = []
+        for job in left:
+            if self._catalog.may_wait_in_buffer(job):
+                patient.append(job)
+            else:
+                self.outcomes.append(released(job))
+        rooms = {child: child.buffer_room() for child in batches}
+        total = sum(rooms.values())
+        for child, room in rooms.items():
+            if room:
+                share = min(room, -(-len(patient) * room // total))
+                batches[child] += patient[:share]
+                patient, total = patient[share:], total - room
+        self.outcomes += map(released, patient)
+
+    def _set_aside(self, job: ClaimedJob) -> bool:
+        if refusal := self._catalog.refusal(job):
+            self.outcomes.append(self._endings.failed(job, refusal))
+        elif job.losses >= LOSSES_BEFORE_ISOLATION and self._isolated:
+            self.outcomes.append(released(job, _ISOLATION_WAIT_SECONDS))
+        else:
+            return False
+        return True
+
+    def _isolate(self, job: ClaimedJob, lender: ChildHandle) -> None:
+        """Runs a job in a process of its own, in place of one of `lender`'s."""
+        lender.lent_slots += 1
+        self._isolated = self._spawn(slots=1, quota=1)
+        # It may take any time to start, so it is not held to the lease as it stood at the claim.
+        self._isolated.submit([job], math.inf)
+
+    # The life of a child
+
+    def _spawn(self, slots: int, quota: float) -> ChildHandle:
+        has_threads = self._config.has_threads
+        child = ChildHandle(next(self._numbers), slots, quota, has_threads, self._catalog, self._wake)
+        self.children[child.number] = child
+        self._selector.register(child.channel, selectors.EVENT_READ, partial(self._read_child, child))
+        self._selector.register(child.channel.beat_pipe, selectors.EVENT_READ, child.read_beats)
+        self._forkserver.spawn(
+            "Child", slots, child.channel.child_descriptors, partial(self._on_event, child)
+        )
+        return child
+
+    def _dismiss(self, child: ChildHandle) -> None:
+        if child is not self._isolated and not child.is_dismissed:
+            self._vacancies.append((0.0, child.slots))
+        self.shrink(child)
+
+    def _read_child(self, child: ChildHandle) -> None:
+        if child.number not in self.children:  # it was reaped in this same turn
+            return
+        if (work := child.channel.read_work_done()) is None:
+            self._selector.unregister(child.channel)
+            return
+        if not child.has_started:
+            self._failed_starts = 0
+        child.note_work(work, self._claim_seconds)
+        self.outcomes += child.collect()
+
+    def _kill_if_overdue(self, child: ChildHandle, now: float) -> None:
+        if not child.is_overdue(now):
+            return
+        # Tickets go first, so that the kill cannot hit a job that starts just as the late one ends.
+        self.outcomes += map(released, child.take_back())
+        self.outcomes += child.collect()
+        if not child.is_overdue(now):
+            return
+        if not child.runs_at_most_once(now) or now >= (child.spared_until or math.inf):
+            self._kill(child)
+        elif child.spared_until is None:
+            self._spare(child, now)
+
+    def _spare(self, child: ChildHandle, now: float) -> None:
+        """Puts its kill off, and gives its free slots to a new child meanwhile."""
+        log.warning(
+            "Child %s has a job to stop. It is killed when its acks_late=False jobs have ended.",
+            child.pid,
+        )
+        child.spared_until, child.quota, child.is_dismissed = now + _SPARE_SECONDS, 0, True
+        if not self._is_draining:
+            self._spawn(child.slots, self._config.max_tasks_per_child or math.inf).predecessor = child
+
+    def _kill(self, child: ChildHandle) -> None:
+        if not child.is_killed and child.pid:
+            kill_tree(child.pid)
+        child.is_killed = True
+
+    def _read_events(self) -> None:
+        if not self._forkserver.read_events():
+            for child in list(self.children.values()):
+                self._kill(child)
+                self._reap(child, -signal.SIGKILL)
+            raise WorkerLostError("The process that starts this worker's children died. Restart the worker.")
+
+    def _on_event(self, child: ChildHandle, event: ChildEvent) -> None:
+        child.pid = event.pid
+        if event.has_exited:
+            self._reap(child, event.exit_code)
+        elif child.is_killed:  # before its pid was known
+            kill_tree(event.pid)
+
+    def _reap(self, child: ChildHandle, exit_code: int) -> None:
+        self.outcomes += child.collect()
+        pause = 0.0 if child.has_started else _RESTART_PAUSE_SECONDS
+        self.outcomes += [released(job, pause) for job in child.take_back()]
+        is_unexpected = not child.is_killed and (bool(child.held) or not child.is_dismissed)
+        if is_unexpected and not child.has_started and not child.held:
+            self._failed_starts += 1
+            log.error(
+                "Child %s %s before it was ready, and took no job.", child.pid, _how_it_ended(exit_code)
+            )
+        elif is_unexpected:
+            jobs = ", ".join(f"{job.name}[{job.id}]" for job in itertools.islice(child.held.values(), 10))
+            log.error("Child %s %s while it ran %s", child.pid, _how_it_ended(exit_code), jobs or "no job")
+        self.outcomes += [self._interrupted(child, lease, job) for lease, job in child.held.items()]
+        del self.children[child.number]
+        if child.channel in self._selector.get_map():
+            self._selector.unregister(child.channel)
+        self._selector.unregister(child.channel.beat_pipe)
+        child.channel.close()
+        for successor in self.children.values():
+            if successor.predecessor is child:
+                successor.predecessor = None
+        if child is self._isolated:
+            self._isolated = None
+            for lender in self.children.values():
+                lender.lent_slots = 0
+        elif not child.is_dismissed:
+            self._vacancies.append((time.monotonic() + pause, child.slots))
+
+    def _interrupted(self, child: ChildHandle, lease: Lease, job: ClaimedJob) -> Outcome:
+        if stopping := child.stopping.get(lease):
+            return stopping.stop.outcome(self._endings, job)
+        # When we did the killing, the job is not to blame. But it did start, which at-most-once must count.
+        return released(job) if child.is_killed and not self._catalog.is_at_most_once(job) else lost(job)
+
+
+def _how_it_ended(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"exited with status {exit_code}"
+    return f"was ended by signal {-exit_code} ({signal.strsignal(-exit_code)})"
+
+
+class Autoscaler:
+    """Adds a child while all are busy, and lets one go that has been idle for the keep-alive time."""
+
+    def __init__(self, pool: Pool, least: int, most: int) -> None:
+        self._pool = pool
+        self._least, self._most = least, most
+        self._keepalive = float(os.environ.get(_KEEPALIVE_VARIABLE, _KEEPALIVE_SECONDS))
+        self._last_work: WeakKeyDictionary[ChildHandle, tuple[int, float]] = WeakKeyDictionary()
+
+    def check(self, now: float) -> None:
+        pool, idle = self._pool, []
+        for child in pool.regular_children:
+            tickets = child.channel.next_ticket
+            if child.held or self._last_work.get(child, (None,))[0] != tickets:
+                self._last_work[child] = tickets, now
+            if not child.held:
+                idle.append(child)
+        if not idle and not pool.has_vacancies and pool.size < self._most:
+            pool.grow(slots=1)
+            log.info("Scaling up to %d children", pool.size)
+        has_surplus = len(idle) > 1 and pool.size > self._least  # the last spare would be started again
+        if has_surplus and now - self._last_work[idle[-1]][1] >= self._keepalive:
+            pool.shrink(idle[-1])
+            log.info("Scaling down to %d children", pool.size)
+
+
+class MemoryWatch:
+    """Weighs a child whenever it has ended jobs. One that is too large is replaced, but never interrupted."""
+
+    def __init__(self, pool: Pool, kibibytes: int) -> None:
+        self._pool = pool
+        self._kibibytes = kibibytes
+        self._weighed_after: WeakKeyDictionary[ChildHandle, int] = WeakKeyDictionary()
+
+    def check(self, now: float) -> None:
+        for child in self._pool.regular_children:
+            ended = child.channel.next_ticket - len(child.held)
+            if child.pid and child.quota > 0 and ended != self._weighed_after.get(child, 0):
+                self._weighed_after[child] = ended
+                with suppress(psutil.Error):
+                    if (size := psutil.Process(child.pid).memory_info().rss // 1_024) > self._kibibytes:
+                        log.warning("Child %s uses %d KiB, over its limit, and is replaced.", child.pid, size)
+                        self._pool.retire(child)
