@@ -11,9 +11,10 @@ from zlib import crc32
 
 from chervil import states
 from chervil.broker.broker import Broker
-from chervil.broker.protocol import ResultMessage
+from chervil.broker.protocol import ResultMessage, TaskMessage
 from chervil.broker.results.base import Chords, ResultBackend, Stored
-from chervil.exceptions import ChervilError
+from chervil.exceptions import ChervilError, DecodeError, OperationalError, TaskRevokedError
+from chervil.store.calls import pages
 
 log = logging.getLogger("chervil")
 
@@ -52,6 +53,32 @@ def recently_revoked(broker: Broker) -> list[str]:
     except ChervilError as error:
         log.warning("The result backend could not be asked what has been revoked. %s", error)
         return []
+
+
+def show_revoked(broker: Broker, ids: Sequence[str]) -> None:
+    """Stores the state at once, since a message may be far back in its queue while someone waits for it."""
+    from chervil.broker.follow_ups import result_of, stored  # only workers need that module
+
+    backend, error = broker.backend, TaskRevokedError("revoked")
+    if not backend or backend.chords is Chords.REFUSED:  # rpc:// has nowhere to put it
+        return
+    try:
+        for page in pages(ids):
+            found = zip(page, backend.read(page), strict=True)
+            tasks = [TaskMessage("", id=each) for each, data in found if _is_waiting(backend, each, data)]
+            if tasks:
+                backend.write(
+                    [stored(backend, task, result_of(task, states.REVOKED, error)) for task in tasks]
+                )
+    except OperationalError as outage:
+        log.warning("Revoked tasks will show as such only when their messages arrive. %s", outage)
+
+
+def _is_waiting(backend: ResultBackend, task_id: str, data: bytes | None) -> bool:
+    try:
+        return not data or backend.decode(task_id, data).status == states.RETRY
+    except DecodeError:
+        return False
 
 
 def _backend(broker: Broker) -> ResultBackend | None:

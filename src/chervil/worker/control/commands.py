@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Any, cast
-
-from msgspec.structs import replace
+from typing import Any
 
 from chervil.app.control import gentle_signal
-from chervil.broker import broker_of
 from chervil.broker.protocol.control import Clock
 from chervil.broker.routing import Exchange
 from chervil.exceptions import InvalidOption
@@ -18,9 +14,6 @@ from chervil.utils import units
 from chervil.worker.control.context import WorkerContext
 from chervil.worker.control.events import EventSender
 from chervil.worker.control.revoke import Revocations
-
-if TYPE_CHECKING:
-    from chervil.broker.source import BrokerSource
 
 log = logging.getLogger("chervil.worker")
 
@@ -62,11 +55,8 @@ class ControlCommands:
     def rate_limit(self, task_name: str, rate_limit: Any, **_: Any) -> Answer:
         parts, rate = self._parts, units.per_second("rate_limit", rate_limit or None)
         task = self._task(task_name)
-        if parts.registration:
-            parts.registration.set_rate(task_name, rate)
-        if fetcher := parts.broker_fetcher:
-            pacer = cast("BrokerSource", fetcher.source).pacer
-            parts.on_loop(lambda: fetcher.before_next_claim(partial(pacer.set_rate, task_name, rate)))
+        for source in parts.sources:
+            source.set_rate(task_name, rate)
         task.rate_limit = rate_limit or None
         return {"ok": "new rate limit set successfully" if rate else "rate limit disabled successfully"}
 
@@ -87,12 +77,12 @@ class ControlCommands:
         queue = units.name("queue", queue)
         if queue in self._parts.info.queues:
             return {"ok": f"already consuming from {queue}"}
-        if broker := broker_of(self._parts.app.client):
-            if exchange or routing_key:
-                named = Exchange(units.name("exchange", exchange or queue), exchange_type or "direct")
-                binding = named, units.name("routing_key", routing_key or queue)
-                broker.topology.add(replace(broker.topology.spec(queue), bindings=(binding,)))
-            broker.transport.declare(queue)  # here, where a refusal does the worker no harm
+        binding = None
+        if exchange or routing_key:
+            named = Exchange(units.name("exchange", exchange or queue), exchange_type or "direct")
+            binding = named, units.name("routing_key", routing_key or queue)
+        for source in self._parts.sources:
+            source.declare(queue, binding)
         self._serve([*self._parts.info.queues, queue])
         return {"ok": f"add consumer {queue}"}
 
@@ -133,21 +123,10 @@ class ControlCommands:
 
     def _serve(self, queues: list[str]) -> None:
         parts = self._parts
-        if parts.registration:
-            parts.registration.serve(queues)
-
-        def serve() -> None:
-            parts.meter.expect_any_queue(parts.held())
-            if fetcher := parts.store_fetcher:
-                fetcher.serve(queues)
-            if fetcher := parts.broker_fetcher:
-                fetcher.before_next_claim(partial(cast("BrokerSource", fetcher.source).serve, queues))
-                fetcher.serve(
-                    queues, listen_anew=True
-                )  # a broker's listener watches only the queues that it began with
-            parts.info.queues = queues
-
-        parts.on_loop(serve)
+        parts.on_loop(lambda: parts.meter.expect_any_queue(parts.held()))
+        for source in parts.sources:
+            source.serve(queues)
+        parts.info.queues = queues
         self._announce()
 
     def _resize(self, change: int) -> None:

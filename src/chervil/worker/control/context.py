@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from chervil.app.outcomes import Outcomes
-from chervil.broker import broker_of
 from chervil.broker.protocol.control import call_fields
 from chervil.client.worker_registry import WorkerInfo
 from chervil.exceptions import ChervilError
@@ -25,6 +24,7 @@ from chervil.worker.runner import Runner
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
+    from chervil.worker.control.sources import SourceControl
 
 T = TypeVar("T")
 
@@ -41,14 +41,7 @@ class WorkerContext:
     loop: WorkerLoop
     info: WorkerInfo
     registration: Registration | None  # with a store
-
-    @property
-    def store_fetcher(self) -> Fetcher | None:
-        return self.fetchers[0] if self.app.client.keeps_records else None
-
-    @property
-    def broker_fetcher(self) -> Fetcher | None:
-        return self.fetchers[-1] if broker_of(self.app.client) else None
+    sources: list[SourceControl] = field(default_factory=list)  # as `fetchers`; `open_control` adds them
 
     def held(self) -> Iterator[ClaimedJob]:
         """Only on the loop."""

@@ -14,6 +14,7 @@ from chervil.app.mailbox import SPACE, StoreMailbox
 from chervil.app.signed_commands import CommandGuard, SignedCommand
 from chervil.broker import broker_of
 from chervil.broker.protocol.control import Clock, Command, Reply, shown
+from chervil.broker.revoked import recently_revoked
 from chervil.client import worker_registry
 from chervil.client.plan import new_id
 from chervil.exceptions import ChervilError, InvalidOption, OperationalError
@@ -24,6 +25,7 @@ from chervil.worker.control.context import WorkerContext
 from chervil.worker.control.events import EventSender
 from chervil.worker.control.inspect import InspectCommands
 from chervil.worker.control.revoke import Revocations
+from chervil.worker.control.sources import BrokerControl, StoreControl
 from chervil.worker.maintenance import describer
 
 if TYPE_CHECKING:
@@ -207,13 +209,20 @@ def open_control(parts: WorkerContext) -> Iterator[None]:
     """From when this is entered, no command is missed."""
     client, conf, config, info = parts.app.client, parts.app.conf, parts.config, parts.info
     broker = broker_of(client)
+    store_fetcher = parts.fetchers[0] if parts.registration else None
 
     def announce() -> None:
-        if fetcher := parts.store_fetcher:
-            worker_registry.announce(client.store, describer(info, fetcher)(), config.lease)
+        if store_fetcher:
+            worker_registry.announce(client.store, describer(info, store_fetcher)(), config.lease)
 
     with ExitStack() as stack:
         clock, revocations, reporter = broker.clock if broker else Clock(), Revocations(parts), None
+        if store_fetcher and parts.registration:
+            parts.sources.append(StoreControl(parts, store_fetcher, parts.registration))
+        if broker:
+            parts.sources.append(BrokerControl(parts, parts.fetchers[-1], broker, revocations.remember))
+            revocations.remember(recently_revoked(broker))
+            parts.fetchers[-1].on_claimed.append(revocations.turn_away)
         if broker and broker.events:
             reporter = stack.enter_context(closing(EventSender(parts, broker.events)))
             reporter.switch(bool(conf.worker_send_task_events))
@@ -226,9 +235,9 @@ def open_control(parts: WorkerContext) -> Iterator[None]:
             broker and broker.mailbox,
         )
         if conf.worker_enable_remote_control:
-            if fetcher := parts.store_fetcher:
+            if store_fetcher:
                 listener = StoreListener(StoreMailbox(client.store), obey, config.lease, bool(mailbox))
-                fetcher.on_hints.append(stack.enter_context(closing(listener)).hear)
+                store_fetcher.on_hints.append(stack.enter_context(closing(listener)).hear)
                 info.obeys, info.hears_broker = True, bool(mailbox)
                 announce()
             if mailbox:

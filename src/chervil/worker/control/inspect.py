@@ -13,7 +13,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from chervil import __version__
-from chervil.broker import broker_of
 from chervil.broker.protocol.control import Clock, shown
 from chervil.broker.routing import Exchange, QueueSpec
 from chervil.store.records import ClaimedJob
@@ -134,9 +133,7 @@ class InspectCommands:
         return lines
 
     def active_queues(self, **_: Any) -> list[dict[str, Any]]:
-        broker = broker_of(self._parts.app.client)
-        specs = map(broker.topology.spec if broker else QueueSpec, self._parts.info.queues)
-        return list(map(queue_of, specs))
+        return [queue_of(self._parts.sources[-1].describe(queue)) for queue in self._parts.info.queues]
 
     def revoked(self, **_: Any) -> list[str]:
         return self._revocations.ids()

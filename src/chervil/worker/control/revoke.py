@@ -2,26 +2,15 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 import time
 from collections.abc import Iterable
 from signal import Signals
 
-from chervil import states
-from chervil.broker import broker_of
-from chervil.broker.follow_ups import result_of, stored
-from chervil.broker.protocol import TaskMessage
-from chervil.broker.results.base import Chords, ResultBackend
-from chervil.broker.revoked import REMEMBER_SECONDS, recently_revoked
-from chervil.client.actions import cancel
-from chervil.exceptions import DecodeError, OperationalError, TaskRevokedError
-from chervil.store.calls import pages
+from chervil.broker.revoked import REMEMBER_SECONDS
 from chervil.store.records import ClaimedJob, Notice
 from chervil.utils import units
 from chervil.worker.control.context import WorkerContext
-
-log = logging.getLogger("chervil.worker")
 
 MOST_REMEMBERED = 50_000
 
@@ -29,13 +18,9 @@ MOST_REMEMBERED = 50_000
 class Revocations:
     def __init__(self, parts: WorkerContext) -> None:
         self._parts = parts
-        self._client = parts.app.client
         self._grace = units.seconds("worker_terminate_grace", parts.app.conf.worker_terminate_grace)
         self._until: dict[str, float] = {}  # oldest first
         self._lock = threading.Lock()
-        if (fetcher := parts.broker_fetcher) and (broker := broker_of(self._client)):
-            self.remember(recently_revoked(broker))
-            fetcher.on_claimed.append(self._turn_away)
 
     def ids(self) -> list[str]:
         now = time.monotonic()
@@ -59,16 +44,12 @@ class Revocations:
 
     def revoke(self, ids: list[str], terminate: bool, gentle: Signals | None) -> list[str]:
         """Returns those that were running here."""
-        if self._parts.broker_fetcher:
-            self.remember(ids)
+        for source in self._parts.sources:
+            source.before_revoke(ids)
         running = self._parts.on_loop(lambda: self._stop(set(ids), terminate, gentle))
         unstarted = set(ids).difference(running)
-        if self._parts.store_fetcher:
-            unstarted.difference_update(cancel(self._client, ids, terminate and not gentle))
-        try:
-            self._show_revoked(sorted(unstarted))
-        except OperationalError as error:
-            log.warning("Revoked tasks will show as such only when their messages arrive. %s", error)
+        for source in self._parts.sources:
+            source.revoke(ids, unstarted, terminate and not gentle)
         return running
 
     def _is_stale(self, now: float) -> bool:
@@ -89,7 +70,8 @@ class Revocations:
                     child.stop(lease)
         return running
 
-    def _turn_away(self, jobs: list[ClaimedJob]) -> None:
+    def turn_away(self, jobs: list[ClaimedJob]) -> None:
+        """Cancels the newly claimed jobs that are remembered, and takes them out of the list."""
         if not (until := self._until):
             return
         now = time.monotonic()
@@ -99,27 +81,3 @@ class Revocations:
                 self._parts.verdicts.cancelled(job, "revoked") for job in revoked.values()
             ]
             jobs[:] = [job for job in jobs if job.token not in revoked]
-
-    def _show_revoked(self, ids: list[str]) -> None:
-        """A message may be far back in its queue, and whoever waits for it should not have to."""
-        backend = broker.backend if (broker := broker_of(self._client)) else None
-        if not backend or backend.chords is Chords.REFUSED:  # rpc:// has nowhere to put it
-            return
-        for page in pages(ids):
-            tasks = [
-                TaskMessage("", id=each)
-                for each, data in zip(page, backend.read(page), strict=True)
-                if not data or _awaits_retry(backend, each, data)
-            ]
-            if tasks:
-                error = TaskRevokedError("revoked")
-                backend.write(
-                    [stored(backend, task, result_of(task, states.REVOKED, error)) for task in tasks]
-                )
-
-
-def _awaits_retry(backend: ResultBackend, task_id: str, data: bytes) -> bool:
-    try:
-        return backend.decode(task_id, data).status == states.RETRY
-    except DecodeError:
-        return False
