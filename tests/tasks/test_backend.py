@@ -26,16 +26,21 @@ def test_only_the_set_up_knows_the_kinds_of_backend():
     assert files_with(r"BrokerBackend|keep_dead == 0|cast\(Store, _(Publisher|Results)") == {"app/base.py"}
 
 
-def test_few_files_ask_what_the_backend_is():
-    asking = files_with(r"sends_messages|client\.broker\b|broker_of\(|\.keeps_records")
-    assert {name for name in asking if not name.startswith(("worker/", "app/"))} <= {
-        "admin/cli/broker.py",
-        "beat/scheduler.py",
-        "beat/celery_scheduler.py",
-        "canvas/messages.py",
-        "client/backend.py",
-        "contrib/django/backend.py",
-        "contrib/django/fixup.py",
+def test_nothing_reaches_through_the_backend_for_its_broker():
+    assert files_with(r"sends_messages|client\.broker\b") == set()
+
+
+def test_no_further_file_asks_whether_there_are_records_or_a_broker():
+    assert files_with(r"broker_of\(|\.keeps_records") <= {
+        *("admin/cli/broker.py", "app/control.py", "app/task.py", "canvas/messages.py", "client/backend.py"),
+        *(
+            "beat/celery_scheduler.py",
+            "beat/scheduler.py",
+            "contrib/django/backend.py",
+            "contrib/django/fixup.py",
+        ),
+        *("worker/launch.py", "worker/message_host.py"),
+        *(f"worker/control/{name}.py" for name in ("commands", "context", "dispatcher", "inspect", "revoke")),
     }
 
 

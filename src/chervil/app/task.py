@@ -365,7 +365,7 @@ class Task(Generic[P, R]):
         if request.adapter:
             request.adapter.update_state(request, task_id, state, meta)
         elif task_id and not request.is_eager and not self.app.client.keeps_records:
-            self.app.client.set_state(task_id, state, meta, None)
+            self.app.client.set_state(task_id, state, meta)
         elif task_id not in (None, request.id):
             raise InvalidOption(ONLY_OWN_STATE)
 

@@ -12,7 +12,7 @@ from chervil import states
 from chervil.broker.broker import Broker
 from chervil.broker.compose import MessagePlan, NewMessage, plan_message
 from chervil.broker.control import BrokerMailbox
-from chervil.broker.protocol import ResultMessage, TaskMessage
+from chervil.broker.protocol import ResultMessage
 from chervil.broker.results.base import Chords, ResultBackend
 from chervil.broker.revoked import note_revoked
 from chervil.broker.routing import bound_queue
@@ -37,8 +37,6 @@ class BrokerBackend(Backend[NewMessage]):
     """Sends Celery's messages, and reads Celery's result backend."""
 
     keeps_records = False
-    sends_messages = True
-    broker: Broker
 
     def __init__(self, conf: Settings) -> None:
         super().__init__(conf)
@@ -83,8 +81,10 @@ class BrokerBackend(Backend[NewMessage]):
     def results(self, ids: Sequence[str]) -> list[Reading | None]:
         return self._results.get_all(ids)
 
-    def set_state(self, task_id: str | None, state: str, value: Any, running: TaskMessage | None) -> None:
-        _set_state(self.broker, task_id, state, value, running)
+    def set_state(self, task_id: str, state: str, value: Any) -> None:
+        from chervil.broker.follow_ups import show_state  # only workers need the rest of that module
+
+        show_state(self.broker, None, task_id, state, value)
 
     def forget(self, job_id: str) -> None:
         if self.broker.backend:
@@ -128,7 +128,6 @@ class StoreAndBrokerBackend(StoreBackend):
     """New jobs go to the store. Messages that the broker still has can be read, revoked and purged."""
 
     knows_every_job = False
-    broker: Broker
 
     def __init__(self, conf: Settings, store: Store, app_module: Callable[[], str]) -> None:
         super().__init__(conf, store, app_module, bound_queue)
@@ -146,12 +145,6 @@ class StoreAndBrokerBackend(StoreBackend):
 
     def results(self, ids: Sequence[str]) -> list[Reading | None]:
         return self._results.get_all(ids)
-
-    def set_state(self, task_id: str | None, state: str, value: Any, running: TaskMessage | None) -> None:
-        if running is None:
-            super().set_state(task_id, state, value, running)
-        else:
-            _set_state(self.broker, task_id, state, value, running)
 
     def forget(self, job_id: str) -> None:
         super().forget(job_id)
@@ -236,11 +229,3 @@ def _meta(result: ResultMessage) -> TaskMeta:
     status = Status(result.status, result.result, result.traceback)
     details = {**result.extra, "ended_at": result.date_done}
     return TaskMeta(result.task_id, _ENDED.get(result.status, State.ACTIVE), status, result.children, details)
-
-
-def _set_state(
-    broker: Broker, task_id: str | None, state: str, value: Any, running: TaskMessage | None
-) -> None:
-    from chervil.broker.follow_ups import show_state  # only workers need the rest of that module
-
-    show_state(broker, running, task_id, state, value)

@@ -34,7 +34,6 @@ if TYPE_CHECKING:
 
     from chervil.broker.broker import Broker
     from chervil.broker.control import BrokerMailbox
-    from chervil.broker.protocol import TaskMessage
     from chervil.client.batcher import Batcher
 
     Job = typing_extensions.TypeVar("Job", bound=Outgoing, default=Any)
@@ -57,8 +56,6 @@ class Backend(ABC, Generic[Job]):
 
     keeps_records: ClassVar[bool]  # without records, `store` and all that uses it raise `InvalidOption`
     knows_every_job: ClassVar[bool] = False  # whether an id with no record cannot be waiting elsewhere
-    broker: Broker | None = None
-    sends_messages = False
 
     def __init__(self, conf: Settings) -> None:
         self.conf = conf
@@ -150,8 +147,8 @@ class Backend(ABC, Generic[Job]):
         return self._notifier.alarm(topic, subject)
 
     @abstractmethod
-    def set_state(self, task_id: str | None, state: str, value: Any, running: TaskMessage | None) -> None:
-        """Shows a state in the result backend: that of `task_id`, or else of the `running` message."""
+    def set_state(self, task_id: str, state: str, value: Any) -> None:
+        """Sets the state of a task from outside it. A store refuses that."""
 
     @abstractmethod
     def forget(self, job_id: str) -> None:

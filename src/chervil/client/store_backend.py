@@ -24,7 +24,6 @@ from chervil.utils import units
 
 if TYPE_CHECKING:
     from chervil.broker.control import BrokerMailbox
-    from chervil.broker.protocol import TaskMessage
 
 log = logging.getLogger("chervil")
 
@@ -95,7 +94,7 @@ class StoreBackend(Backend[NewJob]):
     def results(self, ids: Sequence[str]) -> list[Reading | None]:
         return [*self.records(ids)]
 
-    def set_state(self, task_id: str | None, state: str, value: Any, running: TaskMessage | None) -> None:
+    def set_state(self, task_id: str, state: str, value: Any) -> None:
         raise InvalidOption("On a store, update_state reaches only the job that is running. Omit task_id.")
 
     def forget(self, job_id: str) -> None:
