@@ -12,7 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, Unpack, overload
 
 from chervil import canvas, signals
 from chervil.app import current, registry
@@ -368,15 +368,19 @@ class Chervil(ScheduleMixin):
             self._derived = conf.revision, Router(conf.task_routes), bool(conf.task_always_eager)
         return self._derived
 
-    # Queues. Their package is loaded on first use, since it imports much of the worker.
+    # Queues. Their package is loaded on first use, which keeps `import chervil` quick.
 
     def queue(self, name: str) -> Queue:
         """The queue of this name. It needs no declaring."""
-        return cast("Queue", import_module("chervil.queues").Queue(self, name))
+        from chervil.queues.queue import Queue
+
+        return Queue(self, name)
 
     def async_queue(self, name: str) -> AsyncQueue:
         """The queue of this name, with methods that are awaited."""
-        return cast("AsyncQueue", import_module("chervil.queues").AsyncQueue(self, name))
+        from chervil.queues.queue import AsyncQueue
+
+        return AsyncQueue(self, name)
 
     # Jobs
 

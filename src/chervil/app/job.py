@@ -19,7 +19,7 @@ from chervil.client.plan import store_priority
 from chervil.client.reports import PROGRESS_STATE, whole_log
 from chervil.client.status import Status
 from chervil.client.streams import Event
-from chervil.client.sync_async import Awaited, Blocking, Flavoured, operation
+from chervil.client.sync_async import Awaited, Blocking, SyncOrAsync, operation
 from chervil.client.waiter import Watch
 from chervil.exceptions import DecodeError, InvalidOption
 from chervil.store.records import (
@@ -53,7 +53,7 @@ class PastAttempt(Struct, frozen=True):
     traceback: str | None = None
 
 
-class BaseJob(Flavoured):
+class BaseJob(SyncOrAsync):
     """The fields and methods that `Job` and `AsyncJob` share."""
 
     id: str

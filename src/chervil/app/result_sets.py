@@ -14,7 +14,7 @@ from chervil.app.results import (
     R,
     allow_join_result,
     ancestry_as_tuple,
-    flavour_for_reading,
+    calls_for_reading,
     follow,
     refuse_wait_in_task,
     timeout_seconds,
@@ -53,7 +53,7 @@ class Results(Sequence[AsyncResult[R]]):
         results = list(self)
         if live := [result for result in results if result._needs_wait()]:
             records = await live[0].app.client.await_(watch_for(live, timeout, propagate))
-            await flavour_for_reading(records).run(_accept_all, live, records, propagate)
+            await calls_for_reading(records).run(_accept_all, live, records, propagate)
         return [result._value(propagate) for result in results]
 
     def __iter__(self) -> Iterator[AsyncResult[R]]:

@@ -109,7 +109,7 @@ class AsyncResult(Generic[R]):
         """Like `get`, without blocking the event loop."""
         if self._needs_wait():
             records = await self.app.client.await_(self._watch(timeout))
-            await flavour_for_reading(records).run(self._accept, records)
+            await calls_for_reading(records).run(self._accept, records)
         value: R = self._value(propagate)
         return value
 
@@ -404,7 +404,7 @@ def timeout_seconds(timeout: units.Duration | None) -> float | None:
     return None if timeout is None else units.seconds("timeout", timeout)
 
 
-def flavour_for_reading(records: Records) -> Calls:
+def calls_for_reading(records: Records) -> Calls:
     """An inherited failure is read from its cause, which is a call to the store."""
     return (
         AWAITED if any(isinstance(each, JobRecord) and each.cause for each in records.values()) else BLOCKING

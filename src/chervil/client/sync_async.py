@@ -1,10 +1,10 @@
-"""Gives a class a blocking and an awaited flavour, from one definition of each method.
+"""Gives a class a blocking and an awaited version, from one definition of each method.
 
 A method marked `@operation` is written in whichever way is natural:
 
-- As a plain function, if it only calls the store. The awaited flavour runs it on a thread.
+- As a plain function, if it only calls the store. The awaited version runs it on a thread.
 - As a coroutine or an async generator, if it waits, and then it awaits only its `_calls`. Those of the
-  blocking flavour never suspend, so that flavour runs it to its end with no event loop.
+  blocking version never suspend, so that version runs it to its end with no event loop.
 """
 
 from __future__ import annotations
@@ -118,36 +118,38 @@ class _Marked:
             return function
 
         @wraps(function)
-        async def on_a_thread(*args: Any, **kwargs: Any) -> Any:
+        async def in_thread(*args: Any, **kwargs: Any) -> Any:
             return await AWAITED.run(function, *args, **kwargs)
 
-        return on_a_thread
+        return in_thread
 
 
-class Flavoured:
+class SyncOrAsync:
+    """The base of a class with `@operation` methods. A subclass adds `Blocking` or `Awaited`."""
+
     _calls: ClassVar[Calls]
 
     @classmethod
-    def _take_flavour(cls, flavour: Callable[[_Marked], Callable[..., Any]]) -> None:
+    def _define_operations(cls, convert: Callable[[_Marked], Callable[..., Any]]) -> None:
         for name in dir(cls):
             if isinstance(method := inspect.getattr_static(cls, name, None), _Marked):
-                setattr(cls, name, flavour(method))
+                setattr(cls, name, convert(method))
 
 
-class Blocking(Flavoured):
+class Blocking(SyncOrAsync):
     _calls: ClassVar[Calls] = BLOCKING
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        cls._take_flavour(_Marked.blocking)
+        cls._define_operations(_Marked.blocking)
 
 
-class Awaited(Flavoured):
+class Awaited(SyncOrAsync):
     _calls: ClassVar[Calls] = AWAITED
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        cls._take_flavour(_Marked.awaited)
+        cls._define_operations(_Marked.awaited)
 
 
 if TYPE_CHECKING:

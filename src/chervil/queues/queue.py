@@ -18,7 +18,7 @@ from chervil.client.failures import BulkAdd, note_failure
 from chervil.client.options import AddOptions
 from chervil.client.reports import lease_lost, whole_log
 from chervil.client.streams import Event, amend_queue, deadline_in, queue_events, queue_limits, want_events
-from chervil.client.sync_async import Awaited, Blocking, Flavoured, operation
+from chervil.client.sync_async import Awaited, Blocking, SyncOrAsync, operation
 from chervil.client.waiter import POLL_SECONDS
 from chervil.exceptions import InvalidOption
 from chervil.queues.handlers import BATCH_WAIT_SECONDS, Handler
@@ -45,7 +45,7 @@ class JobPage(list[J]):
     cursor: str | None = None
 
 
-class BaseQueue(Flavoured, Generic[J, Held]):
+class BaseQueue(SyncOrAsync, Generic[J, Held]):
     _held_kind: type[Held]
     _job_kind: type[J]
 

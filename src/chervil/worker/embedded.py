@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
-from chervil.client.sync_async import Awaited, Blocking, Flavoured, operation
+from chervil.client.sync_async import Awaited, Blocking, SyncOrAsync, operation
 from chervil.exceptions import InvalidOption
 from chervil.queues.handlers import BATCH_WAIT_SECONDS, Handler
 from chervil.queues.queue import AsyncQueue, Queue
@@ -41,7 +41,7 @@ _inside: ContextVar[WorkerLoop | None] = ContextVar("inside", default=None)
 _listening: set[asyncio.Task[Any]] = set()  # an event loop holds its tasks only weakly
 
 
-class BaseWorker(Flavoured):
+class BaseWorker(SyncOrAsync):
     """Calls `handler` with each job, or with a list of up to `batch_size`, `concurrency` calls at once."""
 
     def __init__(
