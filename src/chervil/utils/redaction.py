@@ -22,9 +22,11 @@ _SECRET_NAME = re.compile(
     r"|(?-i:[A-Z](?<!GROUP)(?<!UNIQUE)(?<!ROUTING)(?<!PRIMARY)(?<!CACHE)(?<!PUBLIC)_KEY\b)",  # STRIPE_KEY
     re.IGNORECASE,
 )
-# These are also ordinary words, so they count only at the end of a name.
+# These are also ordinary words, so they count only at the end of a name, or as in SMTP_PASS_PROD.
 _SECRET_ENDING = re.compile(
-    r"(?:(?<!by)(?<!com)(?<!sur)pass|(?<![a-z])(?:pw|auth|jwt))\d{0,3}(?![\w-])", re.IGNORECASE
+    r"(?:(?<!by)(?<!com)(?<!sur)pass|(?<![a-z])(?:pw|auth|jwt))\d{0,3}(?![\w-])"
+    r"|_(?:(?-i:PASS|PW)_|(?:pass|pw)_(?:prod|stag|dev|test|live|old|new|\d))",
+    re.IGNORECASE,
 )
 _HARMLESS_NAME = re.compile(r"(?:Error|Exception|Warning|(?i:[-_](?:count|limit|usage|budget|length|type)))$")
 _SECRET_IN_QUERY = re.compile(r"key|sig|(?:[\w-]{0,32}[-_])?signature", re.IGNORECASE)
@@ -68,7 +70,15 @@ _SHAPES = re.compile(
     r"|(Bearer )[\w.~+/=-]{16,}+"
     r"|(?<![\w-])eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*+"
 )
-_MAY_HOLD_SECRET = re.compile(r"""[:=>]|["'],|--|Bearer |eyJ""")
+_NEXT_ARGUMENT = r"""(?: |["'], ?)"""  # of a command, as a line or as a list
+_IN_COMMAND = re.compile(
+    rf"""(?P<kept>(?<![\w-])(?:(?:-[a-z]{{0,4}}u|--(?:proxy-)?user)(?:=|{_NEXT_ARGUMENT})"""  # curl
+    r"""(?P<in_quotes>["'])?(?!\d++:)[\w.@\\-]{1,256}+:(?!//)"""
+    r"""|(?:mysql|mariadb)[^\n|;]{0,256}?[ "']-p"""
+    rf"""|(?:sshpass["',]{{0,2}} ["']?-p|redis-cli[^\n|;]{{0,256}}?[ "']-a){_NEXT_ARGUMENT}))"""
+    r"""(?(in_quotes)[^"'\n]++|(?:(?!["'][,\])])(?P<quote>["'])[^"'\n]*+(?P=quote)|[^\s"']++)++)"""
+)
+_MAY_HOLD_SECRET = re.compile(r"""[:=>]|["'],|-[-pa]|Bearer |eyJ""")
 
 
 def redact(text: str) -> str:
@@ -76,6 +86,7 @@ def redact(text: str) -> str:
     if not _MAY_HOLD_SECRET.search(text):
         return text
     text = _SHAPES.sub(rf"\1\2\3{HIDDEN}", text)
+    text = _IN_COMMAND.sub(rf"\g<kept>{HIDDEN}", text)
     if "@" in text:
         text = _PASSWORD_IN_URL.sub(_without_password, text)
     parts: list[str] = []
