@@ -227,7 +227,10 @@ class Store(Source, Protocol):
         """
 
     def set_limits(self, scope: Scope, limits: Limits | None) -> None:
-        """Replaces or removes limits. A widened line lets jobs out; a narrowed one calls none back."""
+        """Replaces or removes limits. A widened line lets jobs out.
+
+        A narrowed task limit holds from the next claim on. A narrowed group calls no job back.
+        """
 
     def limits(self, kind: str, name: str | None = None) -> dict[Scope, Limits]:
         """The limits that are set, of one kind of scope, and of one queue or task if named."""

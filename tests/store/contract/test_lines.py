@@ -212,6 +212,22 @@ def test_removing_a_tasks_limits_frees_its_whole_line(store):
     assert ids(claim(store, len(jobs))) == ids(jobs[1:])
 
 
+def test_a_tasks_limit_holds_for_jobs_that_were_let_out_while_it_was_missing(store):
+    store.set_limits(TASK, Limits(concurrency=2))
+    add(store, *numbered("j", 9))
+    running = claim(store)
+    store.set_limits(TASK, None)  # as a 0.1.0 worker does at its start
+    store.set_limits(TASK, Limits(concurrency=2))
+    assert claim(store) == []
+    ran = []
+    while running:
+        assert len(running) <= 2
+        ran += ids(running)
+        settle(store, running)
+        running = claim(store)
+    assert ran == ids(numbered("j", 9))
+
+
 def test_a_job_held_by_its_task_keeps_its_place_in_its_group(store):
     store.set_limits(TASK, Limits(concurrency=1))
     add(store, job("plain"), job("k0", group_key="k"), job("k1", group_key="k", name="free"))

@@ -323,6 +323,8 @@ class GeneralClaim:
                 leave_task(work, job)
                 return False
         if task_limit:
+            if relations.in_task and moves.room(work.lines.edit(task_limit.id), task_limit) < 0:
+                leave_task(work, job)  # it may have been let out under a wider limit
             relations.in_task = relations.in_task or join(work, job, task_limit.id, task_limit)
             if relations.in_task == IN_LINE or self._must_wait(job, task_limit.id, task_limit):
                 return False

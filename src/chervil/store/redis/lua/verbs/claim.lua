@@ -52,6 +52,7 @@ local function clear_lines(job)
   local task = (extra.task_seat or task_limits(spec.name)) and task_line(spec.name)
   local group = extra.group_seat and group_line(spec.queue, extra.group_key)
   if not (task or group) then return true end
+  if task and room_in(task) < 0 then leave_task_line(job) end -- it may have been let out under a wider limit
   local allowed_at = group and rate_limits.held_until(group.rate_limit)
   if allowed_at then
     leave_task_line(job) -- while its group holds it back, it must not hold back other keys
