@@ -15,8 +15,10 @@ import select
 import sys
 import termios
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from typing import Protocol, TypeVar
 
 from chervil.exceptions import ChervilError, MessageRefused, OperationalError
@@ -95,6 +97,12 @@ def tries(options: StoreOptions, started: float) -> Iterator[float]:
             return
         time.sleep(pause)
         yield left
+
+
+def is_reentered() -> bool:
+    """Whether a signal handler's call runs inside another call to a store, which may hold a connection."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return sum(is_ours for is_ours, _ in groupby(name.startswith("chervil.store.") for name in modules)) > 1
 
 
 def pages(items: Sequence[Item]) -> list[Sequence[Item]]:

@@ -1,6 +1,8 @@
 """A call times out when its server is silent, and not because it takes long."""
 
 import os
+import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -11,7 +13,7 @@ import pytest
 from chervil.exceptions import StoreUnavailable
 from chervil.store import open_store
 from chervil.store.protocol import StoreOptions
-from chervil.store.records import Entry, Outcome, Verdict
+from chervil.store.records import Entry, Outcome, State, Verdict
 from tests.support.proxy import Proxy
 from tests.support.stores import LONG, add, claim, job, numbered, record, start
 from tests.support.waiting import wait_until
@@ -45,6 +47,34 @@ def test_each_call_goes_on_while_its_bytes_move(far):
     assert claimed.payload == LONG_VALUE
     assert far.settle([Outcome("long", claimed.token, Verdict.COMPLETE, LONG_VALUE)]) == []
     assert record(far, "long").result == LONG_VALUE
+
+
+@pytest.fixture
+def narrow(store, store_url, proxy):
+    """As `far`, with one connection, which a long value holds for longer than the timeout."""
+    store.now()
+    with closing(open_store(proxy.url_for(store_url), StoreOptions(timeout=1, pool_size=1))) as narrow:
+        narrow.now()
+        proxy.bandwidth = 800_000
+        yield narrow
+
+
+def test_a_call_waits_its_turn_behind_slow_transfers(narrow):
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda name: add(narrow, job(name, payload=LONG_VALUE)), "ab"))
+    assert narrow.count()["q"][State.WAITING] == 2
+
+
+def test_a_signal_handler_does_not_wait_for_ever_for_the_call_that_it_interrupted(narrow):
+    before = signal.signal(signal.SIGUSR1, lambda *_: narrow.count())
+    timer = threading.Timer(0.3, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))
+    timer.start()
+    try:
+        with pytest.raises(StoreUnavailable, match="busy"):
+            add(narrow, job("long", payload=LONG_VALUE))
+    finally:
+        timer.join()
+        signal.signal(signal.SIGUSR1, before)
 
 
 @pytest.mark.parametrize("store_kind", ["postgres"])

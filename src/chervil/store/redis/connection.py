@@ -16,7 +16,7 @@ import hiredis
 import redis
 
 from chervil.exceptions import ChervilError, StoreError, StoreFull, StoreUnavailable, UnknownParent
-from chervil.store.calls import reset_after_fork, tries, wait_for_socket
+from chervil.store.calls import is_reentered, reset_after_fork, tries, wait_for_socket
 from chervil.store.protocol import Risk, StoreOptions, Topic
 from chervil.store.records import FORMAT_VERSION, Hints
 from chervil.store.redis import wire
@@ -284,6 +284,7 @@ class RedisClient:
         self.address = address
         self._options = options
         self._dialer = Dialer(address)
+        self._failed_at = 0.0
         self.reset()
         reset_after_fork(self)
 
@@ -294,13 +295,18 @@ class RedisClient:
         """Runs `exchange(link, is_resend, *args)`, again on new connections if need be, until the timeout."""
         started, timeout = time.monotonic(), self._options.timeout
         permits = self._permits
-        try:
-            permits.get(True, timeout)
-        except Empty:
-            raise StoreUnavailable(
-                f"All {self._options.pool_size} connections to {self.address.location} stayed busy for "
-                f"{timeout:g} s. Check the server, or raise the pool size."
-            ) from None
+        while True:
+            try:
+                permits.get(True, timeout)
+                break
+            except Empty:
+                # Busy connections time out on silence. If none has failed, the server is answering them.
+                if self._failed_at > started or is_reentered():
+                    raise StoreUnavailable(
+                        f"All {self._options.pool_size} connections to {self.address.location} stayed busy "
+                        f"for {timeout:g} s. Check the server, or raise the pool size."
+                    ) from None
+                started = time.monotonic()
         try:
             # A try gets half of the time, which leaves some for a new connection if this one is silent.
             return self._try(timeout / 2, exchange, False, args)
@@ -362,6 +368,7 @@ class RedisClient:
     def _retry(self, error: Exception, started: float, again: Callable[[float], Reply]) -> Reply:
         waits = tries(self._options, started)
         while not (refusal := refusal_for(error, self.address)):
+            self._failed_at = time.monotonic()
             left = next(waits, None)
             if left is None:
                 raise StoreUnavailable(

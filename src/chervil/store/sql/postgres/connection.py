@@ -21,7 +21,7 @@ from psycopg.conninfo import conninfo_attempts, conninfo_to_dict, make_conninfo,
 from psycopg.pq.abc import PGconn, PGresult
 
 from chervil.exceptions import ChervilError, InvalidOption, StoreError, StoreFull, StoreUnavailable
-from chervil.store.calls import reset_after_fork, wait_for_socket, wait_ready
+from chervil.store.calls import is_reentered, reset_after_fork, wait_for_socket, wait_ready
 from chervil.store.records import Hints
 from chervil.store.sql.session import Row, unpack_notifications
 from chervil.utils.redaction import redact
@@ -292,6 +292,7 @@ class Pool:
         # In a forked child, psycopg drops the parent's connections without a word to the server.
         self._idle: list[Connection] = []
         self._lent = 0
+        self._is_failing = False  # whether the last connection that came back was broken
         self._lock = threading.RLock()  # a signal handler may send a job
         self._returned = threading.Condition(self._lock)
 
@@ -299,16 +300,18 @@ class Pool:
     def has_idle(self) -> bool:
         return bool(self._idle)
 
-    def take(self, deadline: float) -> Connection:
+    def take(self, deadline: Callable[[], float]) -> Connection:
+        """Busy connections time out on silence, so this outwaits `deadline` unless one has failed."""
         with self._lock:
             while self._lent >= self._size:
-                if not self._returned.wait(deadline - time.monotonic()):
+                is_late = not self._returned.wait(max(deadline() - time.monotonic(), 0.01))
+                if is_late and (self._is_failing or is_reentered()):
                     raise Fault(f"all {self._size} connections of this process are busy")
             self._lent += 1
             if self._idle:
                 return self._idle.pop()
         try:
-            return self._connect(deadline)
+            return self._connect(deadline())
         except BaseException:
             self.give_back(None)
             raise
@@ -324,6 +327,7 @@ class Pool:
         """Returns a connection to the pool, or None for one that has been closed."""
         with self._lock:
             self._lent -= 1
+            self._is_failing = connection is None
             if connection is not None:
                 self._idle.append(connection)
             self._returned.notify()

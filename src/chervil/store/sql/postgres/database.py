@@ -175,7 +175,7 @@ class PostgresDatabase:
         deadline: Callable[[], float],
         ahead: Sequence[bytes],
     ) -> Result:
-        connection, is_sound = pool.take(deadline()), False
+        connection, is_sound = pool.take(deadline), False
         try:
             session = PostgresSession(connection, self.prefix, mode, deadline)
             if ahead:
