@@ -9,8 +9,7 @@ import pytest
 from celery.bin.celery import celery
 
 from chervil.admin.cli import main
-from chervil.admin.cli.beat import beat
-from chervil.admin.cli.worker import worker
+from chervil.admin.cli.serve import beat, worker
 from tests.support.project import WorkerProcess, is_gone
 from tests.support.waiting import wait_until
 

@@ -133,7 +133,7 @@ def test_a_long_chain_is_cancelled_retried_and_deleted_whole(app, cli):
 def test_the_order_holds_from_one_request_to_the_next(app, http, monkeypatch, has_one_server):
     monkeypatch.setattr(actions, "STINT_SECONDS", 0)
     if not has_one_server:
-        monkeypatch.setattr(actions, "_MOST_PAUSED", 0)
+        monkeypatch.setattr(actions, "_MAX_SUSPENDED", 0)
     send_chain(app, 300, ("a", "b"))
     assert act_over_http(http, "cancel") == 300
     assert counts(app) == {"a": {"cancelled": 150}, "b": {"cancelled": 150}}

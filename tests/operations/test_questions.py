@@ -7,7 +7,7 @@ import pytest
 
 from chervil import Chervil, operations
 from chervil.exceptions import InvalidOption, StoreError
-from chervil.operations import Action, Filter, fleet, metrics
+from chervil.operations import Action, Filter, overview
 from chervil.store.records import State, Verdict
 from tests.support.stores import add, job, settle, start, tick_until, wait_past
 from tests.support.web import add_dead
@@ -49,7 +49,7 @@ def test_queues_are_summarised(app, queue):
 
 
 def test_a_count_is_exact_or_says_that_it_is_capped(app, queue, monkeypatch):
-    monkeypatch.setattr(fleet, "_CAPS", (3, 6))
+    monkeypatch.setattr(overview, "_CAPS", (3, 6))
     queue.add_bulk([("a", None)] * 9)
     [summary] = operations.queue_summaries(app)
     assert (summary.counts["waiting"], summary.capped) in [(9, []), (6, ["waiting"])]
@@ -57,8 +57,8 @@ def test_a_count_is_exact_or_says_that_it_is_capped(app, queue, monkeypatch):
 
 
 def test_many_full_queues_share_one_bound_on_counting(sqlite_url, monkeypatch):
-    monkeypatch.setattr(fleet, "_CAPS", (2, 4, 8))
-    monkeypatch.setattr(fleet, "_MOST_WALKED", 12)
+    monkeypatch.setattr(overview, "_CAPS", (2, 4, 8))
+    monkeypatch.setattr(overview, "_MOST_WALKED", 12)
     with Chervil(store=sqlite_url) as app:
         for name in "abc":
             app.queue(name).add_bulk([("a", None)] * 9)
@@ -93,7 +93,7 @@ def test_a_backoff_is_not_counted_as_waiting(app, queue):
 
 def test_a_scrape_does_not_wait_for_a_slow_count_while_the_last_is_fresh(app, queue, monkeypatch):
     def depth():
-        return float(re.search(r'depth{queue="work",state="waiting"} (.+)', metrics.store_metrics(app))[1])
+        return float(re.search(r'depth{queue="work",state="waiting"} (.+)', overview.store_metrics(app))[1])
 
     queue.add("a")
     assert depth() == 1
@@ -101,7 +101,7 @@ def test_a_scrape_does_not_wait_for_a_slow_count_while_the_last_is_fresh(app, qu
     count, gate = app.client.store.count, threading.Event()
     monkeypatch.setattr(app.client.store, "count", lambda: gate.wait(30) and count())
     assert depth() == 1
-    monkeypatch.setattr(metrics, "_STALE_SECONDS", 0)
+    monkeypatch.setattr(overview, "_STALE_SECONDS", 0)
     threading.Timer(0.2, gate.set).start()
     assert depth() == 2
 

@@ -4,7 +4,7 @@ import pytest
 
 from chervil import Chervil, chain
 from chervil.exceptions import ImproperlyConfigured
-from chervil.operations.metrics import store_metrics
+from chervil.operations.overview import store_metrics
 from chervil.queues import Worker
 from chervil.telemetry.server import MetricsServer
 from tests.support.scraping import fetch, port_of, probes, samples, scrape

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from chervil.admin.web import api, forms, pages, site
+from chervil.admin.web import api, pages, site
 from chervil.exceptions import ImproperlyConfigured
 from chervil.web import Dashboard
 from tests.support.servers import RedisServer
@@ -20,7 +20,7 @@ PAUSE = {"queue": "work", "action": "pause"}
 
 
 def every_route():
-    for route in (*api.ROUTES, *pages.ROUTES, *forms.ROUTES):
+    for route in (*api.ROUTES, *pages.ROUTES):
         for method in route.methods - {"HEAD"}:
             if route.path != "/login":
                 yield method, re.sub(r"{\w+}", "x", route.path)

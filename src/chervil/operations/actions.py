@@ -19,28 +19,30 @@ from chervil.utils import units
 
 STINT_SECONDS = 1.0
 
-_MOST_PAUSED = 8
+_MAX_SUSPENDED = 8
 
-_Strides = Iterator[list[JobRecord]]
+_Batches = Iterator[list[JobRecord]]
 
 
 class Progress(Struct, frozen=True):
+    """How far an action on a filter has got."""
+
     changed: int  # so far, in this call
     cursor: str | None  # to go on from; None when all is done
 
 
 def apply(app: Chervil, action: Action, ids: Sequence[str], terminate: bool = False) -> list[str]:
-    """Returns the ids of the jobs that changed. With `terminate`, cancelling stops a running job."""
+    """Applies `action` to jobs, and returns the ids that changed. `terminate` also stops running jobs."""
     return actions.apply(app, action, [units.name("A job's id", job_id) for job_id in ids], terminate)
 
 
 def start_cursor(app: Chervil) -> str:
-    """Marks this moment. An action from this cursor leaves alone the jobs that are added or end later."""
+    """Returns a cursor for now. An action from it skips the jobs that are added or end later."""
     return f"{app.client.store.now()!r}_0"
 
 
 def count_matching(app: Chervil, action: Action, wanted: Filter, cursor: str) -> Iterator[int]:
-    """Yields the number so far of the jobs that an action from this cursor would choose."""
+    """Yields a running count of the jobs that an action from this cursor would choose."""
     began, count = _read_cursor(cursor)[0], 0
     for page in Scan(app, wanted, None, action.states, began):
         count += sum(actions.predates(job, began) for job in page)
@@ -50,14 +52,14 @@ def count_matching(app: Chervil, action: Action, wanted: Filter, cursor: str) ->
 def apply_to_matching(
     app: Chervil, action: Action, wanted: Filter, cursor: str | None = None, terminate: bool = False
 ) -> Iterator[Progress]:
-    """Works a stride at a time, as it is iterated. Jobs that are added or end after it began are left alone.
+    """Applies `action` to the jobs that match, one batch for each step of the iteration.
 
-    This process keeps its choice of jobs for whoever goes on from a cursor. Another process chooses
-    again, among the jobs that are left.
+    Jobs that are added or end after it began are left alone. Pass a `Progress.cursor` to resume: this process
+    remembers which jobs it chose, and another process chooses again among those that are left.
     """
     began, step = _read_cursor(cursor or start_cursor(app))
-    paused, key = app.client.attached(_Paused, _Paused), (action, wanted, began)
-    report_at, strides = time.monotonic() + STINT_SECONDS, paused.take(key)
+    suspended, key = app.client.attached(_SuspendedActions, _SuspendedActions), (action, wanted, began)
+    report_at, strides = time.monotonic() + STINT_SECONDS, suspended.take(key)
     if strides is None and step:
         report_at = math.inf  # the next call may reach yet another process, so this one must get somewhere
     strides = strides or _choose(app, action, wanted, began)
@@ -66,17 +68,17 @@ def apply_to_matching(
         count += len(actions.act(app, action, stride, terminate))
         if stride or time.monotonic() >= report_at:
             step += 1
-            paused.put(key, strides)
+            suspended.put(key, strides)
             yield Progress(count, f"{began!r}_{step}")
             report_at = time.monotonic() + STINT_SECONDS
-            strides = paused.take(key) or _choose(app, action, wanted, began)
+            strides = suspended.take(key) or _choose(app, action, wanted, began)
     yield Progress(count, None)
 
 
 def apply_for_a_while(
     app: Chervil, action: Action, wanted: Filter, cursor: str | None = None, terminate: bool = False
 ) -> Progress:
-    """One stint of `apply_to_matching`, for a caller that must answer soon."""
+    """Runs `apply_to_matching` for about a second, for a caller that must answer soon."""
     deadline = time.monotonic() + STINT_SECONDS
     for progress in apply_to_matching(app, action, wanted, cursor, terminate):
         if progress.cursor is None or time.monotonic() >= deadline:
@@ -84,7 +86,7 @@ def apply_for_a_while(
     return progress
 
 
-def _choose(app: Chervil, action: Action, wanted: Filter, began: float) -> _Strides:
+def _choose(app: Chervil, action: Action, wanted: Filter, began: float) -> _Batches:
     scan = Scan(app, wanted, None, action.states, began)
 
     def is_chosen(job: JobRecord) -> bool:
@@ -92,7 +94,7 @@ def _choose(app: Chervil, action: Action, wanted: Filter, began: float) -> _Stri
         has_run_since = action is Action.PROMOTE and (job.started_at or 0.0) > began
         return actions.predates(job, began) and not has_run_since and scan.matches(job)
 
-    def found() -> _Strides:
+    def found() -> _Batches:
         if State.ACTIVE in action.states:  # these too, before a retry takes one back to a state already read
             yield from Scan(app, wanted, None, [State.ACTIVE], began)
         yield from scan
@@ -108,21 +110,21 @@ def _read_cursor(cursor: str) -> tuple[float, int]:
         raise InvalidOption("This cursor is not from an action. Start again without one.") from error
 
 
-class _Paused:
-    """The latest actions that are between two strides. Only one thread at a time has each."""
+class _SuspendedActions:
+    """The latest unfinished actions, kept so that they can resume. One thread at a time takes each."""
 
     def __init__(self) -> None:
-        self._actions: dict[object, _Strides] = {}
+        self._actions: dict[object, _Batches] = {}
         self._lock = threading.Lock()
 
-    def take(self, key: object) -> _Strides | None:
+    def take(self, key: object) -> _Batches | None:
         with self._lock:
             return self._actions.pop(key, None)
 
-    def put(self, key: object, strides: _Strides) -> None:
+    def put(self, key: object, strides: _Batches) -> None:
         with self._lock:
             self._actions[key] = strides
-            if len(self._actions) > _MOST_PAUSED:
+            if len(self._actions) > _MAX_SUSPENDED:
                 del self._actions[next(iter(self._actions))]
 
     def close(self) -> None:

@@ -1,4 +1,7 @@
-"""An export's lines: a header, then limits, jobs and map entries, then an end. This is a stored format."""
+"""The export format, and the buffer that orders an import.
+
+An export is JSON Lines: a header, then limits, jobs and map entries, then an end. It is a stored format.
+"""
 
 from __future__ import annotations
 
@@ -34,6 +37,32 @@ VERSION = 1
 MAX_LINE_BYTES = 512 * 2**20
 # The parts of the shared map that are the user's, and not some process's passing state.
 SPACES = ("schedule-entries", "schedules", "groups", "staged", "staging")
+encode = msgspec.json.Encoder().encode
+_WHOLE = "Export again or, if lines were taken out on purpose, pass --partial"
+_LATEST = 253_402_300_800.0  # the end of the year 9999
+
+
+_SCHEMA = """
+    CREATE TABLE jobs (id TEXT PRIMARY KEY, line INTEGER, turn INTEGER, place REAL, unmet INTEGER, data BLOB);
+    CREATE TABLE edges (parent TEXT, child TEXT, PRIMARY KEY (parent, child)) WITHOUT ROWID;
+    CREATE INDEX edges_by_child ON edges (child);
+    CREATE TABLE settings (is_limits INTEGER, data BLOB);
+"""
+# Jobs are restored in these turns, which gives each its old place in its queue and its group.
+_ENDED, _ACTIVE, _IN_TASK_LINE, _WAITING, _LET_OUT, _IN_GROUP_LINE, _DELAYED, _PENDING = range(8)
+
+_encode = msgspec.msgpack.Encoder().encode
+# Of the parents that a job waits for, how many are not live jobs in the file.
+_UNEXPLAINED = f"""
+    SELECT line, unmet - (
+        SELECT count(*) FROM edges CROSS JOIN jobs AS parents ON parents.id = parent
+        WHERE child = job.id AND parents.turn <> {_ENDED})
+    FROM jobs AS job WHERE id = ?"""
+_COUNT_PENDING_PARENTS = f"""
+    UPDATE jobs SET unmet = (
+        SELECT count(*) FROM edges CROSS JOIN jobs AS parents ON parents.id = parent
+        WHERE child = jobs.id AND parents.turn = {_PENDING})
+    WHERE turn = {_PENDING}"""
 
 
 class Header(Struct, tag="chervil-export"):
@@ -68,8 +97,6 @@ class End(Struct, tag="end"):
 
 
 Line = Header | JobLine | LimitsLine | EntryLine | End
-
-encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Line).decode
 
 
@@ -78,7 +105,7 @@ def refusal(number: int, problem: object) -> DecodeError:
 
 
 def read(file: IO[bytes], is_partial: bool = False) -> Iterator[tuple[int, JobLine | LimitsLine | EntryLine]]:
-    """Each checked line with its number. Unless `is_partial`, the file must be all that was exported."""
+    """Yields each checked line with its number. Unless `is_partial`, the export must be complete."""
     number, jobs, is_open, has_begun = 0, 0, False, False
     for number, text in enumerate(iter(partial(file.readline, MAX_LINE_BYTES), b""), 1):
         if not (text := text.removeprefix(codecs.BOM_UTF8).strip()):
@@ -103,9 +130,6 @@ def read(file: IO[bytes], is_partial: bool = False) -> Iterator[tuple[int, JobLi
         raise refusal(1, "the file is empty. Export again")
     if is_open and not is_partial:
         raise refusal(number, f"the file stops before the export's end. {_WHOLE}")
-
-
-_WHOLE = "Export again or, if lines were taken out on purpose, pass --partial"
 
 
 def _parse(number: int, text: bytes) -> Line:
@@ -190,24 +214,13 @@ def _check_time(field: str, seconds: float | None, least: float) -> None:
         raise DecodeError(f"{field} takes seconds from {least:.0f} to {_LATEST:.0f}, not {seconds!r}")
 
 
-_LATEST = 253_402_300_800.0  # the end of the year 9999
-
-
-_SCHEMA = """
-    CREATE TABLE jobs (id TEXT PRIMARY KEY, line INTEGER, turn INTEGER, place REAL, unmet INTEGER, data BLOB);
-    CREATE TABLE edges (parent TEXT, child TEXT, PRIMARY KEY (parent, child)) WITHOUT ROWID;
-    CREATE INDEX edges_by_child ON edges (child);
-    CREATE TABLE settings (is_limits INTEGER, data BLOB);
-"""
-# Jobs are restored in these turns, which gives each its old place in its queue and its group.
-_ENDED, _ACTIVE, _IN_TASK_LINE, _WAITING, _LET_OUT, _IN_GROUP_LINE, _DELAYED, _PENDING = range(8)
-
-_encode = msgspec.msgpack.Encoder().encode
 _decode_job = msgspec.msgpack.Decoder(JobLine).decode
 _decode_setting = msgspec.msgpack.Decoder(LimitsLine | EntryLine).decode
 
 
-class Spool:
+class ImportBuffer:
+    """Holds an export in a temporary SQLite database, to check it whole and sort it before importing."""
+
     def __init__(self) -> None:
         self._db = sqlite3.connect("")  # on disk once it is large, and gone when closed
         self._db.executescript(_SCHEMA)
@@ -221,7 +234,7 @@ class Spool:
         self._db.close()
 
     def put(self, number: int, line: JobLine | LimitsLine | EntryLine) -> None:
-        """A job that changed during its export is there twice, and the later line stands."""
+        """Adds a line. A job that changed during the export appears twice, and the later line wins."""
         self._hash.update(data := _encode(line))
         if not isinstance(line, JobLine):
             self._db.execute("INSERT INTO settings VALUES (?, ?)", (isinstance(line, LimitsLine), data))
@@ -234,7 +247,7 @@ class Spool:
             self._db.executemany("INSERT OR IGNORE INTO edges VALUES (?, ?)", edges)
 
     def check_parents(self, store: Store) -> None:
-        """A job whose live parent was left out would run too soon."""
+        """Refuses a job whose unfinished parent is missing, since that job would run too soon."""
         absent = self._db.execute("SELECT parent, child FROM edges WHERE parent NOT IN (SELECT id FROM jobs)")
         while edges := absent.fetchmany(MAX_BATCH_JOBS):
             for (parent, child), stored in zip(edges, store.terms([each for each, _ in edges]), strict=True):
@@ -278,19 +291,6 @@ class Spool:
     def settings(self, are_limits: bool) -> Iterator[LimitsLine | EntryLine]:
         rows = self._db.execute("SELECT data FROM settings WHERE is_limits = ? ORDER BY rowid", (are_limits,))
         return (_decode_setting(data) for (data,) in rows)
-
-
-# Of the parents that a job waits for, how many are not live jobs in the file.
-_UNEXPLAINED = f"""
-    SELECT line, unmet - (
-        SELECT count(*) FROM edges CROSS JOIN jobs AS parents ON parents.id = parent
-        WHERE child = job.id AND parents.turn <> {_ENDED})
-    FROM jobs AS job WHERE id = ?"""
-_COUNT_PENDING_PARENTS = f"""
-    UPDATE jobs SET unmet = (
-        SELECT count(*) FROM edges CROSS JOIN jobs AS parents ON parents.id = parent
-        WHERE child = jobs.id AND parents.turn = {_PENDING})
-    WHERE turn = {_PENDING}"""
 
 
 def _turn(job: JobLine) -> int:

@@ -32,10 +32,84 @@ MAX_CHARACTERS = 64_000
 
 _MAX_DEPTH = 32
 _ITEM_COST = 8
+_CODEC_SETTINGS = (
+    *("max_payload_bytes", "signing_keys", "verify_signatures", "encryption_keys"),
+    *("result_serializer", "result_compression"),
+)
+_PICKLE = ("pickle", "application/x-python-serialize")
+_VARYING = re.compile(r"\b(?:[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}|0x[0-9a-f]+)\b|\d+(?:[.,]\d+)*")
+_MESSAGE_CHARACTERS = 2_000
+_SIGNATURE_CHARACTERS = 160
+
+
+class RecordDecoder:
+    """Decodes job records with the app's keys. It never unpickles, since viewing must not run code."""
+
+    def __init__(self, app: Chervil) -> None:
+        conf = Settings(app.defaults)
+        conf.update({name: app.conf[name] for name in _CODEC_SETTINGS})
+        for name in ("accept_content", "result_accept_content"):
+            conf[name] = _without_pickle(app.conf[name] or app.conf.accept_content)
+        self._codec = setup.payload_codec(conf)
+        self._statuses = setup.status_codec(conf)
+
+    @staticmethod
+    def of(app: Chervil) -> RecordDecoder:
+        return app.client.attached(RecordDecoder, lambda: RecordDecoder(app))
+
+    def close(self) -> None:
+        """Holds nothing open."""
+
+    def options(self, record: JobRecord) -> JobOptions:
+        try:
+            return shared_options(record.options)
+        except DecodeError:
+            return NO_OPTIONS
+
+    def data(self, record: JobRecord, room: int = MAX_CHARACTERS) -> DisplayValue:
+        """A queue job's data, or a task's "args" and "kwargs"."""
+        if (payload := record.payload) is None:
+            return DisplayValue(problem="Not kept: success drops arguments of over 1 KB.")
+
+        def read() -> Any:
+            context = payload_context(record.name, record.id, record.options, record.links)
+            args, kwargs = self._codec.open(payload, context)
+            return self.options(record).data_of(args, kwargs)
+
+        return _display_value(read, room)
+
+    def result(self, record: JobRecord) -> DisplayValue | None:
+        if record.state is not State.COMPLETED or not (sealed := record.result) or sealed == IGNORED:
+            return None
+        return _display_value(lambda: self._statuses.open_value(record.id, sealed))
+
+    def reported(self, record: JobRecord) -> DisplayValue | None:
+        """The job's latest progress, or what `update_state` gave."""
+        return _display_value(lambda: self._statuses.open_meta(record).get("info")) if record.meta else None
+
+    def entry(self, job_id: str, entry: Entry, room: int) -> DisplayValue:
+        return _display_value(lambda: self._statuses.open_entry(job_id, entry.kind, entry.data), room)
+
+    def failure(self, record: JobRecord, with_traceback: bool = False) -> Failure | None:
+        """Why the job failed or was cancelled; while it is live, the error of its last retry."""
+        if record.cause and record.state is State.FAILED:
+            return Failure("DependencyFailed", "A job that it depends on did not succeed.")
+        if record.state is State.FAILED and not record.result:
+            return Failure("Unknown error", "")
+        if record.state is State.COMPLETED or not record.result:
+            return None
+        return self.error(record.id, record.result, with_traceback)
+
+    def error(self, job_id: str, sealed: bytes, with_traceback: bool = False) -> Failure:
+        try:
+            status = self._statuses.open_error(job_id, sealed)
+        except Exception as error:
+            return Failure("Unreadable error", _problem(error))
+        return failure_from(status.value, status.traceback if with_traceback else None)
 
 
 def plain(value: object, room: int = MAX_CHARACTERS) -> Any:
-    """What does not fit in about `room` characters is replaced by an ellipsis."""
+    """Converts `value` to JSON types with its secrets hidden, cut to about `room` characters."""
     return _Flattener(room).flatten(value, 0)
 
 
@@ -47,7 +121,7 @@ def plain_text(text: str, room: int = MAX_CHARACTERS) -> str:
 
 
 def as_json(shown: object) -> str:
-    """On one line, as lists show it and as a search reads it."""
+    """Formats a value as one line of JSON, as lists show it and as a search reads it."""
     return json.format(json.encode(shown), indent=0).decode()
 
 
@@ -57,7 +131,7 @@ def _is_secret_name(name: str | bytes) -> bool:
 
 
 def _is_secret_flag(item: object) -> bool:
-    """As in a command's arguments, where the next item is its value."""
+    """Whether `item` is a command-line flag such as --password, whose value is the next item."""
     return isinstance(item, str) and item.startswith("--") and _is_secret_name(item)
 
 
@@ -114,22 +188,12 @@ class _Flattener:
             yield item
 
 
-_CODEC_SETTINGS = (
-    *("max_payload_bytes", "signing_keys", "verify_signatures", "encryption_keys"),
-    *("result_serializer", "result_compression"),
-)
-_PICKLE = ("pickle", "application/x-python-serialize")
-_VARYING = re.compile(r"\b(?:[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}|0x[0-9a-f]+)\b|\d+(?:[.,]\d+)*")
-_MESSAGE_CHARACTERS = 2_000
-_SIGNATURE_CHARACTERS = 160
-
-
 def open_app(store_url: str, *, create: bool = False) -> Chervil:
-    """An app that knows only its store, and by default refuses one that does not exist yet."""
+    """Returns an app that knows only its store. Unless `create`, the store must exist already."""
     return Chervil(store=store_url, store_create=create, set_as_current=False)
 
 
-class Shown(Struct, frozen=True):
+class DisplayValue(Struct, frozen=True):
     """A stored value with its secrets hidden, or else why it cannot be shown."""
 
     value: Any = None
@@ -150,74 +214,8 @@ class Failure(Struct, frozen=True):
 
     @property
     def group_id(self) -> str:
-        """Names the signature in a form that survives forms and shells. No hidden secret goes into it."""
+        """A hash of the signature, safe in URLs and shells. No hidden secret goes into it."""
         return hashlib.blake2b(self.signature.encode(), digest_size=6).hexdigest()
-
-
-class Opener:
-    """Uses the app's keys, but never pickle: looking at a job must not run what it holds."""
-
-    def __init__(self, app: Chervil) -> None:
-        conf = Settings(app.defaults)
-        conf.update({name: app.conf[name] for name in _CODEC_SETTINGS})
-        for name in ("accept_content", "result_accept_content"):
-            conf[name] = _without_pickle(app.conf[name] or app.conf.accept_content)
-        self._codec = setup.payload_codec(conf)
-        self._statuses = setup.status_codec(conf)
-
-    @staticmethod
-    def of(app: Chervil) -> Opener:
-        return app.client.attached(Opener, lambda: Opener(app))
-
-    def close(self) -> None:
-        """Holds nothing open."""
-
-    def options(self, record: JobRecord) -> JobOptions:
-        try:
-            return shared_options(record.options)
-        except DecodeError:
-            return NO_OPTIONS
-
-    def data(self, record: JobRecord, room: int = MAX_CHARACTERS) -> Shown:
-        """A queue job's data, or a task's "args" and "kwargs"."""
-        if (payload := record.payload) is None:
-            return Shown(problem="Not kept: success drops arguments of over 1 KB.")
-
-        def read() -> Any:
-            context = payload_context(record.name, record.id, record.options, record.links)
-            args, kwargs = self._codec.open(payload, context)
-            return self.options(record).data_of(args, kwargs)
-
-        return _shown(read, room)
-
-    def result(self, record: JobRecord) -> Shown | None:
-        if record.state is not State.COMPLETED or not (sealed := record.result) or sealed == IGNORED:
-            return None
-        return _shown(lambda: self._statuses.open_value(record.id, sealed))
-
-    def reported(self, record: JobRecord) -> Shown | None:
-        """Its latest progress, or what `update_state` gave."""
-        return _shown(lambda: self._statuses.open_meta(record).get("info")) if record.meta else None
-
-    def entry(self, job_id: str, entry: Entry, room: int) -> Shown:
-        return _shown(lambda: self._statuses.open_entry(job_id, entry.kind, entry.data), room)
-
-    def failure(self, record: JobRecord, with_traceback: bool = False) -> Failure | None:
-        """Why it failed or was cancelled; while it is live, the error of its last retry."""
-        if record.cause and record.state is State.FAILED:
-            return Failure("DependencyFailed", "A job that it depends on did not succeed.")
-        if record.state is State.FAILED and not record.result:
-            return Failure("Unknown error", "")
-        if record.state is State.COMPLETED or not record.result:
-            return None
-        return self.error(record.id, record.result, with_traceback)
-
-    def error(self, job_id: str, sealed: bytes, with_traceback: bool = False) -> Failure:
-        try:
-            status = self._statuses.open_error(job_id, sealed)
-        except Exception as error:
-            return Failure("Unreadable error", _problem(error))
-        return failure_from(status.value, status.traceback if with_traceback else None)
 
 
 def failure_from(error: BaseException, traceback: str | None = None) -> Failure:
@@ -230,11 +228,11 @@ def _without_pickle(accepted: str | Iterable[str]) -> list[str]:
     return [name for entry in entries for name in PRESETS.get(entry, (entry,)) if name not in _PICKLE]
 
 
-def _shown(read: Callable[[], Any], room: int = MAX_CHARACTERS) -> Shown:
+def _display_value(read: Callable[[], Any], room: int = MAX_CHARACTERS) -> DisplayValue:
     try:
-        return Shown(plain(read(), room))
+        return DisplayValue(plain(read(), room))
     except Exception as error:  # a serializer is anyone's code, and the bytes may be anything
-        return Shown(problem=_problem(error))
+        return DisplayValue(problem=_problem(error))
 
 
 def _problem(error: Exception) -> str:

@@ -12,16 +12,17 @@ from msgspec import Struct, structs
 from chervil.app import Chervil
 from chervil.client.actions import STATES, STRIDE
 from chervil.exceptions import InvalidOption
-from chervil.operations.display import Failure, Opener, as_json
+from chervil.operations.display import Failure, RecordDecoder, as_json
 from chervil.operations.jobs import JobSummary, summarise
 from chervil.store.records import ENDED, MAX_BATCH_JOBS, Edge, JobRecord, Query, State
 from chervil.utils import units
 
 SEARCH_SECONDS = 0.05
+MAX_STEPS = 1_000
 
 
 class Filter(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Jobs that match every field given."""
+    """Selects the jobs that match every field given."""
 
     state: State | None = None
     queue: str | None = None
@@ -34,6 +35,8 @@ class Filter(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Found(Struct):
+    """One page of search results."""
+
     jobs: list[JobSummary]
     cursor: str | None  # None at the end; a short or empty page may have more after it
 
@@ -46,7 +49,7 @@ class _Position(Struct, array_like=True):
 
 
 class Scan:
-    """Walks the store's indexes a stride at a time. Its `cursor` lets any process go on from there."""
+    """Walks the store's indexes a page at a time. Its `cursor` lets any process go on from there."""
 
     def __init__(
         self,
@@ -57,7 +60,7 @@ class Scan:
         began: float | None = None,
     ) -> None:
         self._store = app.client.store
-        self._opener = Opener.of(app)
+        self._decoder = RecordDecoder.of(app)
         self._wanted = wanted = _checked(wanted)
         self._workflow = wanted.workflow and app.workflow(wanted.workflow).stored_id
         self._states = [state for state in states if wanted.state in (None, state)]
@@ -113,7 +116,7 @@ class Scan:
             return False
         if error is None and group is None and text is None:
             return True
-        failure = self._opener.failure(record)
+        failure = self._decoder.failure(record)
         if error is not None and not (failure and error in (failure.type, failure.signature)):
             return False
         if group is not None and not (failure and group == failure.group_id):
@@ -121,7 +124,7 @@ class Scan:
         if text is None:
             return True
         # Only what is shown is searched, or a search could spell out a hidden secret.
-        data = as_json(self._opener.data(record).value)
+        data = as_json(self._decoder.data(record).value)
         parts = [record.id, record.name, data, f"{failure.type}: {failure.message}" if failure else ""]
         return text.casefold() in "\n".join(parts).casefold()
 
@@ -129,20 +132,20 @@ class Scan:
 def search(
     app: Chervil, wanted: Filter, limit: int = 50, cursor: str | None = None, states: Sequence[State] = STATES
 ) -> Found:
-    """Up to `limit` matches, or as many as turn up within a short time."""
+    """Returns up to `limit` matches, or those found in 50 ms. Pass `Found.cursor` for the next page."""
     limit = units.whole_number("limit", limit, 1, MAX_BATCH_JOBS)
     deadline = time.monotonic() + SEARCH_SECONDS
-    scan, opener = Scan(app, wanted, cursor, states), Opener.of(app)
+    scan, decoder = Scan(app, wanted, cursor, states), RecordDecoder.of(app)
     records: list[JobRecord] = []
     while not scan.is_done and len(records) < limit:
         records += scan.step(limit - len(records))
         if time.monotonic() > deadline:
             break
-    return Found([summarise(opener, record) for record in records], scan.cursor)
+    return Found([summarise(decoder, record) for record in records], scan.cursor)
 
 
 def matching(app: Chervil, wanted: Filter) -> Iterator[JobRecord]:
-    """Every match, however long that takes, as it is stored: nothing is hidden."""
+    """Yields the raw record of every match, with no time limit and no secret hidden."""
     for page in Scan(app, wanted):
         yield from page
 
@@ -162,6 +165,8 @@ def _decode(cursor: str) -> _Position:
 
 
 class ErrorGroup(Struct, kw_only=True):
+    """Dead letters whose errors have the same signature."""
+
     id: str  # as `Filter.error_group`, it finds this group and no other job
     signature: str
     example: Failure
@@ -174,14 +179,16 @@ class ErrorGroup(Struct, kw_only=True):
 
 
 class DeadLetters(Struct):
+    """Dead letters, grouped by their error."""
+
     groups: list[ErrorGroup]  # the largest first
     read: int
     is_whole: bool  # otherwise the groups are those of each queue's latest dead letters
 
 
 def dead_letters(app: Chervil, queue: str | None = None, seconds: float = SEARCH_SECONDS) -> DeadLetters:
-    """Reads for about `seconds`. Queues take turns, so that a flood in one does not hide the others."""
-    deadline, opener = time.monotonic() + seconds, Opener.of(app)
+    """Groups dead letters by error, reading for about `seconds`. Queues take turns, so none is hidden."""
+    deadline, decoder = time.monotonic() + seconds, RecordDecoder.of(app)
     counts = app.client.store.count(queue, cap=1)
     scans = [
         Scan(app, Filter(state=State.FAILED, queue=name)) for name in counts if State.FAILED in counts[name]
@@ -191,7 +198,7 @@ def dead_letters(app: Chervil, queue: str | None = None, seconds: float = SEARCH
         if (scan := scans.pop(0)).is_done:
             continue
         for record in scan.step():
-            if failure := opener.failure(record):
+            if failure := decoder.failure(record):
                 _count(groups, record, failure)
         if not scan.is_done:
             scans.append(scan)
@@ -216,9 +223,6 @@ def _count(groups: dict[str, ErrorGroup], record: JobRecord, failure: Failure) -
     for seen, value in ((group.names, record.name), (group.queues, record.queue)):
         if value not in seen:
             seen.append(value)
-
-
-MAX_STEPS = 1_000
 
 
 class Step(Struct, frozen=True):

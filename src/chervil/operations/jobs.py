@@ -12,7 +12,7 @@ from chervil.app import Chervil
 from chervil.client.reports import whole_log
 from chervil.client.streams import queue_limits
 from chervil.client.worker_registry import live_workers
-from chervil.operations.display import CUT, Failure, Opener, Shown, as_json, plain
+from chervil.operations.display import CUT, DisplayValue, Failure, RecordDecoder, as_json, plain
 from chervil.store.records import JobRecord, Links, Scope, State
 from chervil.utils import units
 
@@ -28,6 +28,8 @@ _NO_LINKS = Links()
 
 
 class JobSummary(Struct, kw_only=True):
+    """A job as a list shows it."""
+
     id: str
     queue: str
     name: str
@@ -45,7 +47,7 @@ class JobSummary(Struct, kw_only=True):
 
 
 class Attempt(Struct, frozen=True):
-    """One that did not end the job."""
+    """An earlier attempt, which was retried or lost."""
 
     number: int
     ended_at: float
@@ -57,13 +59,15 @@ class LogLine(Struct, frozen=True):
     at: float
     kind: str  # "log", "progress" or "chunk"
     attempt: int
-    content: Shown
+    content: DisplayValue
 
 
 class JobDetail(JobSummary, kw_only=True):
-    data: Shown
-    result: Shown | None
-    progress: Shown | None
+    """A job in full, with its data, result, attempts, log and parents."""
+
+    data: DisplayValue
+    result: DisplayValue | None
+    progress: DisplayValue | None
     options: dict[str, Any]
     attempts: list[Attempt]
     log: list[LogLine]
@@ -75,7 +79,7 @@ class JobDetail(JobSummary, kw_only=True):
     cause: str | None  # the job whose ending ended this one
 
 
-def summarise(opener: Opener, record: JobRecord) -> JobSummary:
+def summarise(decoder: RecordDecoder, record: JobRecord) -> JobSummary:
     return JobSummary(
         id=record.id,
         queue=record.queue,
@@ -89,45 +93,46 @@ def summarise(opener: Opener, record: JobRecord) -> JobSummary:
         due_at=record.due_at,
         started_at=record.started_at,
         ended_at=record.ended_at,
-        preview=_preview(opener, record),
-        error=opener.failure(record),
+        preview=_preview(decoder, record),
+        error=decoder.failure(record),
     )
 
 
 def describe_job(app: Chervil, job_id: str) -> JobDetail | None:
+    """Returns all that is known about a job, or None if the store has no such job."""
     [record] = app.client.records([units.name("A job's id", job_id)])
     if record is None:
         return None
-    opener, links = Opener.of(app), record.links or _NO_LINKS
+    decoder, links = RecordDecoder.of(app), record.links or _NO_LINKS
     parents = app.client.records([edge.parent for edge in links.parents[:MAX_PARENTS]])
-    attempts, log, is_log_cut = _read_log(app, opener, record)
-    options = structs.asdict(opener.options(record)) | {
+    attempts, log, is_log_cut = _read_log(app, decoder, record)
+    options = structs.asdict(decoder.options(record)) | {
         "group_key": links.group_key,
         "unique_key": links.unique and links.unique.key,
     }
-    summary = summarise(opener, record)
-    summary.error = opener.failure(record, with_traceback=True)
+    summary = summarise(decoder, record)
+    summary.error = decoder.failure(record, with_traceback=True)
     return JobDetail(
         **structs.asdict(summary),
-        data=opener.data(record),
-        result=opener.result(record),
-        progress=opener.reported(record),
+        data=decoder.data(record),
+        result=decoder.result(record),
+        progress=decoder.reported(record),
         options=plain({name: value for name, value in options.items() if value is not None}),
         attempts=attempts,
         log=log,
         is_log_cut=is_log_cut,
         held_by=_held_by(app, record),
-        parents=[summarise(opener, parent) for parent in parents if parent],
+        parents=[summarise(decoder, parent) for parent in parents if parent],
         parent_count=len(links.parents),
         workflow=links.workflow,
         cause=record.cause,
     )
 
 
-def _preview(opener: Opener, record: JobRecord) -> str:
+def _preview(decoder: RecordDecoder, record: JobRecord) -> str:
     if (size := len(record.payload or b"")) > _PREVIEWED_BYTES:
         return f"({size:,} bytes)"
-    shown = opener.data(record, 2 * _PREVIEW_CHARACTERS)
+    shown = decoder.data(record, 2 * _PREVIEW_CHARACTERS)
     match shown.value:
         case _ if shown.problem:
             return "(cannot be opened here)" if size else ""
@@ -140,26 +145,28 @@ def _preview(opener: Opener, record: JobRecord) -> str:
     return text if len(text) <= _PREVIEW_CHARACTERS else text[:_PREVIEW_CHARACTERS] + CUT
 
 
-def _read_log(app: Chervil, opener: Opener, record: JobRecord) -> tuple[list[Attempt], list[LogLine], bool]:
+def _read_log(
+    app: Chervil, decoder: RecordDecoder, record: JobRecord
+) -> tuple[list[Attempt], list[LogLine], bool]:
     entries = list(islice(whole_log(app.client.store, "job", record.id), _MAX_ENTRIES_READ))
-    setbacks = [entry for entry in entries if entry.kind in ("retry", "lost")]
+    failures = [entry for entry in entries if entry.kind in ("retry", "lost")]
     lines = deque((entry for entry in entries if entry.kind not in ("retry", "lost")), MAX_LOG_LINES)
     attempts = [
         Attempt(
             entry.attempt,
             entry.at,
             entry.kind == "lost",
-            opener.error(record.id, entry.data, len(setbacks) - index <= _MAX_TRACEBACKS)
+            decoder.error(record.id, entry.data, len(failures) - index <= _MAX_TRACEBACKS)
             if entry.data
             else None,
         )
-        for index, entry in enumerate(setbacks)
+        for index, entry in enumerate(failures)
     ]
     log = [
-        LogLine(entry.at, entry.kind, entry.attempt, opener.entry(record.id, entry, _LINE_CHARACTERS))
+        LogLine(entry.at, entry.kind, entry.attempt, decoder.entry(record.id, entry, _LINE_CHARACTERS))
         for entry in lines
     ]
-    return attempts, log, len(entries) == _MAX_ENTRIES_READ or len(lines) + len(setbacks) < len(entries)
+    return attempts, log, len(entries) == _MAX_ENTRIES_READ or len(lines) + len(failures) < len(entries)
 
 
 def _held_by(app: Chervil, record: JobRecord) -> str | None:

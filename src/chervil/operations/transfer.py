@@ -13,8 +13,19 @@ from chervil.beat.registry import new_revision
 from chervil.client import actions
 from chervil.client.backend import Backend
 from chervil.client.reports import whole_log
-from chervil.operations import archive
-from chervil.operations.archive import End, EntryLine, Header, JobLine, LimitsLine, Spool
+from chervil.operations.archive import (
+    SPACES,
+    VERSION,
+    End,
+    EntryLine,
+    Header,
+    ImportBuffer,
+    JobLine,
+    LimitsLine,
+    Line,
+    encode,
+    read,
+)
 from chervil.store.protocol import Store
 from chervil.store.records import MAX_BATCH_BYTES, MAX_BATCH_JOBS, JobRecord, Limits, Query, State, Swap
 from chervil.utils import units
@@ -34,15 +45,15 @@ class Imported(Struct):
 def export_store(
     app: Chervil, file: IO[bytes], queues: Collection[str] = (), on_progress: OnProgress = max
 ) -> int:
-    """Returns the number of jobs. With `queues`, only their jobs and limits are written."""
+    """Writes an export, and returns the number of jobs. With `queues`, only their jobs and limits."""
     store, written = app.client.store, 0
 
-    def write(lines: Iterable[archive.Line]) -> None:
-        file.writelines(archive.encode(line) + b"\n" for line in lines)
+    def write(lines: Iterable[Line]) -> None:
+        file.writelines(encode(line) + b"\n" for line in lines)
 
     counts = {queue: states for queue, states in store.count().items() if not queues or queue in queues}
     total = sum(number for states in counts.values() for number in states.values())
-    write([Header(archive.VERSION, store.location, store.now())])
+    write([Header(VERSION, store.location, store.now())])
     write(_limits(store, queues))
     for state in State:
         for queue in sorted(counts):
@@ -50,7 +61,7 @@ def export_store(
                 write([job])
                 if (written := written + 1) % _STRIDE == 0:
                     on_progress(written, total)
-    for space in () if queues else archive.SPACES:
+    for space in () if queues else SPACES:
         write(EntryLine(space, key, value) for key, value in store.entries(space).items())
     write([End(written)])
     return written
@@ -82,32 +93,32 @@ def import_store(
     again: bool = False,
     on_progress: OnProgress = max,
 ) -> Imported:
-    """Checks the whole file first, and replaces nothing that the store has.
+    """Adds an export to the store. It checks the whole file first, and replaces nothing.
 
-    The same file goes on from where it was interrupted, or with `again` from its start.
+    Importing the same file again resumes where it stopped, or with `again` starts over.
     """
     store = app.client.store
-    with closing(Spool()) as spool:
-        for number, line in archive.read(file, is_partial):
-            spool.put(number, line)
-        spool.check_parents(store)
-        spool.sort()
-        _restore_settings(app, spool.settings(are_limits=True))
-        total, added, key = spool.count(), 0, spool.digest
+    with closing(ImportBuffer()) as buffer:
+        for number, line in read(file, is_partial):
+            buffer.put(number, line)
+        buffer.check_parents(store)
+        buffer.sort()
+        _restore_settings(app, buffer.settings(are_limits=True))
+        total, added, key = buffer.count(), 0, buffer.digest
         done = 0 if again else int(store.entries(_IMPORTS, [key]).get(key, 0))
-        for batch in _batches(spool.jobs(skip=done)):
+        for batch in _batches(buffer.jobs(skip=done)):
             added += len(store.restore(batch))
             done += len(batch)
             if done == total:  # their dependants are stored by now
-                _cancel(app.client, spool.cancelling())
+                _cancel(app.client, buffer.cancelling())
             store.add([], [Swap(_IMPORTS, key, b"%d" % done, ttl=_REMEMBERED_SECONDS)])
             on_progress(done, total)
-        _restore_settings(app, spool.settings(are_limits=False))
+        _restore_settings(app, buffer.settings(are_limits=False))
     return Imported(added, total - added)
 
 
 def _cancel(client: Backend, saved: list[JobRecord]) -> None:
-    """Spares a job that the store already had under the same id."""
+    """Cancels the imported jobs that were being cancelled, but not other jobs that have their ids."""
     pairs = zip(saved, client.records([each.id for each in saved]), strict=True)
     ids = [old.id for old, new in pairs if new and abs(new.created_at - old.created_at) < 1e-5]
     actions.cancel(client, ids, terminate=False)

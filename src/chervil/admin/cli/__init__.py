@@ -10,17 +10,17 @@ from typing import Any
 import click
 
 from chervil import __version__
-from chervil.admin.cli.options import Target, accepting_target
+from chervil.admin.cli.options import AppSource, with_app_options
 from chervil.app import Chervil
 from chervil.app.base import CONFIG_VARIABLE
 from chervil.exceptions import ChervilError
 from chervil.utils.redaction import inert, redact
 
-# Each module is imported only when its command runs, so the list in --help has its own words.
+# A command's module is imported only when it runs, so --help takes the summaries from here.
 _COMMANDS = {
-    "worker": ("worker:worker", "Run jobs until stopped."),
-    "beat": ("beat:beat", "Fire schedules until stopped."),
-    "dashboard": ("dashboard:dashboard", "Serve the dashboard, the HTTP API and metrics."),
+    "worker": ("serve:worker", "Run jobs until stopped."),
+    "beat": ("serve:beat", "Fire schedules until stopped."),
+    "dashboard": ("serve:dashboard", "Serve the dashboard, the HTTP API and metrics."),
     "doctor": ("doctor:doctor", "Check an app's settings, tasks and store."),
     "top": ("query:top", "Watch throughput, queues and workers, live."),
     "queues": ("query:queues", "Count each queue's jobs by state."),
@@ -56,7 +56,7 @@ class _Commands(click.Group):
         command = self.commands.get(name)
         if command is None and name in _COMMANDS:
             command = resolve_name(f"{__name__}.{_COMMANDS[name][0]}")
-        return command and accepting_target(command)
+        return command and with_app_options(command)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         rows = {name: about for name, (_, about) in _COMMANDS.items()}
@@ -65,7 +65,7 @@ class _Commands(click.Group):
             formatter.write_dl(list(rows.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
-        """Our errors name their cause and their fix, so a traceback would only bury them."""
+        """Prints a `ChervilError` with no traceback, since its message names the cause and the fix."""
         try:
             return super().invoke(ctx)
         except ChervilError as error:
@@ -95,7 +95,7 @@ class _Commands(click.Group):
 @click.pass_context
 def main(ctx: click.Context, /, app_name: str | None, store: str | None, **flags: Any) -> None:
     """Run and look after Chervil's workers and jobs."""
-    ctx.obj = Target(app_name, store, ctx.obj if isinstance(ctx.obj, Chervil) else None)
+    ctx.obj = AppSource(app_name, store, ctx.obj if isinstance(ctx.obj, Chervil) else None)
     ctx.obj.settings |= {"broker_url": flags["broker"], "result_backend": flags["result_backend"]}
     if flags["config"]:
         os.environ[CONFIG_VARIABLE] = flags["config"]

@@ -13,7 +13,15 @@ from typing import IO, Any
 import click
 
 from chervil import operations
-from chervil.admin.cli.options import Target, confirm, filter_options, json_option, together, yes_option
+from chervil.admin.cli.options import (
+    AppSource,
+    Decorator,
+    confirm,
+    filter_options,
+    json_option,
+    option_group,
+    yes_option,
+)
 from chervil.admin.cli.output import print_json, progress_bar, say
 from chervil.app import Chervil
 from chervil.client.streams import amend_queue
@@ -30,7 +38,7 @@ _DONE = {
     Action.DELETE: "Deleted",
 }
 
-_choosing_jobs = together(
+_choosing_jobs = option_group(
     click.argument("ids", metavar="[ID]...", nargs=-1),
     filter_options,
     click.option("--all", "everything", is_flag=True, help="Every job that it fits, with no filter."),
@@ -38,42 +46,32 @@ _choosing_jobs = together(
     json_option,
     click.pass_obj,
 )
+_choosing_queues = option_group(
+    click.argument("names", metavar="QUEUE...", nargs=-1, required=True), json_option, click.pass_obj
+)
 
 
-@click.command()
-@_choosing_jobs
-def retry(target: Target, /, **given: Any) -> None:
-    """Run dead letters or cancelled jobs again.
-
-    A filter takes dead letters, unless it says --state cancelled.
-    """
-    _act(target, Action.RETRY, **given)
+def _job_command(action: Action, about: str, *options: Decorator) -> click.Command:
+    run = option_group(*options, _choosing_jobs)(lambda source, **given: _act(source, action, **given))
+    return click.command(str(action), help=about)(run)
 
 
-@click.command()
-@click.option("--terminate", is_flag=True, help="Stop those that are running, too.")
-@_choosing_jobs
-def cancel(target: Target, /, **given: Any) -> None:
-    """Cancel jobs that have not ended."""
-    _act(target, Action.CANCEL, **given)
-
-
-@click.command()
-@_choosing_jobs
-def promote(target: Target, /, **given: Any) -> None:
-    """Make delayed jobs due now."""
-    _act(target, Action.PROMOTE, **given)
-
-
-@click.command()
-@_choosing_jobs
-def delete(target: Target, /, **given: Any) -> None:
-    """Remove jobs that are not running, for good."""
-    _act(target, Action.DELETE, **given)
+retry = _job_command(
+    Action.RETRY,
+    "Run dead letters or cancelled jobs again.\n\n"
+    "A filter takes dead letters, unless it says --state cancelled.",
+)
+cancel = _job_command(
+    Action.CANCEL,
+    "Cancel jobs that have not ended.",
+    click.option("--terminate", is_flag=True, help="Stop those that are running, too."),
+)
+promote = _job_command(Action.PROMOTE, "Make delayed jobs due now.")
+delete = _job_command(Action.DELETE, "Remove jobs that are not running, for good.")
 
 
 def _act(
-    target: Target,
+    source: AppSource,
     action: Action,
     ids: Sequence[str],
     everything: bool,
@@ -87,14 +85,14 @@ def _act(
         raise click.UsageError("Give either the ids of jobs, or a filter such as --queue, or --all.")
     if fields["state"] not in (None, *action.states):
         raise click.UsageError(f"{action} takes jobs that are {_either(action)}, not {fields['state']}.")
-    app, ids = target.app_for_operating(), list(dict.fromkeys(ids))
+    app, ids = source.app_for_operating(), list(dict.fromkeys(ids))
     if not ids:
         if action is Action.RETRY:
             fields["state"] = fields["state"] or "failed"
         changed, missed = _act_on_matching(app, action, Filter(**fields), yes, terminate), []
     else:
         if action in (Action.CANCEL, Action.DELETE) and not yes:
-            _ask(app, action, len(ids))
+            _confirm(app, action, len(ids))
         done = set(operations.apply(app, action, ids, terminate))
         changed, missed = len(done), [each for each in ids if each not in done]
     if as_json:
@@ -110,7 +108,7 @@ def _act(
 
 
 def _act_on_matching(app: Chervil, action: Action, wanted: Filter, yes: bool, terminate: bool) -> int:
-    # Jobs that come while the question is open are left alone.
+    # Jobs that are added while the user is being asked are left alone.
     start, total, changed = start_cursor(app), None, 0
     if not yes:
         with progress_bar("Counting") as show:
@@ -118,7 +116,7 @@ def _act_on_matching(app: Chervil, action: Action, wanted: Filter, yes: bool, te
                 show(total, None)
         if not total:
             return 0
-        _ask(app, action, total)
+        _confirm(app, action, total)
     elif wanted == Filter(state=wanted.state, queue=wanted.queue):
         counts = app.client.store.count(wanted.queue).values()
         states = [wanted.state] if wanted.state else action.states
@@ -129,7 +127,7 @@ def _act_on_matching(app: Chervil, action: Action, wanted: Filter, yes: bool, te
     return changed
 
 
-def _ask(app: Chervil, action: Action, count: int) -> None:
+def _confirm(app: Chervil, action: Action, count: int) -> None:
     confirm(f"{action.capitalize()} {counted(count, 'job')} in {app.client.store.location}?")
 
 
@@ -137,27 +135,22 @@ def _either(action: Action) -> str:
     return " or ".join(action.states)
 
 
-_choosing_queues = together(
-    click.argument("names", metavar="QUEUE...", nargs=-1, required=True), json_option, click.pass_obj
-)
-
-
 @click.command()
 @_choosing_queues
-def pause(target: Target, /, names: Sequence[str], as_json: bool) -> None:
+def pause(source: AppSource, /, names: Sequence[str], as_json: bool) -> None:
     """Start no more of these queues' jobs. Running ones go on."""
-    _set_paused(target, names, True, as_json)
+    _set_paused(source, names, True, as_json)
 
 
 @click.command()
 @_choosing_queues
-def resume(target: Target, /, names: Sequence[str], as_json: bool) -> None:
+def resume(source: AppSource, /, names: Sequence[str], as_json: bool) -> None:
     """Undo pause."""
-    _set_paused(target, names, False, as_json)
+    _set_paused(source, names, False, as_json)
 
 
-def _set_paused(target: Target, names: Sequence[str], paused: bool, as_json: bool) -> None:
-    app, names = target.app_for_operating(), [units.name("A queue's name", name) for name in names]
+def _set_paused(source: AppSource, names: Sequence[str], paused: bool, as_json: bool) -> None:
+    app, names = source.app_for_operating(), [units.name("A queue's name", name) for name in names]
     known = {queue.name for queue in operations.queue_summaries(app)}
     for name in names:
         amend_queue(app.client.store, name, paused=paused)
@@ -177,10 +170,10 @@ def _set_paused(target: Target, names: Sequence[str], paused: bool, as_json: boo
 @json_option
 @click.pass_obj
 def export(
-    target: Target, /, file: Path, queues: Sequence[str], live: bool, yes: bool, as_json: bool
+    source: AppSource, /, file: Path, queues: Sequence[str], live: bool, yes: bool, as_json: bool
 ) -> None:
     """Write jobs, limits and schedules as JSON Lines."""
-    app, is_piped = target.app_for_operating(), str(file) == "-"
+    app, is_piped = source.app_for_operating(), str(file) == "-"
     if (running := operations.workers(app)) and not live:
         raise click.ClickException(
             f"The store has {counted(len(running), 'live worker')}, so jobs may move while they are "
@@ -200,7 +193,7 @@ def export(
 
 @contextmanager
 def _writing(path: Path) -> Iterator[IO[bytes]]:
-    """A file appears only once it is whole, and only its owner can read it."""
+    """Opens an export file. It appears only once it is complete, and only its owner can read it."""
     if str(path) == "-":
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
@@ -227,12 +220,12 @@ def _writing(path: Path) -> Iterator[IO[bytes]]:
 @click.option("--again", is_flag=True, help="Also bring back jobs that this file added before, if now gone.")
 @json_option
 @click.pass_obj
-def import_(target: Target, /, file: IO[bytes], is_partial: bool, again: bool, as_json: bool) -> None:
+def import_(source: AppSource, /, file: IO[bytes], is_partial: bool, again: bool, as_json: bool) -> None:
     """Add an export's jobs, limits and schedules.
 
     FILE may be - for standard input. Nothing in the store is replaced, and it is safe to run again.
     """
-    app = target.app_for_operating(create=True)
+    app = source.app_for_operating(create=True)
     with progress_bar("Import") as show:
         done = import_store(app, file, is_partial=is_partial, again=again, on_progress=show)
     if as_json:

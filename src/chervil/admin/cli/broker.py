@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from chervil.admin.cli.options import Target
+from chervil.admin.cli.options import AppSource
 from chervil.app import Chervil
 from chervil.app.signed_commands import SEAL, SignedCommand
 from chervil.broker import broker_of
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from chervil.broker.broker import Broker
 
 _queue = click.option("-Q", "--queue", help="The queue. By default, the app's default queue.")
+_ROUTING = ("queue", "exchange", "routing_key", "priority")
 
 
 @click.group()
@@ -34,11 +35,11 @@ def broker() -> None:
 @click.option("--limit", type=click.IntRange(1), default=100, show_default=True)
 @click.option("--raw", is_flag=True, help="Print each message's own bytes instead.")
 @click.pass_obj
-def dead(target: Target, /, queue: str | None, limit: int, raw: bool) -> None:
+def dead(source: AppSource, /, queue: str | None, limit: int, raw: bool) -> None:
     """List the oldest messages in QUEUE.dead."""
     from chervil.broker.dead_letters import oldest_letters
 
-    app, own = _open(target)
+    app, own = _open(source)
     for letter in oldest_letters(own, queue or app.conf.task_default_queue, limit):
         when = f"{letter.failed_at:%Y-%m-%d %H:%M:%S}" if letter.failed_at else "-"
         line = f"{letter.id or '-'}  {letter.task or '-'}  {when}  {letter.reason}"
@@ -53,13 +54,15 @@ def dead(target: Target, /, queue: str | None, limit: int, raw: bool) -> None:
     "--limit", type=click.IntRange(1), default=10_000, show_default=True, help="How many to look at."
 )
 @click.pass_obj
-def replay(target: Target, /, ids: tuple[str, ...], queue: str | None, everything: bool, limit: int) -> None:
+def replay(
+    source: AppSource, /, ids: tuple[str, ...], queue: str | None, everything: bool, limit: int
+) -> None:
     """Send dead letters to their queue again."""
     from chervil.broker import dead_letters
 
     if bool(ids) == everything:
         raise click.UsageError("Give either the ids to replay, or --all.")
-    app, own = _open(target)
+    app, own = _open(source)
     replayed = dead_letters.replay(own, queue or app.conf.task_default_queue, ids or None, limit)
     click.echo(f"Replayed {len(replayed)}.")
     if missing := set(ids) - {letter.id for letter in replayed}:
@@ -71,11 +74,11 @@ def replay(target: Target, /, ids: tuple[str, ...], queue: str | None, everythin
 @broker.command("hand-back")
 @click.option("-Q", "--queue", help="Only this queue.")
 @click.pass_obj
-def hand_back(target: Target, /, queue: str | None) -> None:
+def hand_back(source: AppSource, /, queue: str | None) -> None:
     """Turn the store's waiting and delayed jobs into messages on the broker."""
     from chervil.broker import migrate_back
 
-    app, own = _open(target)
+    app, own = _open(source)
     moved, left = migrate_back.hand_back(app.client, own, queue)
     click.echo(f"Handed {moved} jobs back to {own.transport.location}.")
     for record in left:
@@ -87,44 +90,43 @@ def hand_back(target: Target, /, queue: str | None) -> None:
         )
 
 
-def _open(target: Target) -> tuple[Chervil, Broker]:
-    app = target.app_with_tasks()
+def _open(source: AppSource) -> tuple[Chervil, Broker]:
+    app = source.app_with_tasks()
     if (own := broker_of(app.client)) is None:
         raise click.ClickException("This app names no broker. Pass broker= to it.")
     return app, own
 
 
-_ROUTING = ("queue", "exchange", "routing_key", "priority")
-
-
 @click.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)
 @click.argument("words", nargs=-1, type=click.UNPROCESSED)
 @click.pass_obj
-def flower(target: Target, /, words: tuple[str, ...]) -> None:
+def flower(source: AppSource, /, words: tuple[str, ...]) -> None:
     """Run Flower on the app's broker. The options are Flower's own."""
     if "chervil.as_celery" in sys.modules:
         raise click.ClickException("Flower needs Celery itself. Run `celery flower`, without as_celery.")
-    app = target.app_with_tasks()
+    app = source.app_with_tasks()
     if not app.conf.broker_url:
         raise click.ClickException(
             "Flower watches a Celery broker, and this app has none. Use: chervil dashboard"
         )
     require("flower", "Flower", "flower")
-    _stand_in(app).start(["flower", *words])
+    _celery_app(app).start(["flower", *words])
 
 
-def _stand_in(app: Chervil) -> Any:
-    twin = require("celery", "Flower", "flower").Celery(app.main or app.module, fixups=[])
-    twin.conf.update({name: value for name, value in app.conf.items() if name in ROWS and value is not None})
-    twin.conf.update(imports=(), include=(), beat_schedule={}, task_annotations=None)
-    twin.set_default()
-    twin.control.mailbox.serializer = "json"
+def _celery_app(app: Chervil) -> Any:
+    celery = require("celery", "Flower", "flower").Celery(app.main or app.module, fixups=[])
+    celery.conf.update(
+        {name: value for name, value in app.conf.items() if name in ROWS and value is not None}
+    )
+    celery.conf.update(imports=(), include=(), beat_schedule={}, task_annotations=None)
+    celery.set_default()
+    celery.control.mailbox.serializer = "json"
     if app.conf.signing_keys or app.conf.encryption_keys:
-        twin.control.broadcast = partial(_broadcast_signed, app, twin.control.broadcast)
+        celery.control.broadcast = partial(_broadcast_signed, app, celery.control.broadcast)
     for name, task in app.tasks.items():  # Flower limits and sends only the tasks that it knows
         routing = {option: getattr(task, option) for option in _ROUTING if task.overrides(option)}
-        twin.task(name=name, **routing)(_runs_on_workers)
-    return twin
+        celery.task(name=name, **routing)(_runs_on_workers)
+    return celery
 
 
 def _broadcast_signed(
@@ -135,8 +137,8 @@ def _broadcast_signed(
     destination: list[str] | None = None,
     **options: Any,
 ) -> Any:
-    reach = list(destination or ()) or None, options.get("pattern"), options.get("matcher")
-    signed = SignedCommand(app, Command(command, arguments, *reach))
+    recipients = list(destination or ()) or None, options.get("pattern"), options.get("matcher")
+    signed = SignedCommand(app, Command(command, arguments, *recipients))
     replies = broadcast(command, {**(arguments or {}), SEAL: signed.command.seal}, destination, **options)
     return replies and [signed.open(reply) for reply in replies]
 

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from chervil import states
-from chervil.admin.cli.options import Target, confirm, json_option, split_names, together, yes_option
+from chervil.admin.cli.options import AppSource, confirm, option_group, split_names, yes_option
 from chervil.admin.cli.output import print_json, say
 from chervil.app.control import QUESTIONS, configured_queues
 from chervil.codec.json import loads
@@ -21,11 +21,11 @@ from chervil.utils.redaction import inert, redact
 from chervil.utils.units import counted
 
 
-class _Silence(click.ClickException):
+class _NoReplies(click.ClickException):
     exit_code = 69  # EX_UNAVAILABLE, as from Celery
 
 
-_asking_options = together(
+_broadcast_options = option_group(
     click.option("-d", "--destination", metavar="A,B", help="Only the workers with these names."),
     click.option(
         "-t",
@@ -35,8 +35,8 @@ _asking_options = together(
         show_default=True,
         help="Seconds to wait.",
     ),
-    json_option,
-    click.option("-j", "short_json", is_flag=True, hidden=True),
+    click.option("-j", "--json", "as_json", is_flag=True, help="Print JSON, for scripts."),
+    click.pass_obj,
 )
 
 
@@ -50,10 +50,10 @@ def _seconds(text: str | None) -> float | None:
     return None if text is None else float(text)
 
 
-# For each command: its words, and how they become its arguments.
-_Reading = tuple[str, Callable[..., dict[str, Any]]]
-_PLAIN: _Reading = "", dict
-_QUESTIONS: dict[str, _Reading] = dict.fromkeys(QUESTIONS, _PLAIN) | {
+# A command's usage text, and a function that turns its words into keyword arguments.
+_Syntax = tuple[str, Callable[..., dict[str, Any]]]
+_NO_ARGUMENTS: _Syntax = "", dict
+_QUESTIONS: dict[str, _Syntax] = dict.fromkeys(QUESTIONS, _NO_ARGUMENTS) | {
     "query_task": ("ID...", lambda *ids: {"ids": _ids(*ids)}),
     "registered": ("[OPTION...]", lambda *options: {"taskinfoitems": list(options)}),
     "conf": (
@@ -61,7 +61,7 @@ _QUESTIONS: dict[str, _Reading] = dict.fromkeys(QUESTIONS, _PLAIN) | {
         lambda word="": {"with_defaults": word not in ("", "0", "false", "False")},
     ),
 }
-_COMMANDS: dict[str, _Reading] = {
+_COMMANDS: dict[str, _Syntax] = {
     "revoke": ("ID...", lambda *ids: {"task_id": _ids(*ids)}),
     "terminate": ("SIGNAL ID...", lambda signal, *ids: {"task_id": _ids(*ids), "signal": signal}),
     "rate_limit": ("TASK RATE", lambda task, rate: {"task_name": task, "rate_limit": rate}),
@@ -77,15 +77,15 @@ _COMMANDS: dict[str, _Reading] = {
     ),
     "cancel_consumer": ("QUEUE", lambda queue: {"queue": queue}),
     **dict.fromkeys(("pool_grow", "pool_shrink"), ("[N]", lambda n="1": {"n": int(n)})),
-    **dict.fromkeys(("enable_events", "disable_events", "heartbeat", "shutdown"), _PLAIN),
+    **dict.fromkeys(("enable_events", "disable_events", "heartbeat", "shutdown"), _NO_ARGUMENTS),
 }
 
 
-def _listing(table: dict[str, _Reading]) -> str:
+def _listing(table: dict[str, _Syntax]) -> str:
     return "\b\n" + "\n".join(f"{name} {words}".rstrip() for name, (words, _) in table.items())
 
 
-def _read(table: dict[str, _Reading], name: str, words: Sequence[str]) -> dict[str, Any]:
+def _parse(table: dict[str, _Syntax], name: str, words: Sequence[str]) -> dict[str, Any]:
     usage, read = table[name]
     try:
         return read(*words)
@@ -96,55 +96,52 @@ def _read(table: dict[str, _Reading], name: str, words: Sequence[str]) -> dict[s
 @click.command(epilog=_listing(_QUESTIONS))
 @click.argument("question", type=click.Choice(list(_QUESTIONS)), metavar="QUESTION")
 @click.argument("words", nargs=-1)
-@_asking_options
-@click.pass_obj
-def inspect(target: Target, /, question: str, words: Sequence[str], **options: Any) -> None:
+@_broadcast_options
+def inspect(source: AppSource, /, question: str, words: Sequence[str], **options: Any) -> None:
     """Ask the live workers. Exits with 69 if none answers, so `inspect ping` is a health check."""
-    arguments = _read(_QUESTIONS, question, words)
-    asking = target.app_for_operating().control.inspect(**_reach(options))
+    arguments = _parse(_QUESTIONS, question, words)
+    inspector = source.app_for_operating().control.inspect(**_recipients(options))
     if question in ("active", "reserved"):  # with their arguments, which may hold secrets
-        answers = getattr(asking, question)() or {}
+        answers = getattr(inspector, question)() or {}
         _show({name: plain(jobs, 2**24) for name, jobs in answers.items()}, options)
     else:
-        _show(asking.ask(question, **arguments) or {}, options)
+        _show(inspector.ask(question, **arguments) or {}, options)
 
 
 @click.command(epilog=_listing(_COMMANDS))
 @click.argument("command", type=click.Choice(list(_COMMANDS)), metavar="COMMAND")
 @click.argument("words", nargs=-1)
-@_asking_options
-@click.pass_obj
-def control(target: Target, /, command: str, words: Sequence[str], **options: Any) -> None:
+@_broadcast_options
+def control(source: AppSource, /, command: str, words: Sequence[str], **options: Any) -> None:
     """Steer the live workers."""
-    arguments = _read(_COMMANDS, command, words)
-    app, answers = target.app_for_operating(), {}
+    arguments = _parse(_COMMANDS, command, words)
+    app, answers = source.app_for_operating(), {}
     if command in ("revoke", "terminate"):
         cancelled = app.control.revoke_in_store(arguments["task_id"]).cancelled
         answers = {"store": {"ok": f"{counted(len(cancelled), 'job')} cancelled"}} if cancelled else {}
-    replies = getattr(app.control, command)(**arguments, reply=True, **_reach(options))
+    replies = getattr(app.control, command)(**arguments, reply=True, **_recipients(options))
     _show(answers | {name: answer for reply in replies for name, answer in reply.items()}, options)
 
 
 @click.command()
-@_asking_options
-@click.pass_obj
-def status(target: Target, /, **options: Any) -> None:
+@_broadcast_options
+def status(source: AppSource, /, **options: Any) -> None:
     """List the workers that answer."""
-    answers = target.app_for_operating().control.inspect(**_reach(options)).ping() or {}
+    answers = source.app_for_operating().control.inspect(**_recipients(options)).ping() or {}
     _show(answers, options)
-    if not (options["as_json"] or options["short_json"]):
+    if not options["as_json"]:
         say(f"{counted(len(answers), 'node')} online.")
 
 
-def _reach(options: dict[str, Any]) -> dict[str, Any]:
+def _recipients(options: dict[str, Any]) -> dict[str, Any]:
     return {"destination": split_names(options["destination"]) or None, "timeout": options["timeout"]}
 
 
 def _show(answers: dict[str, Any], options: dict[str, Any]) -> None:
     if not answers:
-        raise _Silence(f"No worker answered within {options['timeout']:g} s.")
+        raise _NoReplies(f"No worker answered within {options['timeout']:g} s.")
     refusals = [name for name, answer in answers.items() if isinstance(answer, dict) and "error" in answer]
-    if options["as_json"] or options["short_json"]:
+    if options["as_json"]:
         print_json(answers)
     else:
         for name, answer in sorted(answers.items()):
@@ -181,7 +178,7 @@ def _json_of(kind: type, example: str) -> Any:
     return read
 
 
-def _moment(context: click.Context, option: click.Parameter, text: str | None) -> datetime | float | None:
+def _parse_time(context: click.Context, option: click.Parameter, text: str | None) -> datetime | float | None:
     try:
         if text and option.name == "expires" and text.replace(".", "", 1).isdigit():
             return float(text)
@@ -197,17 +194,19 @@ def _moment(context: click.Context, option: click.Parameter, text: str | None) -
     "-k", "--kwargs", callback=_json_of(dict, '{"x": 1}'), metavar="JSON", help="Keyword arguments."
 )
 @click.option("--countdown", type=float, help="Seconds to wait before it runs.")
-@click.option("--eta", callback=_moment, metavar="TIME", help="When it runs.")
-@click.option("--expires", callback=_moment, metavar="TIME|SECONDS", help="When it is too late to run it.")
+@click.option("--eta", callback=_parse_time, metavar="TIME", help="When it runs.")
+@click.option(
+    "--expires", callback=_parse_time, metavar="TIME|SECONDS", help="When it is too late to run it."
+)
 @click.option("-Q", "--queue")
 @click.option("--priority", type=int)
 @click.option("--serializer")
 @click.option("--exchange")
 @click.option("--routing-key")
 @click.pass_obj
-def call(target: Target, /, name: str, args: list[Any], kwargs: dict[str, Any], **options: Any) -> None:
+def call(source: AppSource, /, name: str, args: list[Any], kwargs: dict[str, Any], **options: Any) -> None:
     """Send a task by its name, and print its id."""
-    app = target.app_with_tasks() if target.app_name else target.app_for_operating()
+    app = source.app_with_tasks() if source.app_name else source.app_for_operating()
     given = {option: value for option, value in options.items() if value is not None}
     if task := app.tasks.get(name):  # with its own options, and its arguments checked
         try:
@@ -224,9 +223,9 @@ def call(target: Target, /, name: str, args: list[Any], kwargs: dict[str, Any], 
 @click.option("--timeout", type=click.FloatRange(0), help="Seconds to wait. Default: until it ends.")
 @click.option("-t", "--task", hidden=True, expose_value=False)  # Celery's tasks may each have a backend
 @click.pass_obj
-def result(target: Target, /, task_id: str, traceback: bool, timeout: float | None) -> None:
+def result(source: AppSource, /, task_id: str, traceback: bool, timeout: float | None) -> None:
     """Wait for a task, and print its result. Exits with 1 if it did not succeed."""
-    app = target.app_for_operating()
+    app = source.app_for_operating()
     if app.client.knows_every_job and app.job(task_id) is None:
         raise click.ClickException(
             f"The store has no job {task_id!r:.80}. Check the id; its record may have expired."
@@ -247,16 +246,18 @@ def result(target: Target, /, task_id: str, traceback: bool, timeout: float | No
 @click.option("-f", "--force", is_flag=True, help="The same as --yes.")
 @yes_option
 @click.pass_obj
-def purge(target: Target, /, queues: str | None, exclude_queues: str | None, force: bool, yes: bool) -> None:
+def purge(
+    source: AppSource, /, queues: str | None, exclude_queues: str | None, force: bool, yes: bool
+) -> None:
     """Delete the jobs that have not started. This cannot be undone."""
-    app = target.app_for_operating()
+    app = source.app_for_operating()
     chosen = configured_queues(app) if queues is None else split_names(queues)
     names = [name for name in chosen if name not in split_names(exclude_queues)]
     where = ", ".join(units.name("A queue's name", name) for name in names) or "no queue"
-    # Jobs that come while the question is open have not been agreed to.
-    began = app.client.now()
-    if not (force or yes) and (count := sum(app.client.count_unstarted(name) for name in names)):
-        confirm(f"Delete {counted(count, 'job')} from {where}, for good?")
-    elif not (force or yes):  # what arrives from now on has not been agreed to
-        names = []
+    began = app.client.now()  # jobs that are added while the user is being asked are left alone
+    if not (force or yes):
+        if count := sum(app.client.count_unstarted(name) for name in names):
+            confirm(f"Delete {counted(count, 'job')} from {where}, for good?")
+        else:  # the user has confirmed nothing, so what arrives now must stay
+            names = []
     say(f"Purged {counted(app.client.purge(names, began), 'job')} from {where}.")

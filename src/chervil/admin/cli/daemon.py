@@ -9,36 +9,38 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import cache_from_source
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import click
 import psutil
 
-from chervil.admin.cli.options import together
-from chervil.exceptions import ImproperlyConfigured, MissingExtra
+from chervil.admin.cli.options import Decorator, option_group
+from chervil.exceptions import ImproperlyConfigured
+from chervil.utils.imports import require
 from chervil.worker.config import node_path
 from chervil.worker.logs import FORMAT_VARIABLE
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+_RELOADED_VARIABLE = "CHERVIL_RELOADING"
+_POLL_MILLISECONDS = 200
 
 
-def unneeded(*names: str, is_flag: bool = False) -> Callable[[Command], Command]:
-    """One of Celery's options that means nothing here."""
+def ignored_option(*names: str, is_flag: bool = False) -> Decorator:
+    """Accepts one of Celery's options that has no effect here."""
     return click.option(*names, is_flag=is_flag, expose_value=False, hidden=True)
 
 
-daemon_options = together(
+daemon_options = option_group(
     click.option("-f", "--logfile", metavar="FILE", help="Log here. %n stands for the name before @."),
     click.option("--pidfile", metavar="FILE", help="Holds the process id, and keeps out a second start."),
     click.option("-D", "--detach", is_flag=True, help="Go on in the background. Give --logfile too."),
     click.option("--uid", metavar="USER", help="Run as this user."),
     click.option("--gid", metavar="GROUP", help="Run as this group."),
     click.option("--umask", metavar="MASK", help="Such as 022."),
-    unneeded("--executable"),
+    ignored_option("--executable"),
 )
 
 
@@ -51,11 +53,11 @@ class Daemon(NamedTuple):
     umask: str | None
 
     @classmethod
-    def taken_from(cls, options: dict[str, Any]) -> Daemon:
+    def pop_from(cls, options: dict[str, Any]) -> Daemon:
         return cls(*(options.pop(field) for field in cls._fields))
 
     def drop_privileges(self) -> None:
-        """Before the app is imported, so that none of its code runs with them."""
+        """Applies --uid, --gid and --umask. Call it before the app is imported, so that they cover it."""
         try:
             if self.umask:
                 os.umask(int(self.umask, 8 if self.umask.startswith("0") else 10))
@@ -80,7 +82,7 @@ class Daemon(NamedTuple):
     def running(self, node: str) -> Iterator[None]:
         path = Path(node_path(self.pidfile, node)).absolute() if self.pidfile else None
         if path:
-            _claim(path)
+            _write_pidfile(path)
         if self.detach:
             _detach(path)
         try:
@@ -90,7 +92,7 @@ class Daemon(NamedTuple):
                 path.unlink(missing_ok=True)
 
 
-def _claim(path: Path) -> None:
+def _write_pidfile(path: Path) -> None:
     with suppress(OSError):
         holder = path.read_text().strip()
         # In a restarted container, the stale file holds our own id.
@@ -122,7 +124,7 @@ def _choose_log_format(context: click.Context, option: click.Parameter, chosen: 
         os.environ[FORMAT_VARIABLE] = chosen
 
 
-monitoring_options = together(
+monitoring_options = option_group(
     click.option(
         "--metrics-port", type=click.IntRange(0, 65_535), help="Serve /metrics, /healthz and /readyz."
     ),
@@ -138,56 +140,49 @@ monitoring_options = together(
 )
 
 
-_INSIDE_VARIABLE = "CHERVIL_RELOADING"
-_LOOK_MILLISECONDS = 200
-
-
 def is_reloaded() -> bool:
-    return _INSIDE_VARIABLE in os.environ
+    return _RELOADED_VARIABLE in os.environ
 
 
 def run_reloading(started_in: Path) -> None:
-    """Watches the working folder. A command that fails, as on a syntax error, waits for the next change."""
-    try:
-        import watchfiles
-    except ImportError as error:
-        raise MissingExtra.naming("--reload", "reload") from error
+    """Reruns this command whenever a Python file changes. If it fails, it waits for the next change."""
+    watchfiles = require("watchfiles", "--reload", "reload")
 
     stop = threading.Event()
     command: subprocess.Popen[bytes] | None = None
 
-    def pass_on(number: int, _: object) -> None:
+    def forward_signal(number: int, _: object) -> None:
         if command and stop.is_set():
             command.send_signal(number)
         stop.set()
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, pass_on)
-    looks = watchfiles.watch(
+        signal.signal(number, forward_signal)
+    polls = watchfiles.watch(
         Path.cwd(),
         watch_filter=watchfiles.PythonFilter(),
         stop_event=stop,
-        rust_timeout=_LOOK_MILLISECONDS,
+        rust_timeout=_POLL_MILLISECONDS,
         yield_on_timeout=True,  # the first start comes once the watch is on, so that no change is missed
     )
     try:
-        for changes in looks:
+        for changes in polls:
             if command and changes:
                 click.echo(f"{min(path for _, path in changes)} changed. Restarting.")
-                _end(command)
+                _stop(command)
             for _, path in changes:  # cached bytecode misses an edit that keeps the second and the size
                 with suppress(OSError):
                     os.unlink(cache_from_source(path))
             if not stop.is_set() and (changes or command is None):
-                environment = os.environ | {_INSIDE_VARIABLE: "1"}
+                environment = os.environ | {_RELOADED_VARIABLE: "1"}
                 arguments = [sys.executable, *sys.orig_argv[1:]]
                 command = subprocess.Popen(arguments, cwd=started_in, env=environment, process_group=0)
     finally:
         if command:
-            _end(command)
+            _stop(command)
 
 
-def _end(command: subprocess.Popen[bytes]) -> None:
+def _stop(command: subprocess.Popen[bytes]) -> None:
     with suppress(ProcessLookupError):
         command.send_signal(signal.SIGINT)
     command.wait()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import click
 
-from chervil.admin.cli.options import Target
+from chervil.admin.cli.options import AppSource
 from chervil.app import Chervil
 from chervil.client import setup
 from chervil.client.celery_settings import ROWS, Support
@@ -33,9 +33,9 @@ class Finding(NamedTuple):
 
 @click.command()
 @click.pass_obj
-def doctor(target: Target, /) -> None:
+def doctor(source: AppSource, /) -> None:
     """Check an app's settings, tasks and store. Exits with 1 if a worker would not start."""
-    app = target.app_with_tasks() if target.app_name else target.app_for_operating()
+    app = source.app_with_tasks() if source.app_name else source.app_for_operating()
     app.conf.override({"store_create": False})
     sections = {"Settings": _settings(app.conf), "Tasks": _tasks(app), "Store": _store(app)}
     is_well = True
@@ -55,7 +55,7 @@ def _to_first_error(findings: Iterator[Finding]) -> Iterator[Finding]:
 
 
 def _settings(conf: Settings) -> Iterator[Finding]:
-    """Shows no values, since some are passwords."""
+    """Checks each changed setting. Values are not shown, since some are passwords."""
     for name in sorted(set(conf.changed) - {"store_create"}):
         row = ROWS.get(name)
         if name not in DEFAULTS:

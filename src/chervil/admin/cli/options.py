@@ -23,48 +23,12 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 queue_option = click.option("-Q", "--queue", help="Only this queue.")
+_HIDDEN_FRAMES = ("chervil.", "importlib", "contextlib", "_frozen_importlib")
 
 
-def together(*options: Decorator) -> Decorator:
-    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
-        for option in reversed(options):
-            command = option(command)
-        return command
+class AppSource:
+    """Loads the app that `-A` or `--store` names, with the command line's settings applied."""
 
-    return decorate
-
-
-# Named as the fields of `operations.Filter`.
-filter_options = together(
-    queue_option,
-    click.option(
-        "--state",
-        type=click.Choice([state.value for state in State], case_sensitive=False),
-        help="Only in this state.",
-    ),
-    click.option("--name", help="Only this task or job name."),
-    click.option("--tag", help="Only with this tag."),
-    click.option("--error", help="Only this type of error, or a line of `chervil dead`."),
-    click.option("--error-group", metavar="ID", help="Only this group of `chervil dead`."),
-    click.option("--search", "text", help="Only with this text in the id, name, arguments or error."),
-)
-
-
-def split_names(*lists: str | None) -> list[str]:
-    """From options that each take A,B."""
-    return [name for names in lists for part in (names or "").split(",") if (name := part.strip())]
-
-
-def confirm(question: str) -> None:
-    if not sys.stdin.isatty():
-        raise click.UsageError(f"{question} There is no terminal to ask on, so pass --yes.")
-    click.confirm(question, abort=True, err=True)
-
-
-_MACHINERY = ("chervil.", "importlib", "contextlib", "_frozen_importlib")
-
-
-class Target:
     def __init__(self, app_name: str | None, store_url: str | None, app: Chervil | None) -> None:
         self.app_name = app_name or (module_of(app) if app else None)
         self.store_url = store_url
@@ -87,7 +51,7 @@ class Target:
         return app
 
     def app_for_operating(self, create: bool = False) -> Chervil:
-        """With `-A`, the app with its keys but not its tasks; otherwise one that knows only the store."""
+        """Returns the `-A` app without importing its tasks, or else an app that knows only the store."""
         if self.app_name:
             with _explaining_failed_import(self.app_name):
                 app = self._app or load_app(self.app_name)
@@ -106,12 +70,48 @@ class Target:
             app.close()
 
 
-def accepting_target(command: click.Command) -> click.Command:
+def option_group(*options: Decorator) -> Decorator:
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+# Named as the fields of `operations.Filter`.
+filter_options = option_group(
+    queue_option,
+    click.option(
+        "--state",
+        type=click.Choice([state.value for state in State], case_sensitive=False),
+        help="Only in this state.",
+    ),
+    click.option("--name", help="Only this task or job name."),
+    click.option("--tag", help="Only with this tag."),
+    click.option("--error", help="Only this type of error, or a line of `chervil dead`."),
+    click.option("--error-group", metavar="ID", help="Only this group of `chervil dead`."),
+    click.option("--search", "text", help="Only with this text in the id, name, arguments or error."),
+)
+
+
+def split_names(*lists: str | None) -> list[str]:
+    """Splits the values of options that take comma-separated names."""
+    return [name for names in lists for part in (names or "").split(",") if (name := part.strip())]
+
+
+def confirm(question: str) -> None:
+    if not sys.stdin.isatty():
+        raise click.UsageError(f"{question} There is no terminal to ask on, so pass --yes.")
+    click.confirm(question, abort=True, err=True)
+
+
+def with_app_options(command: click.Command) -> click.Command:
     """Lets `-A` and `--store` come after the command's name too."""
 
     def note(context: click.Context, option: click.Parameter, value: str | None) -> None:
         if value is not None:
-            setattr(context.find_object(Target), str(option.name), value)
+            setattr(context.find_object(AppSource), str(option.name), value)
 
     taken = {flag for parameter in command.params for flag in parameter.opts}
     for declarations, metavar, about in (
@@ -125,7 +125,7 @@ def accepting_target(command: click.Command) -> click.Command:
             command.params.append(option)
     if isinstance(command, click.Group):
         for each in command.commands.values():
-            accepting_target(each)
+            with_app_options(each)
     return command
 
 
@@ -136,12 +136,14 @@ def _explaining_failed_import(app_name: str) -> Iterator[None]:
     except ChervilError:
         raise
     except Exception as error:
-        theirs = [
+        user_frames = [
             (frame, line)
             for frame, line in traceback.walk_tb(error.__traceback__)
-            if not frame.f_globals.get("__name__", "").startswith(_MACHINERY)
+            if not frame.f_globals.get("__name__", "").startswith(_HIDDEN_FRAMES)
         ]
-        story = traceback.StackSummary.extract(iter(theirs)).format() + traceback.format_exception_only(error)
+        lines = traceback.StackSummary.extract(iter(user_frames)).format() + traceback.format_exception_only(
+            error
+        )
         raise click.ClickException(
-            f"Importing {app_name} failed. Fix this:\n{redact(''.join(story).rstrip())}"
+            f"Importing {app_name} failed. Fix this:\n{redact(''.join(lines).rstrip())}"
         ) from error

@@ -22,7 +22,7 @@ from rich.text import Text
 from chervil.beat.registry import ScheduleInfo
 from chervil.client.worker_registry import WorkerInfo
 from chervil.operations import ErrorGroup, JobDetail, JobSummary, QueueSummary
-from chervil.operations.display import Failure, Shown
+from chervil.operations.display import DisplayValue, Failure
 from chervil.operations.history import Bucket
 from chervil.store.records import State
 from chervil.utils.redaction import inert
@@ -39,6 +39,8 @@ _STATE_STYLES = {
 }
 _WIDE = 120
 _PIPED_WIDTH = 4_000  # so that grep sees whole lines
+_ALWAYS = (State.WAITING, State.ACTIVE, State.FAILED)
+_BARS = " ▁▂▃▄▅▆▇█"
 
 
 def console() -> Console:
@@ -47,17 +49,13 @@ def console() -> Console:
     )
 
 
-def is_narrow() -> bool:
-    return console().width < _WIDE
-
-
 def print_json(value: object) -> None:
-    """In ASCII, so that it too has nothing that a terminal would obey."""
+    """Prints JSON as ASCII, so that it cannot hold terminal control characters."""
     click.echo(_dumps(value))
 
 
 def print_json_array(values: Iterable[object]) -> None:
-    """Prints each as it comes."""
+    """Prints a JSON array one item at a time, so that it need not fit in memory."""
     opening = "["
     for value in values:
         sys.stdout.write(opening + _dumps(value))
@@ -70,7 +68,7 @@ def _dumps(value: object) -> str:
 
 
 def print_trimmed(view: RenderableType) -> None:
-    """Without the spaces that fill a table's last column."""
+    """Prints `view` without the spaces that pad a table's last column."""
     screen = console()
     with screen.capture() as captured:
         screen.print(view)
@@ -100,7 +98,7 @@ def in_state(value: object, state: str) -> Text:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A heading that begins with ">" is of numbers. To fit, one with "~" is cut, and one with "+" wraps."""
+    """Builds a table. A heading's prefix sets its column: ">" aligns right, "~" is cut, "+" wraps."""
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
         made.add_column(
@@ -125,7 +123,7 @@ def show(made: Table, when_empty: str) -> None:
 
 
 def _plain_lines(made: Table) -> list[str]:
-    """A pipe needs no colour and no fitting, and rich takes ten times as long to find that out."""
+    """Lays out a table for a pipe, with no colour or fitting. That is ten times faster than rich."""
     columns = []
     for column in made.columns:
         texts = [str(column.header), *map(str, column.cells)]
@@ -139,7 +137,7 @@ def _plain_lines(made: Table) -> list[str]:
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[int, int | None], None]]:
-    """Gives a function that takes how many are done, and of how many. It draws only on a terminal."""
+    """Yields a function of (done, total) that updates a progress bar, drawn only on a terminal."""
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(
         *columns,
@@ -152,12 +150,8 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int | None], None]]:
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-_ALWAYS = (State.WAITING, State.ACTIVE, State.FAILED)
-_BARS = " ▁▂▃▄▅▆▇█"
-
-
 def queues(summaries: Sequence[QueueSummary]) -> Table:
-    """A state that no job is in gets no column, unless it is one that is always looked for."""
+    """Tabulates queues. A state with no jobs gets no column, unless it is in `_ALWAYS`."""
     states = [state for state in State if state in _ALWAYS or any(each.counts[state] for each in summaries)]
 
     def row(queue: QueueSummary) -> list[object]:
@@ -191,7 +185,7 @@ def jobs(summaries: Iterable[JobSummary]) -> Table:
         )
 
     rows = map(row, summaries)
-    if not is_narrow():
+    if console().width >= _WIDE:
         return table(["id", "state", "queue", "name", ">when", "~error or arguments"], rows)
     two_lines = (
         (Text.assemble(job_id, "\n  ", state, ", ", when), Text.assemble(name, " on ", queue, "\n", about))
@@ -221,9 +215,9 @@ def job(detail: JobDetail) -> Group:
         "workflow": detail.workflow,
         "ended by": detail.cause,
         "options": _json(detail.options) if detail.options else None,
-        "arguments": _shown(detail.data),
-        "progress": detail.progress and _shown(detail.progress),
-        "result": detail.result and _shown(detail.result),
+        "arguments": _display_value(detail.data),
+        "progress": detail.progress and _display_value(detail.progress),
+        "result": detail.result and _display_value(detail.result),
     }.items():
         if value:
             facts.add_row(label, cell(value))
@@ -247,7 +241,9 @@ def _sections(detail: JobDetail) -> Iterator[tuple[str, RenderableType]]:
         ]
         yield "Earlier attempts", table([">attempt", "ended", "+error"], rows)
     if detail.log:
-        lines = [(each.attempt, relative(each.at), each.kind, _shown(each.content)) for each in detail.log]
+        lines = [
+            (each.attempt, relative(each.at), each.kind, _display_value(each.content)) for each in detail.log
+        ]
         yield (
             "Log, in part" if detail.is_log_cut else "Log",
             table([">attempt", ">when", "kind", "+text"], lines),
@@ -268,7 +264,14 @@ def dead_letters(groups: Iterable[ErrorGroup]) -> Table:
         )
         for each in groups
     ]
-    headings = ["group", ">jobs", "+error", "~names", ">latest", *([] if is_narrow() else ["example"])]
+    headings = [
+        "group",
+        ">jobs",
+        "+error",
+        "~names",
+        ">latest",
+        *(["example"] if console().width >= _WIDE else []),
+    ]
     return table(headings, [row[: len(headings)] for row in rows])
 
 
@@ -308,7 +311,7 @@ def workers(listed: Iterable[WorkerInfo]) -> Table:
 
 
 def throughput(buckets: Sequence[Bucket]) -> Table:
-    """The last bucket is still filling, and is left out."""
+    """Draws recent rates as sparklines. The last bucket is still filling, so it is left out."""
     whole = buckets[:-1]
     lines = Table.grid(padding=(0, 2))
     for field, style in (("completed", "green"), ("failed", "red"), ("retried", "yellow")):
@@ -329,7 +332,7 @@ def _moment(at: float | None) -> str | None:
     return None if at is None else f"{datetime.fromtimestamp(at).astimezone():%F %T %Z} ({relative(at)})"
 
 
-def _shown(shown: Shown) -> str:
+def _display_value(shown: DisplayValue) -> str:
     return shown.problem or _json(shown.value)
 
 

@@ -15,7 +15,7 @@ from rich.live import Live
 
 from chervil import operations
 from chervil.admin.cli import output
-from chervil.admin.cli.options import Target, filter_options, json_option, queue_option
+from chervil.admin.cli.options import AppSource, filter_options, json_option, queue_option
 from chervil.app import Chervil
 from chervil.exceptions import StoreUnavailable
 from chervil.operations.history import history
@@ -30,9 +30,9 @@ _TOP_SECONDS = 600
 @click.option("--exact", is_flag=True, help="Count to the end, however large the store is.")
 @json_option
 @click.pass_obj
-def queues(target: Target, /, queue: str | None, exact: bool, as_json: bool) -> None:
+def queues(source: AppSource, /, queue: str | None, exact: bool, as_json: bool) -> None:
     """Count each queue's jobs by state."""
-    found = operations.queue_summaries(target.app_for_operating(), queue, exact or as_json)
+    found = operations.queue_summaries(source.app_for_operating(), queue, exact or as_json)
     _print(found, as_json, output.queues, "No queue has a job, a limit or a worker.")
 
 
@@ -43,9 +43,9 @@ def queues(target: Target, /, queue: str | None, exact: bool, as_json: bool) -> 
 )
 @json_option
 @click.pass_obj
-def jobs(target: Target, /, limit: int, as_json: bool, **wanted: Any) -> None:
+def jobs(source: AppSource, /, limit: int, as_json: bool, **wanted: Any) -> None:
     """List the jobs that match."""
-    matches = _search(target.app_for_operating(), operations.Filter(**wanted), limit + 1 if limit else None)
+    matches = _search(source.app_for_operating(), operations.Filter(**wanted), limit + 1 if limit else None)
     listed = islice(matches, limit or None)
     if as_json:
         output.print_json_array(listed)
@@ -72,9 +72,9 @@ def _search(app: Chervil, wanted: operations.Filter, most: int | None) -> Iterat
 @click.argument("job_id", metavar="ID")
 @json_option
 @click.pass_obj
-def job(target: Target, /, job_id: str, as_json: bool) -> None:
+def job(source: AppSource, /, job_id: str, as_json: bool) -> None:
     """Show one job, and why it is not running."""
-    if (detail := operations.describe_job(target.app_for_operating(), job_id)) is None:
+    if (detail := operations.describe_job(source.app_for_operating(), job_id)) is None:
         raise click.ClickException(f"There is no job {job_id!r}. Its record may have expired.")
     if as_json:
         output.print_json(detail)
@@ -86,9 +86,9 @@ def job(target: Target, /, job_id: str, as_json: bool) -> None:
 @queue_option
 @json_option
 @click.pass_obj
-def dead(target: Target, /, queue: str | None, as_json: bool) -> None:
+def dead(source: AppSource, /, queue: str | None, as_json: bool) -> None:
     """Group dead letters by their error."""
-    found = operations.dead_letters(target.app_for_operating(), queue, _DEAD_SECONDS)
+    found = operations.dead_letters(source.app_for_operating(), queue, _DEAD_SECONDS)
     _print(found.groups, as_json, output.dead_letters, "There are no dead letters.")
     if not found.is_whole:
         click.echo(f"These are the latest {found.read:,} dead letters, and there are more.", err=True)
@@ -99,19 +99,19 @@ def dead(target: Target, /, queue: str | None, as_json: bool) -> None:
 @click.command()
 @json_option
 @click.pass_obj
-def schedules(target: Target, /, as_json: bool) -> None:
+def schedules(source: AppSource, /, as_json: bool) -> None:
     """List schedules, with their next and last ticks."""
     _print(
-        operations.schedules(target.app_for_operating()), as_json, output.schedules, "There are no schedules."
+        operations.schedules(source.app_for_operating()), as_json, output.schedules, "There are no schedules."
     )
 
 
 @click.command()
 @json_option
 @click.pass_obj
-def workers(target: Target, /, as_json: bool) -> None:
+def workers(source: AppSource, /, as_json: bool) -> None:
     """List the live workers."""
-    _print(operations.workers(target.app_for_operating()), as_json, output.workers, "No worker is running.")
+    _print(operations.workers(source.app_for_operating()), as_json, output.workers, "No worker is running.")
 
 
 def _print(found: list[Any], as_json: bool, view: Any, when_empty: str) -> None:
@@ -129,9 +129,9 @@ def _print(found: list[Any], as_json: bool, view: Any, when_empty: str) -> None:
 @click.option("--once", is_flag=True, help="Print one view and stop, as it does without a terminal.")
 @json_option
 @click.pass_obj
-def top(target: Target, /, queue: str | None, interval: float, once: bool, as_json: bool) -> None:
+def top(source: AppSource, /, queue: str | None, interval: float, once: bool, as_json: bool) -> None:
     """Watch throughput, queues and workers, live."""
-    app = target.app_for_operating()
+    app = source.app_for_operating()
 
     def look() -> dict[str, Any]:
         return {

@@ -1,7 +1,7 @@
 """The dashboard, the HTTP API and `/metrics`, as one ASGI app. It needs the extra `web`.
 
-Every request passes the `guard`. Then `pages` draw what `chervil.operations` answers, `forms` act on
-it, and `api` does both for programs.
+Every request passes `site.Guard`. Then `pages` serves people and `api` serves programs, both from
+`chervil.operations`.
 """
 
 from chervil.exceptions import MissingExtra

@@ -19,6 +19,9 @@ from chervil.utils.units import compact, duration
 
 HEIGHT, STEP = 100, 10  # in the drawing's own units
 _MOST_POINTS = 100
+WIDTH, BOX_HEIGHT = 196, 52
+_COLUMN, _ROW, _MARGIN = WIDTH + 20, BOX_HEIGHT + 44, 4
+_WIDEST_ROW = 5  # in a wider one, steps of one name and state share a box
 
 
 class Point(NamedTuple):
@@ -117,11 +120,6 @@ def _merged(buckets: Sequence[Bucket]) -> Bucket:
         run_seconds=sum(each.run_seconds * _endings(each) for each in buckets) / endings,
         seconds=sum(each.seconds for each in buckets),
     )
-
-
-WIDTH, BOX_HEIGHT = 196, 52
-_COLUMN, _ROW, _MARGIN = WIDTH + 20, BOX_HEIGHT + 44, 4
-_WIDEST_ROW = 5  # in a wider one, steps of one name and state share a box
 
 
 class Box(Struct, eq=False):

@@ -18,8 +18,9 @@ from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from chervil.admin.web import api, forms, pages
-from chervil.admin.web.render import compile_templates, link, render
+from chervil.admin.web import api, pages
+from chervil.admin.web.endpoints import problem
+from chervil.admin.web.pages import compile_templates, link, render
 from chervil.admin.web.site import SAFETY_HEADERS, Guard, Refusal, Site, status_of
 from chervil.app import Chervil
 from chervil.exceptions import ChervilError, ImproperlyConfigured
@@ -27,10 +28,16 @@ from chervil.operations.display import plain_text
 from chervil.utils import units
 
 MAX_REQUEST_BYTES = 16 * 2**20
+_SHUTDOWN_SECONDS = 10
 
 
 class Dashboard:
-    """Serve it with any ASGI server, or mount it under any prefix. `token` defaults to `CHERVIL_TOKEN`."""
+    """The dashboard, the HTTP API and `/metrics` for `app`, as an ASGI app to serve or mount anywhere.
+
+    Clients need `token`, which defaults to `CHERVIL_TOKEN`; with neither, this raises `ImproperlyConfigured`.
+    `read_only` refuses every change. `allowed_hosts` lists the host names that it answers to, besides
+    localhost and IP addresses. A body of over `max_request_bytes` is refused.
+    """
 
     def __init__(
         self,
@@ -50,9 +57,11 @@ class Dashboard:
         self.site = Site(app, read_only, units.whole_number("max_request_bytes", max_request_bytes, 1))
         static = Mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
         self._routes = Starlette(
-            routes=[*api.ROUTES, *pages.ROUTES, *forms.ROUTES, static],
-            middleware=[Middleware(_Guarded, guard)],
-            exception_handlers=dict.fromkeys((ChervilError, HTTPException, ClientDisconnect), _explain),
+            routes=[*api.ROUTES, *pages.ROUTES, static],
+            middleware=[Middleware(_GuardMiddleware, guard)],
+            exception_handlers=dict.fromkeys(
+                (ChervilError, HTTPException, ClientDisconnect), _error_response
+            ),
         )
         self._routes.state.site, self._routes.state.guard = self.site, guard
 
@@ -60,7 +69,7 @@ class Dashboard:
         await self._routes(scope, receive, send)
 
 
-class _Guarded:
+class _GuardMiddleware:
     def __init__(self, app: ASGIApp, guard: Guard) -> None:
         self._app = app
         self._guard = guard
@@ -82,12 +91,12 @@ class _Guarded:
             try:
                 self._guard.check(request, is_public=is_static or path == "/login")
             except Refusal as refusal:
-                app = await _explain(request, refusal)
+                app = await _error_response(request, refusal)
         await app(scope, receive, send_safely)
 
 
 def _with_slashes_kept(scope: Scope) -> Scope:
-    """A server turns `%2F` into a slash before routing, and the name of a queue or job may hold one."""
+    """Restores each `%2F` that the server decoded, since a queue's name or a job's id may hold a slash."""
     raw = (scope.get("raw_path") or b"").decode("latin-1")
     if "%" not in raw:
         return scope
@@ -104,21 +113,18 @@ def _own_path(request: Request) -> str:
     return path.removeprefix(root) if path.startswith(f"{root}/") else path
 
 
-async def _explain(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = Refusal(error.status_code, f"{error.detail}. Check the address and the method.")
     if not isinstance(error, ChervilError):
         return Response(status_code=400)  # to a client that has gone
     status, message, path = status_of(error), plain_text(str(error), 2_000), _own_path(request)
     if path.count("/") != 1 or "text/html" not in request.headers.get("accept", ""):
-        return api.problem(request, status, error, message)
+        return problem(request, status, error, message)
     if status == 401 and request.method == "GET":
         here = f"{path[1:]}?{request.url.query}".rstrip("?")
         return RedirectResponse(link("login", back=here), 303)
     return render(request, "error.html", status=status, message=message)
-
-
-_FAREWELL_SECONDS = 10
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -145,7 +151,7 @@ class Server(uvicorn.Server):
             access_log=False,
             server_header=False,
             ws="none",
-            timeout_graceful_shutdown=_FAREWELL_SECONDS,
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
         super().__init__(config)
         self._dashboard = dashboard

@@ -1,29 +1,55 @@
-"""The pages that only read. Each runs on a thread, and asks the store a bounded amount."""
+"""The dashboard's pages, the forms behind its buttons, and template rendering.
+
+Each page runs on a thread and asks the store a bounded amount. Each form ends in a redirect, so that a reload
+repeats nothing. Every link is relative, so the dashboard works under any prefix.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, urlencode
 
 import msgspec
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from msgspec import json
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import QueryParams
 from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from chervil import operations
+from chervil import __version__, operations
 from chervil.admin.web import charts
-from chervil.admin.web.charts import lay_out
-from chervil.admin.web.render import link, render
-from chervil.admin.web.site import Refusal, no_such_job, site_of
+from chervil.admin.web.site import Refusal, no_such_job, read_body, site_of
 from chervil.exceptions import InvalidOption
 from chervil.operations import Action, Filter, QueueSummary
+from chervil.operations.actions import apply_for_a_while, start_cursor
 from chervil.operations.find import workflow_steps
 from chervil.operations.history import history
-from chervil.operations.metrics import store_metrics
+from chervil.operations.overview import store_metrics
 from chervil.store.records import State
 from chervil.telemetry.series import CONTENT_TYPE
+from chervil.utils import units
+from chervil.utils.units import compact, duration, relative
 
 PERIODS = {"15m": 900, "1h": 3_600, "6h": 21_600, "24h": 86_400}
+_MAX_FORM_BYTES = 256 * 2**10
+_SAMPLE = 5
+# In the order of a job's life.
+STATES = (
+    *(State.WAITING, State.ACTIVE, State.DELAYED, State.BLOCKED),
+    *(State.COMPLETED, State.FAILED, State.CANCELLED),
+)
+_templates = Environment(
+    loader=PackageLoader("chervil.admin.web"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
 
 
 class Total(NamedTuple):
@@ -94,7 +120,7 @@ def workflow(request: Request) -> Response:
     found = workflow_steps(site_of(request).app, workflow_id)
     if not found.steps:
         raise Refusal(404, f"There is no workflow {workflow_id!r:.100}. It may have expired.")
-    return render(request, "workflow.html", id=workflow_id, found=found, graph=lay_out(found.steps))
+    return render(request, "workflow.html", id=workflow_id, found=found, graph=charts.lay_out(found.steps))
 
 
 def dead(request: Request) -> Response:
@@ -125,10 +151,161 @@ def _totals(summaries: Sequence[QueueSummary]) -> dict[State, Total]:
     }
 
 
+def act_on_jobs(request: Request, form: QueryParams) -> Response:
+    """Applies an action to the selected jobs. Cancelling and deleting are confirmed first."""
+    action, ids = units.member("action", form.get("action"), Action), form.getlist("id")
+    if ids and action in (Action.CANCEL, Action.DELETE) and "confirmed" not in form:
+        fields = [("back", form.get("back", "")), *(("id", job_id) for job_id in ids)]
+        return render(request, "confirm.html", action=action, fields=fields, count=len(ids), sample=None)
+    changed = operations.apply(site_of(request).app, action, ids, terminate="terminate" in form)
+    is_page_gone = action is Action.DELETE and form.get("back", "").startswith("job?")
+    return _back("jobs" if is_page_gone else form.get("back", ""), done=action, changed=len(changed))
+
+
+def act_on_matching(request: Request, form: QueryParams) -> Response:
+    """Applies an action to a filter, a second at a time. The form carries the cursor between requests."""
+    app, wanted = site_of(request).app, read_filter(form)
+    action = units.member("action", form.get("action"), Action)
+    fields = [("back", form.get("back", "")), *filter_fields(wanted).items()]
+    if "confirmed" not in form:
+        fields.append(("cursor", start_cursor(app)))  # jobs that are added meanwhile are left alone
+        sample = operations.search(app, wanted, _SAMPLE, states=action.states)
+        return render(request, "confirm.html", action=action, fields=fields, count=None, sample=sample)
+    progress = apply_for_a_while(app, action, wanted, form.get("cursor"), "terminate" in form)
+    changed = progress.changed + (_whole_number(form, "changed", 0) or 0)
+    if progress.cursor is None:
+        return _back(form.get("back", ""), done=action, changed=changed)
+    fields += [("cursor", progress.cursor), ("changed", str(changed))]
+    fields += [(flag, "yes") for flag in ("confirmed", "terminate") if flag in form]
+    return render(request, "progress.html", action=action, fields=fields, changed=changed)
+
+
+def act_on_workflow(request: Request, form: QueryParams) -> Response:
+    workflow = site_of(request).app.workflow(form.get("workflow", ""))
+    if form.get("action") == Action.RETRY:
+        return _back(form.get("back", ""), done=Action.RETRY, changed=workflow.retry())
+    if "confirmed" not in form:
+        fields = [("back", form.get("back", "")), ("workflow", workflow.id)]
+        return render(request, "confirm.html", action=Action.CANCEL, fields=fields, count=None, sample=None)
+    return _back(form.get("back", ""), done=Action.CANCEL, changed=workflow.cancel("terminate" in form))
+
+
+def set_queue(request: Request, form: QueryParams) -> Response:
+    queue = site_of(request).queue(form.get("queue", ""))
+    match action := form.get("action"):
+        case "pause":
+            queue.pause()
+        case "resume":
+            queue.resume()
+        case "limit":
+            rate = units.per_second("The rate", form.get("rate", "").strip() or None)
+            concurrency = _whole_number(form, "concurrency", 1)  # both are read before either is set
+            queue.set_concurrency(concurrency)
+            queue.set_rate_limit(rate)
+        case _:
+            raise InvalidOption("action takes one of pause, resume, limit.")
+    return _back(form.get("back", ""), done=action)
+
+
+def run_schedule(request: Request, form: QueryParams) -> Response:
+    site_of(request).app.run_cron(form.get("name", ""))
+    return _back("schedules", done="run")
+
+
+async def login(request: Request) -> Response:
+    form = await _read_form(request) if request.method == "POST" else request.query_params
+    guard, back = request.app.state.guard, form.get("back", "")
+    if not guard.accepts(form.get("token", "")):
+        return render(request, "login.html", 401 if "token" in form else 200, back=back)
+    response = _back(back)
+    guard.log_in(request, response)
+    return response
+
+
+async def logout(request: Request) -> Response:
+    response = _back("login")
+    request.app.state.guard.log_out(request, response)
+    return response
+
+
+def _back(page: str, **outcome: object) -> Response:
+    """Redirects to `page`, which is always one of the dashboard's own, whatever the form says."""
+    name, _, query = page.partition("?")
+    return RedirectResponse(link(name if name.isalpha() else "", **dict(parse_qsl(query)) | outcome), 303)
+
+
+def _whole_number(form: QueryParams, field: str, lowest: int) -> int | None:
+    text = form.get(field, "").strip()
+    return units.whole_number(field, int(text[:20]) if text.isdecimal() else text, lowest) if text else None
+
+
+async def _read_form(request: Request) -> QueryParams:
+    return QueryParams(await read_body(request, _MAX_FORM_BYTES))
+
+
+def _form_route(path: str, act: Callable[[Request, QueryParams], Response]) -> Route:
+    async def endpoint(request: Request) -> Response:
+        site_of(request).check_writable()
+        return await run_in_threadpool(act, request, await _read_form(request))
+
+    return Route(path, endpoint, methods=["POST"])
+
+
+_PAGES = (queues, jobs, job, workflow, dead, workers, schedules, metrics)
 ROUTES = [
     Route("/", overview),
-    *(
-        Route(f"/{page.__name__}", page)
-        for page in (queues, jobs, job, workflow, dead, workers, schedules, metrics)
-    ),
+    *(Route(f"/{page.__name__}", page) for page in _PAGES),
+    Route("/login", login, methods=["GET", "POST"]),
+    Route("/logout", logout, methods=["POST"]),
+    _form_route("/jobs", act_on_jobs),
+    _form_route("/matching", act_on_matching),
+    _form_route("/workflow", act_on_workflow),
+    _form_route("/queues", set_queue),
+    _form_route("/schedules", run_schedule),
 ]
+
+
+def link(page: str, /, **parameters: object) -> str:
+    query = urlencode({name: value for name, value in parameters.items() if value not in (None, "")})
+    return f"./{page}?{query}" if query else f"./{page}"
+
+
+def _moment(at: float | datetime) -> datetime:
+    return at if isinstance(at, datetime) else datetime.fromtimestamp(at, UTC)
+
+
+def _pretty(value: object, indent: int = 2) -> str:
+    return value if isinstance(value, str) else json.format(json.encode(value), indent=indent).decode()
+
+
+_templates.globals.update(link=link, STATES=STATES, ACTIONS=list(Action), version=__version__)
+_templates.filters.update(
+    number="{:,}".format,
+    duration=duration,
+    compact=compact,
+    moment=_moment,
+    relative=lambda at: relative(_moment(at).timestamp()),
+    pretty=_pretty,
+)
+
+
+def compile_templates() -> None:
+    """Compiles every template now, so that the first view of a page is as quick as the rest."""
+    for name in _templates.list_templates():
+        _templates.get_template(name)
+
+
+def render(request: Request, template: str, status: int = 200, **values: Any) -> HTMLResponse:
+    site, query = site_of(request), dict(request.query_params)
+    page = request.scope["path"].rpartition("/")[2]
+    done, changed = query.pop("done", ""), query.pop("changed", "")
+    shared = {
+        "site": site,
+        "page": page,
+        "query": query,
+        "here": link(page, **query).removeprefix("./"),
+        "done": done,
+        "changed": int(changed) if changed.isdecimal() and len(changed) < 13 else 0,
+        "status": status,
+    }
+    return HTMLResponse(_templates.get_template(template).render(shared | values), status)

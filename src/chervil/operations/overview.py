@@ -1,15 +1,20 @@
-"""Queues, workers and schedules at a glance."""
+"""A store at a glance: its queues, workers and schedules, as data and as Prometheus metrics."""
 
 from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from msgspec import Struct, structs
 
 from chervil.app import Chervil
-from chervil.beat.registry import ScheduleInfo
+from chervil.beat.registry import Registry, ScheduleInfo
 from chervil.client.worker_registry import WorkerInfo, live_workers
 from chervil.operations.display import plain_text
 from chervil.store.protocol import Store
 from chervil.store.records import Limits, Scope, State
+from chervil.telemetry.series import Gauge, Series
 from chervil.utils import units
 
 # An SQL store counts by walking an index. It goes on to a higher cap while few counts reach the last.
@@ -17,9 +22,17 @@ _CAPS = (100, 300, 1_000, 3_000, 10_000, 100_000)
 _MOST_WALKED = 200_000  # jobs, by the counts that reach one cap
 
 Counts = dict[str, dict[State, int]]
+_BY_QUEUE = {
+    "oldest_waiting_seconds": "How long the oldest waiting job has waited.",
+    "paused": "1 while the queue is paused.",
+}
+_COUNT_WAIT_SECONDS = 0.05
+_STALE_SECONDS = 90.0
 
 
 class QueueSummary(Struct, kw_only=True):
+    """A queue's counts, limits and workers."""
+
     name: str
     counts: dict[State, int]  # of every state
     capped: list[State]  # there may be more of these than `counts` says
@@ -31,14 +44,14 @@ class QueueSummary(Struct, kw_only=True):
 
 
 def queue_summaries(app: Chervil, queue: str | None = None, exact: bool = False) -> list[QueueSummary]:
-    """Every queue that has a job, a limit or a worker; or else `queue`. `exact` lifts the cap on counts."""
+    """Summarises `queue`, or each queue with a job, limit or worker. `exact` lifts the cap on counts."""
     store = app.client.store
     queue = None if queue is None else units.name("A queue's name", queue)
     counts, cap = (store.count(queue), None) if exact else _capped_counts(store, queue)
-    return summarise_queues(store, counts, cap, queue)
+    return _summarise_queues(store, counts, cap, queue)
 
 
-def summarise_queues(
+def _summarise_queues(
     store: Store, counts: Counts, cap: int | None = None, queue: str | None = None
 ) -> list[QueueSummary]:
     limits, serving = store.limits("queue", queue), live_workers(store)
@@ -63,10 +76,12 @@ def summarise_queues(
 
 
 def workers(app: Chervil) -> list[WorkerInfo]:
+    """Lists the live workers."""
     return live_workers(app.client.store)
 
 
 def schedules(app: Chervil) -> list[ScheduleInfo]:
+    """Lists the schedules, with their next and last ticks."""
     return [structs.replace(each, error=each.error and plain_text(each.error)) for each in app.list_crons()]
 
 
@@ -79,3 +94,48 @@ def _capped_counts(store: Store, queue: str | None) -> tuple[Counts, int]:
         if not higher:
             return counts, cap
         cap = higher[-1]
+
+
+class _CountCache:
+    """Counts jobs exactly, on a thread. If that is slow, as on a huge SQL store, it gives the last count."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._thread = ThreadPoolExecutor(1, "chervil-census")
+        self._counting: Future[Counts] | None = None
+        self._last: tuple[float, Counts] | None = None
+
+    def counts(self) -> Counts:
+        if (counting := self._counting) is None or counting.done():
+            counting = self._counting = self._thread.submit(self._count)
+        last, is_late = self._last, wait([counting], _COUNT_WAIT_SECONDS).not_done
+        if is_late and last and time.monotonic() - last[0] < _STALE_SECONDS:
+            return last[1]
+        return counting.result()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+
+    def _count(self) -> Counts:
+        counts = self._store.count()
+        self._last = time.monotonic(), counts
+        return counts
+
+
+def store_metrics(app: Chervil) -> str:
+    """Returns the whole store's metrics as text. Only the dashboard serves them, so that sums are right."""
+    return Series(app, gauges=_gauges(app)).text()
+
+
+def _gauges(app: Chervil) -> Iterator[Gauge]:
+    store = app.client.store
+    queues = _summarise_queues(store, app.client.attached(_CountCache, lambda: _CountCache(store)).counts())
+    depths = {(queue.name, state.value): count for queue in queues for state, count in queue.counts.items()}
+    yield Gauge("queue_depth", "Jobs in the store, by state.", ["queue", "state"], depths.items())
+    for field, about in _BY_QUEUE.items():
+        samples = [((queue.name,), float(getattr(queue, field) or 0)) for queue in queues]
+        yield Gauge(f"queue_{field}", about, ["queue"], samples)
+    serving = [((queue.name,), len(queue.workers)) for queue in queues]
+    yield Gauge("queue_workers", "Live workers that serve the queue.", ["queue"], serving)
+    yield Gauge("workers", "Live workers.", [], [((), len(workers(app)))])
+    yield Gauge("schedulers", "Live schedulers.", [], [((), len(Registry(store).schedulers()))])
