@@ -36,6 +36,7 @@ _PLAIN_SERIALIZERS = {
     "application/x-msgpack": "msgpack",
     "application/x-yaml": "yaml",
 }
+_EVENTS_A_MESSAGE = 500
 
 
 class BrokerMailbox:
@@ -116,9 +117,6 @@ class _Replies:
         return replies
 
 
-_EVENTS_A_MESSAGE = 500
-
-
 class EventChannel:
     def __init__(self, conf: Settings, bus: Bus, clock: Clock) -> None:
         self.clock = clock
@@ -135,12 +133,12 @@ class EventChannel:
             message = Message(body, headers=headers, properties={"delivery_mode": 1, "priority": 0})
             self._bus.publish(self._exchange, key, message)
 
-    def say_sent(self, parcels: Sequence[OutgoingMessage]) -> None:
-        """The tasks are on their way, so a failure here must not make their caller send them again."""
+    def say_sent(self, batch: Sequence[OutgoingMessage]) -> None:
+        """Sends `task-sent` events. A failure is only logged, or the caller would send the tasks again."""
         hostname, events = origin(), []
-        for parcel in parcels:
+        for outgoing in batch:
             with suppress(DecodeError, KeyError):  # protocol 1, or not a task at all
-                headers, route = Message.from_envelope(parcel.envelope).headers, parcel.route
+                headers, route = Message.from_envelope(outgoing.envelope).headers, outgoing.route
                 fields = call_fields(headers["id"], headers["task"], headers)
                 fields |= {
                     "queue": route.queue,

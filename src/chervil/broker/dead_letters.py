@@ -45,7 +45,7 @@ class DeadLetter(Struct, frozen=True):
 
     @classmethod
     def read(cls, envelope: bytes) -> DeadLetter:
-        """Anything else that is in the queue is shown as it is."""
+        """Unwraps a dead letter. Any other message in the queue is returned as it is."""
         try:
             message = Message.from_envelope(envelope)
         except ChervilError:
@@ -62,7 +62,7 @@ class DeadLetter(Struct, frozen=True):
 
 
 def dead_letter(conf: Settings, queue: str, envelope: bytes, reason: BaseException) -> OutgoingMessage:
-    """It wraps the message's own bytes, whatever they are."""
+    """Wraps a message's bytes, valid or not, as a dead letter for `queue`."""
     now = int(time.time())
     text = "an encrypted error" if conf.encryption_keys else brief(reason, length=_REASON_LENGTH)
     headers: dict[str, Any] = {"chervil_reason": _printable(f"{type(reason).__name__}: {text}")}
@@ -77,12 +77,12 @@ def dead_letter(conf: Settings, queue: str, envelope: bytes, reason: BaseExcepti
     )
 
 
-def is_dead_letter(parcel: OutgoingMessage) -> bool:
-    return Message.from_envelope(parcel.envelope).content_type == _CONTENT_TYPE
+def is_dead_letter(outgoing: OutgoingMessage) -> bool:
+    return Message.from_envelope(outgoing.envelope).content_type == _CONTENT_TYPE
 
 
 def reap_anyhow(broker: Broker, refused: OutgoingMessage, refusal: Exception) -> None:
-    """For a dead letter that the broker did not take. Its task has ended, so this must stop no worker."""
+    """Retries a refused dead letter: compressed, in the default queue, then without its message."""
     whole = Message.from_envelope(refused.envelope)
     # Wrapping a message makes it a third larger, which compression takes back.
     packed = Message(
@@ -107,19 +107,19 @@ def reap_anyhow(broker: Broker, refused: OutgoingMessage, refusal: Exception) ->
 
 
 def oldest_letters(broker: Broker, queue: str, limit: int) -> list[DeadLetter]:
-    """Reading borrows them, so on RabbitMQ and SQS they then go to the back."""
+    """Lists the oldest dead letters. On RabbitMQ and SQS, reading moves them to the back."""
     with _borrowed(broker, queue, limit) as (_, deliveries):
         return [DeadLetter.read(delivery.envelope) for delivery in deliveries]
 
 
 def replay(broker: Broker, queue: str, ids: Collection[str] | None, limit: int) -> list[DeadLetter]:
-    """Sends dead letters to their queue again, all or those named. What is no message stays."""
+    """Sends dead letters to their queue again, all or those named. Unparsable ones stay."""
     with _borrowed(broker, queue, limit) as (consumer, deliveries):
         chosen: dict[Delivery, tuple[DeadLetter, OutgoingMessage]] = {}
         for delivery in deliveries:
             letter = DeadLetter.read(delivery.envelope)
-            if (ids is None or letter.id in ids) and (parcel := _afresh(letter, queue)):
-                chosen[delivery] = letter, parcel
+            if (ids is None or letter.id in ids) and (outgoing := _reset_for_replay(letter, queue)):
+                chosen[delivery] = letter, outgoing
         if broker.backend:  # or a wait would end at once, with the old failure
             known = [letter.id for letter, _ in chosen.values() if letter.id]
             failed = zip(known, broker.backend.read(known), strict=True)
@@ -128,7 +128,7 @@ def replay(broker: Broker, queue: str, ids: Collection[str] | None, limit: int) 
             )
         sent = list(chosen)
         try:
-            broker.send([parcel for _, parcel in chosen.values()])
+            broker.send([outgoing for _, outgoing in chosen.values()])
         except BaseException as error:  # the letters that did go must not be replayed again
             sent = [sent[index] for index in fates.stored] if (fates := fates_in(error)) else []
             raise
@@ -154,7 +154,7 @@ def _borrowed(broker: Broker, queue: str, limit: int) -> Iterator[tuple[Consumer
             consumer.hand_back([Return(delivery) for delivery in deliveries])
 
 
-def _afresh(letter: DeadLetter, queue: str) -> OutgoingMessage | None:
+def _reset_for_replay(letter: DeadLetter, queue: str) -> OutgoingMessage | None:
     try:
         message = Message.copied_from(letter.raw)
     except ChervilError:

@@ -51,7 +51,7 @@ class QueueSpec(Struct, frozen=True):
 
 
 class Topology:
-    """RabbitMQ refuses a declaration that differs from the last, so these must be Celery's own."""
+    """The app's queues and bindings, declared exactly as Celery would: RabbitMQ refuses a difference."""
 
     def __init__(self, conf: Settings) -> None:
         self._conf = conf
@@ -96,7 +96,7 @@ class Topology:
         return spec
 
     def route(self, options: Mapping[str, Any]) -> Route:
-        """From a call's `queue`, `exchange` and `routing_key`, by Celery's rules."""
+        """Routes a call by its `queue`, `exchange` and `routing_key`, under Celery's rules."""
         queue = options.get("queue") or self._conf.task_default_queue
         if not isinstance(queue, str) and hasattr(queue, "name") and queue.name not in self._specs:
             self.add(self._read(queue, queue))

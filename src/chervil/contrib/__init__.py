@@ -1,1 +1,1 @@
-"""Ties to other libraries. Each is imported only by a program that uses it."""
+"""Integrations with other libraries. Each is imported only by a program that uses it."""

@@ -30,16 +30,16 @@ def history(app: Chervil, seconds: float, queue: str | None = None) -> list[Buck
     """
     span = max(units.seconds("The span of a history", seconds), 0.0)
     name = None if queue is None else units.name("queue", queue)
-    width, tallies = timeline.read(app.client.store, span, name)
+    width, snapshot = timeline.read(app.client.store, span, name)
     return [
         Bucket(
             at=at,
-            completed=tally.completed,
-            failed=tally.failed,
-            retried=tally.retried,
-            wait_seconds=tally.wait_seconds / (tally.waits or 1),
-            run_seconds=tally.run_seconds / (tally.runs or 1),
+            completed=stats.completed,
+            failed=stats.failed,
+            retried=stats.retried,
+            wait_seconds=stats.wait_seconds / (stats.waits or 1),
+            run_seconds=stats.run_seconds / (stats.runs or 1),
             seconds=width,
         )
-        for at, tally in tallies.items()
+        for at, stats in snapshot.items()
     ]

@@ -21,7 +21,7 @@ _UNOBSERVED = nullcontext()
 
 
 class Observer:
-    """An exception from one of these is logged, and does the job no harm."""
+    """Watches jobs, for a tracer or error reporter. Its exceptions are logged, and never fail a job."""
 
     def running(self, job: ClaimedJob) -> AbstractContextManager[object]:
         """Entered around each attempt, on its thread or in its coroutine."""
@@ -42,7 +42,7 @@ stamp: Callable[[BasePlan[Any], str], bytes] | None = None
 
 def tell_failure(job: ClaimedJob, error: BaseException, will_retry: bool) -> None:
     for observer in observers:
-        with _harmless(observer):
+        with _logging_errors(observer):
             observer.failed(job, error, will_retry)
 
 
@@ -53,7 +53,7 @@ def running(jobs: Sequence[ClaimedJob]) -> AbstractContextManager[object]:
     stack = ExitStack()
     for job in (job for job in jobs if not job.is_internal):
         for observer in observers:
-            with _harmless(observer):
+            with _logging_errors(observer):
                 manager = observer.running(job)
                 manager.__enter__()
                 stack.callback(_leave, observer, manager)
@@ -61,12 +61,12 @@ def running(jobs: Sequence[ClaimedJob]) -> AbstractContextManager[object]:
 
 
 def _leave(observer: Observer, manager: AbstractContextManager[object]) -> None:
-    with _harmless(observer):
+    with _logging_errors(observer):
         manager.__exit__(None, None, None)
 
 
 @contextmanager
-def _harmless(observer: Observer) -> Iterator[None]:
+def _logging_errors(observer: Observer) -> Iterator[None]:
     try:
         yield
     except Exception:

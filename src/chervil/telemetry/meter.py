@@ -22,7 +22,7 @@ _CHARTED = (Verdict.COMPLETE, Verdict.FAIL, Verdict.RETRY)
 _UNSORTED_RUNS = 1_024  # run times are put into buckets this many at a time
 
 
-class Tally(Struct, array_like=True, frozen=True, gc=False):
+class QueueStats(Struct, array_like=True, frozen=True, gc=False):
     """What happened on one queue in some span of time. This is a stored format."""
 
     completed: int = 0
@@ -33,15 +33,15 @@ class Tally(Struct, array_like=True, frozen=True, gc=False):
     runs: int = 0
     run_seconds: float = 0.0
 
-    def __add__(self, other: Tally) -> Tally:
-        return Tally(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+    def __add__(self, other: QueueStats) -> QueueStats:
+        return QueueStats(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
-    def __sub__(self, other: Tally) -> Tally:
-        return Tally(*(a - b for a, b in zip(astuple(self), astuple(other), strict=True)))
+    def __sub__(self, other: QueueStats) -> QueueStats:
+        return QueueStats(*(a - b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
 
 class QueueMeter:
-    """Totals since the worker started."""
+    """One queue's totals since the worker started."""
 
     def __init__(self) -> None:
         self.verdicts: Counter[Verdict] = Counter()
@@ -50,9 +50,11 @@ class QueueMeter:
         self.unsorted: list[float] = []
         self._within = [0] * len(BOUNDS)
 
-    def tally(self) -> Tally:
+    def stats(self) -> QueueStats:
         completed, failed, retried = (self.verdicts[each] for each in _CHARTED)
-        return Tally(completed, failed, retried, self.waits, self.wait_seconds, self.runs, self.run_seconds)
+        return QueueStats(
+            completed, failed, retried, self.waits, self.wait_seconds, self.runs, self.run_seconds
+        )
 
     def histogram(self) -> list[int]:
         """How many runs took at most each of `BOUNDS`."""
@@ -64,7 +66,7 @@ class QueueMeter:
 
 
 class Meter:
-    """Give a feed `claimed` and `settled`. Other threads hold `lock` while they read `queues`."""
+    """Counts jobs from a fetcher's `claimed` and `settled` calls. Hold `lock` to read `queues`."""
 
     def __init__(self, queues: Sequence[str], published: Published) -> None:
         self.lock = threading.Lock()
@@ -76,12 +78,12 @@ class Meter:
         self._only_queue = queues[0] if len(queues) == 1 else None
         self._queue_of: dict[str, str] = {}
 
-    def tallies(self) -> dict[str, Tally]:
+    def snapshot(self) -> dict[str, QueueStats]:
         with self.lock:
-            return {queue: each.tally() for queue, each in self.queues.items()}
+            return {queue: each.stats() for queue, each in self.queues.items()}
 
     def expect_any_queue(self, held: Iterable[ClaimedJob]) -> None:
-        """For a worker whose queues change while it runs."""
+        """Tracks each job's queue from now on, for a worker whose queues change while it runs."""
         self._only_queue = None
         self._queue_of |= {job.id: job.queue for job in held}
 
@@ -89,12 +91,12 @@ class Meter:
         if jobs and self._only_queue is not None:
             self.sample_wait(jobs)
             return
-        hands = defaultdict(list)
+        by_queue = defaultdict(list)
         for job in jobs:
-            hands[job.queue].append(job)
+            by_queue[job.queue].append(job)
             self._queue_of[job.id] = job.queue
-        for hand in hands.values():
-            self.sample_wait(hand)
+        for own in by_queue.values():
+            self.sample_wait(own)
 
     def settled(self, outcomes: Sequence[Outcome], stale: list[str]) -> None:
         if self.is_scraped:
@@ -108,12 +110,12 @@ class Meter:
         if self._only_queue is not None:
             self.count(self._only_queue, outcomes)
             return
-        hands = defaultdict(list)
+        by_queue = defaultdict(list)
         for outcome in outcomes:
-            hands[self._queue_of.pop(outcome.id, None)].append(outcome)
-        for queue, hand in hands.items():
+            by_queue[self._queue_of.pop(outcome.id, None)].append(outcome)
+        for queue, own in by_queue.items():
             if queue is not None:
-                self.count(queue, hand)
+                self.count(queue, own)
 
     def count(self, queue: str, outcomes: Sequence[Outcome]) -> None:
         verdicts = [outcome.verdict for outcome in outcomes]
@@ -132,7 +134,7 @@ class Meter:
                     meter.histogram()
 
     def sample_wait(self, jobs: list[ClaimedJob]) -> None:
-        """The job in the middle of a claim stands for them all."""
+        """Records the wait of a claim's jobs, estimated from the one in the middle."""
         job = jobs[len(jobs) // 2]
         if job.retries or job.losses or not job.created_at or (job.links and job.links.parents):
             return  # nothing says since when it has been ready

@@ -38,7 +38,10 @@ class Gauge(NamedTuple):
 
 
 class Series:
-    """What this process has published and, with a `meter`, processed. It is a Prometheus collector."""
+    """A Prometheus collector of the jobs that this process has added and, with a `meter`, processed.
+
+    Register it with a `prometheus_client` registry, or serve `text()`. It needs the extra `metrics`.
+    """
 
     def __init__(self, app: Chervil, meter: Meter | None = None, gauges: Iterable[Gauge] = ()) -> None:
         try:
@@ -56,6 +59,7 @@ class Series:
         self._gauges = list(gauges)
 
     def text(self) -> str:
+        """Returns the series in Prometheus's text format."""
         from prometheus_client import generate_latest
 
         return generate_latest(self).decode()

@@ -17,13 +17,13 @@ import msgspec
 from chervil.store.calls import pages
 from chervil.store.protocol import Store
 from chervil.store.records import Swap
-from chervil.telemetry.meter import Meter, Tally
+from chervil.telemetry.meter import Meter, QueueStats
 
 _SPACE = "history"
 _WRITE_SECONDS = 2.0
 _CLOCK_SECONDS = 60.0
 _LAST_TRIES = 5
-_NOTHING = Tally()
+_NOTHING = QueueStats()
 
 
 class Resolution(NamedTuple):
@@ -37,8 +37,8 @@ class Resolution(NamedTuple):
 RESOLUTIONS = (Resolution(10, 3_600), Resolution(300, 86_400), Resolution(3_600, 14 * 86_400))
 
 
-def read(store: Store, seconds: float, queue: str | None) -> tuple[int, dict[int, Tally]]:
-    """The finest buckets that reach back so far: their width, and each by its start, oldest first."""
+def read(store: Store, seconds: float, queue: str | None) -> tuple[int, dict[int, QueueStats]]:
+    """Returns the finest bucket width that covers `seconds`, and the buckets by start, oldest first."""
     resolution = next((each for each in RESOLUTIONS if seconds <= each.span), RESOLUTIONS[-1])
     width, now = resolution.width, store.now()
     first = int((now - min(seconds, resolution.span)) // width) * width
@@ -48,13 +48,13 @@ def read(store: Store, seconds: float, queue: str | None) -> tuple[int, dict[int
 
 
 class Recorder:
-    """What could not be written is kept, under its own time, for the next try."""
+    """Adds a meter's counts to the history. Counts that cannot be written are kept for the next try."""
 
     def __init__(self, store: Store, meter: Meter) -> None:
         self._store = store
         self._meter = meter
-        self._seen: dict[str, Tally] = {}
-        self._unwritten: defaultdict[tuple[str, Resolution], Tally] = defaultdict(Tally)
+        self._seen: dict[str, QueueStats] = {}
+        self._unwritten: defaultdict[tuple[str, Resolution], QueueStats] = defaultdict(QueueStats)
         self._write_at = self._set_clock_at = 0.0
         self._lock = threading.Lock()
 
@@ -77,13 +77,13 @@ class Recorder:
                 self._write()
 
     def _gather(self) -> None:
-        at, tallies = time.time() + self._meter.clock_offset, self._meter.tallies()
-        for queue, tally in tallies.items():
-            if tally != (seen := self._seen.get(queue, _NOTHING)):
+        at, snapshot = time.time() + self._meter.clock_offset, self._meter.snapshot()
+        for queue, stats in snapshot.items():
+            if stats != (seen := self._seen.get(queue, _NOTHING)):
                 for resolution in RESOLUTIONS:
                     for scope in (queue, None):
-                        self._unwritten[resolution.key(at, scope), resolution] += tally - seen
-        self._seen = tallies
+                        self._unwritten[resolution.key(at, scope), resolution] += stats - seen
+        self._seen = snapshot
 
     def _write(self) -> None:
         for page in pages(list(self._unwritten)):
@@ -98,5 +98,5 @@ class Recorder:
         return Swap(_SPACE, key, value, checked=True, expected=stored, ttl=resolution.span + resolution.width)
 
 
-def _decode(stored: bytes | None) -> Tally:
-    return msgspec.msgpack.decode(stored, type=Tally) if stored else _NOTHING
+def _decode(stored: bytes | None) -> QueueStats:
+    return msgspec.msgpack.decode(stored, type=QueueStats) if stored else _NOTHING

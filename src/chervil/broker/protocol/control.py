@@ -16,6 +16,9 @@ from chervil.exceptions import DecodeError
 from chervil.utils.redaction import redact
 
 Reply = dict[str, Any]  # a worker's name, and its answer
+Event = dict[str, Any]
+
+TEXT_LENGTH = 1_024
 
 
 class ReplyTo(msgspec.Struct):
@@ -58,7 +61,7 @@ class Command(msgspec.Struct, omit_defaults=True):
 
 
 class Clock:
-    """Lamport's. Monitors order the events of different workers by it."""
+    """A Lamport clock, by which monitors order the events of different workers."""
 
     def __init__(self) -> None:
         self.value = 0
@@ -68,11 +71,6 @@ class Clock:
         with self._lock:
             self.value = max(self.value, heard if type(heard) is int and heard < 2**53 else 0) + 1
             return self.value
-
-
-Event = dict[str, Any]
-
-TEXT_LENGTH = 1_024
 
 
 def event(kind: str, hostname: str, clock: int, at: float | None = None, **fields: Any) -> Event:
@@ -107,7 +105,7 @@ def call_fields(task_id: str, name: str, headers: Mapping[str, Any]) -> dict[str
 
 
 def shown(text: str, length: int = TEXT_LENGTH) -> str:
-    """Text for a monitor: short, with its secrets hidden, and fit for UTF-8."""
+    """Cuts `text` short, hides its secrets and makes it valid UTF-8, for a monitor."""
     return redact(text[: 4 * length])[:length].encode("utf-8", "backslashreplace").decode()
 
 

@@ -33,7 +33,7 @@ class _Envelope(msgspec.Struct, rename="kebab", gc=False):
 
 
 class Message(msgspec.Struct):
-    """On AMQP these are the body, the header table and the basic properties."""
+    """A message as a broker carries it. On AMQP: the body, the header table and the basic properties."""
 
     body: bytes
     content_type: str = "application/json"
@@ -42,17 +42,17 @@ class Message(msgspec.Struct):
     properties: dict[str, Any] = {}
 
     def to_envelope(self, exchange: str = "", routing_key: str = "celery") -> bytes:
-        """With every property that a Celery worker needs, and a delivery tag of its own."""
+        """Encodes the message as the JSON envelope that Redis and SQS hold, with a new delivery tag."""
         labels = self._labels(exchange, routing_key, body_encoding="base64")
         return b'{"body":%b,%b' % (_to_base64(self.body), labels[1:])
 
     def to_head(self, queue: str) -> bytes:
-        """Followed by a body as it is, this makes an envelope that only we can read, and that is quicker."""
+        """Encodes all but the body. With the raw body appended, it is a quick envelope, for Chervil only."""
         return b"%b%b\n" % (_HEAD_START, self._labels("", queue)[1:])
 
     @classmethod
     def from_envelope(cls, data: bytes) -> Message:
-        """Needs only a body. Nothing inside the body is decoded."""
+        """Parses an envelope, which needs only a body, without decoding the body. Raises `DecodeError`."""
         described, body = _set_body_apart(data)
         try:
             envelope = msgspec.convert(json.loads(described), _Envelope)
@@ -69,7 +69,7 @@ class Message(msgspec.Struct):
 
     @classmethod
     def copied_from(cls, envelope: bytes) -> Message:
-        """To be sent again by whoever received it. Its `expires` header still holds."""
+        """Parses an envelope for its receiver to send again. The `expires` header still holds."""
         message = cls.from_envelope(envelope)
         message.properties = for_resending(message.properties)
         return message
@@ -92,17 +92,17 @@ class Message(msgspec.Struct):
 
 
 def for_resending(properties: dict[str, Any]) -> dict[str, Any]:
-    """An `expiration` would start anew, and RabbitMQ takes a `user_id` only from that user."""
+    """Drops `expiration`, which would start anew, and `user_id`, which only that user may send."""
     return {key: value for key, value in properties.items() if key not in ("expiration", "user_id")}
 
 
 def head_of(envelope: bytes) -> bytes:
-    """All that is JSON."""
+    """Returns the JSON part of an envelope, without the raw body that may follow it."""
     return envelope[: envelope.find(b"\n") + 1 or None] if envelope.startswith(_HEAD_START) else envelope
 
 
 def _set_body_apart(envelope: bytes) -> tuple[bytes, bytes]:
-    """The envelope with an empty body, and the body. Otherwise the envelope as it is, and nothing."""
+    """Splits off a raw or long body. Any other envelope is returned whole, with an empty body."""
     if len(head := head_of(envelope)) < len(envelope):
         return head, envelope[len(head) :]
     if len(envelope) > _LONG and (opening := _BODY_FIRST.match(envelope)):
@@ -127,7 +127,10 @@ def _read_body(body: object, encoding: object) -> bytes:
 
 
 class Policy:
-    """`accept` takes serializers' names, content types, or "strict", "safe" or "permissive"."""
+    """The limits on messages that are built or parsed: their types, size, nesting, names and retries.
+
+    `accept` takes serializers' names, content types, or "strict", "safe" or "permissive".
+    """
 
     def __init__(
         self,

@@ -43,10 +43,11 @@ class _Fields(msgspec.Struct, gc=False):
 
 
 class ResultFormat:
-    """A stored result has no label, so writer and reader must agree on the serializer.
+    """Encodes and decodes results as Celery's backends keep them.
 
-    With keys, a result also holds a sealed copy of itself, bound to its task's id. A signed result
-    stays readable by Celery; of an encrypted one, Celery sees only the state.
+    A stored result does not name its serializer, so writer and reader must agree on it. With keys, a result
+    also holds a sealed copy of itself, bound to its task's id. Celery can still read a signed result; of an
+    encrypted one, it sees only the state.
     """
 
     def __init__(
@@ -65,10 +66,11 @@ class ResultFormat:
         self._codec = Codec(serializer, self.policy.max_bytes, signing_keys, verify, encryption_keys)
 
     def encode(self, result: ResultMessage) -> bytes:
+        """Returns the bytes that a key-value backend such as Redis stores."""
         return self.dumps(self.to_fields(result))
 
     def decode(self, data: bytes, task_id: str | None = None) -> ResultMessage:
-        """Give `task_id` if you know whose result this should be."""
+        """Parses stored bytes. Give `task_id` if you know it, so that a seal is checked against it."""
         return self.from_fields(self.loads(data), task_id)
 
     def dumps(self, value: object) -> bytes:

@@ -21,6 +21,17 @@ Signature = dict[str, Any]  # as Celery writes one: task, args, kwargs, options,
 
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e10)] | None
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)] | None
+SIGNATURE_HEADER, ENCRYPTION_HEADER = "chervil_signature", "chervil_encryption"
+OWN_PREFIX = "chervil_"  # of headers that describe one delivery, and that a retry does not carry on
+_EMPTY_UNLESS_USED = frozenset({"stamped_headers", "stamps", "replaced_task_nesting"})
+_STANDARD_PROPERTIES = frozenset(
+    {"correlation_id", "reply_to", "priority", "expiration"}
+    | {"delivery_mode", "delivery_info", "delivery_tag", "body_encoding"}
+)
+_PROTOCOLS = {1: 1, 2: 2, 5: 2}  # Celery 5 speaks protocol 2, and some libraries name it after that
+_SHORT_BODY = 512
+_REPR_LENGTH = 1_024
+_short_repr = ShortRepr().repr
 
 
 class TaskMessage(msgspec.Struct):
@@ -52,6 +63,77 @@ class TaskMessage(msgspec.Struct):
     chord: Signature | None = None  # the body of the chord that this is a member of
 
 
+class TaskFormat:
+    """Builds and parses Celery's task messages. `protocol` is the one to build, and both are parsed.
+
+    With `signing_keys` it signs messages and, unless `verify` is off, parses only signed ones. With
+    `encryption_keys` it encrypts their bodies. `policy` sets the limits.
+    """
+
+    def __init__(
+        self,
+        policy: Policy | None = None,
+        protocol: int = 2,
+        signing_keys: Keys | None = None,
+        verify: bool = True,
+        encryption_keys: Keys | None = None,
+    ) -> None:
+        if protocol not in _PROTOCOLS:
+            raise InvalidOption(f"Celery's task protocols are 1 and 2, not {protocol!r}.")
+        self.policy = policy or Policy()
+        self.protocol = _PROTOCOLS[protocol]
+        self._signer = None if signing_keys is None else Signer(signing_keys)
+        self._verifier = self._signer if verify else None
+        self._cipher = None if encryption_keys is None else Cipher(encryption_keys)
+
+    def build(self, task: TaskMessage, serializer: str = "json", compression: str | None = None) -> Message:
+        """Encodes a call as a message. Raises `InvalidOption` for a bad name, id or count of retries."""
+        if objection := self.policy.objection(task.task, task.id, task.retries):
+            raise InvalidOption(objection)
+        found = find_serializer(serializer)
+        headers, body = lay_out(task, self.protocol)
+        data = self.policy.dump(found, body)
+        if self.protocol == 2:
+            # A short pickle can stand for a value of any length.
+            is_short = len(data) <= _SHORT_BODY and found.name != "pickle"
+            headers.setdefault("argsrepr", self._shown(tuple(task.args), is_short))
+            headers.setdefault("kwargsrepr", self._shown(task.kwargs, is_short))
+        message = Message(data, found.content_type, found.content_encoding, headers, properties_of(task))
+        if compression:
+            message.body, headers["compression"] = compress(data, compression)
+        if self._cipher:
+            headers[ENCRYPTION_HEADER] = self._cipher.key_id
+            _, message.body = self._cipher.encrypt(message.body, _context(message))
+        if self._signer:
+            key_id, signature = self._signer.sign(message.body, _context(message))
+            headers[SIGNATURE_HEADER] = f"{key_id}:{signature.hex()}"
+        return message
+
+    def parse(self, message: Message) -> TaskMessage:
+        """Decodes a message of either protocol. Its signature and type are checked before it is unpacked."""
+        data, headers = message.body, message.headers
+        if self._verifier:
+            self._verifier.verify(*_signature(message), data, _context(message))
+        serializer = self.policy.accept.admit(message.content_type)
+        if (key_id := headers.get(ENCRYPTION_HEADER)) is not None:
+            if self._cipher is None:
+                raise UnknownEncoding(f"The message is encrypted. Give this process the key {key_id!r:.80}.")
+            data = self._cipher.decrypt(str(key_id), data, _context(message))
+        if compression := headers.get("compression"):
+            data = decompress(data, str(compression), self.policy.max_bytes)
+        task = read_task(message, self.policy.load(serializer, data))
+        if objection := self.policy.objection(task.task, task.id, task.retries):
+            raise DecodeError(objection)
+        return task
+
+    def _shown(self, value: object, is_short: bool) -> str:
+        """Formats arguments for monitors. The header is not encrypted, so with a cipher it shows none."""
+        if self._cipher:
+            return "(encrypted)"
+        text = brief(value, repr if is_short else _short_repr, _REPR_LENGTH)
+        return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
+
+
 class _Fields(msgspec.Struct, gc=False):
     """What protocol 2 has in its headers, and protocol 1 in its body."""
 
@@ -80,27 +162,19 @@ class _Call(msgspec.Struct, gc=False):
     chord: Signature | None = None
 
 
-SIGNATURE_HEADER, ENCRYPTION_HEADER = "chervil_signature", "chervil_encryption"
-OWN_PREFIX = "chervil_"  # of headers that describe one delivery, and that a retry does not carry on
-
 _STANDARD_HEADERS = frozenset(
     {*_Fields.__struct_fields__, "lang", "argsrepr", "kwargsrepr", "compression", "redelivered"}
 )
 _RESERVED_HEADERS = _STANDARD_HEADERS - {"argsrepr", "kwargsrepr"}  # a sender may hide its arguments
-_EMPTY_UNLESS_USED = frozenset({"stamped_headers", "stamps", "replaced_task_nesting"})
-_STANDARD_PROPERTIES = frozenset(
-    {"correlation_id", "reply_to", "priority", "expiration"}
-    | {"delivery_mode", "delivery_info", "delivery_tag", "body_encoding"}
-)
 
 
 def read_headers(message: Message) -> TaskMessage:
-    """All but the arguments and the embedded steps, without touching the body. Protocol 2 only."""
+    """Reads a protocol 2 call from its headers alone, so without its arguments and embedded steps."""
     return _described(message.headers, message)
 
 
 def read_task(message: Message, body: object) -> TaskMessage:
-    """`body` is the message's, decoded. The protocol is told from the shape."""
+    """Reads a call from a message and its decoded `body`, whose shape tells the protocol."""
     if isinstance(body, dict):
         task = _described(
             body | message.headers if "task" in message.headers else body,
@@ -226,80 +300,8 @@ def _aware(moment: datetime) -> datetime:
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-_PROTOCOLS = {1: 1, 2: 2, 5: 2}  # Celery 5 speaks protocol 2, and some libraries name it after that
-_SHORT_BODY = 512
-_REPR_LENGTH = 1_024
-_short_repr = ShortRepr().repr
-
-
-class TaskFormat:
-    """With `signing_keys`, only what one of them signed is parsed, unless `verify` is off."""
-
-    def __init__(
-        self,
-        policy: Policy | None = None,
-        protocol: int = 2,
-        signing_keys: Keys | None = None,
-        verify: bool = True,
-        encryption_keys: Keys | None = None,
-    ) -> None:
-        if protocol not in _PROTOCOLS:
-            raise InvalidOption(f"Celery's task protocols are 1 and 2, not {protocol!r}.")
-        self.policy = policy or Policy()
-        self.protocol = _PROTOCOLS[protocol]
-        self._signer = None if signing_keys is None else Signer(signing_keys)
-        self._verifier = self._signer if verify else None
-        self._cipher = None if encryption_keys is None else Cipher(encryption_keys)
-
-    def build(self, task: TaskMessage, serializer: str = "json", compression: str | None = None) -> Message:
-        if objection := self.policy.objection(task.task, task.id, task.retries):
-            raise InvalidOption(objection)
-        found = find_serializer(serializer)
-        headers, body = lay_out(task, self.protocol)
-        data = self.policy.dump(found, body)
-        if self.protocol == 2:
-            # A short pickle can stand for a value of any length.
-            is_short = len(data) <= _SHORT_BODY and found.name != "pickle"
-            headers.setdefault("argsrepr", self._shown(tuple(task.args), is_short))
-            headers.setdefault("kwargsrepr", self._shown(task.kwargs, is_short))
-        message = Message(data, found.content_type, found.content_encoding, headers, properties_of(task))
-        if compression:
-            message.body, headers["compression"] = compress(data, compression)
-        if self._cipher:
-            headers[ENCRYPTION_HEADER] = self._cipher.key_id
-            _, message.body = self._cipher.encrypt(message.body, _context(message))
-        if self._signer:
-            key_id, signature = self._signer.sign(message.body, _context(message))
-            headers[SIGNATURE_HEADER] = f"{key_id}:{signature.hex()}"
-        return message
-
-    def parse(self, message: Message) -> TaskMessage:
-        """Takes either protocol. Nothing is unpacked until its signature and type have passed."""
-        data, headers = message.body, message.headers
-        if self._verifier:
-            self._verifier.verify(*_signature(message), data, _context(message))
-        serializer = self.policy.accept.admit(message.content_type)
-        if (key_id := headers.get(ENCRYPTION_HEADER)) is not None:
-            if self._cipher is None:
-                raise UnknownEncoding(f"The message is encrypted. Give this process the key {key_id!r:.80}.")
-            data = self._cipher.decrypt(str(key_id), data, _context(message))
-        if compression := headers.get("compression"):
-            data = decompress(data, str(compression), self.policy.max_bytes)
-        task = read_task(message, self.policy.load(serializer, data))
-        if objection := self.policy.objection(task.task, task.id, task.retries):
-            raise DecodeError(objection)
-        return task
-
-    def _shown(self, value: object, is_short: bool) -> str:
-        """What monitors display. It travels in the clear."""
-        if self._cipher:
-            return "(encrypted)"
-        text = brief(value, repr if is_short else _short_repr, _REPR_LENGTH)
-        return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
-
-
 def _context(message: Message) -> Context:
-    """The body holds the arguments and the embedded steps. This binds it to its task, and to its labels."""
+    """Returns the headers that a signature or cipher binds the body to, so that it cannot be reused."""
     bound = ("task", "id", "group", "group_index", "compression", ENCRYPTION_HEADER)
     return "message", message.content_type, *(repr(message.headers.get(header)) for header in bound)
 

@@ -1,4 +1,4 @@
-"""What every result store does. A child encodes; whoever holds the bytes writes a batch of them."""
+"""The interfaces of Celery's result backends. A child encodes a result, and its supervisor writes batches."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from msgspec import Struct
 from chervil import states
 from chervil.broker.protocol import ResultFormat, ResultMessage
 from chervil.broker.routing import Topology
-from chervil.broker.transports.base import Ticker, Transport
+from chervil.broker.transports.base import PollListener, Transport
 from chervil.client.settings import Settings
 from chervil.exceptions import InvalidOption, ResultRefused, StoreError, StoreUnavailable
 from chervil.store.protocol import Listener
@@ -30,6 +30,11 @@ POLL_SECONDS = 0.1
 
 # Results as Celery nests them: [[id, parent], members], where a single task has no members.
 Tree = Sequence[Any]
+# Refusals that drivers raise as they do outages: bad values, limits and triggers, by SQLSTATE's class ...
+_REFUSING_STATES = ("22", "23", "54", "P0")
+# ... and MySQL's for a row or packet that is too large, text that does not fit, a trigger and a check.
+_REFUSING_NUMBERS = (1118, 1153, 1301, 1366, 1644, 3819)
+pack = msgspec.msgpack.Encoder().encode
 
 
 class Context(Struct):
@@ -62,7 +67,7 @@ class Chords(Enum):
 
 
 class ResultBackend(ABC):
-    """Safe across threads and forks. A call that cannot reach the server raises `StoreUnavailable`."""
+    """A result backend, safe across threads and forks. An outage raises `StoreUnavailable`."""
 
     chords = Chords.POLLED
     failures: tuple[type[Exception], ...] = ()  # what its client library raises
@@ -81,7 +86,7 @@ class ResultBackend(ABC):
 
     @abstractmethod
     def write(self, results: Sequence[Stored]) -> None:
-        """In order. A SUCCESS is never overwritten. After `ResultRefused`, some may have been written."""
+        """Writes results in order, never over a SUCCESS. After `ResultRefused`, some may be written."""
 
     def write_or_explain(self, results: Sequence[Stored]) -> dict[str, ResultRefused]:
         """Writes the reason in place of each result that is refused. Returns the refused successes, by id."""
@@ -91,13 +96,13 @@ class ResultBackend(ABC):
             if half := len(results) // 2:
                 return self.write_or_explain(results[:half]) | self.write_or_explain(results[half:])
             [result] = results
-            self._explain(result, refusal)
+            self._write_refusal(result, refusal)
             return {result.id: refusal} if result.state == states.SUCCESS else {}
         return {}
 
     @abstractmethod
     def read(self, ids: Sequence[str], watch: bool = False) -> list[bytes | None]:
-        """With `watch`, the listener will hear when these change."""
+        """Returns each encoded result, or None. With `watch`, the listener reports changes to them."""
 
     @abstractmethod
     def forget(self, ids: Sequence[str]) -> None: ...
@@ -110,14 +115,14 @@ class ResultBackend(ABC):
         return True
 
     def listen(self) -> Listener:
-        return Ticker(POLL_SECONDS)
+        return PollListener(POLL_SECONDS)
 
     def reply_to(self) -> str | None:
         """Where the results of this process's calls are to be sent, if that depends on the process."""
         return None
 
     def remove_expired(self) -> None:  # noqa: B027
-        """For servers that expire nothing by themselves."""
+        """Deletes expired results, on a server that does not expire them by itself."""
 
     def save_group(self, group_id: str, tree: Tree) -> None:
         raise self._keeps_no_groups()
@@ -129,23 +134,23 @@ class ResultBackend(ABC):
         raise self._keeps_no_groups()
 
     def is_refusal(self, error: Exception) -> bool:
-        """Whether one of `failures` is about what was sent, and so would only come again."""
+        """Whether the error, one of `failures`, is caused by the data, so that a retry cannot help."""
         return False
 
     def refused(self, problem: object) -> ResultRefused:
         return ResultRefused(f"The result backend at {self.location} does not take the result ({problem}).")
 
-    def _explain(self, result: Stored, refusal: ResultRefused) -> None:
+    def _write_refusal(self, result: Stored, refusal: ResultRefused) -> None:
         state = states.FAILURE if result.state == states.SUCCESS else result.state
         reason = ResultMessage(result.id, state, refusal, date_done=datetime.now(UTC))
         try:
             self.write([Stored(result.id, self.encode(reason), result.reply_to, state)])
         except ResultRefused:
-            self._check_that_it_takes_any()
+            self._check_writable()
         log.error("The %s of task %s is not stored. %s", result.state, result.id, refusal)
 
-    def _check_that_it_takes_any(self) -> None:
-        """A backend that takes no result at all is set up wrongly. Results wait for it, as in an outage."""
+    def _check_writable(self) -> None:
+        """Raises `StoreError` if the backend refuses every result, so that they wait as in an outage."""
         probe = str(uuid.uuid4())
         try:
             self.write([Stored(probe, self.encode(ResultMessage(probe, states.SUCCESS)))])
@@ -158,7 +163,7 @@ class ResultBackend(ABC):
         return InvalidOption(f"The backend {self.location} cannot keep a group. Use another, or store=.")
 
     @contextmanager
-    def reaching(self) -> Iterator[None]:
+    def translating_errors(self) -> Iterator[None]:
         try:
             yield
         except self.failures as error:
@@ -186,11 +191,11 @@ class CountingBackend(ResultBackend):
 
     @abstractmethod
     def open_chord(self, group_id: str, size: int, tree: Tree) -> None:
-        """Before any member is sent. `size` counts the tasks that will report."""
+        """Starts a chord's count, before any member is sent. `size` is the number that will report."""
 
     @abstractmethod
     def count_part(self, part: Part) -> bool:
-        """Whether the caller is to finish the chord. If it dies first, its next run is told the same."""
+        """Counts a member, and returns whether it is to finish the chord. A rerun gets the same answer."""
 
     @abstractmethod
     def grow_chord(self, group_id: str, member: str) -> None:
@@ -202,13 +207,7 @@ class CountingBackend(ResultBackend):
 
     @abstractmethod
     def close_chord(self, group_id: str) -> None:
-        """After its body has been sent."""
-
-
-# Refusals that drivers raise as they do outages: bad values, limits and triggers, by SQLSTATE's class ...
-_REFUSING_STATES = ("22", "23", "54", "P0")
-# ... and MySQL's for a row or packet that is too large, text that does not fit, a trigger and a check.
-_REFUSING_NUMBERS = (1118, 1153, 1301, 1366, 1644, 3819)
+        """Removes a chord's count, after its body has been sent."""
 
 
 class Row(msgspec.Struct, gc=False):
@@ -219,12 +218,11 @@ class Row(msgspec.Struct, gc=False):
     date_done: datetime | None = None
 
 
-pack = msgspec.msgpack.Encoder().encode
 unpack = msgspec.msgpack.Decoder(Row).decode
 
 
 def is_refused_by_database(error: BaseException | None) -> bool:
-    """Takes the error of any SQL driver."""
+    """Whether an error from any SQL driver is caused by the data, and not by an outage."""
     state = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or ""
     number = error.args[0] if error and error.args else None
     return str(state).startswith(_REFUSING_STATES) or number in _REFUSING_NUMBERS

@@ -104,7 +104,7 @@ class MemcachedBackend(CountingBackend):
         return f"{self.prefix}chord-unlock-{group_id}"
 
     def takes_id(self, task_id: str) -> bool:
-        """An id that is no key would fail the whole batch."""
+        """Whether the id makes a valid key. An invalid one would fail the whole batch."""
         with suppress(MemcacheIllegalInputError):
             return bool(self._client.check_key(self.task_prefix + task_id))
         return False
@@ -123,18 +123,18 @@ class MemcachedBackend(CountingBackend):
                 no_delay=True,
                 default_noreply=False,
                 allow_unicode_keys=True,
-                socket_module=SimpleNamespace(**vars(socket) | {"socket": _PatientSocket}),
+                socket_module=SimpleNamespace(**vars(socket) | {"socket": _IdleTimeoutSocket}),
                 **timeouts,
             )
         return self._clients[os.getpid()]
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        with self.reaching():
+        with self.translating_errors():
             return getattr(self._client, method)(*arguments)
 
 
-class _PatientSocket(socket.socket):
-    """Its timeout is for a silence, where that of `sendall` is for the whole transfer."""
+class _IdleTimeoutSocket(socket.socket):
+    """A socket that times out only when idle. The timeout of `sendall` covers the whole transfer."""
 
     _request_size = 0
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import pymongo
 from bson.errors import BSONError
+from msgspec.structs import asdict
 from pymongo.errors import BulkWriteError, OperationFailure, PyMongoError
 
 from chervil.broker.results.base import Context, Row, RowBackend, Stored, Tree, pack, unpack
@@ -38,7 +39,7 @@ class MongoBackend(RowBackend):
             pymongo.ReplaceOne({"_id": each.id, **unless_done}, self.document(each.data), upsert=True)
             for each in results
         ]
-        with self.reaching():
+        with self.translating_errors():
             while writes:
                 try:
                     self._tasks.bulk_write(writes)
@@ -51,39 +52,31 @@ class MongoBackend(RowBackend):
                     writes = writes[first["index"] + 1 :]
 
     def read(self, ids: Sequence[str], watch: bool = False) -> list[bytes | None]:
-        with self.reaching():
+        with self.translating_errors():
             found = {
-                each["_id"]: pack(
-                    Row(
-                        each["status"],
-                        _as_bytes(each["result"]),
-                        each["traceback"],
-                        each["children"],
-                        each["date_done"],
-                    )
-                )
+                each["_id"]: pack(_read_document(each))
                 for each in self._tasks.find({"_id": {"$in": list(ids)}})
             }
         return [found.get(each) for each in ids]
 
     def forget(self, ids: Sequence[str]) -> None:
-        with self.reaching():
+        with self.translating_errors():
             self._tasks.delete_many({"_id": {"$in": list(ids)}})
 
     def remove_expired(self) -> None:
-        with self.reaching():
+        with self.translating_errors():
             for collection in (self._tasks, self._groups) if self.expires else ():
                 collection.delete_many({"date_done": {"$lt": self.oldest_kept()}})
 
     def save_group(self, group_id: str, tree: Tree) -> None:
         ids = self._as_stored(self.format.dumps([member[0][0] for member in tree[1]]))
-        with self.reaching():
+        with self.translating_errors():
             self._groups.replace_one(
                 {"_id": group_id}, {"result": ids, "date_done": datetime.now(UTC)}, upsert=True
             )
 
     def restore_group(self, group_id: str) -> Tree | None:
-        with self.reaching():
+        with self.translating_errors():
             found = self._groups.find_one({"_id": group_id})
         if found is None:
             return None
@@ -92,7 +85,7 @@ class MongoBackend(RowBackend):
         ]
 
     def delete_group(self, group_id: str) -> None:
-        with self.reaching():
+        with self.translating_errors():
             self._groups.delete_one({"_id": group_id})
 
     def is_refusal(self, error: Exception) -> bool:
@@ -129,17 +122,16 @@ class MongoBackend(RowBackend):
 
     def document(self, encoded: bytes) -> dict[str, Any]:
         row = unpack(encoded)
-        return {
-            "status": row.status,
-            "result": self._as_stored(row.result or b""),
-            "traceback": row.traceback,
-            "children": row.children,
-            "date_done": row.date_done,
-        }
+        return asdict(row) | {"result": self._as_stored(row.result or b"")}
 
     def _as_stored(self, data: bytes) -> bytes | str:
         is_text = self.format.serializer.content_encoding == "utf-8" and not data.startswith(b"\0")
         return data.decode() if is_text else data
+
+
+def _read_document(found: dict[str, Any]) -> Row:
+    result = _as_bytes(found["result"])
+    return Row(found["status"], result, found["traceback"], found["children"], found["date_done"])
 
 
 def _as_bytes(value: bytes | str) -> bytes:

@@ -21,7 +21,7 @@ from chervil.store.records import Hints
 from chervil.store.redis.connection import FAILURES, Link, RedisClient, RedisListener
 
 _SCRIPT = Script(Path(__file__).with_name("results.lua"))
-_UNWATCH_SECONDS = 3.0  # a wait reads its results every second, so these have no wait left
+_UNWATCH_SECONDS = 3.0  # a wait reads its results every second, so nobody waits for older ones
 
 
 class RedisBackend(CountingBackend):
@@ -101,15 +101,15 @@ class RedisBackend(CountingBackend):
         self._run("close_chord", self.group_prefix + group_id)
 
     def _run(self, verb: str, stem: str, *arguments: Any) -> Any:
-        with self._telling_refusals():
+        with self._translating_refusals():
             return _SCRIPT(self._client, verb, stem, self.expires, *arguments)
 
     def _set(self, key: str, value: bytes | int) -> None:
-        with self._telling_refusals():
+        with self._translating_refusals():
             self._client.ask("SET", key, value, *(("EX", self.expires) if self.expires else ()))
 
     @contextmanager
-    def _telling_refusals(self) -> Iterator[None]:
+    def _translating_refusals(self) -> Iterator[None]:
         try:
             yield
         except StoreError as error:

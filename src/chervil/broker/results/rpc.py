@@ -45,15 +45,15 @@ class RpcBackend(ResultBackend):
 
     def write(self, results: Sequence[Stored]) -> None:
         serializer = self.format.serializer
-        parcels = []
+        batch = []
         for each in results:
             if each.reply_to:
                 properties = {"correlation_id": each.id, "delivery_mode": 1}
                 message = Message(
                     each.data, serializer.content_type, serializer.content_encoding, {}, properties
                 )
-                parcels.append(OutgoingMessage.of(message, Route(None, each.reply_to), self._queue_expires))
-        for refusal in self._transport.publish(parcels).values() if parcels else ():
+                batch.append(OutgoingMessage.of(message, Route(None, each.reply_to), self._queue_expires))
+        for refusal in self._transport.publish(batch).values() if batch else ():
             raise self.refused(str(refusal).rstrip("."))
 
     def read(self, ids: Sequence[str], watch: bool = False) -> list[bytes | None]:

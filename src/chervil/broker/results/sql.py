@@ -68,7 +68,7 @@ class SqlBackend(RowBackend):
             if self.takes_id(each.id) and (each.id not in rows or rows[each.id].status != "SUCCESS"):
                 rows[each.id] = unpack(each.data)
         for page in pages(list(rows.items())):
-            with self.reaching():
+            with self.translating_errors():
                 try:
                     self._write(page)
                 except sa.exc.IntegrityError:  # somebody else has just written one of these
@@ -77,7 +77,7 @@ class SqlBackend(RowBackend):
     def read(self, ids: Sequence[str], watch: bool = False) -> list[bytes | None]:
         column = self._tasks.c
         query = sa.select(column.task_id, column.status, column.result, column.traceback, column.date_done)
-        with self.reaching(), self._transaction() as connection:
+        with self.translating_errors(), self._transaction() as connection:
             found = {
                 task_id: pack(Row(status, result, traceback, [], date))
                 for page in pages(ids)
@@ -105,7 +105,7 @@ class SqlBackend(RowBackend):
         self._execute(self._groups.insert().values(values))
 
     def restore_group(self, group_id: str) -> Tree | None:
-        with self.reaching(), self._transaction() as connection:
+        with self.translating_errors(), self._transaction() as connection:
             data = connection.scalar(
                 sa.select(self._groups.c.result).where(self._groups.c.taskset_id == group_id)
             )
@@ -163,7 +163,7 @@ class SqlBackend(RowBackend):
                 )
 
     def _execute(self, statement: sa.Executable) -> None:
-        with self.reaching(), self._transaction() as connection:
+        with self.translating_errors(), self._transaction() as connection:
             connection.execute(statement)
 
     @contextmanager

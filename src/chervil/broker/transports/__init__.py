@@ -35,7 +35,7 @@ def open_transport(conf: Settings, topology: Topology) -> Transport:
             f"The broker URL {'has no scheme' if url else 'is empty'}. Use redis://host/0 or amqp://host//."
         )
     module, name, extra = _BY_SCHEME.get(scheme.lower(), _ANY_OTHER)
-    if scheme.lower() in _BY_SCHEME and extra != "redis" and not all(map(_is_whole, url.split(";"))):
+    if scheme.lower() in _BY_SCHEME and extra != "redis" and not all(map(_is_valid, url.split(";"))):
         raise ImproperlyConfigured(
             "The broker URL cannot be read. Check its port, and percent-encode any of / ; ? # [ ] "
             "in its password, as urllib.parse.quote(password, safe='') does."
@@ -45,8 +45,8 @@ def open_transport(conf: Settings, topology: Topology) -> Transport:
     return transport
 
 
-def _is_whole(url: str) -> bool:
-    """Kombu takes the start of an unescaped password for a port, and quotes it in its error."""
+def _is_valid(url: str) -> bool:
+    """Whether `url` parses. Kombu would quote part of an unescaped password in its own error."""
     try:
         return urlsplit(url).port != 0 and ("://" in url or not url)
     except ValueError:

@@ -1,4 +1,7 @@
-"""What every transport does. A message is always handled as the bytes of its envelope."""
+"""The interfaces that a transport implements. A message is always handled as the bytes of its envelope.
+
+A call that cannot reach the broker raises `StoreUnavailable` within `store_timeout`.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +17,95 @@ from chervil.store.protocol import Listener
 from chervil.store.records import Hints
 from chervil.utils.threads import PeriodicThread, Waker
 
+LOSSES_HEADER = "chervil_losses"
+SUSPECT_HEADER = "chervil_suspect"
+
+Refusals = dict[int, MessageRefused]
+
+
+class Transport(Protocol):
+    """Publishes to one broker. It connects on first use, and is safe across threads and forks."""
+
+    location: str  # fit for a log
+
+    def publish(self, batch: Sequence[OutgoingMessage]) -> Refusals:
+        """Returns once the broker has confirmed the batch, with the messages that it refused, by position."""
+
+    def loss_risk(self) -> str | None:
+        """Describes a server setting that can delete messages, if there is one. It is cheap to call."""
+        return None
+
+    def overflow_for(self, route: Route) -> Route | None:
+        """Where a message can wait until its full queue has room, on a broker whose queues can be full."""
+        return None
+
+    def declare(self, queue: str) -> None:
+        """Makes the queue and its bindings, as the topology has them."""
+
+    def size(self, queue: str) -> int:
+        """The number of messages that wait."""
+
+    def purge(self, queue: str) -> int: ...
+
+    def consumer(self, queues: Sequence[str], lease: float, is_thorough: bool = True) -> Consumer:
+        """Makes a consumer. Unless `is_thorough`, a fetch may miss a message that is being announced."""
+
+    def open_bus(self) -> Bus | None:
+        """Returns a bus without connecting, or None if the broker cannot broadcast."""
+        return None
+
+    def close(self) -> None:
+        """Closes idle connections. A later call opens new ones."""
+
+
+class Consumer(Protocol):
+    """Receives messages for one worker. `tend` may be called from a second thread."""
+
+    @property
+    def poll_interval(self) -> float | None:
+        """How long to wait between fetches that find nothing. None if `listen` says when to look."""
+        return None
+
+    def listen(self) -> Listener:
+        """Connects. The listener has hints after a fetch that came short."""
+
+    def serve(self, queues: Sequence[str]) -> None:
+        """Changes the queues, which are declared already. Listen again after it."""
+
+    def fetch(self, queues: Sequence[str], limit: int, free_slots: int) -> list[Delivery]:
+        """Up to `limit` messages, without waiting. Only the first `free_slots` would start at once."""
+
+    def unfetch(self, deliveries: Sequence[Delivery]) -> None:
+        """Puts back messages that never started, ahead of the rest."""
+        self.hand_back([Return(delivery) for delivery in deliveries])
+
+    def note_start(self, delivery: Delivery) -> None:
+        """Records that the task starts, so that the worker's death counts among its losses."""
+        return  # where deliveries have leases, an expired one is counted anyway
+
+    def acknowledge(self, deliveries: Sequence[Delivery]) -> None: ...
+
+    def hand_back(self, returns: Sequence[Return]) -> None:
+        """Puts messages back with their `losses`. A delayed one waits in the broker, if that has room."""
+
+    def holds(self, delivery: Delivery) -> bool:
+        """False once the broker is known to have given it to somebody else."""
+
+    def tend(self, held: Sequence[Delivery]) -> float:
+        """Renews the leases of `held`, and runs maintenance. Returns the seconds to the next call."""
+
+    def has_lapsed(self, queues: Sequence[str]) -> bool:
+        """Whether these queues have a message whose lease has run out, and which `tend` is yet to restore."""
+        return False
+
+    def next_due(self) -> float | None:
+        """The seconds until a delayed message needs a fetch, if the last fetch learned of one."""
+
+    def close(self) -> None: ...
+
 
 class Subscription(Protocol):
-    """For one thread. After any error, close it and subscribe again."""
+    """Receives a bus's messages, on one thread. After any error, close it and subscribe again."""
 
     def read(self, timeout: float) -> list[Message]:
         """Waits for the first message. It may give up sooner."""
@@ -25,32 +114,22 @@ class Subscription(Protocol):
 
 
 class Bus(Protocol):
-    """Safe across threads and forks. A call that cannot reach the broker raises `StoreUnavailable`."""
+    """Carries remote-control commands, replies and events. It is safe across threads and forks."""
 
     def publish(self, exchange: Exchange, key: str, message: Message) -> int | None:
-        """Returns how many will hear it, if the broker says."""
+        """Publishes a message. Returns the number of receivers, if the broker reports it."""
 
     def subscribe(self, exchange: Exchange, name: str) -> Subscription:
-        """To everything on a fanout exchange."""
+        """Subscribes to everything on a fanout exchange."""
 
     def inbox(self, exchange: Exchange, seconds: float) -> tuple[str, Subscription]:
-        """A new key on a direct exchange. It is needed for `seconds`, and goes even if we are killed."""
+        """Binds a new key on a direct exchange for `seconds`. It is removed even if we are killed."""
 
     def close(self) -> None: ...
 
 
-# What every transport does. A message is always handled as the bytes of its envelope.
-#
-# A call that cannot reach the broker raises `StoreUnavailable` within `store_timeout`.
-
-LOSSES_HEADER = "chervil_losses"
-SUSPECT_HEADER = "chervil_suspect"
-
-Refusals = dict[int, MessageRefused]
-
-
 class QueueFull(MessageRefused):
-    """The one refusal that passes, once workers have made room."""
+    """A temporary refusal: the queue takes the message once workers have made room."""
 
 
 class OutgoingMessage(Struct, array_like=True, gc=False):
@@ -73,86 +152,12 @@ class Delivery(Struct, eq=False, gc=False):
     envelope: bytes
     receipt: Any  # the transport's own
     losses: int = 0  # how often a holder has died
-    is_suspect: bool = False  # a holder left without a word, and may or may not have started it
+    is_suspect: bool = False  # it was redelivered, and its last holder may or may not have started it
 
 
 class Return(Struct, gc=False):
     delivery: Delivery
     delay: float = 0.0  # it may come back sooner, to be handed back again
-
-
-class Consumer(Protocol):
-    """One worker's hold on its queues. `tend` may be called from a second thread."""
-
-    @property
-    def poll_interval(self) -> float | None:
-        """How long to wait between fetches that find nothing. None if `listen` says when to look."""
-
-    def listen(self) -> Listener:
-        """Connects. The listener has hints after a fetch that came short."""
-
-    def serve(self, queues: Sequence[str]) -> None:
-        """Changes the queues, which are declared already. Listen again after it."""
-
-    def fetch(self, queues: Sequence[str], limit: int, free_slots: int) -> list[Delivery]:
-        """Up to `limit` messages, without waiting. Only the first `free_slots` would start at once."""
-
-    def unfetch(self, deliveries: Sequence[Delivery]) -> None:
-        """Puts back messages that never started, ahead of the rest."""
-
-    def note_start(self, delivery: Delivery) -> None:
-        """Sees to it that our death from now on counts among this message's losses."""
-
-    def acknowledge(self, deliveries: Sequence[Delivery]) -> None: ...
-
-    def hand_back(self, returns: Sequence[Return]) -> None:
-        """Puts messages back with their `losses`. A delayed one waits in the broker, if that has room."""
-
-    def holds(self, delivery: Delivery) -> bool:
-        """False once the broker is known to have given it to somebody else."""
-
-    def tend(self, held: Sequence[Delivery]) -> float:
-        """Keeps `held` ours, and does the broker's chores. Returns the seconds to the next call."""
-
-    def has_lapsed(self, queues: Sequence[str]) -> bool:
-        """Whether these queues have a message whose lease has run out, and which `tend` is yet to restore."""
-
-    def next_due(self) -> float | None:
-        """The seconds until a delayed message needs a fetch, if the last fetch learned of one."""
-
-    def close(self) -> None: ...
-
-
-class Transport(Protocol):
-    """Safe across threads and forks. It connects on first use."""
-
-    location: str  # fit for a log
-
-    def publish(self, parcels: Sequence[OutgoingMessage]) -> Refusals:
-        """Returns once the broker has the messages, with those that it refused by position."""
-
-    def loss_risk(self) -> str | None:
-        """A setting with which the server deletes messages, and what to do about it. Cheap to ask often."""
-
-    def overflow_for(self, route: Route) -> Route | None:
-        """Where a message can wait until its full queue has room, on a broker whose queues can be full."""
-
-    def declare(self, queue: str) -> None:
-        """Makes the queue and its bindings, as the topology has them."""
-
-    def size(self, queue: str) -> int:
-        """The number of messages that wait."""
-
-    def purge(self, queue: str) -> int: ...
-
-    def consumer(self, queues: Sequence[str], lease: float, is_thorough: bool = True) -> Consumer:
-        """Unless it is thorough, a fetch may miss a message that its listener is about to announce."""
-
-    def open_bus(self) -> Bus | None:
-        """None for a broker that cannot broadcast. Makes no connection."""
-
-    def close(self) -> None:
-        """Closes idle connections. A later call opens new ones."""
 
 
 def unroutable(route: Route) -> MessageRefused:
@@ -168,7 +173,7 @@ def losses_in(headers: dict[str, Any]) -> int:
 
 
 def copy_of(delivery: Delivery, route: Route, headers: dict[str, Any] | None = None) -> OutgoingMessage:
-    """For brokers that cannot change a message in place."""
+    """Copies a delivery with its loss count, for brokers that cannot change a message in place."""
     message = Message.copied_from(delivery.envelope)
     message.headers |= headers or {}
     if delivery.losses:
@@ -178,7 +183,9 @@ def copy_of(delivery: Delivery, route: Route, headers: dict[str, Any] | None = N
     return OutgoingMessage.of(message, route)
 
 
-class Ticker:
+class PollListener:
+    """A listener that wakes at a fixed interval, for servers that send no notifications."""
+
     def __init__(self, seconds: float) -> None:
         self._waker = waker = Waker()
 

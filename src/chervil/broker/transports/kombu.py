@@ -17,11 +17,13 @@ from kombu.transport import resolve_transport
 from chervil.broker.protocol import Message
 from chervil.broker.routing import QueueSpec, Route, Topology
 from chervil.broker.transports.base import (
+    Consumer,
     Delivery,
     OutgoingMessage,
+    PollListener,
     Refusals,
     Return,
-    Ticker,
+    Transport,
     copy_of,
     losses_in,
     unroutable,
@@ -34,17 +36,149 @@ from chervil.exceptions import ChervilError, ImproperlyConfigured, MessageRefuse
 from chervil.store.calls import tries
 from chervil.utils.redaction import redact, redact_url
 
+Reply = TypeVar("Reply")
+
+
+class KombuTransport(Transport):
+    def __init__(self, url: str, conf: Settings, topology: Topology) -> None:
+        scheme = url.partition("://")[0]
+        try:
+            resolve_transport(scheme.partition("+")[0])
+        except (KeyError, ImportError) as error:
+            raise ImproperlyConfigured(f"Kombu cannot serve a {scheme}:// broker: {error}") from error
+        self.location = location_of(url)
+        self._url = url
+        self._conf = conf
+        self._topology = topology
+        self.sessions = SessionManager(conf, self.location, lambda: KombuSession(url, conf))
+        self.poll_interval = float((conf.broker_transport_options or {}).get("polling_interval", 1.0))
+
+    def publish(self, batch: Sequence[OutgoingMessage]) -> Refusals:
+        refused: Refusals = {}
+        for index, outgoing in enumerate(batch):
+            try:
+                if refusal := self.sessions.attempt(lambda session: self._send(session, outgoing)):  # noqa: B023
+                    refused[index] = refusal
+            except BaseException as error:
+                sent = (earlier for earlier in range(index) if earlier not in refused)
+                note_failure(error, sent, range(index, index + 1))
+                raise
+        return refused
+
+    def declare(self, queue: str) -> None:
+        self.sessions.attempt(lambda session: self.channel_for(session, queue))
+
+    def size(self, queue: str) -> int:
+        return int(self.sessions.attempt(lambda session: self.channel_for(session, queue)._size(queue)))
+
+    def purge(self, queue: str) -> int:
+        return int(
+            self.sessions.attempt(lambda session: self.channel_for(session, queue).queue_purge(queue)) or 0
+        )
+
+    def consumer(self, queues: Sequence[str], lease: float, is_thorough: bool = True) -> KombuConsumer:
+        return KombuConsumer(self, queues, lease)
+
+    def close(self) -> None:
+        self.sessions.close()
+
+    def channel_for(self, session: KombuSession, queue: str) -> Any:
+        return session.declare(self._topology.spec(queue))
+
+    def _send(self, session: KombuSession, outgoing: OutgoingMessage) -> MessageRefused | None:
+        route, message = outgoing.route, json.loads(outgoing.envelope)
+        channel = self.channel_for(session, route.queue) if route.queue else session.channel
+        if route.exchange.type == "fanout" and channel.supports_fanout:
+            channel._put_fanout(route.exchange.name, message, route.routing_key)
+            return None
+        queues = channel._lookup(route.exchange.name, route.routing_key)
+        for queue in queues:
+            channel._put(queue, message)
+        return None if queues else unroutable(route)
+
+
+class KombuConsumer(Consumer):
+    """Polls a kombu transport. These cannot delay a message, so it waits in memory, as in Celery."""
+
+    def __init__(self, transport: KombuTransport, queues: Sequence[str], lease: float) -> None:
+        self._transport = transport
+        self._queues = queues
+        self._lease = lease
+        self._delayed: list[tuple[float, int, Delivery]] = []
+        self._numbers = itertools.count()
+
+    @property
+    def poll_interval(self) -> float:
+        return self._transport.poll_interval
+
+    def serve(self, queues: Sequence[str]) -> None:
+        self._queues = queues
+
+    def listen(self) -> PollListener:
+        for queue in self._queues:
+            self._transport.declare(queue)
+        return PollListener(self._transport.poll_interval)
+
+    def fetch(self, queues: Sequence[str], limit: int, free_slots: int) -> list[Delivery]:
+        found: list[Delivery] = []
+        while len(found) < limit and self.next_due() == 0:
+            found.append(heapq.heappop(self._delayed)[2])
+        for queue in queues:
+            while len(found) < limit and (more := self._receive(queue, limit - len(found))):
+                found += more
+        return found
+
+    def acknowledge(self, deliveries: Sequence[Delivery]) -> None:
+        for delivery in deliveries:
+            with suppress(KeyError):  # its channel has closed, and put it back
+                delivery.receipt.ack()
+
+    def hand_back(self, returns: Sequence[Return]) -> None:
+        for each in returns:
+            if each.delay > 0:
+                heapq.heappush(
+                    self._delayed, (time.monotonic() + each.delay, next(self._numbers), each.delivery)
+                )
+            else:
+                self._transport.publish([copy_of(each.delivery, Route.to(each.delivery.queue))])
+                self.acknowledge([each.delivery])
+
+    def holds(self, delivery: Delivery) -> bool:
+        return True
+
+    def tend(self, held: Sequence[Delivery]) -> float:
+        return self._lease / 5
+
+    def next_due(self) -> float | None:
+        return max(self._delayed[0][0] - time.monotonic(), 0) if self._delayed else None
+
+    def close(self) -> None:
+        self.unfetch([delivery for *_, delivery in self._delayed])
+        self._delayed = []
+
+    def _receive(self, queue: str, most: int) -> list[Delivery]:
+        def get(session: KombuSession) -> Any:
+            return self._transport.channel_for(session, queue).basic_get(queue, no_ack=False)
+
+        if (native := self._transport.sessions.attempt(get)) is None:
+            return []
+        body = native.body.encode() if isinstance(native.body, str) else native.body
+        headers = native.headers or {}
+        # Kombu has already undone any compression.
+        headers.pop("compression", None)
+        message = Message(body, native.content_type, native.content_encoding, headers, native.properties)
+        return [Delivery(queue, message.to_envelope("", queue), native, losses_in(headers))]
+
 
 class _Session(Protocol):
     def close(self) -> None: ...
 
 
 Session = TypeVar("Session", bound=_Session)
-Reply = TypeVar("Reply")
 
 
 def kombu_connection(url: str, conf: Settings, **more: Any) -> Any:
-    """It is not connected yet."""
+    """Builds a kombu `Connection` from the settings, without connecting."""
     settings = {
         "ssl": conf.broker_use_ssl,
         "login_method": conf.broker_login_method,
@@ -65,8 +199,8 @@ def unavailable(location: str, error: Exception) -> StoreUnavailable:
     )
 
 
-class Line(Generic[Session]):
-    """Runs one exchange at a time on a session, and opens a new one when that fails."""
+class SessionManager(Generic[Session]):
+    """Runs one call at a time on a session. If it fails, reconnects and retries within `store_timeout`."""
 
     _session: Session | None
 
@@ -76,7 +210,7 @@ class Line(Generic[Session]):
         self._connect = connect
         self._reset()
 
-    def attempt(self, exchange: Callable[[Session], Reply]) -> Reply:
+    def attempt(self, call: Callable[[Session], Reply]) -> Reply:
         if self._pid != os.getpid():
             self._reset()
         started = time.monotonic()
@@ -87,7 +221,7 @@ class Line(Generic[Session]):
             while True:
                 try:
                     self._session = self._session or self._connect()
-                    return exchange(self._session)
+                    return call(self._session)
                 except BaseException as error:
                     self._drop()
                     if isinstance(error, ChervilError) or not isinstance(error, Exception):
@@ -133,147 +267,3 @@ class KombuSession:
         with suppress(Exception):  # each transport has errors of its own
             self.channel.close()
             self._connection.release()
-
-
-class KombuTransport:
-    def __init__(self, url: str, conf: Settings, topology: Topology) -> None:
-        scheme = url.partition("://")[0]
-        try:
-            resolve_transport(scheme.partition("+")[0])
-        except (KeyError, ImportError) as error:
-            raise ImproperlyConfigured(f"Kombu cannot serve a {scheme}:// broker: {error}") from error
-        self.location = location_of(url)
-        self.topology = topology
-        self.line = Line(conf, self.location, lambda: KombuSession(url, conf))
-        self.poll_interval = float((conf.broker_transport_options or {}).get("polling_interval", 1.0))
-
-    def publish(self, parcels: Sequence[OutgoingMessage]) -> Refusals:
-        refused: Refusals = {}
-        for index, parcel in enumerate(parcels):
-            try:
-                if refusal := self.line.attempt(lambda session: self._send(session, parcel)):  # noqa: B023
-                    refused[index] = refusal
-            except BaseException as error:
-                sent = (earlier for earlier in range(index) if earlier not in refused)
-                note_failure(error, sent, range(index, index + 1))
-                raise
-        return refused
-
-    def loss_risk(self) -> None:
-        return None
-
-    def overflow_for(self, route: Route) -> None:
-        return None
-
-    def declare(self, queue: str) -> None:
-        self.line.attempt(lambda session: self.channel_for(session, queue))
-
-    def size(self, queue: str) -> int:
-        return int(self.line.attempt(lambda session: self.channel_for(session, queue)._size(queue)))
-
-    def purge(self, queue: str) -> int:
-        return int(
-            self.line.attempt(lambda session: self.channel_for(session, queue).queue_purge(queue)) or 0
-        )
-
-    def consumer(self, queues: Sequence[str], lease: float, is_thorough: bool = True) -> KombuConsumer:
-        return KombuConsumer(self, queues, lease)
-
-    def open_bus(self) -> None:
-        return None
-
-    def close(self) -> None:
-        self.line.close()
-
-    def channel_for(self, session: KombuSession, queue: str) -> Any:
-        return session.declare(self.topology.spec(queue))
-
-    def _send(self, session: KombuSession, parcel: OutgoingMessage) -> MessageRefused | None:
-        route, message = parcel.route, json.loads(parcel.envelope)
-        channel = self.channel_for(session, route.queue) if route.queue else session.channel
-        if route.exchange.type == "fanout" and channel.supports_fanout:
-            channel._put_fanout(route.exchange.name, message, route.routing_key)
-            return None
-        queues = channel._lookup(route.exchange.name, route.routing_key)
-        for queue in queues:
-            channel._put(queue, message)
-        return None if queues else unroutable(route)
-
-
-class KombuConsumer:
-    """These transports cannot delay a message, so one that is not due is held here, as Celery holds it."""
-
-    def __init__(self, transport: KombuTransport, queues: Sequence[str], lease: float) -> None:
-        self._transport = transport
-        self._queues = queues
-        self._lease = lease
-        self._delayed: list[tuple[float, int, Delivery]] = []
-        self._numbers = itertools.count()
-        self.poll_interval: float | None = transport.poll_interval
-
-    def serve(self, queues: Sequence[str]) -> None:
-        self._queues = queues
-
-    def listen(self) -> Ticker:
-        for queue in self._queues:
-            self._transport.declare(queue)
-        return Ticker(self._transport.poll_interval)
-
-    def fetch(self, queues: Sequence[str], limit: int, free_slots: int) -> list[Delivery]:
-        found: list[Delivery] = []
-        while len(found) < limit and self.next_due() == 0:
-            found.append(heapq.heappop(self._delayed)[2])
-        for queue in queues:
-            while len(found) < limit and (more := self._receive(queue, limit - len(found))):
-                found += more
-        return found
-
-    def unfetch(self, deliveries: Sequence[Delivery]) -> None:
-        self.hand_back([Return(delivery) for delivery in deliveries])
-
-    def note_start(self, delivery: Delivery) -> None:
-        """That is up to the transport."""
-
-    def acknowledge(self, deliveries: Sequence[Delivery]) -> None:
-        for delivery in deliveries:
-            with suppress(KeyError):  # its channel has closed, and put it back
-                delivery.receipt.ack()
-
-    def hand_back(self, returns: Sequence[Return]) -> None:
-        for each in returns:
-            if each.delay > 0:
-                heapq.heappush(
-                    self._delayed, (time.monotonic() + each.delay, next(self._numbers), each.delivery)
-                )
-            else:
-                self._transport.publish([copy_of(each.delivery, Route.to(each.delivery.queue))])
-                self.acknowledge([each.delivery])
-
-    def holds(self, delivery: Delivery) -> bool:
-        return True
-
-    def tend(self, held: Sequence[Delivery]) -> float:
-        return self._lease / 5
-
-    def has_lapsed(self, queues: Sequence[str]) -> bool:
-        return False
-
-    def next_due(self) -> float | None:
-        return max(self._delayed[0][0] - time.monotonic(), 0) if self._delayed else None
-
-    def close(self) -> None:
-        self.unfetch([delivery for *_, delivery in self._delayed])
-        self._delayed = []
-
-    def _receive(self, queue: str, most: int) -> list[Delivery]:
-        def get(session: KombuSession) -> Any:
-            return self._transport.channel_for(session, queue).basic_get(queue, no_ack=False)
-
-        if (native := self._transport.line.attempt(get)) is None:
-            return []
-        body = native.body.encode() if isinstance(native.body, str) else native.body
-        headers = native.headers or {}
-        # Kombu has already undone any compression.
-        headers.pop("compression", None)
-        message = Message(body, native.content_type, native.content_encoding, headers, native.properties)
-        return [Delivery(queue, message.to_envelope("", queue), native, losses_in(headers))]

@@ -20,10 +20,15 @@ from kombu.transport.SQS import (  # type: ignore[attr-defined]  # older kombu h
 from msgspec import Struct
 
 from chervil.broker.protocol import Message
-from chervil.broker.routing import DEAD_SUFFIX, Route, Topology
-from chervil.broker.transports.base import Delivery, OutgoingMessage, Return, Ticker, copy_of, losses_in
-from chervil.broker.transports.kombu import KombuConsumer, KombuSession, KombuTransport, Line, unavailable
-from chervil.client.settings import Settings
+from chervil.broker.routing import DEAD_SUFFIX, Route
+from chervil.broker.transports.base import Delivery, OutgoingMessage, PollListener, Return, copy_of, losses_in
+from chervil.broker.transports.kombu import (
+    KombuConsumer,
+    KombuSession,
+    KombuTransport,
+    SessionManager,
+    unavailable,
+)
 from chervil.codec import json
 from chervil.exceptions import ChervilError, MessageRefused
 from chervil.utils.redaction import redact
@@ -35,7 +40,7 @@ _LONGEST_DELAY = 900  # a longer wait is made of several
 _LONG_POLLS = 5  # at the most, while a queue's count says that it has messages
 _GIVE_UP_AFTER = 0.6  # of a lease, which leaves time to stop a task before its message is visible
 # The starts of the codes with which SQS objects to one message or one queue, and will again.
-_OBJECTIONS = (
+_REFUSALS = (
     "413",
     "AccessDenied",
     "InvalidAttribute",
@@ -62,13 +67,8 @@ class _Receipt(Struct, gc=False):
 
 
 class SqsTransport(KombuTransport):
-    def __init__(self, url: str, conf: Settings, topology: Topology) -> None:
-        super().__init__(url, conf, topology)
-        self._url = url
-        self._conf = conf
-
     def purge(self, queue: str) -> int:
-        """Kombu's own count is the sum of ten looks at the queue."""
+        """Counts the messages first, since kombu's count adds up ten readings of the queue's size."""
         size = self.size(queue)
         super().purge(queue)
         return size
@@ -76,27 +76,27 @@ class SqsTransport(KombuTransport):
     def consumer(self, queues: Sequence[str], lease: float, is_thorough: bool = True) -> SqsConsumer:
         """Renewals have a connection of their own, and give up in time for another try."""
         options = dict(self._conf.broker_transport_options or {})
-        patience = {"connect_timeout": lease / 4, "read_timeout": lease / 4, "retries": {"max_attempts": 0}}
-        options["client-config"] = (options.get("client-config") or {}) | patience
-        line = Line(
+        timeouts = {"connect_timeout": lease / 4, "read_timeout": lease / 4, "retries": {"max_attempts": 0}}
+        options["client-config"] = (options.get("client-config") or {}) | timeouts
+        sessions = SessionManager(
             self._conf, self.location, lambda: KombuSession(self._url, self._conf, transport_options=options)
         )
-        return SqsConsumer(self, queues, lease, line, is_thorough)
+        return SqsConsumer(self, queues, lease, sessions, is_thorough)
 
-    def _send(self, session: KombuSession, parcel: OutgoingMessage) -> MessageRefused | None:
+    def _send(self, session: KombuSession, outgoing: OutgoingMessage) -> MessageRefused | None:
         try:
-            return super()._send(session, parcel)
+            return super()._send(session, outgoing)
         except ClientError as error:
             if _code(error) in _NO_SUCH_QUEUE and not session.channel.predefined_queues:
                 session.channel._queue_cache.clear()  # so that the next try makes the queue again
                 raise
-            if not _code(error).startswith(_OBJECTIONS + _NO_SUCH_QUEUE):
+            if not _code(error).startswith(_REFUSALS + _NO_SUCH_QUEUE):
                 raise
             reason = str(error)
         except (UndefinedQueueException, AccessDeniedQueueException, ParamValidationError) as error:
             reason = str(error)
         return MessageRefused(
-            f"SQS does not take the message for {parcel.route.routing_key!r}: {redact(reason)[:500]}"
+            f"SQS does not take the message for {outgoing.route.routing_key!r}: {redact(reason)[:500]}"
         )
 
 
@@ -106,7 +106,7 @@ class SqsConsumer(KombuConsumer):
         transport: SqsTransport,
         queues: Sequence[str],
         lease: float,
-        renewals: Line[KombuSession],
+        renewals: SessionManager[KombuSession],
         is_thorough: bool,
     ) -> None:
         super().__init__(transport, queues, lease)
@@ -114,7 +114,7 @@ class SqsConsumer(KombuConsumer):
         self._is_thorough = is_thorough
         self._held: dict[str, Delivery] = {}  # by the message's id
 
-    def listen(self) -> Ticker:
+    def listen(self) -> PollListener:
         self._renewals.attempt(lambda _: None)
         return super().listen()
 
@@ -136,7 +136,7 @@ class SqsConsumer(KombuConsumer):
         self._finish("delete_message", deliveries)
 
     def hand_back(self, returns: Sequence[Return]) -> None:
-        """As a copy, since each further receipt of the original would count as a loss."""
+        """Sends each message again as a copy, since another receipt of the original would count as a loss."""
         for each in returns:
             if self._held.get(each.delivery.receipt.message_id) is not each.delivery:
                 continue  # it is lost, or went back before an outage broke off this call
@@ -175,7 +175,7 @@ class SqsConsumer(KombuConsumer):
     def _receive(self, queue: str, most: int, wait_seconds: int = 0) -> list[Delivery]:
         asked_at = time.monotonic()
         reply = self._call(
-            self._transport.line,
+            self._transport.sessions,
             queue,
             "receive_message",
             MaxNumberOfMessages=min(most, _BATCH),
@@ -201,7 +201,7 @@ class SqsConsumer(KombuConsumer):
         The copy carries that loss, and each receipt of it counts. In a FIFO queue it would be out of order.
         """
         is_exempt = delivery.queue.endswith((DEAD_SUFFIX, ".fifo"))
-        if not delivery.losses or is_exempt or _noted(delivery.envelope):
+        if not delivery.losses or is_exempt or _recorded_losses(delivery.envelope):
             return False
         delivery.losses = 1
         if not self._send_copy(Return(delivery)):
@@ -217,9 +217,9 @@ class SqsConsumer(KombuConsumer):
 
     def _finish(self, method: str, deliveries: Sequence[Delivery], **fields: Any) -> None:
         """Raises if SQS may yet do it, so that the caller tries again."""
-        line = self._transport.line
-        for delivery, code in self._call_for_each(line, method, deliveries, **fields).items():
-            if not code.startswith(_OBJECTIONS):
+        sessions = self._transport.sessions
+        for delivery, code in self._call_for_each(sessions, method, deliveries, **fields).items():
+            if not code.startswith(_REFUSALS):
                 raise unavailable(self._transport.location, ConnectionError(f"{method} failed with {code}"))
             log.warning("SQS may deliver the message %s again (%s)", delivery.receipt.message_id, code)
         for delivery in deliveries:
@@ -227,9 +227,13 @@ class SqsConsumer(KombuConsumer):
                 self._held.pop(delivery.receipt.message_id, None)
 
     def _call_for_each(
-        self, line: Line[KombuSession], method: str, deliveries: Sequence[Delivery], **fields: Any
+        self,
+        sessions: SessionManager[KombuSession],
+        method: str,
+        deliveries: Sequence[Delivery],
+        **fields: Any,
     ) -> dict[Delivery, str]:
-        """In batches, whose entries fail one by one. Returns the codes of those that also failed alone."""
+        """Calls `method` in batches, and retries failed entries alone. Returns the remaining error codes."""
         by_queue: defaultdict[str, list[Delivery]] = defaultdict(list)
         for delivery in deliveries:
             by_queue[delivery.queue].append(delivery)
@@ -240,17 +244,29 @@ class SqsConsumer(KombuConsumer):
                     {"Id": str(number), "ReceiptHandle": delivery.receipt.handle, **fields}
                     for number, delivery in enumerate(own[start : start + _BATCH], start)
                 ]
-                for entry in self._call(line, queue, f"{method}_batch", Entries=entries).get("Failed", ()):
+                for entry in self._call(sessions, queue, f"{method}_batch", Entries=entries).get(
+                    "Failed", ()
+                ):
                     delivery = own[int(entry["Id"])]
                     reply = self._call(
-                        line, queue, method, may_fail=True, ReceiptHandle=delivery.receipt.handle, **fields
+                        sessions,
+                        queue,
+                        method,
+                        may_fail=True,
+                        ReceiptHandle=delivery.receipt.handle,
+                        **fields,
                     )
                     if isinstance(reply, ClientError):
                         failed[delivery] = _code(reply)
         return failed
 
     def _call(
-        self, line: Line[KombuSession], queue: str, method: str, may_fail: bool = False, **parameters: Any
+        self,
+        sessions: SessionManager[KombuSession],
+        queue: str,
+        method: str,
+        may_fail: bool = False,
+        **parameters: Any,
     ) -> Any:
         def call(session: KombuSession) -> Any:
             channel = session.channel
@@ -262,7 +278,7 @@ class SqsConsumer(KombuConsumer):
                     return error
                 raise
 
-        return line.attempt(call)
+        return sessions.attempt(call)
 
 
 def _code(error: ClientError) -> str:
@@ -274,10 +290,10 @@ def _delivery(queue: str, received: dict[str, Any], receipt: _Receipt) -> Delive
     with suppress(ValueError):  # kombu's `sqs_base64_encoding` may be off
         envelope = a2b_base64(envelope, strict_mode=True)
     losses = int(received["Attributes"]["ApproximateReceiveCount"]) - 1
-    return Delivery(queue, envelope, receipt, losses + _noted(envelope))
+    return Delivery(queue, envelope, receipt, losses + _recorded_losses(envelope))
 
 
-def _noted(envelope: bytes) -> int:
+def _recorded_losses(envelope: bytes) -> int:
     """The losses that a copy carries."""
     try:
         return losses_in(Message.from_envelope(envelope).headers)
@@ -286,11 +302,11 @@ def _noted(envelope: bytes) -> int:
 
 
 def _delayed(returned: Return) -> OutgoingMessage:
-    parcel = copy_of(returned.delivery, Route.to(returned.delivery.queue))
-    envelope = json.loads(parcel.envelope)
+    outgoing = copy_of(returned.delivery, Route.to(returned.delivery.queue))
+    envelope = json.loads(outgoing.envelope)
     properties = envelope["properties"]
     for stale in ("DelaySeconds", "MessageDeduplicationId"):
         properties.pop(stale, None)
     if returned.delay > 0:
         properties["DelaySeconds"] = min(math.ceil(returned.delay), _LONGEST_DELAY)
-    return OutgoingMessage(parcel.route, json.dumps(envelope, escape=False))
+    return OutgoingMessage(outgoing.route, json.dumps(envelope, escape=False))

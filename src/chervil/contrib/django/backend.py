@@ -41,7 +41,11 @@ _WORKER = "chervil"  # a record does not say which worker ran it
 
 
 class ChervilBackend(_backends.BaseTaskBackend):  # type: ignore[name-defined,misc]
-    """Runs Django's tasks as Chervil's. Name it as a `BACKEND` in the `TASKS` setting."""
+    """A backend for Django's Tasks API. Name it as a `BACKEND` in the `TASKS` setting.
+
+    Its one option, `app`, names the Chervil app to use, by default `chervil.contrib.django.app`. That app
+    needs a store. It supports priorities, `run_after`, async tasks and `get_result`.
+    """
 
     supports_defer = supports_async_task = supports_get_result = supports_priority = True
 
@@ -52,7 +56,7 @@ class ChervilBackend(_backends.BaseTaskBackend):  # type: ignore[name-defined,mi
         return load_app(self.options.get("app", "chervil.contrib.django.app"))
 
     def validate_task(self, task: Any) -> None:
-        """Django calls this as a task is defined, so a worker runs only the functions that were declared."""
+        """Registers a task when Django defines it, so that a worker runs only declared functions."""
         super().validate_task(task)
         if task.module_path not in self.app.tasks:
             self.app.task(self._wrap(task), name=task.module_path, bind=True, definition=task)

@@ -37,7 +37,7 @@ def install(app: Chervil) -> None:
     signals.beat_init.connect(_require_apps)
     signals.worker_init.connect(_worker_starts)
     signals.worker_process_init.connect(close_around_tasks)
-    handler_edge.connect(_at_edge_of_handler)
+    handler_edge.connect(_around_handler)
 
 
 def set_up() -> None:
@@ -65,7 +65,7 @@ def _set_up_and_check(**_: Any) -> None:
 
 
 def _require_apps(**_: Any) -> None:
-    """After a failed `django.setup()` the apps count as loading for ever, so `set_up` does not try again."""
+    """Stops the process if `django.setup()` failed earlier. The apps then count as loading for ever."""
     from django.apps import apps
 
     if not apps.ready:
@@ -74,14 +74,14 @@ def _require_apps(**_: Any) -> None:
 
 def _worker_starts(sender: Any, **_: Any) -> None:
     if sender.app.conf.result_backend == "django-db" and sender.app.client.keeps_records:
-        from chervil.contrib.django.rows import RowWriter
+        from chervil.contrib.django.results import RowWriter
 
         RowWriter(sender.app).connect()
     close_before_forks()
 
 
-def _at_edge_of_handler(sender: Any, call: int, is_start: bool, **_: Any) -> None:
-    at_edge_of_job(call, sender.is_async, is_start)
+def _around_handler(sender: Any, call: int, is_start: bool, **_: Any) -> None:
+    _around_job(call, sender.is_async, is_start)
 
 
 def close_before_forks() -> None:
@@ -106,30 +106,30 @@ def close_before_forks() -> None:
 
 
 def close_around_tasks(**_: Any) -> None:
-    """Connected late, so that these come after the project's own receivers, which may run queries."""
-    signals.task_prerun.connect(_at_edge_of_task)
-    signals.task_postrun.connect(_at_edge_of_task)
+    """Connects the receivers that close connections: late, so that they follow the project's own."""
+    signals.task_prerun.connect(_around_task)
+    signals.task_postrun.connect(_around_task)
 
 
-def _at_edge_of_task(signal: signals.Signal, sender: Task, task_id: str, **_: Any) -> None:
+def _around_task(signal: signals.Signal, sender: Task, task_id: str, **_: Any) -> None:
     if not sender.request.is_eager:
-        at_edge_of_job(task_id, sender.is_async, signal is signals.task_prerun)
+        _around_job(task_id, sender.is_async, signal is signals.task_prerun)
 
 
-def at_edge_of_job(key: object, is_async: bool, is_start: bool) -> None:
+def _around_job(key: object, is_async: bool, is_start: bool) -> None:
     from asgiref.sync import SyncToAsync
 
     if not is_async:
-        _release()
+        _close_connections()
         return
     # Coroutines share the connections of the one thread on which Django runs their queries.
     _running_coroutines.discard(key)
-    SyncToAsync.single_thread_executor.submit(_release, only_broken=bool(_running_coroutines))
+    SyncToAsync.single_thread_executor.submit(_close_connections, only_broken=bool(_running_coroutines))
     if is_start:
         _running_coroutines.add(key)
 
 
-def _release(only_broken: bool = False) -> None:
+def _close_connections(only_broken: bool = False) -> None:
     from django.core.cache import close_caches
     from django.db import Error, connections
 

@@ -26,22 +26,22 @@ class JoiningStore:
     def add(
         self, jobs: Sequence[NewJob], swaps: Sequence[Swap] = (), connection: object = None
     ) -> dict[int, str] | None:
-        theirs = connections[self._alias]
-        if not (connection is theirs or (connection is None and _must_join(theirs, jobs, swaps))):
+        database = connections[self._alias]
+        if not (connection is database or (connection is None and _must_join(database, jobs, swaps))):
             return self._store.add(jobs, swaps, connection)
-        theirs.validate_no_broken_transaction()
-        theirs.ensure_connection()
-        with theirs.wrap_database_errors:
-            return self._store.add(jobs, swaps, theirs.connection)
+        database.validate_no_broken_transaction()
+        database.ensure_connection()
+        with database.wrap_database_errors:
+            return self._store.add(jobs, swaps, database.connection)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._store, name)
 
 
-def _must_join(theirs: Any, jobs: Sequence[NewJob], swaps: Sequence[Swap]) -> bool:
-    if not theirs.in_atomic_block:
+def _must_join(database: Any, jobs: Sequence[NewJob], swaps: Sequence[Swap]) -> bool:
+    if not database.in_atomic_block:
         return False
-    if theirs.vendor == "sqlite":  # every write, since the transaction may hold the only write lock
+    if database.vendor == "sqlite":  # every write, since the transaction may hold the only write lock
         return True
     if any(swap.space == MANIFESTS for swap in swaps):  # it would outlive a rollback
         raise InvalidOption(

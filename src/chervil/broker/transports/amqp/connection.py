@@ -27,10 +27,75 @@ _CONTENT_HEADER, _BEFORE_PROPERTIES = 2, 12
 # RabbitMQ's notes on a message's past. Sent back to it, they could make it drop the message as a cycle.
 _HISTORY = ("x-death", "x-first-death-", "x-last-death-", "x-delivery-count", "x-acquired-count")
 _ALSO_TO = "CC"  # further routing keys, to which RabbitMQ would send every copy and retry again
+FAILURES = (OSError, amqp.AMQPError)
+_FRAME = struct.Struct(">BHI")
+_READ_SIZE = 2**17
+
+
+class Session:
+    def __init__(self, url: str, conf: Settings, heartbeat: float = 0) -> None:
+        self.timeout = store_options(conf).timeout / 2
+        self.connection = connect(url, conf, heartbeat)
+        self.connection.sock.settimeout(self.timeout)
+        self._declared: set[str] = set()
+        self._exchanges = {""}
+        self._spare: Any = None
+
+    def channel(self) -> Any:
+        channel = self.connection.channel()
+        channel.auto_decode = False
+        return channel
+
+    def ask(self, method: str, *arguments: Any, **options: Any) -> Any:
+        """Calls a channel method on a spare channel, since a refusal closes the channel."""
+        self._spare = self._spare or self.channel()
+        return getattr(self._spare, method)(*arguments, **options)
+
+    def declare(self, spec: QueueSpec, again: bool = False) -> None:
+        """Declares a queue and its bindings. An existing queue is used even if its arguments differ."""
+        if spec.name in self._declared and not again:
+            return
+        with suppress(amqp.PreconditionFailed):
+            flags = {"durable": spec.durable, "auto_delete": spec.auto_delete}
+            self.ask("queue_declare", spec.name, arguments=spec.arguments, **flags)
+        for exchange, key in spec.bindings:
+            self.declare_exchange(exchange, again)
+            self.ask("queue_bind", spec.name, exchange.name, key)
+        self._declared.add(spec.name)
+
+    def declare_exchange(self, exchange: Exchange, again: bool = False) -> None:
+        if (again or exchange.name not in self._exchanges) and not exchange.name.startswith("amq."):
+            with suppress(amqp.PreconditionFailed):
+                self.ask("exchange_declare", exchange.name, exchange.type, False, exchange.durable, False)
+            self._exchanges.add(exchange.name)
+
+    def read_arrived(self, is_enough: Callable[[], bool] = bool) -> None:
+        """Handles the frames that have arrived, many to a read. py-amqp makes three system calls a frame."""
+        transport = self.connection.transport
+        while not is_enough():
+            transport.sock.settimeout(0)
+            try:
+                received = transport.sock.recv(_READ_SIZE)
+            except (BlockingIOError, ssl.SSLWantReadError):
+                return
+            finally:
+                transport.sock.settimeout(self.timeout)
+            if not received:
+                raise ConnectionResetError("the broker closed the connection")
+            frames, transport._read_buffer = _whole_frames(transport._read_buffer + received)
+            for frame in frames:
+                self.connection.on_inbound_frame(frame)
+
+    def close(self) -> None:
+        """Closes with a short timeout, since a broker that has blocked its publishers never answers."""
+        with suppress(*FAILURES, AttributeError):
+            self.connection.sock.settimeout(0.2)
+            self.connection.close()
+        self.connection.collect()
 
 
 class _Outgoing(amqp.Message):  # type: ignore[misc]
-    """Its properties are packed once, and early, so that one bad header cannot break off a batch."""
+    """A message whose properties are packed at once, so that one bad header cannot break off a batch."""
 
     def __init__(self, body: bytes, **properties: Any) -> None:
         super().__init__(body, **properties)
@@ -76,7 +141,7 @@ def to_envelope(native: Any, queue: str) -> bytes:
 
 
 def forgiving_frame_handler(connection: Any, callback: Any) -> Callable[[Frame], Any]:
-    """py-amqp gives up the connection at properties that it cannot read, and would meet them again."""
+    """Replaces unreadable properties. py-amqp would drop the connection at each redelivery of them."""
     on_frame = frame_handler(connection, callback)
 
     def on_any_frame(frame: Frame) -> Any:
@@ -90,9 +155,6 @@ def forgiving_frame_handler(connection: Any, callback: Any) -> Callable[[Frame],
         return on_frame((kind, channel, data[:_BEFORE_PROPERTIES] + kept.packed))
 
     return on_any_frame
-
-
-FAILURES = (OSError, amqp.AMQPError)
 
 
 def connect(url: str, conf: Settings, heartbeat: float) -> Any:
@@ -128,7 +190,7 @@ def connect(url: str, conf: Settings, heartbeat: float) -> Any:
 
 
 def _tls_options(given: object, host: str) -> dict[str, Any]:
-    """Unless it is given a name, py-amqp takes a trusted certificate of any host."""
+    """Adds the host's name to the TLS options. Without it, py-amqp accepts any host's certificate."""
     # Kombu leaves the prefix on those that it finds in a URL.
     options = {
         key if key == "ssl_version" else key.removeprefix("ssl_"): value
@@ -139,74 +201,8 @@ def _tls_options(given: object, host: str) -> dict[str, Any]:
     return options
 
 
-_FRAME = struct.Struct(">BHI")
-_READ_SIZE = 2**17
-
-
-class Session:
-    def __init__(self, url: str, conf: Settings, heartbeat: float = 0) -> None:
-        self.timeout = store_options(conf).timeout / 2
-        self.connection = connect(url, conf, heartbeat)
-        self.connection.sock.settimeout(self.timeout)
-        self._declared: set[str] = set()
-        self._exchanges = {""}
-        self._spare: Any = None
-
-    def channel(self) -> Any:
-        channel = self.connection.channel()
-        channel.auto_decode = False
-        return channel
-
-    def ask(self, method: str, *arguments: Any, **options: Any) -> Any:
-        """On a channel of its own, since a refusal closes the channel."""
-        self._spare = self._spare or self.channel()
-        return getattr(self._spare, method)(*arguments, **options)
-
-    def declare(self, spec: QueueSpec, again: bool = False) -> None:
-        """What exists already is used as it is, even if its arguments differ."""
-        if spec.name in self._declared and not again:
-            return
-        with suppress(amqp.PreconditionFailed):
-            flags = {"durable": spec.durable, "auto_delete": spec.auto_delete}
-            self.ask("queue_declare", spec.name, arguments=spec.arguments, **flags)
-        for exchange, key in spec.bindings:
-            self.declare_exchange(exchange, again)
-            self.ask("queue_bind", spec.name, exchange.name, key)
-        self._declared.add(spec.name)
-
-    def declare_exchange(self, exchange: Exchange, again: bool = False) -> None:
-        if (again or exchange.name not in self._exchanges) and not exchange.name.startswith("amq."):
-            with suppress(amqp.PreconditionFailed):
-                self.ask("exchange_declare", exchange.name, exchange.type, False, exchange.durable, False)
-            self._exchanges.add(exchange.name)
-
-    def read_arrived(self, is_enough: Callable[[], bool] = bool) -> None:
-        """Many frames at a read, where py-amqp would make three system calls for each."""
-        transport = self.connection.transport
-        while not is_enough():
-            transport.sock.settimeout(0)
-            try:
-                received = transport.sock.recv(_READ_SIZE)
-            except (BlockingIOError, ssl.SSLWantReadError):
-                return
-            finally:
-                transport.sock.settimeout(self.timeout)
-            if not received:
-                raise ConnectionResetError("the broker closed the connection")
-            frames, transport._read_buffer = _whole_frames(transport._read_buffer + received)
-            for frame in frames:
-                self.connection.on_inbound_frame(frame)
-
-    def close(self) -> None:
-        """A broker that has blocked its publishers never answers, so the farewell is brief."""
-        with suppress(*FAILURES, AttributeError):
-            self.connection.sock.settimeout(0.2)
-            self.connection.close()
-        self.connection.collect()
-
-
 def _whole_frames(data: bytes) -> tuple[list[Frame], bytes]:
-    """And then the start of the next."""
+    """Splits `data` into complete frames and the bytes that are left over."""
     frames, at = [], 0
     while (start := at + _FRAME.size) <= len(data):
         kind, channel, size = _FRAME.unpack_from(data, at)

@@ -22,14 +22,14 @@ from chervil.store.calls import wait_for_socket
 Batch = dict[int, tuple[Route, Any]]  # by position
 
 # As to a message that is too large, or for an exchange that is forbidden or gone.
-_OBJECTIONS = (amqp.PreconditionFailed, amqp.AccessRefused, amqp.NotFound)
+_REFUSALS = (amqp.PreconditionFailed, amqp.AccessRefused, amqp.NotFound)
 _METHOD_FRAME, _WRITE_SIZE = 1, 2**16
 _LONGEST_NAME = 255
 _SURELY_TAKEN = 4_096  # bytes, whatever `max_message_size` is
 
 
 class Publisher(Session):
-    """It has a connection of its own, because a broker that is short of memory stops reading from those."""
+    """Publishes on a connection of its own, since RabbitMQ blocks publishers when it is short of memory."""
 
     def __init__(self, url: str, conf: Settings, topology: Topology) -> None:
         super().__init__(url, conf)
@@ -62,7 +62,7 @@ class Publisher(Session):
             return False
         try:
             self.ask("queue_declare", spec.name, arguments=spec.arguments, durable=True, auto_delete=False)
-        except (*_OBJECTIONS, amqp.ResourceLocked) as error:
+        except (*_REFUSALS, amqp.ResourceLocked) as error:
             return isinstance(error, amqp.PreconditionFailed)
         return False
 
@@ -107,7 +107,7 @@ class Publisher(Session):
                     self.read_arrived()  # or returned messages could fill the socket, and stop the broker
             self._await_confirms()
             return {}
-        except _OBJECTIONS as error:
+        except _REFUSALS as error:
             refusal = MessageRefused(f"RabbitMQ does not take the message: {error.reply_text}.")
         # It has closed the channel, which py-amqp has opened again, without saying at which message.
         suspects = [*self._unconfirmed.values(), *unsent]
@@ -126,7 +126,7 @@ class Publisher(Session):
             self.connection.drain_events(timeout=self.timeout)
 
     def _write_frames(self) -> None:
-        """In pieces, since the socket's timeout is for a whole write."""
+        """Writes the buffered frames in pieces, since the socket's timeout covers a whole write."""
         while piece := self._frames[:_WRITE_SIZE]:
             del self._frames[:_WRITE_SIZE]
             self._wait_for(select.POLLOUT)
@@ -134,7 +134,7 @@ class Publisher(Session):
             self._written += len(piece)
 
     def _wait_for(self, events: int) -> None:
-        """After many bytes, a slow link may still be carrying them when the socket's own timeout ends."""
+        """Waits for the socket after a large batch, which on a slow link can outlast the socket's timeout."""
         if self._written < _WRITE_SIZE:
             return
         transport = self.connection.transport
@@ -153,7 +153,7 @@ class Publisher(Session):
             if route.queue is not None:
                 self.declare(self._topology.spec(route.queue), again)
             self.declare_exchange(route.exchange)
-        except (*_OBJECTIONS, amqp.ResourceLocked) as error:
+        except (*_REFUSALS, amqp.ResourceLocked) as error:
             return MessageRefused(f"RabbitMQ does not let this user send to {route.routing_key!r}: {error}")
         return None
 
@@ -168,7 +168,7 @@ def _has_decrypted_bytes(sock: object) -> bool:
 
 @lru_cache(maxsize=1_024)
 def _arguments_for(route: Route) -> bytes:
-    """Those of `basic.publish`."""
+    """Packs the arguments of `basic.publish` for a route."""
     is_mandatory = route.queue is not None and route.exchange.type != "fanout"
     return bytes(
         serialization.dumps("Bssbb", (0, route.exchange.name, route.routing_key, is_mandatory, False))

@@ -8,13 +8,14 @@ import selectors
 import ssl
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from chervil.broker.redis_client import Script
 from chervil.broker.routing import DEAD_SUFFIX
-from chervil.broker.transports.base import Delivery, Return
-from chervil.broker.transports.redis.layout import SCRIPT, Layout
+from chervil.broker.transports.base import Consumer, Delivery, Return
 from chervil.codec import json
 from chervil.exceptions import DecodeError, OperationalError, StoreUnavailable
 from chervil.store.calls import new_token, pages
@@ -22,11 +23,145 @@ from chervil.store.protocol import StoreOptions
 from chervil.store.records import Hints
 from chervil.store.redis.connection import FAILURES, Link, RedisClient
 
+if TYPE_CHECKING:
+    from chervil.broker.transports.redis import Layout
+
+_SCRIPT = Script(Path(__file__).with_name("broker.lua"))
 _WATCH_SECONDS = 10
+log = logging.getLogger("chervil.worker")
+
+_MOST_WATCHED_LISTS = 16  # each takes a connection; any others are polled
+_QUICKEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.005, 0.1
+_LOSSES = re.compile(rb'\{"chervil_losses":(\d{1,9}),')
 
 
-class Watcher:
-    """Celery's producers send no hints. Moving a list's head onto itself waits for one, and takes nothing."""
+class RedisConsumer(Consumer):
+    def __init__(
+        self,
+        client: RedisClient,
+        options: StoreOptions,
+        layout: Layout,
+        queues: Sequence[str],
+        lease: float,
+        declare: Callable[[str], None],
+    ) -> None:
+        self._client = client
+        # Renewals have a connection of their own, and give up in time for another try.
+        self._maintenance = RedisClient(client.address, replace(options, timeout=lease / 3, pool_size=1))
+        self._layout = layout
+        self._lease = lease
+        self._declare = declare
+        self._watcher: ListWatcher | None = None
+        self._due_in: float | None = None
+        self._found_at = 0.0
+        self._lost: set[bytes] = set()
+        self.serve(queues)
+
+    def serve(self, queues: Sequence[str]) -> None:
+        self._queues = queues
+        self._lists = self._layout.list_keys(queues)
+
+    @property
+    def poll_interval(self) -> float | None:
+        """The wait between polls of unwatched lists: short after a message, and longer when idle."""
+        if len(self._lists) <= _MOST_WATCHED_LISTS:
+            return None
+        silence = time.monotonic() - self._found_at
+        return min(max(silence / 10, _QUICKEST_POLL_SECONDS), _SLOWEST_POLL_SECONDS)
+
+    def listen(self) -> ListWatcher:
+        for queue in self._queues:
+            self._declare(queue)
+        self._watcher = ListWatcher(self._client, self._lists[:_MOST_WATCHED_LISTS])
+        return self._watcher
+
+    def fetch(self, queues: Sequence[str], limit: int, free_slots: int) -> list[Delivery]:
+        layout, token = self._layout, new_token()
+        if layout.keeps_queue_order:
+            queues = [queue for queue in self._queues if queue in queues]
+
+        def exchange(link: Link, is_resend: bool) -> Any:
+            request = token, int(is_resend), limit, self._lease, len(queues), *queues, *layout.step_endings
+            return _SCRIPT.run(link, is_resend, ("fetch", *layout.script_keys, *request))
+
+        due_in, *found = self._client.attempt(exchange)
+        self._due_in = None if due_in < 0 else due_in / 1_000
+        if found:
+            self._found_at = time.monotonic()
+        if len(found) < 2 * limit and due_in != 0 and self._watcher:
+            self._watcher.watch()
+        only = queues[0] if len(queues) == 1 else None
+        return [
+            Delivery(
+                only or _queue_of(tag),
+                envelope,
+                tag,
+                int(lost[1]) if (lost := _LOSSES.match(envelope)) else 0,
+            )
+            for tag, envelope in zip(found[::2], found[1::2], strict=True)
+        ]
+
+    def acknowledge(self, deliveries: Sequence[Delivery]) -> None:
+        for page in pages(deliveries):
+            self._run(self._client, "acknowledge", *[delivery.receipt for delivery in page])
+
+    def hand_back(self, returns: Sequence[Return]) -> None:
+        for page in reversed(pages(returns)):  # each goes ahead of the one before
+            words = [
+                word for each in page for word in (each.delivery.receipt, each.delay, each.delivery.losses)
+            ]
+            self._run(self._client, "hand_back", self._layout.visibility_timeout, *words)
+
+    def holds(self, delivery: Delivery) -> bool:
+        return delivery.receipt not in self._lost
+
+    def tend(self, held: Sequence[Delivery]) -> float:
+        layout, client = self._layout, self._maintenance
+        try:
+            self._renew(client, held)
+        except OperationalError:
+            self._renew(self._client, held)  # the server may refuse only new connections
+            raise
+        dead = [layout.list_key(queue + DEAD_SUFFIX) for queue in self._queues]
+        for tag, entry in self._run(client, "sweep", self._lease, layout.visibility_timeout, *dead):
+            self._restore_celery_message(tag, entry)
+        return min(self._lease / 5, layout.visibility_timeout / 3)
+
+    def has_lapsed(self, queues: Sequence[str]) -> bool:
+        return any(_queue_of(tag) in queues for tag in self._run(self._client, "lapsed"))
+
+    def next_due(self) -> float | None:
+        return self._due_in
+
+    def close(self) -> None:
+        self._maintenance.close()
+
+    def _run(self, client: RedisClient, verb: str, *arguments: Any) -> Any:
+        return _SCRIPT(client, verb, *self._layout.script_keys, *arguments)
+
+    def _renew(self, client: RedisClient, held: Sequence[Delivery]) -> None:
+        tags, run = [delivery.receipt for delivery in held], self._run
+        self._lost = {tag for page in pages(tags) for tag in run(client, "renew", self._lease, *page)}
+
+    def _restore_celery_message(self, tag: bytes, entry: bytes | None) -> None:
+        """Requeues a message that a dead Celery worker held, in case no other Celery worker is left."""
+        layout, client = self._layout, self._maintenance
+        try:
+            envelope, exchange, routing_key = json.loads(entry or b"")
+            priority = int(envelope["properties"].get("priority") or 0)
+            keys = [
+                layout.list_key(each, priority) for each in layout.bound_queues(client, exchange, routing_key)
+            ]
+        except (DecodeError, ValueError, TypeError, LookupError, AttributeError):
+            keys = []
+        if keys:
+            self._run(client, "restore_theirs", tag, json.dumps(envelope, escape=False), *keys)
+        elif client.ask("ZREM", layout.script_keys[2], tag) and entry:
+            log.error("The entry %r in %s leads to no queue, and is left there", tag, layout.script_keys[1])
+
+
+class ListWatcher:
+    """Waits for a list to have a message, by a BLMOVE onto itself. Celery's producers send no notice."""
 
     def __init__(self, client: RedisClient, keys: Sequence[str]) -> None:
         self._location = client.address.location
@@ -80,143 +215,6 @@ class Watcher:
             raise reply
         del self._watching_since[link]
         return True
-
-
-log = logging.getLogger("chervil.worker")
-
-_MOST_WATCHED_LISTS = 16  # each takes a connection; any others are polled
-_QUICKEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.005, 0.1
-_LOSSES = re.compile(rb'\{"chervil_losses":(\d{1,9}),')
-
-
-class RedisConsumer:
-    def __init__(
-        self,
-        client: RedisClient,
-        options: StoreOptions,
-        layout: Layout,
-        queues: Sequence[str],
-        lease: float,
-        declare: Callable[[str], None],
-    ) -> None:
-        self._client = client
-        # Renewals have a connection of their own, and give up in time for another try.
-        self._maintenance = RedisClient(client.address, replace(options, timeout=lease / 3, pool_size=1))
-        self._layout = layout
-        self._lease = lease
-        self._declare = declare
-        self._watcher: Watcher | None = None
-        self._due_in: float | None = None
-        self._found_at = 0.0
-        self._lost: set[bytes] = set()
-        self.serve(queues)
-
-    def serve(self, queues: Sequence[str]) -> None:
-        self._queues = queues
-        self._lists = self._layout.list_keys(queues)
-
-    @property
-    def poll_interval(self) -> float | None:
-        """Messages come in runs, so it is short after one, and grows with the silence."""
-        if len(self._lists) <= _MOST_WATCHED_LISTS:
-            return None
-        silence = time.monotonic() - self._found_at
-        return min(max(silence / 10, _QUICKEST_POLL_SECONDS), _SLOWEST_POLL_SECONDS)
-
-    def listen(self) -> Watcher:
-        for queue in self._queues:
-            self._declare(queue)
-        self._watcher = Watcher(self._client, self._lists[:_MOST_WATCHED_LISTS])
-        return self._watcher
-
-    def fetch(self, queues: Sequence[str], limit: int, free_slots: int) -> list[Delivery]:
-        layout, token = self._layout, new_token()
-        if layout.keeps_queue_order:
-            queues = [queue for queue in self._queues if queue in queues]
-
-        def exchange(link: Link, is_resend: bool) -> Any:
-            request = token, int(is_resend), limit, self._lease, len(queues), *queues, *layout.step_endings
-            return SCRIPT.run(link, is_resend, ("fetch", *layout.script_keys, *request))
-
-        due_in, *found = self._client.attempt(exchange)
-        self._due_in = None if due_in < 0 else due_in / 1_000
-        if found:
-            self._found_at = time.monotonic()
-        if len(found) < 2 * limit and due_in != 0 and self._watcher:
-            self._watcher.watch()
-        only = queues[0] if len(queues) == 1 else None
-        return [
-            Delivery(
-                only or _queue_of(tag),
-                envelope,
-                tag,
-                int(lost[1]) if (lost := _LOSSES.match(envelope)) else 0,
-            )
-            for tag, envelope in zip(found[::2], found[1::2], strict=True)
-        ]
-
-    def unfetch(self, deliveries: Sequence[Delivery]) -> None:
-        self.hand_back([Return(delivery) for delivery in deliveries])
-
-    def note_start(self, delivery: Delivery) -> None:
-        """Its lease does that."""
-
-    def acknowledge(self, deliveries: Sequence[Delivery]) -> None:
-        for page in pages(deliveries):
-            self._layout.run(self._client, "acknowledge", *[delivery.receipt for delivery in page])
-
-    def hand_back(self, returns: Sequence[Return]) -> None:
-        for page in reversed(pages(returns)):  # each goes ahead of the one before
-            words = [
-                word for each in page for word in (each.delivery.receipt, each.delay, each.delivery.losses)
-            ]
-            self._layout.run(self._client, "hand_back", self._layout.visibility_timeout, *words)
-
-    def holds(self, delivery: Delivery) -> bool:
-        return delivery.receipt not in self._lost
-
-    def tend(self, held: Sequence[Delivery]) -> float:
-        layout, client = self._layout, self._maintenance
-        try:
-            self._renew(client, held)
-        except OperationalError:
-            self._renew(
-                self._client, held
-            )  # whose connections may be open, where the server takes no new one
-            raise
-        dead = [layout.list_key(queue + DEAD_SUFFIX) for queue in self._queues]
-        for tag, entry in layout.run(client, "sweep", self._lease, layout.visibility_timeout, *dead):
-            self._restore_theirs(tag, entry)
-        return min(self._lease / 5, layout.visibility_timeout / 3)
-
-    def has_lapsed(self, queues: Sequence[str]) -> bool:
-        return any(_queue_of(tag) in queues for tag in self._layout.run(self._client, "lapsed"))
-
-    def next_due(self) -> float | None:
-        return self._due_in
-
-    def close(self) -> None:
-        self._maintenance.close()
-
-    def _renew(self, client: RedisClient, held: Sequence[Delivery]) -> None:
-        tags, run = [delivery.receipt for delivery in held], self._layout.run
-        self._lost = {tag for page in pages(tags) for tag in run(client, "renew", self._lease, *page)}
-
-    def _restore_theirs(self, tag: bytes, entry: bytes | None) -> None:
-        """A Celery worker died with this message, and there may be no other left to put it back."""
-        layout, client = self._layout, self._maintenance
-        try:
-            envelope, exchange, routing_key = json.loads(entry or b"")
-            priority = int(envelope["properties"].get("priority") or 0)
-            keys = [
-                layout.list_key(each, priority) for each in layout.bound_queues(client, exchange, routing_key)
-            ]
-        except (DecodeError, ValueError, TypeError, LookupError, AttributeError):
-            keys = []
-        if keys:
-            layout.run(client, "restore_theirs", tag, json.dumps(envelope, escape=False), *keys)
-        elif client.ask("ZREM", layout.script_keys[2], tag) and entry:
-            log.error("The entry %r in %s leads to no queue, and is left there", tag, layout.script_keys[1])
 
 
 def _queue_of(tag: bytes) -> str:
