@@ -107,6 +107,29 @@ def test_a_job_outlasts_its_lease_and_is_handed_back_at_the_close_timeout(one_ap
     assert (held.id, held.attempts, held.losses) == (job.id, 1, 0)
 
 
+@pytest.mark.parametrize("options", [{"backoff": 0}, {"group_key": "key", "max_attempts": 1}])
+@pytest.mark.parametrize("is_terminated", [False, True])
+def test_nothing_follows_a_timed_out_job_while_its_thread_runs(one_app, options, is_terminated):
+    queue, gate, calls = one_app.queue("work"), threading.Event(), []
+
+    def handle(job):
+        calls.append(job)
+        return job is not calls[0] or gate.wait(30)
+
+    late = queue.add("late", timeout=0.05, **options)
+    follower = queue.add("next", group_key="key") if "group_key" in options else late
+    with Worker(queue, handle, concurrency=3):
+        wait_until(lambda: calls and calls[0].outcome)
+        queue.add("unrelated", delay=0.1).finished(timeout=10)
+        assert [job.name for job in calls] == ["late", "unrelated"]
+        if is_terminated:
+            late.cancel(terminate=True)
+            with pytest.raises((TaskRevokedError, TimeLimitExceeded)):
+                late.finished(timeout=10)
+        gate.set()
+        assert is_terminated or follower.finished(timeout=10)
+
+
 def test_a_coroutine_is_cancelled_by_a_timeout_or_terminate_and_its_slot_goes_on(app):
     async def main():
         queue, started, cancelled = app.async_queue("work"), asyncio.Queue(), []

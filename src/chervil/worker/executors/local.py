@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from chervil.app.outcomes import released
 from chervil.queues.handlers import Handler
 from chervil.queues.held import BaseHeldJob
-from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Notice, Outcome
+from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Notice, Outcome, Verdict
 from chervil.worker.catalog import LOSSES_BEFORE_ISOLATION, Catalog
 from chervil.worker.config import lease_seconds, node_name
 from chervil.worker.executors import AUDIT_SECONDS, LOOK_SECONDS, Capacity, Lease, next_buffer
@@ -40,7 +40,8 @@ class _Call(Batch, eq=False, gc=False):
     submitted_at: float
     outcomes: Sequence[Outcome] = ()
     task: asyncio.Task[None] | None = None
-    taken_away: frozenset[str] = frozenset()  # ids of the jobs that were settled while the handler ran
+    taken_away: frozenset[str] = frozenset()  # ids of the jobs whose attempts ended while the handler ran
+    withheld: tuple[Outcome, ...] = ()  # of those, the outcomes that wait for the handler to end
 
 
 class LocalExecutor:
@@ -118,7 +119,7 @@ class LocalExecutor:
                 self._take_back(leave=self._slots)  # they are behind slow jobs, and other workers may be free
         for limit in self._deadlines.take_overdue(now):
             if job := self.started.get(lease := (limit.job.id, limit.job.token)):
-                self._take_away(lease, partial(job.failed, limit.error()))
+                self._take_away(lease, partial(job.failed, limit.error()), is_overdue=True)
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
@@ -200,7 +201,7 @@ class LocalExecutor:
             return
         self._held.difference_update(calls)
         outcomes = [each for call in calls for each in call.outcomes if each.id not in call.taken_away]
-        self._outcomes += outcomes
+        self._outcomes += outcomes + [each for call in calls for each in call.withheld]
         self._deadlines.forget((job.id, job.token) for call in calls for job in call.jobs)
         if outcomes and not self._handler.takes_batches:
             seconds = sum([outcome.seconds for outcome in outcomes]) / len(outcomes)
@@ -213,20 +214,33 @@ class LocalExecutor:
                 self._outcomes += map(released, call.jobs)
                 self._buffer = 0
 
-    def _take_away(self, lease: Lease, make_outcome: Callable[[], Outcome]) -> None:
+    def _take_away(self, lease: Lease, make_outcome: Callable[[], Outcome], is_overdue: bool = False) -> None:
         for call in self._held:
             for job in call.jobs:
                 if (job.id, job.token) == lease:
-                    self._take_from(call, job, make_outcome)
+                    self._take_from(call, job, make_outcome, is_overdue)
 
-    def _take_from(self, call: _Call, job: ClaimedJob, make_outcome: Callable[[], Outcome]) -> None:
-        """Settles a job that is still running. A thread cannot be stopped, and keeps its slot."""
+    def _take_from(
+        self, call: _Call, job: ClaimedJob, make_outcome: Callable[[], Outcome], is_overdue: bool = False
+    ) -> None:
+        """Ends an attempt that is still running. A thread cannot be stopped, and keeps its slot.
+
+        An overdue job also keeps its lease, if its retry or its group's next job would start beside it.
+        """
         if job.id in call.taken_away:
+            if not is_overdue:
+                self._outcomes += [each for each in call.withheld if each.id == job.id]
+                call.withheld = tuple(each for each in call.withheld if each.id != job.id)
             return
         call.taken_away |= {job.id}
-        if held := self.started.get((job.id, job.token)):
-            held.outcome = held.outcome or make_outcome()
-        self._outcomes.append(held.outcome if held and held.outcome else make_outcome())
+        held = self.started.get((job.id, job.token))
+        outcome = (held and held.outcome) or make_outcome()
+        if held:
+            held.outcome = outcome
+        if is_overdue and (outcome.verdict is Verdict.RETRY or (job.links and job.links.group_key)):
+            call.withheld += (outcome,)
+        else:
+            self._outcomes.append(outcome)
         if call.taken_away.issuperset([each.id for each in call.jobs]):
             self._interrupt(call)
 
