@@ -1,8 +1,13 @@
 """A revoke on a broker reaches workers that start after it was sent."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+from chervil.broker import broker_of
+from chervil.broker.revoked import recently_revoked
 from chervil.exceptions import TaskRevokedError
+from tests.support.waiting import wait_until
 
 PATIENCE = 30
 
@@ -24,3 +29,30 @@ def test_a_revoke_holds_with_no_worker_up(new_fleet, tmp_path, backend):
         with pytest.raises(TaskRevokedError):
             result.get(timeout=PATIENCE)
     assert fleet.keys("start") == ["kept"]
+
+
+@pytest.mark.parametrize("backend", ["redis", "sql"])
+def test_simultaneous_revokes_are_all_kept(new_fleet, tmp_path, backend):
+    settings = {"backend": f"db+sqlite:///{tmp_path}/results.db"} if backend == "sql" else {}
+    fleet = new_fleet(**settings)
+    fleet.settings["control_exchange"] = fleet.queue
+    app, ids = fleet.producer().app, {f"id-{number}" for number in range(100)}
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(app.control.revoke, ids))
+    assert set(recently_revoked(broker_of(app.client))) == ids
+
+
+def test_a_running_task_does_not_show_as_revoked_because_another_worker_lacks_it(new_fleet):
+    fleet = new_fleet()
+    fleet.settings["control_exchange"] = fleet.queue
+    tasks = fleet.producer()
+    fleet.worker("-n", "busy@here", "-c", 1)
+    fleet.worker("-n", "idle@here", "-c", 1, "-Q", f"{fleet.queue}-other")
+    running = tasks.mark.delay("running", 60)
+    wait_until(lambda: fleet.keys("start"))
+    waiting = tasks.mark.apply_async(("waiting",), countdown=60)
+    tasks.app.control.revoke([running.id, waiting.id])
+    wait_until(lambda: waiting.state == "REVOKED")
+    assert running.state == "PENDING"
+    running.revoke(terminate=True)
+    wait_until(lambda: running.state == "REVOKED")

@@ -49,7 +49,7 @@ class Revocations:
         running = self._parts.on_loop(lambda: self._stop(set(ids), terminate, gentle))
         unstarted = set(ids).difference(running)
         for source in self._parts.sources:
-            source.revoke(ids, unstarted, terminate and not gentle)
+            source.revoke(ids, running, unstarted, terminate and not gentle)
         return running
 
     def _is_stale(self, now: float) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol, cast
 from msgspec.structs import replace
 
 from chervil.broker.broker import Broker
-from chervil.broker.revoked import show_revoked
+from chervil.broker.revoked import RevokedStates
 from chervil.broker.routing import Exchange, QueueSpec
 from chervil.client.actions import cancel
 from chervil.worker.control.context import WorkerContext
@@ -35,7 +35,7 @@ class SourceControl(Protocol):
     def before_revoke(self, ids: list[str]) -> None:
         """Called before the jobs that the worker holds are stopped."""
 
-    def revoke(self, ids: list[str], unstarted: set[str], terminate: bool) -> None:
+    def revoke(self, ids: list[str], running: list[str], unstarted: set[str], terminate: bool) -> None:
         """Takes those that it has dealt with out of `unstarted`."""
 
 
@@ -61,7 +61,7 @@ class StoreControl:
     def before_revoke(self, ids: list[str]) -> None:
         """A store writes a revoke down, so the worker need not remember it."""
 
-    def revoke(self, ids: list[str], unstarted: set[str], terminate: bool) -> None:
+    def revoke(self, ids: list[str], running: list[str], unstarted: set[str], terminate: bool) -> None:
         unstarted.difference_update(cancel(self._parts.app.client, ids, terminate))
 
 
@@ -78,6 +78,7 @@ class BrokerControl:
         self._source = cast("BrokerSource", fetcher.source)
         self._broker = broker
         self._remember = remember
+        self._states = RevokedStates(broker)
 
     def set_rate(self, task_name: str, rate: float | None) -> None:
         change = partial(self._source.pacer.set_rate, task_name, rate)
@@ -101,5 +102,5 @@ class BrokerControl:
     def before_revoke(self, ids: list[str]) -> None:
         self._remember(ids)
 
-    def revoke(self, ids: list[str], unstarted: set[str], terminate: bool) -> None:
-        show_revoked(self._broker, sorted(unstarted))
+    def revoke(self, ids: list[str], running: list[str], unstarted: set[str], terminate: bool) -> None:
+        self._states.show(unstarted, running)
