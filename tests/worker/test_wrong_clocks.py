@@ -3,6 +3,7 @@
 import pytest
 
 from chervil import Chervil
+from chervil.client.options import JobOptions
 from chervil.exceptions import TaskRevokedError
 from chervil.utils import units
 from tests.support import stores
@@ -23,6 +24,13 @@ def test_a_ttl_runs_out_on_time(queue, store, monkeypatch, producer, consumer):
     stores.wait_past(store, stores.SHORT)
     monkeypatch.setattr(units, "clock_offset", consumer)
     assert [job.data for job in queue.pull_batch(3, timeout=0)] == ["fresh"]
+
+
+def test_a_clock_that_steps_between_a_claim_and_the_start_expires_nothing(queue, monkeypatch):
+    queue.add("job", "fresh", ttl=30)
+    job = queue.pull(timeout=0)
+    monkeypatch.setattr(units, "clock_offset", 60)
+    assert not JobOptions.decode(job.claim.options).has_expired(job.claim)
 
 
 def test_a_repeat_that_replaces_a_jobs_data_starts_its_ttl_again(queue, store):

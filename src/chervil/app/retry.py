@@ -68,7 +68,8 @@ def next_attempt(conf: Settings, request: Request, retry: Retry) -> NextAttempt:
     }
     if "expires" in given:  # seconds count from now, on the store's clock
         changes["lifetime"] = None
-        changes["expires"] += request.job.clock_skew if request.job and read.lifetime is not None else 0.0
+        if request.job and read.lifetime is not None:
+            changes["expires"] = request.job.now() + read.lifetime
     if retry.new_args is not None:  # these stand for a step's input too
         args, changes["input"] = retry.new_args, None
     has_new_arguments = retry.new_args is not None or retry.new_kwargs is not None

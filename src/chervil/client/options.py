@@ -177,7 +177,7 @@ class JobOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def has_expired(self, job: ClaimedJob) -> bool:
         deadline = self.expires_at(job.created_at)
-        return deadline is not None and deadline <= units.now() + job.clock_skew
+        return deadline is not None and deadline <= job.now()
 
     def data_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """What a queue was given, which travels as the one argument, or else a task's arguments."""

@@ -5,11 +5,13 @@ A store never reads `payload`, `options`, `result`, `meta` or an entry's `data`.
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Collection
 from enum import IntEnum, StrEnum
 
 from msgspec import Struct
 
+from chervil.utils import units
 from chervil.utils.units import FOREVER as FOREVER
 
 FORMAT_VERSION = 1
@@ -141,8 +143,12 @@ class ClaimedJob(Struct, array_like=True, gc=False):
     created_at: float = 0.0
     links: Links | None = None
     source: SourceKind = SourceKind.STORE
-    clock_skew: float = 0.0  # the store's clock less the claimer's, which sets it if the job can expire
+    clock_origin: float = 0.0  # the store's clock less `time.monotonic()`, if the claimer knows it
     is_internal: bool = False  # its source's own bookkeeping, which observers, events and revokes pass over
+
+    def now(self) -> float:
+        """The time on the store's clock, which no step of this machine's clock since the claim can move."""
+        return self.clock_origin + time.monotonic() if self.clock_origin else units.now()
 
 
 class Unread(Struct, gc=False):

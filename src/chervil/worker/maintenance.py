@@ -36,7 +36,7 @@ class Maintenance:
         self._announce_at = 0.0
         self._announced_queues: list[str] = []
         self._outage_at = self._ticked_at = -math.inf
-        self._skew, self._compared_at, self._own_epoch = 0.0, -math.inf, 0.0
+        self._origin, self._compared_at, self._own_epoch = 0.0, -math.inf, 0.0
         self._rescuer = Rescuer(store)
         self._history = Recorder(store, meter)
         # Well under half a lease: after that much silence, a store suspects that it was away itself.
@@ -46,7 +46,7 @@ class Maintenance:
     def attach(self, fetcher: Fetcher) -> None:
         """Call it before the fetcher's first claim."""
         fetcher.on_hints.append(self._on_hints)
-        fetcher.checks.append(self.note_skew)
+        fetcher.checks.append(self.note_clock)
         with suppress(OperationalError):  # the fetcher rides out an outage
             self.catch_up()
 
@@ -55,17 +55,16 @@ class Maintenance:
         if abs(time.time() - self._ticked_at) > self._lease / 2:
             self._tick()
 
-    def note_skew(self, jobs: Sequence[ClaimedJob]) -> None:
-        """Tells claimed jobs how far the store's clock is from ours, since it decides when they expire."""
+    def note_clock(self, jobs: Sequence[ClaimedJob]) -> None:
+        """Tells claimed jobs the time on the store's clock, which decides when they expire."""
         now, before = time.monotonic(), units.now()
-        has_stepped = abs(before - now - self._own_epoch) > 0.1
+        has_stepped = abs(before - now - self._own_epoch) > 0.1  # or the machine was suspended
         if jobs and (has_stepped or now > self._compared_at + _SKEW_SECONDS):
             self._compared_at, self._own_epoch = now, before - now
             with suppress(OperationalError):
-                theirs = self._store.now()
-                self._skew = theirs - min(max(theirs, before), units.now())  # 0 if it lies within the call
-        for job in jobs if self._skew else ():
-            job.clock_skew = self._skew
+                self._origin = self._store.now() - time.monotonic()
+        for job in jobs:
+            job.clock_origin = self._origin
 
     def hurry(self) -> None:
         self._periodic.hurry()

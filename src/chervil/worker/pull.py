@@ -73,7 +73,7 @@ class Puller:
             self._maintenance.hurry()
         claim = self._store.claim([queue], limit, lease) if lease else self._claim_and_hold(queue, limit)
         if claim.jobs:
-            self._maintenance.note_skew(claim.jobs)
+            self._maintenance.note_clock(claim.jobs)
             self._meter.sample_wait(claim.jobs)
         try:
             opened = [self._open(kind, claimed) for claimed in claim.jobs]
