@@ -131,7 +131,7 @@ def test_a_long_chain_is_cancelled_retried_and_deleted_whole(app, cli):
 
 @pytest.mark.parametrize("has_one_server", [True, False])
 def test_the_order_holds_from_one_request_to_the_next(app, http, monkeypatch, has_one_server):
-    monkeypatch.setattr(actions, "STINT_SECONDS", 0)
+    monkeypatch.setattr(actions, "SLICE_SECONDS", 0)
     if not has_one_server:
         monkeypatch.setattr(actions, "_MAX_SUSPENDED", 0)
     send_chain(app, 300, ("a", "b"))

@@ -124,7 +124,7 @@ def test_selected_jobs_are_deleted_only_after_a_yes_and_a_refresh_keeps_the_sele
 
 
 def test_a_search_and_its_bulk_action_go_on_to_the_end(page, queue, monkeypatch):
-    monkeypatch.setattr(actions, "STINT_SECONDS", 0)
+    monkeypatch.setattr(actions, "SLICE_SECONDS", 0)
     monkeypatch.setattr(find, "SEARCH_SECONDS", 0)
     queue.add_bulk([("send", "hay")] * 300 + [("send", "needle")] * 300)
     page.goto("jobs?text=needle")

@@ -96,18 +96,18 @@ class _Replies:
     ) -> None:
         self._mailbox = mailbox
         self._inbox = inbox
-        self._unheard = audience or None  # a proxy may count nobody, though workers listen
+        self._replies_due = audience or None  # a proxy may count nobody, though workers listen
         self._plain_only = plain_only
 
     @property
     def is_complete(self) -> bool:
-        return self._unheard is not None and self._unheard <= 0
+        return self._replies_due is not None and self._replies_due <= 0
 
     def read(self, timeout: float) -> list[Reply]:
         replies = []
         for message in self._inbox.read(timeout):
-            if self._unheard is not None:
-                self._unheard -= 1
+            if self._replies_due is not None:
+                self._replies_due -= 1
             try:
                 if not isinstance(body := self._mailbox.open(message, self._plain_only), dict):
                     raise DecodeError("It names no worker.")
@@ -124,7 +124,7 @@ class EventChannel:
         self._exchange = Exchange(conf.event_exchange, "topic")
 
     def send(self, events: list[Event]) -> None:
-        """Any number of task events, or one of a worker's own."""
+        """Publishes any number of task events, or one worker event."""
         for start in range(0, len(events), _EVENTS_A_MESSAGE):
             batch = events[start : start + _EVENTS_A_MESSAGE]
             key = routing_key(batch)

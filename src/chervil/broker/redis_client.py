@@ -57,7 +57,7 @@ def read_address(url: str, options: Mapping[str, Any], use_ssl: object) -> Addre
 
 
 def ask_all(client: RedisClient, commands: Sequence[Command]) -> Any:
-    """In one round trip, if there are any. Returns the last reply."""
+    """Sends the commands, if there are any, in one round trip. Returns the last reply."""
     return commands and client.attempt(lambda link, _: link.ask_all(commands))
 
 

@@ -17,7 +17,7 @@ from chervil.operations.find import Filter, Scan
 from chervil.store.records import JobRecord, State
 from chervil.utils import units
 
-STINT_SECONDS = 1.0
+SLICE_SECONDS = 1.0
 
 _MAX_SUSPENDED = 8
 
@@ -59,7 +59,7 @@ def apply_to_matching(
     """
     began, step = _read_cursor(cursor or start_cursor(app))
     suspended, key = app.client.attached(_SuspendedActions, _SuspendedActions), (action, wanted, began)
-    report_at, strides = time.monotonic() + STINT_SECONDS, suspended.take(key)
+    report_at, strides = time.monotonic() + SLICE_SECONDS, suspended.take(key)
     if strides is None and step:
         report_at = math.inf  # the next call may reach yet another process, so this one must get somewhere
     strides = strides or _choose(app, action, wanted, began)
@@ -70,7 +70,7 @@ def apply_to_matching(
             step += 1
             suspended.put(key, strides)
             yield Progress(count, f"{began!r}_{step}")
-            report_at = time.monotonic() + STINT_SECONDS
+            report_at = time.monotonic() + SLICE_SECONDS
             strides = suspended.take(key) or _choose(app, action, wanted, began)
     yield Progress(count, None)
 
@@ -79,7 +79,7 @@ def apply_for_a_while(
     app: Chervil, action: Action, wanted: Filter, cursor: str | None = None, terminate: bool = False
 ) -> Progress:
     """Runs `apply_to_matching` for about a second, for a caller that must answer soon."""
-    deadline = time.monotonic() + STINT_SECONDS
+    deadline = time.monotonic() + SLICE_SECONDS
     for progress in apply_to_matching(app, action, wanted, cursor, terminate):
         if progress.cursor is None or time.monotonic() >= deadline:
             break

@@ -30,7 +30,7 @@ def history(app: Chervil, seconds: float, queue: str | None = None) -> list[Buck
     """
     span = max(units.seconds("The span of a history", seconds), 0.0)
     name = None if queue is None else units.name("queue", queue)
-    width, snapshot = timeline.read(app.client.store, span, name)
+    width, buckets = timeline.read(app.client.store, span, name)
     return [
         Bucket(
             at=at,
@@ -41,5 +41,5 @@ def history(app: Chervil, seconds: float, queue: str | None = None) -> list[Buck
             run_seconds=stats.run_seconds / (stats.runs or 1),
             seconds=width,
         )
-        for at, stats in snapshot.items()
+        for at, stats in buckets.items()
     ]

@@ -24,9 +24,9 @@ _TURN_SECONDS = 1.0  # an idle loop turns this often
 
 
 class Health:
-    """Each check gives the reason why it fails, or None.
+    """The liveness and readiness checks. Each returns the reason why it fails, or None.
 
-    `turned_at` is when the loop last turned, on the monotonic clock, and `obstacle` says what keeps it
+    `turned_at` gives the monotonic time of the main loop's last pass. `obstacle` says what keeps the process
     from taking work, if anything does.
     """
 

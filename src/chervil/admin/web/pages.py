@@ -270,7 +270,7 @@ def link(page: str, /, **parameters: object) -> str:
     return f"./{page}?{query}" if query else f"./{page}"
 
 
-def _moment(at: float | datetime) -> datetime:
+def _as_datetime(at: float | datetime) -> datetime:
     return at if isinstance(at, datetime) else datetime.fromtimestamp(at, UTC)
 
 
@@ -283,8 +283,8 @@ _templates.filters.update(
     number="{:,}".format,
     duration=duration,
     compact=compact,
-    moment=_moment,
-    relative=lambda at: relative(_moment(at).timestamp()),
+    moment=_as_datetime,
+    relative=lambda at: relative(_as_datetime(at).timestamp()),
     pretty=_pretty,
 )
 

@@ -119,7 +119,7 @@ class RedisBackend(CountingBackend):
 
 
 class _Subscriber(RedisListener):
-    """Each result has a channel of its own."""
+    """Listens for results, each of which is published on a channel of its own."""
 
     def __init__(self, link: Link, address: Any, timeout: float, prefix: str) -> None:
         super().__init__(link, address, "jobs", timeout)

@@ -30,10 +30,10 @@ if TYPE_CHECKING:
     from chervil.broker.transports.amqp import AmqpTransport
 
 COPY_HEADER = "chervil_copy"  # tells copies apart, which priorities and resends can bring out of order
-_STREAM_FROM = 16  # free slots; for fewer slow jobs than this, messages are asked for
+_STREAM_FROM = 16  # free slots; for fewer slow jobs than this, messages are polled
 _MAX_WINDOW = 2_000
 _MIN_WINDOW_SHARE = 32  # of a window that many busy queues divide
-_MAX_REDELIVERIES = 2  # redeliveries
+_MAX_REDELIVERIES = 2  # then the message is swapped for a copy
 log = logging.getLogger("chervil.worker")
 
 _TEND_SECONDS = 0.1
@@ -262,9 +262,10 @@ class AmqpConsumer(Consumer):
     def _hold_copies(
         self, deliveries: Sequence[Delivery], is_started: bool
     ) -> dict[Delivery, MessageRefused]:
-        """Each copy is taken from a queue of our own. If we die, it expires from there into its old queue.
+        """Swaps deliveries for copies, and returns those that could not be swapped.
 
-        Returns the deliveries that were left as they were.
+        Each copy is taken from this worker's holding queue. If the worker dies, the copy expires from there
+        into its own queue.
         """
         left: dict[Delivery, MessageRefused] = {}
         waiting = list(deliveries)
