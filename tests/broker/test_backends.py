@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from chervil import Celery
-from chervil.broker.results.base import Stored
+from chervil.broker.results import EncodedResult
 from chervil.exceptions import ImproperlyConfigured, InvalidOption
 from chervil.protocol import ResultMessage
 from tests.apps.wire import Refused
@@ -75,7 +75,7 @@ def test_rpc_replies_that_nobody_reads_expire_on_redis(redis_server):
         app.conf.result_expires = 600
         backend = app.client.broker.backend
         caller = backend.reply_to()
-        backend.write([Stored("a", backend.encode(ResultMessage("a", "SUCCESS")), reply_to=caller)])
+        backend.write([EncodedResult("a", backend.encode(ResultMessage("a", "SUCCESS")), reply_to=caller)])
         assert 0 < command(redis_server, "TTL", caller) <= 600
         assert app.AsyncResult("a").state == "SUCCESS"
 
@@ -94,7 +94,9 @@ def test_a_success_is_never_overwritten_until_it_is_forgotten(backend_url, tmp_p
         backend, task_id = app.client.broker.backend, str(tmp_path)
 
         def write(*states):
-            backend.write([Stored(task_id, backend.encode(ResultMessage(task_id, each))) for each in states])
+            backend.write(
+                [EncodedResult(task_id, backend.encode(ResultMessage(task_id, each))) for each in states]
+            )
             return app.AsyncResult(task_id).state
 
         assert (write("STARTED"), write("HALFWAY", "SUCCESS", "STARTED"), write("STARTED")) == (
@@ -116,7 +118,7 @@ def test_old_rows_are_removed(backend_url):
         backend = app.client.broker.backend
         for task_id, days in (("old", 2), ("new", 0)):
             result = ResultMessage(task_id, "SUCCESS", date_done=datetime.now(UTC) - timedelta(days))
-            backend.write([Stored(task_id, backend.encode(result))])
+            backend.write([EncodedResult(task_id, backend.encode(result))])
         backend.remove_expired()
         assert [app.AsyncResult(each).state for each in ("old", "new")] == ["PENDING", "SUCCESS"]
 

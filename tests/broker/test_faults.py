@@ -14,7 +14,7 @@ import redis
 
 from chervil.broker.dead_letters import oldest_letters
 from chervil.broker.routing import Route
-from chervil.broker.transports.base import OutgoingMessage, Return
+from chervil.broker.transports import OutgoingMessage, Requeue
 from chervil.exceptions import (
     ChordError,
     ContentDisallowed,
@@ -132,7 +132,7 @@ def test_a_delayed_message_reaches_celery_after_a_move_back(fleet):
         closing(t.app.client.broker.transport.consumer([fleet.queue], LEASE)) as ours,
         closing(ours.listen()),
     ):
-        ours.hand_back([Return(*ours.fetch([fleet.queue], 1, 1), 0.5)])
+        ours.hand_back([Requeue(*ours.fetch([fleet.queue], 1, 1), 0.5)])
     surely_due = time.time() + 0.5
     # Celery's workers look for what is overdue when they start, and then only every 100 s.
     wait_until(lambda: time.time() > surely_due)

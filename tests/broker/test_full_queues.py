@@ -9,7 +9,7 @@ from kombu import Connection
 
 from chervil.broker.dead_letters import dead_letter, replay
 from chervil.broker.migrate_back import hand_back
-from chervil.broker.transports.base import Return
+from chervil.broker.transports import Requeue
 from chervil.exceptions import MessageRefused
 from chervil.protocol import TaskMessage
 from tests.support.brokers import rabbitmqctl
@@ -67,7 +67,7 @@ def test_what_a_consumer_could_not_hand_back_outlives_it(limited_fleet):
             t.add.delay(1, 1)
             count += 1
             [delivery] = wait_until(lambda: consumer.fetch([fleet.queue], 1, 1))
-            consumer.hand_back([Return(delivery, 3_600)])
+            consumer.hand_back([Requeue(delivery, 3_600)])
             assert count < 20
     wait_until(lambda: transport.size(fleet.queue) == 1)
     assert transport.size(f"{fleet.queue}.delay.2048000") == count - 1
@@ -108,7 +108,7 @@ def test_a_delayed_message_that_comes_due_at_a_full_classic_queue_waits(
     with closing(transport.consumer([fleet.queue], LEASE)) as consumer, closing(consumer.listen()):
         [delivery] = consumer.fetch([fleet.queue], 1, 1)
         t.mark.delay("filler")
-        consumer.hand_back([Return(delivery, 0.5)])
+        consumer.hand_back([Requeue(delivery, 0.5)])
     surely_due = time.time() + 1
     wait_until(lambda: time.time() > surely_due)
     fleet.worker()

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 import redis
 
-from chervil.broker.results.base import Stored
+from chervil.broker.results import EncodedResult
 from chervil.exceptions import OperationalError
 from chervil.protocol import ResultMessage
 from tests.support.brokers import MemcachedServer
@@ -98,5 +98,7 @@ def test_a_result_that_takes_longer_than_the_timeout_to_send_reaches_memcached(n
     with MemcachedServer() as server, Proxy(server.port, bandwidth=700_000) as proxy:
         slow = new_fleet(backend=proxy.url_for(server.url), store_timeout=1)
         backend = slow.producer().app.client.broker.backend
-        backend.write([Stored("slow", backend.encode(ResultMessage("slow", "SUCCESS", "x" * 900_000)))])
+        backend.write(
+            [EncodedResult("slow", backend.encode(ResultMessage("slow", "SUCCESS", "x" * 900_000)))]
+        )
         assert slow.producer(backend=server.url).app.AsyncResult("slow").state == "SUCCESS"

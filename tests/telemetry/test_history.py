@@ -6,8 +6,7 @@ from chervil.operations import open_app
 from chervil.operations.history import history
 from chervil.queues import Worker
 from chervil.store.records import Outcome, Verdict
-from chervil.telemetry.meter import Meter
-from chervil.telemetry.timeline import Recorder
+from chervil.telemetry.meter import HistoryRecorder, Meter
 from tests.support.waiting import wait_until
 
 
@@ -59,7 +58,7 @@ def test_workers_that_collide_lose_no_count(store_url):
 
         def work(_):
             meter = Meter(["q"], app.client.published)
-            recorder = Recorder(app.client.store, meter)
+            recorder = HistoryRecorder(app.client.store, meter)
             for _ in range(5):
                 meter.settled(
                     [Outcome("mine", 1, Verdict.COMPLETE), Outcome("not", 1, Verdict.FAIL)], ["not"]

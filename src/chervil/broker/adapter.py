@@ -30,9 +30,9 @@ from chervil.broker.labels import (
 from chervil.broker.protocol import Message, TaskMessage
 from chervil.broker.protocol.message import for_resending
 from chervil.broker.protocol.tasks import is_past
-from chervil.broker.results.base import Chords, Stored
+from chervil.broker.results import Chords, EncodedResult
 from chervil.broker.routing import Route
-from chervil.broker.transports.base import LOSSES_HEADER, OutgoingMessage
+from chervil.broker.transports import LOSSES_HEADER, OutgoingMessage
 from chervil.client.options import JobOptions
 from chervil.client.reports import PROGRESS_STATE, Kind
 from chervil.exceptions import (
@@ -120,7 +120,7 @@ class MessageAdapter:
 
     def finish(self, job: ClaimedJob, task: Task, request: Request, result: AttemptResult) -> Outcome:
         message, state, value = _message_of(request), result.state, result.value
-        own = None if result.sealed is None else Stored(message.id, result.sealed, message.reply_to)
+        own = None if result.sealed is None else EncodedResult(message.id, result.sealed, message.reply_to)
         if not self.finish_blocks(request, result):
             return _outcome(job, Verdict.COMPLETE, Effects([own]) if own else None)
         if state == states.REJECTED and value.requeue:

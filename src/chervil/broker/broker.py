@@ -7,14 +7,12 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from chervil.broker.control import BrokerMailbox, EventChannel
-from chervil.broker.dead_letters import is_dead_letter, reap_anyhow
+from chervil.broker.dead_letters import is_dead_letter, salvage_dead_letter
 from chervil.broker.protocol import Policy, ResultFormat, TaskFormat
 from chervil.broker.protocol.control import Clock
-from chervil.broker.results import open_backend
-from chervil.broker.results.base import Context, ResultBackend, Stored
+from chervil.broker.results import BackendConfig, EncodedResult, ResultBackend, open_backend
 from chervil.broker.routing import Topology
-from chervil.broker.transports import open_transport
-from chervil.broker.transports.base import OutgoingMessage, QueueFull, Refusals
+from chervil.broker.transports import OutgoingMessage, QueueFull, Refusals, open_transport
 from chervil.client.failures import note_failure
 from chervil.client.settings import Settings
 from chervil.exceptions import ImproperlyConfigured, ResultRefused, StoreError
@@ -33,7 +31,9 @@ class Broker:
         results = result_format(conf)
         self.topology = Topology(conf)
         self.transport = open_transport(conf, self.topology)
-        self.backend = open_backend(Context(_backend_url(conf), conf, results, self.transport, self.topology))
+        self.backend = open_backend(
+            BackendConfig(_backend_url(conf), conf, results, self.transport, self.topology)
+        )
         self._bus = bus = self.transport.open_bus()
         self.clock = Clock()
         self.mailbox = BrokerMailbox(conf, bus, self.clock) if bus else None
@@ -64,12 +64,12 @@ class Broker:
     def _send_batch(self, batch: Sequence[OutgoingMessage]) -> None:
         refused = self.transport.publish(batch)
         if self._says_sent and self.events:
-            self.events.say_sent([parcel for index, parcel in enumerate(batch) if index not in refused])
+            self.events.send_task_sent([parcel for index, parcel in enumerate(batch) if index not in refused])
         for refusal in refused.values():
             note_failure(refusal, (index for index in range(len(batch)) if index not in refused))
             raise refusal
 
-    def write(self, results: Sequence[Stored]) -> dict[str, ResultRefused]:
+    def write(self, results: Sequence[EncodedResult]) -> dict[str, ResultRefused]:
         """Returns the successes that the backend refused, by id. It has the reason in their place."""
         return self.backend.write_or_explain(results) if results and self.backend else {}
 
@@ -83,7 +83,7 @@ class Broker:
         for batch in batches(parcels, _size):
             for index, refusal in self.transport.publish(batch).items():
                 if is_dead_letter(batch[index]):
-                    reap_anyhow(self, batch[index], refusal)
+                    salvage_dead_letter(self, batch[index], refusal)
                 elif not (isinstance(refusal, QueueFull) and self._leave_to_wait(batch[index])):
                     refused[start + index] = refusal
             start += len(batch)

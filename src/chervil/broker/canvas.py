@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from chervil.broker.protocol.tasks import Signature
-from chervil.broker.results.base import Tree
+from chervil.broker.results import Tree
 from chervil.client.plan import new_id
 from chervil.exceptions import InvalidOption
 from chervil.utils import units

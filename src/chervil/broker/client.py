@@ -13,7 +13,7 @@ from chervil.broker.broker import Broker
 from chervil.broker.compose import MessagePlan, NewMessage, plan_message
 from chervil.broker.control import BrokerMailbox
 from chervil.broker.protocol import ResultMessage
-from chervil.broker.results.base import Chords, ResultBackend
+from chervil.broker.results import Chords, ResultBackend
 from chervil.broker.revoked import note_revoked
 from chervil.broker.routing import bound_queue
 from chervil.client import worker_registry

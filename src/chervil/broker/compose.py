@@ -12,9 +12,9 @@ from chervil.broker import canvas
 from chervil.broker.broker import Broker
 from chervil.broker.protocol import TaskMessage
 from chervil.broker.protocol.tasks import Signature
-from chervil.broker.results.base import Chords, CountingBackend, Tree
+from chervil.broker.results import Chords, CountingBackend, Tree
 from chervil.broker.routing import Route
-from chervil.broker.transports.base import OutgoingMessage
+from chervil.broker.transports import OutgoingMessage
 from chervil.client import publish_signals
 from chervil.client.options import JobOptions, RecordOptions
 from chervil.client.plan import CALL_OPTIONS, BasePlan, new_id, read_job_options

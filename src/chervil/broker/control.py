@@ -22,7 +22,7 @@ from chervil.broker.protocol.control import (
     routing_key,
 )
 from chervil.broker.routing import Exchange
-from chervil.broker.transports.base import Bus, OutgoingMessage, Subscription
+from chervil.broker.transports import Bus, OutgoingMessage, Subscription
 from chervil.client.publish_signals import origin
 from chervil.client.settings import Settings
 from chervil.codec import find_serializer, json
@@ -133,7 +133,7 @@ class EventChannel:
             message = Message(body, headers=headers, properties={"delivery_mode": 1, "priority": 0})
             self._bus.publish(self._exchange, key, message)
 
-    def say_sent(self, batch: Sequence[OutgoingMessage]) -> None:
+    def send_task_sent(self, batch: Sequence[OutgoingMessage]) -> None:
         """Sends `task-sent` events. A failure is only logged, or the caller would send the tasks again."""
         hostname, events = origin(), []
         for outgoing in batch:

@@ -15,7 +15,7 @@ from msgspec import Struct
 from chervil.broker.protocol import Message
 from chervil.broker.protocol.tasks import ENCRYPTION_HEADER, OWN_PREFIX, SIGNATURE_HEADER
 from chervil.broker.routing import DEAD_SUFFIX, Route
-from chervil.broker.transports.base import Consumer, Delivery, OutgoingMessage, Return
+from chervil.broker.transports import Consumer, Delivery, OutgoingMessage, Requeue
 from chervil.client.failures import fates_in
 from chervil.client.settings import Settings
 from chervil.codec import compress, decompress
@@ -81,7 +81,7 @@ def is_dead_letter(outgoing: OutgoingMessage) -> bool:
     return Message.from_envelope(outgoing.envelope).content_type == _CONTENT_TYPE
 
 
-def reap_anyhow(broker: Broker, refused: OutgoingMessage, refusal: Exception) -> None:
+def salvage_dead_letter(broker: Broker, refused: OutgoingMessage, refusal: Exception) -> None:
     """Retries a refused dead letter: compressed, in the default queue, then without its message."""
     whole = Message.from_envelope(refused.envelope)
     # Wrapping a message makes it a third larger, which compression takes back.
@@ -151,7 +151,7 @@ def _borrowed(broker: Broker, queue: str, limit: int) -> Iterator[tuple[Consumer
                 deliveries += more
             yield consumer, deliveries
         finally:
-            consumer.hand_back([Return(delivery) for delivery in deliveries])
+            consumer.hand_back([Requeue(delivery) for delivery in deliveries])
 
 
 def _reset_for_replay(letter: DeadLetter, queue: str) -> OutgoingMessage | None:

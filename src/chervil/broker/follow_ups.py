@@ -18,8 +18,8 @@ from chervil.broker.dead_letters import dead_letter
 from chervil.broker.labels import Label
 from chervil.broker.protocol import Message, ResultMessage, TaskMessage
 from chervil.broker.protocol.tasks import Signature
-from chervil.broker.results.base import CountingBackend, Part, ResultBackend, Stored, Tree
-from chervil.broker.transports.base import OutgoingMessage
+from chervil.broker.results import ChordPart, CountingBackend, EncodedResult, ResultBackend, Tree
+from chervil.broker.transports import OutgoingMessage
 from chervil.client.settings import Settings
 from chervil.exceptions import (
     ChervilError,
@@ -41,7 +41,7 @@ pack = msgspec.msgpack.Encoder().encode
 class Effects(msgspec.Struct, array_like=True, gc=False):
     """All that must be written before a message is acknowledged. It travels packed, in `Outcome.effects`."""
 
-    results: list[Stored] = []
+    results: list[EncodedResult] = []
     messages: list[OutgoingMessage] = []
     label: Label | None = None  # instead of those: the message is yet to run, and this says what it is
 
@@ -68,16 +68,16 @@ def extended(conf: Settings, task: TaskMessage, result: ResultMessage, **known: 
     return result
 
 
-def stored(backend: ResultBackend, task: TaskMessage, result: ResultMessage) -> Stored:
+def stored(backend: ResultBackend, task: TaskMessage, result: ResultMessage) -> EncodedResult:
     """A failure must be recorded even if its exception cannot be."""
     try:
-        return Stored(task.id, backend.encode(result), task.reply_to, result.status)
+        return EncodedResult(task.id, backend.encode(result), task.reply_to, result.status)
     except ChervilError:
         if result.status not in states.EXCEPTION_STATES:
             raise
     stand_in = RemoteError(f"{type(result.result).__name__}, which could not be stored")
     data = backend.encode(result_of(task, result.status, stand_in))
-    return Stored(task.id, data, task.reply_to, result.status)
+    return EncodedResult(task.id, data, task.reply_to, result.status)
 
 
 def show_state(
@@ -132,7 +132,7 @@ class FollowUps:
             dispatch.add(sig, args)
         self.effects.messages += dispatch.ready()
 
-    def succeeded(self, value: Any, own_result: Stored | None) -> None:
+    def succeeded(self, value: Any, own_result: EncodedResult | None) -> None:
         """Raises, having written nothing, if what follows cannot be sent."""
         task = self._task
         if task.callbacks or task.chain:
@@ -200,7 +200,7 @@ class FollowUps:
         if not (task.chord and task.group_id and isinstance(backend, CountingBackend)):
             return
         self.flush()  # whoever finishes the chord may read the members' results
-        if backend.count_part(Part(task.group_id, task.group_index, result)):
+        if backend.count_part(ChordPart(task.group_id, task.group_index, result)):
             self.finish_chord(task.chord, _members(backend, task.group_id))
             self.flush()
             backend.close_chord(task.group_id)

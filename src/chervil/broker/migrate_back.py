@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from chervil.broker.broker import Broker
 from chervil.broker.compose import plan_message
-from chervil.broker.transports.base import OutgoingMessage
+from chervil.broker.transports import OutgoingMessage
 from chervil.client.backend import Backend
 from chervil.client.failures import fates_in
 from chervil.client.options import JobOptions, payload_context

@@ -13,7 +13,7 @@ from zlib import crc32
 from chervil import states
 from chervil.broker.broker import Broker
 from chervil.broker.protocol import ResultMessage, TaskMessage
-from chervil.broker.results.base import Chords, ResultBackend, Stored
+from chervil.broker.results import Chords, EncodedResult, ResultBackend
 from chervil.exceptions import ChervilError, DecodeError, StoreError, TaskRevokedError
 from chervil.store.calls import pages
 
@@ -112,7 +112,7 @@ def _is_waiting(backend: ResultBackend, task_id: str, data: bytes | None) -> boo
 
 
 def _write(backend: ResultBackend, key: str, state: str, value: object) -> None:
-    backend.write([Stored(key, backend.encode(ResultMessage(key, state, value)), state=state)])
+    backend.write([EncodedResult(key, backend.encode(ResultMessage(key, state, value)), state=state)])
 
 
 def _backend(broker: Broker) -> ResultBackend | None:

@@ -32,7 +32,7 @@ from chervil.broker.labels import (
 )
 from chervil.broker.protocol import Message
 from chervil.broker.routing import Route
-from chervil.broker.transports.base import Delivery, OutgoingMessage, Return
+from chervil.broker.transports import Delivery, OutgoingMessage, Requeue
 from chervil.exceptions import ChervilError, OperationalError, WorkerLostError
 from chervil.store.protocol import Listener, Topic
 from chervil.store.records import FOREVER, Claim, ClaimedJob, Notice, Outcome, SourceKind, Verdict
@@ -329,7 +329,7 @@ class BrokerSource:
                 self._let_go(self._unstarted.pop())
         if self._returns:
             self._consumer.hand_back(
-                [Return(self._held[token], delay) for token, delay in self._returns.items()]
+                [Requeue(self._held[token], delay) for token, delay in self._returns.items()]
             )
             while self._returns:
                 self._let_go(self._returns.popitem()[0])

@@ -14,7 +14,7 @@ from chervil.broker.broker import Broker
 from chervil.broker.canvas import heads, normal, tails, tasks_in, with_one_end
 from chervil.broker.compose import Dispatch, plan_message
 from chervil.broker.protocol import TaskMessage
-from chervil.broker.results.base import CountingBackend
+from chervil.broker.results import CountingBackend
 from chervil.canvas.primitives import chain, chord, chunks, group, signature, xmap, xstarmap
 from chervil.canvas.signatures import CALLBACK_OPTIONS, Signature
 from chervil.exceptions import InvalidOption

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from chervil.telemetry import timeline
+from chervil.telemetry.meter import read_history
 from chervil.utils import units
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def history(app: Chervil, seconds: float, queue: str | None = None) -> list[Buck
     """
     span = max(units.seconds("The span of a history", seconds), 0.0)
     name = None if queue is None else units.name("queue", queue)
-    width, buckets = timeline.read(app.client.store, span, name)
+    width, buckets = read_history(app.client.store, span, name)
     return [
         Bucket(
             at=at,

@@ -1,25 +1,38 @@
-"""Counts what a worker settles, a batch at a time, in the one process that sees every outcome."""
+"""Counts the jobs that a worker settles, and records each queue's history in the store's shared map.
+
+Workers add their counts into the same time buckets, by compare-and-set. So a read costs the same however many
+workers there are, and a write the same however many jobs there were.
+"""
 
 from __future__ import annotations
 
+import random
 import threading
 import time
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
 from chervil.client.options import shared_options
 from chervil.client.publish_signals import Published
 from chervil.exceptions import ChervilError
-from chervil.store.records import ClaimedJob, Outcome, Verdict
+from chervil.store.calls import pages
+from chervil.store.protocol import Store
+from chervil.store.records import ClaimedJob, Outcome, Swap, Verdict
 
 BOUNDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1_800.0)
 _CHARTED = (Verdict.COMPLETE, Verdict.FAIL, Verdict.RETRY)
 _UNSORTED_RUNS = 1_024  # run times are put into buckets this many at a time
+_SPACE = "history"
+_WRITE_SECONDS = 2.0
+_CLOCK_SECONDS = 60.0
+_LAST_TRIES = 5
 
 
 class QueueStats(Struct, array_like=True, frozen=True, gc=False):
@@ -146,3 +159,82 @@ class Meter:
             meter = self.queues[job.queue]
             meter.waits += len(jobs)
             meter.wait_seconds += max(time.time() - ready_at, 0.0) * len(jobs)
+
+
+_NOTHING = QueueStats()
+
+
+class Resolution(NamedTuple):
+    width: int
+    span: int  # how far back it reaches
+
+    def key(self, at: float, queue: str | None) -> str:
+        return f"{self.width}:{int(at // self.width)}" + ("" if queue is None else f":{queue}")
+
+
+RESOLUTIONS = (Resolution(10, 3_600), Resolution(300, 86_400), Resolution(3_600, 14 * 86_400))
+
+
+def read_history(store: Store, seconds: float, queue: str | None) -> tuple[int, dict[int, QueueStats]]:
+    """Returns the finest bucket width that covers `seconds`, and the buckets by start, oldest first."""
+    resolution = next((each for each in RESOLUTIONS if seconds <= each.span), RESOLUTIONS[-1])
+    width, now = resolution.width, store.now()
+    first = int((now - min(seconds, resolution.span)) // width) * width
+    keys = {at: resolution.key(at, queue) for at in range(first, int(now) + 1, width)}
+    stored = store.entries(_SPACE, list(keys.values()))
+    return width, {at: _decode(stored.get(key)) for at, key in keys.items()}
+
+
+class HistoryRecorder:
+    """Adds a meter's counts to the history. Counts that cannot be written are kept for the next try."""
+
+    def __init__(self, store: Store, meter: Meter) -> None:
+        self._store = store
+        self._meter = meter
+        self._seen: dict[str, QueueStats] = {}
+        self._unwritten: defaultdict[tuple[str, Resolution], QueueStats] = defaultdict(QueueStats)
+        self._write_at = self._set_clock_at = 0.0
+        self._lock = threading.Lock()
+
+    def record(self) -> None:
+        now = time.monotonic()
+        if now >= self._set_clock_at:
+            self._meter.clock_offset = self._store.now() - time.time()
+            self._set_clock_at = now + _CLOCK_SECONDS
+        with self._lock:
+            self._gather()
+            if self._unwritten and now >= self._write_at:
+                # The jitter keeps workers that started together from colliding every time.
+                self._write_at = now + _WRITE_SECONDS * random.uniform(0.5, 1.5)
+                self._write()
+
+    def finish(self) -> None:
+        with self._lock:
+            self._gather()
+            for _ in range(_LAST_TRIES):
+                self._write()
+
+    def _gather(self) -> None:
+        at, snapshot = time.time() + self._meter.clock_offset, self._meter.snapshot()
+        for queue, stats in snapshot.items():
+            if stats != (seen := self._seen.get(queue, _NOTHING)):
+                for resolution in RESOLUTIONS:
+                    for scope in (queue, None):
+                        self._unwritten[resolution.key(at, scope), resolution] += stats - seen
+        self._seen = snapshot
+
+    def _write(self) -> None:
+        for page in pages(list(self._unwritten)):
+            stored = self._store.entries(_SPACE, [key for key, _ in page])
+            swaps = [self._swap(key, resolution, stored.get(key)) for key, resolution in page]
+            if self._store.add([], swaps) is not None:
+                for each in page:
+                    del self._unwritten[each]
+
+    def _swap(self, key: str, resolution: Resolution, stored: bytes | None) -> Swap:
+        value = msgspec.msgpack.encode(_decode(stored) + self._unwritten[key, resolution])
+        return Swap(_SPACE, key, value, checked=True, expected=stored, ttl=resolution.span + resolution.width)
+
+
+def _decode(stored: bytes | None) -> QueueStats:
+    return msgspec.msgpack.decode(stored, type=QueueStats) if stored else _NOTHING

@@ -29,7 +29,11 @@ Page = Callable[[], tuple[HTTPStatus, str]]
 
 
 class MetricsServer(ThreadingTCPServer):
-    """Serves until closed. A `port` of 0 takes any free one, which `port` then has."""
+    """Serves `/metrics` on a background thread until `close()`; with `health`, also the two probes.
+
+    `host` defaults to 127.0.0.1. A `port` of 0 takes any free one, which `port` and `url` then give. Raises
+    `ImproperlyConfigured` if it cannot listen there.
+    """
 
     allow_reuse_address = daemon_threads = True
 

@@ -18,8 +18,7 @@ from chervil.client.worker_registry import WorkerInfo
 from chervil.exceptions import OperationalError
 from chervil.store.protocol import Store
 from chervil.store.records import ClaimedJob, Hints
-from chervil.telemetry.meter import Meter
-from chervil.telemetry.timeline import Recorder
+from chervil.telemetry.meter import HistoryRecorder, Meter
 from chervil.utils import units
 from chervil.utils.threads import PeriodicThread
 from chervil.worker.fetcher import Fetcher
@@ -38,7 +37,7 @@ class Maintenance:
         self._outage_at = self._ticked_at = -math.inf
         self._origin, self._compared_at, self._own_epoch = 0.0, -math.inf, 0.0
         self._rescuer = Rescuer(store)
-        self._history = Recorder(store, meter)
+        self._history = HistoryRecorder(store, meter)
         # Well under half a lease: after that much silence, a store suspects that it was away itself.
         self._interval = min(1.0, lease / 5)
         self._periodic = PeriodicThread("maintenance", self._run, self._interval)

@@ -15,7 +15,7 @@ from pymemcache import PooledClient
 from pymemcache.exceptions import MemcacheError, MemcacheIllegalInputError
 
 from chervil.broker.protocol import ResultMessage
-from chervil.broker.results.base import Context, CountingBackend, Part, Stored, Tree
+from chervil.broker.results import BackendConfig, ChordPart, CountingBackend, EncodedResult, Tree
 from chervil.client.setup import store_options
 from chervil.codec.limits import too_large
 from chervil.exceptions import ChervilError, ImproperlyConfigured, InvalidOption
@@ -28,15 +28,15 @@ _LONGEST_RELATIVE = 30 * 86_400  # memcached reads more seconds than this as a d
 class MemcachedBackend(CountingBackend):
     failures = (MemcacheError, OSError)
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self._server = context.url.partition("://")[2].strip("/")
+    def __init__(self, config: BackendConfig) -> None:
+        super().__init__(config)
+        self._server = config.url.partition("://")[2].strip("/")
         if not self._server or ";" in self._server:
             # Each client library spreads keys over servers in its own way, and would miss another's.
             raise ImproperlyConfigured(
                 "A cache backend names one server, as in cache+memcached://host:11211/."
             )
-        self._timeout = store_options(context.conf).timeout / 2
+        self._timeout = store_options(config.conf).timeout / 2
         self._clients: dict[int, Any] = {}  # by process
 
     def encode(self, result: ResultMessage) -> bytes:
@@ -44,7 +44,7 @@ class MemcachedBackend(CountingBackend):
             raise too_large(_ITEM_BYTES, len(data))
         return data
 
-    def write(self, results: Sequence[Stored]) -> None:
+    def write(self, results: Sequence[EncodedResult]) -> None:
         results = [each for each in results if self.takes_id(each.id)]
         ids = [each.id for each in results]
         latest = dict(zip(ids, self.read(ids), strict=True))
@@ -83,7 +83,7 @@ class MemcachedBackend(CountingBackend):
         self._call("add", self._counter(group_id), b"0", self._lifetime)
         self.save_group(group_id, tree)
 
-    def count_part(self, part: Part) -> bool:
+    def count_part(self, part: ChordPart) -> bool:
         counter, tree = self._counter(part.group_id), self.restore_group(part.group_id)
         if tree is None:
             return False

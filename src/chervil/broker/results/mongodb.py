@@ -12,7 +12,7 @@ from bson.errors import BSONError
 from msgspec.structs import asdict
 from pymongo.errors import BulkWriteError, OperationFailure, PyMongoError
 
-from chervil.broker.results.base import Context, Row, RowBackend, Stored, Tree, pack, unpack
+from chervil.broker.results import BackendConfig, EncodedResult, Row, RowBackend, Tree, pack, unpack
 from chervil.client.setup import store_options
 from chervil.exceptions import ImproperlyConfigured
 
@@ -24,16 +24,16 @@ _REFUSING_CODES = frozenset({2, 121, 10_334, 17_280, 17_419, 17_420})
 class MongoBackend(RowBackend):
     failures = (PyMongoError, BSONError)
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, config: BackendConfig) -> None:
+        super().__init__(config)
         if self.format.serializer.name == "bson":
             raise ImproperlyConfigured("Results in MongoDB cannot use result_serializer='bson'. Use 'json'.")
-        self._url = context.url
-        self._settings = context.conf.mongodb_backend_settings or {}
-        self._timeout_ms = int(store_options(context.conf).timeout * 1_000)
+        self._url = config.url
+        self._settings = config.conf.mongodb_backend_settings or {}
+        self._timeout_ms = int(store_options(config.conf).timeout * 1_000)
         self._clients: dict[int, pymongo.MongoClient[dict[str, Any]]] = {}  # by process
 
-    def write(self, results: Sequence[Stored]) -> None:
+    def write(self, results: Sequence[EncodedResult]) -> None:
         unless_done = {"status": {"$ne": "SUCCESS"}}
         writes = [
             pymongo.ReplaceOne({"_id": each.id, **unless_done}, self.document(each.data), upsert=True)

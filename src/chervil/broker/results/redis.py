@@ -12,7 +12,7 @@ import msgspec
 
 from chervil.broker.protocol import ResultMessage
 from chervil.broker.redis_client import Script, is_about_a_key, read_address
-from chervil.broker.results.base import Context, CountingBackend, Part, Stored, Tree
+from chervil.broker.results import BackendConfig, ChordPart, CountingBackend, EncodedResult, Tree
 from chervil.client.setup import store_options
 from chervil.codec.serializers import JSON
 from chervil.exceptions import DecodeError, StoreError
@@ -25,15 +25,15 @@ _UNWATCH_SECONDS = 3.0  # a wait reads its results every second, so nobody waits
 
 
 class RedisBackend(CountingBackend):
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self._store_options = store_options(context.conf)
-        address = read_address(context.url, self.options, context.conf.redis_backend_use_ssl)
+    def __init__(self, config: BackendConfig) -> None:
+        super().__init__(config)
+        self._store_options = store_options(config.conf)
+        address = read_address(config.url, self.options, config.conf.redis_backend_use_ssl)
         self._client = RedisClient(address, self._store_options)
         self._is_ordered = self.options.get("result_chord_ordered", True)
         self._listener: _Subscriber | None = None
 
-    def write(self, results: Sequence[Stored]) -> None:
+    def write(self, results: Sequence[EncodedResult]) -> None:
         for batch in batches(results, lambda each: len(each.data)):
             self._run("write", self.task_prefix, *[word for each in batch for word in (each.id, each.data)])
 
@@ -71,7 +71,7 @@ class RedisBackend(CountingBackend):
         self._client.ask("DEL", f"{self.group_prefix}{group_id}.c")
         self._set(f"{self.group_prefix}{group_id}.s", size)
 
-    def count_part(self, part: Part) -> bool:
+    def count_part(self, part: ChordPart) -> bool:
         result, position = part.result, "+inf" if part.index is None else part.index
         report = self.format.dumps(
             [1, result.task_id, result.status, self.format.to_fields(result)["result"]]

@@ -8,9 +8,9 @@ import uuid
 from collections.abc import Sequence
 
 from chervil.broker.protocol import Message
-from chervil.broker.results.base import Chords, Context, ResultBackend, Stored
+from chervil.broker.results import BackendConfig, Chords, EncodedResult, ResultBackend
 from chervil.broker.routing import QueueSpec, Route
-from chervil.broker.transports.base import Consumer, OutgoingMessage
+from chervil.broker.transports import Consumer, OutgoingMessage
 from chervil.exceptions import ChervilError, OperationalError
 from chervil.store.protocol import Listener
 from chervil.store.records import MAX_BATCH_JOBS
@@ -25,10 +25,10 @@ class RpcBackend(ResultBackend):
     _queue: str | None
     _consumer: Consumer | None
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self._transport = context.transport
-        self._topology = context.topology
+    def __init__(self, config: BackendConfig) -> None:
+        super().__init__(config)
+        self._transport = config.transport
+        self._topology = config.topology
         self._queue_expires = self.expires or _QUEUE_SECONDS  # since a caller that dies leaves its queue
         self._reset()
 
@@ -43,7 +43,7 @@ class RpcBackend(ResultBackend):
                 self._queue = name
         return self._queue
 
-    def write(self, results: Sequence[Stored]) -> None:
+    def write(self, results: Sequence[EncodedResult]) -> None:
         serializer = self.format.serializer
         batch = []
         for each in results:

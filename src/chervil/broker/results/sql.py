@@ -11,11 +11,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from chervil.broker.protocol import ResultMessage
-from chervil.broker.results.base import (
-    Context,
+from chervil.broker.results import (
+    BackendConfig,
+    EncodedResult,
     Row,
     RowBackend,
-    Stored,
     Tree,
     is_refused_by_database,
     pack,
@@ -32,12 +32,12 @@ _STATUS_LENGTH = 50
 class SqlBackend(RowBackend):
     failures = (sa.exc.SQLAlchemyError,)
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        conf = context.conf
+    def __init__(self, config: BackendConfig) -> None:
+        super().__init__(config)
+        conf = config.conf
         options = {"pool_pre_ping": True, **(conf.database_engine_options or {})}
         try:
-            self._engine = sa.create_engine(context.url.partition("+")[2], **options)
+            self._engine = sa.create_engine(config.url.partition("+")[2], **options)
         except (sa.exc.ArgumentError, ImportError) as error:
             raise ImproperlyConfigured(
                 f"SQLAlchemy cannot use {self.location}: {redact(str(error))}"
@@ -61,7 +61,7 @@ class SqlBackend(RowBackend):
             raise InvalidOption(f"In SQL, a state's name has at most {_STATUS_LENGTH} characters.")
         return super().encode(result)
 
-    def write(self, results: Sequence[Stored]) -> None:
+    def write(self, results: Sequence[EncodedResult]) -> None:
         rows: dict[str, Row] = {}
         for each in results:
             # An id that does not fit would fail the whole batch, and no reader could ask for it.

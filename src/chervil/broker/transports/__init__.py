@@ -1,15 +1,30 @@
-"""Transports carry messages. `open_transport` picks one by the broker's URL."""
+"""Celery's brokers: the interfaces that a transport implements, and `open_transport`, which picks one by URL.
+
+A message is always handled as the bytes of its envelope. A call that cannot reach the broker raises
+`StoreUnavailable` within `store_timeout`.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 
-from chervil.broker.routing import Topology
-from chervil.broker.transports.base import Transport
-from chervil.client.settings import Settings
-from chervil.exceptions import ImproperlyConfigured
-from chervil.utils.imports import require
+from msgspec import Struct
 
+from chervil.broker.protocol import Message
+from chervil.broker.routing import Exchange, Route, Topology
+from chervil.client.settings import Settings
+from chervil.exceptions import ImproperlyConfigured, MessageRefused
+from chervil.store.protocol import Listener
+from chervil.store.records import Hints
+from chervil.utils.imports import require
+from chervil.utils.threads import PeriodicThread, Waker
+
+LOSSES_HEADER = "chervil_losses"
+SUSPECT_HEADER = "chervil_suspect"
+
+Refusals = dict[int, MessageRefused]
 _REDIS = "redis", "RedisTransport", "redis"
 _AMQP = "amqp", "AmqpTransport", "amqp"
 _BY_SCHEME = {
@@ -18,6 +33,189 @@ _BY_SCHEME = {
     "sqs": ("sqs", "SqsTransport", "sqs"),
 }
 _ANY_OTHER = "kombu", "KombuTransport", "amqp"
+
+
+class Transport(Protocol):
+    """Publishes to one broker. It connects on first use, and is safe across threads and forks."""
+
+    location: str  # fit for a log
+
+    def publish(self, batch: Sequence[OutgoingMessage]) -> Refusals:
+        """Returns once the broker has confirmed the batch, with the messages that it refused, by position."""
+
+    def loss_risk(self) -> str | None:
+        """Describes a server setting that can delete messages, if there is one. It is cheap to call."""
+        return None
+
+    def overflow_for(self, route: Route) -> Route | None:
+        """Where a message can wait until its full queue has room, on a broker whose queues can be full."""
+        return None
+
+    def declare(self, queue: str) -> None:
+        """Makes the queue and its bindings, as the topology has them."""
+
+    def size(self, queue: str) -> int:
+        """The number of messages that wait."""
+
+    def purge(self, queue: str) -> int: ...
+
+    def consumer(self, queues: Sequence[str], lease: float, is_thorough: bool = True) -> Consumer:
+        """Makes a consumer. Unless `is_thorough`, a fetch may miss a message that is being announced."""
+
+    def open_bus(self) -> Bus | None:
+        """Returns a bus without connecting, or None if the broker cannot broadcast."""
+        return None
+
+    def close(self) -> None:
+        """Closes idle connections. A later call opens new ones."""
+
+
+class Consumer(Protocol):
+    """Receives messages for one worker. `tend` may be called from a second thread."""
+
+    @property
+    def poll_interval(self) -> float | None:
+        """How long to wait between fetches that find nothing. None if `listen` says when to look."""
+        return None
+
+    def listen(self) -> Listener:
+        """Connects. The listener has hints after a fetch that came short."""
+
+    def serve(self, queues: Sequence[str]) -> None:
+        """Changes the queues, which are declared already. Listen again after it."""
+
+    def fetch(self, queues: Sequence[str], limit: int, free_slots: int) -> list[Delivery]:
+        """Up to `limit` messages, without waiting. Only the first `free_slots` would start at once."""
+
+    def unfetch(self, deliveries: Sequence[Delivery]) -> None:
+        """Puts back messages that never started, ahead of the rest."""
+        self.hand_back([Requeue(delivery) for delivery in deliveries])
+
+    def note_start(self, delivery: Delivery) -> None:
+        """Records that the task starts, so that the worker's death counts among its losses."""
+        return  # where deliveries have leases, an expired one is counted anyway
+
+    def acknowledge(self, deliveries: Sequence[Delivery]) -> None: ...
+
+    def hand_back(self, returns: Sequence[Requeue]) -> None:
+        """Puts messages back with their `losses`. A delayed one waits in the broker, if that has room."""
+
+    def holds(self, delivery: Delivery) -> bool:
+        """False once the broker is known to have given it to somebody else."""
+
+    def tend(self, held: Sequence[Delivery]) -> float:
+        """Renews the leases of `held`, and runs maintenance. Returns the seconds to the next call."""
+
+    def has_lapsed(self, queues: Sequence[str]) -> bool:
+        """Whether these queues have a message whose lease has run out, and which `tend` is yet to restore."""
+        return False
+
+    def next_due(self) -> float | None:
+        """The seconds until a delayed message needs a fetch, if the last fetch learned of one."""
+
+    def close(self) -> None: ...
+
+
+class Subscription(Protocol):
+    """Receives a bus's messages, on one thread. After any error, close it and subscribe again."""
+
+    def read(self, timeout: float) -> list[Message]:
+        """Waits for the first message. It may give up sooner."""
+
+    def close(self) -> None: ...
+
+
+class Bus(Protocol):
+    """Carries remote-control commands, replies and events. It is safe across threads and forks."""
+
+    def publish(self, exchange: Exchange, key: str, message: Message) -> int | None:
+        """Publishes a message. Returns the number of receivers, if the broker reports it."""
+
+    def subscribe(self, exchange: Exchange, name: str) -> Subscription:
+        """Subscribes to everything on a fanout exchange."""
+
+    def inbox(self, exchange: Exchange, seconds: float) -> tuple[str, Subscription]:
+        """Binds a new key on a direct exchange for `seconds`. It is removed even if we are killed."""
+
+    def close(self) -> None: ...
+
+
+class QueueFull(MessageRefused):
+    """A temporary refusal: the queue takes the message once workers have made room."""
+
+
+class OutgoingMessage(Struct, array_like=True, gc=False):
+    route: Route
+    envelope: bytes
+    priority: int = 0
+    queue_expires: float | None = None  # seconds, for a broker that is not told when a queue is declared
+
+    @classmethod
+    def of(cls, message: Message, route: Route, queue_expires: float | None = None) -> OutgoingMessage:
+        priority = message.properties.get("priority")
+        envelope = message.to_envelope(route.exchange.name, route.routing_key)
+        return cls(route, envelope, priority if type(priority) is int else 0, queue_expires)
+
+
+class Delivery(Struct, eq=False, gc=False):
+    """A message that is ours until it is acknowledged or handed back, or until we die."""
+
+    queue: str
+    envelope: bytes
+    receipt: Any  # the transport's own
+    losses: int = 0  # how often a holder has died
+    is_suspect: bool = False  # it was redelivered, and its last holder may or may not have started it
+
+
+class Requeue(Struct, gc=False):
+    delivery: Delivery
+    delay: float = 0.0  # it may come back sooner, to be handed back again
+
+
+def unroutable(route: Route) -> MessageRefused:
+    return MessageRefused(
+        f"No queue is bound to the exchange {route.exchange.name!r} with the key {route.routing_key!r}, "
+        "so the message was not sent. Bind one in task_queues, or fix the route."
+    )
+
+
+def losses_in(headers: dict[str, Any]) -> int:
+    losses = headers.get(LOSSES_HEADER)
+    return losses if type(losses) is int and 0 < losses < 2**31 else 0
+
+
+def copy_of(delivery: Delivery, route: Route, headers: dict[str, Any] | None = None) -> OutgoingMessage:
+    """Copies a delivery with its loss count, for brokers that cannot change a message in place."""
+    message = Message.copied_from(delivery.envelope)
+    message.headers |= headers or {}
+    if delivery.losses:
+        message.headers[LOSSES_HEADER] = delivery.losses
+    if delivery.is_suspect:
+        message.headers[SUSPECT_HEADER] = True
+    return OutgoingMessage.of(message, route)
+
+
+class PollListener:
+    """A listener that wakes at a fixed interval, for servers that send no notifications."""
+
+    def __init__(self, seconds: float) -> None:
+        self._waker = waker = Waker()
+
+        def tick() -> float:
+            waker.ring()
+            return seconds
+
+        self._periodic = PeriodicThread("ticker", tick, seconds)
+
+    def fileno(self) -> int:
+        return self._waker.fileno()
+
+    def read(self) -> Hints:
+        self._waker.clear()
+        return Hints(anything=True)
+
+    def close(self) -> None:
+        self._periodic.close()
 
 
 def broker_url(conf: Settings) -> str:

@@ -16,13 +16,13 @@ from kombu.transport import resolve_transport
 
 from chervil.broker.protocol import Message
 from chervil.broker.routing import QueueSpec, Route, Topology
-from chervil.broker.transports.base import (
+from chervil.broker.transports import (
     Consumer,
     Delivery,
     OutgoingMessage,
     PollListener,
     Refusals,
-    Return,
+    Requeue,
     Transport,
     copy_of,
     losses_in,
@@ -133,7 +133,7 @@ class KombuConsumer(Consumer):
             with suppress(KeyError):  # its channel has closed, and put it back
                 delivery.receipt.ack()
 
-    def hand_back(self, returns: Sequence[Return]) -> None:
+    def hand_back(self, returns: Sequence[Requeue]) -> None:
         for each in returns:
             if each.delay > 0:
                 heapq.heappush(

@@ -21,7 +21,7 @@ from msgspec import Struct
 
 from chervil.broker.protocol import Message
 from chervil.broker.routing import DEAD_SUFFIX, Route
-from chervil.broker.transports.base import Delivery, OutgoingMessage, PollListener, Return, copy_of, losses_in
+from chervil.broker.transports import Delivery, OutgoingMessage, PollListener, Requeue, copy_of, losses_in
 from chervil.broker.transports.kombu import (
     KombuConsumer,
     KombuSession,
@@ -135,7 +135,7 @@ class SqsConsumer(KombuConsumer):
     def acknowledge(self, deliveries: Sequence[Delivery]) -> None:
         self._finish("delete_message", deliveries)
 
-    def hand_back(self, returns: Sequence[Return]) -> None:
+    def hand_back(self, returns: Sequence[Requeue]) -> None:
         """Sends each message again as a copy, since another receipt of the original would count as a loss."""
         for each in returns:
             if self._held.get(each.delivery.receipt.message_id) is not each.delivery:
@@ -204,12 +204,12 @@ class SqsConsumer(KombuConsumer):
         if not delivery.losses or is_exempt or _recorded_losses(delivery.envelope):
             return False
         delivery.losses = 1
-        if not self._send_copy(Return(delivery)):
+        if not self._send_copy(Requeue(delivery)):
             return False
         self.acknowledge([delivery])
         return True
 
-    def _send_copy(self, returned: Return) -> bool:
+    def _send_copy(self, returned: Requeue) -> bool:
         try:
             return not self._transport.publish([_delayed(returned)])
         except ValueError:  # it is no message, and is yet to be set aside as such
@@ -301,7 +301,7 @@ def _recorded_losses(envelope: bytes) -> int:
         return 0
 
 
-def _delayed(returned: Return) -> OutgoingMessage:
+def _delayed(returned: Requeue) -> OutgoingMessage:
     outgoing = copy_of(returned.delivery, Route.to(returned.delivery.queue))
     envelope = json.loads(outgoing.envelope)
     properties = envelope["properties"]

@@ -22,7 +22,7 @@ from chervil.app.task import Task
 from chervil.broker.broker import result_format
 from chervil.broker.follow_ups import extended, result_of, stored
 from chervil.broker.protocol import ResultMessage, TaskMessage
-from chervil.broker.results.base import Context, ResultBackend, Stored, Tree, is_refused_by_database
+from chervil.broker.results import BackendConfig, EncodedResult, ResultBackend, Tree, is_refused_by_database
 from chervil.contrib.django.fixup import set_up
 from chervil.exceptions import ImproperlyConfigured, Retry, TaskRevokedError
 from chervil.store.calls import pages
@@ -66,7 +66,7 @@ class DjangoBackend(ResultBackend):
         fields = {key: row.get(key) for key in ("status", "traceback", "date_done")}
         return self.format.from_fields({**(meta or {}), **fields, "result": value}, task_id)
 
-    def write(self, results: Sequence[Stored]) -> None:
+    def write(self, results: Sequence[EncodedResult]) -> None:
         with self._using(self._tasks) as tasks, transaction.atomic(tasks.db):
             for each in results:
                 if self.takes_id(each.id):  # another would fail the whole batch, and could not be read
@@ -171,7 +171,7 @@ class RowWriter:
     def __init__(self, app: Chervil) -> None:
         self._conf = conf = app.conf
         unused = cast(Any, None)  # this backend has no need of a broker
-        self._backend = DjangoBackend(Context("django-db", conf, result_format(conf), unused, unused))
+        self._backend = DjangoBackend(BackendConfig("django-db", conf, result_format(conf), unused, unused))
 
     def connect(self) -> None:
         for signal, receiver in (

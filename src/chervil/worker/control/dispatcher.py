@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from chervil.app import Chervil
     from chervil.broker.control import BrokerMailbox
     from chervil.broker.protocol import Message
-    from chervil.broker.transports.base import Subscription
+    from chervil.broker.transports import Subscription
 
 log = logging.getLogger("chervil.worker")
 

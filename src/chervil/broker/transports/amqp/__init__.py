@@ -10,10 +10,10 @@ from typing import Any
 
 from chervil.broker.protocol import Message
 from chervil.broker.routing import Exchange, Route, Topology
+from chervil.broker.transports import OutgoingMessage, Refusals, Transport
 from chervil.broker.transports.amqp.connection import FAILURES, Session, to_amqp, to_envelope
 from chervil.broker.transports.amqp.consumer import AmqpConsumer, Receiver
 from chervil.broker.transports.amqp.publisher import Publisher
-from chervil.broker.transports.base import OutgoingMessage, Refusals, Transport
 from chervil.broker.transports.kombu import SessionManager, location_of, unavailable
 from chervil.client.settings import Settings
 from chervil.exceptions import ChervilError, EncodeError, MessageRefused

@@ -19,8 +19,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from chervil.broker.routing import Route, Topology
+from chervil.broker.transports import SUSPECT_HEADER, Consumer, Delivery, Requeue, copy_of, losses_in
 from chervil.broker.transports.amqp.connection import FAILURES, Session, to_envelope
-from chervil.broker.transports.base import SUSPECT_HEADER, Consumer, Delivery, Return, copy_of, losses_in
 from chervil.broker.transports.kombu import unavailable
 from chervil.exceptions import MessageRefused, OperationalError
 from chervil.store.records import Hints
@@ -128,7 +128,7 @@ class AmqpConsumer(Consumer):
                 with self._connected() as receiver:
                     receiver.acknowledge(tags)
 
-    def hand_back(self, returns: Sequence[Return]) -> None:
+    def hand_back(self, returns: Sequence[Requeue]) -> None:
         """Returns messages as copies. To the next worker, a rejected one would look like a crash."""
         with self._lock:
             returns = [each for each in returns if self.holds(each.delivery)]
@@ -200,7 +200,7 @@ class AmqpConsumer(Consumer):
             has_sent_back, self._has_sent_back = self._has_sent_back, False
             return Hints(anything=bool(receiver.arrived or has_sent_back))
 
-    def _keep(self, returns: Sequence[Return], refusal: MessageRefused) -> None:
+    def _keep(self, returns: Sequence[Requeue], refusal: MessageRefused) -> None:
         """Keeps refused returns in this worker, as copies if possible: originals fill the prefetch window."""
         with self._connected() as receiver:
             now = time.monotonic()
@@ -230,7 +230,7 @@ class AmqpConsumer(Consumer):
         with self._connected() as receiver:
             kept, receiver.kept, now = receiver.kept, {}, time.monotonic()
             try:
-                self.hand_back([Return(delivery, due_at - now) for delivery, due_at in kept.items()])
+                self.hand_back([Requeue(delivery, due_at - now) for delivery, due_at in kept.items()])
             finally:
                 receiver.kept = {each: due_at for each, due_at in kept.items() if self.holds(each)}
 
@@ -246,10 +246,10 @@ class AmqpConsumer(Consumer):
         """Stops these queues pushing, and returns all that has not been fetched."""
         with self._connected() as receiver:
             receiver.stop_consuming(queues)
-            self.hand_back([Return(delivery) for delivery in receiver.arrived])
+            self.hand_back([Requeue(delivery) for delivery in receiver.arrived])
             receiver.arrived.clear()
 
-    def _return_route(self, returned: Return) -> Route:
+    def _return_route(self, returned: Requeue) -> Route:
         queue = returned.delivery.queue
         return self._transport.delay_route(queue, returned.delay) if returned.delay > 0 else Route.to(queue)
 

@@ -13,8 +13,8 @@ from amqp import serialization, spec
 from amqp.method_framing import frame_writer
 
 from chervil.broker.routing import QueueSpec, Route, Topology
+from chervil.broker.transports import QueueFull, Refusals, unroutable
 from chervil.broker.transports.amqp.connection import Session
-from chervil.broker.transports.base import QueueFull, Refusals, unroutable
 from chervil.client.settings import Settings
 from chervil.exceptions import MessageRefused
 from chervil.store.calls import wait_for_socket

@@ -21,7 +21,7 @@ from typing import Any
 from chervil.broker.protocol import Message
 from chervil.broker.redis_client import ask_all, is_about_a_key, read_address
 from chervil.broker.routing import Exchange, Route, Topology
-from chervil.broker.transports.base import OutgoingMessage, Refusals, Transport, unroutable
+from chervil.broker.transports import OutgoingMessage, Refusals, Transport, unroutable
 from chervil.broker.transports.redis.consumer import RedisConsumer
 from chervil.client.settings import Settings
 from chervil.client.setup import store_options

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from chervil.broker.redis_client import Script
 from chervil.broker.routing import DEAD_SUFFIX
-from chervil.broker.transports.base import Consumer, Delivery, Return
+from chervil.broker.transports import Consumer, Delivery, Requeue
 from chervil.codec import json
 from chervil.exceptions import DecodeError, OperationalError, StoreUnavailable
 from chervil.store.calls import new_token, pages
@@ -105,7 +105,7 @@ class RedisConsumer(Consumer):
         for page in pages(deliveries):
             self._run(self._client, "acknowledge", *[delivery.receipt for delivery in page])
 
-    def hand_back(self, returns: Sequence[Return]) -> None:
+    def hand_back(self, returns: Sequence[Requeue]) -> None:
         for page in reversed(pages(returns)):  # each goes ahead of the one before
             words = [
                 word for each in page for word in (each.delivery.receipt, each.delay, each.delivery.losses)
