@@ -24,6 +24,7 @@ from chervil.store.sql.sqlite import SqliteStore
 from chervil.utils import units
 from chervil.worker import time_limits
 from chervil.worker.catalog import Catalog
+from chervil.worker.executors.coroutines import EventLoopThread
 from chervil.worker.runner import Runner
 
 POLL_SECONDS = 0.01
@@ -57,15 +58,13 @@ class InlineWorker:
     def __init__(self, app: Chervil) -> None:
         self._app = app
         self._coroutines: dict[Future[Outcome], ClaimedJob] = {}
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="chervil-loop", daemon=True)
-        self._thread.start()
+        self._thread = EventLoopThread()
         self.retry_in: float | None = None  # seconds until time alone makes a job runnable
         try:
             self.reload()
             self._await(signals.worker_process_init.send_or_raise(None))
         except BaseException:
-            self._close_loop()
+            self._thread.close()
             raise
 
     def reload(self) -> None:
@@ -88,7 +87,7 @@ class InlineWorker:
             if job.name not in self._catalog.limits:
                 self.reload()
             if self._catalog.is_coroutine(job):
-                self._coroutines[asyncio.run_coroutine_threadsafe(self._arun(job), self._loop)] = job
+                self._coroutines[asyncio.run_coroutine_threadsafe(self._arun(job), self._thread.loop)] = job
             else:
                 ended.append((job, self._runner.run(job, time_limits.on_any_thread)))
         elif self._coroutines:
@@ -104,12 +103,7 @@ class InlineWorker:
         for future in self._coroutines:
             future.cancel()
         self._await(signals.worker_process_shutdown.send(None))
-        self._close_loop()
-
-    def _close_loop(self) -> None:
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        self._thread.close()
 
     async def _arun(self, job: ClaimedJob) -> Outcome:
         try:
@@ -133,7 +127,7 @@ class InlineWorker:
     def _await(self, responses: list[tuple[Any, Any]]) -> None:
         for _, response in responses:
             if inspect.isawaitable(response):
-                asyncio.run_coroutine_threadsafe(asyncio.wait_for(response, None), self._loop).result()
+                self._thread.wait_for(response)
 
 
 @contextmanager

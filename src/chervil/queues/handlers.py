@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from chervil.app.outcomes import Outcomes
@@ -51,8 +52,12 @@ class HandlerCall:
         self._handler = handler
         kind = AsyncHeldJob if handler.is_async else HeldJob
         # In the order of the claims, with an outcome in the place of each job that must not start.
-        self._opened: list[BaseHeldJob | Outcome] = [open_job(kind, app, claim, self) for claim in claims]
-        self.jobs = [job for job in self._opened if not isinstance(job, Outcome)]
+        self._opened: list[BaseHeldJob | Outcome] = []
+        self.jobs: list[BaseHeldJob] = []
+        for claim in claims:
+            self._opened.append(job := open_job(kind, app, claim, self))
+            if not isinstance(job, Outcome):
+                self.jobs.append(job)
 
     def execute(self) -> Any:
         if not self.jobs:
@@ -60,8 +65,9 @@ class HandlerCall:
         try:
             returned = self._call()
         finally:
-            self._send_edge(is_start=False)
-        if inspect.iscoroutine(returned):
+            if handler_edge.receivers:
+                self._send_edge(is_start=False)
+        if isinstance(returned, CoroutineType):
             returned.close()
             raise InvalidOption("The handler returned a coroutine. Make it an `async def` itself.")
         return returned
@@ -72,11 +78,15 @@ class HandlerCall:
         try:
             return await self._call()
         finally:
-            self._send_edge(is_start=False)
+            if handler_edge.receivers:
+                self._send_edge(is_start=False)
 
     def finish(self, returned: Any) -> list[Outcome]:
         if not self._handler.takes_batches:
-            return self._end(lambda job: _completed(job, returned))
+            [job] = self._opened
+            outcome = job if isinstance(job, Outcome) else job.outcome or _completed(job, returned)
+            self._opened, self.jobs = [], []  # as in `_end`
+            return [outcome]
         results = [None] * len(self.jobs) if returned is None else returned
         if not isinstance(results, Sequence) or isinstance(results, str) or len(results) != len(self.jobs):
             raise InvalidOption(
@@ -104,12 +114,12 @@ class HandlerCall:
             raise lease_lost(job.id)
 
     def _call(self) -> Any:
-        self._send_edge(is_start=True)
+        if handler_edge.receivers:
+            self._send_edge(is_start=True)
         return self._handler.function(list(self.jobs) if self._handler.takes_batches else self.jobs[0])
 
     def _send_edge(self, is_start: bool) -> None:
-        if handler_edge.receivers:
-            handler_edge.send(self._handler, call=id(self), is_start=is_start)
+        handler_edge.send(self._handler, call=id(self), is_start=is_start)
 
     def _end(self, outcome_of: Callable[[BaseHeldJob], Outcome]) -> list[Outcome]:
         ended = [job if isinstance(job, Outcome) else job.outcome or outcome_of(job) for job in self._opened]

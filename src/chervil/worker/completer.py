@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 
 from chervil.exceptions import ChervilError, StoreError, StoreFull, StoreUnavailable
 from chervil.store.calls import batches
@@ -26,6 +27,8 @@ _LONG_BYTES = 2**18
 _MOST_LONG_BYTES = 8 * MAX_BATCH_BYTES  # waiting to be sent
 _TRIES = 3  # of one outcome, on a store that answers other calls
 _MOST_REFUSED, _REFUSED_PAUSE_SECONDS = 100, 5.0
+
+_verdict_of = attrgetter("verdict")
 
 
 class _Outbox:
@@ -87,8 +90,8 @@ class Completer:
         return (
             len(waiting) >= MAX_BATCH_JOBS
             or len(self._refused) >= _MOST_REFUSED
-            or Verdict.RELEASE in [each.verdict for each in self.outcomes]
-            or sum(map(outcome_size, waiting)) >= MAX_BATCH_BYTES
+            or Verdict.RELEASE in map(_verdict_of, self.outcomes)
+            or (self._short.lane.is_busy and sum(map(outcome_size, waiting)) >= MAX_BATCH_BYTES)
             or sum(map(outcome_size, self._long.waiting)) >= _MOST_LONG_BYTES
         )
 

@@ -112,12 +112,10 @@ class Runner:
 
     def run_batch(self, jobs: Sequence[ClaimedJob]) -> list[Outcome]:
         """Makes one call of a queue's handler, and returns an outcome for each job, in order."""
+        if not hooks.observers:
+            return self._run_handler(jobs)
         with hooks.running(jobs):
-            call = self._decode_batch(jobs)
-            try:
-                return call.finish(call.execute())
-            except BaseException as error:
-                return call.failed(self._unless_stopped(error))
+            return self._run_handler(jobs)
 
     async def arun_batch(self, jobs: Sequence[ClaimedJob]) -> list[Outcome]:
         """As `run_batch`. A handler that is not `async def` is called on a thread."""
@@ -201,6 +199,13 @@ class Runner:
             # Not the value: logs travel further than results do.
             log.info("Task %s[%s] succeeded in %.3f s", job.name, job.id, time.monotonic() - request.started)
         return outcome
+
+    def _run_handler(self, jobs: Sequence[ClaimedJob]) -> list[Outcome]:
+        call = self._decode_batch(jobs)
+        try:
+            return call.finish(call.execute())
+        except BaseException as error:
+            return call.failed(self._unless_stopped(error))
 
     def _decode_batch(self, jobs: Sequence[ClaimedJob]) -> HandlerCall:
         call = self._handlers[jobs[0].queue].decode(self._app, self.outcomes, jobs)
