@@ -18,6 +18,7 @@ from chervil.client.plan import new_id
 from chervil.client.routes import declared_queues
 from chervil.exceptions import ChervilError, InvalidOption
 from chervil.utils import units
+from chervil.utils.redaction import quoted
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -32,7 +33,7 @@ def gentle_signal(signal: object) -> Signals | None:
         found = Signals(signal or SIGTERM)  # type: ignore[arg-type]
     except (KeyError, ValueError):
         raise InvalidOption(
-            f"signal takes a name such as 'SIGINT', or its number, not {signal!r:.80}."
+            f"signal takes a name such as 'SIGINT', or its number, not {quoted(signal)}."
         ) from None
     return None if found in (SIGTERM, SIGKILL) else found
 
@@ -313,7 +314,7 @@ class Control:
         With `reply`, waits until all have answered, or `limit` of them, or for `timeout` seconds.
         """
         if matcher not in (None, "glob", "pcre"):
-            raise InvalidOption(f"matcher takes 'glob' or 'pcre', not {matcher!r:.80}.")
+            raise InvalidOption(f"matcher takes 'glob' or 'pcre', not {quoted(matcher)}.")
         names = _names("destination", destination) if destination else None
         sent = Command(command, dict(arguments or {}), names, pattern, pattern and (matcher or "glob"))
         timeout = max(units.seconds("timeout", timeout), 0.01)

@@ -37,6 +37,7 @@ from chervil.store.records import (
     UniqueMode,
 )
 from chervil.utils import units
+from chervil.utils.redaction import quoted
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -430,4 +431,6 @@ def _task_call(data: Any) -> tuple[Any, Any]:
     match data:
         case {"args": list() | tuple() as args, "kwargs": Mapping() as kwargs}:
             return args, dict(kwargs)
-    raise InvalidOption(f"A task's job takes {{'args': [...], 'kwargs': {{...}}}} as data, not {data!r:.80}.")
+    raise InvalidOption(
+        f"A task's job takes {{'args': [...], 'kwargs': {{...}}}} as data, not {quoted(data)}."
+    )

@@ -16,6 +16,7 @@ from chervil.client.plan import BasePlan, new_id
 from chervil.client.publish_signals import Outgoing
 from chervil.exceptions import DuplicateJob, InvalidOption
 from chervil.utils import units
+from chervil.utils.redaction import quoted
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -32,9 +33,9 @@ _TASK_OPTIONS = (
 
 def read_arguments(args: object, kwargs: object) -> Arguments:
     if not isinstance(args, tuple | list | None):
-        raise InvalidOption(f"args takes a tuple or a list, such as (value,), not {args!r:.80}.")
+        raise InvalidOption(f"args takes a tuple or a list, such as (value,), not {quoted(args)}.")
     if not isinstance(kwargs, Mapping | None):
-        raise InvalidOption(f"kwargs takes a dict, not {kwargs!r:.80}.")
+        raise InvalidOption(f"kwargs takes a dict, not {quoted(kwargs)}.")
     return args or (), dict(kwargs) if kwargs else {}
 
 

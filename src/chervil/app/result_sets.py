@@ -23,6 +23,7 @@ from chervil.app.results import (
 from chervil.client.waiter import Records
 from chervil.exceptions import InvalidOption, ResultExpired
 from chervil.utils import units
+from chervil.utils.redaction import quoted
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -306,7 +307,7 @@ def result_from_tuple(form: Any, app: Chervil | None = None) -> Any:
             (result_id, form), members = form
             ancestry.append((result_id, members))
     except (TypeError, ValueError):
-        raise InvalidOption(f"This did not come from a result's as_tuple(): {form!r:.80}") from None
+        raise InvalidOption(f"This did not come from a result's as_tuple(): {quoted(form)}") from None
     result: Any = None
     for result_id, members in reversed(ancestry):
         if members is None:

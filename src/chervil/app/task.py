@@ -23,6 +23,7 @@ from chervil.client.reports import PROGRESS_STATE, Kind
 from chervil.client.sync_async import AWAITED
 from chervil.exceptions import InvalidOption, MaxRetriesExceededError, OperationalError, Replaced, Retry
 from chervil.utils import units
+from chervil.utils.redaction import brief
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -382,7 +383,7 @@ class Task(Generic[P, R]):
 
     def log(self, line: str) -> None:
         """Adds a line to the job's log, for `Job.logs`."""
-        self._report("log", str(line))
+        self._report("log", brief(line, length=None))
 
     def emit(self, chunk: Any) -> None:
         """Stores a part of the output, for `stream` on the result."""

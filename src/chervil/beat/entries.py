@@ -27,6 +27,7 @@ from chervil.beat.schedules import (
 )
 from chervil.exceptions import InvalidOption
 from chervil.utils import units
+from chervil.utils.redaction import brief, quoted
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -85,7 +86,7 @@ def read_entry(app: Chervil, name: str, fields: Mapping[str, Any]) -> Entry:
     try:
         return _read(app, units.name("Its name", name), fields)
     except InvalidOption as error:
-        raise type(error)(f"The schedule {name!r:.200} is not valid. {error}") from None
+        raise type(error)(f"The schedule {quoted(name)} is not valid. {error}") from None
 
 
 def _read(app: Chervil, name: str, fields: Mapping[str, Any]) -> Entry:
@@ -95,7 +96,7 @@ def _read(app: Chervil, name: str, fields: Mapping[str, Any]) -> Entry:
         raise InvalidOption(f"There is no field {unknown[0]!r}. The fields are {', '.join(_FIELDS)}.")
     given = {field: value for field, value in fields.items() if value is not None}
     if not isinstance(options := given.get("options", {}), Mapping):
-        raise InvalidOption(f"options takes a dict, not {options!r:.80}.")
+        raise InvalidOption(f"options takes a dict, not {quoted(options)}.")
     options = {**options, "queue": given["queue"]} if "queue" in given else dict(options)
     if refused := [option for option in _OPTIONS_OF_ONE_JOB if options.get(option) is not None]:
         raise InvalidOption(f"{refused[0]} fits one job, and every tick makes a new one. Leave it out.")
@@ -125,9 +126,9 @@ def _read(app: Chervil, name: str, fields: Mapping[str, Any]) -> Entry:
 def read_zone(zone: object) -> tzinfo:
     """Looks a zone up by its name, since only the name can be stored."""
     try:
-        return UTC if str(zone) == "UTC" else ZoneInfo(str(zone))
+        return UTC if brief(zone) == "UTC" else ZoneInfo(brief(zone))
     except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise InvalidOption(f"timezone takes a name such as 'Europe/Berlin', not {zone!r:.80}.") from None
+        raise InvalidOption(f"timezone takes a name such as 'Europe/Berlin', not {quoted(zone)}.") from None
 
 
 class CodeEntries:

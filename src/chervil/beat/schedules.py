@@ -15,6 +15,7 @@ from chervil.exceptions import InvalidOption
 from chervil.store.records import FOREVER
 from chervil.utils import units
 from chervil.utils.imports import require
+from chervil.utils.redaction import quoted
 
 # The naive times that a schedule matches after a given one, in order.
 Matches = Callable[[datetime], Iterator[datetime]]
@@ -165,7 +166,9 @@ class schedule(Timetable):
         super().__init__(**base)
         self.seconds = units.seconds("An interval", run_every)
         if not MIN_INTERVAL <= self.seconds <= FOREVER:
-            raise ParseException(f"An interval is from {MIN_INTERVAL} s to 100 years, not {run_every!r}.")
+            raise ParseException(
+                f"An interval is from {MIN_INTERVAL} s to 100 years, not {quoted(run_every)}."
+            )
         self.run_every = timedelta(seconds=self.seconds)
         self.relative = relative
         self._unit = next((unit for unit in (86_400, 3_600, 60, 1) if relative and self.seconds >= unit), 0)
@@ -288,7 +291,9 @@ class crontab(cron):
     def from_string(cls, crontab: str) -> crontab:
         """Makes one from five fields: minute, hour, day of month, month and day of week."""
         if len(fields := crontab.split()) != 5:
-            raise ParseException(f"{crontab!r:.200} needs five fields: minute, hour, day, month and weekday.")
+            raise ParseException(
+                f"{quoted(crontab)} needs five fields: minute, hour, day, month and weekday."
+            )
         minute, hour, day_of_month, month_of_year, day_of_week = fields
         return cls(minute, hour, day_of_week, day_of_month, month_of_year)
 
@@ -316,7 +321,7 @@ def _listed(numbers: Iterable[int]) -> str:
 def _expand(field: str, spec: object, span: range, names: tuple[str, ...] = ()) -> set[int]:
     def refuse() -> ParseException:
         return ParseException(
-            f"crontab's {field} cannot be {spec!r:.200}. It takes numbers from {span[0]} to {span[-1]}"
+            f"crontab's {field} cannot be {quoted(spec)}. It takes numbers from {span[0]} to {span[-1]}"
             f"{f' or names such as {names[1]!r}' if names else ''}, '*', 'a-b', '*/n', 'a-b/n', or a list."
         )
 

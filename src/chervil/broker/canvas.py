@@ -15,6 +15,7 @@ from chervil.broker.results import Tree
 from chervil.client.plan import new_id
 from chervil.exceptions import InvalidOption
 from chervil.utils import units
+from chervil.utils.redaction import quoted
 
 ACCUMULATE = "celery.accumulate"
 
@@ -36,7 +37,7 @@ def normal(sig: Mapping[str, Any], own_id: str | None = None) -> Signature:
     try:
         return _normal(sig, own_id)
     except (LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise InvalidOption(f"A signature in the workflow is malformed ({error!r:.80}).") from error
+        raise InvalidOption(f"A signature in the workflow is malformed ({quoted(error)}).") from error
 
 
 def in_order(steps: Sequence[Signature]) -> Signature:
@@ -153,7 +154,7 @@ def _bare(sig: Mapping[str, Any], own_id: str | None) -> Signature:
         *earlier, last = fields["tasks"] or [None]
         return in_order([*map(normal, earlier), _normal(last, own_id)])
     if kind != "chord":
-        raise InvalidOption(f"There is no kind of signature called {kind!r:.80}.")
+        raise InvalidOption(f"There is no kind of signature called {quoted(kind)}.")
     header = fields["header"]
     header = _normal(header, None) if isinstance(header, Mapping) else _group(header, None)
     return in_order([header, _normal(fields["body"], own_id)])

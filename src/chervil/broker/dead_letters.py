@@ -19,9 +19,9 @@ from chervil.broker.transports import Consumer, Delivery, OutgoingMessage, Reque
 from chervil.client.failures import fates_in
 from chervil.client.settings import Settings
 from chervil.codec import compress, decompress
-from chervil.codec.limits import brief
 from chervil.exceptions import ChervilError
 from chervil.utils import units
+from chervil.utils.redaction import brief
 
 if TYPE_CHECKING:
     from chervil.broker.broker import Broker

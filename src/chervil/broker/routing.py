@@ -12,6 +12,7 @@ from chervil.client.routes import declared_queues
 from chervil.client.settings import Settings
 from chervil.exceptions import InvalidOption
 from chervil.utils import units
+from chervil.utils.redaction import quoted
 
 DEAD_SUFFIX = ".dead"
 _LONGEST_TTL_SECONDS = 3_650 * 86_400  # RabbitMQ refuses more
@@ -107,7 +108,7 @@ class Topology:
         if exchange.type == "direct" and not (given and key):
             return Route.to(spec.name)
         if not isinstance(key, str | None):
-            raise InvalidOption(f"routing_key takes text, not {key!r:.80}.")
+            raise InvalidOption(f"routing_key takes text, not {quoted(key)}.")
         return Route(spec.name, own_key if key is None else key, exchange)
 
     def _exchange(self, given: Any, kind: str | None) -> Exchange:

@@ -9,6 +9,7 @@ from chervil.canvas.signatures import Signature, SignatureOptions, has_callbacks
 from chervil.client.plan import new_id
 from chervil.exceptions import InvalidOption
 from chervil.utils import units
+from chervil.utils.redaction import quoted
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -275,7 +276,7 @@ def signatures_in(value: Any, app: Chervil | None) -> list[Signature]:
         if isinstance(item, Signature):
             continue
         if not isinstance(item, Mapping):
-            raise InvalidOption(f"A workflow is made of signatures, such as task.s(1), not {item!r:.80}.")
+            raise InvalidOption(f"A workflow is made of signatures, such as task.s(1), not {quoted(item)}.")
         items[index] = signature(item, app=app)
     return items
 
@@ -297,7 +298,7 @@ def _rebuilt(kind: object, call: Signature, app: Chervil | None) -> Signature:
     elif kind in ("chain", "group"):
         built = (chain if kind == "chain" else group)(fields["tasks"], app=app)
     else:
-        raise InvalidOption(f"There is no kind of signature called {kind!r:.80}.")
+        raise InvalidOption(f"There is no kind of signature called {quoted(kind)}.")
     built.keywords = dict(fields.get("kwargs") or ())
     return built
 

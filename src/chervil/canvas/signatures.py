@@ -11,6 +11,7 @@ from chervil.client.options import CallOptions
 from chervil.client.plan import new_id
 from chervil.exceptions import InvalidOption
 from chervil.utils import units
+from chervil.utils.redaction import quoted
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -58,9 +59,9 @@ class Signature(MutableMapping[str, Any]):
             task, immutable = task.get("task", ""), bool(task.get("immutable"))
         name = getattr(task, "name", task)
         if not isinstance(name, str) or not name:
-            raise InvalidOption(f"A signature needs a task or its name, not {task!r:.80}.")
+            raise InvalidOption(f"A signature needs a task or its name, not {quoted(task)}.")
         if not isinstance(args, _ARGUMENTS):
-            raise InvalidOption(f"args takes a tuple or a list, such as (value,), not {args!r:.80}.")
+            raise InvalidOption(f"args takes a tuple or a list, such as (value,), not {quoted(args)}.")
         self.task = name
         self.args = tuple(args or ())
         self.keywords = dict(kwargs or ())

@@ -32,6 +32,7 @@ from chervil.store.records import (
 )
 from chervil.telemetry import hooks
 from chervil.utils import units
+from chervil.utils.redaction import brief, quoted
 
 LINK_OPTIONS = frozenset(
     {"depends_on", "on_parent_failure", "group_key", "unique_key", "unique_mode", "unique_for", "tags"}
@@ -217,16 +218,18 @@ def make_plan(conf: Settings, name: str, options: Mapping[str, Any]) -> Plan:
 
 def read_job_options(conf: Settings, options: Mapping[str, Any]) -> JobOptions:
     get = options.get
-    headers = get("headers")
+    headers, priority = get("headers"), get("priority")
     if headers is not None and not (
         isinstance(headers, Mapping) and all(isinstance(k, str) for k in headers)
     ):
-        raise InvalidOption(f"headers takes a mapping with text keys, not {headers!r:.80}.")
+        raise InvalidOption(f"headers takes a mapping with text keys, not {quoted(headers)}.")
     return JobOptions(
         eta=_eta(conf, options),
         expires=_expiry(conf, get("expires")),
         lifetime=_lifetime(get("expires")),
-        priority=get("priority"),
+        priority=None
+        if priority is None
+        else units.whole_number("priority", priority, -MAX_PRIORITY, MAX_PRIORITY),
         time_limit=units.time_limit("time_limit", get("time_limit")),
         soft_time_limit=units.time_limit("soft_time_limit", get("soft_time_limit")),
         stall_timeout=units.time_limit("stall_timeout", get("stall_timeout")),
@@ -235,8 +238,8 @@ def read_job_options(conf: Settings, options: Mapping[str, Any]) -> JobOptions:
         root_id=_name_or_none(options, "root_id"),
         parent_id=_name_or_none(options, "parent_id"),
         shadow=_name_or_none(options, "shadow"),
-        argsrepr=str(options["argsrepr"]) if "argsrepr" in options else None,
-        kwargsrepr=str(options["kwargsrepr"]) if "kwargsrepr" in options else None,
+        argsrepr=brief(options["argsrepr"], length=None) if "argsrepr" in options else None,
+        kwargsrepr=brief(options["kwargsrepr"], length=None) if "kwargsrepr" in options else None,
         headers=dict(headers) if headers else None,
         properties=_unknown_options(conf, options),
     )
@@ -277,7 +280,7 @@ def _choice(options: Mapping[str, Any], option: str, choices: Mapping[str, objec
     """The first choice is the default."""
     value = options.get(option, next(iter(choices)))
     if not isinstance(value, str) or value not in choices:
-        raise InvalidOption(f"{option} takes one of {', '.join(map(repr, choices))}, not {value!r}.")
+        raise InvalidOption(f"{option} takes one of {', '.join(map(repr, choices))}, not {quoted(value)}.")
     return value
 
 
@@ -310,7 +313,7 @@ def store_priority(conf: Settings, priority: object) -> int:
     if order not in ("higher_first", "lower_first"):
         raise ImproperlyConfigured(
             "Celery's brokers differ in which priority runs first. "
-            f"Set priority_order to 'higher_first' or 'lower_first'; it is {order!r}."
+            f"Set priority_order to 'higher_first' or 'lower_first'; it is {quoted(order)}."
         )
     return number if order == "higher_first" else -number
 
@@ -368,7 +371,7 @@ def _unknown_options(conf: Settings, options: Mapping[str, Any]) -> dict[str, An
             raise InvalidOption(f"The call option {option!r} cannot be honoured. Leave it out.")
     for option in unknown:
         nearest = get_close_matches(option, CALL_OPTIONS, n=1, cutoff=0)[0]
-        problem = f"There is no call option {option!r}; the nearest is {nearest!r}."
+        problem = f"There is no call option {option!r}; the nearest is {quoted(nearest)}."
         if conf.unknown_call_options == "raise":
             raise InvalidOption(problem)
         # Python shows a warning from one place once for each text.

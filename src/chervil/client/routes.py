@@ -10,6 +10,7 @@ from typing import Any
 
 from chervil.client.settings import Settings
 from chervil.exceptions import ImproperlyConfigured, QueueNotFound
+from chervil.utils.redaction import quoted
 
 Table = dict[str | re.Pattern[str], Any]
 
@@ -74,7 +75,7 @@ def _rule(route: Any) -> Table | Callable[..., Any]:
         return route  # type: ignore[no-any-return]
     if isinstance(route, Iterable):
         return dict(route)
-    raise ImproperlyConfigured(f"task_routes takes mappings and functions, not {route!r}.")
+    raise ImproperlyConfigured(f"task_routes takes mappings and functions, not {quoted(route)}.")
 
 
 def _look_up(table: Table, name: str) -> Any:

@@ -13,6 +13,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from chervil.client.celery_settings import ROWS, Support
 from chervil.exceptions import ImproperlyConfigured
+from chervil.utils.redaction import quoted
 
 DEFAULTS: dict[str, Any] = {
     **{name: row.defaults[name] for name, row in ROWS.items()},
@@ -206,7 +207,7 @@ class Settings(MutableMapping[str, Any]):
             return zone if isinstance(zone, tzinfo) else ZoneInfo(zone)
         except (ZoneInfoNotFoundError, ValueError) as error:
             raise ImproperlyConfigured(
-                f"timezone is {zone!r}. Use a name such as 'Europe/Berlin'."
+                f"timezone is {quoted(zone)}. Use a name such as 'Europe/Berlin'."
             ) from error
 
     def load(self) -> dict[str, Any]:

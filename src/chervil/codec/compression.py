@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from chervil.codec.limits import MAX_BYTES, too_large
 from chervil.exceptions import DecodeError, UnknownEncoding
 from chervil.utils.imports import require
+from chervil.utils.redaction import quoted
 
 # A stream names the window it wants, up to gigabytes. This is enough for xz's highest preset.
 _LZMA_MEMORY = 128 * 2**20
@@ -101,5 +102,5 @@ def decompress(data: bytes, method: str, max_bytes: int = MAX_BYTES) -> bytes:
 def _find(method: str) -> _Method:
     if method not in _BY_KEY:
         known = ", ".join(each.names[0] for each in _METHODS)
-        raise UnknownEncoding(f"No compression is known as {method!r:.80}. Use one of {known}.")
+        raise UnknownEncoding(f"No compression is known as {quoted(method)}. Use one of {known}.")
     return _BY_KEY[method]

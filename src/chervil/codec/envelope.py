@@ -17,6 +17,7 @@ from chervil.codec.json import dumps, loads
 from chervil.codec.limits import MAX_BYTES, too_large
 from chervil.codec.serializers import JSON, AllowList, find_serializer
 from chervil.exceptions import DecodeError, ImproperlyConfigured, UnknownEncoding
+from chervil.utils.redaction import quoted
 
 # Room for an envelope's labels, key ids, nonce and signature, which do not count towards the limit.
 _OVERHEAD = 4096
@@ -58,7 +59,7 @@ class Codec:
     ) -> None:
         if not isinstance(max_bytes, int) or max_bytes < 1:
             raise ImproperlyConfigured(
-                f"The payload limit must be a positive number of bytes, not {max_bytes!r}."
+                f"The payload limit must be a positive number of bytes, not {quoted(max_bytes)}."
             )
         self.accept = AllowList(accept)
         self.max_bytes = max_bytes

@@ -9,9 +9,10 @@ from types import ModuleType
 from typing import Any
 
 from chervil import exceptions
-from chervil.codec.limits import MAX_BYTES, brief
+from chervil.codec.limits import MAX_BYTES
 from chervil.codec.serializers import JSON, find_serializer
 from chervil.exceptions import ChervilError, RemoteError
+from chervil.utils.redaction import brief
 
 # The encoded size past which an exception's arguments are cut, and that of its attributes.
 MAX_MESSAGE_BYTES = 32 * 2**10

@@ -23,8 +23,9 @@ from uuid import UUID
 
 import msgspec
 
-from chervil.codec.limits import MAX_DEPTH, brief, check_shape, too_deep, too_large
+from chervil.codec.limits import MAX_DEPTH, check_shape, too_deep, too_large
 from chervil.exceptions import ChervilError, DecodeError, EncodeError, ImproperlyConfigured, UnknownEncoding
+from chervil.utils.redaction import brief, quoted
 
 T = TypeVar("T")
 Convert = Callable[[Any], Any]
@@ -133,7 +134,7 @@ def restore(mapping: dict[str, Any]) -> Any:
         if marker in decoders:
             return decoders[marker](mapping[VALUE])
     raise UnknownEncoding(
-        f"No JSON type is registered as {marker!r:.80}. Call chervil.codec.register_type() in this process."
+        f"No JSON type is registered as {quoted(marker)}. Call chervil.codec.register_type() in this process."
     )
 
 

@@ -1,10 +1,9 @@
-"""How large and how deep a payload may be, and how much of one a message may quote."""
+"""How large and how deep a payload may be."""
 
 from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -70,11 +69,3 @@ def _size_of_scalar(value: object) -> int:
         return value.nbytes
     protobuf = sys.modules.get("google.protobuf.message")
     return int(value.ByteSize()) if protobuf and isinstance(value, protobuf.Message) else 0
-
-
-def brief(value: object, render: Callable[[object], str] = str, length: int = 200) -> str:
-    """The start of a foreign error or value, for a message of ours. Its own code may fail to show it."""
-    try:
-        return render(value)[:length]
-    except Exception:
-        return f"<unprintable {type(value).__qualname__}>"

@@ -15,6 +15,7 @@ from google.protobuf.message import Message
 
 from chervil.codec.limits import too_deep
 from chervil.exceptions import EncodeError, UnknownEncoding
+from chervil.utils.redaction import quoted
 
 # Protobuf parses 100 levels, and each list or dict takes two.
 MAX_DEPTH = 48
@@ -113,5 +114,6 @@ def _message_class(type_url: str) -> Any:
         return message_factory.GetMessageClass(descriptor_pool.Default().FindMessageTypeByName(name))
     except KeyError:
         raise UnknownEncoding(
-            f"No Protobuf message type is registered as {name!r:.80}. Import its _pb2 module in this process."
+            f"No Protobuf message type is registered as {quoted(name)}. "
+            "Import its _pb2 module in this process."
         ) from None

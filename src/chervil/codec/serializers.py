@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from chervil.codec import json
-from chervil.codec.limits import MAX_DEPTH, brief, check_shape
+from chervil.codec.limits import MAX_DEPTH, check_shape
 from chervil.exceptions import (
     ChervilError,
     ContentDisallowed,
@@ -19,6 +19,7 @@ from chervil.exceptions import (
     UnknownEncoding,
 )
 from chervil.utils.imports import require
+from chervil.utils.redaction import brief, quoted
 
 # The most values that the aliases of one YAML document may repeat.
 MAX_YAML_REPEATS = 1_000_000
@@ -213,7 +214,8 @@ def find_serializer(key: str) -> Serializer:
         return found
     known = ", ".join(dict.fromkeys(each.name for each in (*_STANDARD.values(), *_registered.values())))
     raise UnknownEncoding(
-        f"No serializer is known as {key!r:.80}. Use one of {known}, or add it with chervil.codec.register()."
+        f"No serializer is known as {quoted(key)}. Use one of {known}, "
+        "or add it with chervil.codec.register()."
     )
 
 

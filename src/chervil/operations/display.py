@@ -19,11 +19,10 @@ from chervil.client import setup
 from chervil.client.options import NO_OPTIONS, JobOptions, payload_context, shared_options
 from chervil.client.settings import Settings
 from chervil.client.status import IGNORED
-from chervil.codec.limits import brief
 from chervil.codec.serializers import PRESETS
 from chervil.exceptions import ContentDisallowed, DecodeError
 from chervil.store.records import Entry, JobRecord, State
-from chervil.utils.redaction import HIDDEN, LOOK_AHEAD, is_secret, redact
+from chervil.utils.redaction import HIDDEN, LOOK_AHEAD, brief, is_secret, redact
 
 Item = TypeVar("Item")
 

@@ -14,6 +14,7 @@ from chervil.client.sync_async import operation
 from chervil.exceptions import JobFailed, NotRegistered, RefreshNeeded, Reject, TaskRevokedError
 from chervil.store.records import ClaimedJob, JobRecord, Outcome, State, Verdict
 from chervil.utils import units
+from chervil.utils.redaction import brief
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -66,7 +67,7 @@ class BaseHeldJob(BaseJob):
     @operation
     async def fail(self, error: BaseException | str, retry: bool = True) -> None:
         """Ends this attempt. With none left, or without `retry`, the job becomes a dead letter."""
-        error = error if isinstance(error, BaseException) else JobFailed(str(error))
+        error = error if isinstance(error, BaseException) else JobFailed(brief(error, length=None))
         await self.custodian.settle(self, self.failed(error, retry))
 
     @operation
@@ -88,7 +89,7 @@ class BaseHeldJob(BaseJob):
     @operation
     def log(self, line: str) -> None:
         """Adds a line to the job's log, for `logs`."""
-        self._report("log", str(line))
+        self._report("log", brief(line, length=None))
 
     @operation
     def emit(self, chunk: Any) -> None:

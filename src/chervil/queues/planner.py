@@ -16,6 +16,7 @@ from chervil.exceptions import DuplicateJob, InvalidOption
 from chervil.store.calls import TakenId
 from chervil.store.records import FOREVER, MAX_BATCH_JOBS, Edge, JobRecord, Links, NewJob
 from chervil.utils import units
+from chervil.utils.redaction import quoted
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -148,7 +149,7 @@ def _read(spec: object) -> tuple[str, Any, dict[str, Any]]:
     else:
         name = None
     if name is None:
-        raise InvalidOption(f"A job is a (name, data) pair, or a dict with a 'name', not {spec!r:.80}.")
+        raise InvalidOption(f"A job is a (name, data) pair, or a dict with a 'name', not {quoted(spec)}.")
     if "connection" in options:
         raise InvalidOption("connection applies to the whole call. Give it there, and not to one job.")
     return name, data, options
@@ -157,4 +158,4 @@ def _read(spec: object) -> tuple[str, Any, dict[str, Any]]:
 def _refuse_unknown(option: str) -> None:
     if option != "group_id":  # the plan has better words for that one
         nearest = get_close_matches(str(option), _KNOWN, n=1, cutoff=0)[0]
-        raise InvalidOption(f"A queue's job has no option {option!r}; the nearest is {nearest!r}.")
+        raise InvalidOption(f"A queue's job has no option {option!r}; the nearest is {quoted(nearest)}.")

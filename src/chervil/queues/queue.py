@@ -27,6 +27,7 @@ from chervil.queues.planner import Planner, Spec, job_id_clash
 from chervil.store.protocol import Store
 from chervil.store.records import ENDED, MAX_BATCH_JOBS, UNSTARTED, Limits, NewJob, Query, Scope, State
 from chervil.utils import units
+from chervil.utils.redaction import quoted
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -186,7 +187,7 @@ class BaseQueue(SyncOrAsync, Generic[J, Held]):
                     endings.append((pair[0], job.completed(result)))
                 case _:
                     raise InvalidOption(
-                        f"ack_bulk takes pairs of a pulled job and its result, not {pair!r:.80}."
+                        f"ack_bulk takes pairs of a pulled job and its result, not {quoted(pair)}."
                     )
         refused = await puller.settle_all(endings, is_awaited=isinstance(self, Awaited))
         return [endings[index][0] for index in sorted(refused)]

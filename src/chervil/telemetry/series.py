@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from chervil.exceptions import ImproperlyConfigured, MissingExtra
 from chervil.store.records import Verdict
 from chervil.telemetry.meter import BOUNDS, Meter
+from chervil.utils.redaction import quoted
 
 if TYPE_CHECKING:
     from prometheus_client.core import Metric
@@ -51,7 +52,7 @@ class Series:
         prefix = app.conf.metrics_prefix
         if not isinstance(prefix, str) or not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_]*", prefix):
             raise ImproperlyConfigured(
-                f"metrics_prefix is {prefix!r}. Use letters, digits and underscores, and no digit first."
+                f"metrics_prefix is {quoted(prefix)}. Use letters, digits and underscores, no digit first."
             )
         self._prefix = prefix.removesuffix("_")
         self._app = app

@@ -1,9 +1,16 @@
-"""Makes text safe to show: hides secrets, and escapes what could steer a terminal."""
+"""Makes text safe to show: hides secrets, shortens values, and escapes what could steer a terminal."""
 
 from __future__ import annotations
 
+import gc
 import re
 import reprlib
+from collections import deque
+from collections.abc import Callable
+from dataclasses import is_dataclass
+from types import SimpleNamespace
+
+from msgspec import Struct
 
 # The one routine that hides secrets, for pages, logs, events and errors.
 #
@@ -13,6 +20,8 @@ import reprlib
 HIDDEN = "***"
 LOOK_AHEAD = 2_400  # characters to read past a cut, so that a secret which it divides is recognised
 _SHORT_LOOK_AHEAD = 256  # where a message is being sent
+_MOST_RENDERED = 2**24  # characters
+_SHOWS_ITS_PARTS = (dict, list, tuple, set, frozenset, deque, BaseException, SimpleNamespace, Struct)
 
 _SECRET_NAME = re.compile(
     r"passw(?:or)?d|passphrase|passcode|pwd|secret|credential|authorization|cookie|sessionid|sessid"
@@ -120,9 +129,41 @@ class ShortRepr(reprlib.Repr):
 
     def repr_instance(self, x: object, level: int) -> str:
         try:
-            return _start_of(repr(x), self.maxother)
+            return f"<{type(x).__name__}>" if _is_huge(x) else _start_of(repr(x), self.maxother)
         except Exception:  # the application's own code
             return f"<{type(x).__name__}>"
+
+
+def brief(value: object, render: Callable[[object], str] = str, length: int | None = 200) -> str:
+    """The start of a user's value or a foreign error. It never fails, and never builds a huge text."""
+    try:
+        is_unbounded = render in (str, repr) and not (render is str and isinstance(value, str))
+        return (ShortRepr().repr if is_unbounded and _is_huge(value) else render)(value)[:length]
+    except Exception:  # the application's own code
+        return f"<unprintable {type(value).__qualname__}>"
+
+
+def quoted(value: object) -> str:
+    """A user's value, as an error message shows it."""
+    return brief(value, repr, 80)
+
+
+def _is_huge(value: object) -> bool:
+    """A part that the value holds many times is written out each time, so a small value can be huge."""
+    room, pending = _MOST_RENDERED, [value]
+    while pending and room > 0:
+        item = pending.pop()
+        if isinstance(item, (str, bytes, bytearray)):
+            room -= len(item)
+        elif isinstance(item, _SHOWS_ITS_PARTS) or (is_dataclass(item) and not isinstance(item, type)):
+            parts = [*item, *item.values()] if isinstance(item, dict) else _parts_of(item)
+            pending += parts
+            room -= 100 * len(parts)  # which also bounds the time that this takes
+    return room <= 0
+
+
+def _parts_of(value: object) -> list[object]:
+    return list(value.args) if isinstance(value, BaseException) else gc.get_referents(value)
 
 
 def _start_of(text: str, length: int) -> str:
@@ -156,8 +197,8 @@ def _value(found: re.Match[str]) -> tuple[int, str]:
     text, start = found.string, found.end()
     if found["element"] is not None:
         return text.index("<", start), HIDDEN
-    if quoted := _QUOTED.match(text, start):
-        return quoted.end(), f"{quoted[1]}{HIDDEN}{quoted[2]}"
+    if string := _QUOTED.match(text, start):
+        return string.end(), f"{string[1]}{HIDDEN}{string[2]}"
     if _OPENING.match(text, start):
         return _after_brackets(text, start), HIDDEN
     if header := _HEADER.search(found["name"] or found["flag"]):

@@ -12,6 +12,7 @@ from typing import TypeVar
 from uuid import UUID
 
 from chervil.exceptions import InvalidOption
+from chervil.utils.redaction import quoted
 
 Duration = float | timedelta
 Choice = TypeVar("Choice", bound=StrEnum)
@@ -39,14 +40,14 @@ def seconds(option: str, value: object) -> float:
         return value.total_seconds()
     if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
         return float(value)
-    raise InvalidOption(f"{option} takes seconds or a timedelta, not {value!r}.")
+    raise InvalidOption(f"{option} takes seconds or a timedelta, not {quoted(value)}.")
 
 
 def time_limit(option: str, value: object) -> float | None:
     """As in Celery, None and 0 both mean no limit."""
     limit = 0.0 if value is None else seconds(option, value)
     if limit < 0:
-        raise InvalidOption(f"{option} cannot be negative, and is {value!r}.")
+        raise InvalidOption(f"{option} cannot be negative, and is {quoted(value)}.")
     return min(limit, FOREVER) or None  # the system's timers overflow not far past it
 
 
@@ -56,7 +57,7 @@ def timestamp(option: str, value: object, naive_zone: tzinfo = UTC) -> float:
     except ValueError:
         moment = None
     if not isinstance(moment, datetime):
-        raise InvalidOption(f"{option} takes a datetime or an ISO 8601 string, not {value!r}.")
+        raise InvalidOption(f"{option} takes a datetime or an ISO 8601 string, not {quoted(value)}.")
     return min(max(moment.replace(tzinfo=moment.tzinfo or naive_zone).timestamp(), _EARLIEST), _LATEST)
 
 
@@ -72,18 +73,18 @@ def per_second(option: str, value: object) -> float | None:
         return float(value) or None
     if isinstance(value, str) and (match := _RATE.fullmatch(value)):
         return float(match[1]) / _SECONDS_IN[match[2]] or None
-    raise InvalidOption(f"{option} takes a number a second, or a string such as '60/m', not {value!r}.")
+    raise InvalidOption(f"{option} takes a number a second, or a string such as '60/m', not {quoted(value)}.")
 
 
 def whole_number(option: str, value: object, lowest: int, highest: int = 2**31 - 1) -> int:
     if isinstance(value, int) and not isinstance(value, bool) and lowest <= value <= highest:
         return int(value)
-    raise InvalidOption(f"{option} takes a whole number from {lowest:,} to {highest:,}, not {value!r}.")
+    raise InvalidOption(f"{option} takes a whole number from {lowest:,} to {highest:,}, not {quoted(value)}.")
 
 
 def member(option: str, value: object, choices: type[Choice]) -> Choice:
     if value not in list(choices):
-        raise InvalidOption(f"{option} takes one of {', '.join(choices)}, not {value!r}.")
+        raise InvalidOption(f"{option} takes one of {', '.join(choices)}, not {quoted(value)}.")
     return choices(str(value))
 
 
@@ -93,7 +94,7 @@ def name(option: str, value: object) -> str:
     if isinstance(text, str) and not _UNSTORABLE.search(text) and 0 < len(text.encode()) <= MAX_NAME_BYTES:
         return str.__str__(text)  # a plain str, also for a member of an enum
     raise InvalidOption(
-        f"{option} takes text of 1 to {MAX_NAME_BYTES:,} bytes with no NUL, not {value!r:.80}."
+        f"{option} takes text of 1 to {MAX_NAME_BYTES:,} bytes with no NUL, not {quoted(value)}."
     )
 
 

@@ -17,6 +17,7 @@ from chervil.client.routes import declared_queues
 from chervil.client.settings import Settings
 from chervil.exceptions import ImproperlyConfigured, MissingExtra
 from chervil.utils import units, worker_direct
+from chervil.utils.redaction import quoted
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -202,5 +203,5 @@ def _count(what: str, value: object) -> int | None:
 
 def _one_of(what: str, value: str, choices: Sequence[str]) -> str:
     if value not in choices:
-        raise ImproperlyConfigured(f"{what} must be one of {', '.join(choices)}, not {value!r}.")
+        raise ImproperlyConfigured(f"{what} must be one of {', '.join(choices)}, not {quoted(value)}.")
     return value

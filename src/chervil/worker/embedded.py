@@ -19,6 +19,7 @@ from chervil.queues.handlers import BATCH_WAIT_SECONDS, Handler
 from chervil.queues.queue import AsyncQueue, Queue
 from chervil.store.records import Outcome, Verdict
 from chervil.utils import units
+from chervil.utils.redaction import quoted
 from chervil.worker.config import lease_seconds
 from chervil.worker.executors.local import AsyncioExecutor, LocalExecutor, ThreadExecutor
 from chervil.worker.loop import WorkerLoop
@@ -90,7 +91,9 @@ class BaseWorker(SyncOrAsync):
     def on(self, event: EventName, listener: Listener | None = None) -> Any:
         """Adds a listener, also as a decorator. An outcome is told once the store has it."""
         if event not in get_args(EventName):
-            raise InvalidOption(f"A worker's events are {', '.join(get_args(EventName))}, not {event!r}.")
+            raise InvalidOption(
+                f"A worker's events are {', '.join(get_args(EventName))}, not {quoted(event)}."
+            )
         if listener is None:
             return lambda listener: self.on(event, listener)
         if inspect.iscoroutinefunction(listener) and not isinstance(self, Awaited):

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any
 from chervil import signals
 from chervil.app.execution import ExceptionInfo
 from chervil.broker.protocol.control import TEXT_LENGTH, shown
-from chervil.codec.limits import brief
 from chervil.store.records import ClaimedJob, SourceKind
 from chervil.telemetry import hooks
-from chervil.utils.redaction import ShortRepr
+from chervil.utils.redaction import ShortRepr, brief
 
 if TYPE_CHECKING:
     from chervil.app import Chervil

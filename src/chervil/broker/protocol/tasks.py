@@ -13,9 +13,8 @@ from uuid_utils import uuid7
 
 from chervil.broker.protocol.message import Message, Policy
 from chervil.codec import Cipher, Context, Keys, Signer, compress, decompress, find_serializer
-from chervil.codec.limits import brief
 from chervil.exceptions import DecodeError, InvalidOption, UnknownEncoding
-from chervil.utils.redaction import ShortRepr
+from chervil.utils.redaction import ShortRepr, brief, quoted
 
 Signature = dict[str, Any]  # as Celery writes one: task, args, kwargs, options, subtask_type, immutable
 
@@ -79,7 +78,7 @@ class TaskFormat:
         encryption_keys: Keys | None = None,
     ) -> None:
         if protocol not in _PROTOCOLS:
-            raise InvalidOption(f"Celery's task protocols are 1 and 2, not {protocol!r}.")
+            raise InvalidOption(f"Celery's task protocols are 1 and 2, not {quoted(protocol)}.")
         self.policy = policy or Policy()
         self.protocol = _PROTOCOLS[protocol]
         self._signer = None if signing_keys is None else Signer(signing_keys)
@@ -239,7 +238,7 @@ def read_moment(field: str, value: Any) -> datetime | None:
         moment = _aware(value if isinstance(value, datetime) else datetime.fromisoformat(value))
         moment.astimezone(UTC)
     except (ValueError, TypeError, OverflowError):
-        raise DecodeError(f"The message's {field} is not an ISO 8601 time: {value!r:.80}.") from None
+        raise DecodeError(f"The message's {field} is not an ISO 8601 time: {quoted(value)}.") from None
     return moment
 
 
