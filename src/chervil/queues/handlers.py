@@ -14,6 +14,7 @@ from chervil.queues.held import AsyncHeldJob, BaseHeldJob, HeldJob, open_job
 from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Outcome
 from chervil.telemetry.hooks import handler_edge
 from chervil.utils import units
+from chervil.utils.redaction import quoted
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -28,7 +29,7 @@ class Handler:
         self, function: Callable[[Any], Any], batch_size: int | None, batch_wait: units.Duration
     ) -> None:
         if not callable(function):
-            raise InvalidOption(f"A handler is a function that takes a job, not {function!r:.80}.")
+            raise InvalidOption(f"A handler is a function that takes a job, not {quoted(function)}.")
         self.function = function
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self.takes_batches = batch_size is not None
@@ -91,7 +92,7 @@ class HandlerCall:
         if not isinstance(results, Sequence) or isinstance(results, str) or len(results) != len(self.jobs):
             raise InvalidOption(
                 "A batch handler returns None, or a list with a result for each of its "
-                f"{len(self.jobs)} jobs, not {returned!r:.80}."
+                f"{len(self.jobs)} jobs, not {quoted(returned)}."
             )
         by_job = dict(zip(map(id, self.jobs), results, strict=True))
         return self._end(
