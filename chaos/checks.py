@@ -69,8 +69,17 @@ class Judgement:
 
     def _stops(self) -> Iterator[Fault]:
         """A hard limit or a termination kills a child, with whatever else it was running."""
+        runs = sorted(
+            (run for job in self.history.jobs.values() for run in job.runs), key=lambda run: run.started
+        )
+        last_runs = {(run.worker, run.pid): run for run in runs}.values()
         for name, jobs in self.history.kinds.items():
             for job in jobs if KINDS[name].kills_its_child else ():
+                if not job.runs and job.claimed_at and job.ended_at:
+                    # The kill may have come before its first line. Its child is one that then fell silent.
+                    for run in last_runs:
+                        if job.claimed_at - LONGEST_RUN <= run.started <= job.ended_at:
+                            yield Fault(NEIGHBOUR, job.claimed_at, job.ended_at, run.worker, run.pid)
                 for run in job.runs:
                     ended = max(run.started, job.ended_at or run.started + LONGEST_RUN)
                     yield Fault(NEIGHBOUR, run.started, ended, run.worker, run.pid)

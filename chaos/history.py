@@ -50,6 +50,10 @@ class Job(msgspec.Struct, gc=False):
         return self._true_time(self.ending.created_at)
 
     @property
+    def claimed_at(self) -> float | None:
+        return self.ending.claimed_at and self._true_time(self.ending.claimed_at)
+
+    @property
     def ended_at(self) -> float | None:
         return self.ending.ended_at and self._true_time(self.ending.ended_at)
 

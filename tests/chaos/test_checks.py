@@ -251,3 +251,14 @@ def test_a_leftover_is_reported(store, store_url, tmp_path, monkeypatch):
     add(store, job("left behind"))
     look_for_leftovers(store, store_url, seconds=0)
     assert list(Judgement(ledger.read(tmp_path)).violations) == [checks.LEFTOVERS]
+
+
+def test_a_job_that_was_killed_before_its_first_line_excuses_its_neighbours(doctor):
+    at = doctor.add_run("Tenants")
+    assert checks.RERUNS in doctor.violations()
+    number = doctor.batch("Terminated").first
+    doctor.lines = [
+        line for line in doctor.lines if not (isinstance(line, Started) and line.number == number)
+    ]
+    doctor.amend("Terminated", claimed_at=at - 0.1, ended_at=at + 0.1)
+    assert not any(str(STRANGER) in each for each in doctor.violations().get(checks.RERUNS, ()))
