@@ -1,0 +1,66 @@
+"""The differences from Celery that are meant to remain, each under its row's heading in docs/migration.md.
+
+A row lists the programs that show it. Those with none are about processes, time or logs, which other suites
+test. "Eager calls" is also why the eager mode may agree with Celery's worker instead of with eager Celery.
+"""
+
+from tests.oracle.modes import OURS
+
+
+def gives(program, modes="", **seen):
+    """What we observe instead: a `value`, `notes` or both. What is not given must be as in Celery."""
+    return {(program, mode): seen for mode in modes.split() or OURS}
+
+
+ALLOWED = {
+    "A worker or child dies": [],
+    "A task fails for good": [],
+    "An unknown task": [gives("calling.unknown_task", "store broker", value="PENDING")],
+    "A late-acknowledged task outlasts `visibility_timeout`": [],
+    "A delayed task": [],
+    "Prefetching": [],
+    "`on_success` and the other hooks": [
+        gives("hooks.on_success_sees_the_stored_result", "store broker", notes=[[False]])
+    ],
+    "`-P solo`, `-P threads`": [],
+    "`worker_ready`, `worker_shutdown`, `heartbeat_sent`": [],
+    "A receiver of `worker_init`, `worker_process_init` or another start-up signal raises": [],
+    "Signal receivers": [],
+    "A second SIGTERM": [],
+    "The log line of a success": [],
+    "Loggers and node names": [],
+    "Generated ids": [gives("calling.version_of_generated_ids", value="7")],
+    "Arguments or results over 10 MiB": [],
+    "A remote exception whose module is not imported": [],
+    "A signature": [gives("signatures.is_a_dict", value=False)],
+    "`apply_async`": [gives("calling.task_id_by_position", value="raised TypeError", notes=[])],
+    "`app.backend` and `backend=` on a result; `app.connection()`, `app.amqp`, `app.events`, `app.log`; `send_event`": [],  # noqa: E501
+    "Bootsteps; custom loaders, `Request` classes, backends and control commands; `celery multi`": [],
+    "Eager calls": [
+        gives("apps.eager_retry_when_failures_propagate", value="second", notes=[["run"], ["run"]])
+    ],
+    "A workflow that trips over a bug of Celery's, such as a chain sent twice, or a copy of one": [
+        gives("workflows.chain_sent_twice", "store broker", value=[4, 5]),
+        gives("workflows.group_of_dicts", value=[2, 4], notes=[["add", 1, 1], ["add", 2, 2]]),
+        gives("signatures.deep_copy", value=6, notes=[["add", 1, 2], ["add", 3, 3]]),
+    ],
+    "The text of a remote exception": [
+        gives("running.error_whose_text_needs_an_attribute", "store broker", value="code 7")
+    ],
+    "Windows": [],
+    "`rate_limit`": [],
+    "`revoke`": [],
+    "A `task_id` that is still live, or is that of another task's dead letter": [
+        gives("calling.task_id_that_is_still_live", "store", value="DuplicateJob", notes=[])
+    ],
+    "`get()` on an expired result": [],
+    "`update_state(task_id=other)`": [
+        gives("running.state_of_another_task", "store", value=["failed", "PENDING"])
+    ],
+    "The result backend": [],
+    "Exchanges and bindings": [],
+    "A workflow": [],
+    "Beat": [],
+    "Events and Flower": [],
+}
+EXPECTED = {case: seen for row in ALLOWED.values() for cases in row for case, seen in cases.items()}

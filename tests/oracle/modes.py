@@ -1,0 +1,26 @@
+"""The ways in which a program is run. Each of ours is compared with real Celery."""
+
+from dataclasses import dataclass, field
+
+# "{redis}" stands for the URL of a server that only this mode uses.
+ON_REDIS = {"broker_url": "{redis}", "result_backend": "{redis}"}
+ON_A_STORE = {"store_url": "{redis}", "result_backend": "{redis}", "priority_order": "lower_first"}
+EAGER = {"broker_url": "memory://", "result_backend": "{redis}", "task_always_eager": True}
+
+
+@dataclass(frozen=True)
+class Mode:
+    library: str  # what the programs import
+    worker: str | None  # whose `worker` command runs their tasks
+    settings: dict = field(default_factory=dict)
+    references: tuple = ()  # the modes of real Celery, one of which this must agree with
+
+
+MODES = {
+    "celery": Mode("celery", "celery", ON_REDIS),
+    "celery_eager": Mode("celery", None, EAGER),
+    "store": Mode("chervil", "chervil", ON_A_STORE, ("celery",)),
+    "broker": Mode("chervil", "chervil", ON_REDIS, ("celery",)),
+    "eager": Mode("chervil", None, EAGER | {"broker_url": "{redis}"}, ("celery_eager", "celery")),
+}
+OURS = [name for name, mode in MODES.items() if mode.references]

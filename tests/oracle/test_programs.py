@@ -1,0 +1,50 @@
+"""Each program must observe the same under Chervil as under Celery.
+
+`-k retries.` runs one topic, and `-k "no_limit-store"` one program in one mode. `--runxfail` shows how the
+known faults differ. A mode runs its programs in turn, so all that its ledger holds belongs to one program.
+"""
+
+import json
+import re
+
+import pytest
+
+from tests.oracle.allowed import ALLOWED, EXPECTED
+from tests.oracle.catalog import PROGRAMS
+from tests.oracle.known_faults import FAULTS
+from tests.oracle.modes import MODES, OURS
+from tests.support.project import ROOT
+
+
+class Differs(Exception):
+    pass
+
+
+def case(program, mode):
+    fault = FAULTS.get((program, mode))
+    marks = [pytest.mark.xfail(reason=fault, strict=True, raises=Differs)] if fault else []
+    return pytest.param(program, mode, marks=marks, id=f"{program}-{mode}")
+
+
+@pytest.mark.timeout(450)  # the first case waits while all the programs run
+@pytest.mark.parametrize(("program", "mode"), [case(program, mode) for program in PROGRAMS for mode in OURS])
+def test_as_in_celery(observed, program, mode):
+    found = {name: observed(name, program) for name in (*MODES[mode].references, mode)}
+    *right, ours = (each["seen"] for each in found.values())
+    lines = [f"{name}: {json.dumps(each['seen'])}\n{each['detail']}" for name, each in found.items()]
+    if allowed := EXPECTED.get((program, mode)):
+        assert right[0] | allowed != right[0], "Celery does the same, so take this off the allow-list."
+        right = [right[0] | allowed]
+        lines.append(f"allowed: {json.dumps(right[0])}")
+    if ours not in right:
+        raise Differs("\n" + "".join(lines))
+
+
+def test_the_manual_lists_exactly_the_allowed_differences():
+    page = (ROOT / "docs/migration.md").read_text()
+    tables = page.partition("\n## Differences\n")[2].partition("keeps Celery's defaults")[0]
+    assert set(re.findall(r"^\| ([^|]+) \|", tables, re.MULTILINE)) == set(ALLOWED)
+
+
+def test_the_tables_name_only_programs_that_exist():
+    assert {program for program, _ in [*EXPECTED, *FAULTS]} <= set(PROGRAMS)
