@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 from kombu import Connection
 
+from chervil.broker.client import hand_back
 from chervil.broker.dead_letters import dead_letter, replay
-from chervil.broker.migrate_back import hand_back
 from chervil.broker.transports import Requeue
 from chervil.exceptions import MessageRefused
 from chervil.protocol import TaskMessage

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from chervil.broker import broker_of
-from chervil.broker.revoked import recently_revoked
+from chervil.broker.control import recently_revoked
 from chervil.exceptions import TaskRevokedError
 from tests.support.waiting import wait_until
 

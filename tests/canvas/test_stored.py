@@ -9,7 +9,7 @@ import pytest
 from chervil import chain, chord, group
 from chervil.canvas.compiler import compile_canvas
 from chervil.canvas.submit import build_jobs
-from chervil.client import staging
+from chervil.client import large_workflows
 from chervil.exceptions import (
     DuplicateJob,
     InvalidOption,
@@ -51,38 +51,38 @@ def test_steps_can_be_seen_drawn_and_cancelled_before_they_run(tasks):
 
 def test_a_wide_chord_keeps_its_order(served):
     assert wide_chord(served, 2500).get(timeout=60) == [list(range(2500))]
-    assert served.app.client.store.entries(staging.MANIFESTS) == {}
+    assert served.app.client.store.entries(large_workflows.MANIFESTS) == {}
 
 
 def test_a_worker_finishes_a_committed_workflow_whose_producer_stopped(project, store_url):
     tasks = project.load("canvas", store_url, result_expires=0.01)
     graph = compile_canvas(wide_chord(tasks, 1500) | tasks.step.s(key="end"))
     store = tasks.app.client.store
-    key = staging.stage(store, build_jobs(tasks.app, graph, graph.result.id))
+    key = large_workflows.stage(store, build_jobs(tasks.app, graph, graph.result.id))
     assert tasks.app.counts() == {}
-    staging.advance(store, key)
+    large_workflows.advance(store, key)
     project.worker("-c", 2)
     project.wait_for("run", "end")
     wait_until(lambda: not tasks.app.counts(), 30)
-    assert store.entries(staging.CHUNKS) == store.entries(staging.MANIFESTS) == {}
+    assert store.entries(large_workflows.CHUNKS) == store.entries(large_workflows.MANIFESTS) == {}
 
 
 def test_nothing_runs_of_a_workflow_that_was_not_committed(project, tasks, monkeypatch):
-    store, moved = tasks.app.client.store, staging._moved
+    store, moved = tasks.app.client.store, large_workflows._moved
 
     def stop_before_the_commit(key, before, after):
         if after.phase == "committed":
             raise KeyboardInterrupt
         return moved(key, before, after)
 
-    monkeypatch.setattr(staging, "SWEEP_AFTER_SECONDS", 0)
-    monkeypatch.setattr(staging, "_moved", stop_before_the_commit)
+    monkeypatch.setattr(large_workflows, "SWEEP_AFTER_SECONDS", 0)
+    monkeypatch.setattr(large_workflows, "_moved", stop_before_the_commit)
     with pytest.raises(KeyboardInterrupt):
         wide_chord(tasks, 2500).delay()
-    assert store.entries(staging.CHUNKS)
+    assert store.entries(large_workflows.CHUNKS)
     project.worker("-c", 1)
-    wait_until(lambda: not store.entries(staging.MANIFESTS))
-    assert store.entries(staging.CHUNKS) == tasks.app.counts() == {}
+    wait_until(lambda: not store.entries(large_workflows.MANIFESTS))
+    assert store.entries(large_workflows.CHUNKS) == tasks.app.counts() == {}
 
 
 def test_a_workflow_joins_the_callers_transaction(project, sqlite_url):
@@ -110,7 +110,10 @@ def test_a_result_expiry_of_nothing_keeps_every_value(project, store_url, expire
 
 def test_all_or_none_run_when_the_producer_is_killed(project, tasks):
     store, fork = tasks.app.client.store, multiprocessing.get_context("fork")
-    moments = [lambda: store.entries(staging.CHUNKS), tasks.app.counts]  # before the commit, and after
+    moments = [
+        lambda: store.entries(large_workflows.CHUNKS),
+        tasks.app.counts,
+    ]  # before the commit, and after
     for has_come in moments:
         producer = fork.Process(target=wide_chord(tasks, 4000).delay)
         producer.start()

@@ -6,7 +6,7 @@ import pytest
 
 from chervil import Chervil
 from chervil.beat import celery_scheduler, schedules
-from chervil.beat.host import open_scheduler
+from chervil.beat.celery_scheduler import open_scheduler
 from chervil.exceptions import ImproperlyConfigured
 from chervil.schedules import ParseException, solar
 

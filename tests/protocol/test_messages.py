@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from kombu import serialization
 from msgspec.structs import replace
 
-from chervil.broker.labels import read_label
+from chervil.broker.headers import read_label
 from chervil.exceptions import (
     ChervilError,
     ContentDisallowed,

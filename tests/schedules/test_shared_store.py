@@ -7,7 +7,7 @@ import pytest
 
 from chervil import Chervil
 from chervil.beat import celery_scheduler
-from chervil.beat.host import open_scheduler
+from chervil.beat.celery_scheduler import open_scheduler
 from chervil.store.records import Swap
 
 LONG_AGO = datetime(2020, 1, 1, tzinfo=UTC)

@@ -9,10 +9,10 @@ import pytest
 
 from chervil import Celery, Chervil
 from chervil.client.plan import new_id
-from chervil.client.retention import Trimmer
 from chervil.exceptions import ResultExpired, TimeoutError
 from chervil.result import ResultSet
 from chervil.store.records import Outcome, Verdict
+from chervil.worker.maintenance import Trimmer
 from tests.support.stores import tick_until, wait_past
 from tests.support.waiting import wait_until
 

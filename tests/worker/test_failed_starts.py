@@ -6,7 +6,7 @@ import pytest
 
 from chervil import Chervil, signals
 from chervil.beat import celery_scheduler
-from chervil.beat.host import open_scheduler
+from chervil.beat.celery_scheduler import open_scheduler
 from chervil.contrib.testing import Sandbox
 from chervil.exceptions import ImproperlyConfigured
 from tests.support.scraping import fetch, port_of, probes

@@ -12,7 +12,7 @@ from chervil.app.outcomes import released
 from chervil.beat.scheduler import Scheduler
 from chervil.client import worker_registry
 from chervil.client.plan import new_id
-from chervil.client.task_limits import operator_rates
+from chervil.client.worker_registry import operator_rates
 from chervil.exceptions import ImproperlyConfigured
 from chervil.queues import Worker
 from chervil.store.records import Limits, Scope, State

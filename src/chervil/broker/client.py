@@ -1,4 +1,4 @@
-"""The backends of an app that names a broker: alone, or beside a store while it moves across."""
+"""The backends of an app that names a broker: alone, or beside a store while it moves across or back."""
 
 from __future__ import annotations
 
@@ -11,26 +11,30 @@ from typing import Any
 from chervil import states
 from chervil.broker.broker import Broker
 from chervil.broker.compose import MessagePlan, NewMessage, plan_message
-from chervil.broker.control import BrokerMailbox
+from chervil.broker.control import BrokerMailbox, note_revoked
 from chervil.broker.protocol import ResultMessage
 from chervil.broker.results import Chords, ResultBackend
-from chervil.broker.revoked import note_revoked
 from chervil.broker.routing import bound_queue
+from chervil.broker.transports import OutgoingMessage
 from chervil.client import worker_registry
 from chervil.client.backend import Backend, Part, Refusals, Revoked, Submission
 from chervil.client.failures import fates_in
+from chervil.client.options import JobOptions, payload_context
 from chervil.client.settings import Settings
 from chervil.client.status import Reading, Status, TaskMeta
 from chervil.client.store_backend import StoreBackend
 from chervil.client.waiter import Notifier
+from chervil.client.worker_registry import live_workers
 from chervil.exceptions import InvalidOption, OperationalError
 from chervil.store.calls import pages
 from chervil.store.protocol import Listener, Store, Topic
-from chervil.store.records import NewJob, State
+from chervil.store.records import Delete, JobRecord, Links, NewJob, Query, State
+from chervil.utils import units
 
 log = logging.getLogger("chervil")
 
 _ENDED = {states.SUCCESS: State.COMPLETED, states.FAILURE: State.FAILED, states.REVOKED: State.CANCELLED}
+_UNSTARTED = (State.WAITING, State.DELAYED)
 
 
 class BrokerBackend(Backend[NewMessage]):
@@ -229,3 +233,55 @@ def _meta(result: ResultMessage) -> TaskMeta:
     status = Status(result.status, result.result, result.traceback)
     details = {**result.extra, "ended_at": result.date_done}
     return TaskMeta(result.task_id, _ENDED.get(result.status, State.ACTIVE), status, result.children, details)
+
+
+def hand_back(client: Backend, broker: Broker, queue: str | None = None) -> tuple[int, list[JobRecord]]:
+    """Returns how many waiting and delayed jobs became messages, and the jobs that cannot."""
+    if workers := live_workers(client.store):
+        raise InvalidOption(
+            f"{workers[0].name} is serving the store, and could run a job as it moves. Stop it."
+        )
+    moved = 0
+    left: list[JobRecord] = []
+    for each in [queue] if queue else client.store.count():
+        left += client.scan(Query(queue=each, state=State.BLOCKED))
+        for state in reversed(_UNSTARTED):  # a delayed job may come due meanwhile
+            for page in pages(list(client.scan(Query(queue=each, state=state)))):
+                messages = {record.id: _as_message(client, broker, record) for record in page}
+                left += [record for record in page if messages[record.id] is None]
+                moved += _move(client, broker, {key: message for key, message in messages.items() if message})
+    return moved, left
+
+
+def _move(client: Backend, broker: Broker, messages: dict[str, OutgoingMessage]) -> int:
+    sent = list(messages)
+    try:
+        broker.send(list(messages.values()))
+    except BaseException as error:  # the jobs that did go must not also stay
+        sent = [sent[index] for index in fates.stored] if (fates := fates_in(error)) else []
+        raise
+    finally:
+        deleted = client.change(sent, Delete(_UNSTARTED))
+    return len(deleted)
+
+
+def _as_message(client: Backend, broker: Broker, record: JobRecord) -> OutgoingMessage | None:
+    """None for a job that depends on its record: a workflow's step, a queue's job, or one with a key."""
+    links = record.links or Links()
+    try:
+        own = JobOptions.decode(record.options)
+        if own.max_attempts or links != Links(tags=links.tags):
+            return None
+        context = payload_context(record.name, record.id, record.options, record.links)
+        args, kwargs = client.codec.open(record.payload or b"", context)
+        carried = ("priority", "time_limit", "soft_time_limit", "ignore_result", "headers", "shadow")
+        options = {option: getattr(own, option) for option in (*carried, "root_id", "parent_id")}
+        options |= {"queue": record.queue, "retries": record.retries}
+        options |= {
+            "eta": units.moment(record.due_at),
+            "expires": units.moment(own.expires_at(record.created_at)),
+        }
+        given = {option: value for option, value in options.items() if value is not None}
+        return plan_message(broker, record.name, given).build(client.codec, record.id, args, kwargs).message
+    except (ValueError, TypeError):
+        return None

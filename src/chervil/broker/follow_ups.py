@@ -15,7 +15,7 @@ from chervil.broker import canvas
 from chervil.broker.broker import Broker
 from chervil.broker.compose import Complete, Dispatch
 from chervil.broker.dead_letters import dead_letter
-from chervil.broker.labels import Label
+from chervil.broker.headers import Label
 from chervil.broker.protocol import Message, ResultMessage, TaskMessage
 from chervil.broker.protocol.tasks import Signature
 from chervil.broker.results import ChordPart, CountingBackend, EncodedResult, ResultBackend, Tree

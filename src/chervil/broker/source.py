@@ -21,7 +21,7 @@ import msgspec
 from chervil.broker.broker import Broker
 from chervil.broker.dead_letters import dead_letter
 from chervil.broker.follow_ups import Effects
-from chervil.broker.labels import (
+from chervil.broker.headers import (
     ENDING,
     ENDING_HEADER,
     REFUSAL_HEADER,

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from chervil.app.request import note_children, running_request
 from chervil.app.results import AsyncResult
-from chervil.broker import broker_of
 from chervil.broker.broker import Broker
 from chervil.broker.canvas import heads, normal, tails, tasks_in, with_one_end
 from chervil.broker.compose import Dispatch, plan_message
@@ -41,9 +40,7 @@ def send(canvas: Signature, broker: Broker) -> Any:
     return result
 
 
-def add_to_chord(app: Chervil, task: TaskMessage, canvas: Signature) -> AsyncResult[Any]:
-    broker = broker_of(app.client)
-    assert broker is not None
+def add_to_chord(app: Chervil, broker: Broker, task: TaskMessage, canvas: Signature) -> AsyncResult[Any]:
     if not (task.chord and task.group_id):
         raise InvalidOption("add_to_chord works only in a task that is a member of a chord's header.")
     if not isinstance(broker.backend, CountingBackend):

@@ -16,7 +16,7 @@ from chervil.canvas import eager
 from chervil.canvas.compiler import COLLECT, Graph, compile_onto
 from chervil.canvas.signatures import Signature
 from chervil.canvas.submit import build_jobs
-from chervil.client import staging
+from chervil.client import large_workflows
 from chervil.client.actions import workflow_of
 from chervil.client.backend import Backend
 from chervil.client.options import JobOptions, payload_context
@@ -93,7 +93,9 @@ def add_to_chord(app: Chervil, request: Request, canvas: Signature) -> AsyncResu
     steps = _steps(app, request, job, graph, replaces=replaces, turns=held)
     refuse_deadlock(app.client, steps, held or {})
     app.client.add_whole(steps)
-    staging.finish(app.client.store, workflow_of(job))  # the body may be in a chunk that is yet to come
+    large_workflows.finish(
+        app.client.store, workflow_of(job)
+    )  # the body may be in a chunk that is yet to come
     [body] = app.client.records([body_id])
     if body and body.links:
         app.client.change([body_id], AddParent(Edge(last.id, body.links.parents[-1].when)))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from uuid import NAMESPACE_OID, uuid5
 
 from chervil.app.job import Job
-from chervil.client import staging
+from chervil.client import large_workflows
 from chervil.client.actions import cancel, edges_of, parents_first, revive, workflow_of
 from chervil.store.records import ENDED, JobRecord, Query, State, When
 
@@ -29,7 +29,7 @@ class Workflow:
 
     def cancel(self, terminate: bool = False) -> int:
         """Cancels every step that has not ended, errbacks too, and returns their number."""
-        staging.finish(self.app.client.store, self.stored_id)
+        large_workflows.finish(self.app.client.store, self.stored_id)
         reached: set[str] = set()
         # Repeated, since a running step may be adding others.
         while live := [

@@ -14,7 +14,7 @@ from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
-from chervil.client import setup, staging
+from chervil.client import large_workflows, setup
 from chervil.client.failures import note_failure
 from chervil.client.plan import BasePlan, PlanCache
 from chervil.client.publish_signals import Outgoing, Published
@@ -219,7 +219,7 @@ class Backend(ABC, Generic[Job]):
 
     def add_whole(self, jobs: Sequence[NewJob]) -> Refusals:
         """Adds one workflow, of any size, so that all of it runs or none does."""
-        return self.published.note(jobs, staging.add_whole(self.store, jobs))
+        return self.published.note(jobs, large_workflows.add_whole(self.store, jobs))
 
     def records(self, ids: Sequence[str]) -> list[JobRecord | None]:
         return [record for page in pages(ids) for record in self.store.get(page)]

@@ -1,17 +1,21 @@
-"""The workers that are alive, as each announces itself in the store's shared map."""
+"""What workers announce in the store's shared map: that they are alive, and their tasks' limits."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
 from chervil.store.protocol import Store
-from chervil.store.records import Swap
+from chervil.store.records import Limits, Scope, Swap
 
 _SPACE = "workers"
 _HISTORY, _SERVED, _GENERATION, _JOINED = "history", "served", "generation", "joined"
 _TIGHTENED = "limits-tightened"
+_DECLARATIONS = "worker-limits"
+_RATES = "operator-rate-limits"
+Rates = dict[str, float | None]  # by task; None lifts the code's rate
 
 
 class WorkerInfo(msgspec.Struct, kw_only=True):
@@ -73,3 +77,45 @@ def withdraw(store: Store, worker: WorkerInfo) -> None:
 
 def live_workers(store: Store) -> list[WorkerInfo]:
     return [msgspec.json.decode(entry, type=WorkerInfo) for _, entry in sorted(store.entries(_SPACE).items())]
+
+
+def operator_rates(store: Store) -> Rates:
+    return {task: msgspec.json.decode(value) for task, value in store.entries(_RATES).items()}
+
+
+def override_rate(store: Store, task: str, rate: float | None) -> None:
+    """It holds in place of the code's rate, until it is set to that rate again."""
+    in_code = strictest(limits.get(task) for limits in declarations(store).values()).rate
+    store.add([], [Swap(_RATES, task, None if rate == in_code else msgspec.json.encode(rate))])
+
+
+def restore_rates(store: Store, rates: Rates) -> None:
+    for task, rate in rates.items():
+        store.add([], [Swap(_RATES, task, msgspec.json.encode(rate), checked=True)])
+
+
+def declaration(worker_key: str, limits: Mapping[str, Limits] | None, ttl: float) -> Swap:
+    """With no `limits`, it is withdrawn."""
+    return Swap(_DECLARATIONS, worker_key, None if limits is None else msgspec.json.encode(limits), ttl=ttl)
+
+
+def declarations(store: Store) -> dict[str, dict[str, Limits]]:
+    """By worker, and then by task."""
+    found = store.entries(_DECLARATIONS)
+    return {key: msgspec.json.decode(value, type=dict[str, Limits]) for key, value in found.items()}
+
+
+def strictest(limits: Iterable[Limits | None]) -> Limits:
+    given = [each for each in limits if each]
+    return Limits(
+        min((each.concurrency for each in given if each.concurrency), default=None),
+        min((each.rate for each in given if each.rate), default=None),
+    )
+
+
+def set_task_limits(store: Store, limits: Mapping[str, Limits | None]) -> None:
+    """For a worker that has the store to itself, as in a test."""
+    stored = store.limits("task")
+    for task, wanted in limits.items():
+        if stored.get(scope := Scope("task", task)) != wanted:
+            store.set_limits(scope, wanted)

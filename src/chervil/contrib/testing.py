@@ -17,7 +17,7 @@ from chervil.app.job import Job
 from chervil.app.task import Task
 from chervil.beat.scheduler import Scheduler
 from chervil.client.options import JobOptions
-from chervil.client.task_limits import set_task_limits
+from chervil.client.worker_registry import set_task_limits
 from chervil.exceptions import InvalidOption
 from chervil.store.records import ENDED, FOREVER, ClaimedJob, Outcome, Query, State, Verdict
 from chervil.store.sql.sqlite import SqliteStore

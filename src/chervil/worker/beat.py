@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from chervil import signals
-from chervil.beat.host import open_scheduler
+from chervil.beat.celery_scheduler import open_scheduler
 from chervil.beat.registry import Registry
 from chervil.utils.threads import PeriodicThread
 from chervil.worker.forkserver import AppCarrier, ChildEvent, ForkServer, exiting_on_failure

@@ -18,8 +18,8 @@ from msgspec.structs import asdict
 from chervil import signals
 from chervil.app.failure_signals import Node
 from chervil.app.outcomes import Outcomes
+from chervil.beat.celery_scheduler import scheduler_class
 from chervil.beat.entries import CodeEntries
-from chervil.beat.host import scheduler_class
 from chervil.broker import broker_of
 from chervil.client.routes import queue_name
 from chervil.client.settings import Settings
@@ -32,18 +32,19 @@ from chervil.worker.beat import BeatProgram, EmbeddedBeat, SchedulerCheck
 from chervil.worker.catalog import Catalog
 from chervil.worker.channel import DESCRIPTORS_PER_CHILD
 from chervil.worker.config import Flags, WorkerConfig, configure, node_name
-from chervil.worker.control import WorkerContext, open_control
+from chervil.worker.control import WorkerContext
+from chervil.worker.control.dispatcher import open_control
 from chervil.worker.executors.child import ChildProgram
 from chervil.worker.executors.pool import Pool
 from chervil.worker.fetcher import Fetcher
 from chervil.worker.forkserver import ForkServer, Program
 from chervil.worker.lease_renewer import LeaseRenewer
+from chervil.worker.lifecycle_signals import RelayProgram, SignalRelay
 from chervil.worker.logs import set_up_logging
 from chervil.worker.loop import WorkerLoop
 from chervil.worker.maintenance import describe_this_process
 from chervil.worker.registration import Registration
 from chervil.worker.services import Services
-from chervil.worker.signal_relay import RelayProgram, SignalRelay
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -107,7 +108,7 @@ def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
             print(f"Metrics and probes are at {server.url}", flush=True)
         services.enter_context(_stopped_by_signals(loop, relay, app.conf))
         parts = WorkerContext(
-            app, config, catalog, outcomes, pool, loop.fetchers, services.meter, loop, info, registration
+            app, config, catalog, outcomes, pool, services.meter, loop, info, registration, broker
         )
         services.enter_context(open_control(parts))
         services.run(partial(_say_ready, config, loop, relay), config.burst, config.shutdown_timeout)

@@ -21,8 +21,8 @@ from chervil.store.calls import pages
 from chervil.store.protocol import Source
 from chervil.store.records import Claim, ClaimedJob, Notice, Outcome
 from chervil.utils.threads import PeriodicThread
+from chervil.worker.backup_renewer import StandIn
 from chervil.worker.executors import Lease
-from chervil.worker.stand_in import StandIn
 
 if TYPE_CHECKING:
     from chervil.app import Chervil

@@ -14,7 +14,6 @@ from msgspec.structs import replace
 
 from chervil.app.outcomes import Outcomes, released
 from chervil.client.reports import lease_lost
-from chervil.client.retention import Trimmer
 from chervil.client.sync_async import Awaited
 from chervil.client.waiter import POLL_SECONDS
 from chervil.exceptions import OperationalError
@@ -28,7 +27,7 @@ from chervil.worker.completer import outcome_size
 from chervil.worker.config import lease_seconds
 from chervil.worker.executors import Lease
 from chervil.worker.lease_renewer import LeaseRenewer, open_renewer
-from chervil.worker.maintenance import Maintenance, describe_this_process
+from chervil.worker.maintenance import Maintenance, Trimmer, describe_this_process
 from chervil.worker.time_limits import Deadlines, TimeLimit
 
 if TYPE_CHECKING:

@@ -19,9 +19,17 @@ import msgspec
 from msgspec.structs import replace
 
 from chervil.app.registry import MAIN_MODULES
-from chervil.client import task_limits, worker_registry
-from chervil.client.task_limits import Rates, strictest
-from chervil.client.worker_registry import WorkerInfo
+from chervil.client import worker_registry
+from chervil.client.worker_registry import (
+    Rates,
+    WorkerInfo,
+    declaration,
+    declarations,
+    operator_rates,
+    override_rate,
+    restore_rates,
+    strictest,
+)
 from chervil.exceptions import ImproperlyConfigured, OperationalError
 from chervil.store.records import ClaimedJob, Limits, Scope, Swap
 from chervil.utils.threads import PeriodicThread
@@ -94,7 +102,7 @@ class Registration:
     def __enter__(self) -> Self:
         """Raises `ImproperlyConfigured` if a live worker of another app would be given this one's jobs."""
         self.serve(self._service.queues)
-        self._rates = task_limits.operator_rates(self._store)
+        self._rates = operator_rates(self._store)
         self._check(is_starting=True)
         self._remember()
         for task, rate in self._rates.items():
@@ -104,7 +112,7 @@ class Registration:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        swaps = [Swap(_SERVICES, self._key, None), task_limits.declaration(self._key, None, self._lease)]
+        swaps = [Swap(_SERVICES, self._key, None), declaration(self._key, None, self._lease)]
         if self._is_store_up:
             with suppress(OperationalError):  # the entries expire by themselves
                 self._store.add([], swaps)
@@ -124,8 +132,8 @@ class Registration:
 
     def set_rate(self, task: str, rate: float | None) -> None:
         with self._lock:
-            task_limits.override_rate(self._store, task, rate)
-            self._rates = task_limits.operator_rates(self._store)
+            override_rate(self._store, task, rate)
+            self._rates = operator_rates(self._store)
             self._check()
 
     @contextmanager
@@ -142,7 +150,7 @@ class Registration:
         entry = msgspec.json.encode(service) if service.app else None
         return [
             Swap(_SERVICES, self._key, entry, ttl=self._lease),
-            task_limits.declaration(self._key, self._own, self._lease),
+            declaration(self._key, self._own, self._lease),
         ]
 
     def _refuse_clash(self, service: _Service) -> None:
@@ -212,7 +220,7 @@ class Registration:
     def _restore(self) -> None:
         log.warning("%s has lost its data. Its limits are set again.", self._store.location)
         self._renew()
-        task_limits.restore_rates(self._store, self._rates)
+        restore_rates(self._store, self._rates)
         newer = self._store.limits("queue") | self._store.limits("group")
         for scope, limits in self._remembered.items():
             if scope not in newer:
@@ -226,7 +234,7 @@ class Registration:
         if stored == self._combined([]):  # if another worker is stricter, that one will see to it
             self._wanted, self._unexplained_since = stored, {}
             return
-        declared, rates = task_limits.declarations(self._store), task_limits.operator_rates(self._store)
+        declared, rates = declarations(self._store), operator_rates(self._store)
         if worker_registry.generation(self._store) != self._generation:
             self._repaired_at = time.monotonic()
             return  # the data has only just been lost, and the next check restores it
@@ -256,7 +264,7 @@ class Registration:
             if not differing:
                 return
             # A worker that joined meanwhile may have had its stricter limits overwritten.
-            before, declared = declared, task_limits.declarations(self._store)
+            before, declared = declared, declarations(self._store)
             if declared == before:
                 return
             stored = self._stored()

@@ -215,13 +215,12 @@ class Runner:
         return call
 
     def _open_adapter(self, source: SourceKind) -> Adapter:
+        shared = self._app, self._node.hostname, self._executor, self.outcomes
         if source == SourceKind.STORE:
-            return RecordAdapter(
-                self._app, self._node.hostname, self._executor, self.outcomes, self._upcoming
-            )
-        from chervil.worker.message_host import message_adapter  # most workers never need it
+            return RecordAdapter(*shared, self._upcoming)
+        from chervil.worker.message_adapter import MessageAdapter  # most workers never need it
 
-        return message_adapter(self._app, self._node.hostname, self._executor, self.outcomes)
+        return MessageAdapter(*shared)
 
     def _unless_stopped(self, error: BaseException) -> BaseException:
         """Returns an error that fails the job, and raises one that is not the job's."""

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
-from chervil.client.retention import Trimmer
 from chervil.client.worker_registry import WorkerInfo
 from chervil.store import has_server
 from chervil.telemetry.meter import Meter
@@ -15,7 +14,7 @@ from chervil.worker.completer import SealError
 from chervil.worker.fetcher import Fetcher
 from chervil.worker.lease_renewer import open_renewer
 from chervil.worker.loop import WorkerLoop
-from chervil.worker.maintenance import Maintenance, describer
+from chervil.worker.maintenance import Maintenance, Trimmer, describer
 from chervil.worker.registration import Registration
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from notes.models import Note
 from notes.tasks import count_words, write
 
 from chervil import group
-from chervil.client.staging import MANIFESTS
+from chervil.client.large_workflows import MANIFESTS
 from chervil.contrib.django.app import app
 from chervil.exceptions import InvalidOption, ResultExpired
 

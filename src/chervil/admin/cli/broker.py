@@ -76,10 +76,10 @@ def replay(
 @click.pass_obj
 def hand_back(source: AppSource, /, queue: str | None) -> None:
     """Turn the store's waiting and delayed jobs into messages on the broker."""
-    from chervil.broker import migrate_back
+    from chervil.broker import client
 
     app, own = _open(source)
-    moved, left = migrate_back.hand_back(app.client, own, queue)
+    moved, left = client.hand_back(app.client, own, queue)
     click.echo(f"Handed {moved} jobs back to {own.transport.location}.")
     for record in left:
         click.echo(f"  left in the store: {record.name}[{record.id}]")

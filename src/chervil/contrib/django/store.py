@@ -8,7 +8,7 @@ from urllib.parse import quote, urlencode
 
 from django.db import DEFAULT_DB_ALIAS, connections
 
-from chervil.client.staging import MANIFESTS
+from chervil.client.large_workflows import MANIFESTS
 from chervil.exceptions import ImproperlyConfigured, InvalidOption
 from chervil.store import open_store
 from chervil.store.protocol import Store, StoreOptions

@@ -38,7 +38,7 @@ from chervil.store.records import (
     Unread,
     Verdict,
 )
-from chervil.store.sql import changes, claims, inserts, leases, maintenance, moves, reads
+from chervil.store.sql import actions, claims, inserts, leases, maintenance, moves, reads
 from chervil.store.sql.claims import GeneralClaim
 from chervil.store.sql.session import Database, Declined, Mode, Result, Session, is_async, other_database
 from chervil.store.sql.unit_of_work import UnitOfWork
@@ -245,10 +245,10 @@ class SqlStore(ABC, Generic[Dialect]):
         return self._read(lambda session: reads.longest_waits(session, list(queues)))
 
     def change(self, ids: Sequence[str], change: Change) -> list[str]:
-        return self._general(lambda work: changes.change(work, ids, change), ids, once=True)
+        return self._general(lambda work: actions.change(work, ids, change), ids, once=True)
 
     def terms(self, ids: Sequence[str]) -> list[Terms | None]:
-        return self._read(lambda session: changes.terms(UnitOfWork(session), list(ids)))
+        return self._read(lambda session: actions.terms(UnitOfWork(session), list(ids)))
 
     def restore(self, jobs: Sequence[SavedJob]) -> list[str]:
         values = (
@@ -256,7 +256,7 @@ class SqlStore(ABC, Generic[Dialect]):
             for job in jobs
             for value in (job.record.payload, job.record.result, job.record.meta, *(e.data for e in job.log))
         )
-        return self._general(lambda work: changes.restore(work, jobs), (), values, once=True)
+        return self._general(lambda work: actions.restore(work, jobs), (), values, once=True)
 
     def report(self, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry] = ()) -> bool:
         stamp = new_token()
@@ -271,7 +271,7 @@ class SqlStore(ABC, Generic[Dialect]):
         return self._read(lambda session: reads.read_log(session, f"{of}:{name}", after, max(0, limit)))
 
     def set_limits(self, scope: Scope, limits: Limits | None) -> None:
-        self._general(lambda work: changes.set_limits(work, scope, limits))
+        self._general(lambda work: actions.set_limits(work, scope, limits))
 
     def limits(self, kind: str, name: str | None = None) -> dict[Scope, Limits]:
         return self._read(lambda session: reads.limits(session, kind, name))

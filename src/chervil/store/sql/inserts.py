@@ -24,8 +24,7 @@ from chervil.store.sql.schema import (
     first_in,
     lock_id,
 )
-from chervil.store.sql.tables import Writes
-from chervil.store.sql.unit_of_work import UnitOfWork
+from chervil.store.sql.unit_of_work import UnitOfWork, Writes
 
 _ENTRY = """
     SELECT value FROM {entries}

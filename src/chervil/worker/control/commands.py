@@ -1,28 +1,47 @@
-"""The commands that change a worker. Each public method is one, and returns its answer."""
+"""The commands that change a worker, and what they do to its store and its broker."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
-from typing import Any
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from functools import partial
+from signal import Signals
+from typing import TYPE_CHECKING, Any, cast
+
+from msgspec.structs import replace
 
 from chervil.app.control import gentle_signal
+from chervil.broker.broker import Broker
+from chervil.broker.control import REMEMBER_SECONDS, RevokedStates
 from chervil.broker.protocol.control import Clock
-from chervil.broker.routing import Exchange
+from chervil.broker.routing import Exchange, QueueSpec
+from chervil.client.actions import cancel
 from chervil.exceptions import InvalidOption
+from chervil.store.records import ClaimedJob, Notice
 from chervil.utils import units
-from chervil.worker.control.context import WorkerContext
+from chervil.worker.control import WorkerContext
 from chervil.worker.control.events import EventSender
-from chervil.worker.control.revoke import Revocations
+from chervil.worker.fetcher import Fetcher
+from chervil.worker.registration import Registration
+
+if TYPE_CHECKING:
+    from chervil.broker.source import BrokerSource
 
 log = logging.getLogger("chervil.worker")
 
 Answer = dict[str, Any]
 
 _MOST_NEW_CHILDREN = 256  # at once, against a slip of the finger
+MOST_REMEMBERED = 50_000
+Binding = tuple[Exchange, str]  # with a routing key
 
 
 class ControlCommands:
+    """Each public method is a command, and returns its answer."""
+
     def __init__(
         self,
         parts: WorkerContext,
@@ -159,3 +178,154 @@ class ControlCommands:
                 "Events need Redis or RabbitMQ as the broker. For a store, use the dashboard."
             )
         return self._reporter
+
+
+class Revocations:
+    """Revokes jobs. A store writes that down; a broker's are remembered here, as in Celery."""
+
+    def __init__(self, parts: WorkerContext) -> None:
+        self._parts = parts
+        self._grace = units.seconds("worker_terminate_grace", parts.app.conf.worker_terminate_grace)
+        self._until: dict[str, float] = {}  # oldest first
+        self._lock = threading.Lock()
+
+    def ids(self) -> list[str]:
+        now = time.monotonic()
+        return [job_id for job_id, until in self._until.copy().items() if until > now]
+
+    def remember(self, ids: Iterable[object]) -> None:
+        """Hearing of an id again does not prolong it, or each restart in a fleet would keep it for ever."""
+        with self._lock:
+            now = time.monotonic()
+            kept = (
+                {job_id: until for job_id, until in self._until.items() if until > now}
+                if self._is_stale(now)
+                else self._until
+            )
+            for job_id in ids:
+                if isinstance(job_id, str):
+                    kept.setdefault(job_id, now + REMEMBER_SECONDS)
+            if len(kept) > MOST_REMEMBERED * 1.1:
+                kept = dict(list(kept.items())[-MOST_REMEMBERED:])
+            self._until = kept
+
+    def revoke(self, ids: list[str], terminate: bool, gentle: Signals | None) -> list[str]:
+        """Returns those that were running here."""
+        for source in self._parts.sources:
+            source.before_revoke(ids)
+        running = self._parts.on_loop(lambda: self._stop(set(ids), terminate, gentle))
+        unstarted = set(ids).difference(running)
+        for source in self._parts.sources:
+            source.revoke(ids, running, unstarted, terminate and not gentle)
+        return running
+
+    def _is_stale(self, now: float) -> bool:
+        return next(iter(self._until.values()), now) < now - REMEMBER_SECONDS / 10
+
+    def _stop(self, ids: set[str], terminate: bool, gentle: Signals | None) -> list[str]:
+        pool, running = self._parts.pool, []
+        for child in pool.children.values():
+            for lease in [lease for lease in child.held if lease[0] in ids]:
+                pool.cancel(lease, Notice.CANCEL)  # takes back what has not started
+                pool.outcomes += child.collect()
+                if (job := child.held.get(lease)) is None or job.is_internal:
+                    continue
+                running.append(job.id)
+                if terminate and gentle and child.is_filled_by(job):  # only the main thread gets signals
+                    child.interrupt(lease, gentle, self._grace)
+                elif terminate:
+                    child.stop(lease)
+        return running
+
+    def turn_away(self, jobs: list[ClaimedJob]) -> None:
+        """Cancels the newly claimed jobs that are remembered, and takes them out of the list."""
+        if not (until := self._until):
+            return
+        now = time.monotonic()
+        revoked = {job.token: job for job in jobs if until.get(job.id, 0.0) > now and not job.is_internal}
+        if revoked:
+            self._parts.pool.outcomes += [
+                self._parts.outcomes.cancelled(job, "revoked") for job in revoked.values()
+            ]
+            jobs[:] = [job for job in jobs if job.token not in revoked]
+
+
+class SourceControl(ABC):
+    """What commands do to one source of the worker's jobs. The defaults suit a store."""
+
+    @abstractmethod
+    def set_rate(self, task_name: str, rate: float | None) -> None: ...
+
+    def declare(self, queue: str, binding: Binding | None) -> None:  # noqa: B027
+        """Called before a new queue is served, where a refusal does the worker no harm."""
+
+    @abstractmethod
+    def serve(self, queues: list[str]) -> None: ...
+
+    def describe(self, queue: str) -> QueueSpec:
+        return QueueSpec(queue)
+
+    def before_revoke(self, ids: list[str]) -> None:  # noqa: B027
+        """Called before the jobs that the worker holds are stopped."""
+
+    @abstractmethod
+    def revoke(self, ids: list[str], running: list[str], unstarted: set[str], terminate: bool) -> None:
+        """Takes those that it has dealt with out of `unstarted`."""
+
+
+class StoreControl(SourceControl):
+    def __init__(self, parts: WorkerContext, fetcher: Fetcher, registration: Registration) -> None:
+        self._parts = parts
+        self._fetcher = fetcher
+        self._registration = registration
+
+    def set_rate(self, task_name: str, rate: float | None) -> None:
+        self._registration.set_rate(task_name, rate)
+
+    def serve(self, queues: list[str]) -> None:
+        self._registration.serve(queues)
+        self._parts.on_loop(partial(self._fetcher.serve, queues))
+
+    def revoke(self, ids: list[str], running: list[str], unstarted: set[str], terminate: bool) -> None:
+        unstarted.difference_update(cancel(self._parts.app.client, ids, terminate))
+
+
+class BrokerControl(SourceControl):
+    def __init__(
+        self,
+        parts: WorkerContext,
+        fetcher: Fetcher,
+        broker: Broker,
+        remember: Callable[[Iterable[str]], None],
+    ) -> None:
+        self._parts = parts
+        self._fetcher = fetcher
+        self._source = cast("BrokerSource", fetcher.source)
+        self._broker = broker
+        self._remember = remember
+        self._states = RevokedStates(broker)
+
+    def set_rate(self, task_name: str, rate: float | None) -> None:
+        change = partial(self._source.pacer.set_rate, task_name, rate)
+        self._parts.on_loop(partial(self._fetcher.before_next_claim, change))
+
+    def declare(self, queue: str, binding: Binding | None) -> None:
+        if binding:
+            self._broker.topology.add(replace(self.describe(queue), bindings=(binding,)))
+        self._broker.transport.declare(queue)
+
+    def serve(self, queues: list[str]) -> None:
+        def serve() -> None:
+            self._fetcher.before_next_claim(partial(self._source.serve, queues))
+            self._fetcher.serve(queues, listen_anew=True)  # a listener watches only the queues it began with
+
+        self._parts.on_loop(serve)
+
+    def describe(self, queue: str) -> QueueSpec:
+        return self._broker.topology.spec(queue)
+
+    def before_revoke(self, ids: list[str]) -> None:
+        self._remember(ids)
+
+    def revoke(self, ids: list[str], running: list[str], unstarted: set[str], terminate: bool) -> None:
+        self._states.show(unstarted, running)

@@ -12,20 +12,17 @@ from typing import TYPE_CHECKING, Any
 
 from chervil.app.mailbox import SPACE, StoreMailbox
 from chervil.app.signed_commands import CommandGuard, SignedCommand
-from chervil.broker import broker_of
+from chervil.broker.control import recently_revoked
 from chervil.broker.protocol.control import Clock, Command, Reply, shown
-from chervil.broker.revoked import recently_revoked
 from chervil.client import worker_registry
 from chervil.client.plan import new_id
 from chervil.exceptions import ChervilError, InvalidOption, OperationalError
 from chervil.store.records import Hints
 from chervil.utils.threads import PeriodicThread
-from chervil.worker.control.commands import ControlCommands
-from chervil.worker.control.context import WorkerContext
+from chervil.worker.control import WorkerContext
+from chervil.worker.control.commands import BrokerControl, ControlCommands, Revocations, StoreControl
 from chervil.worker.control.events import EventSender
 from chervil.worker.control.inspect import InspectCommands
-from chervil.worker.control.revoke import Revocations
-from chervil.worker.control.sources import BrokerControl, StoreControl
 from chervil.worker.maintenance import describer
 
 if TYPE_CHECKING:
@@ -208,8 +205,8 @@ class CommandDispatcher:
 def open_control(parts: WorkerContext) -> Iterator[None]:
     """From when this is entered, no command is missed."""
     client, conf, config, info = parts.app.client, parts.app.conf, parts.config, parts.info
-    broker = broker_of(client)
-    store_fetcher = parts.fetchers[0] if parts.registration else None
+    broker = parts.broker
+    store_fetcher = parts.loop.fetchers[0] if parts.registration else None
 
     def announce() -> None:
         if store_fetcher:
@@ -220,9 +217,9 @@ def open_control(parts: WorkerContext) -> Iterator[None]:
         if store_fetcher and parts.registration:
             parts.sources.append(StoreControl(parts, store_fetcher, parts.registration))
         if broker:
-            parts.sources.append(BrokerControl(parts, parts.fetchers[-1], broker, revocations.remember))
+            parts.sources.append(BrokerControl(parts, parts.loop.fetchers[-1], broker, revocations.remember))
             revocations.remember(recently_revoked(broker))
-            parts.fetchers[-1].on_claimed.append(revocations.turn_away)
+            parts.loop.fetchers[-1].on_claimed.append(revocations.turn_away)
         if broker and broker.events:
             reporter = stack.enter_context(closing(EventSender(parts, broker.events)))
             reporter.switch(bool(conf.worker_send_task_events))

@@ -13,12 +13,12 @@ from typing import Any
 
 from chervil import __version__
 from chervil.broker.control import EventChannel
-from chervil.broker.labels import ENDING, UNLABELLED
+from chervil.broker.headers import ENDING, UNLABELLED
 from chervil.broker.protocol.control import Event, event
 from chervil.exceptions import OperationalError
 from chervil.store.records import ClaimedJob, Outcome, Verdict
 from chervil.utils.threads import PeriodicThread
-from chervil.worker.control.context import WorkerContext
+from chervil.worker.control import WorkerContext
 from chervil.worker.executors import Lease
 from chervil.worker.task_events import TaskEvents
 
@@ -49,7 +49,7 @@ class EventSender:
         self._is_on = is_on
         self._parts.catalog.amend_orders(wants_accounts=is_on)
         self._witness.observe(is_on)
-        for fetcher in self._parts.fetchers:
+        for fetcher in self._parts.loop.fetchers:
             if is_on:
                 fetcher.on_claimed.insert(0, self._claimed)  # before revoked jobs are taken out
                 fetcher.on_settled.append(self._settled)

@@ -17,8 +17,8 @@ from chervil.broker.protocol.control import Clock, shown
 from chervil.broker.routing import Exchange, QueueSpec
 from chervil.store.records import ClaimedJob
 from chervil.utils.redaction import HIDDEN, is_secret
-from chervil.worker.control.context import WorkerContext
-from chervil.worker.control.revoke import Revocations
+from chervil.worker.control import WorkerContext
+from chervil.worker.control.commands import Revocations
 
 # Applications keep settings of their own in `app.conf`, so this errs on the side of hiding.
 _SENSITIVE_NAME = re.compile(r"key(?!prefix)|pass|pwd|salt|dsn|signature|auth|login", re.IGNORECASE)
@@ -153,7 +153,7 @@ class InspectCommands:
         lines = [
             f"software -> chervil:{__version__} py:{platform.python_version()}",
             f"platform -> system:{platform.system()} arch:{platform.machine()}",
-            *(f"source   -> {fetcher.source.location}" for fetcher in self._parts.fetchers),
+            *(f"source   -> {fetcher.source.location}" for fetcher in self._parts.loop.fetchers),
             "",
             *(f"{name}: {value!r}" for name, value in sorted(self.conf().items())),
         ]
@@ -161,7 +161,7 @@ class InspectCommands:
 
     def stats(self, **_: Any) -> dict[str, Any]:
         parts, usage = self._parts, resource.getrusage(resource.RUSAGE_SELF)
-        source = urlsplit(parts.fetchers[-1].source.location.partition(";")[0])
+        source = urlsplit(parts.loop.fetchers[-1].source.location.partition(";")[0])
         return parts.on_loop(self._pool_stats) | {
             "pid": os.getpid(),
             "clock": str(self._clock.value),
@@ -171,7 +171,7 @@ class InspectCommands:
                 "hostname": source.hostname,
                 "virtual_host": source.path[1:],
             },
-            "sources": [fetcher.source.location for fetcher in parts.fetchers],
+            "sources": [fetcher.source.location for fetcher in parts.loop.fetchers],
             "rusage": {name[3:]: getattr(usage, name) for name in dir(usage) if name.startswith("ru_")},
         }
 

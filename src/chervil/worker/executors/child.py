@@ -5,32 +5,35 @@ from __future__ import annotations
 import inspect
 import logging
 import os
+import selectors
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
+from importlib import import_module
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from chervil import signals
 from chervil.app.outcomes import released
 from chervil.app.request import running_request
-from chervil.exceptions import SoftTimeLimitExceeded
+from chervil.exceptions import ImproperlyConfigured, SoftTimeLimitExceeded
 from chervil.store.records import ClaimedJob, Outcome, Verdict
 from chervil.worker import time_limits
 from chervil.worker.catalog import Catalog
-from chervil.worker.channel import ChildEnd, Orders
+from chervil.worker.channel import ChildEnd, Orders, Stop
 from chervil.worker.config import WorkerConfig
+from chervil.worker.executors import Lease
 from chervil.worker.forkserver import AppCarrier, exiting_on_failure
 from chervil.worker.logs import redirect_output
-from chervil.worker.runner import Runner
+from chervil.worker.runner import Interruption, Runner
 from chervil.worker.task_events import TaskEvents
+from chervil.worker.time_limits import exceeded
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
     from chervil.worker.executors.coroutines import Coroutines
-
 
 log = logging.getLogger("chervil.worker")
 
@@ -44,10 +47,8 @@ class ChildProgram(AppCarrier):
         kind, config = Child, self._config
         with exiting_on_failure():
             if config.is_green:
-                from chervil.worker.executors import green
-
-                green.patch(config.pool)
-                kind = green.GreenChild
+                _monkey_patch(config.pool)
+                kind = GreenChild
             app = self.load()
             if config.is_green:  # in Celery such a pool's tasks see what these receivers have set up
                 signals.worker_init.send_or_raise(config.node(app))
@@ -64,8 +65,11 @@ class Child:
     ) -> None:
         self._runner = Runner(app, config.name, upcoming=None if config.has_threads else channel.upcoming)
         self._app = app
-        follower = Follower(app, self._runner.forget)
-        channel.on_orders, self._accounts = follower.follow, follower.task_events.accounts
+        self._task_events = TaskEvents(app)
+        self._accounts = self._task_events.accounts
+        self._orders = Orders()
+        channel.on_orders = self._apply_orders
+        signal.signal(signal.SIGUSR1, _interrupt)
         self._published = app.client.published
         self._reporter = app.client.reporter
         self._reporter.beat_listeners.append(channel.beat)
@@ -109,6 +113,15 @@ class Child:
             else:
                 self._finish(self._runner.run(job, time_limits.on_main_thread), time.monotonic() - started)
 
+    def _apply_orders(self, orders: Orders) -> None:
+        """Applies the changes that commands have made, which reach a child with its jobs."""
+        if orders != self._orders:
+            self._orders = orders
+            self._task_events.switch(orders.wants_accounts)
+            for name, seconds in orders.soft_limits.items():
+                self._app.tasks[name].soft_time_limit = seconds
+                self._runner.forget(name)
+
     def _serve_on_thread(self) -> None:
         while True:
             job = self._for_threads.get()
@@ -148,26 +161,71 @@ class Child:
                     log.exception("A receiver of worker_process_shutdown raised %r", error)
 
 
-class Follower:
-    """Applies the changes that commands have made, which reach a child with its jobs."""
-
-    def __init__(self, app: Chervil, forget_task: Callable[[str], None]) -> None:
-        self.task_events = TaskEvents(app)
-        self._app = app
-        self._forget_task = forget_task
-        self._orders = Orders()
-        signal.signal(signal.SIGUSR1, _interrupt)
-
-    def follow(self, orders: Orders) -> None:
-        if orders != self._orders:
-            self._orders = orders
-            self.task_events.switch(orders.wants_accounts)
-            for name, seconds in orders.soft_limits.items():
-                self._app.tasks[name].soft_time_limit = seconds
-                self._forget_task(name)
-
-
 def _interrupt(*_: object) -> None:
     """As in Celery, this signal is a soft time limit on demand."""
     if running_request() is not None:
         raise SoftTimeLimitExceeded("The task was revoked with SIGUSR1.")
+
+
+def _monkey_patch(pool: str) -> None:
+    """Before the app is imported. eventlet's `os.read` would wait where the channel must not."""
+    if pool == "gevent":
+        import_module("gevent.monkey").patch_all()
+    else:
+        import_module("eventlet").monkey_patch(os=False)
+
+
+class GreenChild(Child):
+    """A child of the gevent or eventlet pool. Its threads are green, and so can be stopped one by one."""
+
+    def serve(self) -> None:
+        pool = self._config.pool
+        self._library = import_module(pool)
+        queues = import_module(f"{pool}.queue")
+        self._free_slots, self._for_threads = queues.Queue(), queues.Queue()
+        self._running: dict[Lease, Any] = {}
+        self._stopped: dict[Lease, Stop] = {}
+        threading.Thread(target=self._read_stops, daemon=True).start()
+        super().serve()
+
+    def _run_on_thread(self, job: ClaimedJob) -> Outcome:
+        lease = job.id, job.token
+        self._running[lease] = self._library.getcurrent()
+        try:
+            return self._runner.run(job, lambda seconds: self._library.Timeout(seconds, exceeded(seconds)))
+        except Interruption:
+            del self._running[lease]
+            return self._stopped[lease].outcome(self._runner.outcomes, job)
+        finally:
+            self._running.pop(lease, None)
+            self._stopped.pop(lease, None)
+
+    def _start_coroutine(self, job: ClaimedJob) -> None:
+        """asyncio would take every green thread for its own."""
+        error = ImproperlyConfigured(
+            f"The {self._config.pool} pool runs no `async def`. Use a prefork worker."
+        )
+        self._finish(self._runner.outcomes.failed(job, error), 0.0)
+
+    def _read_stops(self) -> None:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._channel.stop_pipe, selectors.EVENT_READ)
+            while True:
+                selector.select()
+                self._library.sleep(0)  # a job that was just handed to its thread starts first
+                for stop in self._channel.read_stops():
+                    self._stop(stop)
+
+    def _stop(self, stop: Stop) -> None:
+        lease = stop.lease
+
+        def interrupt() -> None:
+            """In the hub, so that nothing runs between the look and the throw."""
+            if lease in self._running and lease not in self._stopped:
+                self._stopped[lease] = stop
+                self._running[lease].throw(Interruption())
+
+        if self._config.pool == "gevent":
+            self._library.get_hub().loop.run_callback(interrupt)
+        else:
+            import_module("eventlet.hubs").get_hub().schedule_call_global(0, interrupt)

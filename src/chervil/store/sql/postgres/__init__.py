@@ -1,27 +1,69 @@
-"""The store in a PostgreSQL database."""
+"""The store in a PostgreSQL database, and adding jobs within a caller's transaction.
+
+That may stay open for any length of time, so such an add takes no lock of the app's, and touches no row that
+workers use. Jobs with no relations are inserted as usual. Others are inserted as staged, and
+`inserts.admit_staged` admits them after the commit.
+"""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
 import psycopg
+from msgspec import Struct, json
 from psycopg import pq
 from psycopg.conninfo import conninfo_to_dict, make_conninfo, timeout_from_conninfo
+from psycopg.rows import tuple_row
 
 from chervil.exceptions import ImproperlyConfigured, InvalidOption
+from chervil.store.calls import TakenId, new_token
 from chervil.store.protocol import StoreOptions
-from chervil.store.records import Claim, JobRecord, NewJob, Swap
-from chervil.store.sql import SqlStore, reads
+from chervil.store.records import MAX_KEPT_PAYLOAD, Claim, JobRecord, NewJob, Swap, UniqueMode
+from chervil.store.sql import SqlStore, inserts, reads
 from chervil.store.sql.claims import Request
-from chervil.store.sql.postgres import transaction
+from chervil.store.sql.postgres import fastpath
 from chervil.store.sql.postgres.database import PostgresDatabase
 from chervil.store.sql.postgres.fastpath import LoneClaim
-from chervil.store.sql.session import Mode, prefix_from
+from chervil.store.sql.postgres.session import PostgresSession, notify_payloads, rewrite
+from chervil.store.sql.schema import BLOCKED, COMPLETED, GONE, STAGED, Relations, encode, lock_id, queue_id
+from chervil.store.sql.session import Mode, other_database, prefix_from, sqlalchemy_connection, unfit
+from chervil.store.sql.unit_of_work import last_place
 from chervil.utils.redaction import redact_url
+
+# Yields statements, each with a JSON text for its one parameter, and is sent the text that it selects.
+Dialogue = Generator[tuple[str, str], str, dict[int, str]]
+_ACCEPTED = "a psycopg or asyncpg connection"
+_INPUT = "WITH input AS (SELECT CAST(CAST(:document AS text) AS json) AS document)"
+_IDENTITY = "concat(system_identifier, '/', current_database())"
+_LOCATION = f"""
+    SELECT {_IDENTITY}, quote_ident(nspname) FROM pg_control_system(), pg_namespace
+    WHERE oid = (SELECT relnamespace FROM pg_class WHERE oid = '{{jobs}}'::regclass)"""
+_IDENTIFY = f"{_INPUT} SELECT {_IDENTITY} FROM pg_control_system()"
+_INSERT = f"""{_INPUT}, given AS (
+        SELECT id, queue, name, decode(payload, 'hex') AS payload, decode(options, 'hex') AS options,
+            priority, keep, keep_dead, delay, eta, watched, decode(ties, 'hex') AS ties, workflow, stamp
+        FROM input, json_to_recordset(document -> 'jobs') AS job(
+            id text, queue text, name text, payload text, options text, priority bigint, keep float8,
+            keep_dead float8, delay float8, eta float8, watched boolean, ties text, workflow text,
+            stamp bigint)),
+    added AS (
+        {fastpath.INSERT}, ties, workflow, line) SELECT {fastpath.COPIED}, stamp, <PLACING> FROM given
+        ON CONFLICT (id) DO NOTHING RETURNING id),
+    long AS (
+        INSERT INTO {{payloads}} SELECT id, payload FROM given
+        WHERE length(payload) > {MAX_KEPT_PAYLOAD} AND id IN (SELECT id FROM added))
+    SELECT CAST(coalesce(json_agg(id), '[]') AS text) FROM added WHERE (
+        SELECT count(pg_notify(document ->> 'channel', message))
+        FROM input, json_array_elements_text(document -> 'hints') AS message) > 0"""
+_INSERT_FAST = _INSERT.replace("<PLACING>", f"{fastpath.PLACING}, NULL, NULL, NULL").replace(
+    "<LEVELS>", "given"
+)
+_LAST_STAGED = last_place(f"line = '{STAGED}'")
+_INSERT_STAGED = _INSERT.replace("<PLACING>", f"{BLOCKED}, 0, {_LAST_STAGED}, ties, workflow, '{STAGED}'")
 
 
 class PostgresStore(SqlStore[PostgresDatabase]):
@@ -46,23 +88,23 @@ class PostgresStore(SqlStore[PostgresDatabase]):
         return self._read(lambda session: reads.get_latest(session, list(ids)))
 
     @cached_property
-    def _identity(self) -> transaction.Identity:
-        return self._database.run(Mode.READ, transaction.identify)
+    def _identity(self) -> Identity:
+        return self._database.run(Mode.READ, identify)
 
-    def _dialogue(self, jobs: Sequence[NewJob]) -> transaction.Dialogue:
-        return transaction.dialogue(jobs, self._identity, self._database.prefix, self.location)
+    def _dialogue(self, jobs: Sequence[NewJob]) -> Dialogue:
+        return dialogue(jobs, self._identity, self._database.prefix, self.location)
 
     def _add_on(self, connection: object, jobs: Sequence[NewJob], swaps: Sequence[Swap]) -> dict[int, str]:
         if swaps:
             raise InvalidOption("On PostgreSQL the shared map cannot be written within connection=.")
-        return transaction.converse(self._dialogue(jobs), connection, self.location)
+        return converse(self._dialogue(jobs), connection, self.location)
 
     async def _add_on_async(self, connection: Any, jobs: Sequence[NewJob]) -> dict[int, str]:
         if "_identity" not in vars(self):
             await asyncio.to_thread(lambda: self._identity)
         if hasattr(connection, "run_sync"):
             return await super()._add_on_async(connection, jobs)
-        return await transaction.converse_async(self._dialogue(jobs), connection)
+        return await converse_async(self._dialogue(jobs), connection)
 
 
 def open_url(url: str, options: StoreOptions) -> PostgresStore:
@@ -92,3 +134,153 @@ def open_url(url: str, options: StoreOptions) -> PostgresStore:
     conninfo = make_conninfo("", **{"application_name": "chervil", **settings, "client_encoding": "UTF8"})
     location = redact_url(f"postgresql://{address}{query and '?'}{query}")
     return PostgresStore(PostgresDatabase(conninfo, location, prefix, options))
+
+
+def _listed(field: str) -> str:
+    return f"[SELECT json_array_elements_text(document -> '{field}') FROM input]"
+
+
+_LOOK = f"""{_INPUT} SELECT CAST(json_build_array(
+    (SELECT json_object_agg(id, json_build_array(state, line, keep > 0 OR workflow IS NOT NULL, queue))
+        FROM {{jobs}} WHERE id AMONG {_listed("ids")}),
+    (SELECT json_object_agg(id, holder) FROM {{holds}}
+        WHERE id AMONG {_listed("keys")} AND (visit_at IS NULL OR visit_at > :now)),
+    EXISTS (SELECT FROM {{limits}} WHERE id AMONG {_listed("queues")} AND events)) AS text)"""
+
+
+class Identity(Struct):
+    database: str  # the cluster's id and the database's name
+    schema: str  # the caller's search path may differ from ours
+
+
+def identify(session: PostgresSession) -> Identity:
+    return Identity(*session.read(_LOCATION)[0])
+
+
+class _Stored(Struct, array_like=True):
+    state: int
+    line: str | None
+    is_kept: bool
+    queue: str
+
+
+_decode_look = json.Decoder(tuple[dict[str, _Stored] | None, dict[str, str] | None, bool]).decode
+
+
+def dialogue(jobs: Sequence[NewJob], where: Identity, prefix: str, location: str) -> Dialogue:
+    def statement(sql: str, **document: object) -> tuple[str, str]:
+        return rewrite(sql, f"{where.schema}.{prefix}"), json.encode(document).decode()
+
+    if (yield statement(_IDENTIFY)) != where.database:
+        raise other_database(location)
+    queues = {job.queue for job in jobs}
+    stored, holders, has_events = _decode_look(
+        (
+            yield statement(
+                _LOOK,
+                ids=inserts.ids_around(jobs),
+                keys=list(filter(None, map(_exclusive_key, jobs))),
+                queues=list(map(queue_id, queues)),
+            )
+        )
+    )
+    stored = stored or {}
+    replaced = {job.id for job in jobs if job.id in stored}
+    refused = _screen(jobs, stored, holders or {})
+    stamp = new_token()
+    rows = {
+        position: _row(job, stamp, job.id in replaced)
+        for position, job in enumerate(jobs)
+        if position not in refused
+    }
+    answer = yield statement(
+        _INSERT_FAST if inserts.fit_fastpath(jobs) and not has_events and not replaced else _INSERT_STAGED,
+        jobs=list(rows.values()),
+        channel=f"{prefix}_work",
+        hints=notify_payloads(queues),
+    )
+    added = json.decode(answer, type=set[str])
+    return refused | {position: jobs[position].id for position, row in rows.items() if row["id"] not in added}
+
+
+def _exclusive_key(job: NewJob) -> str | None:
+    """The job's unique key, if a holder simply turns the job away."""
+    unique = job.links and job.links.unique
+    if unique and unique.mode in (UniqueMode.UNTIL_ENDED, UniqueMode.THROTTLE):
+        return lock_id(job, Relations(), unique.key)
+    return None
+
+
+def _screen(jobs: Sequence[NewJob], stored: dict[str, _Stored], holders: dict[str, str]) -> dict[int, str]:
+    """The jobs whose id or unique key is known to be taken, by position."""
+    refused: dict[int, str] = {}
+    for position, job in enumerate(jobs):
+        for edge in job.links.parents if job.links else ():
+            parent = stored.get(edge.parent)
+            inserts.check_parent(
+                parent.is_kept if parent and parent.state != GONE else None, edge.parent, job.id
+            )
+        old, key = stored.get(job.id), _exclusive_key(job)
+        if old and not (job.rerun and COMPLETED <= old.state < GONE and old.line is None):
+            refused[position] = TakenId.by(old.queue, job.id)
+        elif key in holders:
+            refused[position] = holders[key]
+        else:
+            is_kept = bool(job.keep or (job.links and job.links.workflow))
+            stored[job.id] = _Stored(BLOCKED, STAGED, is_kept, job.queue)
+            if key is not None:
+                holders[key] = job.id
+    return refused
+
+
+def _row(job: NewJob, stamp: int, replaces: bool) -> dict[str, object]:
+    relations = inserts.relations_of(job)
+    row = dict(zip(fastpath.NEW, fastpath.new_rows([job])[0], strict=True))
+    if replaces:
+        # Removing the ended job here would lock its row, so this one waits under another id.
+        relations.replaces, row["id"] = job.id, f"{job.id}~{stamp:x}"
+    row.update(
+        payload=job.payload.hex(), options=job.options.hex(), ties=encode(relations).hex(), stamp=stamp
+    )
+    return row | {"workflow": job.links and job.links.workflow}
+
+
+def _for_psycopg(sql: str) -> str:
+    return sql.replace("%", "%%").replace(":document", "%s")
+
+
+def converse(steps: Dialogue, connection: Any, location: str) -> dict[int, str]:
+    alchemy = sqlalchemy_connection(connection, "postgresql", location)
+    if alchemy is None and not isinstance(connection, psycopg.Connection):
+        raise unfit(connection, location, _ACCEPTED)
+
+    def ask(sql: str, document: str) -> Any:
+        if alchemy is not None:
+            from sqlalchemy import text
+
+            return alchemy.scalar(text(sql), {"document": document})
+        with psycopg.Cursor(connection, row_factory=tuple_row) as cursor:
+            return cursor.execute(_for_psycopg(sql).encode(), [document], prepare=False).fetchall()[0][0]
+
+    try:
+        step = next(steps)
+        while True:
+            step = steps.send(ask(*step))
+    except StopIteration as end:
+        return dict(end.value)
+
+
+async def converse_async(steps: Dialogue, connection: Any) -> dict[int, str]:
+    async def ask(sql: str, document: str) -> Any:
+        if not isinstance(connection, psycopg.AsyncConnection):
+            return await connection.fetchval(sql.replace(":document", "$1"), document)
+        async with psycopg.AsyncCursor(connection, row_factory=tuple_row) as cursor:
+            await cursor.execute(_for_psycopg(sql).encode(), [document], prepare=False)
+            return (await cursor.fetchall())[0][0]
+
+    try:
+        step = next(steps)
+        while True:
+            step = steps.send(await ask(*step))
+    except StopIteration as end:
+        return dict(end.value)

@@ -41,7 +41,7 @@ from chervil.store.sql.schema import (
     queue_id,
 )
 from chervil.store.sql.session import Row, Session
-from chervil.store.sql.tables import last_place, waiting_in
+from chervil.store.sql.unit_of_work import last_place, waiting_in
 
 NEW = (
     "id",

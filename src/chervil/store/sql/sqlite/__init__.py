@@ -17,9 +17,8 @@ from chervil.store.protocol import StoreOptions
 from chervil.store.records import Cancel, Change, Delete, NewJob, SavedJob, Swap
 from chervil.store.sql import SqlStore, inserts
 from chervil.store.sql.session import Mode, Result, other_database, prefix_from, sqlalchemy_connection, unfit
-from chervil.store.sql.sqlite.connection import MEMORY, code_of, require_version
+from chervil.store.sql.sqlite.connection import MEMORY, Announcement, SqliteSession, code_of, require_version
 from chervil.store.sql.sqlite.database import SqliteDatabase
-from chervil.store.sql.sqlite.session import Announcement, SqliteSession
 from chervil.store.sql.unit_of_work import UnitOfWork
 
 _ROW_BYTES = 300

@@ -25,7 +25,9 @@ from chervil.store.sql.session import Declined, Mode, Result
 from chervil.store.sql.sqlite import fastpath, files
 from chervil.store.sql.sqlite.connection import (
     MEMORY,
+    Announcement,
     Connection,
+    SqliteSession,
     disconnect_before_fork,
     explain,
     full,
@@ -33,7 +35,6 @@ from chervil.store.sql.sqlite.connection import (
     may_be_full,
 )
 from chervil.store.sql.sqlite.files import Reserve
-from chervil.store.sql.sqlite.session import Announcement, SqliteSession
 
 log = logging.getLogger("chervil")
 

@@ -21,8 +21,8 @@ from chervil.store.sql.schema import (
     queue_id,
 )
 from chervil.store.sql.session import Bulk, Declined, Row
-from chervil.store.sql.sqlite.session import SqliteSession
-from chervil.store.sql.tables import last_place, waiting_in
+from chervil.store.sql.sqlite.connection import SqliteSession
+from chervil.store.sql.unit_of_work import last_place, waiting_in
 
 # A stamp tells a call which jobs it has added itself. These calls add all or nothing, so theirs is 0.
 _COLUMNS = (

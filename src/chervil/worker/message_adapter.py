@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import os
 import time
@@ -9,16 +10,32 @@ from base64 import b64decode
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, cast
 
 from msgspec.structs import replace
 
 from chervil import states
+from chervil.app.execution import TaskExecutor
+from chervil.app.outcomes import Outcomes
+from chervil.app.registry import make_task
+from chervil.app.request import Request
+from chervil.app.retry import next_attempt
+from chervil.app.task import Task
 from chervil.broker.broker import Broker
-from chervil.broker.compose import Complete
+from chervil.broker.canvas import ACCUMULATE
+from chervil.broker.compose import CHORD_UNLOCK
 from chervil.broker.dead_letters import dead_letter
-from chervil.broker.follow_ups import Effects, FollowUps, extended, pack, result_of, show_state
-from chervil.broker.labels import (
+from chervil.broker.follow_ups import (
+    Effects,
+    FollowUps,
+    all_ready,
+    extended,
+    pack,
+    read_tree,
+    result_of,
+    show_state,
+)
+from chervil.broker.headers import (
     ENDING,
     ENDING_HEADER,
     NOT_BEFORE_HEADER,
@@ -33,6 +50,9 @@ from chervil.broker.protocol.tasks import is_past
 from chervil.broker.results import Chords, EncodedResult
 from chervil.broker.routing import Route
 from chervil.broker.transports import LOSSES_HEADER, OutgoingMessage
+from chervil.canvas import messages
+from chervil.canvas.inputs import takes_details
+from chervil.canvas.primitives import signature
 from chervil.client.options import JobOptions
 from chervil.client.reports import PROGRESS_STATE, Kind
 from chervil.exceptions import (
@@ -44,6 +64,7 @@ from chervil.exceptions import (
     Replaced,
     ResultRefused,
     Retry,
+    StoreUnavailable,
     TaskRevokedError,
     UnknownEncoding,
     WorkerLostError,
@@ -52,12 +73,10 @@ from chervil.store.records import ClaimedJob, Outcome, Verdict
 from chervil.utils import units
 
 if TYPE_CHECKING:
-    from chervil.app.execution import AttemptResult, Call, TaskExecutor
-    from chervil.app.outcomes import Outcomes
-    from chervil.app.request import Request
+    from chervil.app import Chervil
+    from chervil.app.execution import AttemptResult, Call
     from chervil.app.results import AsyncResult
-    from chervil.app.retry import NextAttempt
-    from chervil.app.task import Task
+    from chervil.broker.client import BrokerBackend
     from chervil.canvas.signatures import Signature
 
 log = logging.getLogger("chervil.worker")
@@ -65,20 +84,7 @@ log = logging.getLogger("chervil.worker")
 _STAMPS = ("stamped_headers", "stamps", "replaced_task_nesting")
 _UNKNOWN_SINCE_HEADER = "chervil_unknown_since"
 _REQUEUE_SECONDS = 0.01  # with no delay at all, it might never leave this worker
-
-
-class Host(NamedTuple):
-    """The parts of the app that the adapter uses. The app is above this package, so they are passed in."""
-
-    hostname: str
-    outcomes: Outcomes
-    executor: Callable[[str], TaskExecutor]  # by task name; raises `NotRegistered`
-    new_request: type[Request]
-    next_attempt: Callable[[Request, Retry], NextAttempt]
-    complete: Complete
-    wire_form: Callable[[Signature], dict[str, Any]]
-    add_to_chord: Callable[[TaskMessage, Signature], AsyncResult[Any]]
-    call_errback: Callable[[dict[str, Any], Request, BaseException, str | None], bool]
+_CLEANUP = "celery.backend_cleanup"
 
 
 class MessageAdapter:
@@ -86,11 +92,18 @@ class MessageAdapter:
 
     writes_result_backend = True
 
-    def __init__(self, broker: Broker, host: Host) -> None:
-        self._broker = broker
+    def __init__(
+        self, app: Chervil, hostname: str, executor: Callable[[str], TaskExecutor], outcomes: Outcomes
+    ) -> None:
+        self._app = app
+        self._broker = broker = cast("BrokerBackend", app.client).broker  # whose source made the job
         self._backend = broker.backend
-        self._host = host
+        self._hostname = hostname
+        self._outcomes = outcomes
+        self._complete = messages.completer(app)
         self._is_extended = broker.conf.result_extended
+        built_in = {task.name: TaskExecutor(task) for task in _celery_tasks(app, broker)}
+        self._executor: Callable[[str], TaskExecutor] = lambda name: built_in.get(name) or executor(name)
 
     def decode(self, job: ClaimedJob) -> Call | Outcome:
         if job.name == ENDING:
@@ -105,7 +118,7 @@ class MessageAdapter:
                 raise TaskRevokedError("expired")
             if message.eta and self._was_revoked(message.id):
                 raise TaskRevokedError("revoked")
-            executor = self._host.executor(message.task)
+            executor = self._executor(message.task)
         except Exception as error:
             return self._unrunnable(job, error)
         request = self._request(message)
@@ -114,7 +127,7 @@ class MessageAdapter:
             return executor, request, None
         if executor.track_started:
             with suppress(ChervilError):  # a state that could not be shown is no reason to fail the job
-                where = {"pid": os.getpid(), "hostname": self._host.hostname}
+                where = {"pid": os.getpid(), "hostname": self._hostname}
                 self.update_state(request, None, states.STARTED, where)
         return executor, request, partial(self._encode_result, job, request)
 
@@ -130,13 +143,13 @@ class MessageAdapter:
             if state == states.SUCCESS:
                 after.succeeded(value, own)
             elif isinstance(value, Replaced):
-                after.replaced(self._host.wire_form(value.signature))
+                after.replaced(messages.wire_form(value.signature))
             elif state == states.RETRY:
                 self._retry(job, task, request, result, after)
             elif state != states.IGNORED:
                 return self._end(job, states.FAILURE, value, result.traceback, message)
         except OperationalError as outage:
-            return self._host.outcomes.postponed(job, outage)
+            return self._outcomes.postponed(job, outage)
         return _outcome(job, Verdict.RETRY if state == states.RETRY else Verdict.COMPLETE, after.effects)
 
     def decode_blocks(self, job: ClaimedJob) -> bool:
@@ -161,7 +174,7 @@ class MessageAdapter:
         show_state(self._broker, request.message, task_id, state, meta)
 
     def add_to_chord(self, request: Request, member: Signature) -> AsyncResult[Any]:
-        return self._host.add_to_chord(_message_of(request), member)
+        return messages.add_to_chord(self._app, self._broker, _message_of(request), member)
 
     def finish_chord(self, request: Request, body: dict[str, Any], members: Sequence[Any]) -> None:
         """Sends a chord's body at once, from the task that waited for its members."""
@@ -190,19 +203,28 @@ class MessageAdapter:
             group_index=message.group_index,
             stamps=headers.get("stamps"),
         )
-        request = self._host.new_request(
+        request = Request(
             message.task, message.id, message.args, dict(message.kwargs), message.retries, options
         )
-        request.message, request.chord, request.hostname = message, message.chord, self._host.hostname
+        request.message, request.chord, request.hostname = message, message.chord, self._hostname
         return request
 
     def _follow_ups(self, message: TaskMessage) -> FollowUps:
-        return FollowUps(self._broker, self._host.complete, self._call_errback, message, self._host.hostname)
+        return FollowUps(self._broker, self._complete, self._call_errback, message, self._hostname)
 
     def _call_errback(
         self, errback: dict[str, Any], failed: TaskMessage, error: BaseException, traceback: str | None
     ) -> bool:
-        return self._host.call_errback(errback, self._request(failed), error, traceback)
+        sig = signature(errback, app=self._app)
+        task = self._app.tasks.get(sig.task)
+        call = Request(sig.task, None, sig.args, sig.kwargs)
+        if task is None or sig.immutable or not takes_details(task, call):
+            return False
+        if inspect.iscoroutine(returned := sig(self._request(failed), error, traceback)):
+            import asyncio
+
+            asyncio.run(returned)
+        return True
 
     def _was_revoked(self, task_id: str) -> bool:
         """A delay can outlast the workers that remember a revoke, but the result backend still shows it."""
@@ -223,14 +245,14 @@ class MessageAdapter:
                 [[each, None], None] for each in (*(request.children or ()), *following) if each
             ]
         if self._is_extended:
-            extended(self._broker.conf, message, result, worker=self._host.hostname, queue=job.queue)
+            extended(self._broker.conf, message, result, worker=self._hostname, queue=job.queue)
         return self._backend.encode(result)
 
     def _retry(
         self, job: ClaimedJob, task: Task, request: Request, result: AttemptResult, after: FollowUps
     ) -> None:
         message, retry, received = _message_of(request), result.value, Message.from_envelope(job.payload)
-        again = self._host.next_attempt(request, retry)
+        again = next_attempt(self._app.conf, request, retry)
         options = again.options
         headers = {key: message.headers[key] for key in _STAMPS if key in message.headers}
         if not again.has_new_arguments:  # the sender's descriptions may be hiding secrets
@@ -256,7 +278,7 @@ class MessageAdapter:
     def _unrunnable(self, job: ClaimedJob, error: Exception) -> Outcome:
         if isinstance(error, NotRegistered | UnknownEncoding) and (later := self._offer_again(job, error)):
             return later
-        outcome = self._host.outcomes.aborted(job, error.with_traceback(None))
+        outcome = self._outcomes.aborted(job, error.with_traceback(None))
         if outcome.verdict is Verdict.RELEASE:
             return outcome
         return self._end(job, states.REVOKED if outcome.verdict is Verdict.CANCEL else states.FAILURE, error)
@@ -270,7 +292,7 @@ class MessageAdapter:
             return None
         since = message.headers.get(_UNKNOWN_SINCE_HEADER)
         since = since if isinstance(since, float) and since <= now else now
-        if not (delay := self._host.outcomes.patience(job, error, now - since)):
+        if not (delay := self._outcomes.patience(job, error, now - since)):
             return None
         message.headers |= {_UNKNOWN_SINCE_HEADER: since, NOT_BEFORE_HEADER: now + delay}
         return _outcome(job, Verdict.RELEASE, Effects([], [OutgoingMessage.of(message, Route.to(job.queue))]))
@@ -286,7 +308,7 @@ class MessageAdapter:
         verdict, _, sealed = str(headers[ENDING_HEADER]).partition(":")
         state = states.REVOKED if verdict == Verdict.CANCEL.name else states.FAILURE
         try:
-            status = self._host.outcomes.statuses.open_error(job.id, b64decode(sealed))
+            status = self._outcomes.statuses.open_error(job.id, b64decode(sealed))
         except ValueError:
             return self._end(job, state, WorkerLostError("The job was ended, and why cannot be read."))
         return self._end(job, state, status.value, status.traceback)
@@ -305,7 +327,7 @@ class MessageAdapter:
         try:
             after.failed(state, error, traceback, self._keeps_error(message))
         except OperationalError as outage:
-            return self._host.outcomes.postponed(job, outage)
+            return self._outcomes.postponed(job, outage)
         if state == states.FAILURE:
             after.effects.messages.append(dead_letter(self._broker.conf, job.queue, job.payload, error))
         verdict = Verdict.FAIL if state == states.FAILURE else Verdict.CANCEL
@@ -326,7 +348,7 @@ class MessageAdapter:
         if (message.task, message.id) == (UNLABELLED, "unknown"):
             return False
         try:
-            task = self._host.executor(message.task).task
+            task = self._executor(message.task).task
         except NotRegistered:
             return self._broker.conf.task_store_errors_even_if_ignored or _is_kept(message, False)
         return task.store_errors_even_if_ignored or _is_kept(message, task.ignore_result)
@@ -345,3 +367,41 @@ def _is_kept(message: TaskMessage, ignores_by_default: bool) -> bool:
     """A chord may read its members' results, whatever they say."""
     is_ignored = ignores_by_default if message.ignore_result is None else message.ignore_result
     return not is_ignored or message.chord is not None
+
+
+def _celery_tasks(app: Chervil, broker: Broker) -> list[Task]:
+    def accumulate(self: Task, *args: Any, index: int | None = None) -> Any:
+        return args if index is None else args[index]
+
+    def chord_unlock(
+        self: Task,
+        group_id: str,
+        callback: dict[str, Any],
+        interval: float | None = None,
+        max_retries: int | None = None,
+        result: Any = (),
+        **_: Any,
+    ) -> None:
+        members = read_tree(broker.backend_for("A chord"), result)
+        if not all_ready(members):
+            raise self.retry(
+                countdown=interval or app.conf.result_chord_retry_interval, max_retries=max_retries
+            )
+        cast(MessageAdapter, self.request.adapter).finish_chord(self.request, callback, members)
+
+    def backend_cleanup(self: Task) -> None:
+        broker.backend_for("Cleaning up").remove_expired()
+
+    common = {
+        "base": Task,
+        "bind": True,
+        "soft_time_limit": None,
+        "track_started": False,
+        "max_retries": None,
+    }
+    patient = {"ignore_result": True, "autoretry_for": (StoreUnavailable,), "retry_backoff": True}
+    return [
+        make_task(app, accumulate, common | {"name": ACCUMULATE, "ignore_result": False}),
+        make_task(app, chord_unlock, common | patient | {"name": CHORD_UNLOCK}),
+        make_task(app, backend_cleanup, common | {"name": _CLEANUP, "ignore_result": True}),
+    ]
