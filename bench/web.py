@@ -9,7 +9,7 @@ from bench.races import MILLISECONDS, RATE, Entry, Reading
 from bench.site import Site
 from bench.trial import TrialFailed
 from chervil import Chervil
-from chervil.store.records import Outcome, Verdict
+from chervil.store.records import Outcome, OutcomeKind
 
 # A million jobs: each of the queues holds this many thousands.
 QUEUES = ("default", "emails", "images", "exports")
@@ -85,9 +85,9 @@ def _fill(app: Chervil) -> str:
                 if state in ("completed", "failed"):
                     claimed = store.claim([name], len(jobs), A_DAY).jobs
                     if state == "failed":
-                        verdict, result = Verdict.FAIL, statuses.seal_error("", OSError("no route"))
+                        verdict, result = OutcomeKind.FAIL, statuses.seal_error("", OSError("no route"))
                     else:
-                        verdict, result = Verdict.COMPLETE, statuses.seal_value("", 1)
+                        verdict, result = OutcomeKind.COMPLETE, statuses.seal_value("", 1)
                     store.settle([Outcome(job.id, job.token, verdict, result) for job in claimed])
     return app.queue(QUEUES[0]).add_flow("report", children=[{"name": "part"}] * FLOW_STEPS).id
 

@@ -17,7 +17,7 @@ from chaos.fleet import Fleet
 from chaos.plan import SMALLEST_ROUND, Plan
 from chaos.producer import BATCHES_SENT, COUNTERS, JOBS_DONE, JOBS_SENT, SPAWN, produce
 from chervil.store import open_store
-from chervil.store.calls import pages
+from chervil.store.common import pages
 from chervil.store.protocol import Store
 from chervil.store.records import ENDED, Delete, JobRecord, Query, Swap
 from tests.support.leftovers import leftovers

@@ -27,7 +27,7 @@ def test_on_redis_a_dead_workers_message_returns_though_every_worker_is_a_newcom
 
         def visit():
             with closing(transport.consumer([fleet.queue], lease)) as consumer:
-                consumer.tend([])
+                consumer.maintain([])
                 found = consumer.fetch([fleet.queue], 1, 1)
             time.sleep(1.2 * lease)
             return [delivery.losses for delivery in found]
@@ -72,7 +72,7 @@ def test_on_redis_a_message_is_renewed_though_the_renewal_connection_cannot_be_o
             first_deadline = client.zscore("chervil.leases", delivery.receipt)
             client.config_set("maxclients", 1)
             with pytest.raises(OperationalError):
-                consumer.tend([delivery])
+                consumer.maintain([delivery])
             assert client.zscore("chervil.leases", delivery.receipt) > first_deadline
 
 

@@ -96,7 +96,7 @@ def test_a_message_that_cannot_be_renewed_is_given_up(fleet, taken, code):
     consumer, delivery = taken
     fleet.answers["ChangeMessageVisibilityBatch"] = every_entry_fails
     fleet.answers["ChangeMessageVisibility"] = fails_with(code)
-    wait_until(lambda: consumer.tend([delivery]) and not consumer.holds(delivery), timeout=5)
+    wait_until(lambda: consumer.maintain([delivery]) and not consumer.holds(delivery), timeout=5)
 
 
 def test_an_acknowledgement_that_fails_in_its_batch_is_made_again(fleet, taken):

@@ -197,7 +197,7 @@ def test_a_held_message_outlives_a_lost_connection_and_a_clean_stop(new_fleet, r
             consumer.note_start(delivery)
             proxy.reset()
             with pytest.raises(StoreUnavailable):
-                wait_until(lambda: not consumer.tend([]))
+                wait_until(lambda: not consumer.maintain([]))
             consumer.listen().close()
         wait_until(lambda: transport.size(fleet.queue) == 1)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from chervil.store.records import Delete, Edge, Verdict, When
+from chervil.store.records import Delete, Edge, OutcomeKind, When
 from chervil.worker.record_adapter import ParentReader
 from tests.support.stores import add, claim, job, settle
 
@@ -24,7 +24,7 @@ class Steps:
 
         return counted
 
-    def add(self, results, verdict=Verdict.COMPLETE):
+    def add(self, results, verdict=OutcomeKind.COMPLETE):
         for number, result in enumerate(results):
             add(self.store, job(f"parent {number}", workflow="w"))
             settle(self.store, claim(self.store), verdict, result)
@@ -64,14 +64,14 @@ def test_a_lone_step_makes_one_call(steps):
 def test_a_later_claim_of_a_step_reads_its_parent_anew(steps):
     steps.add([b"old"] * 2)
     assert (steps.next_parent().id, steps.reads) == ("parent 0", [2])
-    settle(steps.store, steps.waiting, Verdict.RETRY)
+    settle(steps.store, steps.waiting, OutcomeKind.RETRY)
     steps.store.change(["parent 1"], Delete())
     steps.waiting = claim(steps.store)
     assert steps.next_parent() is None
 
 
 def test_a_dead_parent_is_not_read_ahead_since_it_may_be_retried(steps):
-    steps.add([b"error"] * 3, Verdict.FAIL)
+    steps.add([b"error"] * 3, OutcomeKind.FAIL)
     assert [steps.next_parent().id for _ in range(3)] == ["parent 0", "parent 1", "parent 2"]
     assert steps.reads == [0, 1, 1, 1]
 

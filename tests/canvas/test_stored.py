@@ -20,7 +20,7 @@ from chervil.exceptions import (
     UnknownParent,
 )
 from chervil.operations.find import workflow_steps
-from chervil.store.records import Verdict
+from chervil.store.records import OutcomeKind
 from chervil.worker import time_limits
 from chervil.worker.runner import Runner
 from tests.support.proxy import Proxy
@@ -307,7 +307,7 @@ def test_a_step_whose_input_cannot_be_read_is_handed_back(project, store_url, re
         [second] = store.claim(["default"], 1, 30).jobs
     with pytest.raises(StoreUnavailable):
         store.now()
-    assert runner.run(second, time_limits.on_main_thread).verdict is Verdict.RELEASE
+    assert runner.run(second, time_limits.on_main_thread).kind is OutcomeKind.RELEASE
 
 
 def test_jobs_depend_on_others_across_queues(project, tasks):

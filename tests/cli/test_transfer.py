@@ -9,7 +9,7 @@ import pytest
 from chervil import Chervil, chain, group
 from chervil.client.worker_registry import live_workers
 from chervil.operations.transfer import export_store, import_store
-from chervil.store.records import Limits, Scope, Verdict
+from chervil.store.records import Limits, OutcomeKind, Scope
 from tests.support.stores import LONG, add, claim, drain, ids, job, numbered, settle, start
 from tests.support.waiting import wait_until
 
@@ -80,7 +80,7 @@ def test_order_and_limits_survive(chervil, store, store_url, load, target, file)
     running = start(store, job("running", group_key="h"))
     add(store, job("parent", queue="other"), job("g4", group_key="g", parents=["parent"]))
     add(store, *(job(f"g{number}", group_key="g") for number in (1, 2, 3)), job("h2", group_key="h"))
-    settle(store, claim(store), Verdict.RETRY, delay=LONG)
+    settle(store, claim(store), OutcomeKind.RETRY, delay=LONG)
     settle(store, claim(store, queues=["other"]))
     add(store, job("z"), job("y"), job("urgent", priority=5), job("pushy", lifo=True))
     store.set_limits(Scope("queue", "other"), Limits(3, 2.5, paused=True, events=True))

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from chervil import Chervil, chain, operations
 from chervil.admin.cli import control, main
 from chervil.operations import Action, Filter, actions
-from chervil.store.records import State, Verdict
+from chervil.store.records import OutcomeKind, State
 from chervil.web import Dashboard
 from tests.support.stores import job, settle, start
 from tests.support.web import TOKEN, add_dead, serving
@@ -112,7 +112,7 @@ def test_a_group_of_dead_letters_is_acted_on_alone(app, queue, http, cli):
 def test_a_bare_errors_heading_is_not_its_type_and_a_missing_error_has_a_group(app, queue):
     add_dead(queue, error=TimeoutError("SMTP is slow"))
     add_dead(queue, error=TimeoutError())
-    settle(app.client.store, [start(app.client.store, job("silent", queue="default"))], Verdict.FAIL)
+    settle(app.client.store, [start(app.client.store, job("silent", queue="default"))], OutcomeKind.FAIL)
     for group in operations.dead_letters(app, seconds=60).groups:
         assert [each.id for each in operations.matching(app, Filter(error=group.signature))] == [
             group.example_id
@@ -190,7 +190,7 @@ def test_a_job_that_the_action_lets_out_of_its_line_is_not_chosen(app, queue):
 def test_dead_letters_rejoin_their_queue_in_order(app, queue):
     ids = [each.id for each in queue.add_bulk([("a", None)] * 300)]
     store = app.client.store
-    settle(store, store.claim(["default"], 300, 60).jobs, Verdict.FAIL)
+    settle(store, store.claim(["default"], 300, 60).jobs, OutcomeKind.FAIL)
     assert act(app, Action.RETRY) == 300
     assert [each.id for each in queue.get_jobs("waiting", limit=300)] == ids
 
@@ -200,7 +200,7 @@ def test_a_job_that_comes_back_is_not_promoted_twice(app, queue):
     store = app.client.store
     for progress in operations.apply_to_matching(app, Action.PROMOTE, Filter()):
         assert progress.changed <= 300
-        settle(store, store.claim(["default"], 300, 60).jobs, Verdict.RETRY, delay=900)
+        settle(store, store.claim(["default"], 300, 60).jobs, OutcomeKind.RETRY, delay=900)
     assert progress.changed == 300
 
 

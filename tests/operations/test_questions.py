@@ -8,7 +8,7 @@ import pytest
 from chervil import Chervil, operations
 from chervil.exceptions import InvalidOption, StoreError
 from chervil.operations import Action, Filter, overview
-from chervil.store.records import State, Verdict
+from chervil.store.records import OutcomeKind, State
 from tests.support.stores import add, job, settle, start, tick_until, wait_past
 from tests.support.web import add_dead
 
@@ -85,7 +85,7 @@ def test_a_backoff_is_not_counted_as_waiting(app, queue):
     held = start(store, job("again", queue="work"))
     wait_past(store, 0.2)
     before = store.now()
-    settle(store, [held], Verdict.RETRY, delay=0.05)
+    settle(store, [held], OutcomeKind.RETRY, delay=0.05)
     tick_until(store, lambda: app.counts()["work"].get(State.WAITING))
     assert store.longest_waits(["work", "absent"]).keys() == {"work"}
     assert store.longest_waits(["work"])["work"] <= store.now() - before

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from chervil.exceptions import DuplicateJob
-from chervil.store.records import Verdict
+from chervil.store.records import OutcomeKind
 from chervil.web import Dashboard
 from tests.store.sql.test_transactions import connect
 from tests.support.stores import claim, settle
@@ -93,7 +93,7 @@ def test_a_task_replaces_no_ended_job_of_a_queue_and_no_dead_letter_of_another_t
     store = app.client.store
     for name in ("file", "print"):
         app.send_task(name, task_id=f"dead-{name}", queue="q")
-    settle(store, claim(store), Verdict.FAIL)
+    settle(store, claim(store), OutcomeKind.FAIL)
     with pytest.raises(DuplicateJob, match=CLASH):
         send(app, "order-1")
     with pytest.raises(DuplicateJob, match="a dead letter of the task 'file'"):

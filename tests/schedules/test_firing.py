@@ -9,7 +9,7 @@ import pytest
 from chervil.beat.entries import MAX_TICKS_AT_ONCE, read_entry
 from chervil.beat.scheduler import Scheduler
 from chervil.schedules import BaseSchedule, crontab
-from chervil.store.records import Outcome, Verdict
+from chervil.store.records import Outcome, OutcomeKind
 
 HOUR, DAY = 3_600, 86_400
 
@@ -21,7 +21,10 @@ def entry(schedule, task="report", **fields):
 def finish_jobs(world):
     store = world.app.client.store
     store.settle(
-        [Outcome(job.id, job.token, Verdict.COMPLETE, b"0") for job in store.claim(["default"], 9, 9).jobs]
+        [
+            Outcome(job.id, job.token, OutcomeKind.COMPLETE, b"0")
+            for job in store.claim(["default"], 9, 9).jobs
+        ]
     )
 
 

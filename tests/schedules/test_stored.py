@@ -6,8 +6,8 @@ from decimal import Decimal
 import pytest
 
 from chervil import Chervil, group, signature
-from chervil.beat.registry import Registry
 from chervil.beat.scheduler import Scheduler
+from chervil.beat.storage import Registry
 from chervil.exceptions import ChervilError, ScheduleError
 from chervil.schedules import BaseSchedule, ParseException, crontab
 from chervil.store.records import Swap

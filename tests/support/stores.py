@@ -1,7 +1,7 @@
 """Short ways to drive a store directly, with no app or worker."""
 
-from chervil.store.calls import batches
-from chervil.store.records import Edge, Links, NewJob, Outcome, Verdict
+from chervil.store.common import batches
+from chervil.store.records import Edge, Links, NewJob, Outcome, OutcomeKind
 from tests.support.waiting import wait_until
 
 LONG = 3_600.0  # never runs out during a test
@@ -50,14 +50,14 @@ def start(store, new_job, lease=LONG):
     return claimed
 
 
-def settle(store, jobs, verdict=Verdict.COMPLETE, result=b"result", **fields):
+def settle(store, jobs, verdict=OutcomeKind.COMPLETE, result=b"result", **fields):
     """Gives one verdict to claimed jobs, none of which may be stale."""
     for batch in batches(jobs, lambda _: len(result or b"")):
         outcomes = [Outcome(each.id, each.token, verdict, result, **fields) for each in batch]
         assert store.settle(outcomes) == []
 
 
-def run(store, new_job, verdict=Verdict.COMPLETE, **fields):
+def run(store, new_job, verdict=OutcomeKind.COMPLETE, **fields):
     """Takes a job through an empty queue to a verdict."""
     settle(store, [start(store, new_job)], verdict, **fields)
 

@@ -23,25 +23,21 @@ def files_with(pattern):
 
 
 def test_only_the_set_up_knows_the_kinds_of_backend():
-    assert files_with(r"BrokerBackend|keep_dead == 0|cast\(Store, _(Publisher|Results)") == {"app/base.py"}
+    assert files_with(r"BrokerBackend|keep_dead == 0|cast\(Store, _(Publisher|Results)") == {
+        "app/base.py",
+        "worker/message_adapter.py",  # names the type of the backend whose messages it runs
+    }
 
 
 def test_nothing_reaches_through_the_backend_for_its_broker():
     assert files_with(r"sends_messages|client\.broker\b") == set()
 
 
-def test_no_further_file_asks_whether_there_are_records_or_a_broker():
-    assert files_with(r"broker_of\(|\.keeps_records") <= {
-        *("admin/cli/broker.py", "app/control.py", "app/task.py", "canvas/messages.py", "client/backend.py"),
-        *(
-            "beat/celery_scheduler.py",
-            "beat/scheduler.py",
-            "contrib/django/backend.py",
-            "contrib/django/fixup.py",
-        ),
-        *("worker/launch.py", "worker/message_host.py"),
-        *(f"worker/control/{name}.py" for name in ("commands", "context", "dispatcher", "inspect", "revoke")),
-    }
+def test_only_set_up_and_the_brokers_own_commands_ask_whether_there_is_a_broker():
+    backends = {"client/backend.py", "client/store_backend.py"}  # which only declare it
+    set_up = {"worker/launch.py", "contrib/django/fixup.py"}
+    assert files_with(r"broker_of|keeps_records") == {*backends, *set_up, "admin/cli/broker.py"}
+    assert files_with(r"\.keeps_records") == set_up
 
 
 def test_calls_that_share_a_plan_keep_their_own_keys_and_times(app, add):

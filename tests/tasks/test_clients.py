@@ -44,7 +44,7 @@ def test_a_wait_ends_with_its_own_job_while_other_threads_wait_on(project, core)
 
 
 @pytest.mark.parametrize("store_kind", ["redis", "postgres"])  # SQLite's hints name no job
-def test_calls_awaited_in_turn_end_on_hints_alone(project, core, monkeypatch):
+def test_calls_awaited_in_turn_end_on_notification_alone(project, core, monkeypatch):
     project.worker()
     monkeypatch.setattr(waiter, "POLL_SECONDS", 600)
     for value in [1, 2, "long" * 50_000, None, 3]:

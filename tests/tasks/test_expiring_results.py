@@ -11,7 +11,7 @@ from chervil import Celery, Chervil
 from chervil.client.plan import new_id
 from chervil.exceptions import ResultExpired, TimeoutError
 from chervil.result import ResultSet
-from chervil.store.records import Outcome, Verdict
+from chervil.store.records import Outcome, OutcomeKind
 from chervil.worker.maintenance import Trimmer
 from tests.support.stores import tick_until, wait_past
 from tests.support.waiting import wait_until
@@ -19,7 +19,9 @@ from tests.support.waiting import wait_until
 
 def complete(app, jobs):
     seal = app.client.statuses.seal_value
-    app.client.store.settle([Outcome(job.id, job.token, Verdict.COMPLETE, seal(job.id, 7)) for job in jobs])
+    app.client.store.settle(
+        [Outcome(job.id, job.token, OutcomeKind.COMPLETE, seal(job.id, 7)) for job in jobs]
+    )
 
 
 def claim(app, limit=1_000):
@@ -106,7 +108,7 @@ def test_keep_completed_count_spares_a_parent_until_its_dependant_has_ended(stor
         with closing(Trimmer(app.client.store)) as trimmer:
             trimmer.claimed(jobs)
             complete(app, jobs)
-            trimmer.settled([Outcome(job.id, job.token, Verdict.COMPLETE) for job in jobs])
+            trimmer.settled([Outcome(job.id, job.token, OutcomeKind.COMPLETE) for job in jobs])
 
     with Chervil("test", store=store_url) as app:
         parent, other = (app.send_task("t", keep_completed_count=0) for _ in range(2))

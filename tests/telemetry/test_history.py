@@ -5,7 +5,7 @@ from chervil import Chervil
 from chervil.operations import open_app
 from chervil.operations.history import history
 from chervil.queues import Worker
-from chervil.store.records import Outcome, Verdict
+from chervil.store.records import Outcome, OutcomeKind
 from chervil.telemetry.meter import HistoryRecorder, Meter
 from tests.support.waiting import wait_until
 
@@ -61,7 +61,7 @@ def test_workers_that_collide_lose_no_count(store_url):
             recorder = HistoryRecorder(app.client.store, meter)
             for _ in range(5):
                 meter.settled(
-                    [Outcome("mine", 1, Verdict.COMPLETE), Outcome("not", 1, Verdict.FAIL)], ["not"]
+                    [Outcome("mine", 1, OutcomeKind.COMPLETE), Outcome("not", 1, OutcomeKind.FAIL)], ["not"]
                 )
                 recorder.finish()
             return recorder

@@ -28,7 +28,7 @@ from chervil.broker.routing import bound_queue
 from chervil.canvas import eager, submit
 from chervil.canvas.signatures import SignatureOptions
 from chervil.canvas.workflow import Workflow
-from chervil.client import setup
+from chervil.client import backend as setup
 from chervil.client.backend import Backend
 from chervil.client.options import CallOptions
 from chervil.client.routes import Router

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from signal import SIGKILL, SIGTERM, Signals
 from typing import TYPE_CHECKING, Any, Protocol
@@ -13,10 +13,9 @@ from chervil.app.failure_signals import announcing_revoked
 from chervil.app.mailbox import StoreMailbox
 from chervil.app.signed_commands import SignedCommand
 from chervil.broker.protocol.control import Command, Reply
-from chervil.client.options import payload_context
 from chervil.client.plan import new_id
 from chervil.client.routes import declared_queues
-from chervil.exceptions import ChervilError, InvalidOption
+from chervil.exceptions import InvalidOption
 from chervil.utils import units
 from chervil.utils.redaction import quoted
 
@@ -129,19 +128,17 @@ class Inspect:
 
     def _jobs(self, question: str, safe: bool | None) -> Answers:
         answers = self.ask(question, safe=safe)
-        if not safe and self.app.client.keeps_records:
+        if not safe:
             lists = (jobs for jobs in (answers or {}).values() if isinstance(jobs, list))
             self._add_arguments([job for jobs in lists for job in jobs if job.get("args") is None])
         return answers
 
     def _add_arguments(self, jobs: list[dict[str, Any]]) -> None:
         """A worker's supervisor opens no payload, so those of a store's jobs are opened here."""
-        client = self.app.client
-        for job, record in zip(jobs, client.records([job["id"] for job in jobs]), strict=True):
-            if record and record.payload:
-                context = payload_context(record.name, record.id, record.options, record.links)
-                with suppress(ChervilError):
-                    job["args"], job["kwargs"] = client.codec.open(record.payload, context)
+        found = self.app.client.arguments([job["id"] for job in jobs])
+        for job in jobs:
+            if job["id"] in found:
+                job["args"], job["kwargs"] = found[job["id"]]
 
 
 Names = str | Iterable[str]

@@ -20,9 +20,9 @@ from chervil.app.request import Request, current_request
 from chervil.app.results import EagerResult
 from chervil.app.retry import next_attempt
 from chervil.canvas.signatures import has_callbacks
+from chervil.client.backend import payload_codec
 from chervil.client.options import JobOptions
 from chervil.client.plan import make_plan, new_id
-from chervil.client.setup import payload_codec
 from chervil.exceptions import Replaced
 from chervil.store.records import ClaimedJob, SourceKind
 from chervil.telemetry import hooks

@@ -16,9 +16,8 @@ from chervil import states
 from chervil.client import actions, streams
 from chervil.client.options import JobOptions, payload_context, shared_options
 from chervil.client.plan import store_priority
-from chervil.client.reports import PROGRESS_STATE, whole_log
 from chervil.client.status import Status
-from chervil.client.streams import Event
+from chervil.client.streams import PROGRESS_STATE, Event, whole_log
 from chervil.client.sync_async import Awaited, Blocking, SyncOrAsync, operation
 from chervil.client.waiter import Watch
 from chervil.exceptions import DecodeError, InvalidOption

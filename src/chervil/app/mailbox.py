@@ -16,7 +16,7 @@ from chervil.exceptions import DecodeError
 from chervil.store.protocol import Store
 from chervil.store.records import Swap
 
-SPACE = "chervil.commands"  # also what its hints are called
+SPACE = "chervil.commands"  # also what its notifications are called
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.05
 
@@ -41,7 +41,7 @@ class StoreMailbox:
             "reply_within": reply_within,
             "is_also_broadcast": self._has_broker,
         }
-        self._store.add([], [Swap(SPACE, key, json.dumps(letter), ttl=self._keep, hints=True)])
+        self._store.add([], [Swap(SPACE, key, json.dumps(letter), ttl=self._keep, notifies=True)])
         return key
 
     @contextmanager
@@ -52,9 +52,9 @@ class StoreMailbox:
         )
         yield _Replies(self._store, self.tell(command, reply_within=timeout), audience)
 
-    def ring(self) -> None:
-        """Only a hint, by which a worker learns whether hints reach it."""
-        self._store.add([], [Swap(SPACE, "ring", None, hints=True)])
+    def notify(self) -> None:
+        """Only a notification, by which a worker learns whether notifications reach it."""
+        self._store.add([], [Swap(SPACE, "ring", None, notifies=True)])
 
     def letters(self) -> dict[str, Letter]:
         found = {}

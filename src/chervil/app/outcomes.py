@@ -20,7 +20,7 @@ from chervil.exceptions import (
     TaskRevokedError,
     UnknownEncoding,
 )
-from chervil.store.records import FOREVER, ClaimedJob, Outcome, Verdict
+from chervil.store.records import FOREVER, ClaimedJob, Outcome, OutcomeKind
 from chervil.telemetry import hooks
 from chervil.utils import units
 
@@ -37,12 +37,12 @@ _OUTAGE_PAUSE = 1.0
 
 def released(job: ClaimedJob, delay: float = 0.0) -> Outcome:
     """Hands a job back, and counts nothing against it."""
-    return Outcome(job.id, job.token, Verdict.RELEASE, None, delay)
+    return Outcome(job.id, job.token, OutcomeKind.RELEASE, None, delay)
 
 
 def lost(job: ClaimedJob) -> Outcome:
     """Hands back a job whose process died, and counts the loss."""
-    return Outcome(job.id, job.token, Verdict.LOSE)
+    return Outcome(job.id, job.token, OutcomeKind.LOSE)
 
 
 def left_for_another(job: ClaimedJob) -> Outcome:
@@ -83,7 +83,7 @@ class Outcomes:
     def __init__(self, app: Chervil) -> None:
         self.statuses = app.client.statuses
         # Called for each ending, so that the task's hooks and signals hear of it.
-        self.on_mishap: Callable[[ClaimedJob, BaseException], None] = lambda job, error: None
+        self.on_aborted: Callable[[ClaimedJob, BaseException], None] = lambda job, error: None
         self._conf = app.conf
         self._client = app.client
         self._seal_error = self.statuses.seal_error
@@ -91,10 +91,10 @@ class Outcomes:
     def failed(self, job: ClaimedJob, error: BaseException) -> Outcome:
         """Makes the job a dead letter."""
         traceback = ExceptionInfo(error).traceback
-        self.on_mishap(job, error)
+        self.on_aborted(job, error)
         hooks.tell_failure(job, error, will_retry=False)
         _log_failure(job, traceback)
-        return Outcome(job.id, job.token, Verdict.FAIL, self._seal_error(job.id, error, traceback))
+        return Outcome(job.id, job.token, OutcomeKind.FAIL, self._seal_error(job.id, error, traceback))
 
     def attempt_failed(self, job: ClaimedJob, error: BaseException) -> Outcome:
         """A queue's job is retried while it has attempts left. A task's is retried only if it asks."""
@@ -110,13 +110,13 @@ class Outcomes:
         hooks.tell_failure(job, error, will_retry=True)
         log.info("Job %s[%s] is retried in %.1f s: %r", job.name, job.id, delay, error)
         sealed = self._seal_error(job.id, error, ExceptionInfo(error).traceback)
-        return Outcome(job.id, job.token, Verdict.RETRY, sealed, delay)
+        return Outcome(job.id, job.token, OutcomeKind.RETRY, sealed, delay)
 
     def cancelled(self, job: ClaimedJob, why: str = "terminated") -> Outcome:
         log.warning("Task %s[%s] %s", job.name, job.id, why)
-        self.on_mishap(job, TaskRevokedError(why))
+        self.on_aborted(job, TaskRevokedError(why))
         sealed = self._seal_error(job.id, TaskRevokedError(why))
-        return Outcome(job.id, job.token, Verdict.CANCEL, sealed, account=(why, None))
+        return Outcome(job.id, job.token, OutcomeKind.CANCEL, sealed, account=(why, None))
 
     def postponed(self, job: ClaimedJob, outage: OperationalError) -> Outcome:
         log.warning("Job %s[%s] goes back to its queue. %s", job.name, job.id, outage)

@@ -11,7 +11,7 @@ from chervil.app.result_sets import Results
 from chervil.app.results import AsyncResult
 from chervil.canvas.signatures import CALLBACK_OPTIONS, Signature, has_callbacks
 from chervil.canvas.submit import Submission
-from chervil.client.failures import BulkAdd, forget_fates, note_failure
+from chervil.client.batcher import BulkAdd, forget_fates, note_failure
 from chervil.client.plan import BasePlan, new_id
 from chervil.client.publish_signals import Outgoing
 from chervil.exceptions import DuplicateJob, InvalidOption

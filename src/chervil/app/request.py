@@ -18,9 +18,7 @@ if TYPE_CHECKING:
     from chervil.app.results import AsyncResult
     from chervil.broker.protocol import TaskMessage
     from chervil.canvas.signatures import Signature
-    from chervil.client.reports import Kind
-
-ONLY_OWN_STATE = "On a store, update_state reaches only the job that is running. Omit task_id."
+    from chervil.client.streams import Kind
 
 
 class Reports(Protocol):

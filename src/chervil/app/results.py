@@ -16,14 +16,13 @@ from chervil.app.current import get_current_app
 from chervil.app.request import running_request
 from chervil.client.backend import Backend
 from chervil.client.plan import keeps_results
-from chervil.client.reports import whole_log
 from chervil.client.settings import CELERY_DEFAULTS
 from chervil.client.status import PENDING, Reading, Status, TaskMeta
-from chervil.client.streams import Event, chunks
+from chervil.client.streams import Event, chunks, whole_log
 from chervil.client.sync_async import AWAITED, BLOCKING, Calls, drive_all
 from chervil.client.waiter import Records, Watch
 from chervil.exceptions import ImproperlyConfigured, ResultExpired, TimeoutError, WaitInsideTask
-from chervil.store.calls import pages
+from chervil.store.common import pages
 from chervil.store.records import ENDED, ClaimedJob, Entry, JobRecord, Query, State, When
 from chervil.utils import units
 

@@ -11,15 +11,16 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypedDict, 
 from chervil.app import eager
 from chervil.app.current import get_current_app
 from chervil.app.producer import Arguments, Sender, read_arguments, refuse_task_id
-from chervil.app.request import ONLY_OWN_STATE, Request, current_request, running_request
+from chervil.app.request import Request, current_request, running_request
 from chervil.app.result_sets import Results
 from chervil.app.results import AsyncResult, EagerResult, ended_results
 from chervil.app.retry import ask
 from chervil.canvas import primitives
 from chervil.canvas.signatures import Signature
-from chervil.client.failures import BulkAdd
+from chervil.client.batcher import BulkAdd
 from chervil.client.options import BulkOptions, CallOptions
-from chervil.client.reports import PROGRESS_STATE, Kind
+from chervil.client.store_backend import ONLY_OWN_STATE
+from chervil.client.streams import PROGRESS_STATE, Kind
 from chervil.client.sync_async import AWAITED
 from chervil.exceptions import InvalidOption, MaxRetriesExceededError, OperationalError, Replaced, Retry
 from chervil.utils import units
@@ -365,8 +366,8 @@ class Task(Generic[P, R]):
         request, state = self.request, state or PROGRESS_STATE
         if request.adapter:
             request.adapter.update_state(request, task_id, state, meta)
-        elif task_id and not request.is_eager and not self.app.client.keeps_records:
-            self.app.client.set_state(task_id, state, meta)
+        elif task_id and not request.is_eager:
+            self.app.client.set_state(task_id, state, meta, is_own=task_id == request.id)
         elif task_id not in (None, request.id):
             raise InvalidOption(ONLY_OWN_STATE)
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from chervil.app.producer import read_arguments
 from chervil.beat.entries import RULE_FIELDS, digest, read_entry
-from chervil.beat.registry import EntryCodec, Registry, ScheduleInfo
+from chervil.beat.storage import EntryCodec, Registry, ScheduleInfo
 from chervil.client.plan import new_id
 from chervil.utils import units
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 import copy
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self
 
 from chervil.beat import scheduler as native
 from chervil.beat.entries import Entry
-from chervil.beat.scheduler import POLL_SECONDS, RETRY_SECONDS, state_store
+from chervil.beat.scheduler import POLL_SECONDS, RETRY_SECONDS
 from chervil.beat.schedules import maybe_schedule
-from chervil.exceptions import ChervilError, DuplicateJob, ImproperlyConfigured, OperationalError
+from chervil.exceptions import ChervilError, ImproperlyConfigured, OperationalError
 from chervil.store.protocol import Store
-from chervil.store.records import NewJob, Swap
+from chervil.store.records import Swap
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -30,7 +30,6 @@ _KEEP_SECONDS = 30 * 86_400.0  # after which the receipts of deleted entries exp
 log = logging.getLogger("chervil.beat")
 
 DEFAULT_MAX_INTERVAL = 300
-_CLEANUP = "celery.backend_cleanup"
 _LAST_RUNS = "beat-last-runs"
 _OUR_OWN = (None, "celery.beat:PersistentScheduler", "celery.beat.PersistentScheduler")
 _NICKNAMES = {"django": "django_celery_beat.schedulers:DatabaseScheduler"}
@@ -153,7 +152,7 @@ class Scheduler:
         return after
 
     def apply_entry(self, entry: ScheduleEntry, producer: object = None) -> None:
-        if entry.task != _CLEANUP or not self.app.client.keeps_records:  # a store expires its own records
+        if entry.task not in self.app.client.unneeded_tasks:
             result = self.apply_async(entry, advance=False)
             log.info("Schedule %r sent %s[%s]", entry.name, entry.task, getattr(result, "id", None))
 
@@ -177,7 +176,7 @@ class PersistentScheduler(Scheduler):
 
     def setup_schedule(self) -> None:
         super().setup_schedule()
-        self._store = state_store(self.app)
+        self._store = self.app.client.schedule_store()
         self._saved = self._store.entries(_LAST_RUNS)
         for name in self._saved.keys() & self.schedule.keys():
             self.schedule[name].last_run_at = datetime.fromisoformat(self._saved[name].decode())
@@ -200,44 +199,15 @@ class Receipt:
         self._client = client
         self._name = name
         self._tick = repr(last_run_at.timestamp())
-        self._stored = client.store.entries(_RECEIPTS, [name]).get(name) if client.keeps_records else None
+        self._stored = client.last_receipt(_RECEIPTS, name)
         tick, _, sent_at = (self._stored or b"").decode().partition(" ")
         self.sent_at = datetime.fromisoformat(sent_at) if tick == self._tick else None
 
-    @contextmanager
-    def stored_with_jobs(self) -> Iterator[None]:
+    def stored_with_jobs(self) -> AbstractContextManager[None]:
         """Adds the receipt to the block's first `store.add`, since subclasses may override all else."""
-        client = self._client
-        if not client.keeps_records:
-            yield
-            return
         value = f"{self._tick} {datetime.now(UTC).isoformat()}".encode()
-        store, swap = client.store, Swap(_RECEIPTS, self._name, value, True, self._stored, _KEEP_SECONDS)
-        client.store = cast(Store, _StoreWithSwap(store, swap))
-        try:
-            yield
-        finally:
-            client.store = store
-
-
-class _StoreWithSwap:
-    def __init__(self, store: Store, swap: Swap) -> None:
-        self._store = store
-        self._swaps = [swap]
-
-    def add(
-        self, jobs: Sequence[NewJob], swaps: Sequence[Swap] = (), *rest: Any, **named: Any
-    ) -> dict[int, str] | None:
-        if not (jobs and self._swaps):
-            return self._store.add(jobs, swaps, *rest, **named)
-        refused = self._store.add(jobs, [*swaps, *self._swaps], *rest, **named)
-        if refused is None:
-            raise DuplicateJob("This tick has just been sent, perhaps by another scheduler.")
-        self._swaps = []
-        return refused
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._store, name)
+        swap = Swap(_RECEIPTS, self._name, value, True, self._stored, _KEEP_SECONDS)
+        return self._client.with_receipt(swap)
 
 
 def open_scheduler(app: Chervil, store: Store | None = None) -> native.Scheduler:

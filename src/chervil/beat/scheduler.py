@@ -11,24 +11,22 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
-from urllib.parse import quote
 
 from msgspec.structs import replace
 
 from chervil.beat import entries
 from chervil.beat.entries import CodeEntries, Deadlines, Decision, Entry, EntryState
-from chervil.beat.registry import EntryCodec, Registry, Row, SchedulerInfo, new_revision
+from chervil.beat.storage import EntryCodec, Registry, Row, SchedulerInfo, new_revision
 from chervil.canvas.compiler import compile_canvas
 from chervil.canvas.primitives import signature
+from chervil.canvas.signatures import Signature
 from chervil.canvas.submit import build_jobs, is_one_call
 from chervil.client import worker_registry
 from chervil.client.plan import new_id
 from chervil.exceptions import ImproperlyConfigured, InvalidOption, OperationalError, StoreUnavailable
 from chervil.queues.planner import Planner
-from chervil.store import open_store
-from chervil.store.calls import batches, pages
+from chervil.store.common import batches, pages
 from chervil.store.protocol import Store
 from chervil.store.records import ENDED, MAX_BATCH_BYTES, MAX_BATCH_JOBS, NewJob
 from chervil.utils import units
@@ -59,14 +57,6 @@ class _Firing(NamedTuple):
     jobs: list[NewJob]
 
 
-def state_store(app: Chervil) -> Store:
-    """The store for schedules: the app's, or on a broker a SQLite file beside Celery's own."""
-    if app.client.keeps_records:
-        return app.client.store
-    path = Path(f"{app.conf.beat_schedule_filename}.sqlite3").resolve()
-    return open_store(f"sqlite:///{quote(str(path))}")
-
-
 class Scheduler:
     """Fires the due ticks of the app's entries and of stored ones."""
 
@@ -75,7 +65,7 @@ class Scheduler:
     ) -> None:
         source = source or CodeEntries(app)
         self.app, conf = app, app.conf
-        self._store = store or state_store(app)
+        self._store = store or app.client.schedule_store()
         self._registry = Registry(self._store)
         self._entries = EntryCache(self._registry, EntryCodec(conf), source)
         self._send = send or partial(jobs_for_tick, app)
@@ -385,22 +375,39 @@ def jobs_for_tick(app: Chervil, entry: Entry, job_id: str, tick: float) -> list[
     }
     call: dict[str, Any] = {"task": entry.task, "args": entry.args, "kwargs": entry.kwargs}
     canvas = signature(call | {"options": options, "subtask_type": entry.subtask_type}, app=app)
-    if not app.client.keeps_records:  # so the tick is recorded after it is sent, and may be sent twice
-        if not entry.overlap:
+    jobs: list[NewJob] = app.client.submit(_Tick(app, entry, canvas, job_id, options))
+    return jobs
+
+
+class _Tick(NamedTuple):
+    """A `Submission` that returns the jobs to commit with the tick."""
+
+    app: Chervil
+    entry: Entry
+    canvas: Signature
+    job_id: str
+    options: dict[str, Any]
+
+    def store(self) -> list[NewJob]:
+        app, entry, job_id = self.app, self.entry, self.job_id
+        if is_one_call(self.canvas):
+            return [app.sender_for(entry.task).job(entry.args, entry.kwargs, self.options)]
+        graph = compile_canvas(self.canvas)
+        if len(graph.steps) > MAX_BATCH_JOBS or set(graph.given_ids) - {job_id}:
+            raise InvalidOption(
+                f"A scheduled workflow has at most {MAX_BATCH_JOBS:,} steps, and no fixed ids. "
+                "Schedule a task that starts this one."
+            )
+        if not entry.overlap and job_id not in graph.steps:
+            raise InvalidOption("overlap=False needs one last job to wait for. Make the group a chord.")
+        return build_jobs(app, graph, job_id)
+
+    def publish(self, broker: object) -> list[NewJob]:
+        """Sends at once, so the tick is recorded afterwards, and may be sent twice."""
+        if not self.entry.overlap:
             raise InvalidOption("overlap=False needs job records, and a broker keeps none. Pass store=.")
-        canvas.apply_async()
+        self.canvas.apply_async()
         return []
-    if is_one_call(canvas):
-        return [app.sender_for(entry.task).job(entry.args, entry.kwargs, options)]
-    graph = compile_canvas(canvas)
-    if len(graph.steps) > MAX_BATCH_JOBS or set(graph.given_ids) - {job_id}:
-        raise InvalidOption(
-            f"A scheduled workflow has at most {MAX_BATCH_JOBS:,} steps, and no fixed ids. "
-            "Schedule a task that starts this one."
-        )
-    if not entry.overlap and job_id not in graph.steps:
-        raise InvalidOption("overlap=False needs one last job to wait for. Make the group a chord.")
-    return build_jobs(app, graph, job_id)
 
 
 def _weight(jobs: Sequence[NewJob]) -> int:

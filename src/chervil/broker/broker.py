@@ -13,10 +13,10 @@ from chervil.broker.protocol.control import Clock
 from chervil.broker.results import BackendConfig, EncodedResult, ResultBackend, open_backend
 from chervil.broker.routing import Topology
 from chervil.broker.transports import OutgoingMessage, QueueFull, Refusals, open_transport
-from chervil.client.failures import note_failure
+from chervil.client.batcher import note_failure
 from chervil.client.settings import Settings
 from chervil.exceptions import ImproperlyConfigured, ResultRefused, StoreError
-from chervil.store.calls import batches, without_effect
+from chervil.store.common import batches, without_effect
 
 
 class Broker:
@@ -48,12 +48,12 @@ class Broker:
             )
         return self.backend
 
-    def send(self, parcels: Sequence[OutgoingMessage]) -> None:
+    def send(self, messages: Sequence[OutgoingMessage]) -> None:
         """Returns once the broker has them all, and raises for the first that it refuses."""
         if not self._accepts_risks and (risk := self.transport.loss_risk()):
             raise without_effect(StoreError(f"{risk} To send anyway, set store_accept_risks."))
         start = 0
-        for batch in batches(parcels, _size) if len(parcels) != 1 else (parcels,):
+        for batch in batches(messages, _size) if len(messages) != 1 else (messages,):
             try:
                 self._send_batch(batch)
             except BaseException as error:
@@ -64,7 +64,9 @@ class Broker:
     def _send_batch(self, batch: Sequence[OutgoingMessage]) -> None:
         refused = self.transport.publish(batch)
         if self._says_sent and self.events:
-            self.events.send_task_sent([parcel for index, parcel in enumerate(batch) if index not in refused])
+            self.events.send_task_sent(
+                [outgoing for index, outgoing in enumerate(batch) if index not in refused]
+            )
         for refusal in refused.values():
             note_failure(refusal, (index for index in range(len(batch)) if index not in refused))
             raise refusal
@@ -73,14 +75,14 @@ class Broker:
         """Returns the successes that the backend refused, by id. It has the reason in their place."""
         return self.backend.write_or_explain(results) if results and self.backend else {}
 
-    def follow_up(self, parcels: Sequence[OutgoingMessage]) -> Refusals:
+    def follow_up(self, messages: Sequence[OutgoingMessage]) -> Refusals:
         """Sends what follows from endings. Returns the refused tasks by position, for the caller to fail.
 
         Write the results first, or a retry's state could be overwritten by that of the attempt before it.
         """
         refused: Refusals = {}
         start = 0
-        for batch in batches(parcels, _size):
+        for batch in batches(messages, _size):
             for index, refusal in self.transport.publish(batch).items():
                 if is_dead_letter(batch[index]):
                     salvage_dead_letter(self, batch[index], refusal)
@@ -89,10 +91,10 @@ class Broker:
             start += len(batch)
         return refused
 
-    def _leave_to_wait(self, parcel: OutgoingMessage) -> bool:
+    def _leave_to_wait(self, outgoing: OutgoingMessage) -> bool:
         """In the broker: to wait for room here would stop the very workers that can make it."""
-        route = self.transport.overflow_for(parcel.route)
-        return route is not None and not self.transport.publish([replace(parcel, route=route)])
+        route = self.transport.overflow_for(outgoing.route)
+        return route is not None and not self.transport.publish([replace(outgoing, route=route)])
 
     def close(self) -> None:
         if self.backend:
@@ -114,5 +116,5 @@ def _backend_url(conf: Settings) -> str:
     return older.get(url := str(conf.result_backend or ""), url)
 
 
-def _size(parcel: OutgoingMessage) -> int:
-    return len(parcel.envelope)
+def _size(outgoing: OutgoingMessage) -> int:
+    return len(outgoing.envelope)

@@ -6,7 +6,9 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from chervil import states
 from chervil.broker.broker import Broker
@@ -18,7 +20,7 @@ from chervil.broker.routing import bound_queue
 from chervil.broker.transports import OutgoingMessage
 from chervil.client import worker_registry
 from chervil.client.backend import Backend, Part, Refusals, Revoked, Submission
-from chervil.client.failures import fates_in
+from chervil.client.batcher import fates_in
 from chervil.client.options import JobOptions, payload_context
 from chervil.client.settings import Settings
 from chervil.client.status import Reading, Status, TaskMeta
@@ -26,7 +28,8 @@ from chervil.client.store_backend import StoreBackend
 from chervil.client.waiter import Notifier
 from chervil.client.worker_registry import live_workers
 from chervil.exceptions import InvalidOption, OperationalError
-from chervil.store.calls import pages
+from chervil.store import open_store
+from chervil.store.common import pages
 from chervil.store.protocol import Listener, Store, Topic
 from chervil.store.records import Delete, JobRecord, Links, NewJob, Query, State
 from chervil.utils import units
@@ -85,7 +88,7 @@ class BrokerBackend(Backend[NewMessage]):
     def results(self, ids: Sequence[str]) -> list[Reading | None]:
         return self._results.get_all(ids)
 
-    def set_state(self, task_id: str, state: str, value: Any) -> None:
+    def set_state(self, task_id: str, state: str, value: Any, is_own: bool) -> None:
         from chervil.broker.follow_ups import show_state  # only workers need the rest of that module
 
         show_state(self.broker, None, task_id, state, value)
@@ -120,6 +123,11 @@ class BrokerBackend(Backend[NewMessage]):
                 f"Commands cannot be broadcast on {self.location}. Use Redis or RabbitMQ, or add store=."
             )
         return [self.broker.mailbox]
+
+    def schedule_store(self) -> Store:
+        """A SQLite file beside Celery's own."""
+        path = Path(f"{self.conf.beat_schedule_filename}.sqlite3").resolve()
+        return open_store(f"sqlite:///{quote(str(path))}")
 
     def disconnect(self) -> None:
         self.broker.close()

@@ -39,7 +39,7 @@ from chervil.exceptions import (
     StoreError,
     TaskRevokedError,
 )
-from chervil.store.calls import pages
+from chervil.store.common import pages
 
 if TYPE_CHECKING:
     from chervil.broker.broker import Broker

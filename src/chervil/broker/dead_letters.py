@@ -16,7 +16,7 @@ from chervil.broker.protocol import Message
 from chervil.broker.protocol.tasks import ENCRYPTION_HEADER, OWN_PREFIX, SIGNATURE_HEADER
 from chervil.broker.routing import DEAD_SUFFIX, Route
 from chervil.broker.transports import Consumer, Delivery, OutgoingMessage, Requeue
-from chervil.client.failures import fates_in
+from chervil.client.batcher import fates_in
 from chervil.client.settings import Settings
 from chervil.codec import compress, decompress
 from chervil.exceptions import ChervilError

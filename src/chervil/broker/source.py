@@ -35,7 +35,7 @@ from chervil.broker.routing import Route
 from chervil.broker.transports import Delivery, OutgoingMessage, Requeue
 from chervil.exceptions import ChervilError, OperationalError, WorkerLostError
 from chervil.store.protocol import Listener, Topic
-from chervil.store.records import FOREVER, Claim, ClaimedJob, Notice, Outcome, SourceKind, Verdict
+from chervil.store.records import FOREVER, Claim, ClaimedJob, Notice, Outcome, OutcomeKind, SourceKind
 from chervil.utils.threads import PeriodicThread
 
 log = logging.getLogger("chervil.worker")
@@ -72,19 +72,19 @@ class BrokerSource:
         self._taken_in: set[int] = set()
         self._can_renew = True
         self._risk: str | None = None
-        self._repeaters = [
-            PeriodicThread("broker", self._tend, lease / 30),
+        self._threads = [
+            PeriodicThread("broker", self._maintain, lease / 30),
             PeriodicThread("risks", self._look_for_risk, lease / 3),
         ]
         if broker.backend:
-            self._repeaters.append(PeriodicThread("cleanup", self._clean_up, _CLEANUP_SECONDS))
+            self._threads.append(PeriodicThread("cleanup", self._clean_up, _CLEANUP_SECONDS))
 
     @property
     def location(self) -> str:
         return self._broker.transport.location
 
     def serve(self, queues: Sequence[str]) -> None:
-        """Changes the queues. What was fetched from the others and has not been dealt goes back."""
+        """Changes the queues. What was fetched from the others and has not been claimed goes back."""
         waiting = [job for *_, job in self.pacer.waiting]
         self.pacer.waiting = [each for each in self.pacer.waiting if each[2].queue in queues]
         for job in (*self._ready, *waiting):
@@ -99,7 +99,7 @@ class BrokerSource:
     def listen(self, topic: Topic) -> Listener:
         listener = self._consumer.listen()
         with suppress(OperationalError):  # then nothing is fetched
-            self._tend()  # a worker may not live until the thread's next turn
+            self._maintain()  # a worker may not live until the thread's next turn
         return listener
 
     def claim(
@@ -122,7 +122,7 @@ class BrokerSource:
         for delivery in fetched:
             self._admit(self._hold(delivery), delivery.envelope, read_label(delivery.envelope))
         has_delayed = bool(self._returns)
-        jobs, is_blocked = self._deal(limit, free_slots)
+        jobs, is_blocked = self._take_ready(limit, free_slots)
         if self._is_wary:
             jobs = list(filter(self._may_start, jobs))
         with suppress(OperationalError):  # the next call meets the outage
@@ -159,7 +159,7 @@ class BrokerSource:
         return not self._can_renew or self._consumer.has_lapsed(queues)
 
     def close(self) -> None:
-        for periodic in self._repeaters:
+        for periodic in self._threads:
             periodic.close()
         for job in (*self._ready, *(job for *_, job in self.pacer.waiting)):
             self._release(job.token, 0.0)
@@ -216,7 +216,7 @@ class BrokerSource:
             return False
         return self._is_still_ours(job)
 
-    def _deal(self, limit: int, free_slots: int) -> tuple[list[ClaimedJob], bool]:
+    def _take_ready(self, limit: int, free_slots: int) -> tuple[list[ClaimedJob], bool]:
         """A job that must start at once is only among the first. Also says if one stopped the rest."""
         jobs: list[ClaimedJob] = []
         ready, is_wary = self._ready, False
@@ -234,20 +234,22 @@ class BrokerSource:
         return jobs, True
 
     def _take_in(self, outcome: Outcome) -> None:
-        token, verdict = outcome.token, outcome.verdict
+        token, kind = outcome.token, outcome.kind
         effects = _unpack_effects(outcome.effects) if outcome.effects else None
         if effects and effects.label:
             delivery = self._let_go(token)
             self._admit(self._hold(delivery), delivery.envelope, effects.label)
-        elif effects or verdict is Verdict.COMPLETE:
+        elif effects or kind is OutcomeKind.COMPLETE:
             if effects:
                 self._effects[token] = effects
             self._finished.append(token)
-        elif verdict is Verdict.RELEASE:
+        elif kind is OutcomeKind.RELEASE:
             self._release(token, outcome.delay)
         elif token in self._endings:
-            self._reap(token, WorkerLostError("The task failed, and so did telling its chain and errbacks."))
-        elif verdict is Verdict.LOSE:
+            self._dead_letter(
+                token, WorkerLostError("The task failed, and so did telling its chain and errbacks.")
+            )
+        elif kind is OutcomeKind.LOSE:
             self._held[token].losses += 1
             self._returns[token] = 0.0
         else:
@@ -265,17 +267,17 @@ class BrokerSource:
 
     def _end(self, token: int, outcome: Outcome) -> None:
         delivery = self._held[token]
-        note = f"{Verdict(outcome.verdict).name}:{b64encode(outcome.result or b'').decode()}"
+        note = f"{OutcomeKind(outcome.kind).name}:{b64encode(outcome.result or b'').decode()}"
         try:
             envelope = with_headers(delivery.envelope, **{ENDING_HEADER: note}).to_envelope(
                 "", delivery.queue
             )
         except ChervilError as error:
-            self._reap(token, error)
+            self._dead_letter(token, error)
         else:
             self._admit(self._hold(self._let_go(token)), envelope, Label(outcome.id, ENDING))
 
-    def _reap(self, token: int, reason: Exception) -> None:
+    def _dead_letter(self, token: int, reason: Exception) -> None:
         delivery = self._held[token]
         letter = dead_letter(self._broker.conf, delivery.queue, delivery.envelope, reason)
         self._effects[token] = Effects([], [letter])
@@ -334,9 +336,9 @@ class BrokerSource:
             while self._returns:
                 self._let_go(self._returns.popitem()[0])
 
-    def _tend(self) -> float:
+    def _maintain(self) -> float:
         try:
-            pause = self._consumer.tend(list(self._held.values()))
+            pause = self._consumer.maintain(list(self._held.values()))
         except OperationalError as error:
             if self._can_renew:
                 log.warning("Messages cannot be renewed, so no more are taken until they can. %s", error)

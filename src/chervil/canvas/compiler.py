@@ -14,7 +14,7 @@ from chervil.canvas.primitives import chain, chord, chunks, group, is_empty_grou
 from chervil.canvas.signatures import CALLBACK_OPTIONS, Signature
 from chervil.client.plan import new_id, read_when
 from chervil.exceptions import InvalidOption
-from chervil.store.calls import pages
+from chervil.store.common import pages
 from chervil.store.records import MAX_BATCH_JOBS, Edge, When
 
 # Built-in steps. Their names are stored in jobs.

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Literal
 from chervil.client.backend import Backend
 from chervil.client.options import JobOptions
 from chervil.exceptions import DecodeError
-from chervil.store.calls import pages
+from chervil.store.common import pages
 from chervil.store.records import (
     ENDED,
     UNSTARTED,

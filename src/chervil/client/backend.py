@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from itertools import chain
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from urllib.parse import quote
 
-from chervil.client import large_workflows, setup
-from chervil.client.failures import note_failure
+from chervil.client import large_workflows
+from chervil.client.batcher import Batcher, note_failure
 from chervil.client.plan import BasePlan, PlanCache
 from chervil.client.publish_signals import Outgoing, Published
-from chervil.client.reports import Reporter
-from chervil.client.settings import Settings
-from chervil.client.status import Reading, Status, TaskMeta
+from chervil.client.settings import DEFAULTS, Settings
+from chervil.client.status import Reading, Status, StatusCodec, TaskMeta
+from chervil.client.streams import Reporter
 from chervil.client.sync_async import AWAITED
 from chervil.client.waiter import Notifier, Records, Subject, Watch
-from chervil.exceptions import InvalidOption
-from chervil.store.calls import batches, pages
-from chervil.store.protocol import Store, Topic
-from chervil.store.records import MAX_BATCH_JOBS, Change, JobRecord, NewJob, Query
+from chervil.codec import Codec
+from chervil.exceptions import ImproperlyConfigured, InvalidOption
+from chervil.store.common import batches, pages
+from chervil.store.protocol import Store, StoreOptions, Topic
+from chervil.store.records import MAX_BATCH_JOBS, Change, JobRecord, NewJob, Query, Swap
 from chervil.utils import units
 
 if TYPE_CHECKING:
@@ -34,7 +38,6 @@ if TYPE_CHECKING:
 
     from chervil.broker.broker import Broker
     from chervil.broker.control import BrokerMailbox
-    from chervil.client.batcher import Batcher
 
     Job = typing_extensions.TypeVar("Job", bound=Outgoing, default=Any)
 else:
@@ -46,6 +49,7 @@ Refusals = dict[int, str]  # by position, the jobs that were not added, each wit
 # A wait's own thread enforces its timeout. If the store hangs that thread, the caller stops this much later.
 _BACKSTOP_SECONDS = 0.5
 _NEEDS_RECORDS = "This needs job records, and a broker keeps none. Pass store= to the app."
+log = logging.getLogger("chervil")
 
 
 class Backend(ABC, Generic[Job]):
@@ -54,18 +58,19 @@ class Backend(ABC, Generic[Job]):
     `Job` is what its plans build: a record for a store, or a message for a broker.
     """
 
-    keeps_records: ClassVar[bool]  # without records, `store` and all that uses it raise `InvalidOption`
+    keeps_records: ClassVar[bool]  # for a worker's set-up; without records, `store` raises `InvalidOption`
+    unneeded_tasks: ClassVar[Container[str]] = ()  # of Celery's own, which a scheduler need not send
     knows_every_job: ClassVar[bool] = False  # whether an id with no record cannot be waiting elsewhere
 
     def __init__(self, conf: Settings) -> None:
         self.conf = conf
-        self.codec = setup.payload_codec(conf)
-        self.statuses = setup.status_codec(conf)
+        self.codec = payload_codec(conf)
+        self.statuses = status_codec(conf)
         self.plans = PlanCache(conf)
         self.published = Published()
         stream_bytes = units.whole_number("max_stream_bytes", conf.max_stream_bytes, 1, 2**40)
         self.reporter = Reporter(lambda: self.store, self.statuses, stream_bytes)
-        self._call_timeout = setup.store_options(conf).timeout
+        self._call_timeout = store_options(conf).timeout
         self._attached: dict[object, Any] = {}
         self._attaching = threading.RLock()
         _backends.add(self)
@@ -106,7 +111,7 @@ class Backend(ABC, Generic[Job]):
     def submit(self, workflow: Submission) -> Any:
         """Starts a workflow, and returns its result."""
 
-    async def asubmit(self, workflow: Submission) -> Any:
+    async def asubmit(self, workflow: AwaitedSubmission) -> Any:
         return await AWAITED.run(self.submit, workflow)
 
     # Results
@@ -141,14 +146,12 @@ class Backend(ABC, Generic[Job]):
             raise watch.timed_out() from (error.__cause__ if isinstance(error.__cause__, Exception) else None)
 
     def alarm(self, topic: Topic, subject: Subject) -> AbstractContextManager[Future[None]]:
-        """A future that is done when the store hints at `subject`, for streams and pulls."""
-        if not self.keeps_records:
-            raise InvalidOption(_NEEDS_RECORDS)
-        return self._notifier.alarm(topic, subject)
+        """A future that is done when the store notifies of `subject`, for streams and pulls."""
+        raise InvalidOption(_NEEDS_RECORDS)
 
     @abstractmethod
-    def set_state(self, task_id: str, state: str, value: Any) -> None:
-        """Sets the state of a task from outside it. A store refuses that."""
+    def set_state(self, task_id: str, state: str, value: Any, is_own: bool) -> None:
+        """Sets a task's state from outside a job. A store ignores the caller's own id, and refuses others."""
 
     @abstractmethod
     def forget(self, job_id: str) -> None:
@@ -178,7 +181,29 @@ class Backend(ABC, Generic[Job]):
     def mailboxes(self, in_store: Callable[[Store, bool], Part]) -> list[Part | BrokerMailbox]:
         """Where workers hear commands. `in_store` takes a store, and whether a broker broadcasts them too."""
 
+    # Schedules
+
+    @abstractmethod
+    def schedule_store(self) -> Store:
+        """Where schedulers keep their state."""
+
+    def last_receipt(self, space: str, key: str) -> bytes | None:
+        """What `with_receipt` last wrote under this key. A broker keeps no receipts."""
+        return None
+
+    def with_receipt(self, receipt: Swap) -> AbstractContextManager[None]:
+        """Commits `receipt` together with the first jobs that the block sends."""
+        return nullcontext()
+
     # Job records
+
+    def require_records(self, what: str) -> None:
+        """Refuses a part of the app that cannot work without job records."""
+        raise ImproperlyConfigured(f"{what} needs job records, and a broker keeps none. Pass store=.")
+
+    def arguments(self, ids: Sequence[str]) -> dict[str, tuple[Any, Any]]:
+        """The `args` and `kwargs` of those jobs whose records can be read."""
+        return {}
 
     @cached_property
     def store(self) -> Store:
@@ -266,21 +291,21 @@ class Backend(ABC, Generic[Job]):
 
     @cached_property
     def _batcher(self) -> Batcher[Any]:
-        from chervil.client.batcher import Batcher  # asyncio is slow to import
-
         return Batcher(self.enqueue_many)
 
 
 class Submission(Protocol):
     """A workflow on its way. A backend calls the method for the form that it takes."""
 
-    connection: object  # the caller's open transaction, if any
-
     def store(self) -> Any: ...
 
-    async def store_in_transaction(self) -> Any: ...
-
     def publish(self, broker: Broker) -> Any: ...
+
+
+class AwaitedSubmission(Submission, Protocol):
+    connection: object  # the caller's open transaction, if any
+
+    async def store_in_transaction(self) -> Any: ...
 
 
 class Revoked(NamedTuple):
@@ -311,3 +336,57 @@ def _forget_threads() -> None:
 
 _backends: weakref.WeakSet[Backend[Any]] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_forget_threads)
+
+
+def store_url(conf: Settings, home: Path) -> str | None:
+    """`home` is the folder of the app's module, so that producers and workers agree from any folder.
+
+    None for an app that has only a broker.
+    """
+    broker = conf.broker_url
+    if broker is not None and str(broker).startswith(("sqlite", "postgres")):
+        scheme = str(broker).partition(":")[0]
+        raise ImproperlyConfigured(f"A {scheme}:// URL names a store, not a broker. Pass it as store=.")
+    if conf.store_url is not None:
+        return str(conf.store_url)
+    if broker is not None:
+        return None
+    if not conf.store_default_sqlite:
+        raise ImproperlyConfigured(
+            "This app has nowhere to send jobs. Pass store=, or set CHERVIL_STORE_URL."
+        )
+    path = home / "chervil.db"
+    log.warning("No store is named, so jobs are kept in %s", path)
+    return f"sqlite:///{quote(str(path))}"
+
+
+def store_options(conf: Settings) -> StoreOptions:
+    return StoreOptions(
+        timeout=units.seconds("store_timeout", conf.store_timeout),
+        pool_size=units.whole_number("store_pool_size", conf.store_pool_size, 1),
+        backoff=units.seconds("store_reconnect_backoff", conf.store_reconnect_backoff),
+        backoff_max=units.seconds("store_reconnect_backoff_max", conf.store_reconnect_backoff_max),
+        create=bool(conf.store_create),
+        accept_risks=bool(conf.store_accept_risks),
+    )
+
+
+def payload_codec(conf: Settings) -> Codec:
+    return _codec(conf, conf.accept_content, conf.max_payload_bytes)
+
+
+def status_codec(conf: Settings) -> StatusCodec:
+    values = _codec(conf, conf.result_accept_content or conf.accept_content, conf.max_payload_bytes)
+    # Errors are always JSON, and must be storable however tight the settings for values are.
+    errors = _codec(conf, ("json",), max(conf.max_payload_bytes, DEFAULTS["max_payload_bytes"]))
+    return StatusCodec(values, errors, conf.result_serializer, conf.result_compression)
+
+
+def _codec(conf: Settings, accept: Any, max_bytes: int) -> Codec:
+    return Codec(
+        accept=accept,
+        max_bytes=max_bytes,
+        signing_keys=conf.signing_keys,
+        verify=conf.verify_signatures,
+        encryption_keys=conf.encryption_keys,
+    )

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from chervil.client.plan import new_id
 from chervil.exceptions import StoreUnavailable, UnknownParent
-from chervil.store.calls import pages
+from chervil.store.common import pages
 from chervil.store.protocol import Store
 from chervil.store.records import FOREVER, MAX_BATCH_BYTES, MAX_BATCH_JOBS, Delete, Links, NewJob, Swap
 

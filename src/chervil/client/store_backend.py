@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import logging
 import shlex
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import TYPE_CHECKING, Any, cast
 
 from chervil.client.actions import cancel, delete_all, predates
-from chervil.client.backend import Backend, Part, Refusals, Revoked, Submission
-from chervil.client.options import JobOptions
+from chervil.client.backend import AwaitedSubmission, Backend, Part, Refusals, Revoked, Submission
+from chervil.client.options import JobOptions, payload_context
 from chervil.client.plan import Plan, make_plan
 from chervil.client.settings import Settings
 from chervil.client.status import Reading
 from chervil.client.sync_async import AWAITED
-from chervil.client.waiter import Foresight, Notifier
+from chervil.client.waiter import Foresight, Notifier, Subject
 from chervil.client.worker_registry import live_workers
-from chervil.exceptions import DuplicateJob, InvalidOption
-from chervil.store.protocol import Store
+from chervil.exceptions import ChervilError, DuplicateJob, InvalidOption
+from chervil.store.protocol import Store, Topic
 from chervil.store.records import ENDED, UNSTARTED, Delete, JobRecord, NewJob, State, Swap
 from chervil.utils import units
 
@@ -29,6 +30,7 @@ log = logging.getLogger("chervil")
 
 _BUILT_IN = "chervil."  # the name of a workflow's own steps, and of a job that has replaced itself
 _SAVED_GROUPS = "groups"
+ONLY_OWN_STATE = "On a store, update_state reaches only the job that is running. Omit task_id."
 
 BoundQueue = Callable[[Settings, Mapping[str, Any]], str]  # finds the queue behind an exchange
 
@@ -37,6 +39,7 @@ class StoreBackend(Backend[NewJob]):
     """`app_module` gives the import name of the app, for advice on starting a worker."""
 
     keeps_records = knows_every_job = True
+    unneeded_tasks = ("celery.backend_cleanup",)  # a store expires its own records
 
     def __init__(
         self, conf: Settings, store: Store, app_module: Callable[[], str], bound_queue: BoundQueue
@@ -86,7 +89,7 @@ class StoreBackend(Backend[NewJob]):
     def submit(self, workflow: Submission) -> Any:
         return workflow.store()
 
-    async def asubmit(self, workflow: Submission) -> Any:
+    async def asubmit(self, workflow: AwaitedSubmission) -> Any:
         if workflow.connection is None:
             return await super().asubmit(workflow)
         return await workflow.store_in_transaction()
@@ -94,8 +97,12 @@ class StoreBackend(Backend[NewJob]):
     def results(self, ids: Sequence[str]) -> list[Reading | None]:
         return [*self.records(ids)]
 
-    def set_state(self, task_id: str, state: str, value: Any) -> None:
-        raise InvalidOption("On a store, update_state reaches only the job that is running. Omit task_id.")
+    def alarm(self, topic: Topic, subject: Subject) -> AbstractContextManager[Future[None]]:
+        return self._notifier.alarm(topic, subject)
+
+    def set_state(self, task_id: str, state: str, value: Any, is_own: bool) -> None:
+        if not is_own:
+            raise InvalidOption(ONLY_OWN_STATE)
 
     def forget(self, job_id: str) -> None:
         self.change([job_id], Delete(tuple(ENDED)))
@@ -123,6 +130,32 @@ class StoreBackend(Backend[NewJob]):
 
     def mailboxes(self, in_store: Callable[[Store, bool], Part]) -> list[Part | BrokerMailbox]:
         return [in_store(self.store, False)]
+
+    def schedule_store(self) -> Store:
+        return self.store
+
+    def last_receipt(self, space: str, key: str) -> bytes | None:
+        return self.store.entries(space, [key]).get(key)
+
+    @contextmanager
+    def with_receipt(self, receipt: Swap) -> Iterator[None]:
+        store, self.store = self.store, cast(Store, _StoreWithSwap(self.store, receipt))
+        try:
+            yield
+        finally:
+            self.store = store
+
+    def require_records(self, what: str) -> None:
+        """A store has them."""
+
+    def arguments(self, ids: Sequence[str]) -> dict[str, tuple[Any, Any]]:
+        found = {}
+        for record in self.records(ids):
+            if record and record.payload:
+                context = payload_context(record.name, record.id, record.options, record.links)
+                with suppress(ChervilError):
+                    found[record.id] = self.codec.open(record.payload, context)
+        return found
 
     def disconnect(self) -> None:
         self.store.close()
@@ -154,6 +187,26 @@ class StoreBackend(Backend[NewJob]):
             self.location,
             shlex.join(["chervil", "-A", self._app_module(), "worker", "-Q", queue]),
         )
+
+
+class _StoreWithSwap:
+    def __init__(self, store: Store, swap: Swap) -> None:
+        self._store = store
+        self._swaps = [swap]
+
+    def add(
+        self, jobs: Sequence[NewJob], swaps: Sequence[Swap] = (), *rest: Any, **named: Any
+    ) -> dict[int, str] | None:
+        if not (jobs and self._swaps):
+            return self._store.add(jobs, swaps, *rest, **named)
+        refused = self._store.add(jobs, [*swaps, *self._swaps], *rest, **named)
+        if refused is None:
+            raise DuplicateJob("This tick has just been sent, perhaps by another scheduler.")
+        self._swaps = []
+        return refused
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._store, name)
 
 
 def check_rerun(name: str, holder: JobRecord | None) -> None:

@@ -15,9 +15,9 @@ from typing import Literal, Protocol
 
 from chervil.client.status import Reading
 from chervil.exceptions import StoreUnavailable, TimeoutError
-from chervil.store.calls import pages, wait_ready
+from chervil.store.common import pages, wait_ready
 from chervil.store.protocol import Listener, Topic
-from chervil.store.records import ENDED, MAX_BATCH_JOBS, Hints, JobRecord, NewJob, State
+from chervil.store.records import ENDED, MAX_BATCH_JOBS, JobRecord, NewJob, Notification, State
 from chervil.utils.threads import Waker
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ Records = dict[str, Reading | None]
 Subject = tuple[Literal["job", "queue"], str]
 
 PROMPT_SECONDS = 0.01  # a wait that begins later reads the store, where the job may have changed since
-POLL_SECONDS = 1.0  # hints can be lost
+POLL_SECONDS = 1.0  # notifications can be lost
 PATIENCE_SECONDS = 5.0  # before a wait is worth a word
 LINGER_SECONDS = 30.0  # before an unused thread gives up its connection
 _REST_FACTOR = 3  # a wait for very many jobs reads them all for at most a quarter of the time
@@ -60,10 +60,10 @@ class Watch:
                 with suppress(InvalidStateError):
                     self.future.set_result(dict(self.ended))
 
-    def is_final(self, hinted: JobRecord) -> bool:
-        """A hint can be late: about an earlier job with this id, or a failure that has been retried."""
-        is_same_job = self.is_foreseen or self.seen.get(hinted.id) == hinted.created_at
-        return is_same_job and hinted.state is State.COMPLETED
+    def is_final(self, notified: JobRecord) -> bool:
+        """A notification can be late: about an earlier job with this id, or a failure since retried."""
+        is_same_job = self.is_foreseen or self.seen.get(notified.id) == notified.created_at
+        return is_same_job and notified.state is State.COMPLETED
 
     def fail(self, error: BaseException) -> None:
         with suppress(InvalidStateError):
@@ -82,7 +82,7 @@ class Watchable(Protocol):
 
 
 class Notifier:
-    """Ends watches and rings alarms, as the store's hints arrive.
+    """Ends watches and wakes alarms, as the store's notifications arrive.
 
     Whoever holds `_lead` listens for everyone: the notifier's thread, or a caller who waits alone.
     """
@@ -143,11 +143,11 @@ class Notifier:
         try:
             if self._listener is None or self._watches or "jobs" not in self._topics:
                 return self.submit(watch)
-            self._serve(self._adopt(watch), has_hints=False)
+            self._serve(self._adopt(watch), has_notification=False)
             # Once a turn has admitted another's watch, the thread takes over: that one may never end.
             while self._watches == {watch} and time.monotonic() < last_call_at:
                 self._turn()
-        except BaseException:  # such as Ctrl-C, perhaps in the middle of a hint
+        except BaseException:  # such as Ctrl-C, perhaps in the middle of a notification
             watch.future.cancel()
             self._stop_listening()
             raise
@@ -159,7 +159,7 @@ class Notifier:
     def close(self) -> None:
         """Waits that are under way go on; the thread ends after the last."""
         self._is_closing = True
-        self._waker.ring()
+        self._waker.wake()
         self._is_needed.set()
         if (thread := self._thread) and not (self._watches or self._alarms):
             thread.join(POLL_SECONDS)
@@ -171,7 +171,7 @@ class Notifier:
             thread = threading.Thread(target=self._run, name="chervil-notifier", daemon=True)
             thread.start()
             self._thread = thread
-        self._waker.ring()
+        self._waker.wake()
         self._is_needed.set()
 
     def _run(self) -> None:
@@ -179,7 +179,7 @@ class Notifier:
             self._is_needed.wait(POLL_SECONDS)
             self._is_needed.clear()
             with self._lead:
-                self._serve(self._admit(), has_hints=True)
+                self._serve(self._admit(), has_notification=True)
                 while self._watches or self._awaits_readers():
                     self._turn()
                 if self._retire():
@@ -205,16 +205,16 @@ class Notifier:
         waker, listener = self._waker.fileno(), self._listener.fileno() if self._listener else None
         descriptors = (waker,) if listener is None else (waker, listener)
         ready = wait_ready(descriptors, select.POLLIN, wake_at - time.monotonic())
-        self._serve(self._admit() if waker in ready else set(), has_hints=listener in ready)
+        self._serve(self._admit() if waker in ready else set(), has_notification=listener in ready)
 
-    def _serve(self, stale: set[str], has_hints: bool) -> None:
+    def _serve(self, stale: set[str], has_notification: bool) -> None:
         now = time.monotonic()
         if is_polling := now >= self._poll_at:
             self._poll_at = now + POLL_SECONDS
         if self._watches or self._has_readers:
             self._used_at = now
         try:
-            self._refresh(stale, is_polling, has_hints)
+            self._refresh(stale, is_polling, has_notification)
         except Exception as error:
             self._stumble(error)
         self._sweep()
@@ -230,12 +230,12 @@ class Notifier:
         self._watches.add(watch)
         for job_id in watch.pending:
             self._by_id.setdefault(job_id, set()).add(watch)
-        # A wait too short to reach the next poll must not depend on a hint.
+        # A wait too short to reach the next poll must not depend on a notification.
         is_patient = watch.deadline > time.monotonic() + POLL_SECONDS
         watch.is_foreseen = self.foresight.will_hear_of(watch.pending) and is_patient
         return set() if watch.is_foreseen else set(watch.pending)
 
-    def _refresh(self, stale: set[str], is_polling: bool, has_hints: bool) -> None:
+    def _refresh(self, stale: set[str], is_polling: bool, has_notification: bool) -> None:
         if self._listener is None or self._subscribed != self._topics:
             self._stop_listening()
             if not (self._watches or self._has_readers):
@@ -243,17 +243,17 @@ class Notifier:
             # Listen first and read second, so that nothing falls between the two.
             self._subscribed = self._topics
             self._listener = self._store.listen(*self._subscribed)
-            self._ring(Hints(anything=True))
+            self._wake_alarms(Notification(anything=True))
             self.foresight.after_listening()
             is_polling = True
-        elif has_hints or is_polling:
-            hints = self._listener.read()
+        elif has_notification or is_polling:
+            notification = self._listener.read()
             self.foresight.after_listening()
-            is_polling |= hints.anything
+            is_polling |= notification.anything
             if self._alarms:
-                self._ring(hints)
-            for job_id in hints.jobs.keys() & self._by_id.keys():
-                record = hints.jobs[job_id]
+                self._wake_alarms(notification)
+            for job_id in notification.jobs.keys() & self._by_id.keys():
+                record = notification.jobs[job_id]
                 if record and all(watch.is_final(record) for watch in self._by_id[job_id]):
                     self._observe(job_id, record)
                 else:
@@ -261,11 +261,11 @@ class Notifier:
         self._read_watches(stale, is_polling)
         self._outage = None
 
-    def _ring(self, hints: Hints) -> None:
-        subjects: list[Subject] = [("queue", name) for name in hints.queues]
-        subjects += [("job", job_id) for job_id in hints.jobs]
+    def _wake_alarms(self, notification: Notification) -> None:
+        subjects: list[Subject] = [("queue", name) for name in notification.queues]
+        subjects += [("job", job_id) for job_id in notification.jobs]
         with self._lock:
-            for subject in list(self._alarms) if hints.anything else subjects:
+            for subject in list(self._alarms) if notification.anything else subjects:
                 for alarm in self._alarms.pop(subject, ()):
                     alarm.set_result(None)
 
@@ -346,7 +346,7 @@ class Foresight:
         self._unheard: tuple[str, float] | None = None  # a job whose ending no listener has been told yet
 
     def before_add(self, job: NewJob) -> None:
-        """The job's id must be new, so that no hint can be about an earlier job."""
+        """The job's id must be new, so that no notification can be about an earlier job."""
         job.watched, self._was_awaited, self._latest = self._was_awaited, False, job.id
         if job.watched:
             self._unheard = job.id, time.monotonic() + PROMPT_SECONDS
@@ -355,7 +355,7 @@ class Foresight:
         self._unheard = None
 
     def will_hear_of(self, awaited: Collection[str]) -> bool:
-        """Whether hints alone will end a wait for these jobs."""
+        """Whether notifications alone will end a wait for these jobs."""
         if len(awaited) != 1 or self._latest not in awaited:
             return False
         self._was_awaited = True

@@ -19,7 +19,7 @@ from chervil.beat.scheduler import Scheduler
 from chervil.client.options import JobOptions
 from chervil.client.worker_registry import set_task_limits
 from chervil.exceptions import InvalidOption
-from chervil.store.records import ENDED, FOREVER, ClaimedJob, Outcome, Query, State, Verdict
+from chervil.store.records import ENDED, FOREVER, ClaimedJob, Outcome, OutcomeKind, Query, State
 from chervil.store.sql.sqlite import SqliteStore
 from chervil.utils import units
 from chervil.worker import time_limits
@@ -234,7 +234,7 @@ class Sandbox:
             until_tick = self._fire_schedules()
             while (ended := worker.step(queues)) is not None:
                 attempts += len(ended)
-                failed = [self.app.job(job.id) for job, outcome in ended if outcome.verdict is Verdict.FAIL]
+                failed = [self.app.job(job.id) for job, outcome in ended if outcome.kind is OutcomeKind.FAIL]
                 errors += [job.error for job in failed if job and job.error]
                 if attempts > MAX_ATTEMPTS:
                     raise AssertionError(f"Not idle after {MAX_ATTEMPTS:,} attempts. Does a task loop?")

@@ -15,7 +15,7 @@ from uuid import UUID
 from msgspec import Struct, json
 
 from chervil.app import Chervil
-from chervil.client import setup
+from chervil.client import backend
 from chervil.client.options import NO_OPTIONS, JobOptions, payload_context, shared_options
 from chervil.client.settings import Settings
 from chervil.client.status import IGNORED
@@ -49,8 +49,8 @@ class RecordDecoder:
         conf.update({name: app.conf[name] for name in _CODEC_SETTINGS})
         for name in ("accept_content", "result_accept_content"):
             conf[name] = _without_pickle(app.conf[name] or app.conf.accept_content)
-        self._codec = setup.payload_codec(conf)
-        self._statuses = setup.status_codec(conf)
+        self._codec = backend.payload_codec(conf)
+        self._statuses = backend.status_codec(conf)
 
     @staticmethod
     def of(app: Chervil) -> RecordDecoder:

@@ -9,8 +9,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from chervil.app import Chervil
-from chervil.client.reports import whole_log
-from chervil.client.streams import queue_limits
+from chervil.client.streams import queue_limits, whole_log
 from chervil.client.worker_registry import live_workers
 from chervil.operations.display import CUT, DisplayValue, Failure, RecordDecoder, as_json, plain
 from chervil.store.records import JobRecord, Links, Scope, State

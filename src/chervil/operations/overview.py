@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from msgspec import Struct, structs
 
 from chervil.app import Chervil
-from chervil.beat.registry import Registry, ScheduleInfo
+from chervil.beat.storage import Registry, ScheduleInfo
 from chervil.client.worker_registry import WorkerInfo, live_workers
 from chervil.operations.display import plain_text
 from chervil.store.protocol import Store

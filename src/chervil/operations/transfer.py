@@ -9,10 +9,10 @@ from typing import IO
 from msgspec import Struct
 
 from chervil.app import Chervil
-from chervil.beat.registry import new_revision
+from chervil.beat.storage import new_revision
 from chervil.client import actions
 from chervil.client.backend import Backend
-from chervil.client.reports import whole_log
+from chervil.client.streams import whole_log
 from chervil.operations.archive import (
     SPACES,
     VERSION,

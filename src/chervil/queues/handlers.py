@@ -8,7 +8,7 @@ from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from chervil.app.outcomes import Outcomes
-from chervil.client.reports import lease_lost
+from chervil.client.streams import lease_lost
 from chervil.exceptions import InvalidOption
 from chervil.queues.held import AsyncHeldJob, BaseHeldJob, HeldJob, open_job
 from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Outcome

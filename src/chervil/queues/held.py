@@ -9,10 +9,10 @@ from chervil.app.job import AsyncJob, BaseJob, Job
 from chervil.app.outcomes import Outcomes, left_for_another, released
 from chervil.canvas.builtin import BUILT_IN
 from chervil.client.options import shared_options
-from chervil.client.reports import Kind
+from chervil.client.streams import Kind
 from chervil.client.sync_async import operation
 from chervil.exceptions import JobFailed, NotRegistered, RefreshNeeded, Reject, TaskRevokedError
-from chervil.store.records import ClaimedJob, JobRecord, Outcome, State, Verdict
+from chervil.store.records import ClaimedJob, JobRecord, Outcome, OutcomeKind, State
 from chervil.utils import units
 from chervil.utils.redaction import brief
 
@@ -21,7 +21,11 @@ if TYPE_CHECKING:
 
 Held = TypeVar("Held", bound="BaseHeldJob")
 
-_ENDINGS = {Verdict.COMPLETE: State.COMPLETED, Verdict.FAIL: State.FAILED, Verdict.CANCEL: State.CANCELLED}
+_ENDINGS = {
+    OutcomeKind.COMPLETE: State.COMPLETED,
+    OutcomeKind.FAIL: State.FAILED,
+    OutcomeKind.CANCEL: State.CANCELLED,
+}
 _CLAIMED_FIELDS = set(ClaimedJob.__struct_fields__) & set(JobRecord.__struct_fields__)
 
 
@@ -107,7 +111,7 @@ class BaseHeldJob(BaseJob):
         """The outcome that `ack` stores."""
         sealed = self.app.client.statuses.seal_value(self.id, result)
         self.value = result
-        return Outcome(self.id, self.claim.token, Verdict.COMPLETE, sealed)
+        return Outcome(self.id, self.claim.token, OutcomeKind.COMPLETE, sealed)
 
     def failed(self, error: BaseException, retry: bool = True) -> Outcome:
         """The outcome that `fail` stores."""
@@ -147,7 +151,7 @@ class AsyncHeldJob(BaseHeldJob, AsyncJob):
 
     @property
     def _has_verdict(self) -> bool:
-        return bool(self._settled_at and self.outcome and self.outcome.verdict is not Verdict.RELEASE)
+        return bool(self._settled_at and self.outcome and self.outcome.kind is not OutcomeKind.RELEASE)
 
     def _require_record(self, field: str, unless: bool = False) -> None:
         """A claim does not carry what earlier attempts left."""
@@ -164,10 +168,10 @@ class AsyncHeldJob(BaseHeldJob, AsyncJob):
         if self._settled_at is None or (outcome := self.outcome) is None:
             return record
         record.result = outcome.result
-        if outcome.verdict in _ENDINGS or self.is_cancelled:
-            record.state, record.ended_at = _ENDINGS.get(outcome.verdict, State.CANCELLED), self._settled_at
+        if outcome.kind in _ENDINGS or self.is_cancelled:
+            record.state, record.ended_at = _ENDINGS.get(outcome.kind, State.CANCELLED), self._settled_at
         else:
-            record.retries += outcome.verdict is Verdict.RETRY
+            record.retries += outcome.kind is OutcomeKind.RETRY
             record.state = State.DELAYED if outcome.delay else State.WAITING
             record.due_at = self._settled_at + outcome.delay if outcome.delay else None
         return record

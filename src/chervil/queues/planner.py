@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from chervil.client.options import AddOptions, JobOptions
 from chervil.client.plan import KEY_OPTIONS, Plan, make_plan, new_id, read_when
 from chervil.exceptions import DuplicateJob, InvalidOption
-from chervil.store.calls import TakenId
+from chervil.store.common import TakenId
 from chervil.store.records import FOREVER, MAX_BATCH_JOBS, Edge, JobRecord, Links, NewJob
 from chervil.utils import units
 from chervil.utils.redaction import quoted

@@ -14,10 +14,18 @@ from msgspec.structs import replace
 
 from chervil.app.job import AsyncJob, BaseJob, Job
 from chervil.client import actions
-from chervil.client.failures import BulkAdd, note_failure
+from chervil.client.batcher import BulkAdd, note_failure
 from chervil.client.options import AddOptions
-from chervil.client.reports import lease_lost, whole_log
-from chervil.client.streams import Event, amend_queue, deadline_in, queue_events, queue_limits, want_events
+from chervil.client.streams import (
+    Event,
+    amend_queue,
+    deadline_in,
+    lease_lost,
+    queue_events,
+    queue_limits,
+    want_events,
+    whole_log,
+)
 from chervil.client.sync_async import Awaited, Blocking, SyncOrAsync, operation
 from chervil.client.waiter import POLL_SECONDS
 from chervil.exceptions import InvalidOption

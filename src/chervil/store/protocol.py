@@ -42,11 +42,11 @@ from chervil.store.records import (
     Change,
     Claim,
     Entry,
-    Hints,
     JobRecord,
     Limits,
     NewJob,
     Notice,
+    Notification,
     Outcome,
     Page,
     Query,
@@ -75,7 +75,7 @@ class Listener(Protocol):
     def fileno(self) -> int:
         """Becomes readable when `read` has something."""
 
-    def read(self) -> Hints:
+    def read(self) -> Notification:
         """All that has arrived, without blocking.
 
         Call it every few seconds even if nothing is readable: that is how it finds out that its
@@ -155,9 +155,9 @@ class Store(Source, Protocol):
         """As `add` with `connection`, for a connection that is asynchronous."""
 
     def tick(self, lease: float, saw_outage: bool = False) -> bool:
-        """Does a bounded amount of upkeep, and says whether more is left.
+        """Does a bounded amount of maintenance, and says whether more is left.
 
-        It makes due jobs ready, takes back jobs whose lease ran out (as `Verdict.LOSE`), fires marked
+        It makes due jobs ready, takes back jobs whose lease ran out (as `OutcomeKind.LOSE`), fires marked
         edges, and removes what has expired. When no tick came for half a lease, the store may have
         been away while workers were well. For one lease it then only marks a lease that has run out, and
         takes it back if the mark is a lease old. Marks outlast silences, so callers that tick just once

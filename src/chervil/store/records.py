@@ -173,7 +173,7 @@ class Claim(Struct, gc=False):
         return Claim([job for job in self.jobs if job.id not in gone], self.retry_in)
 
 
-class Verdict(IntEnum):
+class OutcomeKind(IntEnum):
     COMPLETE = 0  # with no `result`, the record is removed, unless it is part of a workflow
     FAIL = 1
     CANCEL = 2
@@ -196,7 +196,7 @@ class Rewrite(Struct, array_like=True, gc=False):
 class Outcome(Struct, array_like=True, gc=False):
     id: str
     token: int
-    verdict: Verdict
+    kind: OutcomeKind
     result: bytes | None = None  # the value, or the error
     delay: float = 0.0  # for RETRY and RELEASE, as is `rewrite`
     rewrite: Rewrite | None = None
@@ -277,7 +277,7 @@ class Swap(Struct, gc=False):
     checked: bool = False
     expected: bytes | None = None
     ttl: float | None = None
-    hints: bool = False  # whether listeners to "work" then hear of `space`, as if it were a queue
+    notifies: bool = False  # whether listeners to "work" then hear of `space`, as if it were a queue
 
 
 class Query(Struct, frozen=True, kw_only=True, gc=False):
@@ -296,7 +296,7 @@ class Page(Struct, gc=False):
     cursor: str | None  # None at the end; a short or empty page may have more after it
 
 
-class Hints(Struct, gc=False):
+class Notification(Struct, gc=False):
     """Reasons to look at the store again. They can be lost or needless, so a slow poll backs them."""
 
     queues: set[str] = set()  # may have a job to claim, or a new earliest delayed job

@@ -22,12 +22,12 @@ from msgspec.structs import astuple
 from chervil.client.options import shared_options
 from chervil.client.publish_signals import Published
 from chervil.exceptions import ChervilError
-from chervil.store.calls import pages
+from chervil.store.common import pages
 from chervil.store.protocol import Store
-from chervil.store.records import ClaimedJob, Outcome, Swap, Verdict
+from chervil.store.records import ClaimedJob, Outcome, OutcomeKind, Swap
 
 BOUNDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1_800.0)
-_CHARTED = (Verdict.COMPLETE, Verdict.FAIL, Verdict.RETRY)
+_CHARTED = (OutcomeKind.COMPLETE, OutcomeKind.FAIL, OutcomeKind.RETRY)
 _UNSORTED_RUNS = 1_024  # run times are put into buckets this many at a time
 _SPACE = "history"
 _WRITE_SECONDS = 2.0
@@ -57,7 +57,7 @@ class QueueMeter:
     """One queue's totals since the worker started."""
 
     def __init__(self) -> None:
-        self.verdicts: Counter[Verdict] = Counter()
+        self.verdicts: Counter[OutcomeKind] = Counter()
         self.waits = self.runs = 0
         self.wait_seconds = self.run_seconds = 0.0
         self.unsorted: list[float] = []
@@ -131,12 +131,12 @@ class Meter:
                 self.count(queue, own)
 
     def count(self, queue: str, outcomes: Sequence[Outcome]) -> None:
-        verdicts = [outcome.verdict for outcome in outcomes]
+        verdicts = [outcome.kind for outcome in outcomes]
         runs = [outcome.seconds for outcome in outcomes if outcome.seconds]
         with self.lock:
             meter = self.queues[queue]
-            if verdicts.count(Verdict.COMPLETE) == len(verdicts):
-                meter.verdicts[Verdict.COMPLETE] += len(verdicts)
+            if verdicts.count(OutcomeKind.COMPLETE) == len(verdicts):
+                meter.verdicts[OutcomeKind.COMPLETE] += len(verdicts)
             else:
                 meter.verdicts.update(verdicts)
             meter.runs += len(runs)

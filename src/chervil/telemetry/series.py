@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from chervil.exceptions import ImproperlyConfigured, MissingExtra
-from chervil.store.records import Verdict
+from chervil.store.records import OutcomeKind
 from chervil.telemetry.meter import BOUNDS, Meter
 from chervil.utils.redaction import quoted
 
@@ -21,11 +21,11 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 # A job that was only handed back has not been processed.
 _STATUSES = {
-    Verdict.COMPLETE: "completed",
-    Verdict.FAIL: "failed",
-    Verdict.RETRY: "retried",
-    Verdict.CANCEL: "cancelled",
-    Verdict.LOSE: "lost",
+    OutcomeKind.COMPLETE: "completed",
+    OutcomeKind.FAIL: "failed",
+    OutcomeKind.RETRY: "retried",
+    OutcomeKind.CANCEL: "cancelled",
+    OutcomeKind.LOSE: "lost",
 }
 
 Samples = Iterable[tuple[Sequence[str], float]]
@@ -85,7 +85,10 @@ class Series:
         counts = []
         with meter.lock:
             for queue, each in meter.queues.items():
-                counts += [((queue, status), each.verdicts[verdict]) for verdict, status in _STATUSES.items()]
+                counts += [
+                    ((queue, status), each.verdicts[outcome_kind])
+                    for outcome_kind, status in _STATUSES.items()
+                ]
                 buckets = [*zip(map(str, BOUNDS), each.histogram(), strict=True), ("+Inf", each.runs)]
                 durations.add_metric([queue], buckets, each.run_seconds)
         about = "Attempts that this worker has settled, by how they ended."

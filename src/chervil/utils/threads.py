@@ -18,26 +18,26 @@ class Waker:
     """Wakes a selector from another thread, or from a signal handler."""
 
     def __init__(self) -> None:
-        self._heard, self._rung = socket.socketpair()
-        for end in (self._heard, self._rung):
+        self._reader, self._writer = socket.socketpair()
+        for end in (self._reader, self._writer):
             end.setblocking(False)
             weakref.finalize(self, end.close)
 
     def fileno(self) -> int:
-        return self._heard.fileno()
+        return self._reader.fileno()
 
     @property
-    def ringer(self) -> int:
+    def write_end(self) -> int:
         """A descriptor that wakes the selector when written to."""
-        return self._rung.fileno()
+        return self._writer.fileno()
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         with suppress(BlockingIOError):  # the buffer is full, so a wake-up is pending
-            self._rung.send(b"!")
+            self._writer.send(b"!")
 
     def clear(self) -> None:
         with suppress(BlockingIOError):
-            self._heard.recv(4_096)
+            self._reader.recv(4_096)
 
 
 class PeriodicThread:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from chervil import signals
 from chervil.beat.celery_scheduler import open_scheduler
-from chervil.beat.registry import Registry
+from chervil.beat.storage import Registry
 from chervil.utils.threads import PeriodicThread
 from chervil.worker.forkserver import AppCarrier, ChildEvent, ForkServer, exiting_on_failure
 

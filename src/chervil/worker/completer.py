@@ -9,9 +9,9 @@ from functools import partial
 from operator import attrgetter
 
 from chervil.exceptions import ChervilError, StoreError, StoreFull, StoreUnavailable
-from chervil.store.calls import batches
+from chervil.store.common import batches
 from chervil.store.protocol import Source
-from chervil.store.records import MAX_BATCH_BYTES, MAX_BATCH_JOBS, ClaimedJob, Outcome, Verdict
+from chervil.store.records import MAX_BATCH_BYTES, MAX_BATCH_JOBS, ClaimedJob, Outcome, OutcomeKind
 from chervil.worker.lease_renewer import NO_LEASE
 from chervil.worker.loop import Lane
 
@@ -28,7 +28,7 @@ _MOST_LONG_BYTES = 8 * MAX_BATCH_BYTES  # waiting to be sent
 _TRIES = 3  # of one outcome, on a store that answers other calls
 _MOST_REFUSED, _REFUSED_PAUSE_SECONDS = 100, 5.0
 
-_verdict_of = attrgetter("verdict")
+_kind_of = attrgetter("kind")
 
 
 class _Outbox:
@@ -90,7 +90,7 @@ class Completer:
         return (
             len(waiting) >= MAX_BATCH_JOBS
             or len(self._refused) >= _MOST_REFUSED
-            or Verdict.RELEASE in map(_verdict_of, self.outcomes)
+            or OutcomeKind.RELEASE in map(_kind_of, self.outcomes)
             or (self._short.lane.is_busy and sum(map(outcome_size, waiting)) >= MAX_BATCH_BYTES)
             or sum(map(outcome_size, self._long.waiting)) >= _MOST_LONG_BYTES
         )
@@ -98,7 +98,7 @@ class Completer:
     def is_handing_back(self, jobs: Sequence[ClaimedJob]) -> bool:
         """Whether a call in flight has returned one of these jobs to its queue."""
         sending = self.outcomes[: self._short.sending] + self._long.outcomes[: self._long.sending]
-        returning = {each.id for each in sending if each.verdict >= Verdict.RETRY}
+        returning = {each.id for each in sending if each.kind >= OutcomeKind.RETRY}
         return bool(returning) and not returning.isdisjoint([job.id for job in jobs])
 
     def send(self, in_place: bool = False, always_in_place: bool = False) -> None:
@@ -153,7 +153,7 @@ class Completer:
                     outbox.limit = max(1, len(batch) // 2)
                     if not self._may_blame_outcomes(outbox, error):
                         raise
-                    self._source.settle([Outcome(*NO_LEASE, Verdict.FAIL)])  # raises in an outage
+                    self._source.settle([Outcome(*NO_LEASE, OutcomeKind.FAIL)])  # raises in an outage
                     tries += len(batch) == 1
                     if tries == _TRIES:
                         return self._fail_instead(batch[0], error)
@@ -179,7 +179,7 @@ class Completer:
         failure = Outcome(
             outcome.id,
             outcome.token,
-            Verdict.FAIL,
+            OutcomeKind.FAIL,
             self._seal_error(outcome.id, error),
             seconds=outcome.seconds,
             sent=outcome.sent,

@@ -17,7 +17,7 @@ from chervil.client.sync_async import Awaited, Blocking, SyncOrAsync, operation
 from chervil.exceptions import InvalidOption
 from chervil.queues.handlers import BATCH_WAIT_SECONDS, Handler
 from chervil.queues.queue import AsyncQueue, Queue
-from chervil.store.records import Outcome, Verdict
+from chervil.store.records import Outcome, OutcomeKind
 from chervil.utils import units
 from chervil.utils.redaction import quoted
 from chervil.worker.config import lease_seconds
@@ -35,7 +35,7 @@ log = logging.getLogger("chervil.worker")
 EventName = Literal["ready", "active", "completed", "failed", "drained", "error"]
 Listener = Callable[..., Any]
 
-_EVENTS = {Verdict.COMPLETE: "completed", Verdict.RETRY: "failed", Verdict.FAIL: "failed"}
+_EVENTS = {OutcomeKind.COMPLETE: "completed", OutcomeKind.RETRY: "failed", OutcomeKind.FAIL: "failed"}
 
 # Set on the thread of a worker's loop, from which its handlers and listeners inherit it.
 _inside: ContextVar[WorkerLoop | None] = ContextVar("inside", default=None)
@@ -183,11 +183,11 @@ class BaseWorker(SyncOrAsync):
         if "completed" not in self._listeners and "failed" not in self._listeners:
             return
         for job, outcome in zip(jobs, outcomes, strict=True):
-            if job and outcome.id not in stale and outcome.verdict in _EVENTS:
+            if job and outcome.id not in stale and outcome.kind in _EVENTS:
                 job.note_settled(outcome)
-                if outcome.verdict is Verdict.FAIL:
+                if outcome.kind is OutcomeKind.FAIL:
                     job.value = self._refusals.pop(job.id, job.value)
-                self._tell(_EVENTS[outcome.verdict], job, job.value)
+                self._tell(_EVENTS[outcome.kind], job, job.value)
 
     def _seal_refusal(self, job_id: str, error: BaseException) -> bytes:
         if "failed" in self._listeners:

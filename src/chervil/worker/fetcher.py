@@ -17,7 +17,7 @@ from typing import NamedTuple, cast
 from chervil.app.outcomes import released
 from chervil.exceptions import OperationalError, StoreError
 from chervil.store.protocol import Listener, Source, Store
-from chervil.store.records import MAX_BATCH_JOBS, Claim, ClaimedJob, Hints, Notice, Outcome, Unread
+from chervil.store.records import MAX_BATCH_JOBS, Claim, ClaimedJob, Notice, Notification, Outcome, Unread
 from chervil.utils.threads import PeriodicThread
 from chervil.worker.completer import Completer, SealError
 from chervil.worker.executors import AUDIT_SECONDS, Lease
@@ -26,7 +26,7 @@ from chervil.worker.loop import POLL_SECONDS, Lane, WorkerLoop
 
 log = logging.getLogger("chervil.worker")
 
-_HINT_WAIT_SECONDS = 0.002
+_NOTIFY_WAIT_SECONDS = 0.002
 _RECONNECT_PAUSE_SECONDS = 0.5
 _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.1, 2.0
 _DOWNLOAD_PATIENCE_SECONDS = 0.5  # a read that ends within this keeps its jobs' place in the claim's order
@@ -66,7 +66,7 @@ class Fetcher:
         # These run in the claim's lane, so they may call the store. Jobs that they take out are handed back.
         self.checks: list[Callable[[list[ClaimedJob]], None]] = []
         self.on_claimed: list[Callable[[list[ClaimedJob]], None]] = []  # may take jobs out, and settle them
-        self.on_hints: list[Callable[[Hints], None]] = []
+        self.on_notification: list[Callable[[Notification], None]] = []
         self.on_settled: list[Callable[[Sequence[Outcome], list[str]], None]] = []  # with the stale ids
         self.on_outage: list[Callable[[OperationalError], None]] = []
         self._loop = loop
@@ -92,7 +92,7 @@ class Fetcher:
         self._early_notices: list[tuple[Lease, Notice]] = []  # which may be about its jobs
         self._listener: Listener | None = None
         self._is_muted = self._needs_listener = False
-        self._check_listener_at = self._hint_wait = 0.0
+        self._check_listener_at = self._notify_wait = 0.0
         self._prober: PeriodicThread | None = None
         self._new_listener: Listener | None = None
         self._rest = _FIRST_REST_SECONDS
@@ -149,7 +149,7 @@ class Fetcher:
             self.renewer.hurry()
             log.warning("Connected to %s again", self.source.location)
         elif self._is_muted or now >= self._check_listener_at:
-            self._read_hints()
+            self._read_notification()
 
     def start_calls(self) -> None:
         """Settles what has ended, and claims what there is room for."""
@@ -300,9 +300,9 @@ class Fetcher:
         self.settled_count += len(batch)
         for on_settled in self.on_settled:
             on_settled(batch, stale)
-        # An ending can make other jobs ready. A hint says so sooner, where hints are known to arrive.
+        # An ending can make other jobs ready. A notification says so sooner, if they are known to arrive.
         self.is_drained, self._claims_next = False, not self._has_server
-        self._claim_at = min(self._claim_at, time.monotonic() + self._hint_wait)
+        self._claim_at = min(self._claim_at, time.monotonic() + self._notify_wait)
 
     def _start_request(self) -> None:
         if self._lane.is_busy or self._is_claiming or not self.is_up:
@@ -316,7 +316,7 @@ class Fetcher:
 
     # Listening
 
-    def _read_hints(self) -> None:
+    def _read_notification(self) -> None:
         if (listener := self._listener) is None:
             return
         # Without a server of its own, the listener may share its connection with the call in flight.
@@ -324,27 +324,27 @@ class Fetcher:
         if must_wait and not self._is_muted:
             self._loop.selector.unregister(listener)
         elif self._is_muted and not must_wait:
-            self._loop.selector.register(listener, selectors.EVENT_READ, self._read_hints)
+            self._loop.selector.register(listener, selectors.EVENT_READ, self._read_notification)
         self._is_muted = must_wait
         if must_wait:
             return
         self._check_listener_at = time.monotonic() + POLL_SECONDS
         try:
-            hints = listener.read()
+            notification = listener.read()
         except OperationalError as error:
             self._lose(error)
             return
-        if hints.anything or not hints.queues.isdisjoint(self._queues):
+        if notification.anything or not notification.queues.isdisjoint(self._queues):
             self.look_again()
-            self._hint_wait = _HINT_WAIT_SECONDS
-        if hints.notices:
+            self._notify_wait = _NOTIFY_WAIT_SECONDS
+        if notification.notices:
             self.renewer.hurry()
-        for on_hints in self.on_hints:
-            on_hints(hints)
+        for on_notification in self.on_notification:
+            on_notification(notification)
 
     def _listen(self, listener: Listener) -> None:
         self._listener = listener
-        self._loop.selector.register(listener, selectors.EVENT_READ, self._read_hints)
+        self._loop.selector.register(listener, selectors.EVENT_READ, self._read_notification)
         self.look_again()
 
     def _stop_listening(self) -> None:

@@ -135,7 +135,7 @@ def _serve(
     _leave_process_group()
     gc.freeze()  # or each child's collector would copy every page that it inherits
     waker = Waker()
-    signal.signal(signal.SIGCHLD, lambda *_: waker.ring())
+    signal.signal(signal.SIGCHLD, lambda *_: waker.wake())
     context: Any = multiprocessing.get_context(start_method)
     children: dict[int, BaseProcess] = {}
     try:

@@ -89,7 +89,7 @@ def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
         loop.executor = pool = Pool(config, catalog, outcomes, forkserver, loop)
         pool.fill_vacancies(time.monotonic())  # children start while the rest connects
         relay = services.enter_context(closing(SignalRelay(node, config, forkserver)))
-        outcomes.on_mishap = relay.tell_mishap
+        outcomes.on_aborted = relay.tell_aborted
         beat = services.enter_context(closing(EmbeddedBeat(forkserver))) if flags.beat else None
         if beat:
             loop.after_turn.append(beat.keep_running)
@@ -215,7 +215,7 @@ def _refuse_what_needs_records(app: Chervil, catalog: Catalog) -> None:
     needs = [f"concurrency_limit of {name}" for name in limited]
     needs += [f"The handler of the queue {queue!r}" for queue in app.handlers]
     if needs:
-        raise ImproperlyConfigured(f"{needs[0]} needs job records, and a broker keeps none. Pass store=.")
+        app.client.require_records(needs[0])
 
 
 def _check(store: Store, config: WorkerConfig) -> None:
@@ -260,7 +260,7 @@ def _stopped_by_signals(loop: WorkerLoop, relay: SignalRelay, conf: Settings) ->
 
     previous = {each: signal.signal(each, stop) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)}
     # The signal may reach any thread, and the main one may be asleep.
-    previous_descriptor = signal.set_wakeup_fd(loop.waker.ringer, warn_on_full_buffer=False)
+    previous_descriptor = signal.set_wakeup_fd(loop.waker.write_end, warn_on_full_buffer=False)
     try:
         yield
     finally:

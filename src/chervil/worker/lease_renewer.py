@@ -14,10 +14,10 @@ from urllib.parse import quote
 from msgspec.structs import asdict, replace
 
 from chervil.app.outcomes import released
-from chervil.client.setup import store_options
+from chervil.client.backend import store_options
 from chervil.exceptions import OperationalError
 from chervil.store import has_server, is_in_memory, open_store
-from chervil.store.calls import pages
+from chervil.store.common import pages
 from chervil.store.protocol import Source
 from chervil.store.records import Claim, ClaimedJob, Notice, Outcome
 from chervil.utils.threads import PeriodicThread

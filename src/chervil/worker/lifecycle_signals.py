@@ -25,7 +25,7 @@ log = logging.getLogger("chervil.worker")
 _EXIT_SECONDS = 10.0
 _MOST_WAITING = 1_000  # messages behind a receiver that is stuck; each may hold a payload
 
-_MISHAP = "mishap"
+_ABORTED = "aborted"
 SignalMessage = tuple[str, dict[str, Any]]
 
 
@@ -36,7 +36,7 @@ class RelayProgram(AppCarrier):
         with suppress(EOFError):
             while True:
                 name, named = messages.recv()
-                if name == _MISHAP:
+                if name == _ABORTED:
                     runner.announce(**named)
                 else:
                     getattr(signals, name).send(node.hostname if "sig" in named else node, **named)
@@ -68,11 +68,11 @@ class SignalRelay:
         if self._is_heard and (signal.receivers or self.tells_shutdown):
             self._messages.put((str(signal.name), named))
 
-    def tell_mishap(self, job: ClaimedJob, error: BaseException) -> None:
+    def tell_aborted(self, job: ClaimedJob, error: BaseException) -> None:
         if self._messages.qsize() >= _MOST_WAITING:
             log.error("A signal's receiver is stuck, so none hears that %s[%s] has ended.", job.name, job.id)
         elif self._is_heard:
-            self._messages.put((_MISHAP, {"job": job, "error": error}))
+            self._messages.put((_ABORTED, {"job": job, "error": error}))
 
     def beat(self, now: float) -> None:
         if self._beat_interval and now >= self._beat_at and self._messages.empty():

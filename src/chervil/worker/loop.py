@@ -62,18 +62,18 @@ class WorkerLoop:
         """Asks for another turn, from any thread."""
         if not self._is_woken:
             self._is_woken = True
-            self.waker.ring()
+            self.waker.wake()
 
     def stop(self) -> None:
         """The first call lets running jobs finish, and the second does not. Safe in a signal handler."""
         self._stop_requests += 1
-        self.waker.ring()
+        self.waker.wake()
 
     def stop_within(self, seconds: float) -> None:
         """Stops, and waits no longer than this for running jobs. Safe in a signal handler."""
         self._stop_by = min(self._stop_by, time.monotonic() + seconds)
         self._stop_requests = max(self._stop_requests, 1)
-        self.waker.ring()
+        self.waker.wake()
 
     def run(self, on_ready: Callable[[], None], burst: bool = False, timeout: float | None = None) -> None:
         """Runs until stopped, or with `burst` until no job is left. Running jobs then get `timeout`."""

@@ -23,12 +23,12 @@ from chervil.store.records import (
     MAX_BATCH_JOBS,
     ClaimedJob,
     Delete,
-    Hints,
     JobRecord,
+    Notification,
     Outcome,
+    OutcomeKind,
     Query,
     State,
-    Verdict,
 )
 from chervil.telemetry.meter import HistoryRecorder, Meter
 from chervil.utils import units
@@ -57,7 +57,7 @@ class Maintenance:
 
     def attach(self, fetcher: Fetcher) -> None:
         """Call it before the fetcher's first claim."""
-        fetcher.on_hints.append(self._on_hints)
+        fetcher.on_notification.append(self._on_notification)
         fetcher.checks.append(self.note_clock)
         with suppress(OperationalError):  # the fetcher rides out an outage
             self.catch_up()
@@ -81,8 +81,8 @@ class Maintenance:
     def hurry(self) -> None:
         self._periodic.hurry()
 
-    def _on_hints(self, hints: Hints) -> None:
-        if hints.notices:
+    def _on_notification(self, notification: Notification) -> None:
+        if notification.notices:
             self.hurry()
 
     def close(self, is_store_up: bool) -> None:
@@ -150,7 +150,7 @@ class Trimmer:
     def settled(self, outcomes: Iterable[Outcome], stale: object = None) -> None:
         for outcome in outcomes if self._claimed else ():
             limit = self._claimed.pop((outcome.id, outcome.token), None)
-            if limit and outcome.verdict is Verdict.COMPLETE:
+            if limit and outcome.kind is OutcomeKind.COMPLETE:
                 with self._lock:
                     self._due.update([limit])
                     self._periodic = self._periodic or PeriodicThread("trim", self._trim_all, _PAUSE_SECONDS)

@@ -54,7 +54,7 @@ from chervil.canvas import messages
 from chervil.canvas.inputs import takes_details
 from chervil.canvas.primitives import signature
 from chervil.client.options import JobOptions
-from chervil.client.reports import PROGRESS_STATE, Kind
+from chervil.client.streams import PROGRESS_STATE, Kind
 from chervil.exceptions import (
     ChervilError,
     InvalidOption,
@@ -69,7 +69,7 @@ from chervil.exceptions import (
     UnknownEncoding,
     WorkerLostError,
 )
-from chervil.store.records import ClaimedJob, Outcome, Verdict
+from chervil.store.records import ClaimedJob, Outcome, OutcomeKind
 from chervil.utils import units
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ class MessageAdapter:
             if job.name == UNLABELLED:  # protocol 1 has its name, its time limit and its ETA in the body
                 if message.task in (UNLABELLED, ENDING):
                     raise TaskRevokedError("its name is reserved")
-                return _outcome(job, Verdict.RELEASE, Effects(label=Label.of(message)))
+                return _outcome(job, OutcomeKind.RELEASE, Effects(label=Label.of(message)))
             if message.expires and is_past(message.expires):
                 raise TaskRevokedError("expired")
             if message.eta and self._was_revoked(message.id):
@@ -135,9 +135,9 @@ class MessageAdapter:
         message, state, value = _message_of(request), result.state, result.value
         own = None if result.sealed is None else EncodedResult(message.id, result.sealed, message.reply_to)
         if not self.finish_blocks(request, result):
-            return _outcome(job, Verdict.COMPLETE, Effects([own]) if own else None)
+            return _outcome(job, OutcomeKind.COMPLETE, Effects([own]) if own else None)
         if state == states.REJECTED and value.requeue:
-            return Outcome(job.id, job.token, Verdict.RELEASE, delay=_REQUEUE_SECONDS)
+            return Outcome(job.id, job.token, OutcomeKind.RELEASE, delay=_REQUEUE_SECONDS)
         after = self._follow_ups(message)
         try:
             if state == states.SUCCESS:
@@ -150,7 +150,9 @@ class MessageAdapter:
                 return self._end(job, states.FAILURE, value, result.traceback, message)
         except OperationalError as outage:
             return self._outcomes.postponed(job, outage)
-        return _outcome(job, Verdict.RETRY if state == states.RETRY else Verdict.COMPLETE, after.effects)
+        return _outcome(
+            job, OutcomeKind.RETRY if state == states.RETRY else OutcomeKind.COMPLETE, after.effects
+        )
 
     def decode_blocks(self, job: ClaimedJob) -> bool:
         return False
@@ -279,9 +281,9 @@ class MessageAdapter:
         if isinstance(error, NotRegistered | UnknownEncoding) and (later := self._offer_again(job, error)):
             return later
         outcome = self._outcomes.aborted(job, error.with_traceback(None))
-        if outcome.verdict is Verdict.RELEASE:
+        if outcome.kind is OutcomeKind.RELEASE:
             return outcome
-        return self._end(job, states.REVOKED if outcome.verdict is Verdict.CANCEL else states.FAILURE, error)
+        return self._end(job, states.REVOKED if outcome.kind is OutcomeKind.CANCEL else states.FAILURE, error)
 
     def _offer_again(self, job: ClaimedJob, error: Exception) -> Outcome | None:
         """During a deploy, a newer worker, or one of Celery's, may know this task or key."""
@@ -295,7 +297,9 @@ class MessageAdapter:
         if not (delay := self._outcomes.patience(job, error, now - since)):
             return None
         message.headers |= {_UNKNOWN_SINCE_HEADER: since, NOT_BEFORE_HEADER: now + delay}
-        return _outcome(job, Verdict.RELEASE, Effects([], [OutgoingMessage.of(message, Route.to(job.queue))]))
+        return _outcome(
+            job, OutcomeKind.RELEASE, Effects([], [OutgoingMessage.of(message, Route.to(job.queue))])
+        )
 
     def _ended_by_supervisor(self, job: ClaimedJob) -> Outcome:
         """For a job that was ended unopened: by a limit or a refusal, for its losses, or on request."""
@@ -305,8 +309,8 @@ class MessageAdapter:
                 refusal = ResultRefused(text) if kind == ResultRefused.__name__ else MessageRefused(text)
                 log.error("Task %s failed: %s", job.id, refusal)
                 return self._end(replace(job, queue=queue), states.FAILURE, refusal)
-        verdict, _, sealed = str(headers[ENDING_HEADER]).partition(":")
-        state = states.REVOKED if verdict == Verdict.CANCEL.name else states.FAILURE
+        outcome_kind, _, sealed = str(headers[ENDING_HEADER]).partition(":")
+        state = states.REVOKED if outcome_kind == OutcomeKind.CANCEL.name else states.FAILURE
         try:
             status = self._outcomes.statuses.open_error(job.id, b64decode(sealed))
         except ValueError:
@@ -330,9 +334,9 @@ class MessageAdapter:
             return self._outcomes.postponed(job, outage)
         if state == states.FAILURE:
             after.effects.messages.append(dead_letter(self._broker.conf, job.queue, job.payload, error))
-        verdict = Verdict.FAIL if state == states.FAILURE else Verdict.CANCEL
-        # The meter counted the supervisor's own verdict when it was made.
-        return _outcome(job, Verdict.RELEASE if job.name == ENDING else verdict, after.effects)
+        outcome_kind = OutcomeKind.FAIL if state == states.FAILURE else OutcomeKind.CANCEL
+        # The meter counted the supervisor's own outcome when it was made.
+        return _outcome(job, OutcomeKind.RELEASE if job.name == ENDING else outcome_kind, after.effects)
 
     def _salvage(self, job: ClaimedJob) -> TaskMessage:
         """If a message cannot be read or trusted, its steps are not followed, but its id is answered."""
@@ -354,8 +358,8 @@ class MessageAdapter:
         return task.store_errors_even_if_ignored or _is_kept(message, task.ignore_result)
 
 
-def _outcome(job: ClaimedJob, verdict: Verdict, effects: Effects | None) -> Outcome:
-    return Outcome(job.id, job.token, verdict, effects=None if effects is None else pack(effects))
+def _outcome(job: ClaimedJob, outcome_kind: OutcomeKind, effects: Effects | None) -> Outcome:
+    return Outcome(job.id, job.token, outcome_kind, effects=None if effects is None else pack(effects))
 
 
 def _message_of(request: Request) -> TaskMessage:

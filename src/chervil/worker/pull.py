@@ -7,18 +7,18 @@ import time
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from chervil.app.outcomes import Outcomes, released
-from chervil.client.reports import lease_lost
+from chervil.client.batcher import Batcher
+from chervil.client.streams import lease_lost
 from chervil.client.sync_async import Awaited
 from chervil.client.waiter import POLL_SECONDS
 from chervil.exceptions import OperationalError
 from chervil.queues.held import BaseHeldJob, Held, open_job
-from chervil.store.calls import batches
+from chervil.store.common import batches
 from chervil.store.records import Claim, ClaimedJob, JobRecord, Notice, Outcome, State
 from chervil.telemetry.meter import Meter
 from chervil.utils.threads import PeriodicThread
@@ -32,7 +32,6 @@ from chervil.worker.time_limits import Deadlines, TimeLimit
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
-    from chervil.client.batcher import Batcher
 
 Ending = tuple[BaseHeldJob, Outcome]
 
@@ -52,6 +51,7 @@ class Puller:
         self._used_at: dict[str, float] = {}  # by queue
         self._deadlines = Deadlines(app.client.reporter)
         self._trimmer = Trimmer(self._store)
+        self._batcher: Batcher[Ending] = Batcher(self._end)
         self._renewer: LeaseRenewer | None = None  # until a job is pulled that it must renew
         self._opening = threading.Lock()
         self._periodic: PeriodicThread = PeriodicThread("pulled", self._enforce, POLL_SECONDS)
@@ -128,12 +128,6 @@ class Puller:
         self._deadlines.close()
         self._trimmer.close()
         self._maintenance.close(is_store_up=True)
-
-    @cached_property
-    def _batcher(self) -> Batcher[Ending]:
-        from chervil.client.batcher import Batcher  # asyncio is slow to import
-
-        return Batcher(self._end)
 
     def _claim_and_hold(self, queue: str, limit: int) -> Claim:
         """Raises, with nothing claimed, while leases cannot be renewed."""

@@ -13,17 +13,18 @@ from chervil import states
 from chervil.app import results
 from chervil.app.execution import AttemptResult, Call, TaskExecutor
 from chervil.app.outcomes import Outcomes, released
-from chervil.app.request import ONLY_OWN_STATE, Request, read_request
+from chervil.app.request import Request, read_request
 from chervil.app.retry import NextAttempt, next_attempt
 from chervil.canvas import inputs
 from chervil.canvas.replace import add_to_chord, replace_job
 from chervil.client.backend import Backend
 from chervil.client.options import payload_context, shared_options
 from chervil.client.plan import store_priority
-from chervil.client.reports import Kind
 from chervil.client.status import IGNORED
+from chervil.client.store_backend import ONLY_OWN_STATE
+from chervil.client.streams import Kind
 from chervil.exceptions import ChervilError, InvalidOption, Replaced, TaskRevokedError
-from chervil.store.records import ClaimedJob, JobRecord, Outcome, Rewrite, Verdict
+from chervil.store.records import ClaimedJob, JobRecord, Outcome, OutcomeKind, Rewrite
 from chervil.utils import units
 
 if TYPE_CHECKING:
@@ -87,20 +88,20 @@ class RecordAdapter:
             if request.children and result.sealed is not None:
                 with suppress(ChervilError):  # the work is done, and this list is no reason to repeat it
                     results.write_children(self._client, job, request.children)
-            return Outcome(job.id, job.token, Verdict.COMPLETE, result.sealed)
+            return Outcome(job.id, job.token, OutcomeKind.COMPLETE, result.sealed)
         if isinstance(value, Replaced):
             rewrite = replace_job(task, request, job, value.signature)
-            return Outcome(job.id, job.token, Verdict.RELEASE, rewrite=rewrite)
+            return Outcome(job.id, job.token, OutcomeKind.RELEASE, rewrite=rewrite)
         if state == states.IGNORED:
-            return Outcome(job.id, job.token, Verdict.COMPLETE, IGNORED)
+            return Outcome(job.id, job.token, OutcomeKind.COMPLETE, IGNORED)
         if state == states.REJECTED and value.requeue:
             return released(job)
         seal = partial(self._client.statuses.seal_error, job.id, traceback=result.traceback)
         if state != states.RETRY:
-            return Outcome(job.id, job.token, Verdict.FAIL, seal(value))
+            return Outcome(job.id, job.token, OutcomeKind.FAIL, seal(value))
         again = next_attempt(self._app.conf, request, value)
         changes = self._rewrite(job, task, again) if again.differs else None
-        return Outcome(job.id, job.token, Verdict.RETRY, seal(value.exc or value), again.delay, changes)
+        return Outcome(job.id, job.token, OutcomeKind.RETRY, seal(value.exc or value), again.delay, changes)
 
     def decode_blocks(self, job: ClaimedJob) -> bool:
         if job.links and job.links.parents:

@@ -90,7 +90,7 @@ class Runner:
         self._adapters: dict[SourceKind, Adapter] = {}
         self.outcomes = Outcomes(app)
         if self._runs_tasks:
-            self.outcomes.on_mishap = self.announce
+            self.outcomes.on_aborted = self.announce
 
     def run(self, job: ClaimedJob, soft_limit: SoftLimit = on_any_thread) -> Outcome:
         """Raises only `Interruption`, and the exit of a process that the job forked."""

@@ -17,7 +17,7 @@ from chervil.store.records import ClaimedJob
 from chervil.worker.executors import Lease
 
 if TYPE_CHECKING:
-    from chervil.client.reports import Reporter
+    from chervil.client.streams import Reporter
 
 
 class Deadlines:

@@ -7,6 +7,7 @@ from chervil.store.records import (
     Cancel,
     Delete,
     Limits,
+    OutcomeKind,
     Query,
     Reschedule,
     Revive,
@@ -16,7 +17,6 @@ from chervil.store.records import (
     Swap,
     Unique,
     UniqueMode,
-    Verdict,
     When,
 )
 from tests.support.stores import LONG
@@ -65,7 +65,7 @@ new_jobs = st.tuples(picks, job_fields, st.just({}) | link_fields)
 
 outcomes = st.tuples(
     picks,
-    st.sampled_from([Verdict.COMPLETE, *Verdict]),
+    st.sampled_from([OutcomeKind.COMPLETE, *OutcomeKind]),
     st.sampled_from([b"result", b"result", b"", None]),
     delays,
     sometimes(Rewrite(payload=bytes(3_000), options=b"new"), Rewrite(name="limited", payload=b"new")),

@@ -24,13 +24,13 @@ from chervil.store.records import (
     Limits,
     Links,
     Outcome,
+    OutcomeKind,
     Query,
     Reschedule,
     Rewrite,
     Scope,
     State,
     Swap,
-    Verdict,
 )
 from tests.store.agreement import calls
 from tests.store.agreement.calls import IDS, QUEUES, UNKEPT
@@ -184,7 +184,7 @@ class Stores(RuleBasedStateMachine):
         # A job could otherwise wait for one that its own group or key holds back.
         known = () if links.group_key or links.unique else self.records
         rewrite = Rewrite(priority=next(self.priorities), parents=edges_from(edges, job_id, known))
-        self.send([Outcome(job_id, 0, Verdict.RELEASE, None, delay, rewrite)])
+        self.send([Outcome(job_id, 0, OutcomeKind.RELEASE, None, delay, rewrite)])
 
     def send(self, outcomes):
         def settle_on(store):
@@ -194,7 +194,7 @@ class Stores(RuleBasedStateMachine):
 
         self.agree(settle_on)
         for each in outcomes:
-            if each.verdict == Verdict.COMPLETE and not links_of(self.records.get(each.id)).workflow:
+            if each.kind == OutcomeKind.COMPLETE and not links_of(self.records.get(each.id)).workflow:
                 self.must_exist.discard(each.id)
 
     @precondition(lambda self: self.claimed)
@@ -262,7 +262,7 @@ class Stores(RuleBasedStateMachine):
             store.set_limits(scope, None)
         tokens = self.tokens[store]
         for _ in range(2 * len(IDS)):
-            store.settle([Outcome(*held, Verdict.COMPLETE, b"last") for held in tokens.items()])
+            store.settle([Outcome(*held, OutcomeKind.COMPLETE, b"last") for held in tokens.items()])
             store.change(IDS, Reschedule(0))
             if not (tokens := {each.id: each.token for each in claim(store, queues=QUEUES)}):
                 break

@@ -10,12 +10,12 @@ from chervil.store.records import (
     Delete,
     Entry,
     Limits,
+    OutcomeKind,
     Query,
     Revive,
     Scope,
     State,
     Unique,
-    Verdict,
 )
 from tests.support.stores import (
     LONG,
@@ -49,7 +49,7 @@ def test_every_call_takes_a_full_batch_of_jobs_with_every_link(store):
     claimed = claim(store)
     assert ids(claimed) == ids(store.get(ids(jobs), watch=True)) == ids(jobs)
     assert store.renew({each.id: each.token for each in claimed}, LONG) == {}
-    settle(store, claimed, Verdict.RETRY)
+    settle(store, claimed, OutcomeKind.RETRY)
     for change in (Cancel(), Revive(), Delete()):
         assert store.change(ids(jobs), change) == ids(jobs)
     assert store.count() == {"q": {State.COMPLETED: 1}}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from chervil.store.records import Delete, Limits, Scope, State, Verdict
+from chervil.store.records import Delete, Limits, OutcomeKind, Scope, State
 from tests.support.stores import (
     LONG,
     SHORT,
@@ -62,7 +62,7 @@ def test_queue_concurrency_counts_every_active_job(store):
     j0, j1 = claim(store)
     assert claim(store) == []
     settle(store, [earlier])
-    settle(store, [j0], Verdict.RETRY, delay=LONG)
+    settle(store, [j0], OutcomeKind.RETRY, delay=LONG)
     store.change([j1.id], Delete())
     assert ids(claim(store)) == ["j2", "j3", "j4"]
 

@@ -11,11 +11,11 @@ from chervil.store.records import (
     Entry,
     Notice,
     Outcome,
+    OutcomeKind,
     Reschedule,
     Revive,
     State,
     Unique,
-    Verdict,
     When,
 )
 from tests.support.stores import (
@@ -40,8 +40,8 @@ LIVE = ["waiting", "delayed", "blocked", "active"]
 def add_a_job_in_each_state(store):
     """Each job's id is its state."""
     run(store, job("completed"))
-    run(store, job("failed"), Verdict.FAIL)
-    run(store, job("cancelled"), Verdict.CANCEL)
+    run(store, job("failed"), OutcomeKind.FAIL)
+    run(store, job("cancelled"), OutcomeKind.CANCEL)
     start(store, job("active"))
     add(store, job("parent", queue="other"), job("extra", queue="other"))
     add(store, job("waiting"), job("delayed", delay=LONG), job("blocked", parents=["parent"]))
@@ -89,7 +89,7 @@ def test_the_holder_of_a_cancelled_job_is_told_at_every_renewal(store):
     assert store.renew(tokens, LONG) == {"a": Notice.TERMINATE}
 
 
-@pytest.mark.parametrize("verdict", [Verdict.RETRY, Verdict.RELEASE, Verdict.LOSE])
+@pytest.mark.parametrize("verdict", [OutcomeKind.RETRY, OutcomeKind.RELEASE, OutcomeKind.LOSE])
 def test_a_cancelled_job_that_comes_back_ends(store, verdict):
     claimed = start(store, job("a"))
     store.change(["a"], Cancel(b"why"))
@@ -118,7 +118,7 @@ def test_deleting_an_active_job_takes_its_lease_and_log_and_ends_it_first(store)
     add(store, job("child", parents=["a"]), job("errback", parents=[Edge("a", When.FAILURE)]))
     store.change(["a"], Delete())
     assert store.renew({"a": claimed.token}, LONG) == {"a": Notice.LOST}
-    assert store.settle([Outcome("a", claimed.token, Verdict.COMPLETE, b"late")]) == ["a"]
+    assert store.settle([Outcome("a", claimed.token, OutcomeKind.COMPLETE, b"late")]) == ["a"]
     assert states(store, "a", "child", "errback") == [None, State.FAILED, State.WAITING]
     assert store.read_log("job", "a") == []
 
@@ -131,11 +131,11 @@ def test_changes_apply_in_order(store):
 
 
 def test_a_revived_job_starts_afresh_but_keeps_its_log(store):
-    run(store, job("a", payload=bytes(5_000)), Verdict.RETRY)
-    settle(store, claim(store), Verdict.LOSE, None)
+    run(store, job("a", payload=bytes(5_000)), OutcomeKind.RETRY)
+    settle(store, claim(store), OutcomeKind.LOSE, None)
     claimed = claim(store)
     store.change(["a"], Cancel())
-    settle(store, claimed, Verdict.FAIL)
+    settle(store, claimed, OutcomeKind.FAIL)
     store.change(["a"], Revive())
     found = record(store, "a")
     assert (found.state, found.ended_at, found.result) == (State.WAITING, None, None)
@@ -155,7 +155,7 @@ def test_a_revived_job_is_not_delayed_again(store):
 def test_a_revived_job_waits_for_its_parents_anew(store):
     add(store, job("a"), job("b"), job("child", parents=["a", "b"]))
     a, b = claim(store)
-    settle(store, [a], Verdict.FAIL)
+    settle(store, [a], OutcomeKind.FAIL)
     store.change(["child"], Revive())
     assert (states(store, "child"), record(store, "child").cause) == ([State.FAILED], "a")
 
@@ -169,15 +169,15 @@ def test_a_revived_job_waits_for_its_parents_anew(store):
 
 def test_a_revived_job_goes_to_the_back_of_its_group(store):
     add(store, *(job(job_id, group_key="k") for job_id in "abc"))
-    settle(store, claim(store), Verdict.FAIL)
+    settle(store, claim(store), OutcomeKind.FAIL)
     store.change(["a"], Revive())
     assert drain(store) == ["b", "c", "a"]
 
 
 def test_a_revived_job_takes_its_key_back_only_if_it_is_free(store):
     key = Unique("key")
-    run(store, job("a", unique=key), Verdict.FAIL)
-    run(store, job("b", unique=key), Verdict.FAIL)
+    run(store, job("a", unique=key), OutcomeKind.FAIL)
+    run(store, job("b", unique=key), OutcomeKind.FAIL)
     assert store.change(["a", "b"], Revive()) == ["a"]
     assert store.add([job("c", unique=key)]) == {0: "a"}
 
@@ -212,7 +212,7 @@ def test_a_new_payload_keeps_the_place_and_the_lease(store):
     active = start(store, job("active"))
     add(store, job("first"), job("second"))
     store.change(["active", "first"], Amend(payload=b"new"))
-    settle(store, [active], Verdict.RETRY)
+    settle(store, [active], OutcomeKind.RETRY)
     claimed = [(each.id, each.payload) for each in claim(store)]
     assert claimed == [("first", b"new"), ("second", b"payload"), ("active", b"new")]
 
@@ -231,7 +231,7 @@ def test_an_added_parent_is_waited_for_once(store):
 
 
 @pytest.mark.parametrize(
-    ("verdict", "state"), [(Verdict.COMPLETE, State.WAITING), (Verdict.FAIL, State.FAILED)]
+    ("verdict", "state"), [(OutcomeKind.COMPLETE, State.WAITING), (OutcomeKind.FAIL, State.FAILED)]
 )
 def test_an_added_parent_that_has_ended_counts_at_once(store, verdict, state):
     run(store, job("ended"), verdict)

@@ -10,7 +10,7 @@ import psycopg
 import pytest
 
 from chervil.store import open_store
-from chervil.store.records import Unique, Verdict
+from chervil.store.records import OutcomeKind, Unique
 from tests.support.stores import add, claim, drain, job, run, settle
 
 
@@ -61,13 +61,13 @@ def test_retried_and_released_dependants_go_to_the_back(store, stepped):
     add(store, job("retried"), job("parent"), job("child", parents=["parent"]), job("waiting"))
     retried, parent = claim(store, 2)
     later = stepped()
-    settle(later, [retried], Verdict.RETRY)
+    settle(later, [retried], OutcomeKind.RETRY)
     settle(later, [parent])
     assert drain(later) == ["waiting", "retried", "child"]
 
 
 def test_a_log_keeps_its_order(store, stepped):
-    run(store, job("a"), Verdict.RETRY, result=b"first")
+    run(store, job("a"), OutcomeKind.RETRY, result=b"first")
     later = stepped()
-    settle(later, claim(later), Verdict.RETRY, b"second")
+    settle(later, claim(later), OutcomeKind.RETRY, b"second")
     assert [entry.data for entry in later.read_log("job", "a")] == [b"first", b"second"]

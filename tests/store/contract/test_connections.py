@@ -8,7 +8,7 @@ import pytest
 from chervil.exceptions import StoreUnavailable
 from chervil.store import open_store
 from chervil.store.protocol import StoreOptions
-from chervil.store.records import Outcome, State, Swap, Unique, Verdict
+from chervil.store.records import Outcome, OutcomeKind, State, Swap, Unique
 from tests.support.proxy import Proxy
 from tests.support.servers import PostgresServer
 from tests.support.stores import add, claim, job, record, start, states
@@ -84,7 +84,7 @@ def test_a_resent_add_knows_its_own_swap(store, client, proxy):
 def test_a_resent_outcome_counts_once(store, client, proxy):
     claimed = start(client, job("a"))
     proxy.swallow_next_reply(containing=b"resent error")
-    client.settle([Outcome("a", claimed.token, Verdict.RETRY, b"resent error")])
+    client.settle([Outcome("a", claimed.token, OutcomeKind.RETRY, b"resent error")])
     assert (proxy.swallowed, record(store, "a").retries, len(claim(store))) == (1, 1, 1)
 
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from chervil.exceptions import UnknownParent
-from chervil.store.records import MAX_BATCH_JOBS, Cancel, Edge, Query, Rewrite, State, Swap, Verdict, When
+from chervil.store.records import MAX_BATCH_JOBS, Cancel, Edge, OutcomeKind, Query, Rewrite, State, Swap, When
 from tests.support.stores import (
     LONG,
     SHORT,
@@ -27,9 +27,9 @@ from tests.support.stores import (
 
 # What becomes of a child on success, on failure and always.
 CHILDREN_AFTER = {
-    Verdict.COMPLETE: [State.WAITING, State.CANCELLED, State.WAITING],
-    Verdict.FAIL: [State.FAILED, State.WAITING, State.WAITING],
-    Verdict.CANCEL: [State.FAILED, State.WAITING, State.WAITING],
+    OutcomeKind.COMPLETE: [State.WAITING, State.CANCELLED, State.WAITING],
+    OutcomeKind.FAIL: [State.FAILED, State.WAITING, State.WAITING],
+    OutcomeKind.CANCEL: [State.FAILED, State.WAITING, State.WAITING],
 }
 
 
@@ -54,7 +54,7 @@ def test_an_ending_decides_each_kind_of_edge(store, verdict, has_ended):
         assert (each.ended_at is None) == (each.state == State.WAITING)
 
 
-@pytest.mark.parametrize("verdict", [Verdict.RETRY, Verdict.RELEASE, Verdict.LOSE])
+@pytest.mark.parametrize("verdict", [OutcomeKind.RETRY, OutcomeKind.RELEASE, OutcomeKind.LOSE])
 def test_a_parent_that_will_run_again_fires_nothing(store, verdict):
     parent = start(store, job("parent"))
     add(store, *one_child_of_each_kind("parent"))
@@ -105,7 +105,7 @@ def test_an_eta_outlasts_the_wait_for_parents(store):
 def test_a_failure_runs_down_a_chain_and_names_where_it_began(store):
     add(store, job("a"), job("b", parents=["a"]), job("c", parents=["b"]))
     add(store, job("errback", parents=[Edge("c", When.FAILURE)]))
-    settle(store, claim(store), Verdict.FAIL)
+    settle(store, claim(store), OutcomeKind.FAIL)
     add(store, job("late", parents=["c"]))
     found = store.get(["a", "b", "c", "late"])
     assert [(each.state, each.cause) for each in found] == [(State.FAILED, None)] + [(State.FAILED, "a")] * 3
@@ -127,10 +127,10 @@ def test_an_errback_that_is_not_needed_cancels_all_that_depends_on_it(store, has
 def test_the_first_bad_ending_decides_and_later_ones_change_nothing(store):
     add(store, job("a"), job("b"), job("c"), job("body", parents=["a", "b", "c"]))
     a, b, c = claim(store)
-    settle(store, [b], Verdict.FAIL)
+    settle(store, [b], OutcomeKind.FAIL)
     ended = record(store, "body")
     assert (ended.state, ended.cause, ended.pending) == (State.FAILED, "b", 0)
-    settle(store, [a], Verdict.FAIL)
+    settle(store, [a], OutcomeKind.FAIL)
     settle(store, [c])
     assert record(store, "body") == ended
 
@@ -166,15 +166,15 @@ def test_a_rewrite_makes_a_job_wait_for_new_parents(store):
     replaced = claim(store)
     add(store, job("new"))
     parents = (Edge("new"),)
-    settle(store, replaced, Verdict.RELEASE, None, rewrite=Rewrite(name="collect", parents=parents))
+    settle(store, replaced, OutcomeKind.RELEASE, None, rewrite=Rewrite(name="collect", parents=parents))
     found = record(store, "a")
     assert (found.state, found.pending, found.links.parents) == (State.BLOCKED, 1, parents)
     assert drain(store) == ["new", "a", "child"]
 
 
 def test_a_rewrite_onto_a_failed_parent_fails_the_job(store):
-    run(store, job("failed"), Verdict.FAIL)
-    run(store, job("a"), Verdict.RELEASE, rewrite=Rewrite(parents=(Edge("failed"),)))
+    run(store, job("failed"), OutcomeKind.FAIL)
+    run(store, job("a"), OutcomeKind.RELEASE, rewrite=Rewrite(parents=(Edge("failed"),)))
     found = record(store, "a")
     assert (found.state, found.cause) == (State.FAILED, "failed")
 
@@ -208,7 +208,7 @@ def test_a_wide_fan_in_releases_its_body_once(store):
 def test_a_failure_reaches_the_end_of_a_chain_of_thousands(store):
     steps = [f"step{number}" for number in range(3_000)]
     add(store, job(steps[0]), *(job(step, parents=[previous]) for previous, step in pairwise(steps)))
-    settle(store, claim(store), Verdict.FAIL)
+    settle(store, claim(store), OutcomeKind.FAIL)
     assert states(store, steps[-1]) == [State.BLOCKED]
     keep_up(store)
     assert store.count() == {"q": {State.FAILED: len(steps)}}
@@ -216,5 +216,5 @@ def test_a_failure_reaches_the_end_of_a_chain_of_thousands(store):
 
 
 def test_a_job_that_ends_as_it_is_added_is_not_replaced_by_the_same_call(store):
-    run(store, job("failed"), Verdict.FAIL)
+    run(store, job("failed"), OutcomeKind.FAIL)
     assert store.add([job("a", parents=["failed"]), job("a")]) == {1: "a"}

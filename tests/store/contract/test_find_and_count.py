@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from chervil.store.records import FOREVER, Delete, Query, State, Verdict
+from chervil.store.records import FOREVER, Delete, OutcomeKind, Query, State
 from tests.support.stores import (
     LONG,
     add,
@@ -24,8 +24,8 @@ def add_a_mixture(store):
     for queue, name, flow in [("q", "x", {}), ("r", "y", {"workflow": "flow", "tags": ("red", "blue")})]:
         common = {"queue": queue, "name": name, **flow}
         run(store, job(f"{queue} completed", **common))
-        run(store, job(f"{queue} failed", **common), Verdict.FAIL)
-        run(store, job(f"{queue} cancelled", **common), Verdict.CANCEL)
+        run(store, job(f"{queue} failed", **common), OutcomeKind.FAIL)
+        run(store, job(f"{queue} cancelled", **common), OutcomeKind.CANCEL)
         start(store, job(f"{queue} active", group_key="k", **common))
         add(
             store,
@@ -110,7 +110,7 @@ def test_a_scan_meets_each_job_once_even_among_ties(store, query, is_removing):
     add(store, *numbered("run", 33, **common))
     claimed = claim(store)
     settle(store, claimed[:11])
-    settle(store, claimed[11:22], Verdict.FAIL)
+    settle(store, claimed[11:22], OutcomeKind.FAIL)
     common["workflow"] = "flow"
     add(store, *numbered("waiting", 11, **common), *numbered("delayed", 11, delay=LONG, **common))
     add(store, *numbered("blocked", 11, parents=["waiting0"] if query.state else (), **common))
@@ -137,7 +137,7 @@ def test_a_rare_match_is_reached_through_short_pages(store):
 
 def test_causes_and_workflows_are_in_use_while_a_job_has_them(store):
     add(store, job("a"), job("b", parents=["a"], workflow="flow"))
-    settle(store, claim(store), Verdict.FAIL)
+    settle(store, claim(store), OutcomeKind.FAIL)
     names = ["a", "b", "flow", "absent"]
     assert (store.in_use("cause", names), store.in_use("workflow", names)) == ({"a"}, {"flow"})
     store.change(["b"], Delete())

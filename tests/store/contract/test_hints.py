@@ -12,12 +12,12 @@ from chervil.store.records import (
     Delete,
     Entry,
     Limits,
+    OutcomeKind,
     Reschedule,
     Revive,
     Scope,
     State,
     Swap,
-    Verdict,
 )
 from tests.support.stores import (
     LONG,
@@ -106,7 +106,7 @@ def test_an_ending_that_frees_a_job_wakes_workers(store, listen, held_by):
     hear_of_work(listener)
 
 
-@pytest.mark.parametrize("verdict", [Verdict.RETRY, Verdict.RELEASE, Verdict.LOSE])
+@pytest.mark.parametrize("verdict", [OutcomeKind.RETRY, OutcomeKind.RELEASE, OutcomeKind.LOSE])
 def test_a_job_that_comes_back_wakes_workers(store, listen, verdict):
     claimed, listener = start(store, job("a")), listen("work")
     settle(store, [claimed], verdict)
@@ -122,7 +122,7 @@ def test_a_job_that_is_taken_back_wakes_workers(store, listen):
 
 @pytest.mark.parametrize(("job_id", "change"), [("dead", Revive()), ("delayed", Reschedule(0))])
 def test_a_change_that_makes_a_job_ready_wakes_workers(store, listen, job_id, change):
-    run(store, job("dead"), Verdict.FAIL)
+    run(store, job("dead"), OutcomeKind.FAIL)
     add(store, job("delayed", delay=LONG))
     listener = listen("work")
     store.change([job_id], change)
@@ -169,11 +169,11 @@ def test_a_watcher_hears_when_its_job(store, other_client, listen, how, watched_
         case "completes" | "leaves no record":
             settle(store, [claimed], result=b"result" if how == "completes" else None)
         case "fails":
-            settle(store, [claimed], Verdict.FAIL)
+            settle(store, [claimed], OutcomeKind.FAIL)
         case "logs":
             store.report("a", claimed.token, None, [Entry("chunk")])
         case _:
-            settle(store, [claimed], Verdict.RETRY, delay=LONG)
+            settle(store, [claimed], OutcomeKind.RETRY, delay=LONG)
             listener = listen("jobs")
             store.change(["a"], Cancel() if how == "is cancelled" else Delete())
     sent = hear(listener, lambda hints: "a" in hints.jobs).jobs.get("a")
@@ -193,7 +193,7 @@ def test_a_watcher_hears_of_an_ending_that_a_parent_caused(store, other_client, 
     add(store, job("parent"), job("a", parents=["parent"]))
     listener = listen("jobs")
     other_client.get(["a"], watch=True)
-    settle(store, claim(store), Verdict.FAIL)
+    settle(store, claim(store), OutcomeKind.FAIL)
     hear(listener, lambda hints: "a" in hints.jobs)
 
 
@@ -207,6 +207,6 @@ def test_a_queues_log_is_announced(store, listen):
 def test_a_swap_that_asks_for_it_is_announced(store, listen):
     listener = listen("work")
     store.add([], [Swap("quiet", "k", b"1")])
-    store.add([], [Swap("loud", "k", b"1", ttl=LONG, hints=True)])
+    store.add([], [Swap("loud", "k", b"1", ttl=LONG, notifies=True)])
     heard = hear(listener, lambda hints: hints.queues)
     assert heard.anything or heard.queues == {"loud"}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from chervil.store.records import Entry, Notice, Outcome, State, Verdict
+from chervil.store.records import Entry, Notice, Outcome, OutcomeKind, State
 from tests.support.stores import (
     LONG,
     SHORT,
@@ -33,10 +33,10 @@ def test_an_active_job_is_not_claimed_again(store):
     assert claim(store) == []
 
 
-@pytest.mark.parametrize("verdict", list(Verdict))
+@pytest.mark.parametrize("verdict", list(OutcomeKind))
 def test_a_stale_token_changes_nothing(store, verdict):
     stale = start(store, job("a"))
-    settle(store, [stale], Verdict.RELEASE, None)
+    settle(store, [stale], OutcomeKind.RELEASE, None)
     outcome = Outcome("a", stale.token, verdict, b"stale")
     assert store.settle([outcome]) == ["a"]
     [current] = claim(store)
@@ -52,22 +52,28 @@ def test_stale_outcomes_do_not_hold_up_the_rest_of_their_batch(store):
     add(store, job("a"), job("b"))
     a, b = claim(store)
     outcomes = [("unknown", a.token), ("a", a.token + 1), ("b", b.token)]
-    stale = store.settle([Outcome(*outcome, Verdict.FAIL) for outcome in outcomes])
+    stale = store.settle([Outcome(*outcome, OutcomeKind.FAIL) for outcome in outcomes])
     assert sorted(stale) == ["a", "unknown"]
     assert states(store, "unknown", "a", "b") == [None, State.ACTIVE, State.FAILED]
 
 
 def test_a_job_has_one_outcome(store):
     token = start(store, job("a")).token
-    first, second = Outcome("a", token, Verdict.COMPLETE, b"1"), Outcome("a", token, Verdict.FAIL, b"2")
+    first, second = (
+        Outcome("a", token, OutcomeKind.COMPLETE, b"1"),
+        Outcome("a", token, OutcomeKind.FAIL, b"2"),
+    )
     assert store.settle([first, second]) == ["a"]
     assert store.settle([second]) == ["a"]
     assert (record(store, "a").result, store.count()) == (b"1", {"q": {State.COMPLETED: 1}})
 
 
 def test_one_batch_carries_every_verdict(store):
-    add(store, *(job(verdict.name) for verdict in Verdict))
-    assert store.settle([Outcome(each.id, each.token, Verdict[each.id], b"x") for each in claim(store)]) == []
+    add(store, *(job(verdict.name) for verdict in OutcomeKind))
+    assert (
+        store.settle([Outcome(each.id, each.token, OutcomeKind[each.id], b"x") for each in claim(store)])
+        == []
+    )
     assert states(store, "COMPLETE", "FAIL", "CANCEL") == [State.COMPLETED, State.FAILED, State.CANCELLED]
     assert ids(claim(store)) == ["RELEASE", "LOSE", "RETRY"]
 
@@ -80,7 +86,7 @@ def test_a_lease_that_runs_out_is_a_loss(store):
     wait_until_taken_back(store, "a")
     assert_not_before(store, deadline)
     assert store.renew({"a": lost.token}, LONG) == {"a": Notice.LOST}
-    assert store.settle([Outcome("a", lost.token, Verdict.FAIL)]) == ["a"]
+    assert store.settle([Outcome("a", lost.token, OutcomeKind.FAIL)]) == ["a"]
     assert [(each.id, each.losses, each.retries) for each in claim(store)] == [("a", 1, 0), ("b", 0, 0)]
     assert [entry.kind for entry in store.read_log("job", "a")] == ["lost"]
 
@@ -128,7 +134,7 @@ def test_other_upkeep_goes_on_after_a_silence(store):
 
 
 def test_a_job_that_was_lost_is_claimed_only_for_a_free_slot(store):
-    run(store, job("lost"), Verdict.LOSE, result=None)
+    run(store, job("lost"), OutcomeKind.LOSE, result=None)
     add(store, job("ahead", priority=1), job("behind"))
     assert ids(store.claim(["q"], 10, LONG, free_slots=1).jobs) == ["ahead"]
     assert store.claim(["q"], 10, LONG, free_slots=0).jobs == []

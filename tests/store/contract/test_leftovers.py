@@ -8,11 +8,11 @@ from chervil.store.records import (
     Delete,
     Entry,
     Limits,
+    OutcomeKind,
     Scope,
     Swap,
     Unique,
     UniqueMode,
-    Verdict,
 )
 from tests.support.leftovers import leftovers
 from tests.support.stores import LONG, SHORT, add, claim, drain, ids, job, numbered, settle, start, tick_until
@@ -48,7 +48,7 @@ def jobs_of_every_kind():
     ]
 
 
-@pytest.mark.parametrize("verdict", list(Verdict))
+@pytest.mark.parametrize("verdict", list(OutcomeKind))
 def test_nothing_is_left_after_any_verdict(store, drain_to_nothing, verdict):
     add(store, *jobs_of_every_kind())
     claimed = claim(store)

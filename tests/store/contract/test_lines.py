@@ -7,11 +7,11 @@ from chervil.store.records import (
     Cancel,
     Delete,
     Limits,
+    OutcomeKind,
     Reschedule,
     Rewrite,
     Scope,
     State,
-    Verdict,
 )
 from tests.support.stores import (
     LONG,
@@ -46,7 +46,11 @@ def test_a_group_runs_one_job_at_a_time_in_the_order_joined(store):
         job("x", group_key="k", lifo=True),
     )
     assert states(store, "z", "y", "x") == [State.WAITING, State.BLOCKED, State.BLOCKED]
-    for expected, verdict in [("z", Verdict.FAIL), ("y", Verdict.CANCEL), ("x", Verdict.COMPLETE)]:
+    for expected, verdict in [
+        ("z", OutcomeKind.FAIL),
+        ("y", OutcomeKind.CANCEL),
+        ("x", OutcomeKind.COMPLETE),
+    ]:
         claimed = claim(store)
         assert ids(claimed) == [expected]
         settle(store, claimed, verdict)
@@ -58,7 +62,7 @@ def test_keys_belong_to_their_queue_and_block_nothing_else(store):
     assert ids(claim(store, queues=["other"])) == ["other"]
 
 
-@pytest.mark.parametrize("verdict", [Verdict.RETRY, Verdict.RELEASE, Verdict.LOSE])
+@pytest.mark.parametrize("verdict", [OutcomeKind.RETRY, OutcomeKind.RELEASE, OutcomeKind.LOSE])
 def test_a_job_keeps_its_place_in_its_group_until_it_ends(store, verdict):
     add(store, *keyed("k", 2))
     settle(store, claim(store), verdict)
@@ -67,7 +71,7 @@ def test_a_job_keeps_its_place_in_its_group_until_it_ends(store, verdict):
 
 def test_a_group_waits_out_the_backoff_of_its_head(store):
     add(store, *keyed("k", 2))
-    settle(store, claim(store), Verdict.RETRY, delay=SHORT)
+    settle(store, claim(store), OutcomeKind.RETRY, delay=SHORT)
     assert ids(tick_until(store, lambda: claim(store))) == ["k0"]
 
 
@@ -172,10 +176,10 @@ def test_a_task_limit_holds_for_stored_jobs_across_queues_and_blocks_no_other(st
 @pytest.mark.parametrize(
     "outcome",
     [
-        {"verdict": Verdict.FAIL},
-        {"verdict": Verdict.RETRY, "delay": LONG},
-        {"verdict": Verdict.RELEASE, "delay": LONG},
-        {"verdict": Verdict.RELEASE, "rewrite": Rewrite(name="other", queue="other")},
+        {"verdict": OutcomeKind.FAIL},
+        {"verdict": OutcomeKind.RETRY, "delay": LONG},
+        {"verdict": OutcomeKind.RELEASE, "delay": LONG},
+        {"verdict": OutcomeKind.RELEASE, "rewrite": Rewrite(name="other", queue="other")},
     ],
     ids=["failed", "retried", "released", "rewritten"],
 )

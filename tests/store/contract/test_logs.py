@@ -1,6 +1,6 @@
 """A job's log is whole; a queue's keeps its latest changes of state, if asked to."""
 
-from chervil.store.records import MAX_HISTORY, Cancel, Entry, Limits, Scope, Verdict
+from chervil.store.records import MAX_HISTORY, Cancel, Entry, Limits, OutcomeKind, Scope
 from tests.support.stores import LONG, add, claim, drain, job, keep_up, numbered, record, run, settle, start
 
 QUEUE = Scope("queue", "q")
@@ -23,7 +23,7 @@ def test_meta_is_the_latest_report_until_a_retry(store):
     for meta in (b"first", b"\x00second", None):
         assert store.report("a", claimed.token, meta) is True
     assert record(store, "a").meta == b"\x00second"
-    settle(store, [claimed], Verdict.RETRY)
+    settle(store, [claimed], OutcomeKind.RETRY)
     assert record(store, "a").meta is None
     assert store.report("a", claimed.token, b"late") is store.report("unknown", 1, b"meta") is False
 
@@ -44,10 +44,10 @@ def test_a_log_is_read_in_order_from_any_point(store):
 
 
 def test_retries_and_losses_are_logged_with_their_attempt(store):
-    run(store, job("a"), Verdict.RETRY, result=b"first error")
-    settle(store, claim(store), Verdict.RELEASE, None)
-    settle(store, claim(store), Verdict.LOSE, None)
-    settle(store, claim(store), Verdict.RETRY, b"second error")
+    run(store, job("a"), OutcomeKind.RETRY, result=b"first error")
+    settle(store, claim(store), OutcomeKind.RELEASE, None)
+    settle(store, claim(store), OutcomeKind.LOSE, None)
+    settle(store, claim(store), OutcomeKind.RETRY, b"second error")
     [claimed] = claim(store)
     store.report("a", claimed.token, None, [Entry("chunk", b"text", attempt=4)])
     assert [(entry.kind, entry.data, entry.attempt) for entry in whole_log(store, "job", "a")] == [
@@ -61,7 +61,7 @@ def test_retries_and_losses_are_logged_with_their_attempt(store):
 def test_retries_past_the_history_are_counted_but_not_logged(store):
     add(store, job("a"))
     for _ in range(MAX_HISTORY + 2):
-        settle(store, claim(store), Verdict.RETRY)
+        settle(store, claim(store), OutcomeKind.RETRY)
     assert record(store, "a").retries == MAX_HISTORY + 2
     assert len(whole_log(store, "job", "a")) == MAX_HISTORY
 
@@ -88,9 +88,9 @@ def test_a_queue_has_a_log_only_while_events_are_on(store):
 def test_a_queues_log_has_each_state_that_a_job_enters(store):
     store.set_limits(QUEUE, Limits(events=True))
     add(store, job("a"), job("child", parents=["a"]), job("grandchild", parents=["child"]))
-    settle(store, claim(store), Verdict.RETRY)
+    settle(store, claim(store), OutcomeKind.RETRY)
     settle(store, claim(store), result=None)
-    settle(store, claim(store), Verdict.FAIL)
+    settle(store, claim(store), OutcomeKind.FAIL)
     add(store, job("late", delay=LONG))
     store.change(["late"], Cancel())
     assert events_of(store, "a") == ["waiting", "active", "waiting", "active", "completed"]

@@ -10,13 +10,13 @@ from chervil.store.records import (
     Cancel,
     Edge,
     Entry,
+    OutcomeKind,
     Query,
     Revive,
     SavedJob,
     State,
     Unique,
     UniqueMode,
-    Verdict,
     When,
 )
 from tests.support.stores import (
@@ -77,10 +77,10 @@ def test_ended_jobs_come_back_as_they_were(store, other):
     run(store, job("done", payload=b"x" * 5_000, tags=("t",)), result=b"\xff\x00")
     claimed = start(store, job("dead", payload=bytes(range(256)) * 20, priority=-3))
     store.report("dead", claimed.token, b"meta", [Entry("log", b"line")])
-    settle(store, [claimed], Verdict.RETRY, b"first")
+    settle(store, [claimed], OutcomeKind.RETRY, b"first")
     [claimed] = claim(store)
     store.report("dead", claimed.token, b"later")
-    settle(store, [claimed], Verdict.FAIL, b"second")
+    settle(store, [claimed], OutcomeKind.FAIL, b"second")
     add(store, job("orphan", parents=["dead"]), job("averted", parents=[Edge("done", When.FAILURE)]))
 
     move(store, other, "done", "dead", "orphan", "averted")
@@ -117,7 +117,7 @@ def test_a_workflow_goes_on_and_expires_as_a_unit(store, other):
 
 def test_a_job_that_waits_for_its_retry_keeps_its_place_in_its_group(store, other):
     add(store, *(job(name, group_key="g") for name in "abc"))
-    settle(store, claim(store), Verdict.RETRY, delay=LONG)
+    settle(store, claim(store), OutcomeKind.RETRY, delay=LONG)
     assert store.terms(["b"])[0].line_place < store.terms(["c"])[0].line_place
 
     move(store, other, "a", "b", "c")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from chervil.store.records import MAX_PRIORITY, Rewrite, State, Verdict
+from chervil.store.records import MAX_PRIORITY, OutcomeKind, Rewrite, State
 from tests.support.stores import (
     LONG,
     SHORT,
@@ -110,13 +110,13 @@ def test_a_short_claim_says_when_to_come_back(store):
 
 def test_a_retry_is_counted_and_goes_to_the_back_of_its_priority(store):
     add(store, job("a", lifo=True), job("b"), job("low", priority=-1))
-    settle(store, claim(store, 1), Verdict.RETRY, b"error")
+    settle(store, claim(store, 1), OutcomeKind.RETRY, b"error")
     found = record(store, "a")
     assert (found.state, found.result, found.ended_at) == (State.WAITING, b"error", None)
     assert [(each.id, each.retries) for each in claim(store)] == [("b", 0), ("a", 1), ("low", 0)]
 
 
-@pytest.mark.parametrize(("verdict", "losses"), [(Verdict.RELEASE, 0), (Verdict.LOSE, 1)])
+@pytest.mark.parametrize(("verdict", "losses"), [(OutcomeKind.RELEASE, 0), (OutcomeKind.LOSE, 1)])
 def test_a_job_that_is_handed_back_gets_its_old_place(store, verdict, losses):
     add(store, job("z"), job("y"), job("x"))
     settle(store, claim(store, 2)[::-1], verdict, None)
@@ -124,7 +124,7 @@ def test_a_job_that_is_handed_back_gets_its_old_place(store, verdict, losses):
     assert again == [("z", 0, losses), ("y", 0, losses), ("x", 0, 0)]
 
 
-@pytest.mark.parametrize("verdict", [Verdict.RETRY, Verdict.RELEASE])
+@pytest.mark.parametrize("verdict", [OutcomeKind.RETRY, OutcomeKind.RELEASE])
 def test_a_job_can_come_back_with_a_delay(store, verdict):
     before = store.now()
     run(store, job("a"), verdict, delay=LONG)
@@ -136,11 +136,11 @@ def test_a_job_can_come_back_with_a_delay(store, verdict):
 
 def test_a_first_delay_is_not_served_twice(store):
     add(store, job("a", delay=SHORT))
-    settle(store, wait_until(lambda: claim(store)), Verdict.RETRY)
+    settle(store, wait_until(lambda: claim(store)), OutcomeKind.RETRY)
     assert states(store, "a") == [State.WAITING]
 
 
-@pytest.mark.parametrize("verdict", [Verdict.RETRY, Verdict.RELEASE])
+@pytest.mark.parametrize("verdict", [OutcomeKind.RETRY, OutcomeKind.RELEASE])
 def test_a_rewrite_replaces_the_fields_that_it_gives(store, verdict):
     claimed = start(store, job("a", options=b"options", priority=2))
     settle(store, [claimed], verdict, rewrite=Rewrite(name="new", payload=b""))

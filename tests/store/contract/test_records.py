@@ -9,11 +9,11 @@ from chervil.store.records import (
     Entry,
     JobRecord,
     Outcome,
+    OutcomeKind,
     Query,
     State,
     Unique,
     UniqueMode,
-    Verdict,
     When,
 )
 from tests.support.stores import (
@@ -78,7 +78,11 @@ def test_a_claim_carries_all_that_a_worker_needs(store):
 
 @pytest.mark.parametrize(
     ("verdict", "state"),
-    [(Verdict.COMPLETE, State.COMPLETED), (Verdict.FAIL, State.FAILED), (Verdict.CANCEL, State.CANCELLED)],
+    [
+        (OutcomeKind.COMPLETE, State.COMPLETED),
+        (OutcomeKind.FAIL, State.FAILED),
+        (OutcomeKind.CANCEL, State.CANCELLED),
+    ],
 )
 def test_an_ending_is_recorded(store, verdict, state):
     run(store, job("a"), verdict, result=EVERY_BYTE)
@@ -98,8 +102,8 @@ def test_only_success_drops_a_long_payload(store):
     short, long = bytes(MAX_KEPT_PAYLOAD), bytes(MAX_KEPT_PAYLOAD + 1)
     run(store, job("short", payload=short))
     run(store, job("long", payload=long))
-    run(store, job("failed", payload=long), Verdict.FAIL)
-    run(store, job("cancelled", payload=long), Verdict.CANCEL)
+    run(store, job("failed", payload=long), OutcomeKind.FAIL)
+    run(store, job("cancelled", payload=long), OutcomeKind.CANCEL)
     found = store.get(["short", "long", "failed", "cancelled"])
     assert [each.payload for each in found] == [short, None, long, long]
 
@@ -146,9 +150,9 @@ def test_the_first_of_two_jobs_with_one_id_wins(store):
     assert [each.payload for each in claim(store)] == [b"first"]
 
 
-@pytest.mark.parametrize("verdict", [Verdict.COMPLETE, Verdict.FAIL, Verdict.CANCEL])
+@pytest.mark.parametrize("verdict", [OutcomeKind.COMPLETE, OutcomeKind.FAIL, OutcomeKind.CANCEL])
 def test_a_rerun_leaves_no_trace_of_the_ended_job(store, verdict):
-    settle(store, [start(store, job("a", queue="old", tags=("old",)))], Verdict.RETRY)
+    settle(store, [start(store, job("a", queue="old", tags=("old",)))], OutcomeKind.RETRY)
     [first] = claim(store, queues=["old"])
     store.report("a", first.token, b"meta", [Entry("log")])
     settle(store, [first], verdict)
@@ -158,7 +162,7 @@ def test_a_rerun_leaves_no_trace_of_the_ended_job(store, verdict):
     assert (second.payload, found.retries, found.result, found.meta) == (b"again", 0, None, None)
     assert store.read_log("job", "a") == find_all(store, Query(tag="old")) == []
     assert store.count() == {"q": {State.ACTIVE: 1}}
-    assert store.settle([Outcome("a", first.token, Verdict.FAIL)]) == ["a"]
+    assert store.settle([Outcome("a", first.token, OutcomeKind.FAIL)]) == ["a"]
 
 
 def test_without_rerun_an_ended_job_keeps_its_id(store):
@@ -179,7 +183,7 @@ def test_a_healthy_store_has_no_fatal_risk(store):
 
 def test_get_small_gives_only_short_completed_records_with_no_report(store):
     run(store, job("short"))
-    run(store, job("failed"), Verdict.FAIL)
+    run(store, job("failed"), OutcomeKind.FAIL)
     reported = start(store, job("reported"))
     store.report("reported", reported.token, bytes(5_000))
     settle(store, [reported])

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from chervil.exceptions import UnknownParent
-from chervil.store import calls, open_store
+from chervil.store import common, open_store
 from chervil.store.protocol import StoreOptions
 from chervil.store.records import Delete, State, Swap, Unique, UniqueMode
 from tests.support.leftovers import receipts_in
@@ -148,8 +148,8 @@ def test_a_process_keeps_one_receipt_and_its_child_another(store, store_url):
 
 
 def test_receipts_expire(store_url, monkeypatch):
-    monkeypatch.setattr(calls, "SENDER_SECONDS", 0)
-    monkeypatch.setattr(calls, "GRACE_SECONDS", -StoreOptions().timeout)
+    monkeypatch.setattr(common, "SENDER_SECONDS", 0)
+    monkeypatch.setattr(common, "GRACE_SECONDS", -StoreOptions().timeout)
     with closing(open_store(store_url)) as store:
         for each in numbered("a", 100):
             add(store, each)

@@ -8,10 +8,10 @@ from chervil.store.records import (
     Cancel,
     Delete,
     Entry,
+    OutcomeKind,
     Query,
     Revive,
     State,
-    Verdict,
 )
 from tests.support.stores import (
     LONG,
@@ -43,7 +43,8 @@ def outlast_short_keeps(store):
 
 
 @pytest.mark.parametrize(
-    ("verdict", "field"), [(Verdict.COMPLETE, "keep"), (Verdict.CANCEL, "keep"), (Verdict.FAIL, "keep_dead")]
+    ("verdict", "field"),
+    [(OutcomeKind.COMPLETE, "keep"), (OutcomeKind.CANCEL, "keep"), (OutcomeKind.FAIL, "keep_dead")],
 )
 def test_a_record_and_its_log_go_that_long_after_the_ending(store, verdict, field):
     run(store, job("kept", **{"keep": SHORT, "keep_dead": SHORT, field: FOREVER}), verdict)
@@ -61,12 +62,12 @@ def test_a_record_and_its_log_go_that_long_after_the_ending(store, verdict, fiel
 def test_success_with_nothing_to_keep_removes_the_record_at_once(store):
     run(store, job("no keep", keep=0))
     run(store, job("no result"), result=None)
-    run(store, job("failed", keep=0), Verdict.FAIL, result=None)
+    run(store, job("failed", keep=0), OutcomeKind.FAIL, result=None)
     assert states(store, "no keep", "no result", "failed") == [None, None, State.FAILED]
 
 
 def test_a_job_that_lives_again_does_not_expire_with_its_old_ending(store):
-    run(store, job("revived", keep_dead=SHORT), Verdict.FAIL)
+    run(store, job("revived", keep_dead=SHORT), OutcomeKind.FAIL)
     run(store, job("rerun", keep=SHORT))
     store.change(["revived"], Revive())
     add(store, job("rerun"))
@@ -102,7 +103,7 @@ def test_a_parent_is_kept_until_its_last_dependant_has_ended(store, has_ended):
 
 
 def test_a_dead_letter_keeps_its_workflow_until_it_is_mended(store):
-    run(store, job("dead", **BRIEF_FLOW), Verdict.FAIL)
+    run(store, job("dead", **BRIEF_FLOW), OutcomeKind.FAIL)
     run(store, job("last", **BRIEF_FLOW))
     outlast_short_keeps(store)
     assert states(store, "dead", "last") == [State.FAILED, State.COMPLETED]
@@ -115,7 +116,7 @@ def test_a_workflow_with_a_dead_letter_goes_after_keep_dead(store):
     flow = {"workflow": "flow", "keep": LONG, "keep_dead": SHORT}
     add(store, job("dead", **flow), job("last", **flow))
     dead, last = claim(store)
-    settle(store, [dead], Verdict.FAIL)
+    settle(store, [dead], OutcomeKind.FAIL)
     outlast_short_keeps(store)
     assert states(store, "dead") == [State.FAILED]
     settle(store, [last])
@@ -128,7 +129,7 @@ def test_a_workflow_that_comes_back_to_life_is_kept_again(store, how):
     if how == "joined":
         add(store, job("live", **BRIEF_FLOW))
     else:
-        run(store, job("live", **BRIEF_FLOW), Verdict.CANCEL)
+        run(store, job("live", **BRIEF_FLOW), OutcomeKind.CANCEL)
         store.change(["live"], Revive())
     outlast_short_keeps(store)
     assert states(store, "done", "live") == [State.COMPLETED, State.WAITING]

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from chervil.store import open_store
-from chervil.store.records import Revive, SavedJob, State, Unique, UniqueMode, Verdict
+from chervil.store.records import OutcomeKind, Revive, SavedJob, State, Unique, UniqueMode
 from tests.support.stores import LONG, add, claim, drain, ids, job, record, run, settle, start, states
 
 
@@ -22,7 +22,7 @@ def saved(store, *job_ids):
 @pytest.mark.parametrize("mode", [UniqueMode.UNTIL_ENDED, UniqueMode.DEBOUNCE, UniqueMode.RERUN])
 def test_a_dead_letter_stays_one_while_its_key_is_held(store, mode):
     for job_id in "ab":
-        run(store, job(job_id, unique=Unique("key", mode)), Verdict.FAIL)
+        run(store, job(job_id, unique=Unique("key", mode)), OutcomeKind.FAIL)
     assert store.change(["a", "b"], Revive()) == ["a"]
     assert [each.is_key_taken for each in store.terms(["a", "b"])] == [False, True]
     assert (record(store, "b").state, record(store, "b").result) == (State.FAILED, b"result")
@@ -31,7 +31,7 @@ def test_a_dead_letter_stays_one_while_its_key_is_held(store, mode):
 
 
 def test_a_throttled_job_is_not_kept_out_by_its_own_window(store):
-    run(store, job("a", unique=Unique("key", UniqueMode.THROTTLE, LONG)), Verdict.FAIL)
+    run(store, job("a", unique=Unique("key", UniqueMode.THROTTLE, LONG)), OutcomeKind.FAIL)
     assert store.change(["a"], Revive()) == ["a"]
 
 
@@ -40,7 +40,7 @@ def test_a_restored_job_waits_for_the_holder_and_then_holds_the_key(store, sourc
     holder = start(store, job("holder", unique=Unique("key")))
     assert store.restore(saved(source, "restored")) == ["restored"]
     assert claim(store) == []
-    settle(store, [holder], Verdict.FAIL)
+    settle(store, [holder], OutcomeKind.FAIL)
     assert store.add([job("repeat", unique=Unique("key"))]) == {0: "restored"}
     assert drain(store) == ["restored"]
 

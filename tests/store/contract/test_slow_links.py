@@ -13,7 +13,7 @@ import pytest
 from chervil.exceptions import StoreUnavailable
 from chervil.store import open_store
 from chervil.store.protocol import StoreOptions
-from chervil.store.records import Entry, Outcome, State, Verdict
+from chervil.store.records import Entry, Outcome, OutcomeKind, State
 from tests.support.proxy import Proxy
 from tests.support.stores import LONG, add, claim, job, numbered, record, start
 from tests.support.waiting import wait_until
@@ -45,7 +45,7 @@ def test_each_call_goes_on_while_its_bytes_move(far):
     add(far, job("long", payload=LONG_VALUE))
     [claimed] = claim(far)
     assert claimed.payload == LONG_VALUE
-    assert far.settle([Outcome("long", claimed.token, Verdict.COMPLETE, LONG_VALUE)]) == []
+    assert far.settle([Outcome("long", claimed.token, OutcomeKind.COMPLETE, LONG_VALUE)]) == []
     assert record(far, "long").result == LONG_VALUE
 
 
@@ -82,7 +82,7 @@ def test_a_long_value_on_its_way_holds_no_lock(store, far, proxy):
     claimed = start(store, job("long", group_key="key"))
     proxy.bandwidth = 600_000
     with ThreadPoolExecutor(1) as thread:
-        settling = thread.submit(far.settle, [Outcome("long", claimed.token, Verdict.FAIL, LONG_VALUE)])
+        settling = thread.submit(far.settle, [Outcome("long", claimed.token, OutcomeKind.FAIL, LONG_VALUE)])
         others = 0
         while not settling.done():
             add(store, job(f"other{others}", queue="other", group_key="key"))
@@ -102,7 +102,7 @@ def test_long_and_short_values_of_tied_jobs_stay_with_their_jobs(store):
     assert store.report("j1", claimed[1].token, payloads[0], [Entry("log", payloads[3])])
     assert record(store, "j1").meta == payloads[0]
     assert [entry.data for entry in store.read_log("job", "j1")] == [payloads[3]]
-    store.settle([Outcome(each.id, each.token, Verdict.COMPLETE, each.payload) for each in claimed])
+    store.settle([Outcome(each.id, each.token, OutcomeKind.COMPLETE, each.payload) for each in claimed])
     assert [record(store, each.id).result for each in claimed] == payloads
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from chervil.store.records import Cancel, Delete, Edge, Rewrite, State, Unique, UniqueMode, Verdict
+from chervil.store.records import Cancel, Delete, Edge, OutcomeKind, Rewrite, State, Unique, UniqueMode
 from tests.support.stores import (
     LONG,
     SHORT,
@@ -61,12 +61,12 @@ def test_a_taken_id_is_reported_before_a_taken_key_and_takes_no_key(store):
 def test_a_key_is_held_through_claims_and_retries(store):
     claimed = start(store, job("a", unique=UNTIL_ENDED))
     assert holder_of(store, UNTIL_ENDED) == "a"
-    settle(store, [claimed], Verdict.RETRY, delay=LONG)
+    settle(store, [claimed], OutcomeKind.RETRY, delay=LONG)
     assert holder_of(store, UNTIL_ENDED) == "a"
     assert record(store, "a").payload == b"payload"
 
 
-@pytest.mark.parametrize("verdict", [Verdict.COMPLETE, Verdict.FAIL, Verdict.CANCEL])
+@pytest.mark.parametrize("verdict", [OutcomeKind.COMPLETE, OutcomeKind.FAIL, OutcomeKind.CANCEL])
 def test_an_ending_frees_the_key(store, verdict):
     run(store, job("a", unique=UNTIL_ENDED), verdict, result=None)
     assert holder_of(store, UNTIL_ENDED) is None
@@ -82,7 +82,7 @@ def test_an_ending_from_outside_frees_the_key(store, unique, change):
 
 def test_a_parents_failure_frees_the_key(store):
     add(store, job("parent"), job("a", unique=UNTIL_ENDED, parents=["parent"]))
-    settle(store, claim(store), Verdict.FAIL)
+    settle(store, claim(store), OutcomeKind.FAIL)
     assert holder_of(store, UNTIL_ENDED) is None
 
 
@@ -130,7 +130,7 @@ def test_once_a_debounced_job_is_active_a_repeat_is_the_new_holder(store):
     assert (states(store, "b"), holder_of(store, DEBOUNCE)) == ([State.DELAYED], "b")
 
 
-@pytest.mark.parametrize("verdict", [Verdict.COMPLETE, Verdict.FAIL, Verdict.CANCEL])
+@pytest.mark.parametrize("verdict", [OutcomeKind.COMPLETE, OutcomeKind.FAIL, OutcomeKind.CANCEL])
 def test_repeats_of_an_active_job_make_one_rerun_with_the_newest_data(store, verdict):
     claimed = start(store, job("a", unique=RERUN, keep=0))
     add(store, job("b", unique=RERUN))
@@ -144,7 +144,7 @@ def test_repeats_of_an_active_job_make_one_rerun_with_the_newest_data(store, ver
 def test_a_rerun_waits_through_the_retries_of_the_job_before_it(store):
     claimed = start(store, job("a", unique=RERUN))
     add(store, job("b", unique=RERUN))
-    settle(store, [claimed], Verdict.RETRY)
+    settle(store, [claimed], OutcomeKind.RETRY)
     claimed = claim(store)
     assert ids(claimed) == ["a"]
     settle(store, claimed)
@@ -157,7 +157,7 @@ def test_a_holder_that_was_replaced_counts_as_running(store, unique, state):
     claimed = start(store, job("a", unique=RERUN))
     add(store, job("step"))
     rewrite = Rewrite(name="collect", payload=b"forward", parents=(Edge("step"),))
-    settle(store, [claimed], Verdict.RELEASE, None, rewrite=rewrite)
+    settle(store, [claimed], OutcomeKind.RELEASE, None, rewrite=rewrite)
     add(store, job("b", unique=unique))
     assert (record(store, "a").payload, states(store, "b")) == (b"forward", [state])
     assert drain(store) == ["step", "a", *(["b"] if unique is RERUN else [])]

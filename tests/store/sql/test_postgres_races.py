@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from chervil.store.records import Cancel, Limits, Outcome, Scope, State, Unique, Verdict
+from chervil.store.records import Cancel, Limits, Outcome, OutcomeKind, Scope, State, Unique
 from tests.support.stores import add, claim, drain, ids, job, numbered, settle, start, states
 
 ROUNDS = 60
@@ -72,7 +72,7 @@ def test_a_job_is_either_claimed_or_cancelled(store, race):
         add(store, each)
         claimed, _ = race(lambda: claim(store), lambda each=each: store.change([each.id], Cancel()))
         assert states(store, each.id) == [State.ACTIVE if claimed else State.CANCELLED]
-        assert store.settle([Outcome(one.id, one.token, Verdict.RELEASE) for one in claimed]) == []
+        assert store.settle([Outcome(one.id, one.token, OutcomeKind.RELEASE) for one in claimed]) == []
         assert states(store, each.id) == [State.CANCELLED]
 
 

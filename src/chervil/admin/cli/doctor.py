@@ -12,7 +12,7 @@ import click
 
 from chervil.admin.cli.options import AppSource
 from chervil.app import Chervil
-from chervil.client import setup
+from chervil.client import backend
 from chervil.client.celery_settings import ROWS, Support
 from chervil.client.settings import DEFAULTS, Settings, is_refused
 from chervil.client.worker_registry import live_workers
@@ -92,7 +92,7 @@ def _store(app: Chervil) -> Iterator[Finding]:
     if conf.store_url is None and conf.broker_url:
         yield Finding(OK, "None is named, so jobs go through the broker, which is not checked.")
         return
-    with closing(open_store(setup.store_url(conf, app._home) or "", setup.store_options(conf))) as store:
+    with closing(open_store(backend.store_url(conf, app._home) or "", backend.store_options(conf))) as store:
         risks = store.check()
         started = time.perf_counter()
         store.now()

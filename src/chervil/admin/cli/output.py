@@ -19,7 +19,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
-from chervil.beat.registry import ScheduleInfo
+from chervil.beat.storage import ScheduleInfo
 from chervil.client.worker_registry import WorkerInfo
 from chervil.operations import ErrorGroup, JobDetail, JobSummary, QueueSummary
 from chervil.operations.display import DisplayValue, Failure

@@ -155,12 +155,11 @@ def beat(
 def _run_scheduler(app: Chervil, loglevel: str, metrics_port: int | None, metrics_host: str | None) -> None:
     from chervil.beat.celery_scheduler import open_scheduler, scheduler_class
     from chervil.beat.entries import CodeEntries
-    from chervil.beat.scheduler import state_store
     from chervil.telemetry.monitor import scheduler_port
     from chervil.worker.logs import set_up_logging
 
     set_up_logging(app.conf, loglevel)
-    entries, store = {} if scheduler_class(app) else CodeEntries(app)(), state_store(app)
+    entries, store = {} if scheduler_class(app) else CodeEntries(app)(), app.client.schedule_store()
     lines = [f"  {entry.name}: {entry.task}, {entry.schedule!r}, {entry.zone}" for entry in entries.values()]
     store.check()  # a wrong address or password ends the command, and does not just fill its log
     stop = threading.Event()

@@ -15,7 +15,7 @@ from chervil.admin.web import schemas
 from chervil.admin.web.endpoints import Endpoint, EventStream, format_of_reply, openapi_route, resume_point
 from chervil.admin.web.site import Refusal, no_such_job, site_of
 from chervil.app.job import AsyncJob
-from chervil.beat.registry import ScheduleInfo
+from chervil.beat.storage import ScheduleInfo
 from chervil.client.streams import amend_queue
 from chervil.client.waiter import Watch
 from chervil.client.worker_registry import WorkerInfo

@@ -16,10 +16,10 @@ from pymemcache.exceptions import MemcacheError, MemcacheIllegalInputError
 
 from chervil.broker.protocol import ResultMessage
 from chervil.broker.results import BackendConfig, ChordPart, CountingBackend, EncodedResult, Tree
-from chervil.client.setup import store_options
+from chervil.client.backend import store_options
 from chervil.codec.limits import too_large
 from chervil.exceptions import ChervilError, ImproperlyConfigured, InvalidOption
-from chervil.store.calls import wait_for_socket
+from chervil.store.common import wait_for_socket
 
 _ITEM_BYTES = 2**20 - 1_024  # a stock server's limit, less its own share
 _LONGEST_RELATIVE = 30 * 86_400  # memcached reads more seconds than this as a date

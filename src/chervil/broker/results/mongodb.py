@@ -13,7 +13,7 @@ from msgspec.structs import asdict
 from pymongo.errors import BulkWriteError, OperationFailure, PyMongoError
 
 from chervil.broker.results import BackendConfig, EncodedResult, Row, RowBackend, Tree, pack, unpack
-from chervil.client.setup import store_options
+from chervil.client.backend import store_options
 from chervil.exceptions import ImproperlyConfigured
 
 _DUPLICATE_KEY = 11_000

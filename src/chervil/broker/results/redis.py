@@ -13,11 +13,11 @@ import msgspec
 from chervil.broker.protocol import ResultMessage
 from chervil.broker.redis_client import Script, is_about_a_key, read_address
 from chervil.broker.results import BackendConfig, ChordPart, CountingBackend, EncodedResult, Tree
-from chervil.client.setup import store_options
+from chervil.client.backend import store_options
 from chervil.codec.serializers import JSON
 from chervil.exceptions import DecodeError, StoreError
-from chervil.store.calls import batches, pages
-from chervil.store.records import Hints
+from chervil.store.common import batches, pages
+from chervil.store.records import Notification
 from chervil.store.redis.connection import FAILURES, Link, RedisClient, RedisListener
 
 _SCRIPT = Script(Path(__file__).with_name("results.lua"))
@@ -132,7 +132,7 @@ class _Subscriber(RedisListener):
         self._send("SUBSCRIBE", [key for key in keys if key not in self._wanted_at])
         self._wanted_at |= dict.fromkeys(keys, time.monotonic())
 
-    def read(self) -> Hints:
+    def read(self) -> Notification:
         if (now := time.monotonic()) >= self._prune_at:
             self._prune_at = now + _UNWATCH_SECONDS
             unwanted = [key for key, at in self._wanted_at.items() if now - at > _UNWATCH_SECONDS]
@@ -141,10 +141,10 @@ class _Subscriber(RedisListener):
                 del self._wanted_at[key]
         return super().read()
 
-    def _hear(self, hints: Hints, reply: list[Any]) -> None:
+    def _hear(self, notification: Notification, reply: list[Any]) -> None:
         # A subscription counts as news, since the result may have come just before it took hold.
         if reply[0] in (b"message", b"subscribe"):
-            hints.jobs[reply[1][self._prefix_length :].decode()] = None
+            notification.jobs[reply[1][self._prefix_length :].decode()] = None
 
     def _send(self, command: str, keys: list[str]) -> None:
         with suppress(*FAILURES):  # the next read meets the same failure, and a poll backs it

@@ -22,7 +22,7 @@ from chervil.broker.results import (
     unpack,
 )
 from chervil.exceptions import ImproperlyConfigured, InvalidOption
-from chervil.store.calls import pages
+from chervil.store.common import pages
 from chervil.utils.redaction import redact
 
 _ID_LENGTH = 155

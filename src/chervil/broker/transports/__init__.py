@@ -17,7 +17,7 @@ from chervil.broker.routing import Exchange, Route, Topology
 from chervil.client.settings import Settings
 from chervil.exceptions import ImproperlyConfigured, MessageRefused
 from chervil.store.protocol import Listener
-from chervil.store.records import Hints
+from chervil.store.records import Notification
 from chervil.utils.imports import require
 from chervil.utils.threads import PeriodicThread, Waker
 
@@ -71,7 +71,7 @@ class Transport(Protocol):
 
 
 class Consumer(Protocol):
-    """Receives messages for one worker. `tend` may be called from a second thread."""
+    """Receives messages for one worker. `maintain` may be called from a second thread."""
 
     @property
     def poll_interval(self) -> float | None:
@@ -79,7 +79,7 @@ class Consumer(Protocol):
         return None
 
     def listen(self) -> Listener:
-        """Connects. The listener has hints after a fetch that came short."""
+        """Connects. The listener has notifications after a fetch that came short."""
 
     def serve(self, queues: Sequence[str]) -> None:
         """Changes the queues, which are declared already. Listen again after it."""
@@ -103,11 +103,11 @@ class Consumer(Protocol):
     def holds(self, delivery: Delivery) -> bool:
         """False once the broker is known to have given it to somebody else."""
 
-    def tend(self, held: Sequence[Delivery]) -> float:
+    def maintain(self, held: Sequence[Delivery]) -> float:
         """Renews the leases of `held`, and runs maintenance. Returns the seconds to the next call."""
 
     def has_lapsed(self, queues: Sequence[str]) -> bool:
-        """Whether these queues have a message whose lease has run out, and which `tend` is yet to restore."""
+        """Whether these queues have a message whose lease has run out, and is yet to be restored."""
         return False
 
     def next_due(self) -> float | None:
@@ -202,7 +202,7 @@ class PollListener:
         self._waker = waker = Waker()
 
         def tick() -> float:
-            waker.ring()
+            waker.wake()
             return seconds
 
         self._periodic = PeriodicThread("ticker", tick, seconds)
@@ -210,9 +210,9 @@ class PollListener:
     def fileno(self) -> int:
         return self._waker.fileno()
 
-    def read(self) -> Hints:
+    def read(self) -> Notification:
         self._waker.clear()
-        return Hints(anything=True)
+        return Notification(anything=True)
 
     def close(self) -> None:
         self._periodic.close()

@@ -28,12 +28,12 @@ from chervil.broker.transports import (
     losses_in,
     unroutable,
 )
-from chervil.client.failures import note_failure
+from chervil.client.backend import store_options
+from chervil.client.batcher import note_failure
 from chervil.client.settings import Settings
-from chervil.client.setup import store_options
 from chervil.codec import json
 from chervil.exceptions import ChervilError, ImproperlyConfigured, MessageRefused, StoreUnavailable
-from chervil.store.calls import tries
+from chervil.store.common import tries
 from chervil.utils.redaction import redact, redact_url
 
 Reply = TypeVar("Reply")
@@ -146,7 +146,7 @@ class KombuConsumer(Consumer):
     def holds(self, delivery: Delivery) -> bool:
         return True
 
-    def tend(self, held: Sequence[Delivery]) -> float:
+    def maintain(self, held: Sequence[Delivery]) -> float:
         return self._lease / 5
 
     def next_due(self) -> float | None:

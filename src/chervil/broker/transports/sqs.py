@@ -152,7 +152,7 @@ class SqsConsumer(KombuConsumer):
     def holds(self, delivery: Delivery) -> bool:
         return not delivery.receipt.is_lost
 
-    def tend(self, held: Sequence[Delivery]) -> float:
+    def maintain(self, held: Sequence[Delivery]) -> float:
         everything, now = list(self._held.values()), time.monotonic()
         failed = self._call_for_each(
             self._renewals, "change_message_visibility", everything, VisibilityTimeout=math.ceil(self._lease)

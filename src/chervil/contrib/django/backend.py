@@ -63,8 +63,7 @@ class ChervilBackend(_backends.BaseTaskBackend):  # type: ignore[name-defined,mi
 
     def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
         self.validate_task(task)
-        if not self.app.client.keeps_records:
-            raise ImproperlyConfigured("Django's task results need job records. Give the app a store.")
+        self.app.client.require_records("Django's Tasks API")
         args, kwargs = _normalize(args), _normalize(kwargs)
         sent = self.app.tasks[task.module_path].apply_async(
             args,

@@ -25,7 +25,7 @@ from chervil.broker.protocol import ResultMessage, TaskMessage
 from chervil.broker.results import BackendConfig, EncodedResult, ResultBackend, Tree, is_refused_by_database
 from chervil.contrib.django.fixup import set_up
 from chervil.exceptions import ImproperlyConfigured, Retry, TaskRevokedError
-from chervil.store.calls import pages
+from chervil.store.common import pages
 from chervil.utils.threads import PeriodicThread
 
 if TYPE_CHECKING:

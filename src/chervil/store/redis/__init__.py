@@ -11,7 +11,7 @@ from typing import Any, Literal
 from msgspec import DecodeError, msgpack, structs
 
 from chervil.exceptions import InvalidOption
-from chervil.store.calls import TakenId, new_token, pages
+from chervil.store.common import TakenId, new_token, pages
 from chervil.store.protocol import Listener, Risk, StoreOptions, Topic
 from chervil.store.records import (
     MAX_BATCH_BYTES,
@@ -25,6 +25,7 @@ from chervil.store.records import (
     NewJob,
     Notice,
     Outcome,
+    OutcomeKind,
     Page,
     Query,
     SavedJob,
@@ -33,7 +34,6 @@ from chervil.store.records import (
     Swap,
     Terms,
     Unread,
-    Verdict,
 )
 from chervil.store.redis import wire
 from chervil.store.redis.address import Address, parse_url
@@ -253,7 +253,7 @@ class RedisStore:
             if payload is None:
                 (record,) = self.get([job.id])
                 if record and record.created_at == job.created_at and (payload := record.payload) is None:
-                    lost.append(Outcome(job.id, job.token, Verdict.FAIL))
+                    lost.append(Outcome(job.id, job.token, OutcomeKind.FAIL))
             if payload is None:
                 gone.add(job.id)
             else:

@@ -16,9 +16,9 @@ import hiredis
 import redis
 
 from chervil.exceptions import ChervilError, StoreError, StoreFull, StoreUnavailable, UnknownParent
-from chervil.store.calls import is_reentered, reset_after_fork, tries, wait_for_socket
+from chervil.store.common import is_reentered, reset_after_fork, tries, wait_for_socket
 from chervil.store.protocol import Risk, StoreOptions, Topic
-from chervil.store.records import FORMAT_VERSION, Hints
+from chervil.store.records import FORMAT_VERSION, Notification
 from chervil.store.redis import wire
 from chervil.store.redis.address import Address, Endpoint, Login
 
@@ -407,21 +407,21 @@ class RedisListener:
     def fileno(self) -> int:
         return self._link.socket.fileno()
 
-    def read(self) -> Hints:
-        hints = Hints()
+    def read(self) -> Notification:
+        notification = Notification()
         try:
-            self._drain(hints)
+            self._drain(notification)
             self._check_pulse()
         except (OSError, hiredis.HiredisError) as error:
             raise StoreUnavailable(
                 f"Lost the subscription to Redis at {self._location} ({error})."
             ) from error
-        return hints
+        return notification
 
     def close(self) -> None:
         self._link.close()
 
-    def _drain(self, hints: Hints) -> None:
+    def _drain(self, notification: Notification) -> None:
         while True:
             try:
                 reply = self._link.receive()
@@ -430,11 +430,11 @@ class RedisListener:
             if isinstance(reply, hiredis.ReplyError):
                 raise reply
             self._heard_at, self._pinged_at = time.monotonic(), None
-            self._hear(hints, reply)
+            self._hear(notification, reply)
 
-    def _hear(self, hints: Hints, reply: list[bytes]) -> None:
+    def _hear(self, notification: Notification, reply: list[bytes]) -> None:
         if reply[0] == b"message":
-            wire.add_notification(hints, reply[2])
+            wire.add_notification(notification, reply[2])
 
     def _check_pulse(self) -> None:
         now = time.monotonic()

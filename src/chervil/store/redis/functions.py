@@ -19,7 +19,7 @@ import hiredis
 
 from chervil.exceptions import OperationalError, StoreFull
 from chervil.store import records
-from chervil.store.calls import Sender, Senders, without_effect
+from chervil.store.common import Sender, Senders, without_effect
 from chervil.store.protocol import StoreOptions
 from chervil.store.records import FORMAT_VERSION
 from chervil.store.redis.connection import Command, Link, RedisClient

@@ -23,10 +23,10 @@ from chervil.store.records import (
     Delete,
     Edge,
     Entry,
-    Hints,
     JobRecord,
     Links,
     NewJob,
+    Notification,
     Outcome,
     Rewrite,
     SavedJob,
@@ -46,7 +46,7 @@ Described = tuple[list[bytes], list[bytes], list[Any]]  # ids, records, and anne
 _STATUS = struct.Struct(">B8xdd16xdI")  # state, at, started, created, outside
 _CLAIMED_STATUS = struct.Struct(">41xdI")  # created, outside
 _BYTES = 0xC6  # opens a byte string with a 32-bit length
-_TERMS = struct.Struct(">dBd")  # token, verdict, delay
+_TERMS = struct.Struct(">dBd")  # token, kind, delay
 _ENTRY = struct.Struct(">ddIII")  # id, at, attempt, and the lengths of kind and job id
 _MAP_ENTRY = struct.Struct(">8xd")  # deadline
 _LENGTH = struct.Struct(">I")
@@ -147,7 +147,7 @@ def swap_arguments(swaps: Sequence[Swap]) -> Arguments:
     arguments: Arguments = [len(swaps)]
     for swap in swaps:
         terms = {"space": swap.space, "key": swap.key, "checked": swap.checked, "ttl": swap.ttl}
-        terms["hints"] = swap.hints
+        terms["hints"] = swap.notifies
         arguments += (pack(terms), optional(swap.value), optional(swap.expected))
     return arguments
 
@@ -155,7 +155,7 @@ def swap_arguments(swaps: Sequence[Swap]) -> Arguments:
 def outcome_arguments(outcomes: Sequence[Outcome]) -> Arguments:
     arguments: Arguments = []
     for outcome in outcomes:
-        terms = _TERMS.pack(outcome.token, outcome.verdict, outcome.delay)
+        terms = _TERMS.pack(outcome.token, outcome.kind, outcome.delay)
         if outcome.rewrite:
             terms += _pack_rewrite(outcome.rewrite)
         arguments += (outcome.id, terms, pack(outcome.result))
@@ -259,16 +259,16 @@ def map_value(entry: bytes, now: int) -> bytes | None:
     return entry[_MAP_ENTRY.size + 1 :] if deadline > now else None
 
 
-def add_notification(hints: Hints, message: bytes) -> None:
+def add_notification(notification: Notification, message: bytes) -> None:
     kind, body = message[:1], message[1:]
     if kind == b"q":
-        hints.queues.add(body.decode())
+        notification.queues.add(body.decode())
     elif kind == b"n":
-        hints.notices = True
+        notification.notices = True
     else:
         id_end = _LENGTH.size + _LENGTH.unpack_from(body)[0]
         job_id, record = body[_LENGTH.size : id_end].decode(), body[id_end:]
-        hints.jobs[job_id] = _job_record(job_id, record, *_NO_ANNEX) if record else None
+        notification.jobs[job_id] = _job_record(job_id, record, *_NO_ANNEX) if record else None
 
 
 def restore_arguments(jobs: Sequence[SavedJob], stamp: int, staged: Staged) -> Arguments:

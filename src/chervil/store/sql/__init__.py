@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import Any, Generic, Literal, TypeVar
 
 from chervil.exceptions import InvalidOption
-from chervil.store.calls import new_token
+from chervil.store.common import new_token
 from chervil.store.protocol import Listener, Risk, Topic
 from chervil.store.records import (
     MAX_BATCH_JOBS,
@@ -28,6 +28,7 @@ from chervil.store.records import (
     NewJob,
     Notice,
     Outcome,
+    OutcomeKind,
     Page,
     Query,
     SavedJob,
@@ -36,7 +37,6 @@ from chervil.store.records import (
     Swap,
     Terms,
     Unread,
-    Verdict,
 )
 from chervil.store.sql import actions, claims, inserts, leases, maintenance, moves, reads
 from chervil.store.sql.claims import GeneralClaim
@@ -189,7 +189,7 @@ class SqlStore(ABC, Generic[Dialect]):
 
     def settle(self, outcomes: Sequence[Outcome]) -> list[str]:
         general = self._general_tokens.copy()
-        fast = [each for each in outcomes if each.verdict == Verdict.COMPLETE and each.token not in general]
+        fast = [each for each in outcomes if each.kind == OutcomeKind.COMPLETE and each.token not in general]
         if fast and len({each.id for each in outcomes}) == len(outcomes):
             done = []
             with suppress(Declined):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from chervil.exceptions import UnknownParent
-from chervil.store.calls import TakenId
+from chervil.store.common import TakenId
 from chervil.store.records import MAX_BATCH_BYTES, Edge, JobRecord, NewJob, Swap, Unique, UniqueMode, When
 from chervil.store.sql import moves, reads
 from chervil.store.sql.moves import leave_group, leave_task
@@ -166,7 +166,7 @@ def _swap(work: UnitOfWork, swaps: Sequence[Swap], stamp: int) -> bool:
     ):
         return False
     writes = Writes("entries", ("space", "key", "stamp", "visit_at", "value"), ("space", "key"))
-    work.woken.update(swap.space for swap in swaps if swap.hints)
+    work.woken.update(swap.space for swap in swaps if swap.notifies)
     for swap in swaps:
         if swap.value is None:
             writes.drop(swap.space, swap.key)

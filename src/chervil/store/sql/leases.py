@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from chervil.store.records import MAX_HISTORY, Entry, Notice, Outcome, Rewrite, Verdict
+from chervil.store.records import MAX_HISTORY, Entry, Notice, Outcome, OutcomeKind, Rewrite
 from chervil.store.sql import moves
 from chervil.store.sql.schema import ACTIVE, CANCELLED, COMPLETED, FAILED, NO_LINKS, Job, decode_relations
 from chervil.store.sql.session import Session
 from chervil.store.sql.unit_of_work import UnitOfWork
 
-_ENDINGS = {Verdict.COMPLETE: COMPLETED, Verdict.FAIL: FAILED, Verdict.CANCEL: CANCELLED}
+_ENDINGS = {OutcomeKind.COMPLETE: COMPLETED, OutcomeKind.FAIL: FAILED, OutcomeKind.CANCEL: CANCELLED}
 _EXTEND = """
     UPDATE {jobs} SET at = :now + :lease WHERE HANDLE AMONG [
         SELECT HANDLE FROM {jobs} WHERE id AMONG :ids AND token = :token FOR UPDATE SKIP LOCKED]"""
@@ -48,8 +48,8 @@ def settle(work: UnitOfWork, outcomes: Sequence[Outcome]) -> list[str]:
     for outcome in outcomes:
         if (job := _held(work, outcome.id, outcome.token)) is None:
             stale.append(outcome.id)
-        elif outcome.verdict in _ENDINGS:
-            moves.end(work, job, _ENDINGS[outcome.verdict], outcome.result)
+        elif outcome.kind in _ENDINGS:
+            moves.end(work, job, _ENDINGS[outcome.kind], outcome.result)
         else:
             requeue(work, job, outcome)
     return stale
@@ -58,18 +58,20 @@ def settle(work: UnitOfWork, outcomes: Sequence[Outcome]) -> list[str]:
 def requeue(work: UnitOfWork, job: Job, outcome: Outcome) -> None:
     """Takes back an active job that has not ended."""
     attempt = job.retries + job.losses + 1
-    if outcome.verdict != Verdict.RELEASE and attempt <= MAX_HISTORY:
-        work.log(job, "retry" if outcome.verdict == Verdict.RETRY else "lost", outcome.result or b"", attempt)
-    job.retries += outcome.verdict == Verdict.RETRY
-    job.losses += outcome.verdict == Verdict.LOSE
+    if outcome.kind != OutcomeKind.RELEASE and attempt <= MAX_HISTORY:
+        work.log(
+            job, "retry" if outcome.kind == OutcomeKind.RETRY else "lost", outcome.result or b"", attempt
+        )
+    job.retries += outcome.kind == OutcomeKind.RETRY
+    job.losses += outcome.kind == OutcomeKind.LOSE
     if job.relations.notice:
         moves.end(work, job, CANCELLED, job.relations.cancel_result)
         return
     moves.free_slots(work, job)
-    if outcome.verdict == Verdict.RETRY:
+    if outcome.kind == OutcomeKind.RETRY:
         work.set_column(job, "result", outcome.result)
         work.set_column(job, "meta", None)
-    if outcome.verdict == Verdict.RETRY or outcome.delay > 0:
+    if outcome.kind == OutcomeKind.RETRY or outcome.delay > 0:
         job.place = None
     job.relations.delay = outcome.delay
     rewrite = outcome.rewrite

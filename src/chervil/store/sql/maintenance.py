@@ -7,7 +7,7 @@ from itertools import chain
 
 from msgspec import Struct
 
-from chervil.store.records import MAX_BATCH_JOBS, MAX_KEPT_PAYLOAD, Outcome, Verdict
+from chervil.store.records import MAX_BATCH_JOBS, MAX_KEPT_PAYLOAD, Outcome, OutcomeKind
 from chervil.store.sql import leases, moves
 from chervil.store.sql.reads import QUEUES, states_table
 from chervil.store.sql.schema import (
@@ -155,7 +155,7 @@ def move_on(work: UnitOfWork, state: int, queues: Sequence[str], grace: float = 
         if state == DELAYED:
             moves.make_ready(work, job)
         elif state == ACTIVE:
-            leases.requeue(work, job, Outcome(job.id, 0, Verdict.LOSE))
+            leases.requeue(work, job, Outcome(job.id, 0, OutcomeKind.LOSE))
             work.has_notices = True
         elif job.id in spared:
             work.enter(job, state, work.now + max(job.keep, 1.0))

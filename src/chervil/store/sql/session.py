@@ -24,7 +24,7 @@ from msgspec import DecodeError, Struct, json
 
 from chervil.exceptions import ImproperlyConfigured, InvalidOption
 from chervil.store.protocol import Listener, Risk, Topic
-from chervil.store.records import Hints, NewJob, Outcome
+from chervil.store.records import NewJob, Notification, Outcome
 
 Result = TypeVar("Result")
 Row = tuple[Any, ...]
@@ -217,14 +217,14 @@ def pack_notification(
             yield from pack_notification(names[start:border], names[border:stop], notices, size)
 
 
-def unpack_notifications(messages: Iterable[bytes]) -> Hints:
-    hints = Hints()
+def unpack_notifications(messages: Iterable[bytes]) -> Notification:
+    notification = Notification()
     for text in messages:
         message = _Message(anything=True)
         with suppress(DecodeError):
             message = _decode(text)
-        hints.queues.update(message.queues)
-        hints.jobs.update(dict.fromkeys(message.jobs))
-        hints.notices |= message.notices
-        hints.anything |= message.anything
-    return hints
+        notification.queues.update(message.queues)
+        notification.jobs.update(dict.fromkeys(message.jobs))
+        notification.notices |= message.notices
+        notification.anything |= message.anything
+    return notification

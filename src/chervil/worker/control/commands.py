@@ -23,7 +23,7 @@ from chervil.exceptions import InvalidOption
 from chervil.store.records import ClaimedJob, Notice
 from chervil.utils import units
 from chervil.worker.control import WorkerContext
-from chervil.worker.control.events import EventSender
+from chervil.worker.events import EventSender
 from chervil.worker.fetcher import Fetcher
 from chervil.worker.registration import Registration
 

@@ -17,12 +17,12 @@ from chervil.broker.protocol.control import Clock, Command, Reply, shown
 from chervil.client import worker_registry
 from chervil.client.plan import new_id
 from chervil.exceptions import ChervilError, InvalidOption, OperationalError
-from chervil.store.records import Hints
+from chervil.store.records import Notification
 from chervil.utils.threads import PeriodicThread
 from chervil.worker.control import WorkerContext
 from chervil.worker.control.commands import BrokerControl, ControlCommands, Revocations, StoreControl
-from chervil.worker.control.events import EventSender
 from chervil.worker.control.inspect import InspectCommands
+from chervil.worker.events import EventSender
 from chervil.worker.maintenance import describer
 
 if TYPE_CHECKING:
@@ -33,29 +33,29 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("chervil.worker")
 
-Obey = Callable[[Command], Reply | None]  # None if it is for other workers
+Handle = Callable[[Command], Reply | None]  # None if it is for other workers
 
-_POLL_WITHOUT_HINTS_SECONDS = 0.4  # as behind PgBouncer; a caller waits 1 s by default
+_POLL_UNNOTIFIED_SECONDS = 0.4  # as behind PgBouncer; a caller waits 1 s by default
 _READ_SECONDS = 1.0
 _GREETING_SECONDS = 10.0  # a reply to `hello` counts for this long,
 _START_WAITS_SECONDS = 0.5  # but delays the first job for no longer than this
 
 
 class StoreListener:
-    """Reads the store on a hint and, in case one is lost, as often as the worker announces itself."""
+    """Reads the store on a notification and, in case one is lost, as often as the worker announces itself."""
 
-    def __init__(self, mailbox: StoreMailbox, obey: Obey, lease: float, hears_broker: bool) -> None:
+    def __init__(self, mailbox: StoreMailbox, handle: Handle, lease: float, hears_broker: bool) -> None:
         self._mailbox = mailbox
-        self._obey = obey
+        self._handle_command = handle
         self._slow_poll = lease / 4
-        self._interval = min(_POLL_WITHOUT_HINTS_SECONDS, self._slow_poll)
+        self._interval = min(_POLL_UNNOTIFIED_SECONDS, self._slow_poll)
         self._hears_broker = hears_broker
         self._seen = set(mailbox.letters())  # a shutdown from before our time is not for us
         self._periodic = PeriodicThread("commands", self._read, self._interval)
-        mailbox.ring()
+        mailbox.notify()
 
-    def hear(self, hints: Hints) -> None:
-        if hints.anything or SPACE in hints.queues:
+    def hear(self, notification: Notification) -> None:
+        if notification.anything or SPACE in notification.queues:
             self._interval = self._slow_poll
             self._periodic.hurry()
 
@@ -68,7 +68,7 @@ class StoreListener:
         for key, letter in letters.items():
             if key not in self._seen and not (letter.is_also_broadcast and self._hears_broker):
                 self._seen.add(key)
-                if reply := self._obey(letter.command):
+                if reply := self._handle_command(letter.command):
                     self._mailbox.reply(key, letter, reply)
         return self._interval
 
@@ -78,20 +78,20 @@ class BrokerListener:
         self,
         app: Chervil,
         mailbox: BrokerMailbox,
-        obey: Obey,
+        handle: Handle,
         name: str,
         revocations: Revocations,
         mingles: bool,
     ) -> None:
         self._app = app
         self._mailbox = mailbox
-        self._obey = obey
+        self._handle_command = handle
         self._name = name
         self._revocations = revocations
         self._mingles = mingles
         self._subscription: Subscription | None = None
         self._greeted = threading.Event()
-        self._obeying = threading.Lock()
+        self._handling = threading.Lock()
         self._is_closed = False
         try:
             self._subscribe()
@@ -104,14 +104,14 @@ class BrokerListener:
     def close(self) -> None:
         """Waits for a reply that is on its way, such as that to `shutdown`."""
         self._is_closed = True
-        if self._obeying.acquire(timeout=_READ_SECONDS):
-            self._obeying.release()
+        if self._handling.acquire(timeout=_READ_SECONDS):
+            self._handling.release()
 
     def _run(self) -> None:
         while not self._is_closed:
             try:
                 for message in (self._subscription or self._subscribe()).read(_READ_SECONDS):
-                    with self._obeying:
+                    with self._handling:
                         self._handle(message)
             except Exception as error:
                 is_outage = isinstance(error, OperationalError)
@@ -128,7 +128,7 @@ class BrokerListener:
     def _handle(self, message: Message) -> None:
         try:
             command = self._mailbox.open_command(message)
-            if not self._is_closed and (reply := self._obey(command)):
+            if not self._is_closed and (reply := self._handle_command(command)):
                 self._mailbox.reply(message, command, reply)
         except ChervilError as error:
             log.warning("A command went unanswered. %s", error)
@@ -172,7 +172,7 @@ class CommandDispatcher:
             method: getattr(table, method) for table in tables for method in dir(table) if method[0] != "_"
         }
 
-    def obey(self, command: Command) -> Reply | None:
+    def handle(self, command: Command) -> Reply | None:
         if not command.is_for(self._name):
             return None
         command_id = None
@@ -227,18 +227,18 @@ def open_control(parts: WorkerContext) -> Iterator[None]:
             InspectCommands(parts, clock, revocations),
             ControlCommands(parts, clock, revocations, reporter, announce),
         )
-        obey, mailbox = (
-            CommandDispatcher(config.name, CommandGuard(parts.app), *tables).obey,
+        handle, mailbox = (
+            CommandDispatcher(config.name, CommandGuard(parts.app), *tables).handle,
             broker and broker.mailbox,
         )
         if conf.worker_enable_remote_control:
             if store_fetcher:
-                listener = StoreListener(StoreMailbox(client.store), obey, config.lease, bool(mailbox))
-                store_fetcher.on_hints.append(stack.enter_context(closing(listener)).hear)
+                listener = StoreListener(StoreMailbox(client.store), handle, config.lease, bool(mailbox))
+                store_fetcher.on_notification.append(stack.enter_context(closing(listener)).hear)
                 info.obeys, info.hears_broker = True, bool(mailbox)
                 announce()
             if mailbox:
                 stack.callback(
-                    BrokerListener(parts.app, mailbox, obey, config.name, revocations, config.mingles).close
+                    BrokerListener(parts.app, mailbox, handle, config.name, revocations, config.mingles).close
                 )
         yield

@@ -19,16 +19,16 @@ from chervil import signals
 from chervil.app.outcomes import released
 from chervil.app.request import running_request
 from chervil.exceptions import ImproperlyConfigured, SoftTimeLimitExceeded
-from chervil.store.records import ClaimedJob, Outcome, Verdict
+from chervil.store.records import ClaimedJob, Outcome, OutcomeKind
 from chervil.worker import time_limits
 from chervil.worker.catalog import Catalog
 from chervil.worker.channel import ChildEnd, Orders, Stop
 from chervil.worker.config import WorkerConfig
+from chervil.worker.events import TaskEvents
 from chervil.worker.executors import Lease
 from chervil.worker.forkserver import AppCarrier, exiting_on_failure
 from chervil.worker.logs import redirect_output
 from chervil.worker.runner import Interruption, Runner
-from chervil.worker.task_events import TaskEvents
 from chervil.worker.time_limits import exceeded
 
 if TYPE_CHECKING:
@@ -137,7 +137,7 @@ class Child:
 
     def _finish(self, outcome: Outcome, seconds: float) -> None:
         if self._is_fork:  # made by the task: it has our pipes, but must neither report nor take jobs
-            os._exit(outcome.verdict != Verdict.COMPLETE)
+            os._exit(outcome.kind != OutcomeKind.COMPLETE)
         outcome.seconds = seconds
         if self._published.counts:
             outcome.sent = self._published.take()

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from chervil.app.outcomes import released
 from chervil.queues.handlers import Handler
 from chervil.queues.held import BaseHeldJob
-from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Notice, Outcome, Verdict
+from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Notice, Outcome, OutcomeKind
 from chervil.worker.catalog import LOSSES_BEFORE_ISOLATION, Catalog
 from chervil.worker.config import lease_seconds, node_name
 from chervil.worker.executors import AUDIT_SECONDS, LOOK_SECONDS, Capacity, Lease, next_buffer
@@ -237,7 +237,7 @@ class LocalExecutor:
         outcome = (held and held.outcome) or make_outcome()
         if held:
             held.outcome = outcome
-        if is_overdue and (outcome.verdict is Verdict.RETRY or (job.links and job.links.group_key)):
+        if is_overdue and (outcome.kind is OutcomeKind.RETRY or (job.links and job.links.group_key)):
             call.withheld += (outcome,)
         else:
             self._outcomes.append(outcome)

@@ -15,8 +15,8 @@ from amqp.method_framing import frame_handler
 from chervil.broker.protocol import Message
 from chervil.broker.routing import Exchange, QueueSpec
 from chervil.broker.transports.kombu import kombu_connection, location_of
+from chervil.client.backend import store_options
 from chervil.client.settings import Settings
-from chervil.client.setup import store_options
 from chervil.exceptions import ChervilError, EncodeError, StoreError
 
 Frame = tuple[int, int, bytes]  # its kind, its channel and its contents

@@ -23,7 +23,7 @@ from chervil.broker.transports import SUSPECT_HEADER, Consumer, Delivery, Requeu
 from chervil.broker.transports.amqp.connection import FAILURES, Session, to_envelope
 from chervil.broker.transports.kombu import unavailable
 from chervil.exceptions import MessageRefused, OperationalError
-from chervil.store.records import Hints
+from chervil.store.records import Notification
 from chervil.utils.threads import Waker
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ class AmqpConsumer(Consumer):
                     for queue in self._queues:
                         receiver.session.declare(self._topology.spec(queue))
             self._transport.connect()  # renewals publish, and by then the broker may take no more connections
-            return _Listener(self._receiver.session.connection.sock, self._waker, self._read_hints)
+            return _Listener(self._receiver.session.connection.sock, self._waker, self._read_notification)
 
     def fetch(self, queues: Sequence[str], limit: int, free_slots: int) -> list[Delivery]:
         with self._connected() as receiver:
@@ -142,7 +142,7 @@ class AmqpConsumer(Consumer):
         receipt: Receipt = delivery.receipt
         return receipt.receiver is self._receiver and receipt.tag in receipt.receiver.unacknowledged
 
-    def tend(self, held: Sequence[Delivery]) -> float:
+    def maintain(self, held: Sequence[Delivery]) -> float:
         if self._receiver is None:
             return _TEND_SECONDS
         with self._connected() as receiver:
@@ -150,7 +150,7 @@ class AmqpConsumer(Consumer):
             receiver.session.connection.heartbeat_tick()
             self._return_if_stuck(receiver)
             if receiver.arrived:
-                self._waker.ring()  # this thread has read what would have woken the listener
+                self._waker.wake()  # this thread has read what would have woken the listener
         overdue = time.monotonic() - self._lease
         self._renew([delivery for delivery in held if delivery.receipt.received_at < overdue])
         if receiver.kept:
@@ -191,14 +191,14 @@ class AmqpConsumer(Consumer):
             receiver.session.close()
             for deliveries in (receiver.arrived, receiver.kept, receiver.redelivered):
                 deliveries.clear()  # they refer to it, in a cycle that the collector does not see
-            self._waker.ring()
+            self._waker.wake()
 
-    def _read_hints(self) -> Hints:
+    def _read_notification(self) -> Notification:
         with self._connected() as receiver:
             self._waker.clear()
             receiver.session.read_arrived()
             has_sent_back, self._has_sent_back = self._has_sent_back, False
-            return Hints(anything=bool(receiver.arrived or has_sent_back))
+            return Notification(anything=bool(receiver.arrived or has_sent_back))
 
     def _keep(self, returns: Sequence[Requeue], refusal: MessageRefused) -> None:
         """Keeps refused returns in this worker, as copies if possible: originals fill the prefetch window."""
@@ -210,7 +210,7 @@ class AmqpConsumer(Consumer):
             receiver.kept |= {each.delivery: now + each.delay for each in returns}
             self._tend_kept(may_offer=False)
             self._has_sent_back = True  # so that the worker asks when they are due
-            self._waker.ring()
+            self._waker.wake()
 
     def _tend_kept(self, may_offer: bool = True) -> None:
         with self._connected() as receiver:
@@ -240,7 +240,7 @@ class AmqpConsumer(Consumer):
         if self._checks_without_progress > _CHECKS_WHEN_STUCK:
             self._send_back({delivery.queue for delivery in receiver.arrived})
             self._has_sent_back = True  # no consumer is left to announce them
-            self._waker.ring()
+            self._waker.wake()
 
     def _send_back(self, queues: Iterable[str]) -> None:
         """Stops these queues pushing, and returns all that has not been fetched."""
@@ -451,7 +451,7 @@ class Receiver:
 class _Listener:
     """Readable when the connection is, or when the other thread has read from it."""
 
-    def __init__(self, socket: Any, waker: Waker, read: Callable[[], Hints]) -> None:
+    def __init__(self, socket: Any, waker: Waker, read: Callable[[], Notification]) -> None:
         self._selector = selectors.DefaultSelector()
         for source in (socket, waker):
             self._selector.register(source.fileno(), selectors.EVENT_READ)
@@ -460,7 +460,7 @@ class _Listener:
     def fileno(self) -> int:
         return self._selector.fileno()  # type: ignore[attr-defined,no-any-return,unused-ignore]
 
-    def read(self) -> Hints:
+    def read(self) -> Notification:
         return self._read()
 
     def close(self) -> None:

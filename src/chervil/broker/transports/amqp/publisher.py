@@ -17,7 +17,7 @@ from chervil.broker.transports import QueueFull, Refusals, unroutable
 from chervil.broker.transports.amqp.connection import Session
 from chervil.client.settings import Settings
 from chervil.exceptions import MessageRefused
-from chervil.store.calls import wait_for_socket
+from chervil.store.common import wait_for_socket
 
 Batch = dict[int, tuple[Route, Any]]  # by position
 

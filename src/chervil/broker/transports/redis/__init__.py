@@ -23,11 +23,11 @@ from chervil.broker.redis_client import ask_all, is_about_a_key, read_address
 from chervil.broker.routing import Exchange, Route, Topology
 from chervil.broker.transports import OutgoingMessage, Refusals, Transport, unroutable
 from chervil.broker.transports.redis.consumer import RedisConsumer
+from chervil.client.backend import store_options
 from chervil.client.settings import Settings
-from chervil.client.setup import store_options
 from chervil.exceptions import DecodeError, ImproperlyConfigured, MessageRefused, OperationalError, StoreError
-from chervil.store.calls import new_token
-from chervil.store.records import Hints
+from chervil.store.common import new_token
+from chervil.store.records import Notification
 from chervil.store.redis.address import Address
 from chervil.store.redis.connection import Command, Link, RedisClient, RedisListener, read_info, setting_risks
 from chervil.utils import units
@@ -303,7 +303,7 @@ class RedisBus:
 class _Listener(RedisListener):
     envelopes: list[bytes]
 
-    def _hear(self, hints: Hints, reply: list[bytes]) -> None:
+    def _hear(self, notification: Notification, reply: list[bytes]) -> None:
         if reply[0] == b"message":
             self.envelopes.append(reply[2])
 

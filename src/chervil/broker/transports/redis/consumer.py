@@ -18,9 +18,9 @@ from chervil.broker.routing import DEAD_SUFFIX
 from chervil.broker.transports import Consumer, Delivery, Requeue
 from chervil.codec import json
 from chervil.exceptions import DecodeError, OperationalError, StoreUnavailable
-from chervil.store.calls import new_token, pages
+from chervil.store.common import new_token, pages
 from chervil.store.protocol import StoreOptions
-from chervil.store.records import Hints
+from chervil.store.records import Notification
 from chervil.store.redis.connection import FAILURES, Link, RedisClient
 
 if TYPE_CHECKING:
@@ -115,7 +115,7 @@ class RedisConsumer(Consumer):
     def holds(self, delivery: Delivery) -> bool:
         return delivery.receipt not in self._lost
 
-    def tend(self, held: Sequence[Delivery]) -> float:
+    def maintain(self, held: Sequence[Delivery]) -> float:
         layout, client = self._layout, self._maintenance
         try:
             self._renew(client, held)
@@ -190,7 +190,7 @@ class ListWatcher:
         except FAILURES as error:
             self._failure = error  # the fetch that called has messages to hand over first
 
-    def read(self) -> Hints:
+    def read(self) -> Notification:
         try:
             replies = [self._has_replied(key.data) for key, _ in self._selector.select(0)]
             if any(time.monotonic() - since > 2 * _WATCH_SECONDS for since in self._watching_since.values()):
@@ -199,7 +199,7 @@ class ListWatcher:
                 raise self._failure
         except FAILURES as error:
             raise StoreUnavailable(f"Lost the connection to Redis at {self._location} ({error}).") from error
-        return Hints(anything=any(replies))
+        return Notification(anything=any(replies))
 
     def close(self) -> None:
         self._selector.close()

@@ -20,7 +20,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo, timeout_from_conni
 from psycopg.rows import tuple_row
 
 from chervil.exceptions import ImproperlyConfigured, InvalidOption
-from chervil.store.calls import TakenId, new_token
+from chervil.store.common import TakenId, new_token
 from chervil.store.protocol import StoreOptions
 from chervil.store.records import MAX_KEPT_PAYLOAD, Claim, JobRecord, NewJob, Swap, UniqueMode
 from chervil.store.sql import SqlStore, inserts, reads

@@ -21,8 +21,8 @@ from psycopg.conninfo import conninfo_attempts, conninfo_to_dict, make_conninfo,
 from psycopg.pq.abc import PGconn, PGresult
 
 from chervil.exceptions import ChervilError, InvalidOption, StoreError, StoreFull, StoreUnavailable
-from chervil.store.calls import is_reentered, reset_after_fork, wait_for_socket, wait_ready
-from chervil.store.records import Hints
+from chervil.store.common import is_reentered, reset_after_fork, wait_for_socket, wait_ready
+from chervil.store.records import Notification
 from chervil.store.sql.session import Row, unpack_notifications
 from chervil.utils.redaction import redact
 
@@ -349,7 +349,7 @@ class PostgresListener:
     def fileno(self) -> int:
         return self._socket
 
-    def read(self) -> Hints:
+    def read(self) -> Notification:
         libpq = self._connection.libpq
         try:
             libpq.consume_input()

@@ -17,7 +17,7 @@ from contextlib import closing, suppress
 from itertools import chain
 
 from chervil.exceptions import ChervilError, OperationalError
-from chervil.store.calls import Sender, Senders, new_token, tries, without_effect
+from chervil.store.common import Sender, Senders, new_token, tries, without_effect
 from chervil.store.protocol import Listener, Risk, StoreOptions, Topic
 from chervil.store.records import NewJob, Outcome
 from chervil.store.sql import inserts, schema

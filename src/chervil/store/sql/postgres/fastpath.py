@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from operator import attrgetter
 
-from chervil.store.calls import Sender
+from chervil.store.common import Sender
 from chervil.store.records import MAX_KEPT_PAYLOAD, ClaimedJob, NewJob, Outcome
 from chervil.store.sql.claims import LEASE, SURVEY, Request, Survey, summarize, survey
 from chervil.store.sql.postgres.connection import (

@@ -10,7 +10,7 @@ from typing import cast
 
 from msgspec import msgpack
 
-from chervil.store.calls import Sender, TakenId
+from chervil.store.common import Sender, TakenId
 from chervil.store.protocol import Topic
 from chervil.store.sql.postgres.connection import (
     BOOL,
@@ -25,15 +25,7 @@ from chervil.store.sql.postgres.connection import (
     scalar,
 )
 from chervil.store.sql.schema import STAGED, anyone_in
-from chervil.store.sql.session import (
-    Bulk,
-    Mode,
-    Read,
-    Result,
-    Row,
-    pack_notification,
-    with_prefix,
-)
+from chervil.store.sql.session import Bulk, Mode, Read, Result, Row, pack_notification, with_prefix
 
 NOW = "date_part('epoch', statement_timestamp())"
 _NOTIFY_SIZE = 8_000

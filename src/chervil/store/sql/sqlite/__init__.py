@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 from chervil.exceptions import ChervilError, ImproperlyConfigured, StoreFull
-from chervil.store.calls import new_token
+from chervil.store.common import new_token
 from chervil.store.protocol import StoreOptions
 from chervil.store.records import Cancel, Change, Delete, NewJob, SavedJob, Swap
 from chervil.store.sql import SqlStore, inserts
@@ -167,7 +167,7 @@ class CommitWatcher:
         with self._database.lock:
             self._pending += announcements
             if self._pending and not (self._thread and self._thread.is_alive()):
-                self._thread = threading.Thread(target=self._wait, name="chervil-hints", daemon=True)
+                self._thread = threading.Thread(target=self._wait, name="chervil-notify", daemon=True)
                 self._thread.start()
 
     def _wait(self) -> None:

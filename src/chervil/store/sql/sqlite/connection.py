@@ -23,7 +23,7 @@ from urllib.parse import quote
 from msgspec import json
 
 from chervil.exceptions import ChervilError, StoreError, StoreFull, StoreUnavailable
-from chervil.store.calls import without_effect
+from chervil.store.common import without_effect
 from chervil.store.protocol import Topic
 from chervil.store.sql.session import Bulk, Read, Row, with_prefix
 from chervil.store.sql.sqlite import files

@@ -139,7 +139,7 @@ class SqliteDatabase:
         connection.retire()
         self.disconnect()
         log.error("%s was deleted or replaced, and its jobs may be lost. Using the file now there", lost)
-        vars(self).pop("_hints_folder", None)
+        vars(self).pop("_fifo_folder", None)
         self.reserve = Reserve(os.path.realpath(self.path))
         return self._connect()
 
@@ -251,7 +251,7 @@ class SqliteDatabase:
             return self.run(Mode.FAST, lambda session: fastpath.complete_some(session, outcomes))
 
     @cached_property
-    def _hints_folder(self) -> str:
+    def _fifo_folder(self) -> str:
         if self.path != MEMORY:
             return f"{os.path.realpath(self.path)}-hints"
         return self._private_folder
@@ -265,10 +265,10 @@ class SqliteDatabase:
     def publish(self, announcements: Iterable[Announcement]) -> None:
         if self.path != MEMORY or self._has_listened:
             for topic, queues, jobs, notices in announcements:
-                files.notify(f"{self._hints_folder}/{self.prefix}-{topic}", queues, jobs, notices)
+                files.notify(f"{self._fifo_folder}/{self.prefix}-{topic}", queues, jobs, notices)
 
     def listen(self, topic: Topic, *more: Topic) -> Listener:
-        folder = self.run(Mode.READ, lambda _: self._hints_folder)
+        folder = self.run(Mode.READ, lambda _: self._fifo_folder)
         self._has_listened = True
         database = None
         with suppress(OSError):

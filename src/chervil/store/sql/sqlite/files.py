@@ -20,7 +20,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from chervil.exceptions import StoreError, StoreUnavailable
-from chervil.store.records import Hints
+from chervil.store.records import Notification
 from chervil.store.sql.session import pack_notification, unpack_notifications
 
 _BYTE_LOCK = struct.Struct("hhqqi4x")  # Linux's struct flock: type, whence, start, length and pid
@@ -279,7 +279,7 @@ class FifoListener:
     def fileno(self) -> int:
         return self._reader
 
-    def read(self) -> Hints:
+    def read(self) -> Notification:
         data = b""
         with suppress(BlockingIOError):
             data = os.read(self._reader, 2**20)

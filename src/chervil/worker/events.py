@@ -1,4 +1,4 @@
-"""Sends a worker's events. The loop only notes whole batches, and a thread turns them into events."""
+"""Celery's worker and task events. The loop only notes whole batches, and a thread sends their events."""
 
 from __future__ import annotations
 
@@ -9,32 +9,41 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from chervil import __version__
+from chervil import __version__, signals
+from chervil.app.execution import ExceptionInfo
 from chervil.broker.control import EventChannel
 from chervil.broker.headers import ENDING, UNLABELLED
-from chervil.broker.protocol.control import Event, event
+from chervil.broker.protocol.control import TEXT_LENGTH, Event, event, shown
 from chervil.exceptions import OperationalError
-from chervil.store.records import ClaimedJob, Outcome, Verdict
+from chervil.store.records import ClaimedJob, Outcome, OutcomeKind, SourceKind
+from chervil.telemetry import hooks
+from chervil.utils.redaction import ShortRepr, brief
 from chervil.utils.threads import PeriodicThread
-from chervil.worker.control import WorkerContext
 from chervil.worker.executors import Lease
-from chervil.worker.task_events import TaskEvents
+
+if TYPE_CHECKING:
+    from chervil.app import Chervil
+    from chervil.app.task import Task
+    from chervil.worker.control import WorkerContext
 
 _BATCH_SECONDS = 0.2
 _IDLE_SECONDS = 3_600.0
-_FAILURES = {Verdict.FAIL: "task-failed", Verdict.RETRY: "task-retried"}
+_FAILURES = {OutcomeKind.FAIL: "task-failed", OutcomeKind.RETRY: "task-retried"}
 _UNEXPLAINED = "Exception('The task could not be run. See the log of its worker.')", None
+_TRACEBACK_LENGTH = 8 * TEXT_LENGTH
+_ENCRYPTED = "(encrypted)"
+_short = ShortRepr()
 
 
 class EventSender:
     def __init__(self, parts: WorkerContext, channel: EventChannel) -> None:
         self._parts = parts
         self._channel = channel
-        self._witness = TaskEvents(parts.app)  # of the endings that the supervisor brings about
+        self._task_texts = TaskEvents(parts.app)  # of the endings that the supervisor brings about
         self._is_on = False
-        self._news: deque[tuple[float, list[ClaimedJob], Sequence[Outcome], list[str]]] = deque()
+        self._batches: deque[tuple[float, list[ClaimedJob], Sequence[Outcome], list[str]]] = deque()
         self._has_started: dict[Lease, bool] = {}  # of each job whose receipt was reported
         self._interval = parts.config.heartbeat_interval
         self._beat_at: float | None = 0.0 if self._interval else None
@@ -48,7 +57,7 @@ class EventSender:
             return False
         self._is_on = is_on
         self._parts.catalog.amend_orders(wants_accounts=is_on)
-        self._witness.observe(is_on)
+        self._task_texts.observe(is_on)
         for fetcher in self._parts.loop.fetchers:
             if is_on:
                 fetcher.on_claimed.insert(0, self._claimed)  # before revoked jobs are taken out
@@ -67,7 +76,7 @@ class EventSender:
 
     def close(self) -> None:
         self._periodic.close()
-        self._witness.observe(False)
+        self._task_texts.observe(False)
         # A broker that is away must not hold up the exit.
         last_words = threading.Thread(target=self._say_goodbye, name="chervil-events", daemon=True)
         last_words.start()
@@ -75,10 +84,10 @@ class EventSender:
 
     def _claimed(self, jobs: list[ClaimedJob]) -> None:
         if jobs:
-            self._news.append((time.time(), jobs.copy(), (), []))
+            self._batches.append((time.time(), jobs.copy(), (), []))
 
     def _settled(self, outcomes: Sequence[Outcome], stale: list[str]) -> None:
-        self._news.append((time.time(), [], outcomes, stale))
+        self._batches.append((time.time(), [], outcomes, stale))
 
     def _say_goodbye(self) -> None:
         self._next_beat, self._beat_at = "worker-offline", 0.0 if self._interval else None
@@ -121,8 +130,8 @@ class EventSender:
     def _task_events(self) -> list[Event]:
         running = self._running() if self._is_on else {}  # first, so that the news of their receipt is in
         events: list[Event] = []
-        for _ in range(len(self._news)):
-            at, jobs, outcomes, stale = self._news.popleft()
+        for _ in range(len(self._batches)):
+            at, jobs, outcomes, stale = self._batches.popleft()
             for job in jobs:
                 if not job.is_internal:
                     self._has_started[job.id, job.token] = False
@@ -133,23 +142,23 @@ class EventSender:
             if self._has_started.get(lease) is False:
                 self._has_started[lease] = True
                 events.append(self._event("task-started", since, uuid=lease[0]))
-        if not self._is_on and not self._news:
+        if not self._is_on and not self._batches:
             self._has_started.clear()
         return events
 
     def _endings(self, outcome: Outcome, at: float, is_stale: bool) -> list[Event]:
         """A quick job's start is reported only now, since nobody was watching it then."""
         has_started = self._has_started.pop((outcome.id, outcome.token), True)
-        account = outcome.account or self._witness.accounts.pop(outcome.id, None)
-        verdict, uuid = outcome.verdict, outcome.id
-        if is_stale or verdict in (Verdict.RELEASE, Verdict.LOSE):
+        account = outcome.account or self._task_texts.accounts.pop(outcome.id, None)
+        kind, uuid = outcome.kind, outcome.id
+        if is_stale or kind in (OutcomeKind.RELEASE, OutcomeKind.LOSE):
             return []
-        if verdict is Verdict.CANCEL:
+        if kind is OutcomeKind.CANCEL:
             why = account[0] if account else "expired"
             flags = {"terminated": why == "terminated", "expired": why == "expired", "signum": None}
             return [self._event("task-revoked", at, uuid=uuid, **flags)]
         events = [] if has_started else [self._event("task-started", at - outcome.seconds, uuid=uuid)]
-        if verdict is Verdict.COMPLETE:
+        if kind is OutcomeKind.COMPLETE:
             result = account and account[0]
             return [
                 *events,
@@ -158,8 +167,61 @@ class EventSender:
         exception, traceback = account or _UNEXPLAINED
         return [
             *events,
-            self._event(_FAILURES[verdict], at, uuid=uuid, exception=exception, traceback=traceback),
+            self._event(_FAILURES[kind], at, uuid=uuid, exception=exception, traceback=traceback),
         ]
 
     def _event(self, kind: str, at: float | None = None, **fields: Any) -> Event:
         return event(kind, self._parts.config.name, self._channel.clock.tick(), at, **fields)
+
+
+vars(_short).update(
+    maxlevel=4, maxlist=50, maxtuple=50, maxdict=50, maxset=50, maxstring=TEXT_LENGTH, maxother=200
+)
+
+
+class TaskEvents(hooks.Observer):
+    """While events are on, puts each ending into words: the value or the error, and a traceback."""
+
+    def __init__(self, app: Chervil) -> None:
+        self.accounts: dict[str, tuple[str, str | None]] = {}  # by job id, until they are taken
+        self._is_secret = bool(app.conf.encryption_keys)
+
+    def observe(self, is_on: bool) -> None:
+        """Only the failures that no task raised, which are all that a supervisor has."""
+        if is_on != (self in hooks.observers):
+            (hooks.observers.append if is_on else hooks.observers.remove)(self)
+
+    def switch(self, is_on: bool) -> None:
+        self.observe(is_on)
+        for each, receiver in (
+            (signals.task_success, self._succeeded),
+            (signals.task_failure, self._raised),
+            (signals.task_retry, self._retried),
+        ):
+            (each.connect if is_on else each.disconnect)(receiver)
+
+    def failed(self, job: ClaimedJob, error: BaseException, will_retry: bool) -> None:
+        if job.id not in self.accounts and job.source != SourceKind.EAGER:
+            self._note_error(job.id, error, ExceptionInfo(error).traceback)
+
+    def _succeeded(self, sender: Task, result: Any, **_: Any) -> None:
+        if (job := sender.request.job) is not None:  # and not a task that this one ran with `apply`
+            text = _ENCRYPTED if self._is_secret else shown(brief(result, _short.repr, 4 * TEXT_LENGTH))
+            self.accounts[job.id] = text, None
+
+    def _raised(self, sender: Task, exception: BaseException, einfo: Any, **_: Any) -> None:
+        if (job := sender.request.job) is not None:
+            self._note_error(job.id, exception, einfo and einfo.traceback)
+
+    def _retried(self, sender: Task, reason: Any, einfo: Any, **_: Any) -> None:
+        self._raised(sender, reason.exc or reason, einfo)
+
+    def _note_error(self, job_id: str, error: BaseException, traceback: str | None) -> None:
+        if self._is_secret:
+            self.accounts[job_id] = f"{type(error).__name__}({_ENCRYPTED!r})", None
+        else:
+            ending = traceback and shown(traceback[-4 * _TRACEBACK_LENGTH :], 4 * _TRACEBACK_LENGTH)
+            self.accounts[job_id] = (
+                shown(brief(error, repr, 4 * TEXT_LENGTH)),
+                ending and ending[-_TRACEBACK_LENGTH:],
+            )

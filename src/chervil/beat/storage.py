@@ -17,7 +17,7 @@ from chervil.client.routes import queue_name
 from chervil.client.settings import Settings
 from chervil.codec import Codec
 from chervil.exceptions import DecodeError, InvalidOption, ScheduleError
-from chervil.store.calls import pages
+from chervil.store.common import pages
 from chervil.store.protocol import Store
 from chervil.store.records import Swap
 from chervil.utils import units
