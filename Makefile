@@ -3,14 +3,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-
-.PHONY: test lint demo bench chaos install-check servers pin
-
 # Most tests wait on other processes, so there are more runners than cores.
+RUNNERS ?= 5
+# Tests start thousands of processes, and none should compile a module again.
+# tests/support/selection.py makes the groups and their order.
+PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --dist loadgroup --no-loadscope-reorder
+
+.PHONY: test quick lint demo bench chaos install-check servers pin
+
 test: lint servers
-	@# Once here, since the processes that tests start may be unable to keep their bytecode.
-	$(BIN)/python -m compileall -q src tests/apps tests/support chaos bench
-	$(BIN)/pytest --numprocesses 4 --dist worksteal -ra $(ARGS)
+	$(PYTEST) --numprocesses $(RUNNERS) -ra $(ARGS)
+
+quick: lint
+	$(PYTEST) --numprocesses 2 --quick --quiet $(ARGS)
 
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .

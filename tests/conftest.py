@@ -1,4 +1,4 @@
-"""Servers and stores for every test. Each pytest process starts its own servers, when first needed."""
+"""Servers and stores for every test. A server starts when a test first needs it."""
 
 import os
 import signal
@@ -11,6 +11,8 @@ from chervil.store import open_store
 from tests.support.brokers import SharedRabbit
 from tests.support.project import Project
 from tests.support.servers import MissingProgram, PgBouncer, PostgresServer, RedisServer
+
+pytest_plugins = ["tests.support.selection"]
 
 _SERVER_FIXTURES = {"redis": "redis_server", "postgres": "postgres_server", "pgbouncer": "pgbouncer"}
 
@@ -38,8 +40,9 @@ def _skipping_if_not_installed():
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    return _failing_a_skip_in_ci((yield))
+def pytest_runtest_makereport(item):
+    report = yield
+    return report if item.config.getoption("quick") else _failing_a_skip_in_ci(report)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -64,7 +67,8 @@ def redis_server():
 
 @pytest.fixture(scope="session")
 def postgres_server():
-    with PostgresServer() as server:
+    # Finished tests leave thousands of tables, which nothing should spend time on.
+    with PostgresServer(autovacuum_naptime="1h", checkpoint_timeout="1h") as server:
         yield server
 
 

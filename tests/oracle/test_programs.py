@@ -26,6 +26,7 @@ def case(program, mode):
     return pytest.param(program, mode, marks=marks, id=f"{program}-{mode}")
 
 
+@pytest.mark.xdist_group("oracle")  # or every runner would wait for the first
 @pytest.mark.timeout(450)  # the first case waits while all the programs run
 @pytest.mark.parametrize(("program", "mode"), [case(program, mode) for program in PROGRAMS for mode in OURS])
 def test_as_in_celery(observed, program, mode):

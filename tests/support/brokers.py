@@ -15,6 +15,8 @@ from tests.support.servers import HOST, Server, find_program, free_port
 
 # Erlang's own ports listen on every interface unless they are told not to.
 _LOOPBACK_ONLY = "-kernel inet_dist_use_interface {127,0,0,1} -start_epmd false"
+# Erlang's idle schedulers would spin on every core.
+_NO_SPINNING = "+sbwt none +sbwtdcpu none +sbwtdio none"
 OTHER_PASSWORD = "marker-7c1e"
 BASIC_GET = b"\x00\x3c\x00\x46"  # as the request begins on the wire
 
@@ -43,6 +45,7 @@ class RabbitServer(Server):
     """`settings` are lines for rabbitmq.conf."""
 
     ready_line = "Server startup complete"
+    start_timeout = 110  # it needs seconds of CPU, which a busy machine spreads over many more
 
     def __init__(self, *settings):
         super().__init__()
@@ -70,15 +73,14 @@ class RabbitServer(Server):
             "HOME": str(self.folder),
             "ERL_EPMD_ADDRESS": HOST,
             "ERL_EPMD_PORT": str(free_port()),
-            "ERL_FLAGS": _LOOPBACK_ONLY,
+            "ERL_FLAGS": f"{_LOOPBACK_ONLY} {_NO_SPINNING}",
             "RABBITMQ_NODENAME": f"chervil{self.port}@localhost",
             "RABBITMQ_DIST_PORT": str(free_port()),
             "RABBITMQ_CONFIG_FILE": str(self._write("rabbitmq.conf", "\n".join(lines) + "\n")),
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(self.folder / "plugins"),
             "RABBITMQ_MNESIA_BASE": str(self.folder / "data"),
             "RABBITMQ_LOG_BASE": str(self.folder),
-            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none "
-            "-rabbit channel_tick_interval 500",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "-rabbit channel_tick_interval 500",
         }
 
     def _command(self):

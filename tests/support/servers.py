@@ -9,6 +9,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import uuid
 from pathlib import Path
@@ -34,6 +35,7 @@ class MissingProgram(Exception):
 
 
 def find_program(name):
+    sys.audit("tests.find_program", name)  # `pytest --quick` leaves the test here
     # Debian keeps PostgreSQL's programs off the PATH, and PgBouncer off that of ordinary users.
     postgres_folders = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
     folders = [*os.get_exec_path(), *map(str, postgres_folders), "/usr/sbin"]
@@ -68,6 +70,7 @@ class Server:
     """A context manager for one server process. The port and the data last until it is left."""
 
     ready_line = ""  # a pattern that the server logs once it takes connections
+    start_timeout = 60
     stop_signal = signal.SIGTERM
     discard_signal = None  # a quicker way to stop, for when the data is not needed
     refuses_root = False
@@ -172,7 +175,7 @@ class Server:
                 stderr=log,
                 **self._account(),
             )
-        wait_until(self._is_ready, timeout=60, message=lambda: f"the server to start:\n{self.log}")
+        wait_until(self._is_ready, self.start_timeout, lambda: f"the server to start:\n{self.log}")
 
     def _is_ready(self):
         if self.process.poll() is not None:

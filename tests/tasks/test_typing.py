@@ -1,4 +1,4 @@
-"""Type checkers see a task's arguments, its result and its options."""
+"""Type checkers see a task's arguments, its result and its options, and which queues are awaited."""
 
 import re
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 
 from chervil.app.task import Task, TaskOptions
 
-PROGRAM = """
+TASK_PROGRAM = """
 from typing import assert_type
 
 from chervil import Chervil, Task, chain, shared_task, signature
@@ -84,19 +84,47 @@ CALLS = [
 RIGHT_AND_WRONG = "".join(
     f"    {call}\n    {call}  # wrong\n".format("group_key='k'", "group_kye='k'") for call in CALLS
 )
-PROGRAM = PROGRAM.replace("CALLS", RIGHT_AND_WRONG)
+QUEUE_PROGRAM = """
+from typing import assert_type
+
+from chervil import Chervil, Job
+from chervil.queues import AsyncHeldJob, AsyncJob, Event, HeldJob
+
+app = Chervil("typed")
+blocking, awaited = app.queue("q"), app.async_queue("q")
+
+async def main() -> None:
+    assert_type(blocking.add("a", 1, priority=2), Job)
+    assert_type(blocking.pull(timeout=1), HeldJob | None)
+    assert_type(next(blocking.add("a").stream()), Event)
+    assert_type(await awaited.add("a"), AsyncJob)
+    assert_type(await awaited.count(), int)
+    assert_type(await awaited.pull_batch(2), list[AsyncHeldJob])
+    async for event in awaited.events():
+        assert_type(event, Event)
+    blocking.add("a", prioirty=2)  # wrong
+    await awaited.add("a", delay="soon")  # wrong
+    await blocking.count()  # wrong
+"""
+# One run checks both, since a checker spends its time on Chervil itself.
+PROGRAMS = {"tasks.py": TASK_PROGRAM.replace("CALLS", RIGHT_AND_WRONG), "queues.py": QUEUE_PROGRAM}
 
 
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("checker", [["mypy", "--strict"], ["pyright", "--pythonpath", sys.executable]])
 def test_only_the_wrong_lines_are_errors(tmp_path, checker):
-    (tmp_path / "program.py").write_text(PROGRAM)
-    command = [sys.executable, "-m", *checker, "program.py"]
+    for name, program in PROGRAMS.items():
+        (tmp_path / name).write_text(program)
+    command = [sys.executable, "-m", *checker, *PROGRAMS]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
-    errors = {int(line) for line in re.findall(r"program\.py:(\d+):(?:\d+ -)? error", report)}
-    assert errors == {number for number, line in enumerate(PROGRAM.split("\n"), 1) if "# wrong" in line}, (
-        report
-    )
+    errors = {(name, int(line)) for name, line in re.findall(r"(\w+\.py):(\d+):(?:\d+ -)? error", report)}
+    wrong = {
+        (name, number)
+        for name, program in PROGRAMS.items()
+        for number, line in enumerate(program.split("\n"), 1)
+        if "# wrong" in line
+    }
+    assert errors == wrong, report
 
 
 def test_every_option_of_a_task_is_typed():
