@@ -50,6 +50,7 @@ from chervil.store.records import (
     Outcome,
     Page,
     Query,
+    Report,
     SavedJob,
     Scope,
     State,
@@ -212,9 +213,13 @@ class Store(Source, Protocol):
         """
 
     def report(self, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry] = ()) -> bool:
-        """Sets an active job's `meta` (unless None) and appends to its log. False if the token is stale.
+        """`report_many` for one job. False if the token is stale."""
 
-        If the job's queue has `events` on, entries of the kind "progress" go to the queue's log too.
+    def report_many(self, reports: Sequence[Report]) -> list[str]:
+        """Applies reports in one commit, and returns the ids of those whose token was stale.
+
+        The caller names each job once, and keeps within the bounds of a batch. If a job's queue has
+        `events` on, entries of the kind "progress" go to the queue's log too.
         """
 
     def read_log(

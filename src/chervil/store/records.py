@@ -6,7 +6,7 @@ A store never reads `payload`, `options`, `result`, `meta` or an entry's `data`.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from enum import IntEnum, StrEnum
 
 from msgspec import Struct
@@ -234,6 +234,15 @@ class JobRecord(Struct, kw_only=True, gc=False):
     pending: int = 0  # parents that it still waits for
     cause: str | None = None  # if a parent's ending ended it: the job at which that began
     links: Links | None = None
+
+
+class Report(Struct, gc=False):
+    """What a running job says about itself: its new `meta`, unless None, and entries for its log."""
+
+    id: str
+    token: int
+    meta: bytes | None = None
+    entries: Sequence[Entry] = ()
 
 
 class Entry(Struct, array_like=True, gc=False):

@@ -1,6 +1,6 @@
 """A job's log is whole; a queue's keeps its latest changes of state, if asked to."""
 
-from chervil.store.records import MAX_HISTORY, Cancel, Entry, Limits, OutcomeKind, Scope
+from chervil.store.records import MAX_HISTORY, Cancel, Entry, Limits, OutcomeKind, Report, Scope
 from tests.support.stores import LONG, add, claim, drain, job, keep_up, numbered, record, run, settle, start
 
 QUEUE = Scope("queue", "q")
@@ -26,6 +26,20 @@ def test_meta_is_the_latest_report_until_a_retry(store):
     settle(store, [claimed], OutcomeKind.RETRY)
     assert record(store, "a").meta is None
     assert store.report("a", claimed.token, b"late") is store.report("unknown", 1, b"meta") is False
+
+
+def test_each_report_of_a_batch_goes_to_its_own_job(store):
+    a, b, c = (start(store, job(name)) for name in "abc")
+    reports = [
+        Report("a", a.token, None, [Entry("log", b"1"), Entry("chunk", b"2")]),
+        Report("unknown", 1, b"meta", [Entry("log")]),
+        Report("b", b.token + 1, b"stale"),
+        Report("c", c.token, b"half", [Entry("progress", b"3")]),
+    ]
+    assert sorted(store.report_many(reports)) == ["b", "unknown"]
+    assert [record(store, name).meta for name in "abc"] == [None, None, b"half"]
+    logs = [[entry.data for entry in whole_log(store, "job", name)] for name in "abc"]
+    assert logs == [[b"1", b"2"], [], [b"3"]]
 
 
 def test_a_log_is_read_in_order_from_any_point(store):

@@ -28,6 +28,7 @@ from chervil.store.records import (
     OutcomeKind,
     Page,
     Query,
+    Report,
     SavedJob,
     Scope,
     State,
@@ -198,8 +199,15 @@ class RedisStore:
         return [job_id.decode() for job_id in self._call_once("restore", arguments, stamp, staged)]
 
     def report(self, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry] = ()) -> bool:
-        lines = chain.from_iterable((entry.kind, wire.pack(entry.data), entry.attempt) for entry in entries)
-        return bool(self._call("report", job_id, token, new_token(), wire.optional(meta), *lines))
+        return not self.report_many([Report(job_id, token, meta, entries)])
+
+    def report_many(self, reports: Sequence[Report]) -> list[str]:
+        arguments: list[Any] = []
+        for each in reports:
+            arguments += each.id, each.token, wire.optional(each.meta), len(each.entries)
+            for entry in each.entries:
+                arguments += entry.kind, wire.pack(entry.data), entry.attempt
+        return [job_id.decode() for job_id in self._call("report", *arguments, new_token())]
 
     def read_log(
         self, of: Literal["job", "queue"], name: str, after: int = 0, limit: int = 100

@@ -31,6 +31,7 @@ from chervil.store.records import (
     OutcomeKind,
     Page,
     Query,
+    Report,
     SavedJob,
     Scope,
     State,
@@ -259,10 +260,13 @@ class SqlStore(ABC, Generic[Dialect]):
         return self._general(lambda work: actions.restore(work, jobs), (), values, once=True)
 
     def report(self, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry] = ()) -> bool:
-        stamp = new_token()
-        values = [meta, *(entry.data for entry in entries)]
+        return not self.report_many([Report(job_id, token, meta, entries)])
+
+    def report_many(self, reports: Sequence[Report]) -> list[str]:
+        stamp, ids = new_token(), [each.id for each in reports]
+        values = (value for each in reports for value in (each.meta, *(entry.data for entry in each.entries)))
         return self._general(
-            lambda work: leases.report(work, job_id, token, meta, entries, stamp), [job_id], values
+            lambda work: [each.id for each in reports if not leases.report(work, each, stamp)], ids, values
         )
 
     def read_log(

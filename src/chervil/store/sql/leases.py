@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from chervil.store.records import MAX_HISTORY, Entry, Notice, Outcome, OutcomeKind, Rewrite
+from chervil.store.records import MAX_HISTORY, Entry, Notice, Outcome, OutcomeKind, Report, Rewrite
 from chervil.store.sql import moves
 from chervil.store.sql.schema import ACTIVE, CANCELLED, COMPLETED, FAILED, NO_LINKS, Job, decode_relations
 from chervil.store.sql.session import Session
@@ -99,10 +99,9 @@ def _rewrite(work: UnitOfWork, job: Job, rewrite: Rewrite) -> None:
             job.place = None
 
 
-def report(
-    work: UnitOfWork, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry], stamp: int
-) -> bool:
-    if (job := _held(work, job_id, token)) is None:
+def report(work: UnitOfWork, given: Report, stamp: int) -> bool:
+    meta, entries = given.meta, given.entries
+    if (job := _held(work, given.id, given.token)) is None:
         return False
     if entries:
         if job.relations.report_stamp == stamp:

@@ -55,23 +55,39 @@ function verbs.renew(args)
   return notices
 end
 
--- The arguments are the id, the token, a stamp and the meta, and then three for each entry.
-function verbs.report(args)
-  local job, stamp, meta = leased_job(args[1], tonumber(args[2])), tonumber(args[3]), args[4]
-  if not job then return 0 end
-  if job.extra.last_report == stamp then return 1 end
-  edit(job).last_report = stamp
+-- The report's meta is at `first`, followed by the number of its entries and three arguments for each.
+local function apply_report(job, args, first)
+  local meta, queue = args[first], job.spec.queue
   if meta ~= ABSENT then
     run('HSET', 'meta', job.id, meta:sub(2))
     job.extra.has_meta = true
   end
-  local queue = job.spec.queue
-  for at = 5, #args, 3 do
+  for at = first + 2, first + 1 + 3 * args[first + 1], 3 do
     local kind, data, attempt = args[at], args[at + 1], tonumber(args[at + 2])
     if attempt == 0 then attempt = attempts_of(job) + 1 end
     log_entry(job, kind, data, job.id, attempt)
     if kind == 'progress' and queue.limits.has_events then logs.add_event(queue, kind, data, job.id, attempt) end
   end
   watchers.tell(job)
-  return 1
+end
+
+-- The arguments are an id, a token and a report for each job, and last a stamp. Returns the stale ids.
+function verbs.report(args)
+  local stamp, ids, starts, at = tonumber(table.remove(args)), {}, {}, 1
+  while args[at] do
+    ids[#ids + 1], starts[#starts + 1] = args[at], at
+    at = at + 4 + 3 * args[at + 3]
+  end
+  preload(ids)
+  local stale = {}
+  for _, start in ipairs(starts) do
+    local job = leased_job(args[start], tonumber(args[start + 1]))
+    if not job then
+      stale[#stale + 1] = args[start]
+    elseif job.extra.last_report ~= stamp then
+      edit(job).last_report = stamp
+      apply_report(job, args, start + 2)
+    end
+  end
+  return stale
 end
