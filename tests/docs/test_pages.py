@@ -15,7 +15,9 @@ from tests.docs import samples
 from tests.support.project import ROOT, WorkerProcess
 from tests.support.servers import RedisServer
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+ARCHITECTURE, CONTRIBUTING = ROOT / "docs/architecture.md", ROOT / "CONTRIBUTING.md"
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", CONTRIBUTING, *sorted((ROOT / "docs").glob("*.md"))]
+SOURCE = ROOT / "src/chervil"
 
 
 def on_each(pages):
@@ -121,9 +123,17 @@ def test_the_readme_lists_every_page():
     assert set(others) - {path for path, _ in links(readme)} == set()
 
 
-def test_the_architecture_page_names_real_files():
-    paths = re.findall(r"`([\w/]+(?:\.py|/))`", prose(ROOT / "docs/architecture.md"))
-    source = ROOT / "src/chervil"
-    assert [path for path in paths if not ((source / path).exists() or (ROOT / path).exists())] == []
-    packages = {f"{each.parent.name}/" for each in source.glob("*/__init__.py")}
-    assert packages - set(paths) == set()
+def paths_in(page):
+    return set(re.findall(r"`([\w/]+(?:\.py|\.lua|\.toml|/))`", prose(page)))
+
+
+@on_each([ARCHITECTURE, CONTRIBUTING])
+def test_the_files_that_a_page_names_exist(page):
+    assert {
+        path for path in paths_in(page) if not ((SOURCE / path).exists() or (ROOT / path).exists())
+    } == set()
+
+
+def test_the_architecture_page_names_every_package():
+    packages = {f"{each.parent.name}/" for each in SOURCE.glob("*/__init__.py")}
+    assert packages - paths_in(ARCHITECTURE) == set()
