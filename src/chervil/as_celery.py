@@ -32,7 +32,7 @@ class Facade(NamedTuple):
     names: dict[str, str] = {}  # noqa: RUF012
 
 
-_EXTRAS = "chervil.contrib.celery_names"
+_EXTRAS = "chervil.contrib.celery_helpers"
 _CURRENT = {name: f"chervil:{name}" for name in ("current_app", "current_task")}
 _APP = {"Celery": "chervil:Celery"}
 _DEFAULT_APP = {"app_or_default": f"{_EXTRAS}:app_or_default"}

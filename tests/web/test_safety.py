@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from chervil.admin.web import api, pages, site
+from chervil.admin.web import access, api, pages
 from chervil.exceptions import ImproperlyConfigured
 from chervil.web import Dashboard
 from tests.support.servers import RedisServer
@@ -56,7 +56,7 @@ def test_a_session_is_not_the_token_and_cannot_be_forged_or_kept(stranger, monke
     stranger.cookies.clear()
     longer = f"{int(time.time()) + 10**8}.{value.partition('.')[2]}"
     assert stranger.get("queues", headers={"cookie": f"{name}={longer}"}).status_code == 401
-    monkeypatch.setattr(site, "SESSION_SECONDS", -1)
+    monkeypatch.setattr(access, "SESSION_SECONDS", -1)
     expired = stranger.get(f"login?token={TOKEN}").headers["set-cookie"].partition(";")[0]
     assert stranger.get("queues", headers={"cookie": expired}).status_code == 401
 

@@ -79,7 +79,7 @@ class Unique(Struct, array_like=True, frozen=True, gc=False):
 
 
 class Links(Struct, array_like=True, frozen=True, gc=False):
-    """A job's ties to other jobs. Most jobs have none, and cost the store nothing for them."""
+    """A job's links to other jobs. Most jobs have none, and cost the store nothing for them."""
 
     parents: tuple[Edge, ...] = ()  # distinct; each is stored already, or earlier in the same call
     workflow: str | None = None

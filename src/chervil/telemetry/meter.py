@@ -57,14 +57,14 @@ class QueueMeter:
     """One queue's totals since the worker started."""
 
     def __init__(self) -> None:
-        self.verdicts: Counter[OutcomeKind] = Counter()
+        self.kinds: Counter[OutcomeKind] = Counter()
         self.waits = self.runs = 0
         self.wait_seconds = self.run_seconds = 0.0
         self.unsorted: list[float] = []
         self._within = [0] * len(BOUNDS)
 
     def stats(self) -> QueueStats:
-        completed, failed, retried = (self.verdicts[each] for each in _CHARTED)
+        completed, failed, retried = (self.kinds[each] for each in _CHARTED)
         return QueueStats(
             completed, failed, retried, self.waits, self.wait_seconds, self.runs, self.run_seconds
         )
@@ -131,14 +131,14 @@ class Meter:
                 self.count(queue, own)
 
     def count(self, queue: str, outcomes: Sequence[Outcome]) -> None:
-        verdicts = [outcome.kind for outcome in outcomes]
+        kinds = [outcome.kind for outcome in outcomes]
         runs = [outcome.seconds for outcome in outcomes if outcome.seconds]
         with self.lock:
             meter = self.queues[queue]
-            if verdicts.count(OutcomeKind.COMPLETE) == len(verdicts):
-                meter.verdicts[OutcomeKind.COMPLETE] += len(verdicts)
+            if kinds.count(OutcomeKind.COMPLETE) == len(kinds):
+                meter.kinds[OutcomeKind.COMPLETE] += len(kinds)
             else:
-                meter.verdicts.update(verdicts)
+                meter.kinds.update(kinds)
             meter.runs += len(runs)
             meter.run_seconds += sum(runs)
             if self.is_scraped:

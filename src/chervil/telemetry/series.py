@@ -86,8 +86,7 @@ class Series:
         with meter.lock:
             for queue, each in meter.queues.items():
                 counts += [
-                    ((queue, status), each.verdicts[outcome_kind])
-                    for outcome_kind, status in _STATUSES.items()
+                    ((queue, status), each.kinds[outcome_kind]) for outcome_kind, status in _STATUSES.items()
                 ]
                 buckets = [*zip(map(str, BOUNDS), each.histogram(), strict=True), ("+Inf", each.runs)]
                 durations.add_metric([queue], buckets, each.run_seconds)

@@ -20,7 +20,7 @@ from chervil.utils import units
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
-    from chervil.telemetry.monitor import Health
+    from chervil.telemetry.probes import Health
 
 
 log = logging.getLogger("chervil.metrics")

@@ -22,10 +22,10 @@ from chervil.store.protocol import Source
 from chervil.store.records import Claim, ClaimedJob, Notice, Outcome
 from chervil.utils.threads import PeriodicThread
 from chervil.worker.backup_renewer import StandIn
-from chervil.worker.executors import Lease
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
+    from chervil.worker.executors import Lease
 
 log = logging.getLogger("chervil.worker")
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from chervil.client.worker_registry import WorkerInfo
 from chervil.store import has_server
 from chervil.telemetry.meter import Meter
-from chervil.telemetry.monitor import worker_port
+from chervil.telemetry.probes import worker_port
 from chervil.worker.completer import SealError
 from chervil.worker.fetcher import Fetcher
 from chervil.worker.lease_renewer import open_renewer

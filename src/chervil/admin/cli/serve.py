@@ -155,7 +155,7 @@ def beat(
 def _run_scheduler(app: Chervil, loglevel: str, metrics_port: int | None, metrics_host: str | None) -> None:
     from chervil.beat.celery_scheduler import open_scheduler, scheduler_class
     from chervil.beat.entries import CodeEntries
-    from chervil.telemetry.monitor import scheduler_port
+    from chervil.telemetry.probes import scheduler_port
     from chervil.worker.logs import set_up_logging
 
     set_up_logging(app.conf, loglevel)

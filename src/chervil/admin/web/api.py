@@ -12,8 +12,8 @@ from starlette.requests import Request
 
 from chervil import operations
 from chervil.admin.web import schemas
-from chervil.admin.web.endpoints import Endpoint, EventStream, format_of_reply, openapi_route, resume_point
-from chervil.admin.web.site import Refusal, no_such_job, site_of
+from chervil.admin.web.access import Refusal, no_such_job, site_of
+from chervil.admin.web.routing import Endpoint, EventStream, format_of_reply, openapi_route, resume_point
 from chervil.app.job import AsyncJob
 from chervil.beat.storage import ScheduleInfo
 from chervil.client.streams import amend_queue

@@ -19,9 +19,9 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from chervil.admin.web import api, pages
-from chervil.admin.web.endpoints import problem
+from chervil.admin.web.access import SAFETY_HEADERS, Guard, Refusal, Site, status_of
 from chervil.admin.web.pages import compile_templates, link, render
-from chervil.admin.web.site import SAFETY_HEADERS, Guard, Refusal, Site, status_of
+from chervil.admin.web.routing import problem
 from chervil.app import Chervil
 from chervil.exceptions import ChervilError, ImproperlyConfigured
 from chervil.operations.display import plain_text

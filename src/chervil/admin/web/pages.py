@@ -22,7 +22,7 @@ from starlette.routing import Route
 
 from chervil import __version__, operations
 from chervil.admin.web import charts
-from chervil.admin.web.site import Refusal, no_such_job, read_body, site_of
+from chervil.admin.web.access import Refusal, no_such_job, read_body, site_of
 from chervil.exceptions import InvalidOption
 from chervil.operations import Action, Filter, QueueSummary
 from chervil.operations.actions import apply_for_a_while, start_cursor

@@ -16,8 +16,7 @@ from chervil.store.protocol import Source
 from chervil.store.records import ClaimedJob, Outcome
 from chervil.worker.channel import ChildEnd, Stop
 from chervil.worker.config import lease_seconds
-from chervil.worker.executors import AUDIT_SECONDS, Lease
-from chervil.worker.executors.batches import Gatherer
+from chervil.worker.executors import AUDIT_SECONDS, Gatherer, Lease
 from chervil.worker.runner import Runner
 
 if TYPE_CHECKING:

@@ -19,8 +19,15 @@ from chervil.queues.held import BaseHeldJob
 from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Notice, Outcome, OutcomeKind
 from chervil.worker.catalog import LOSSES_BEFORE_ISOLATION, Catalog
 from chervil.worker.config import lease_seconds, node_name
-from chervil.worker.executors import AUDIT_SECONDS, LOOK_SECONDS, Capacity, Lease, next_buffer
-from chervil.worker.executors.batches import Batch, Gatherer
+from chervil.worker.executors import (
+    AUDIT_SECONDS,
+    LOOK_SECONDS,
+    Batch,
+    Capacity,
+    Gatherer,
+    Lease,
+    next_buffer,
+)
 from chervil.worker.lease_renewer import RENEWALS_PER_LEASE
 from chervil.worker.loop import WorkerLoop
 from chervil.worker.runner import Runner

@@ -1,6 +1,6 @@
 -- Active jobs that come back without having ended: retried, released or lost.
 
-local TERMS = '>dBd' -- of an outcome: token, verdict and delay
+local TERMS = '>dBd' -- of an outcome: token, outcome_kind and delay
 local RETRY, LOSE = 3, 5
 
 local function attempts_of(job)
@@ -39,12 +39,12 @@ local function rewrite_job(job, packed)
 end
 
 -- Takes back an active job that has not ended.
-local function requeue(job, verdict, result, delay, rewrite)
-  if verdict == RETRY then
+local function requeue(job, outcome_kind, result, delay, rewrite)
+  if outcome_kind == RETRY then
     count_attempt(job, 'retries', 'retry', result)
     job.result = result
     clear_meta(job)
-  elseif verdict == LOSE then
+  elseif outcome_kind == LOSE then
     count_attempt(job, 'losses', 'lost', result)
   end
   if job.extra.notice then return end_job(job, CANCELLED, job.extra.cancel_result) end
@@ -53,5 +53,5 @@ local function requeue(job, verdict, result, delay, rewrite)
   if rewrite ~= ABSENT and not rewrite_job(job, rewrite) then return end
   job.at = 0
   if delay > 0 then edit(job).delay = delay end
-  admit(job, verdict ~= RETRY and job.place or nil)
+  admit(job, outcome_kind ~= RETRY and job.place or nil)
 end

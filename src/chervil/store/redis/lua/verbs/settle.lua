@@ -22,14 +22,14 @@ function verbs.settle(args)
   local stale = {}
   for at = 1, #args, 3 do
     local id, terms, result = args[at], args[at + 1], args[at + 2]
-    local token, verdict, delay, rewrite_at = struct.unpack(TERMS, terms)
+    local token, outcome_kind, delay, rewrite_at = struct.unpack(TERMS, terms)
     local job = leased_job(id, token)
     if not job then
       stale[#stale + 1] = id
-    elseif STATE_AFTER[verdict] then
-      end_job(job, STATE_AFTER[verdict], result)
+    elseif STATE_AFTER[outcome_kind] then
+      end_job(job, STATE_AFTER[outcome_kind], result)
     else
-      requeue(job, verdict, result, delay, terms:sub(rewrite_at))
+      requeue(job, outcome_kind, result, delay, terms:sub(rewrite_at))
     end
   end
   return stale

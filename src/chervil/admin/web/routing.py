@@ -18,8 +18,8 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from chervil import __version__
+from chervil.admin.web.access import Refusal, read_body, site_of
 from chervil.admin.web.schemas import Event, Following, Problem
-from chervil.admin.web.site import Refusal, read_body, site_of
 from chervil.client import streams
 from chervil.exceptions import ChervilError, DecodeError, InvalidOption
 from chervil.operations.display import failure_from, plain_text
