@@ -100,7 +100,7 @@ def _revive(work: UnitOfWork, job: Job) -> bool:
     if links.workflow is not None:
         moves.count_member(work, job, live=1, dead=-(job.state == FAILED))
     job.retries = job.losses = 0
-    job.ended_at = job.cause = relations.ending = relations.eta = None
+    job.ended_at = job.cause = relations.ending = relations.eta = relations.stopped_by = None
     relations.delay = 0.0
     work.set_column(job, "result", None)
     work.set_column(job, "meta", None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
 
@@ -156,6 +156,10 @@ def make_ready(work: UnitOfWork, job: Job, due: float = 0.0) -> None:
     if relations.pending:
         work.enter(job, BLOCKED, work.now)
         return
+    if relations.stopped_by:
+        job.cause, relations.ending = relations.stopped_by, AVERTED
+        end(work, job, CANCELLED, None)
+        return
     if relations.delay or relations.eta:
         due = max(due, work.now + relations.delay, relations.eta or 0.0)
         relations.delay, relations.eta = 0.0, None
@@ -206,6 +210,10 @@ def note_reader(work: UnitOfWork, job: Job, parent: Job) -> None:
 def _may_run_after(work: UnitOfWork, parent: Job, child: Job, when: int) -> bool:
     """Whether an ended parent lets its child go on. If not, the child is ended."""
     ending = parent.ending
+    if ending == AVERTED and parent.relations.stopped_by and when != When.FAILURE:
+        if when == When.SUCCESS:
+            child.relations.stopped_by = parent.relations.stopped_by
+        return True
     if ending == AVERTED or (ending == SUCCEEDED and when == When.FAILURE):
         state, child.relations.ending = CANCELLED, AVERTED
     elif ending == UNSUCCESSFUL and when == When.SUCCESS:
@@ -215,6 +223,17 @@ def _may_run_after(work: UnitOfWork, parent: Job, child: Job, when: int) -> bool
     child.cause = parent.cause or parent.id
     end(work, child, state, None)
     return False
+
+
+def stop(work: UnitOfWork, job: Job, ids: Sequence[str]) -> None:
+    """Marks the dependants that a job stops, just before it ends."""
+    work.load(ids)
+    for other in filter(None, map(work.find, ids)):
+        if other is job:
+            job.relations.ending = AVERTED
+        elif not other.relations.pending:
+            continue
+        other.relations.stopped_by, work.changed[other.id] = job.id, other
 
 
 def free_slots(work: UnitOfWork, job: Job) -> None:

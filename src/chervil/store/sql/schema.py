@@ -131,6 +131,7 @@ class Relations(Struct, array_like=True, gc=False):
     lifo: bool = False
     has_readers: bool = False  # see `unit_of_work.Readers`
     lapsed_at: float = 0.0  # when a tick spared its lease, which had run out; void once that is renewed
+    stopped_by: str | None = None  # the job whose outcome stops this one, or its dependants
 
     @property
     def concerns_lines(self) -> bool:
