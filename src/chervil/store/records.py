@@ -47,6 +47,9 @@ class When(IntEnum):
     Any other ending ends the job too: as failed if it needed a success, as cancelled if a failure.
     A cancelled parent counts as a failure, unless it was itself cancelled for want of a failure:
     then every job that depends on it is cancelled likewise.
+
+    A parent can also stop a job that needs its success (`Outcome.stops`). That job is cancelled when its
+    other parents have ended, unless one of them fails it, and it stops its own dependants in turn.
     """
 
     SUCCESS = 0
@@ -200,6 +203,7 @@ class Outcome(Struct, array_like=True, gc=False):
     result: bytes | None = None  # the value, or the error
     delay: float = 0.0  # for RETRY and RELEASE, as is `rewrite`
     rewrite: Rewrite | None = None
+    stops: tuple[str, ...] = ()  # for COMPLETE: dependants that must not run, or its own id for all of them
     # A store reads none of the rest.
     seconds: float = 0.0  # how long it ran
     sent: dict[str, int] | None = None  # by queue, the jobs that its process has added since its last outcome

@@ -168,6 +168,12 @@ class RedisStore:
     def in_use(self, field: Literal["cause", "workflow"], names: Sequence[str]) -> set[str]:
         return {name.decode() for batch in pages(names) for name in self._call("in_use", *batch, field)}
 
+    def dependants(self, job_id: str) -> list[str]:
+        ids: list[bytes] = []
+        while len(ids) % MAX_BATCH_JOBS == 0 and (page := self._call("dependants", job_id, len(ids))):
+            ids += page
+        return [each.decode() for each in dict.fromkeys(ids)]
+
     def count(self, queue: str | None = None, cap: int | None = None) -> dict[str, dict[State, int]]:
         return {
             name: {state: number for state, number in zip(wire.STATES, numbers, strict=True) if number}

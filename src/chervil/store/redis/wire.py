@@ -158,6 +158,8 @@ def outcome_arguments(outcomes: Sequence[Outcome]) -> Arguments:
         terms = _TERMS.pack(outcome.token, outcome.kind, outcome.delay)
         if outcome.rewrite:
             terms += _pack_rewrite(outcome.rewrite)
+        elif outcome.stops:
+            terms += pack(outcome.stops)
         arguments += (outcome.id, terms, pack(outcome.result))
     return arguments
 

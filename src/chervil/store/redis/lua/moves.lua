@@ -3,6 +3,8 @@
 local ON_SUCCESS, ON_FAILURE, ALWAYS = 0, 1, 2
 local MIDDLE = 2 ^ 52 -- places run up from here, and down for jobs that go first
 
+local rule_out -- below
+
 local function last_place()
   return MIDDLE + next_in_sequence()
 end
@@ -25,6 +27,7 @@ end
 function make_ready(job, place)
   local extra, spec = job.extra, job.spec
   if extra.pending then return block(job) end
+  if extra.stopped_by then return rule_out(job, extra.stopped_by, true) end
   if job.at > now then return delay_until(job, job.at) end
   if extra.group_key and not pass(group_line(spec.queue, extra.group_key), job) then return block(job) end
   if extra.lifo or extra.keeps_place then
@@ -57,6 +60,7 @@ local function clear_meta(job)
 end
 
 local function clear_cause(job)
+  if job.extra.stopped_by then job.extra.stopped_by = nil end
   if job.extra.cause then
     run('ZREM', 'cause:' .. job.extra.cause, job.id)
     job.extra.cause, job.extra.is_unneeded = nil, nil
@@ -110,7 +114,10 @@ end
 -- What a job's dependants need to know of how it ended.
 local function ending_of(job)
   local extra = job.extra
-  return { id = job.id, state = job.state, cause = extra.cause or job.id, is_unneeded = extra.is_unneeded }
+  return {
+    id = job.id, state = job.state, cause = extra.cause or job.id, is_unneeded = extra.is_unneeded,
+    stopped_by = extra.is_unneeded and extra.stopped_by,
+  }
 end
 
 local fire_edges
@@ -147,15 +154,24 @@ local function end_job(job, state, result)
   if state == COMPLETED and not (is_kept(spec, result) or job.extra.workflow) then remove(job) end
 end
 
+-- Ends a job that will not run because of how `cause` ended.
+function rule_out(job, cause, is_unneeded)
+  local extra = edit(job)
+  extra.cause, extra.is_unneeded = cause, is_unneeded or nil
+  run('ZADD', 'cause:' .. cause, digits(next_in_sequence()), job.id)
+  end_job(job, is_unneeded and CANCELLED or FAILED, NO_RESULT)
+end
+
 -- Ends a job if its parent's ending rules it out, and says whether it may go on.
 local function survives(job, when, ending)
+  if ending.stopped_by and when ~= ON_FAILURE then
+    if when == ON_SUCCESS then edit(job).stopped_by = ending.stopped_by end
+    return true
+  end
   local has_succeeded = ending.state == COMPLETED
   local is_unneeded = ending.is_unneeded or (when == ON_FAILURE and has_succeeded)
   if not is_unneeded and (when ~= ON_SUCCESS or has_succeeded) then return true end
-  local extra = edit(job)
-  extra.cause, extra.is_unneeded = ending.cause, is_unneeded or nil
-  run('ZADD', 'cause:' .. ending.cause, digits(next_in_sequence()), job.id)
-  end_job(job, is_unneeded and CANCELLED or FAILED, NO_RESULT)
+  rule_out(job, ending.cause, is_unneeded)
   return false
 end
 

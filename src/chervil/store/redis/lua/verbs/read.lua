@@ -108,6 +108,13 @@ function verbs.in_use(args)
   return used
 end
 
+-- The arguments are an id, and how many of its dependants to skip.
+function verbs.dependants(args)
+  local ids = run('LRANGE', 'children:' .. args[1], args[2], digits(tonumber(args[2]) + MAX_BATCH_JOBS - 1))
+  for position, edge in ipairs(ids) do ids[position] = edge:sub(10) end
+  return ids
+end
+
 -- The arguments are queues. Returns for each the number of jobs in every state.
 function verbs.count(args)
   local counts = {}

@@ -14,6 +14,16 @@ local function ids_among(args, step)
   return ids
 end
 
+-- Marks the dependants that a job stops, just before it ends.
+local function stop(job, ids)
+  preload(ids)
+  for _, id in ipairs(ids) do
+    local other = job_with(id)
+    if other == job then edit(job).is_unneeded = true end
+    if other == job or (other and other.extra.pending) then edit(other).stopped_by = job.id end
+  end
+end
+
 -- The arguments are three for each outcome. Returns the ids whose token was stale.
 function verbs.settle(args)
   local ids = ids_among(args, 3)
@@ -22,14 +32,15 @@ function verbs.settle(args)
   local stale = {}
   for at = 1, #args, 3 do
     local id, terms, result = args[at], args[at + 1], args[at + 2]
-    local token, outcome_kind, delay, rewrite_at = struct.unpack(TERMS, terms)
+    local token, outcome_kind, delay, rest_at = struct.unpack(TERMS, terms)
     local job = leased_job(id, token)
     if not job then
       stale[#stale + 1] = id
     elseif STATE_AFTER[outcome_kind] then
+      if rest_at <= #terms then stop(job, cmsgpack.unpack(terms:sub(rest_at))) end
       end_job(job, STATE_AFTER[outcome_kind], result)
     else
-      requeue(job, outcome_kind, result, delay, terms:sub(rewrite_at))
+      requeue(job, outcome_kind, result, delay, terms:sub(rest_at))
     end
   end
   return stale
