@@ -24,11 +24,10 @@ if TYPE_CHECKING:
     from chervil.app.results import AsyncResult
     from chervil.client.backend import Backend
 
-_RECEIPTS = "beat-receipts"
-_KEEP_SECONDS = 30 * 86_400.0  # after which the receipts of deleted entries expire
-
 log = logging.getLogger("chervil.beat")
 
+_RECEIPTS = "beat-receipts"
+_KEEP_SECONDS = 30 * 86_400.0  # after which the receipts of deleted entries expire
 DEFAULT_MAX_INTERVAL = 300
 _LAST_RUNS = "beat-last-runs"
 _OUR_OWN = (None, "celery.beat:PersistentScheduler", "celery.beat.PersistentScheduler")

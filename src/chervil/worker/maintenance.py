@@ -37,7 +37,7 @@ from chervil.worker.fetcher import Fetcher
 
 _BACKLOG_PAUSE_SECONDS = 0.002  # between calls that work off a backlog, so that others get their turn
 _SKEW_SECONDS = 5.0  # how long a comparison of our clock with the store's is trusted
-_PAUSE_SECONDS = 0.25  # a trim reads the records that it keeps, so many endings share one
+_TRIM_PAUSE_SECONDS = 0.25  # a trim reads the records that it keeps, so many endings share one
 
 
 class Maintenance:
@@ -153,7 +153,9 @@ class Trimmer:
             if limit and outcome.kind is OutcomeKind.COMPLETE:
                 with self._lock:
                     self._due.update([limit])
-                    self._periodic = self._periodic or PeriodicThread("trim", self._trim_all, _PAUSE_SECONDS)
+                    self._periodic = self._periodic or PeriodicThread(
+                        "trim", self._trim_all, _TRIM_PAUSE_SECONDS
+                    )
 
     def close(self) -> None:
         if self._periodic:
@@ -167,7 +169,7 @@ class Trimmer:
         for query, count in due.items():
             for ids in self._surplus(query, count):
                 self._store.change(ids, Delete((State.COMPLETED,), spares_parents=True))
-        return _PAUSE_SECONDS
+        return _TRIM_PAUSE_SECONDS
 
     def _surplus(self, query: Query, count: int) -> Iterator[list[str]]:
         cursor = None

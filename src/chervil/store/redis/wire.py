@@ -147,7 +147,7 @@ def swap_arguments(swaps: Sequence[Swap]) -> Arguments:
     arguments: Arguments = [len(swaps)]
     for swap in swaps:
         terms = {"space": swap.space, "key": swap.key, "checked": swap.checked, "ttl": swap.ttl}
-        terms["hints"] = swap.notifies
+        terms["notifies"] = swap.notifies
         arguments += (pack(terms), optional(swap.value), optional(swap.expected))
     return arguments
 

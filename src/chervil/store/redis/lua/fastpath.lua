@@ -291,8 +291,8 @@ function fastpath.complete(ids, args)
     local id, record, result = ids[position], found[position], args[3 * position]
     if args[3 * position - 1] ~= terms then
       terms = args[3 * position - 1]
-      local token, verdict, _, rest_at = struct.unpack(TERMS, terms)
-      leased = verdict == COMPLETE and rest_at > #terms and struct.pack('>Bd', ACTIVE, token)
+      local token, outcome_kind, _, rest_at = struct.unpack(TERMS, terms)
+      leased = outcome_kind == COMPLETE and rest_at > #terms and struct.pack('>Bd', ACTIVE, token)
     end
     if not (record and leased) or is_settled[id] or record:find(leased, STATE_AT, true) ~= STATE_AT then
       return remember(ids, found)

@@ -1,4 +1,4 @@
--- The shared map. A swap is a table of space, key, value, checked, expected, ttl and hints.
+-- The shared map. A swap is a table of space, key, value, checked, expected, ttl and notifies.
 
 local map = {}
 
@@ -18,7 +18,7 @@ end
 
 function map.apply_swap(swap, stamp)
   local scope, deadline = scope_of(swap.space, swap.key), swap.ttl and later(swap.ttl) or NEVER
-  if swap.hints then publish('work', 'q' .. swap.space) end
+  if swap.notifies then publish('work', 'q' .. swap.space) end
   run('ZREM', 'map-expiry', scope)
   if swap.value == ABSENT then return run('HDEL', 'map:' .. swap.space, swap.key) end
   run('HSET', 'map:' .. swap.space, swap.key, struct.pack('>dd', stamp, deadline) .. swap.value)
