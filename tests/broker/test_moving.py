@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from chervil.beat.scheduler import Scheduler, state_store
+from chervil.beat.scheduler import Scheduler
 from chervil.exceptions import InvalidOption, StoreUnavailable
 from tests.support.waiting import wait_until
 
@@ -84,7 +84,7 @@ def test_an_outage_repeats_no_tick_that_the_broker_took(new_fleet, tmp_path):
             raise StoreUnavailable("down")
         return []
 
-    with closing(state_store(app)) as store:
+    with closing(app.client.schedule_store()) as store:
         scheduler = Scheduler(app, send=send, store=store)
         scheduler.step()
         later = store.now() + 3_601

@@ -77,6 +77,7 @@ class Project:
         self.workers = []
         self._apps = []
         self._module_name = None
+        self._parsed = "", []
         monkeypatch.setenv(FOLDER_VARIABLE, str(folder))
         (folder / "ledger").touch()
 
@@ -110,7 +111,11 @@ class Project:
 
     def ledger(self, event, key=...):
         text = (self.folder / "ledger").read_text()
-        lines = (SimpleNamespace(**json.loads(line)) for line in text[: text.rfind("\n") + 1].splitlines())
+        text = text[: text.rfind("\n") + 1]
+        # Waits read this many times a second, so each line is parsed once. A test may empty the file.
+        known, lines = self._parsed if text.startswith(self._parsed[0]) else ("", [])
+        lines = lines + [SimpleNamespace(**json.loads(line)) for line in text[len(known) :].splitlines()]
+        self._parsed = text, lines
         return [line for line in lines if line.event == event and key in (..., line.key)]
 
     def keys(self, event):

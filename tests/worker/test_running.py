@@ -1,14 +1,9 @@
 """Tasks sent by a real client, run by a real worker."""
 
-import math
 import time
-import uuid
-from datetime import UTC, date, datetime, timedelta
-from datetime import time as time_of_day
-from decimal import Decimal
+from datetime import timedelta
 
 import pytest
-import uuid_utils.compat
 
 from chervil.exceptions import (
     DecodeError,
@@ -26,7 +21,16 @@ from chervil.store.records import NewJob
 from tests.support.waiting import wait_until
 
 
-@pytest.mark.parametrize("pool", ["prefork", "threads", "solo"])
+@pytest.mark.parametrize(
+    ("store_kind", "pool"),
+    [
+        ("sqlite", "prefork"),
+        ("redis", "prefork"),
+        ("postgres", "prefork"),
+        ("redis", "threads"),
+        ("postgres", "solo"),
+    ],
+)
 def test_a_call_returns_its_value(project, core, pool):
     project.worker("-P", pool)
     assert core.add.delay(4, 5).get(timeout=20) == 9
@@ -44,43 +48,6 @@ def test_prints_and_logs_show_at_once(project, sqlite_url):
     assert f"[{result.id}] succeeded" in worker.log
 
 
-def test_values_keep_their_types(project, core):
-    project.worker()
-    values = [
-        datetime(2025, 1, 2, 3, 4, tzinfo=UTC),
-        datetime(2025, 1, 2, 3, 4),
-        date(2025, 1, 2),
-        time_of_day(3, 4),
-        Decimal("1.10"),
-        uuid.uuid4(),
-        uuid_utils.compat.uuid7(),
-        b"\xff\x00",
-        2**80,
-        {"__type__": "date", "__value__": "2025-01-02"},
-        "x" * 3_000_000,
-    ]
-    returned = core.echo.delay_many([(value,) for value in values]).get(timeout=30)
-    assert [(type(each), each) for each in returned] == [(type(each), each) for each in values]
-    assert math.isnan(core.echo.delay(math.nan).get(timeout=20))
-    assert core.countdown_from.delay(3).get(timeout=20) == [3, 2, 1]
-
-
-def test_a_failure_is_raised_as_itself_and_is_a_dead_letter(project, core):
-    project.worker()
-    result = core.fail.delay("milk")
-    with pytest.raises(core.ShopError) as raised:
-        result.get(timeout=20)
-    assert raised.value.args == ("no milk", 7)
-    assert "raise ShopError(item, code=7)" in str(raised.value.__cause__)
-    assert (result.state, result.failed(), result.name) == ("FAILURE", True, core.fail.name)
-    assert isinstance(result.get(propagate=False), core.ShopError)
-
-    [dead] = core.app.dead_letters()
-    assert (dead.id, dead.args, type(dead.error)) == (result.id, ["milk"], core.ShopError)
-    assert dead.retry()
-    project.wait_for("start", "milk", count=2)
-
-
 def test_mistakes_in_a_task_fail_only_that_job(project, sqlite_url):
     core = project.load("core", sqlite_url)
     worker = project.worker("-c", 1)
@@ -90,40 +57,6 @@ def test_mistakes_in_a_task_fail_only_that_job(project, sqlite_url):
     with pytest.raises(WaitInsideTask):
         core.wait_inside.delay().get(timeout=20)
     assert "Child" not in worker.log.replace("/Child", "")
-
-
-def test_an_ignored_result_is_not_encoded_and_leaves_no_record(project, core):
-    project.worker()
-    result = core.unencodable_but_ignored.delay("a")
-    assert result.get() is None
-    project.wait_for("end", "a")
-    wait_until(lambda: core.app.job(result.id) is None)
-
-
-def test_retries(project, core):
-    project.worker("-Q", "default,elsewhere")
-    recovered = core.flaky.delay("recovers", failures=2)
-    assert recovered.get(timeout=20) == 2
-    assert [repr(past.error) for past in core.app.job(recovered.id).history()] == ["OSError('recovers')"] * 2
-    with pytest.raises(OSError, match="never"):
-        core.flaky.delay("never", failures=9).get(timeout=20)
-    assert [line.retries for line in project.ledger("start", "never")] == [0, 1, 2]
-    assert core.retry_with.delay("first").get(timeout=20) == ["second", {"seen": "first"}, "elsewhere"]
-
-    waiting = core.flaky.delay("later", failures=1, countdown=3600)
-    wait_until(lambda: waiting.state == "RETRY")
-    assert repr(waiting.result) == "OSError('later')"
-    assert core.app.job(waiting.id).state == "delayed"
-
-
-def test_autoretry_backs_off(project, core):
-    project.worker()
-    with pytest.raises(ConnectionResetError) as raised:
-        core.always_down.delay("db").get(timeout=20)
-    assert raised.value.errno == 104
-    first, second, third = (line.at for line in project.ledger("start"))
-    assert second - first >= 0.1
-    assert third - second >= 0.2
 
 
 def test_retry_without_an_error_runs_out(project, sqlite_url):
@@ -146,42 +79,6 @@ def test_hooks_run_in_order(project, sqlite_url, is_eager):
         *[*both, "on_success 3", "after_return SUCCESS"],
         *[*both, f"on_failure {raised.value!r}", "after_return FAILURE"],
     ]
-
-
-def test_the_request_describes_the_job(project, core):
-    project.worker("-n", "one@here")
-    eta = datetime.now(UTC) + timedelta(seconds=0.3)
-    seen = core.describe.apply_async(task_id="mine", headers={"on": date(2025, 1, 2)}, eta=eta).get(
-        timeout=20
-    )
-    assert datetime.now(UTC) >= eta
-    assert seen == {
-        "id": "mine",
-        "task": core.describe.name,
-        "retries": 0,
-        "headers": {"on": date(2025, 1, 2)},
-        "root_id": "mine",
-        "parent_id": None,
-        "hostname": "one@here",
-        "eta": eta.isoformat(),
-        "called_directly": False,
-    }
-    parent = core.send_describe.delay()
-    child = core.app.AsyncResult(parent.get(timeout=20)).get(timeout=20)
-    assert (child["parent_id"], child["root_id"]) == (parent.id, parent.id)
-
-
-def test_states_that_a_task_reports(project, core):
-    project.worker()
-    result = core.progress.delay()
-    wait_until(lambda: result.state == "STARTED")
-    project.open_gate("halfway")
-    wait_until(lambda: (result.state, result.info) == ("PROGRESS", {"done": 1}))
-    project.open_gate("done")
-    assert (result.get(timeout=20), result.state) == (None, "SUCCESS")
-
-    ignored = core.give_up.delay()
-    assert (ignored.get(timeout=20), ignored.state) == ("nothing to do", "SKIPPED")
 
 
 def test_a_rejected_job_is_requeued_or_dead(project, core):

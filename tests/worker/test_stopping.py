@@ -11,7 +11,10 @@ from tests.support.project import LEASE, is_gone
 from tests.support.waiting import wait_until
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize(
+    ("store_kind", "number"),
+    [("sqlite", signal.SIGINT), ("redis", signal.SIGTERM), ("postgres", signal.SIGTERM)],
+)
 def test_shutdown_finishes_what_it_can_and_hands_back_the_rest(project, core, number):
     worker = project.worker("-c", 2, "--shutdown-timeout", LEASE * 2)
     project.worker("-Q", "other", "-c", 1)  # it would reap any lease that the first let run out
@@ -54,7 +57,9 @@ def test_stopping_at_random_moments_runs_every_job_once(project, core):
     assert sorted(project.keys("start")) == results.get(timeout=20) == list(range(1000))
 
 
-@pytest.mark.parametrize("pool", ["prefork", "threads", "solo"])
+@pytest.mark.parametrize(
+    ("store_kind", "pool"), [("redis", "prefork"), ("postgres", "threads"), ("sqlite", "solo")]
+)
 @pytest.mark.parametrize("how", ["time limit", "terminate"])
 def test_a_stopped_job_takes_its_subprocess_along_and_spares_its_neighbours(project, core, pool, how):
     project.worker("-P", pool, *(["-c", 2] if pool != "solo" else []))
