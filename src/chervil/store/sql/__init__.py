@@ -41,6 +41,7 @@ from chervil.store.records import (
 )
 from chervil.store.sql import actions, claims, inserts, leases, maintenance, moves, reads
 from chervil.store.sql.claims import GeneralClaim
+from chervil.store.sql.schema import queue_id
 from chervil.store.sql.session import Database, Declined, Mode, Result, Session, is_async, other_database
 from chervil.store.sql.unit_of_work import UnitOfWork
 
@@ -64,6 +65,8 @@ class SqlStore(ABC, Generic[Dialect]):
     def _begin(self, session: Session, ids: Iterable[str] = ()) -> UnitOfWork:
         work = UnitOfWork(session, ids)
         if session.has_staged:
+            if session.is_shared:
+                raise Declined  # they can touch any row
             inserts.admit_staged(work)
         return work
 
@@ -81,9 +84,12 @@ class SqlStore(ABC, Generic[Dialect]):
         ids: Sequence[str] = (),
         values: Iterable[bytes | None] = (),
         once: bool = False,
+        is_shared: bool = False,
     ) -> Result:
         """Runs `move` on the general path, with `ids` loaded. See `Database.run_general` for the rest."""
-        return self._database.run_general(lambda session: self._apply(session, move, ids), values, once)
+        return self._database.run_general(
+            lambda session: self._apply(session, move, ids), values, once, is_shared
+        )
 
     def _read(self, read: Callable[[Session], Result]) -> Result:
         return self._database.run(Mode.READ, read)
@@ -102,7 +108,8 @@ class SqlStore(ABC, Generic[Dialect]):
             return {}
         stamp, ids = new_token(), inserts.ids_around(jobs)
         values = (value for job in jobs for value in (job.payload, job.options))
-        return self._general(lambda work: inserts.add(work, jobs, swaps, stamp), ids, values, once=True)
+        is_shared = not any(swap.checked for swap in swaps)
+        return self._general(lambda work: inserts.add(work, jobs, swaps, stamp), ids, values, True, is_shared)
 
     async def add_within(self, jobs: Sequence[NewJob], connection: object) -> dict[int, str]:
         if not is_async(connection):
@@ -167,9 +174,12 @@ class SqlStore(ABC, Generic[Dialect]):
             return Claim([], found.next_due)
         tried, tried_at = Claim([]), math.inf
 
-        def unless_made(session: Session, lease: Callable[[Session], Claim]) -> Claim:
+        def unless_made(
+            session: Session, lease: Callable[[Session], Claim], turns: Sequence[str] = ()
+        ) -> Claim:
             # If only the reply to the last try's commit was lost, its jobs are ours already.
             nonlocal tried, tried_at
+            session.lock_queues(request.queues, turns)
             if not (tried.jobs and claims.is_leased(session, tried.jobs[0])):
                 if time.monotonic() - tried_at > _SLOW_TRY_SECONDS:  # it may have been too much for the link
                     request.limit = max(1, request.limit // 4)
@@ -186,11 +196,19 @@ class SqlStore(ABC, Generic[Dialect]):
         if not (found.due or found.has_limits or found.has_lines or found.has_staged):
             with suppress(Declined):
                 return self._database.run(Mode.FAST, lambda session: unless_made(session, fast_claim))
-        return self._database.run(Mode.GENERAL, lambda session: unless_made(session, general_claim))
+        # Budgets and the order of lines need one claim at a time. A task's line spans queues.
+        turns = [*map(queue_id, request.queues), *(["tasks"] if found.has_line_limits else [])]
+        return self._database.run_general(
+            lambda session: unless_made(session, general_claim, turns), (), once=False, is_shared=True
+        )
 
     def settle(self, outcomes: Sequence[Outcome]) -> list[str]:
         general = self._general_tokens.copy()
-        fast = [each for each in outcomes if each.kind == OutcomeKind.COMPLETE and each.token not in general]
+        fast = [
+            each
+            for each in outcomes
+            if each.kind == OutcomeKind.COMPLETE and each.token not in general and not each.stops
+        ]
         if fast and len({each.id for each in outcomes}) == len(outcomes):
             done = []
             with suppress(Declined):
@@ -205,7 +223,9 @@ class SqlStore(ABC, Generic[Dialect]):
             for each in outcomes
             for value in (each.result, each.rewrite.payload if each.rewrite else None)
         )
-        return self._general(lambda work: leases.settle(work, outcomes), ids, values) if ids else []
+        if not ids:
+            return []
+        return self._general(lambda work: leases.settle(work, outcomes), ids, values, is_shared=True)
 
     def renew(self, tokens: Mapping[str, int], lease: float) -> dict[str, Notice]:
         if not tokens:
@@ -239,6 +259,10 @@ class SqlStore(ABC, Generic[Dialect]):
     def in_use(self, field: Literal["cause", "workflow"], names: Sequence[str]) -> set[str]:
         return self._read(lambda session: reads.in_use(session, field, list(names)))
 
+    def dependants(self, job_id: str) -> list[str]:
+        query = "SELECT child FROM {edges} WHERE parent = :parent"
+        return [child for (child,) in self._read(lambda session: session.read(query, parent=job_id))]
+
     def count(self, queue: str | None = None, cap: int | None = None) -> dict[str, dict[State, int]]:
         return self._read(lambda session: reads.count(session, queue, cap))
 
@@ -266,7 +290,10 @@ class SqlStore(ABC, Generic[Dialect]):
         stamp, ids = new_token(), [each.id for each in reports]
         values = (value for each in reports for value in (each.meta, *(entry.data for entry in each.entries)))
         return self._general(
-            lambda work: [each.id for each in reports if not leases.report(work, each, stamp)], ids, values
+            lambda work: [each.id for each in reports if not leases.report(work, each, stamp)],
+            ids,
+            values,
+            is_shared=True,
         )
 
     def read_log(

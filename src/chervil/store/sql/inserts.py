@@ -38,7 +38,8 @@ def add(work: UnitOfWork, jobs: Sequence[NewJob], swaps: Sequence[Swap], stamp: 
         return None
     for new, relations in zip(jobs, all_relations, strict=True):
         work.expect(new, relations)
-    load_holders(work)
+    if any(new.links and new.links.unique and not turns_away(new.links.unique) for new in jobs):
+        load_holders(work)
 
     refused: dict[int, str] = {}
     for position, (new, relations) in enumerate(zip(jobs, all_relations, strict=True)):
@@ -61,6 +62,11 @@ def ids_around(jobs: Sequence[NewJob | JobRecord]) -> list[str]:
 
 def relations_of(new: NewJob) -> Relations:
     return Relations(new.links, delay=new.delay, eta=new.eta, lifo=new.lifo)
+
+
+def turns_away(unique: Unique) -> bool:
+    """Whether the key's holder simply turns a repeat away."""
+    return unique.mode in (UniqueMode.UNTIL_ENDED, UniqueMode.THROTTLE)
 
 
 def load_holders(work: UnitOfWork) -> None:
@@ -125,7 +131,7 @@ def _take_unique_key(work: UnitOfWork, new: NewJob, relations: Relations, unique
     """Gives the new job its unique key, or returns the holder that keeps it."""
     key = lock_id(new, relations, unique.key)
     if (holder_id := holder_of(work, key)) is not None:
-        if unique.mode in (UniqueMode.UNTIL_ENDED, UniqueMode.THROTTLE):
+        if turns_away(unique):
             return holder_id
         holder = work.find(holder_id)
         # One that has been replaced is another task by now, and is running through its replacement.

@@ -49,6 +49,8 @@ def settle(work: UnitOfWork, outcomes: Sequence[Outcome]) -> list[str]:
         if (job := _held(work, outcome.id, outcome.token)) is None:
             stale.append(outcome.id)
         elif outcome.kind in _ENDINGS:
+            if outcome.stops:
+                moves.stop(work, job, outcome.stops)
             moves.end(work, job, _ENDINGS[outcome.kind], outcome.result)
         else:
             requeue(work, job, outcome)

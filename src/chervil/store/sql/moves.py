@@ -47,7 +47,8 @@ _HEADS_OF_LINES = f"""
     WHERE job.id AMONG [
         SELECT id FROM {{jobs}} WHERE line = lines.value ORDER BY at, seq LIMIT :count]
     FOR UPDATE OF job"""
-_EDGES = "SELECT parent, child, needs FROM {edges} WHERE parent AMONG :parents LIMIT :count"
+# A child that ends early drops its edges without locking their parents.
+_EDGES = "SELECT parent, child, needs FROM {edges} WHERE parent AMONG :parents LIMIT :count FOR UPDATE"
 
 
 def limit_of_group(work: UnitOfWork, queue: str, key: str) -> Limit:

@@ -44,11 +44,12 @@ class Mode(Enum):
     SINGLE = 1  # each statement stands alone
     FAST = 2  # a transaction that skips locked rows, and so runs beside others
     RENEWAL = 3  # the same, on a connection of its own
-    GENERAL = 4  # a transaction under the app's one lock
+    GENERAL = 4  # a transaction that has the app's lock to itself
+    SHARED = 5  # a transaction that shares that lock, and locks the rows that it reads
 
 
 class Declined(Exception):
-    """Rolls back a fast-path call that has met something for the general path."""
+    """Rolls back a call that has met something for the general path, or for the whole of the app's lock."""
 
 
 class Bulk(Struct, frozen=True, eq=False):
@@ -94,6 +95,16 @@ class Session(Protocol):
     def has_staged(self) -> bool:
         """On the general path, whether a caller's transaction has left jobs to be admitted."""
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether other calls on the general path may be running."""
+
+    def lock_queues(self, queues: Sequence[str], turns: Sequence[str]) -> None:
+        """Begins a claim from `queues`. Claims that name one of the same `turns` go one at a time."""
+
+    def wait_for_locks(self, in_order: bool) -> None:
+        """Says whether the locks to come follow the fixed order. If not, a wait may be a deadlock."""
+
     def read(self, sql: str, **params: object) -> list[Row]: ...
 
     def read_all(self, reads: Sequence[Read]) -> list[list[Row]]:
@@ -104,7 +115,7 @@ class Session(Protocol):
     def write_many(self, bulk: Bulk, rows: Sequence[Row]) -> None: ...
 
     def announce(self, topic: Topic, queues: Collection[str], jobs: Collection[str], notices: bool) -> None:
-        """Sends notifications if the call commits."""
+        """Sends notifications once the call has committed."""
 
 
 class Database(Protocol):
@@ -115,10 +126,11 @@ class Database(Protocol):
         """Runs `call` and commits. After a passing fault it runs it again, until the deadline."""
 
     def run_general(
-        self, call: Callable[[Session], Result], values: Iterable[bytes | None], once: bool
+        self, call: Callable[[Session], Result], values: Iterable[bytes | None], once: bool, is_shared: bool
     ) -> Result:
         """Runs `call` under the app's lock. It may write `values`, which can be long.
 
+        With `is_shared`, it may run beside others. If it then declines or meets a conflict, it runs alone.
         With `once`, a try after a lost reply returns the first try's answer, and changes nothing.
         """
 

@@ -55,12 +55,13 @@ _FIXED = ("keep", "keep_dead", "stamp", "created_at", "workflow", "options", "pa
 _INSERT_JOBS = Bulk("insert", "jobs", (*_CHANGING, *_FIXED))
 _UPDATE_JOBS = Bulk("update", "jobs", (*_CHANGING, "result"), key=("id",), optional=("result",))
 _DELETE_JOBS = Bulk("delete", "jobs", ("id",), key=("id",))
-_LOAD_JOBS = f"SELECT {JOB_COLUMNS} FROM {{jobs}} AS job WHERE id AMONG :ids FOR UPDATE"
+_LOAD_JOBS = f"SELECT {JOB_COLUMNS} FROM {{jobs}} AS job WHERE id AMONG :ids ORDER BY id FOR UPDATE"
 _SET = {
     column: Bulk("update", "jobs", ("id", column), key=("id",))
     for column in ("payload", "options", "result", "meta", "watched", "created_at")
 }
 Kept = TypeVar("Kept", bound=Keyed)
+_LOCKED = " ORDER BY id FOR UPDATE"
 _FEW = 16  # rows that cost less to load, even if nothing comes to use them, than a trip to the server
 _STEP = 2.0**-21  # a double tells Unix times apart by this much until the year 2106
 _RANK_WIDTH = 11
@@ -106,8 +107,11 @@ class Logs:
         return limit is not None and limit.events
 
     def _save_events(self) -> None:
-        session, rows = self._session, []
-        ends: dict[str, int | None] = dict(session.read(_ENDS, logs=list(map(queue_id, self._of_queues))))
+        session, rows, logs = self._session, [], list(map(queue_id, self._of_queues))
+        if session.is_shared:  # a queue's limits stand in for its log, which has no row to lock
+            session.wait_for_locks(in_order=True)
+            session.write(_selection("limits", ("id",)) + _LOCKED, ids=logs)
+        ends: dict[str, int | None] = dict(session.read(_ENDS, logs=logs))
         for queue, entries in self._of_queues.items():
             log = queue_id(queue)
             last = ends[log] or 0
@@ -161,10 +165,11 @@ class UnitOfWork:
         self.jobs: dict[str, Job | None] = {}
         self.changed: dict[str, Job] = {}
         self._caches: list[Cache[Any]] = []
-        self.lines = Cache(session, Line, self._caches)
-        self.unique_locks = Cache(session, UniqueLock, self._caches)
+        # Rows are locked in this order. Limits need no lock: a call that changes them runs alone.
+        self.lines = Cache(session, Line, self._caches, locks=session.is_shared)
+        self.unique_locks = Cache(session, UniqueLock, self._caches, locks=session.is_shared)
+        self.workflows = Cache(session, Workflow, self._caches, locks=session.is_shared)
         self.limits = Cache(session, Limit, self._caches)
-        self.workflows = Cache(session, Workflow, self._caches)
         self.places = Places(session, self._caches)
         self.logs = Logs(session, self.limits)
         self.edges = Writes("edges", ("parent", "child", "needs"), ("parent", "child"))
@@ -366,12 +371,24 @@ def _selection(table: str, columns: tuple[str, ...]) -> str:
 
 
 class Cache(Generic[Kept]):
-    """Rows of one table. A miss loads all that is `wanted` here, and in `peers` that want only a few."""
+    """Rows of one table. A miss loads all that is `wanted` here, and in `peers` that lock or want only a few.
 
-    def __init__(self, session: Session, kind: type[Kept], peers: list[Cache[Any]], select: str = "") -> None:
-        self._session, self._kind, self._peers = session, kind, peers
-        self._select = select or _selection(kind.table, kind.__struct_fields__)
+    With `locks`, rows are locked as they are read. A missing row cannot be, so it is saved by a plain insert,
+    which fails if another call has made it since.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        kind: type[Kept],
+        peers: list[Cache[Any]],
+        select: str = "",
+        locks: bool = False,
+    ) -> None:
+        self._session, self._kind, self._peers, self._locks = session, kind, peers, locks
+        self._select = select or _selection(kind.table, kind.__struct_fields__) + (_LOCKED if locks else "")
         self._rows: dict[str, Kept | None] = {}
+        self._missing: set[str] = set()
         self.wanted: set[str] = set()
         self.changed: dict[str, Kept | None] = {}
         peers.append(self)
@@ -379,7 +396,7 @@ class Cache(Generic[Kept]):
     def get(self, key: str) -> Kept | None:
         if key not in self._rows:
             self.wanted.add(key)
-            self._load([peer for peer in self._peers if peer is self or 0 < len(peer.wanted) <= _FEW])
+            self._load([it for it in self._peers if it is self or it._locks or 0 < len(it.wanted) <= _FEW])
         return self._rows[key]
 
     def put(self, row: Kept) -> None:
@@ -393,6 +410,9 @@ class Cache(Generic[Kept]):
         for (each, keys), rows in zip(asked.items(), found, strict=True):
             each._rows |= dict.fromkeys(keys) | {row[0]: each._kind(*row) for row in rows}
             each.wanted.clear()
+            if each._locks:
+                each._missing.update(key for key in keys if each._rows[key] is None)
+                self._session.wait_for_locks(in_order=False)
 
     def edit(self, key: str) -> Kept:
         """The row, new if need be, marked for saving."""
@@ -405,7 +425,11 @@ class Cache(Generic[Kept]):
     def save(self) -> None:
         if not self.changed:
             return
-        put, drop = _statements(self._kind.table, self._kind.__struct_fields__, ("id",))
+        table, columns = self._kind.table, self._kind.__struct_fields__
+        put, drop = _statements(table, columns, ("id",))
+        new = [self.changed.pop(key) for key in sorted(self._missing.intersection(self.changed))]
+        if made := [astuple(row) for row in new if row is not None]:
+            self._session.write_many(_statements(table, columns, columns)[0], made)
         if dropped := [(key,) for key, row in self.changed.items() if row is None]:
             self._session.write_many(drop, dropped)
         if kept := [astuple(row) for row in self.changed.values() if row is not None]:

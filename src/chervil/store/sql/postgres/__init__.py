@@ -22,7 +22,7 @@ from psycopg.rows import tuple_row
 from chervil.exceptions import ImproperlyConfigured, InvalidOption
 from chervil.store.common import TakenId, new_token
 from chervil.store.protocol import StoreOptions
-from chervil.store.records import MAX_KEPT_PAYLOAD, Claim, JobRecord, NewJob, Swap, UniqueMode
+from chervil.store.records import MAX_KEPT_PAYLOAD, Claim, JobRecord, NewJob, Swap
 from chervil.store.sql import SqlStore, inserts, reads
 from chervil.store.sql.claims import Request
 from chervil.store.sql.postgres import fastpath
@@ -206,7 +206,7 @@ def dialogue(jobs: Sequence[NewJob], where: Identity, prefix: str, location: str
 def _exclusive_key(job: NewJob) -> str | None:
     """The job's unique key, if a holder simply turns the job away."""
     unique = job.links and job.links.unique
-    if unique and unique.mode in (UniqueMode.UNTIL_ENDED, UniqueMode.THROTTLE):
+    if unique and inserts.turns_away(unique):
         return lock_id(job, Relations(), unique.key)
     return None
 

@@ -1,10 +1,20 @@
 """Calls on PostgreSQL: their locks, deadlines and retries, and the server's health.
 
-The lock order is short. The general path first takes the app's one advisory lock, and only its
-holder waits for a row while holding another. Everything else skips locked rows.
+Locks are taken in this order:
 
-Marking a job as watched locks its row, and a claim that skipped it would break the queue's order. So
-transactions share a second lock, and a mark on a waiting job takes that one for itself.
+1. The app's advisory lock. Adds, claims and settles on the general path share it. Rarer calls, such as
+   changes from outside and upkeep, take it for themselves, and so need none of the care below.
+2. For a claim, its turn in its queues if it is on the general path, and then their order locks, shared.
+3. The jobs that the call names, by id.
+4. The lines, unique keys and workflows of those jobs, each by id.
+5. The logs of their queues.
+
+What a call finds out later, such as a job's dependants, is locked out of order. That wait is brief, so a
+deadlock is too. After any conflict the call rolls back and runs again with the app's lock to itself.
+The fast path skips locked rows.
+
+Marking a job as watched locks its row, and a claim that skipped it would break the queue's order. So a mark
+on a waiting job takes that queue's order lock for itself.
 """
 
 from __future__ import annotations
@@ -16,7 +26,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from itertools import chain
 
-from chervil.exceptions import ChervilError, OperationalError
+from chervil.exceptions import ChervilError, OperationalError, UnknownParent
 from chervil.store.common import Sender, Senders, new_token, tries, without_effect
 from chervil.store.protocol import Listener, Risk, StoreOptions, Topic
 from chervil.store.records import NewJob, Outcome
@@ -36,9 +46,11 @@ from chervil.store.sql.postgres.connection import (
 )
 from chervil.store.sql.postgres.session import (
     PREFER_LZ4,
+    ROLLBACK,
     STALL_SECONDS,
     PostgresSession,
     configure,
+    lock_each,
     lock_number,
     with_receipt,
     worth_sending_ahead,
@@ -65,7 +77,9 @@ _EXISTS = """
     WHERE relname = '{status}' AND nspname = ANY(current_schemas(false))"""
 _UNWATCHED = "SELECT id FROM {jobs} WHERE id AMONG :ids AND ended_at IS NULL AND NOT watched"
 _WATCH = f"UPDATE {{jobs}} SET watched = true WHERE id AMONG [{_UNWATCHED} FOR UPDATE"
-_KEEP_CLAIMS_OUT = f"SELECT pg_advisory_xact_lock(:lock) WHERE EXISTS ({_UNWATCHED} AND state = {WAITING})"
+_KEEP_CLAIMS_OUT = lock_each(
+    "order", f"SELECT queue FROM {{jobs}} WHERE id AMONG :ids AND state = {WAITING} AND NOT watched", False
+)
 # The server's own timeout misses a client that froze halfway through sending.
 _END_STALLED_HOLDER = f"""
     SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
@@ -100,7 +114,6 @@ class PostgresDatabase:
         self.location, self.prefix = location, prefix
         self._conninfo, self._options = conninfo, options
         self._senders = Senders(options)
-        self._order_lock = lock_number(f"{prefix}:order")
         self._pool = Pool(options.pool_size, self._connect)
         # Renewals have a connection of their own, which no wait for the lock can tie up.
         self._renewals = Pool(1, self._connect)
@@ -124,7 +137,7 @@ class PostgresDatabase:
         if not self._options.create:
             raise schema.not_set_up(self.location)
         session = PostgresSession(connection, self.prefix, Mode.GENERAL, lambda: deadline)
-        session.take_lock()
+        session.take_lock(is_shared=False)
         schema.migrate(session, schema.stored_format(session, _EXISTS, self.location), _WORDS)
         session.commit()
 
@@ -159,9 +172,19 @@ class PostgresDatabase:
     ) -> Result:
         """`values` are those that a transaction may write. If they are long, they go ahead of its locks."""
         ahead = worth_sending_ahead(values) if values else []
-        return self._retrying(
-            lambda deadline: self._try(self._pool_for(mode), mode, call, deadline, ahead), started
-        )
+
+        def attempt(deadline: Callable[[], float]) -> Result:
+            nonlocal mode
+            try:
+                return self._try(self._pool_for(mode), mode, call, deadline, ahead)
+            # A parent looks missing while another call replaces its row.
+            except (Fault, Declined, UnknownParent) as error:
+                if mode is not Mode.SHARED or (isinstance(error, Fault) and ends_connection(error)):
+                    raise
+            mode = Mode.GENERAL
+            return attempt(deadline)
+
+        return self._retrying(attempt, started)
 
     def _pool_for(self, mode: Mode) -> Pool:
         # A renewal takes any connection that is idle, since a full server would give it no new one.
@@ -180,11 +203,8 @@ class PostgresDatabase:
             session = PostgresSession(connection, self.prefix, mode, deadline)
             if ahead:
                 session.send_ahead(ahead)
-            if mode is Mode.GENERAL:
-                session.take_lock()
-            if mode in (Mode.FAST, Mode.GENERAL):
-                session.write("SELECT pg_advisory_xact_lock_shared(:lock)", lock=self._order_lock)
-            if mode is Mode.GENERAL:
+            if mode in (Mode.GENERAL, Mode.SHARED):
+                session.take_lock(session.is_shared)
                 session.look_around()
             result = call(session)
             session.commit()
@@ -203,7 +223,7 @@ class PostgresDatabase:
 
     def _recover(self, connection: Connection, error: Exception, deadline: Callable[[], float]) -> bool:
         with suppress(Fault):
-            connection.exchange([(b"ROLLBACK", ())], deadline())
+            connection.exchange([ROLLBACK], deadline())
             if isinstance(error, Fault) and error.code == LOCK_TIMEOUT:
                 session = PostgresSession(connection, self.prefix, Mode.SINGLE, deadline)
                 session.read(_END_STALLED_HOLDER, lock=lock_number(self.prefix))
@@ -211,12 +231,17 @@ class PostgresDatabase:
         return False
 
     def run_general(
-        self, call: Callable[[PostgresSession], Result], values: Iterable[bytes | None], once: bool
+        self,
+        call: Callable[[PostgresSession], Result],
+        values: Iterable[bytes | None],
+        once: bool,
+        is_shared: bool,
     ) -> Result:
+        mode = Mode.SHARED if is_shared else Mode.GENERAL
         if not once:
-            return self.run(Mode.GENERAL, call, values)
+            return self.run(mode, call, values)
         sender = self._senders.take(new_token())
-        return self._run_for(sender, Mode.GENERAL, with_receipt(sender, self._senders.keep, call), values)
+        return self._run_for(sender, mode, with_receipt(sender, self._senders.keep, call), values)
 
     def _run_for(
         self,
@@ -228,7 +253,11 @@ class PostgresDatabase:
     ) -> Result:
         def attempt(session: PostgresSession) -> Result:
             sender.tries += 1
-            return call(session)
+            try:
+                return call(session)
+            except Declined:
+                sender.tries -= 1  # this try can never commit
+                raise
 
         try:
             answer = self.run(mode, attempt, values, started)
@@ -278,7 +307,7 @@ class PostgresDatabase:
         def mark(session: PostgresSession) -> None:
             # A mark is only for notifications, so it need not wait for the disk.
             session.write("SELECT set_config('synchronous_commit', 'off', true)")
-            session.write(_KEEP_CLAIMS_OUT, ids=ids, lock=self._order_lock)
+            session.write(_KEEP_CLAIMS_OUT, ids=ids)
             session.write(f"{_WATCH} SKIP LOCKED]", ids=ids)
             # To wait for one row, while holding no other, cannot deadlock.
             for (job_id,) in session.read(_UNWATCHED, ids=ids):

@@ -40,6 +40,12 @@ _SENT_OR_GIVEN = b"""
     ARRAY(SELECT coalesce(value, decode(current_setting(name), 'hex'))
         FROM unnest($%d, $%d) WITH ORDINALITY AS sent(value, name, number) ORDER BY number)"""
 
+# How long a call on the general path waits for a row, while others may be waiting for the call.
+_IN_ORDER_WAIT, _OUT_OF_ORDER_WAIT = "250ms", "20ms"
+_BEGIN: Statement = (b"BEGIN ISOLATION LEVEL READ COMMITTED", ())
+_COMMIT: Statement = (b"COMMIT", ())
+ROLLBACK: Statement = (b"ROLLBACK", ())
+
 _SETTINGS = {
     "idle_in_transaction_session_timeout": f"{STALL_SECONDS}s",
     "lock_timeout": "1s",
@@ -93,6 +99,17 @@ _CONFIGURE_LOCALLY = configure(is_local=True)
 @lru_cache(maxsize=256)
 def lock_number(name: str) -> int:
     return int.from_bytes(hashlib.sha256(f"chervil:{name}".encode()).digest()[:8]) >> 1
+
+
+def lock_each(kind: str, names: str, is_shared: bool) -> str:
+    """SQL that takes an advisory lock for each of the `names` that a query selects, in a fixed order."""
+    return f"""
+        SELECT pg_advisory_xact_lock{"_shared" * is_shared}(hashtext('{{{kind}}}'), number)
+        FROM (SELECT DISTINCT hashtext(name) FROM ({names}) AS names(name) ORDER BY 1) AS locks(number)"""
+
+
+_TAKE_TURNS = lock_each("turn", "SELECT unnest(:names)", is_shared=False)
+_KEEP_MARKS_OUT = lock_each("order", "SELECT unnest(:names)", is_shared=True)
 
 
 def rewrite(sql: str, prefix: str) -> str:
@@ -157,13 +174,16 @@ class PostgresSession:
     ) -> None:
         self._connection, self._prefix, self._deadline = connection, prefix, deadline
         self._is_transaction = mode not in (Mode.READ, Mode.SINGLE)
+        self.is_shared = mode is Mode.SHARED
         self._held: list[Statement] = []
+        self._notifications: list[Statement] = []
+        self._is_in_order = True
         self._now: float | None = None
         self._has_staged = False
         self._sent_ahead: dict[int, str] = {}  # the name of each value's setting, by the value's identity
-        self._look_at: int | None = None  # where in `_held` the statement is that answers those two
+        self._must_look = False  # whether the next trip asks for `now` and `has_staged`
         if self._is_transaction:
-            self._held.append((b"BEGIN ISOLATION LEVEL READ COMMITTED", ()))
+            self._held.append(_BEGIN)
             if not connection.is_direct:
                 self._held.append(_CONFIGURE_LOCALLY)
 
@@ -174,21 +194,30 @@ class PostgresSession:
         names = array(list(self._sent_ahead.values()), TEXT)
         self._held.append((_SEND_AHEAD, [names, array(list(distinct.values()), BYTEA)]))
 
-    def take_lock(self) -> None:
-        # The holder waits only briefly for a row, since everyone else on the general path waits for it.
+    def take_lock(self, is_shared: bool) -> None:
         self.write(
-            "SELECT pg_advisory_xact_lock(:lock), set_config('lock_timeout', '250ms', true)",
+            f"""SELECT pg_advisory_xact_lock{"_shared" * is_shared}(:lock),
+                set_config('lock_timeout', '{_IN_ORDER_WAIT}', true)""",
             lock=lock_number(self._prefix),
         )
 
+    def lock_queues(self, queues: Sequence[str], turns: Sequence[str]) -> None:
+        if turns:
+            self.write(_TAKE_TURNS, names=list(turns))
+        self.write(_KEEP_MARKS_OUT, names=list(queues))
+
+    def wait_for_locks(self, in_order: bool) -> None:
+        if in_order != self._is_in_order:
+            self._is_in_order, wait = in_order, _IN_ORDER_WAIT if in_order else _OUT_OF_ORDER_WAIT
+            self.write("SELECT set_config('lock_timeout', :wait, true)", wait=wait)
+
     def look_around(self) -> None:
-        """Asks for `now` and `has_staged` with the next read."""
-        self._look_at = len(self._held)
-        self.write(f"SELECT :now, {anyone_in(STAGED)}")
+        """Asks for `now` and `has_staged` at the end of the next trip, which is after its waits for locks."""
+        self._must_look = True
 
     @property
     def now(self) -> float:
-        if self._look_at is not None:
+        if self._must_look:
             self.exchange([])
         if self._now is None:
             self._now = float(self.read("SELECT :now")[0][0])
@@ -196,7 +225,7 @@ class PostgresSession:
 
     @property
     def has_staged(self) -> bool:
-        if self._look_at is not None:
+        if self._must_look:
             self.exchange([])
         return self._has_staged
 
@@ -208,9 +237,10 @@ class PostgresSession:
         held, self._held = self._held, []
         if not (self._is_transaction or self._connection.is_direct):
             held.insert(0, _CONFIGURE_LOCALLY)
-        found = self._connection.exchange(held + statements, self._deadline())
-        if self._look_at is not None:
-            [(self._now, self._has_staged)], self._look_at = found[self._look_at], None
+        look = [self._statement(f"SELECT :now, {anyone_in(STAGED)}", {})] if self._must_look else []
+        found = self._connection.exchange(held + statements + look, self._deadline())
+        if look:
+            [(self._now, self._has_staged)], self._must_look = found.pop(), False
         return found[len(held) :]
 
     def count_rows(self, statement: Statement) -> int:
@@ -246,13 +276,20 @@ class PostgresSession:
     def announce(self, topic: Topic, queues: Collection[str], jobs: Collection[str], notices: bool) -> None:
         if queues or jobs or notices:
             for message in notify_payloads(queues, jobs, notices):
-                self.write(f"SELECT pg_notify('{{{topic}}}', :message)", message=message)
+                sql = f"SELECT pg_notify('{{{topic}}}', :message)"
+                self._notifications.append(self._statement(sql, {"message": message}))
 
     def commit(self) -> None:
+        """Notifications follow in the same trip, in a transaction of their own.
+
+        NOTIFY holds a server-wide lock until its transaction has committed, and one that writes nothing
+        else does not wait for the disk.
+        """
+        last, self._notifications, self._must_look = self._notifications, [], False
         if self._is_transaction:
-            self.exchange([(b"COMMIT", ())])
-        elif self._held:
-            self.exchange([])
+            self.exchange([_COMMIT, *last])
+        elif self._held or last:
+            self.exchange(last)
 
 
 def notify_payloads(queues: Collection[str], jobs: Collection[str] = (), notices: bool = False) -> list[str]:

@@ -281,11 +281,18 @@ def _render(bulk: Bulk) -> str:
 
 class SqliteSession:
     has_staged = False  # a caller's transaction holds the write lock, and can do the whole of an add
+    is_shared = False
 
     def __init__(self, cursor: sqlite3.Cursor, prefix: str, now: float) -> None:
         self._cursor, self._prefix = cursor, prefix
         self.now = now
         self.announcements: list[Announcement] = []
+
+    def lock_queues(self, queues: Sequence[str], turns: Sequence[str]) -> None:
+        pass  # a writer has the whole database
+
+    def wait_for_locks(self, in_order: bool) -> None:
+        pass
 
     def read(self, sql: str, **params: Any) -> list[Row]:
         for name, value in params.items():

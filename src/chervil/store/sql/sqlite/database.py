@@ -102,7 +102,9 @@ class SqliteDatabase:
                     self.publish(announcements)
                 return result
 
-    def run_general(self, call: Callable[[SqliteSession], Result], values: object, once: bool) -> Result:
+    def run_general(
+        self, call: Callable[[SqliteSession], Result], values: object, once: bool, is_shared: bool
+    ) -> Result:
         return self.run(Mode.GENERAL, call)  # with no server, no value travels and no reply is lost
 
     def _run_in_thread(self, mode: Mode, call: Callable[[SqliteSession], Result], timeout: float) -> Result:
