@@ -48,6 +48,7 @@ def test_modules():
 def test_members(name):
     kind = resolve_name(name)
     public = {member for member in dir(kind) if not member.startswith("_")} - INTERNAL.get(name, set())
+    public = {member for member in public if hasattr(kind, member)}  # the others are refusals
     source = "".join(
         inspect.getsource(base) for base in kind.__mro__ if base.__module__.startswith("chervil")
     )

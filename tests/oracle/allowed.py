@@ -32,9 +32,18 @@ ALLOWED = {
     "Generated ids": [gives("calling.version_of_generated_ids", value="7")],
     "Arguments or results over 10 MiB": [],
     "A remote exception whose module is not imported": [],
-    "A signature": [gives("signatures.is_a_dict", value=False)],
+    "A signature": [],
     "`apply_async`": [gives("calling.task_id_by_position", value="raised TypeError", notes=[])],
-    "`app.backend` and `backend=` on a result; `app.connection()`, `app.amqp`, `app.events`, `app.log`; `send_event`": [],  # noqa: E501
+    "`app.amqp`, `app.events`, `app.log`, `send_event` and other internals": [],
+    'A setting given as text, such as `task_always_eager = "False"`': [
+        gives("apps.eager_setting_given_as_text", value="AsyncResult")
+    ],
+    "A task option of a call or a queue, such as `timeout=` or `unique_key=`": [
+        gives("apps.options_that_only_chervil_has", value="raised InvalidOption")
+    ],
+    "`children` of a result that is not known": [
+        gives("results.of_an_unknown_id", value=[["PENDING", "PENDING", False, False, False], None, None, []])
+    ],
     "Bootsteps; custom loaders, `Request` classes, backends and control commands; `celery multi`": [],
     "Eager calls": [
         gives("apps.eager_retry_when_failures_propagate", value="second", notes=[["run"], ["run"]])
@@ -58,6 +67,10 @@ ALLOWED = {
         gives("running.state_of_another_task", "store", value=["failed", "PENDING"])
     ],
     "The result backend": [],
+    "`app.backend.store_result` with a final state": [],
+    "The failure of a task that ignores results": [
+        gives("results.ignored_failure", "store", value="FAILURE")
+    ],
     "Exchanges and bindings": [],
     "A workflow": [],
     "Beat": [],

@@ -41,7 +41,7 @@ def test_a_setting_is_honoured_exactly_if_the_code_reads_it():
 def test_old_names_mean_what_they_mean_to_celery(namespace):
     # The others, such as S3_BUCKET, are for backends that are refused, and are left to the site.
     source = {
-        old: f"the value of {old}" for old in _TO_OLD_KEY.values() if old.startswith(("CELERY", "BROKER"))
+        old: ("the value of", old) for old in _TO_OLD_KEY.values() if old.startswith(("CELERY", "BROKER"))
     }
     ours, theirs = (each.Celery(set_as_current=False) for each in (chervil, celery))
     for app in (ours, theirs):

@@ -132,6 +132,7 @@ def test_every_option_of_a_task_is_typed():
     options = {
         name
         for name, value in public.items()
-        if not (callable(value) or isinstance(value, property | cached_property))
+        if not (callable(value) or isinstance(value, property | cached_property | classmethod))
+        and hasattr(Task, name)
     }
     assert options <= TaskOptions.__optional_keys__

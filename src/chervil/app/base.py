@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import uuid
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
-from datetime import datetime, tzinfo
+from datetime import UTC, datetime, tzinfo
 from functools import cached_property, lru_cache
 from importlib import import_module
 from pathlib import Path
@@ -16,11 +17,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, Unpack, overload
 
 from chervil import canvas, signals
 from chervil.app import current, registry
+from chervil.app.connection import Connection
 from chervil.app.control import Control
 from chervil.app.job import Job
 from chervil.app.producer import Sender, read_arguments
 from chervil.app.request import current_request, running_request
+from chervil.app.result_backend import AppResults
 from chervil.app.result_sets import GroupResult as Group
+from chervil.app.result_sets import ResultSet as Set
 from chervil.app.results import AsyncResult as Result
 from chervil.app.task import Task as BaseTask
 from chervil.beat.api import ScheduleMixin
@@ -39,6 +43,7 @@ from chervil.signals import OneShotSignal, Signal
 from chervil.store import open_store
 from chervil.store.records import Query, State
 from chervil.utils import units
+from chervil.utils.unsupported import refuse, refusing
 
 if TYPE_CHECKING:
     from chervil.app.registry import BindingDecorator, Decorator, P, R
@@ -50,8 +55,10 @@ Packages = Iterable[str] | Callable[[], Iterable[str]]
 
 CONFIG_VARIABLE = "CELERY_CONFIG_MODULE"
 _CELERYS_PARTS = ("loader", "amqp", "events", "log", "control", "fixups")
+_CONNECTING = {"connect_timeout", "heartbeat", "transport_options"}  # `store_timeout` bounds every call
 
 
+@refusing("Celery")
 class Chervil(ScheduleMixin):
     """An application: its settings, its tasks and its store. It connects on first use.
 
@@ -72,6 +79,8 @@ class Chervil(ScheduleMixin):
     """Whether the settings have been loaded."""
     finalized = False
     """Whether `finalize` has been called."""
+    SYSTEM = {"linux": "Linux", "darwin": "Darwin", "win32": "Windows"}.get(sys.platform, sys.platform)
+    IS_WINDOWS, IS_macOS = SYSTEM == "Windows", SYSTEM == "Darwin"
 
     # A signature is plain data, and reaches the code that sends or runs it through its app.
     _send_signature = staticmethod(submit.send)
@@ -106,6 +115,8 @@ class Chervil(ScheduleMixin):
         self.main = main
         self.namespace = namespace
         self.strict_typing = strict_typing
+        self.set_as_current, self.autofinalize = set_as_current, autofinalize
+        self._oid_seed = uuid.uuid4()
         self.task_cls = task_cls or self.task_cls
         self._tasks = registry.TaskRegistry(self)
         self._lock = threading.RLock()
@@ -131,6 +142,10 @@ class Chervil(ScheduleMixin):
             self._tasks[name] = task
         if set_as_current:
             self.set_current()
+        self.on_init()
+
+    def on_init(self) -> None:
+        """Called when the app has been made. A subclass may override it."""
 
     # Tasks
 
@@ -165,16 +180,20 @@ class Chervil(ScheduleMixin):
             def fetch(self, url): ...
 
         `bind=True` passes the task as the first argument, and `base` is a subclass of `Task`. Other options
-        set the attributes of `Task` that have their names. Any name is legal, as in Celery, but a type
-        checker allows a name of your own only together with `base`.
+        set the attributes of `Task` that have their names. A name of your own is legal, as in Celery, but a
+        type checker allows it only together with `base`. An option of a call, such as `unique_key`, raises
+        `InvalidOption`.
         """
         if function is None:
             return lambda function: Chervil.task(self, function, **options)
-        return self.register_task(registry.make_task(self, function, options))
+        return self._tasks.define(function, options)
 
-    def register_task(self, task: BaseTask | type[BaseTask]) -> BaseTask:
-        """Registers a class-based task, and returns its instance."""
+    def register_task(self, task: BaseTask | type[BaseTask], **options: Any) -> BaseTask:
+        """Registers a class-based task, with any options of `task`, and returns its instance."""
         task = task() if isinstance(task, type) else task
+        self._tasks.check_options(type(task).__name__, type(task), options)
+        for option, value in options.items():
+            setattr(task, option, value)
         task.name = task.name or self.gen_task_name(type(task).__name__, type(task).__module__)
         self._tasks[task.name] = task
         return task
@@ -196,7 +215,7 @@ class Chervil(ScheduleMixin):
         if index >= len(self._shared):
             with self._lock:
                 for function, options in current.shared_definitions[len(self._shared) : index + 1]:
-                    self._shared.append(self.register_task(registry.make_task(self, function, options)))
+                    self._shared.append(self._tasks.define(function, options))
         return self._shared[index]
 
     def autodiscover_tasks(
@@ -268,6 +287,10 @@ class Chervil(ScheduleMixin):
     def timezone(self) -> tzinfo:
         """The zone of the `timezone` setting."""
         return self.conf.zone
+
+    def uses_utc_timezone(self) -> bool:
+        """Whether the app's time zone is UTC."""
+        return self.timezone is UTC or str(self.timezone) == "UTC"
 
     def now(self) -> datetime:
         """The current time, in the app's time zone."""
@@ -341,7 +364,7 @@ class Chervil(ScheduleMixin):
 
     set_default = set_current
 
-    def finalize(self) -> None:
+    def finalize(self, auto: bool = False) -> None:
         """Loads the settings and sends the app's signals, once. Workers and schedulers call it at start."""
         if self.finalized:
             return
@@ -412,9 +435,19 @@ class Chervil(ScheduleMixin):
     def _sender_of(self, name: str) -> Sender:
         return self._senders(units.name("A task's name", name))
 
-    def AsyncResult(self, task_id: str) -> Result:
+    def AsyncResult(self, task_id: str, **options: Any) -> Result:
         """The result of the job with this id."""
-        return Result(task_id, self)
+        return Result(task_id, **{"app": self, **options})
+
+    @cached_property
+    def backend(self) -> AppResults:
+        """Reads and writes results by id, as Celery's result backend does."""
+        return AppResults(self)
+
+    @cached_property
+    def ResultSet(self) -> type[Set]:
+        """The `ResultSet` class, bound to this app."""
+        return type("ResultSet", (Set,), {"bound_app": self})
 
     def signature(self, varies: Any, *parts: Any, **options: Unpack[SignatureOptions]) -> canvas.Signature:
         """Like `chervil.signature`, for a signature that is sent through this app."""
@@ -450,6 +483,49 @@ class Chervil(ScheduleMixin):
         return self.client.store.count()
 
     # The store
+
+    def connection(self, url: str | None = None, **connecting: Any) -> Connection:
+        """For health checks and queue depths. It uses the app's own connections and their settings."""
+        refuse(url=None if url in (self.conf.broker_url, self.conf.store_url) else url)
+        if unknown := connecting.keys() - _CONNECTING:
+            raise ImproperlyConfigured(
+                f"A connection cannot have a {min(unknown)} of its own. Use the broker_* settings."
+            )
+        return Connection(self)
+
+    broker_connection = connection_for_read = connection_for_write = connection
+
+    def connection_or_acquire(self, connection: Connection | None = None, pool: bool = True) -> Connection:
+        """The connection that is given, or else `connection()`."""
+        return connection or Connection(self)
+
+    default_connection = connection_or_acquire
+
+    def producer_or_acquire(self, producer: Connection | None = None) -> Connection:
+        """Something to pass as the call option `producer`, which is not needed."""
+        return producer or Connection(self)
+
+    default_producer = producer_or_acquire
+
+    @cached_property
+    def pool(self) -> Connection:
+        """Celery's pool of connections: `app.pool.acquire()` gives one."""
+        return Connection(self)
+
+    @cached_property
+    def producer_pool(self) -> Connection:
+        """Celery's pool of producers: `app.producer_pool.acquire()` gives one."""
+        return Connection(self)
+
+    @property
+    def oid(self) -> str:
+        """An id that is unique to this app in this process."""
+        return str(uuid.uuid5(self._oid_seed, str(os.getpid())))
+
+    @property
+    def thread_oid(self) -> str:
+        """An id that is unique to this app in this thread."""
+        return str(uuid.uuid5(self._oid_seed, f"{os.getpid()}-{threading.get_ident()}"))
 
     @property
     def client(self) -> Backend:

@@ -9,15 +9,18 @@ from functools import partial
 from signal import SIGKILL, SIGTERM, Signals
 from typing import TYPE_CHECKING, Any, Protocol
 
+from chervil.app.current import get_current_app
 from chervil.app.failure_signals import announcing_revoked
 from chervil.app.mailbox import StoreMailbox
 from chervil.app.signed_commands import SignedCommand
 from chervil.broker.protocol.control import Command, Reply
+from chervil.client.options import AppConnection, shared_options
 from chervil.client.plan import new_id
 from chervil.client.routes import declared_queues
 from chervil.exceptions import InvalidOption
 from chervil.utils import units
 from chervil.utils.redaction import quoted
+from chervil.utils.unsupported import refusing
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -41,31 +44,43 @@ def configured_queues(app: Chervil) -> list[str]:
     return list(dict.fromkeys(declared_queues(app.conf)))
 
 
+def has_stamp(stamps: object, wanted: Mapping[str, Any]) -> bool:
+    """Whether a job's `stamps` share a value with `wanted`. On either side a stamp may be a list of them."""
+
+    def listed(value: Any) -> Sequence[Any]:
+        return value if isinstance(value, list | tuple) else [value]
+
+    return isinstance(stamps, Mapping) and any(
+        value in listed(stamps[name]) for name in wanted if name in stamps for value in listed(wanted[name])
+    )
+
+
 Answers = dict[str, Any] | None
 
 
+@refusing("Inspect")
 class Inspect:
     """Each question returns the answers by worker's name, or None if nobody answered in time."""
 
     def __init__(
         self,
-        app: Chervil,
         destination: str | Iterable[str] | None = None,
         timeout: float = 1.0,
         callback: Callable[[Reply], object] | None = None,
+        connection: object = None,
+        app: Chervil | None = None,
         limit: int | None = None,
         pattern: str | None = None,
         matcher: str | None = None,
     ) -> None:
-        self.app = app
+        self.app = app or get_current_app()
         self.destination = destination
         self.timeout = timeout
-        self._options: dict[str, Any] = {
-            "callback": callback,
-            "limit": limit,
-            "pattern": pattern,
-            "matcher": matcher,
-        }
+        self.callback = callback
+        self.limit = limit
+        self.pattern = pattern
+        self.matcher = matcher
+        self.connection = connection
 
     def ping(self, destination: str | Iterable[str] | None = None) -> Answers:
         """Which workers are up."""
@@ -121,9 +136,10 @@ class Inspect:
 
     def ask(self, question: str, **arguments: Any) -> Answers:
         """Asks any question by its name."""
-        replies = self.app.control.broadcast(
-            question, arguments, self.destination, reply=True, timeout=self.timeout, **self._options
-        )
+        options = {
+            name: getattr(self, name) for name in ("timeout", "callback", "limit", "pattern", "matcher")
+        }
+        replies = self.app.control.broadcast(question, arguments, self.destination, reply=True, **options)
         return {worker: answer for reply in replies or () for worker, answer in reply.items()} or None
 
     def _jobs(self, question: str, safe: bool | None) -> Answers:
@@ -165,15 +181,16 @@ class _Mailbox(Protocol):
     def ask(self, command: Command, timeout: float) -> AbstractContextManager[_Incoming]: ...
 
 
+@refusing("Control")
 class Control:
     """A command's further keywords are those of `broadcast`."""
 
-    def __init__(self, app: Chervil) -> None:
-        self.app = app
+    def __init__(self, app: Chervil | None = None) -> None:
+        self.app = app or get_current_app()
 
     def inspect(self, destination: Names | None = None, timeout: float = 1.0, **options: Any) -> Inspect:
         """An object whose methods ask workers questions: `app.control.inspect().active()`."""
-        return Inspect(self.app, destination, timeout, **options)
+        return Inspect(destination, timeout, app=self.app, **options)
 
     def ping(self, destination: Names | None = None, timeout: float = 1.0, **options: Any) -> list[Reply]:
         """Returns a reply from each worker that answers within `timeout` seconds."""
@@ -205,6 +222,27 @@ class Control:
             "revoke", {"task_id": ids, "terminate": terminate, "signal": name}, destination, **options
         )
         return cancelled if replies is None else replies
+
+    def revoke_by_stamped_headers(
+        self,
+        headers: Mapping[str, Any],
+        destination: Names | None = None,
+        terminate: bool = False,
+        signal: str | int | None = None,
+        **options: Any,
+    ) -> Replies:
+        """Like `revoke`, for every job with one of these stamps, such as `{"order": [7, 8]}`.
+
+        It reads every live job of a store. The workers that are up also revoke such jobs that come later.
+        """
+        if not isinstance(headers, Mapping):
+            raise InvalidOption(f"headers takes a mapping of stamps, not {quoted(headers)}.")
+        gentle, live = gentle_signal(signal) if terminate else None, self.app.client.live_records()
+        if ids := [job.id for job in live if has_stamp(shared_options(job.options).stamps, headers)]:
+            self.revoke_in_store(ids, terminate and not gentle)
+        name = gentle.name if gentle else signal or "SIGTERM"
+        arguments = {"headers": dict(headers), "terminate": terminate, "signal": name}
+        return self.broadcast("revoke_by_stamped_headers", arguments, destination, **options)
 
     def revoke_in_store(self, task_id: Names, terminate: bool = False) -> Revoked:
         """The part of `revoke` that needs no worker."""
@@ -247,10 +285,13 @@ class Control:
         exchange: str | None = None,
         exchange_type: str = "direct",
         routing_key: str | None = None,
+        *,
         destination: Names | None = None,
         **options: Any,
     ) -> Replies:
         """Makes workers serve another queue."""
+        if options.pop("options", None):
+            raise InvalidOption("The parameter options cannot be honoured here. Use task_queues.")
         binding = {"exchange": exchange, "exchange_type": exchange_type, "routing_key": routing_key}
         return self.broadcast(
             "add_consumer", {"queue": units.name("queue", queue), **binding}, destination, **options
@@ -286,10 +327,11 @@ class Control:
         """Makes workers finish their running jobs and exit."""
         return self.broadcast("shutdown", None, destination, **options)
 
-    def purge(self, queues: Names | None = None) -> int:
+    def purge(self, queues: Names | None = None, *, connection: object = None) -> int:
         """Deletes the jobs that have not started, by default from the configured queues, and counts them."""
-        names = configured_queues(self.app) if queues is None else _names("A queue's name", queues)
-        return self.app.client.purge(names)
+        if queues is None or isinstance(queues, AppConnection):  # which is Celery's first argument
+            queues = configured_queues(self.app)
+        return self.app.client.purge(_names("A queue's name", queues))
 
     discard_all = purge
 
@@ -300,11 +342,13 @@ class Control:
         destination: Names | None = None,
         *,
         reply: bool = False,
-        timeout: float = 1.0,
+        timeout: float | None = 1.0,
         limit: int | None = None,
         callback: Callable[[Reply], object] | None = None,
         pattern: str | None = None,
         matcher: str | None = None,
+        connection: object = None,
+        channel: object = None,
     ) -> Replies:
         """Sends a command to the workers that are up: all, those named, or those that match `pattern`.
 
@@ -314,7 +358,7 @@ class Control:
             raise InvalidOption(f"matcher takes 'glob' or 'pcre', not {quoted(matcher)}.")
         names = _names("destination", destination) if destination else None
         sent = Command(command, dict(arguments or {}), names, pattern, pattern and (matcher or "glob"))
-        timeout = max(units.seconds("timeout", timeout), 0.01)
+        timeout = max(units.seconds("timeout", 1.0 if timeout is None else timeout), 0.01)
         # An order stays long enough for a worker that missed the hint to come across it.
         keep = (
             timeout

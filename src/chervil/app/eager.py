@@ -21,7 +21,7 @@ from chervil.app.results import EagerResult
 from chervil.app.retry import next_attempt
 from chervil.canvas.signatures import has_callbacks
 from chervil.client.backend import payload_codec
-from chervil.client.options import JobOptions
+from chervil.client.options import JobOptions, without_app_connection
 from chervil.client.plan import make_plan, new_id
 from chervil.exceptions import Replaced
 from chervil.store.records import ClaimedJob, SourceKind
@@ -105,6 +105,7 @@ class _EagerCall:
         self.executor = TaskExecutor(task)
         self._task = task
         self._throw = options.get("throw")
+        options = without_app_connection(options)
         call_options = {key: value for key, value in options.items() if key not in ("retries", "throw")}
         plan = make_plan(task.app.conf, task.name, task.sender.all_options(args, kwargs, call_options))
         job_id = units.name("task_id", options.get("task_id") or new_id())
@@ -137,10 +138,18 @@ class _EagerCall:
             replacement = run_as(last.value.signature, self.request)
             last = AttemptResult(replacement.state, replacement.result)
         throws = app.conf.task_eager_propagates if self._throw is None else self._throw
+        if self._is_stored(last.state):
+            app.backend.store_result(self._job.id, last.value, last.state, last.traceback)
         if last.state == states.FAILURE and throws:
             raise last.value
         value = None if last.state == states.IGNORED else last.value
-        return EagerResult(self._job.id, value, last.state, last.traceback, app)
+        return EagerResult(self._job.id, value, last.state, last.traceback, app, name=self._task.name)
+
+    def _is_stored(self, state: str) -> bool:
+        task = self._task
+        if task.ignore_result:
+            return state == states.FAILURE and task.store_errors_even_if_ignored and task.store_eager_result
+        return task.store_eager_result and state in states.READY_STATES
 
     def _prepare(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], retries: int, options: JobOptions

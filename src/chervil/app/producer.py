@@ -12,6 +12,7 @@ from chervil.app.results import AsyncResult
 from chervil.canvas.signatures import CALLBACK_OPTIONS, Signature, has_callbacks
 from chervil.canvas.submit import Submission
 from chervil.client.batcher import BulkAdd, forget_fates, note_failure
+from chervil.client.options import without_app_connection
 from chervil.client.plan import BasePlan, new_id
 from chervil.client.publish_signals import Outgoing
 from chervil.exceptions import DuplicateJob, InvalidOption
@@ -54,7 +55,7 @@ class Sender:
         return self._has_shadow or self._app.router.reads_arguments
 
     def send(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> AsyncResult:
-        if options and has_callbacks(options):
+        if options and has_callbacks(options := without_app_connection(options)):
             return cast("AsyncResult", self._app.client.submit(self._workflow(args, kwargs, options)))
         job, has_new_id = self.job(args, kwargs, options), options.get("task_id") is None
         return self._result(
@@ -64,7 +65,7 @@ class Sender:
     async def asend(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
     ) -> AsyncResult:
-        if options and has_callbacks(options):
+        if options and has_callbacks(options := without_app_connection(options)):
             return cast("AsyncResult", await self._app.client.asubmit(self._workflow(args, kwargs, options)))
         job, has_new_id = self.job(args, kwargs, options), options.get("task_id") is None
         in_its_way = await self._app.client.aenqueue(job, has_new_id, options.get("connection"))
@@ -72,7 +73,7 @@ class Sender:
 
     def send_many(self, calls: Iterable[Arguments], options: Mapping[str, Any]) -> Results:
         with BulkAdd() as bulk:
-            if has_callbacks(options):
+            if has_callbacks(options := without_app_connection(options)):
                 sent = []
                 for index, call in enumerate(self._workflows(bulk, calls, options)):
                     with _sending(index):
@@ -84,7 +85,7 @@ class Sender:
 
     async def asend_many(self, calls: Iterable[Arguments], options: Mapping[str, Any]) -> Results:
         with BulkAdd() as bulk:
-            if has_callbacks(options):
+            if has_callbacks(options := without_app_connection(options)):
                 sent = []
                 for index, call in enumerate(self._workflows(bulk, calls, options)):
                     with _sending(index):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Coroutine, Iterable, Mapping
+from difflib import get_close_matches
 from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
@@ -25,9 +27,11 @@ from typing import (
     overload,
 )
 
-from chervil.app.task import AsyncTask, Task
-from chervil.exceptions import NotRegistered
-from chervil.utils.imports import require
+from chervil.app.task import AsyncTask, Task, TaskOptions
+from chervil.client.options import RecordOptions
+from chervil.client.settings import CELERY_DEFAULTS
+from chervil.exceptions import CeleryWarning, DuplicateTaskNameWarning, InvalidOption, NotRegistered
+from chervil.utils.imports import require, signature_of
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -40,18 +44,67 @@ R = TypeVar("R")
 
 MAIN_MODULES = ("__main__", "__mp_main__")
 
+_OPTIONS = sorted({*TaskOptions.__optional_keys__, "bind"})
+# Names that would seem to work as options of a task, each with what does.
+_MISPLACED = {
+    **dict.fromkeys(RecordOptions.__optional_keys__, "Give it to apply_async()."),
+    "timeout": "Use time_limit.",
+    "ttl": "Use expires.",
+    "max_attempts": "Use max_retries, with autoretry_for.",
+    "backoff": "Use retry_backoff.",
+    "delay": "Give countdown to apply_async().",
+    "job_id": "Give task_id to apply_async().",
+    "backend": "Use the app's result_backend.",
+}
+
 
 class TaskRegistry(dict[str, Task]):
     """An app's tasks, by name. Looking up an unknown name raises `NotRegistered`."""
 
     def __init__(self, app: Chervil) -> None:
         self._app = app
+        self.warnings: list[str] = []  # about its definitions, for `chervil doctor`
+
+    def define(self, function: Callable[..., Any], options: dict[str, Any]) -> Task:
+        """Makes and registers a task. Of two with one name, a `Celery` app keeps the first."""
+        task = make_task(self._app, function, options)
+        self.check_options(task.name, options.get("base") or self._app.Task, options)
+        earlier = self.get(task.name)
+        if earlier is not None and not _is_same(first := _function_of(earlier), _function_of(task)):
+            keeps_first = self._app.defaults is CELERY_DEFAULTS
+            self._warn(
+                f"The task name {task.name!r} is given to both {_place(first)} and {_place(function)}, and "
+                f"only the {'first' if keeps_first else 'second'} will run. Give each a name= of its own.",
+                DuplicateTaskNameWarning,
+            )
+            if keeps_first:
+                return earlier
+        return self._app.register_task(task)
+
+    def check_options(self, name: str, base: type[Task], options: Mapping[str, Any]) -> None:
+        """A name that the task's own base class declares is the program's, whatever it looks like."""
+        for option in options.keys() - _OPTIONS:
+            if any(option in vars(each) for each in base.__mro__ if each is not Task):
+                continue
+            if option in _MISPLACED and options[option] is not None:
+                raise InvalidOption(
+                    f"{option} is not an option of a task, and would do nothing for {name}. "
+                    f"{_MISPLACED[option]} To keep it as an attribute, declare it in the task's base class."
+                )
+            if option not in vars(Task) and (near := get_close_matches(option, _OPTIONS, 1, 0.8)):
+                self._warn(f"{option} of {name} is not an option. Did you mean {near[0]}?", CeleryWarning)
+
+    def _warn(self, text: str, kind: type[Warning]) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+            warnings.warn(text, kind, stacklevel=1)
 
     def __setitem__(self, name: str, task: Task | type[Task]) -> None:
         task = task() if isinstance(task, type) else task
         task.name, task.app = task.name or name, self._app
         super().__setitem__(name, task)
         annotate(task, self._app.conf.peek("task_annotations"))
+        task.on_bound(self._app)
 
     def register(self, task: Task | type[Task]) -> None:
         self._app.register_task(task)
@@ -88,6 +141,32 @@ def make_task(app: Chervil, function: Callable[..., Any], options: dict[str, Any
     return task
 
 
+def _function_of(task: Task) -> Any:
+    return inspect.unwrap(getattr(task.run, "__func__", task.run))
+
+
+def _place(function: Any) -> str:
+    function = inspect.unwrap(function)
+    code = getattr(function, "__code__", None)
+    return f"{function.__name__} ({code.co_filename}:{code.co_firstlineno})" if code else repr(function)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    """Whether two functions are one definition, as when a module is imported twice.
+
+    A decorator or a factory makes many functions at one place, which differ in what they enclose.
+    """
+
+    def enclosed(function: Any) -> list[int]:
+        values = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
+        return [id(value) for value in values.values()]
+
+    try:
+        return first is second or (_place(first) == _place(second) and enclosed(first) == enclosed(second))
+    except ValueError:  # it encloses a name that is yet to be bound, such as its own
+        return False
+
+
 def annotate(task: Task, annotations: object) -> None:
     """Applies `task_annotations` as Celery does: the first match by name, and then the first for "*"."""
     if not annotations or vars(task).get("_annotations") is annotations:
@@ -122,7 +201,7 @@ def _first(answers: Iterable[Mapping[str, Any] | None]) -> Mapping[str, Any]:
 def with_models(function: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
     """Wraps a `pydantic=True` task, to validate its model arguments and dump its result."""
     require("pydantic", "pydantic=True", "pydantic")
-    signature = inspect.signature(function)
+    signature = signature_of(function)
     strict, context = bool(options.get("pydantic_strict")), options.get("pydantic_context")
     dumping = {"mode": "json", **(options.get("pydantic_dump_kwargs") or {})}
 

@@ -14,19 +14,24 @@ from chervil.app.results import (
     R,
     allow_join_result,
     ancestry_as_tuple,
+    app_of,
+    as_ended,
     calls_for_reading,
     follow,
     refuse_wait_in_task,
     timeout_seconds,
     watch_for,
 )
+from chervil.client.status import ResultBase
 from chervil.client.waiter import Records
 from chervil.exceptions import InvalidOption, ResultExpired
 from chervil.utils import units
 from chervil.utils.redaction import quoted
+from chervil.utils.unsupported import refuse, refusing
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
+    from chervil.app.result_backend import AppResults
     from chervil.canvas.workflow import Workflow
 
 
@@ -81,12 +86,18 @@ def _accept_all(results: Sequence[AsyncResult[Any]], records: Records, propagate
             result._value(propagate)
 
 
+@refusing("ResultSet")
 class ResultSet:
     """Several results as one. Members may be sets themselves, and their states are read in batches."""
 
     bound_app: ClassVar[Chervil | None] = None
+    parent: Any = None
+    supports_native_join = True
 
-    def __init__(self, results: Iterable[Any] | None = None, app: Chervil | None = None) -> None:
+    def __init__(
+        self, results: Iterable[Any] | None = None, app: Chervil | None = None, ready_barrier: None = None
+    ) -> None:
+        refuse(ready_barrier=ready_barrier)
         self.results: list[Any] = list(results or ())
         self.app: Chervil = (
             app or self.bound_app or (self.results[0].app if self.results else get_current_app())
@@ -104,7 +115,10 @@ class ResultSet:
         on_interval: Callable[[], object] | None = None,
         no_ack: bool = True,
     ) -> list[Any]:
-        """Waits for every member, for `timeout` in all, and returns their values in order."""
+        """Waits for every member, for `timeout` in all, and returns their values in order.
+
+        With a `callback`, that is given each id and value instead.
+        """
         with nullcontext() if disable_sync_subtasks else allow_join_result():
             if on_message or on_interval:
                 refuse_wait_in_task()
@@ -120,6 +134,7 @@ class ResultSet:
         if callback:
             for member, value in zip(self.results, values, strict=True):
                 callback(member.id, value)
+            return []  # as in Celery
         return values
 
     join = join_native = get
@@ -127,6 +142,35 @@ class ResultSet:
     async def aget(self, timeout: units.Duration | None = None, propagate: bool = True) -> list[Any]:
         """Like `get`, without blocking the event loop."""
         return self._shaped(iter(await self._flat().aget(timeout, propagate)))
+
+    def iter_native(
+        self,
+        timeout: units.Duration | None = None,
+        interval: float | None = None,
+        no_ack: bool = True,
+        on_message: OnMessage | None = None,
+        on_interval: Callable[[], object] | None = None,
+    ) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yields each job's id with a dict of its status and result, as each is seen to end."""
+        refuse_wait_in_task()
+        for leaf in as_ended(
+            list(self._leaves()), timeout_seconds(timeout), interval, False, on_message, on_interval
+        ):
+            status = leaf._status()
+            yield (
+                leaf.id,
+                {
+                    "task_id": leaf.id,
+                    "status": status.state,
+                    "result": status.value,
+                    "traceback": status.traceback,
+                },
+            )
+
+    @property
+    def backend(self) -> AppResults:
+        """The same as `app.backend`."""
+        return self.app.backend
 
     def ready(self) -> bool:
         """Whether every member has ended."""
@@ -148,18 +192,28 @@ class ResultSet:
         """How many members have succeeded."""
         return self._states().count(states.SUCCESS)
 
-    def maybe_throw(self) -> None:
+    def maybe_throw(
+        self, callback: Callable[[str, Any], object] | None = None, propagate: bool = True
+    ) -> None:
         """Raises the exception of the first member that has failed. Does not wait."""
         for leaf, state in zip(self._leaves(), self._states(), strict=True):
-            if state in states.PROPAGATE_STATES:
-                leaf.maybe_throw()
+            if callback or state in states.PROPAGATE_STATES:
+                leaf.maybe_throw(propagate, callback)
 
     maybe_reraise = maybe_throw
 
-    def revoke(self, terminate: bool = False, signal: str | int | None = None) -> None:
+    def revoke(
+        self,
+        *,
+        terminate: bool = False,
+        signal: str | int | None = None,
+        wait: bool = False,
+        timeout: float | None = None,
+        connection: object = None,
+    ) -> None:
         """Revokes every member that has not ended."""
         if live := [leaf.id for leaf in self._leaves() if leaf._final is None]:
-            self.app.control.revoke(live, terminate=terminate, signal=signal)
+            self.app.control.revoke(live, None, terminate, signal, reply=wait, timeout=timeout)
 
     def forget(self) -> None:
         """Forgets every member's result."""
@@ -227,7 +281,7 @@ class ResultSet:
         return f"<{type(self).__name__}: [{', '.join(member.id for member in self.results)}]>"
 
 
-class GroupResult(ResultSet):
+class GroupResult(ResultSet, ResultBase):
     """The results of a group's members, in order, under the group's id."""
 
     def __init__(
@@ -253,24 +307,26 @@ class GroupResult(ResultSet):
             raise ResultExpired("An empty group stores nothing, so it has no workflow.")
         return first.workflow
 
-    def save(self) -> GroupResult:
+    def save(self, backend: AppResults | None = None) -> GroupResult:
         """Lets `restore` find the members by the group's id, for `result_expires` from now."""
         key = units.name("A group's id", self.id)
-        self.app.client.save_group(key, GroupResult(key, self, app=self.app).as_tuple())
+        (app_of(backend) or self.app).client.save_group(key, GroupResult(key, self, app=self.app).as_tuple())
         return self
 
     @classmethod
-    def restore(cls, id: str, app: Chervil | None = None) -> GroupResult | None:
+    def restore(
+        cls, id: str, app: Chervil | None = None, *, backend: AppResults | None = None
+    ) -> GroupResult | None:
         """The group that was saved under this id, if any."""
-        app = app or cls.bound_app or get_current_app()
+        app = getattr(app, "_results_of", app) or app_of(backend) or cls.bound_app or get_current_app()
         saved: GroupResult | None = result_from_tuple(
             app.client.restore_group(units.name("A group's id", id)), app
         )
         return saved
 
-    def delete(self) -> None:
+    def delete(self, backend: AppResults | None = None) -> None:
         """Undoes `save`. The members' results stay."""
-        self.app.client.save_group(units.name("A group's id", self.id), None)
+        (app_of(backend) or self.app).client.save_group(units.name("A group's id", self.id), None)
 
     def as_tuple(self) -> tuple[Any, ...]:
         """A form that can be serialized, and that `result_from_tuple` reads back."""

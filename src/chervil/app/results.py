@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 from uuid import UUID
 
 from chervil import states
@@ -17,19 +17,27 @@ from chervil.app.request import running_request
 from chervil.client.backend import Backend
 from chervil.client.plan import keeps_results
 from chervil.client.settings import CELERY_DEFAULTS
-from chervil.client.status import PENDING, Reading, Status, TaskMeta
+from chervil.client.status import PENDING, Reading, ResultBase, Status, TaskMeta
 from chervil.client.streams import Event, chunks, whole_log
 from chervil.client.sync_async import AWAITED, BLOCKING, Calls, drive_all
 from chervil.client.waiter import Records, Watch
-from chervil.exceptions import ImproperlyConfigured, ResultExpired, TimeoutError, WaitInsideTask
+from chervil.exceptions import (
+    ImproperlyConfigured,
+    IncompleteStream,
+    ResultExpired,
+    TimeoutError,
+    WaitInsideTask,
+)
 from chervil.store.common import pages
 from chervil.store.records import ENDED, ClaimedJob, Entry, JobRecord, Query, State, When
 from chervil.utils import units
+from chervil.utils.unsupported import refuse, refusing
 
 if TYPE_CHECKING:
     import typing_extensions
 
     from chervil.app import Chervil
+    from chervil.app.result_backend import AppResults
     from chervil.canvas.workflow import Workflow
 
     R = typing_extensions.TypeVar("R", default=Any)
@@ -43,7 +51,8 @@ _INTERVAL_SECONDS = 0.5
 _may_wait_in_task: ContextVar[bool] = ContextVar("may_wait_in_task", default=False)
 
 
-class AsyncResult(Generic[R]):
+@refusing("AsyncResult")
+class AsyncResult(ResultBase, Generic[R]):
     """The result of one job. Reading its state costs a call to the store, until the job has ended."""
 
     parent: Any = None
@@ -57,18 +66,35 @@ class AsyncResult(Generic[R]):
     was_stored: bool | None = None
     id: str
     """The job's id."""
+    app: Chervil
     _final: Status | None = None
+    TimeoutError = TimeoutError
+    supports_native_join = True
 
-    def __init__(self, id: str, app: Chervil | None = None, parent: Any = None) -> None:
+    def __init__(
+        self,
+        id: str,
+        app: Chervil | None = None,
+        parent: Any = None,
+        *,
+        backend: AppResults | None = None,
+        task_name: str | None = None,
+    ) -> None:
         self.id = id if type(id) is str else units.name("A result's id", id)
-        self.app = app or get_current_app()
-        if parent is not None:
+        # Celery's second argument is a backend.
+        self.app = getattr(app, "_results_of", app) or app_of(backend) or get_current_app()
+        if parent is not None and type(parent) is not str:  # and its third a name, which it does not use
             self.parent = parent
 
     @property
     def task_id(self) -> str:
         """The same as `id`."""
         return self.id
+
+    @property
+    def backend(self) -> AppResults:
+        """The same as `app.backend`."""
+        return self.app.backend
 
     def get(
         self,
@@ -82,6 +108,8 @@ class AsyncResult(Generic[R]):
         on_interval: Callable[[], object] | None = None,
         no_ack: bool = True,
         follow_parents: bool = True,
+        EXCEPTION_STATES: None = None,
+        PROPAGATE_STATES: None = None,
     ) -> R:
         """Waits for the job to end, then returns its value or raises its exception.
 
@@ -89,6 +117,8 @@ class AsyncResult(Generic[R]):
         `ResultExpired` if the record is gone, and `WaitInsideTask` inside a task. The store wakes the wait,
         so `interval` paces only `on_interval` and `on_message`.
         """
+        if EXCEPTION_STATES or PROPAGATE_STATES:
+            refuse(EXCEPTION_STATES=EXCEPTION_STATES, PROPAGATE_STATES=PROPAGATE_STATES)
         if on_message or on_interval:
             if disable_sync_subtasks and self._needs_wait():
                 refuse_wait_in_task()
@@ -150,11 +180,23 @@ class AsyncResult(Generic[R]):
         """Whether the job has failed for good."""
         return self.state == states.FAILURE
 
-    def maybe_throw(self) -> None:
-        """Raises the job's exception if it has failed or was revoked. Does not wait."""
-        self._status().throw_if_failed()
+    def exists(self) -> bool:
+        """Whether anything is kept under this id. On a store, a job that waits has a record already."""
+        [record] = self.app.client.results([self.id])
+        return isinstance(record, JobRecord) or self.state != states.PENDING
 
-    maybe_reraise = maybe_throw
+    def maybe_throw(
+        self, propagate: bool = True, callback: Callable[[str, Any], object] | None = None
+    ) -> Any:
+        """Raises the exception of a job that failed or was revoked, or returns `result`. Never waits."""
+        status = self._status()
+        if propagate:
+            status.throw_if_failed()
+        if callback:
+            callback(self.id, status.value)
+        return status.value
+
+    maybe_reraise = throw = maybe_throw
 
     @property
     def date_done(self) -> datetime | None:
@@ -171,10 +213,37 @@ class AsyncResult(Generic[R]):
     """The job's queue."""
     retries = property(lambda self: self._of_job("retries"))
     """How often the job has been retried."""
+    worker = property(lambda self: self._of_job("worker"))
+    """The worker that ran it, which only a result backend keeps, under `result_extended`."""
 
-    def revoke(self, terminate: bool = False, signal: str | int | None = None) -> None:
-        """Cancels the job. If it is running it finishes, but is not retried, unless `terminate` stops it."""
-        self.app.control.revoke(self.id, terminate=terminate, signal=signal)
+    def revoke(
+        self,
+        *,
+        terminate: bool = False,
+        signal: str | int | None = None,
+        wait: bool = False,
+        timeout: float | None = None,
+        connection: object = None,
+    ) -> None:
+        """Cancels the job. If it is running it finishes, but is not retried, unless `terminate` stops it.
+
+        `wait` waits for the workers' replies, for `timeout` seconds at most.
+        """
+        self.app.control.revoke(self.id, None, terminate, signal, reply=wait, timeout=timeout)
+
+    def revoke_by_stamped_headers(
+        self,
+        headers: Mapping[str, Any],
+        *,
+        terminate: bool = False,
+        signal: str | int | None = None,
+        wait: bool = False,
+        timeout: float | None = None,
+        connection: object = None,
+    ) -> None:
+        """Like `revoke`, for every job that has one of these stamps."""
+        control = self.app.control
+        control.revoke_by_stamped_headers(headers, None, terminate, signal, reply=wait, timeout=timeout)
 
     def forget(self) -> None:
         """Removes the record of a job that has ended."""
@@ -210,14 +279,35 @@ class AsyncResult(Generic[R]):
             )
         return [AsyncResult(child, self.app) for child in ids]
 
-    def collect(self, **waiting: Any) -> Iterator[tuple[AsyncResult[Any], Any]]:
+    def collect(self, intermediate: bool = False, **waiting: Any) -> Iterator[tuple[AsyncResult[Any], Any]]:
         """Waits for this job, its children and theirs, and yields each with its value."""
-        found: list[AsyncResult[Any]] = [self]
+        return ((result, result.get(**waiting)) for _, result in self.iterdeps(intermediate=True))
+
+    def iterdeps(self, intermediate: bool = False) -> Iterator[tuple[Any, AsyncResult[Any]]]:
+        """Yields this result, its children and theirs, each after the result that it is a child of.
+
+        Raises `IncompleteStream` after one that has not ended, unless `intermediate` is true.
+        """
+        found: list[tuple[Any, AsyncResult[Any]]] = [(None, self)]
         seen = {self.id}
-        for result in found:
-            yield result, result.get(**waiting)
-            found += (new := [child for child in result.children if child.id not in seen])
-            seen.update(child.id for child in new)
+        for parent, result in found:
+            yield parent, result
+            if not intermediate and not result.ready():
+                raise IncompleteStream(f"Job {result.id} has not ended, so its children are not known.")
+            found += (new := [(result, child) for child in result.children if child.id not in seen])
+            seen.update(child.id for _, child in new)
+
+    def get_leaf(self) -> Any:
+        """The value of the last of `iterdeps`."""
+        return [result.get() for _, result in self.iterdeps()][-1]
+
+    def as_list(self) -> list[str]:
+        """The ids of this result and of its parents, nearest first."""
+        ids, result = [], self
+        while result is not None:
+            ids.append(result.id)
+            result = result.parent
+        return ids
 
     def as_tuple(self) -> tuple[Any, ...]:
         """A form that can be serialized, and that `result_from_tuple` reads back."""
@@ -232,13 +322,14 @@ class AsyncResult(Generic[R]):
         [record] = self.app.client.results([self.id])
         if isinstance(record, TaskMeta):
             return record.details.get(field)
-        return record and getattr(Job(self.app, record), field)
+        return getattr(Job(self.app, record), field) if record and field != "worker" else None
 
     def _status(self) -> Status:
         if self._final is not None:
             return self._final
         [record] = self.app.client.results([self.id])
-        return PENDING if record is None else self._read(record)
+        status = PENDING if record is None else self._read(record)
+        return self.app.client.given_state(self.id) if status is PENDING else status
 
     def _read(self, record: Reading) -> Status:
         status = self.app.client.status(record)
@@ -306,13 +397,27 @@ class EagerResult(AsyncResult[R]):
     """The result of a task that ran in the caller."""
 
     def __init__(
-        self, id: str, ret_value: Any, state: str, traceback: str | None = None, app: Chervil | None = None
+        self,
+        id: str | None,
+        ret_value: Any,
+        state: str,
+        traceback: str | None = None,
+        app: Chervil | None = None,
+        *,
+        name: str | None = None,
     ) -> None:
-        super().__init__(id, app)
+        if isinstance(app, str):  # Celery's fifth argument is the name
+            app, name = None, app
+        super().__init__("" if id is None else id, app)
+        self.id = self.id if id is not None else cast(str, None)  # for a call that a library did not make
+        self._name = name
         self._final = Status(state, ret_value, traceback)
 
-    def revoke(self, terminate: bool = False, signal: str | int | None = None) -> None:
+    def revoke(self, *args: Any, **options: Any) -> None:
         """It has already ended."""
+
+    def exists(self) -> bool:
+        return True
 
     def forget(self) -> None:
         """Nothing was stored."""
@@ -321,8 +426,15 @@ class EagerResult(AsyncResult[R]):
     def children(self) -> list[AsyncResult[Any]]:
         return []
 
-    def _of_job(self, field: str) -> None:
-        return None
+    def _of_job(self, field: str) -> Any:
+        return self._name if field == "name" else None
+
+    def __str__(self) -> str:
+        return str(self.id)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        status = self._status()
+        return EagerResult, (self.id, status.value, status.state, status.traceback)
 
 
 class _ExpiredResult(AsyncResult[Any]):
@@ -337,6 +449,13 @@ class _ExpiredResult(AsyncResult[Any]):
         raise _expired(self.id)
 
 
+def app_of(backend: Any) -> Chervil | None:
+    """The app whose `backend` this is. No other backend can be read."""
+    app: Chervil | None = getattr(backend, "_results_of", None)
+    refuse(backend=None if app else backend)
+    return app
+
+
 def write_children(client: Backend, job: ClaimedJob, ids: Sequence[str]) -> None:
     for page in pages(ids):
         entry = Entry(_CHILDREN, client.statuses.seal_entry(job.id, _CHILDREN, page))
@@ -348,15 +467,21 @@ def read_children(client: Backend, job_id: str) -> list[str]:
     return [child for data in sealed for child in client.statuses.open_entry(job_id, _CHILDREN, data)]
 
 
-def follow(
+def follow(*following: Any) -> None:
+    """Returns when `as_ended` has yielded all."""
+    for _ in as_ended(*following):
+        pass
+
+
+def as_ended(
     results: Sequence[AsyncResult[Any]],
     timeout: float | None,
     interval: float | None,
     until_failure: bool,
     on_message: OnMessage | None,
     on_interval: Callable[[], object] | None,
-) -> None:
-    """Returns when all have ended. A state that lasts less than `interval` may be missed, but no ending."""
+) -> Iterator[AsyncResult[Any]]:
+    """Yields each when it has ended. A state that lasts less than `interval` may be missed, but no ending."""
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     told: dict[str, tuple[str, str]] = {}
     live = [result for result in results if not result.ignored]
@@ -370,6 +495,7 @@ def follow(
                 on_message({"status": status.state, "result": status.value, **about})
             if until_failure and status.state in states.PROPAGATE_STATES:
                 status.throw_if_failed()
+        yield from [result for result in live if result._final is not None]
         if not (live := [result for result in live if result._final is None]):
             return
         if (left := deadline - time.monotonic()) <= 0:

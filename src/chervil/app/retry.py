@@ -105,7 +105,7 @@ def ask(
         )
     wait = task.default_retry_delay if countdown is None else countdown
     when = (
-        units.moment(units.timestamp("eta", eta, task.app.conf.zone))
+        units.moment(units.timestamp("eta", eta, task.app.conf.naive_zone))
         if eta
         else units.seconds("countdown", wait)
     )

@@ -24,13 +24,16 @@ from chervil.client.streams import PROGRESS_STATE, Kind
 from chervil.client.sync_async import AWAITED
 from chervil.exceptions import InvalidOption, MaxRetriesExceededError, OperationalError, Replaced, Retry
 from chervil.utils import units
+from chervil.utils.imports import signature_of
 from chervil.utils.redaction import brief
+from chervil.utils.unsupported import refuse, refusing
 
 if TYPE_CHECKING:
     import typing_extensions
 
     from chervil.app import Chervil
     from chervil.app.execution import ExceptionInfo
+    from chervil.app.result_backend import AppResults
 
     P = typing_extensions.ParamSpec("P", default=...)
     R = typing_extensions.TypeVar("R", default=Any)
@@ -62,6 +65,7 @@ class TaskOptions(TypedDict, total=False):
     compression: str | None
     ignore_result: bool
     store_errors_even_if_ignored: bool
+    store_eager_result: bool
     track_started: bool
     acks_late: bool
     time_limit: units.Duration | None
@@ -85,7 +89,13 @@ class TaskOptions(TypedDict, total=False):
     lazy: bool
     shared: bool
     reject_on_worker_lost: bool | None
+    retry_on_worker_lost: bool | None
     send_events: bool
+    abstract: bool
+    resultrepr_maxsize: int
+    acks_on_failure_or_timeout: bool
+    acks_on_failure: bool | None
+    acks_on_timeout: bool | None
 
 
 class _FromSetting:
@@ -111,6 +121,7 @@ def _setting(name: str) -> Any:
     return _FromSetting(name)
 
 
+@refusing("Task")
 class Task(Generic[P, R]):
     """A function that workers run. Make one with `@app.task`, and send it with `delay`.
 
@@ -141,6 +152,8 @@ class Task(Generic[P, R]):
     """Whether success keeps no result, so that `get()` returns None at once."""
     store_errors_even_if_ignored: bool = _setting("task_store_errors_even_if_ignored")
     """Whether a result backend gets its failures despite `ignore_result`."""
+    store_eager_result: bool = _setting("task_store_eager_result")
+    """Whether the result of a call under `task_always_eager` can be read by its id."""
     track_started: bool = _setting("task_track_started")
     """Whether a running job's state is `STARTED`, and not `PENDING`."""
     acks_late: bool = _setting("task_acks_late")
@@ -172,6 +185,15 @@ class Task(Generic[P, R]):
     """The longest wait that `retry_backoff` reaches."""
     retry_jitter = True
     """Whether a retry waits only a random part of its backoff."""
+
+    # Celery's, which can be read and change nothing. A worker refuses an `acks_on_*` that is false.
+    abstract = send_events = True
+    resultrepr_maxsize = 1_024
+    acks_on_failure_or_timeout = True
+    acks_on_failure: bool | None = None
+    acks_on_timeout: bool | None = None
+    reject_on_worker_lost: bool | None = None
+    retry_on_worker_lost: bool | None = False
 
     MaxRetriesExceededError = MaxRetriesExceededError
     OperationalError = OperationalError
@@ -272,7 +294,7 @@ class Task(Generic[P, R]):
         **more_options: Unpack[CallOptions],
     ) -> Signature:
         """A call with arguments and options, to send later or to use in a workflow."""
-        return Signature(self.name, args, kwargs, options, immutable, self.app, **more_options)
+        return Signature(self.name, args, kwargs, options, immutable=immutable, app=self.app, **more_options)
 
     subtask = signature
 
@@ -309,10 +331,10 @@ class Task(Generic[P, R]):
             request.called_directly = True
         return request
 
-    def push_request(self, **fields: Any) -> None:
+    def push_request(self, *mappings: Any, **fields: Any) -> None:
         """Sets `request` until `pop_request`, as tests of bound tasks do."""
         request = Request(self.name)
-        request.update({"called_directly": True, **fields}, outer=current_request.get())
+        request.update({"called_directly": True, **dict(*mappings, **fields)}, outer=current_request.get())
         current_request.set(request)
 
     def pop_request(self) -> None:
@@ -347,10 +369,11 @@ class Task(Generic[P, R]):
             raise InvalidOption("The task was called directly, so it has no job to replace. Use apply().")
         raise Replaced(primitives.signature(sig, app=self.app))
 
-    def add_to_chord(self, sig: Signature) -> AsyncResult[Any]:
+    def add_to_chord(self, sig: Signature, lazy: bool = False) -> AsyncResult[Any]:
         """Adds a member to the header that this job is in. Its result comes after the others."""
         from chervil.canvas.replace import add_to_chord
 
+        refuse(lazy=lazy)
         request, member = self.request, primitives.signature(sig, app=self.app)
         if request.adapter:
             return request.adapter.add_to_chord(request, member)
@@ -425,6 +448,10 @@ class Task(Generic[P, R]):
     ) -> None:
         """Called after `on_success` or `on_failure`."""
 
+    @classmethod
+    def on_bound(cls, app: Chervil) -> None:
+        """Called when the task is registered with an app."""
+
     def shadow_name(self, args: Any, kwargs: Any, options: Any) -> str | None:
         """Override this to give each call the name that logs and monitors show."""
         return None
@@ -439,6 +466,11 @@ class Task(Generic[P, R]):
     def _get_app(self) -> Chervil:
         """Celery's, which libraries such as celery-singleton call."""
         return self.app
+
+    @cached_property
+    def backend(self) -> AppResults:
+        """The same as `app.backend`."""
+        return self.app.backend
 
     @cached_property
     def sender(self) -> Sender:
@@ -495,9 +527,9 @@ class Task(Generic[P, R]):
         return f"<@task: {self.name}>"
 
     # Last, since below here this name would hide the class from annotations.
-    def AsyncResult(self, task_id: str) -> AsyncResult[R]:
+    def AsyncResult(self, task_id: str, **options: Any) -> AsyncResult[R]:
         """The result of the job with this id."""
-        return self.app.AsyncResult(task_id)
+        return self.app.AsyncResult(task_id, **options)
 
 
 class AsyncTask(Task[P, R]):
@@ -511,7 +543,7 @@ class AsyncTask(Task[P, R]):
 def checker_for(function: Callable[..., Any]) -> Callable[..., None]:
     """An empty function with the same parameters: calling it is 30 times faster than `Signature.bind`."""
     # A decorator may supply arguments of its own, so the outermost signature is the one that counts.
-    signature = inspect.signature(function, follow_wrapped=False)
+    signature = signature_of(function, follow_wrapped=False)
     bare = [
         parameter.replace(
             annotation=parameter.empty,

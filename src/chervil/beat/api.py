@@ -43,10 +43,10 @@ class ScheduleMixin:
         if not name and len(key) > _LONGEST_NAME:
             key = f"{key[:_LONGEST_NAME]}... {digest(key)}"
         # Checked as UTC, so that calling this at import does not load the settings.
-        entry = read_entry(self._as_app, key, {"timezone": "UTC"} | fields)
+        read_entry(self._as_app, key, {"timezone": "UTC"} | fields)
         if name is None and key in self._periodic:
             log.warning("add_periodic_task replaces the entry %s. To keep both, give each a name.", key)
-        self._periodic[key] = fields | {"schedule": entry.schedule}
+        self._periodic[key] = fields
         if self.finalized:
             self._declare({key: self._periodic[key]})
         return key
@@ -121,7 +121,7 @@ def _fields(
     return {
         "schedule": schedule,
         "task": getattr(call.get("task"), "name", call.get("task")),
-        "subtask_type": call.get("subtask_type"),
+        **({"subtask_type": call["subtask_type"]} if call.get("subtask_type") else {}),
         "args": (*more_args, *(call.get("args") or ())),
         "kwargs": {**(call.get("kwargs") or {}), **more_kwargs},
         "options": {

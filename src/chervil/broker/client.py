@@ -31,7 +31,7 @@ from chervil.exceptions import InvalidOption, OperationalError
 from chervil.store import open_store
 from chervil.store.common import pages
 from chervil.store.protocol import Listener, Store, Topic
-from chervil.store.records import Delete, JobRecord, Links, NewJob, Query, State
+from chervil.store.records import UNSTARTED, Delete, JobRecord, Links, NewJob, Query, State
 from chervil.utils import units
 
 log = logging.getLogger("chervil")
@@ -93,6 +93,20 @@ class BrokerBackend(Backend[NewMessage]):
 
         show_state(self.broker, None, task_id, state, value)
 
+    def store_status(self, task_id: str, status: Status) -> None:
+        from chervil.broker.follow_ups import show_state
+
+        self.broker.backend_for("Storing a result")
+        show_state(self.broker, None, task_id, status.state, status.value, status.traceback)
+
+    @property
+    def results_location(self) -> str:
+        return self.broker.backend.location if self.broker.backend else "disabled://"
+
+    @property
+    def joins_chords(self) -> bool:
+        return self.broker.backend is not None and self.broker.backend.chords is not Chords.REFUSED
+
     def forget(self, job_id: str) -> None:
         if self.broker.backend:
             self.broker.backend.forget([job_id])
@@ -111,7 +125,7 @@ class BrokerBackend(Backend[NewMessage]):
         note_revoked(self.broker, ids)
         return Revoked([], sorted(set(ids)))
 
-    def count_unstarted(self, queue: str) -> int:
+    def count_unstarted(self, queue: str, states: Sequence[State] = UNSTARTED) -> int:
         return self.broker.transport.size(queue)
 
     def purge(self, queues: Iterable[str], as_of: float | None = None) -> int:
@@ -164,13 +178,13 @@ class StoreAndBrokerBackend(StoreBackend):
             self.broker.backend.forget([job_id])
 
     def revoke(self, ids: list[str], terminate: bool, announcing: AbstractContextManager[None]) -> Revoked:
-        cancelled = super().revoke(ids, terminate, announcing).cancelled
-        elsewhere = sorted(set(ids) - set(cancelled)) if self.broker.mailbox else []
+        cancelled, unsent = super().revoke(ids, terminate, announcing)
+        elsewhere = sorted(set(ids) - set(cancelled)) if self.broker.mailbox else unsent
         note_revoked(self.broker, elsewhere)
         return Revoked(cancelled, elsewhere)
 
-    def count_unstarted(self, queue: str) -> int:
-        return super().count_unstarted(queue) + self.broker.transport.size(queue)
+    def count_unstarted(self, queue: str, states: Sequence[State] = UNSTARTED) -> int:
+        return super().count_unstarted(queue, states) + self.broker.transport.size(queue)
 
     def purge(self, queues: Iterable[str], as_of: float | None = None) -> int:
         queues = list(queues)

@@ -81,12 +81,18 @@ def stored(backend: ResultBackend, task: TaskMessage, result: ResultMessage) -> 
 
 
 def show_state(
-    broker: Broker, running: TaskMessage | None, task_id: str | None, state: str, value: Any
+    broker: Broker,
+    running: TaskMessage | None,
+    task_id: str | None,
+    state: str,
+    value: Any,
+    traceback: str | None = None,
 ) -> None:
     """Writes a state at once: the running task's, or that of the task with this id."""
     task = running if running and task_id in (None, running.id) else TaskMessage("", id=task_id or "")
     if backend := broker.backend:
-        backend.write([stored(backend, task, extended(broker.conf, task, result_of(task, state, value)))])
+        result = extended(broker.conf, task, result_of(task, state, value, traceback))
+        backend.write([stored(backend, task, result)])
 
 
 class FollowUps:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -18,6 +17,7 @@ from chervil.client.options import JobOptions, payload_context
 from chervil.client.status import Status
 from chervil.exceptions import DecodeError, DependencyFailed, TaskRevokedError
 from chervil.store.records import Edge, JobRecord, When
+from chervil.utils.imports import signature_of
 
 if TYPE_CHECKING:
     from chervil.app.task import Task
@@ -102,7 +102,7 @@ def _values(edges: Sequence[Edge], read: Read) -> list[Any]:
 def takes_details(task: Task, request: Request) -> bool:
     """Celery's two kinds of errback: (request, exc, traceback), or only the id of the failed job."""
     try:
-        inspect.signature(task.run).bind(None, None, None, *request.args, **request.kwargs)
+        signature_of(task.run).bind(None, None, None, *request.args, **request.kwargs)
     except TypeError:
         return False
     return True

@@ -10,6 +10,7 @@ from chervil.client.plan import new_id
 from chervil.exceptions import InvalidOption
 from chervil.utils import units
 from chervil.utils.redaction import quoted
+from chervil.utils.unsupported import refuse, refusing
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _Rope = tuple["_Rope | None", Sequence[Signature]]
 
 
+@refusing("composite Signature")
 class _Composite(Signature):
     def __init__(self, first: Sequence[Signature], app: Chervil | None, options: Mapping[str, Any]) -> None:
         app = app or (first[0]._app if first else None)
@@ -105,6 +107,14 @@ class group(_Composite):
     def parts(self) -> Sequence[Signature]:
         return self.tasks
 
+    def link(self, sig: Signature) -> Signature:
+        """Like `Signature.link`. Celery names the parameter differently for a group."""
+        return super().link(sig)
+
+    def link_error(self, sig: Signature) -> Signature:
+        """Like `Signature.link_error`."""
+        return super().link_error(sig)
+
     def skew(self, start: float = 1.0, stop: float | None = None, step: float = 1.0) -> group:
         """Gives the members rising countdowns, up to `stop`."""
         self._copy_parts()
@@ -139,6 +149,7 @@ class chord(_Composite):
         app: Chervil | None = None,
         **options: Unpack[SignatureOptions],
     ) -> None:
+        refuse(task=options.get("task"))
         header = signature(header, app=app) if isinstance(header, Mapping) else header
         is_bare = isinstance(header, Signature) and not isinstance(header, group | chunks)
         # In chord(a, b), b is the body, as in Celery. In chord(a, b)(c), it is part of the header.
@@ -171,6 +182,15 @@ class chord(_Composite):
         if self.body is not None:
             self.body._fix_ids(self.id or own_id)
 
+    def apply(
+        self, args: Any = None, kwargs: Any = None, propagate: bool = True, body: Any = None, **options: Any
+    ) -> Any:
+        """Runs the header here, and then the body, or `body` in its place."""
+        refuse(propagate=not propagate)
+        whole = self._sharing_parts(None, None, {})
+        whole.body = maybe_signature(body, self._app) or self.body
+        return Signature.apply(whole, args, kwargs, **options)
+
     def __call__(self, /, body: Any = None, **options: Any) -> Any:
         whole = self._sharing_parts(None, None, {})
         if body is not None:
@@ -182,12 +202,15 @@ class chord(_Composite):
         return f"chord({self.header!r}, {self.body!r})"
 
 
+@refusing("composite Signature")
 class _OverItems(Signature):
     builtin: ClassVar[str]
 
     def __init__(self, task: Any, it: Iterable[Any], app: Chervil | None = None, **options: Any) -> None:
         each = signature(task, app=app)
-        super().__init__(self.builtin, (), {"task": dict(each), "it": list(it)}, options, True, each._app)
+        super().__init__(
+            self.builtin, (), {"task": dict(each), "it": list(it)}, options, immutable=True, app=each._app
+        )
 
     def __call__(self, /, **options: Any) -> Any:
         return self.apply_async(**options)
@@ -227,6 +250,11 @@ class chunks(_OverItems):
     def _fix_ids(self, own_id: str | None = None) -> None:
         self._frozen = self.group().tasks
         super()._fix_ids(own_id or new_id())
+
+    @classmethod
+    def apply_chunks(cls, task: Any, it: Iterable[Any], n: int, app: Chervil | None = None) -> Any:
+        """Makes the chunks and sends them."""
+        return cls(task, it, n, app).delay()
 
     def group(self) -> group:
         task, items, size = (self.keywords[key] for key in ("task", "it", "n"))

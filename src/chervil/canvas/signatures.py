@@ -1,4 +1,4 @@
-"""A call that has not been sent yet. It is plain data, and reads as Celery's dict form."""
+"""A call that has not been sent yet. It is plain data, and is Celery's dict form."""
 
 from __future__ import annotations
 
@@ -7,20 +7,29 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack
 
 from chervil.app.current import get_current_app
-from chervil.client.options import CallOptions
+from chervil.client.options import CallOptions, without_app_connection
 from chervil.client.plan import new_id
 from chervil.exceptions import InvalidOption
 from chervil.utils import units
 from chervil.utils.redaction import quoted
+from chervil.utils.unsupported import refuse, refusing
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
     from chervil.app.task import Args, Kwargs, Task
     from chervil.canvas.primitives import StampingVisitor
 
+    _Dict = object  # to a type checker it is only a mapping
+else:
+    _Dict = dict
+
 CALLBACK_OPTIONS = ("link", "link_error")
 _FIELDS = ("task", "args", "kwargs", "options", "subtask_type", "immutable")
 _ARGUMENTS = (tuple, list, type(None))
+# A signature's items are computed, so this is all that its dict really holds. `json` takes an empty dict for
+# {}, and an encoder that reads a dict's memory fails on this instead of writing something wrong.
+_PLACEHOLDER = {"use dict(signature)": NotImplemented}
+_fill: Any = dict.update
 
 
 class SignatureOptions(CallOptions, total=False):
@@ -36,7 +45,8 @@ def has_callbacks(options: Mapping[str, Any]) -> bool:
     return options.get("link") is not None or options.get("link_error") is not None
 
 
-class Signature(MutableMapping[str, Any]):
+@refusing("Signature")
+class Signature(MutableMapping[str, Any], _Dict):
     """A task's call that has not been sent: its name, arguments and options. `|` chains two.
 
     (fetch.s(url) | parse.s().set(queue="cpu")).delay().get()
@@ -50,10 +60,14 @@ class Signature(MutableMapping[str, Any]):
         args: Args = None,
         kwargs: Kwargs = None,
         options: Kwargs = None,
+        *,
         immutable: bool = False,
         app: Chervil | None = None,
         **more_options: Unpack[CallOptions],
     ) -> None:
+        _fill(self, _PLACEHOLDER)
+        if more_options:
+            refuse(type=more_options.get("type"), subtask_type=more_options.get("subtask_type"))
         if type(task) is not str and isinstance(task, Mapping):
             args, kwargs, options = task.get("args"), task.get("kwargs"), task.get("options")
             task, immutable = task.get("task", ""), bool(task.get("immutable"))
@@ -68,6 +82,13 @@ class Signature(MutableMapping[str, Any]):
         self.options: dict[str, Any] = {**(options or {}), **more_options}
         self.immutable = immutable
         self._app = app or getattr(task, "app", None)
+
+    @classmethod
+    def from_dict(cls, d: Mapping[str, Any], app: Chervil | None = None) -> Signature:
+        """Rebuilds a signature of any kind from its dict form."""
+        from chervil.canvas.primitives import signature
+
+        return signature(dict(d), app=app)
 
     @property
     def kwargs(self) -> dict[str, Any]:
@@ -94,6 +115,20 @@ class Signature(MutableMapping[str, Any]):
         return self.options.get("task_id")
 
     @property
+    def root_id(self) -> str | None:
+        """The `root_id` option."""
+        return self.options.get("root_id")
+
+    @property
+    def parent_id(self) -> str | None:
+        """The `parent_id` option."""
+        return self.options.get("parent_id")
+
+    def AsyncResult(self, task_id: str) -> Any:
+        """The result of the job with this id."""
+        return self.app.AsyncResult(task_id)
+
+    @property
     def parts(self) -> Sequence[Signature]:
         """The signatures that a chain, group or chord is made of."""
         return ()
@@ -109,7 +144,8 @@ class Signature(MutableMapping[str, Any]):
     partial = clone
 
     def _sharing_parts(self, args: Args, kwargs: Kwargs, options: Mapping[str, Any]) -> Self:
-        copy = object.__new__(type(self))
+        copy = _Dict.__new__(type(self))
+        _fill(copy, _PLACEHOLDER)
         vars(copy).update(vars(self), keywords=dict(self.keywords), options={**self.options, **options})
         if not self.immutable:
             copy.args = (*(args or ()), *self.args)
@@ -155,6 +191,20 @@ class Signature(MutableMapping[str, Any]):
 
         return signatures_in(self.options.get(option) or (), self._app)
 
+    def flatten_links(self) -> list[Signature]:
+        """This signature, its callbacks and theirs."""
+        return [self, *(each for callback in self.callbacks("link") for each in callback.flatten_links())]
+
+    def extend_list_option(self, key: str, value: Any) -> None:
+        """Adds an item, or a list of them, to an option that is a list. It skips those that are there."""
+        items = _as_list(self.options.get(key))
+        self.options[key] = items + [item for item in _as_list(value) if item not in items]
+
+    def append_to_list_option(self, key: str, value: Any) -> Any:
+        """Like `extend_list_option`, for one item, which it returns."""
+        self.extend_list_option(key, [value])
+        return value
+
     def stamp(
         self, visitor: StampingVisitor | None = None, append_stamps: bool = False, **stamps: Any
     ) -> Self:
@@ -164,8 +214,19 @@ class Signature(MutableMapping[str, Any]):
         stamp(self, visitor, append_stamps, stamps)
         return self
 
-    def freeze(self, _id: str | None = None) -> Any:
+    def freeze(
+        self,
+        _id: str | None = None,
+        group_id: None = None,
+        chord: None = None,
+        root_id: str | None = None,
+        parent_id: str | None = None,
+        group_index: None = None,
+    ) -> Any:
         """Fixes the id of every step, and returns the result that sending will give."""
+        refuse(group_id=group_id, chord=chord, group_index=group_index)
+        lineage = {"root_id": root_id, "parent_id": parent_id}
+        self.options = {option: value for option, value in lineage.items() if value} | self.options
         self._copy_parts()  # one signature may stand in several places, and each needs its own id
         self._fix_ids(_id)
         return self.app._preview_signature(self)
@@ -225,7 +286,9 @@ class Signature(MutableMapping[str, Any]):
         return self.get()
 
     def _called(self, args: Args, kwargs: Kwargs, options: Mapping[str, Any]) -> Signature:
-        given = {option: value for option, value in options.items() if value is not None}
+        given = {
+            option: value for option, value in without_app_connection(options).items() if value is not None
+        }
         call = self._sharing_parts(args, kwargs, given) if args or kwargs or given else self
         for option in given.keys() & CALLBACK_OPTIONS:
             call.options[option] = self.callbacks(option) + call.callbacks(option)
@@ -252,6 +315,16 @@ class Signature(MutableMapping[str, Any]):
     def __len__(self) -> int:
         return len(_FIELDS)
 
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __ior__(self, other: Signature) -> Signature:
+        return self | other
+
+    def copy(self) -> dict[str, Any]:
+        """The dict form, as a plain dict."""
+        return dict(self)
+
     def __json__(self) -> dict[str, Any]:
         return dict(self)
 
@@ -260,5 +333,19 @@ class Signature(MutableMapping[str, Any]):
 
         return signature, (dict(self),)
 
+    def reprcall(self, /, *args: Any, **kwargs: Any) -> str:
+        """The call as text, with these arguments added as `delay` adds them."""
+        return repr(self._called(args, kwargs, {}))
+
     def __repr__(self) -> str:
         return units.call_text(self.task, self.args, self.keywords)
+
+    # Last, since below here this name would hide the built-in from annotations.
+    @property
+    def type(self) -> Task:
+        """The task that it calls. Raises `NotRegistered` for a workflow, or if this process lacks it."""
+        return self.app.tasks[self.task]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]

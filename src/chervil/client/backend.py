@@ -22,7 +22,7 @@ from chervil.client.batcher import Batcher, note_failure
 from chervil.client.plan import BasePlan, PlanCache
 from chervil.client.publish_signals import Outgoing, Published
 from chervil.client.settings import DEFAULTS, Settings
-from chervil.client.status import Reading, Status, StatusCodec, TaskMeta
+from chervil.client.status import PENDING, Reading, Status, StatusCodec, TaskMeta
 from chervil.client.streams import Reporter
 from chervil.client.sync_async import AWAITED
 from chervil.client.waiter import Notifier, Records, Subject, Watch
@@ -30,7 +30,7 @@ from chervil.codec import Codec
 from chervil.exceptions import ImproperlyConfigured, InvalidOption
 from chervil.store.common import batches, pages
 from chervil.store.protocol import Store, StoreOptions, Topic
-from chervil.store.records import MAX_BATCH_JOBS, Change, JobRecord, NewJob, Query, Swap
+from chervil.store.records import MAX_BATCH_JOBS, UNSTARTED, Change, JobRecord, NewJob, Query, State, Swap
 from chervil.utils import units
 
 if TYPE_CHECKING:
@@ -154,6 +154,23 @@ class Backend(ABC, Generic[Job]):
         """Sets a task's state from outside a job. A store ignores the caller's own id, and refuses others."""
 
     @abstractmethod
+    def store_status(self, task_id: str, status: Status) -> None:
+        """Sets what an id shows, for `app.backend`. A store refuses to end a job in this way."""
+
+    def given_state(self, task_id: str) -> Status:
+        """What `store_status` gave an id for which `results` has no state."""
+        return PENDING
+
+    @property
+    def results_location(self) -> str:
+        """The URL at which results are kept, with no password."""
+        return self.location
+
+    @property
+    def joins_chords(self) -> bool:
+        return True
+
+    @abstractmethod
     def forget(self, job_id: str) -> None:
         """Removes the result of a job that has ended."""
 
@@ -171,7 +188,16 @@ class Backend(ABC, Generic[Job]):
         """Cancels the jobs that have records, inside `announcing`."""
 
     @abstractmethod
-    def count_unstarted(self, queue: str) -> int: ...
+    def count_unstarted(self, queue: str, states: Sequence[State] = UNSTARTED) -> int:
+        """`states` are those of the records that count. A broker counts the messages in the queue."""
+
+    def live_records(self) -> Iterable[JobRecord]:
+        """The records of the jobs that have not ended. A broker has none."""
+        return ()
+
+    def count_consumers(self, queue: str) -> int | None:
+        """The live workers that serve a queue, if that is known."""
+        return None
 
     @abstractmethod
     def purge(self, queues: Iterable[str], as_of: float | None = None) -> int:

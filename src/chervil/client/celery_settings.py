@@ -56,7 +56,7 @@ _LOG_START = "[%(asctime)s: %(levelname)s/%(processName)s] "
 TABLE = (
     # Tasks
     _honoured("Modules that workers import.", imports=(), include=()),
-    _honoured("The zone of schedules and of naive times.", timezone=None),
+    _honoured("The zone of schedules, and of naive times on a Chervil app.", timezone=None),
     _honoured(
         "Defaults for the task options of the same names.",
         **_unset("task_", "time_limit soft_time_limit default_priority default_rate_limit annotations"),
@@ -104,11 +104,7 @@ TABLE = (
         task_acks_on_failure=None,
         task_acks_on_timeout=None,
     ),
-    _refused(
-        "An eager call stores nothing. Read the result that the call returns.",
-        lambda conf: conf["task_always_eager"],
-        task_store_eager_result=False,
-    ),
+    _honoured("An eager call's result can be read by its id.", task_store_eager_result=False),
     _refused(
         "A chord's error callback runs once. Link it to the members yourself.",
         task_allow_error_cb_on_chord_header=False,

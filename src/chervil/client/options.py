@@ -18,6 +18,17 @@ from chervil.utils import units
 MAX_OPTIONS_BYTES = 128 * 2**10
 
 
+class AppConnection:
+    """What `app.connection()` gives. As the call option `connection` it changes nothing."""
+
+
+def without_app_connection(options: Any) -> Any:
+    """Celery's programs pass the app's own connection in the option that takes a transaction here."""
+    if isinstance(options.get("connection"), AppConnection):
+        return {option: value for option, value in options.items() if option != "connection"}
+    return options
+
+
 class RecordOptions(TypedDict, total=False):
     """Options of tasks and of queues' jobs that need a job record. A broker refuses them."""
 
@@ -74,7 +85,7 @@ class BulkOptions(RecordOptions, PublishOptions, total=False):
     countdown: units.Duration | None
     """How long to wait before it may start."""
     eta: datetime | str | None
-    """When it may start. A naive time is in the `timezone` setting."""
+    """When it may start. A naive time is in UTC for a `Celery` app, or else in the `timezone` setting."""
     expires: units.Duration | datetime | str | None
     """The duration or time after which it is cancelled instead of started."""
     priority: int | None

@@ -45,7 +45,15 @@ _MODES = {mode.name.lower(): mode for mode in UniqueMode}
 UNNEEDED_OPTIONS = PublishOptions.__optional_keys__
 CALL_OPTIONS = CallOptions.__optional_keys__ - {"link", "link_error"}  # callbacks make a workflow
 # With these Celery's own canvas and result classes drive a call. Ignoring one would lose work.
-_REFUSED_OPTIONS = ("chain", "chord", "retries", "router", "result_cls")
+_REFUSED_OPTIONS = (
+    "chain",
+    "chord",
+    "retries",
+    "router",
+    "result_cls",
+    "group_index",
+    "replaced_task_nesting",
+)
 # These differ from call to call, so they are applied to a shared plan afterwards.
 _TIMING_OPTIONS = frozenset({"countdown", "eta", "expires"})
 KEY_OPTIONS = frozenset({"unique_key", "group_key"})
@@ -346,14 +354,14 @@ def _delay(options: Mapping[str, Any]) -> float:
 
 def _eta(conf: Settings, options: Mapping[str, Any]) -> float | None:
     if "eta" in options:
-        return units.timestamp("eta", options["eta"], conf.zone)
+        return units.timestamp("eta", options["eta"], conf.naive_zone)
     return units.now() + delay if (delay := _delay(options)) else None
 
 
 def _expiry(conf: Settings, expires: object) -> float | None:
     if (lifetime := _lifetime(expires)) is not None:
         return units.now() + lifetime
-    return None if expires is None else units.timestamp("expires", expires, conf.zone)
+    return None if expires is None else units.timestamp("expires", expires, conf.naive_zone)
 
 
 def _lifetime(expires: object) -> float | None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from copy import copy
 from datetime import UTC, timedelta, tzinfo
 from operator import itemgetter
@@ -130,6 +132,55 @@ def read_object(source: object, namespace: str | None = None) -> dict[str, Any]:
     return found
 
 
+# The type of each setting that is not text, by its default or, where that is None, by name.
+_TYPES: dict[str, type] = {
+    **{name: type(value) for name, value in DEFAULTS.items() if not isinstance(value, str | None)},
+    **dict.fromkeys(
+        (
+            *("task_reject_on_worker_lost", "task_acks_on_failure", "task_acks_on_timeout"),
+            *("result_persistent", "broker_connection_retry_on_startup", "worker_log_color"),
+        ),
+        bool,
+    ),
+    **dict.fromkeys(
+        (
+            *("task_time_limit", "task_soft_time_limit", "task_default_priority", "task_queue_max_priority"),
+            *("result_failure_expires", "result_chord_expires", "redis_max_connections", "redis_port"),
+            *("redis_db", "redis_socket_connect_timeout", "broker_port", "broker_pool_acquire_timeout"),
+            *("beat_cron_starting_deadline", "beat_remote_control_max_tick_age", "worker_eta_task_limit"),
+            *("worker_concurrency", "worker_processes", "worker_max_tasks_per_child"),
+            "worker_max_memory_per_child",
+        ),
+        float,
+    ),
+    **dict.fromkeys(("redis_backend_use_ssl", "mongodb_backend_settings", "database_table_names"), dict),
+    "result_accept_content": tuple,
+}
+_TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+def typed(key: str, value: Any, defaults: Mapping[str, Any]) -> Any:
+    """Reads a setting that was given as text, as those from the environment are. Blank text is unset."""
+    if not isinstance(value, str) or (kind := _TYPES.get(key)) is None:
+        return value
+    if not (text := value.strip()):
+        return copy(defaults[key])
+    if text.lower() == "none":
+        return None
+    if kind is bool:
+        if text.lower() not in _TRUTHS:
+            raise ImproperlyConfigured(f"The setting {key} takes True or False, and is some other text.")
+        return _TRUTHS[text.lower()]
+    if kind is tuple and not text.startswith("["):
+        return tuple(filter(None, map(str.strip, text.split(","))))
+    readers: tuple[Callable[[str], Any], ...] = (json.loads,) if kind in (tuple, dict) else (int, float)
+    for read in readers:
+        with suppress(ValueError):
+            return read(text)
+    wanted = "JSON if it is text" if kind in (tuple, dict) else "a number"
+    raise ImproperlyConfigured(f"The setting {key} takes {wanted}, and is some other text.")
+
+
 Loader = Callable[[], Mapping[str, Any]]
 
 _CELERY_VARIABLES = {"broker_url": "CELERY_BROKER_URL", "result_backend": "CELERY_RESULT_BACKEND"}
@@ -176,7 +227,8 @@ class Settings(MutableMapping[str, Any]):
 
     def override(self, settings: Mapping[str, Any]) -> None:
         """Leaves out those that are None, as flags that were not given are."""
-        self.overrides.update({key: value for key, value in settings.items() if value is not None})
+        given = {key: value for key, value in settings.items() if value is not None}
+        self.overrides.update({key: typed(key, value, self._defaults) for key, value in given.items()})
         vars(self)["revision"] += 1
 
     def peek(self, key: str) -> Any:
@@ -210,6 +262,11 @@ class Settings(MutableMapping[str, Any]):
                 f"timezone is {quoted(zone)}. Use a name such as 'Europe/Berlin'."
             ) from error
 
+    @property
+    def naive_zone(self) -> tzinfo:
+        """The zone of a naive `eta` or `expires`. Celery reads one as UTC, whatever its `timezone` is."""
+        return UTC if self._defaults is CELERY_DEFAULTS else self.zone
+
     def load(self) -> dict[str, Any]:
         if self._loaded is None and self._observer:
             self._observer.before_settings_load()
@@ -234,7 +291,7 @@ class Settings(MutableMapping[str, Any]):
         loaded = {key: copy(each) if type(each) is dict else each for key, each in self._defaults.items()}
         loaded["store_url"] = os.environ.get("CHERVIL_STORE_URL")
         for load in (self._load, *self._added):  # as in Celery, added "defaults" win
-            loaded |= load()
+            loaded |= {key: typed(key, value, self._defaults) for key, value in load().items()}
         return loaded
 
     def __getitem__(self, key: str) -> Any:
@@ -256,7 +313,7 @@ class Settings(MutableMapping[str, Any]):
 
     def __setitem__(self, key: str, value: Any) -> None:
         key = NEW_NAMES.get(key, key)
-        self._changes[key] = value
+        self._changes[key] = typed(key, value, self._defaults)
         vars(self)["revision"] += 1
         if self._observer:
             self._observer.after_setting_change(key)

@@ -37,6 +37,13 @@ class Status(Struct, frozen=True):
 PENDING = Status(states.PENDING)
 
 
+class ResultBase:
+    """A handle on a result. A task that returns one stores its `as_tuple()`, as in Celery."""
+
+    def as_tuple(self) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+
 class TaskMeta(Struct, frozen=True):
     """What a result backend of Celery's has for a task."""
 
@@ -60,6 +67,8 @@ class StatusCodec:
         self._compression = compression
 
     def seal_value(self, job_id: str, value: Any) -> bytes:
+        if isinstance(value, ResultBase) and self._serializer != "pickle":
+            value = value.as_tuple()
         return self._codec.seal(value, ("result", job_id), self._serializer, self._compression)
 
     def seal_error(self, job_id: str, error: BaseException, traceback: str | None = None) -> bytes:
@@ -113,11 +122,13 @@ class StatusCodec:
         return self.open_error(record.id, record.result, states.RETRY) if record.result else PENDING
 
     def _reported(self, record: JobRecord) -> Status | None:
-        if not (meta := self.open_meta(record)):
-            return None
+        return self.read_meta(record.id, record.meta) if record.meta else None
+
+    def read_meta(self, job_id: str, sealed: bytes) -> Status:
+        meta = self._error_codec.open(sealed, ("meta", job_id))
         state, info = meta["state"], meta["info"]
         if "error" in meta or state in states.EXCEPTION_STATES:
-            return Status(state, rebuild_error(meta.get("error", info)))
+            return Status(state, rebuild_error(meta.get("error", info)), meta.get("traceback"))
         return Status(state, info)
 
     def _inherited(self, record: JobRecord, cause: JobRecord | None) -> Status:

@@ -9,18 +9,31 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, cast
 
+from chervil import states
 from chervil.client.actions import cancel, delete_all, predates
 from chervil.client.backend import AwaitedSubmission, Backend, Part, Refusals, Revoked, Submission
 from chervil.client.options import JobOptions, payload_context
 from chervil.client.plan import Plan, make_plan
 from chervil.client.settings import Settings
-from chervil.client.status import Reading
+from chervil.client.status import IGNORED, PENDING, Reading, Status
 from chervil.client.sync_async import AWAITED
 from chervil.client.waiter import Foresight, Notifier, Subject
 from chervil.client.worker_registry import live_workers
 from chervil.exceptions import ChervilError, DuplicateJob, InvalidOption
 from chervil.store.protocol import Store, Topic
-from chervil.store.records import ENDED, UNSTARTED, Delete, JobRecord, NewJob, State, Swap
+from chervil.store.records import (
+    ENDED,
+    FOREVER,
+    UNSTARTED,
+    Delete,
+    JobRecord,
+    NewJob,
+    Query,
+    SavedJob,
+    State,
+    Swap,
+    Terms,
+)
 from chervil.utils import units
 
 if TYPE_CHECKING:
@@ -29,7 +42,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("chervil")
 
 _BUILT_IN = "chervil."  # the name of a workflow's own steps, and of a job that has replaced itself
-_SAVED_GROUPS = "groups"
+_GIVEN_RESULT = "chervil.result"  # the name of a record that `store_status` made, and no job
+_SAVED_GROUPS, _GIVEN_STATES = "groups", "states"
 ONLY_OWN_STATE = "On a store, update_state reaches only the job that is running. Omit task_id."
 
 BoundQueue = Callable[[Settings, Mapping[str, Any]], str]  # finds the queue behind an exchange
@@ -104,7 +118,49 @@ class StoreBackend(Backend[NewJob]):
         if not is_own:
             raise InvalidOption(ONLY_OWN_STATE)
 
+    def store_status(self, task_id: str, status: Status) -> None:
+        """An ending is a record, which `get` finds. Any other state shows until the job has one itself."""
+        keep = units.time_limit("result_expires", self.conf.result_expires)
+        if status.state == states.SUCCESS:
+            result, meta = self.statuses.seal_value(task_id, status.value), None
+        else:  # kept as a task's last reported state is, so that a failure is no dead letter
+            result = IGNORED
+            meta = self.statuses.seal_meta(task_id, status.state, status.value, traceback=status.traceback)
+        if (held := self.records([task_id])[0]) and held.name == _GIVEN_RESULT:
+            if held.meta is None:  # as in Celery, nothing overwrites a success
+                return
+            self.change([task_id], Delete())
+        if status.state not in states.READY_STATES:
+            self.store.add([], [Swap(_GIVEN_STATES, task_id, meta, ttl=keep)])
+            return
+        now = self.now()
+        record = JobRecord(
+            id=task_id,
+            queue=self.conf.task_default_queue,
+            name=_GIVEN_RESULT,
+            state=State.COMPLETED,
+            payload=None,
+            options=b"",
+            priority=0,
+            retries=0,
+            losses=0,
+            created_at=now,
+            ended_at=now,
+            result=result,
+            meta=meta,
+        )
+        if not self.store.restore([SavedJob(record, Terms(keep=keep or FOREVER, keep_dead=FOREVER))]):
+            raise InvalidOption(
+                f"Job {task_id} is in the store, where only its own run gives it the state {status.state}. "
+                "Use revoke() to stop it, or forget() it first if it has ended."
+            )
+
+    def given_state(self, task_id: str) -> Status:
+        sealed = self.store.entries(_GIVEN_STATES, [task_id]).get(task_id)
+        return PENDING if sealed is None else self.statuses.read_meta(task_id, sealed)
+
     def forget(self, job_id: str) -> None:
+        self.store.add([], [Swap(_GIVEN_STATES, job_id, None)])
         self.change([job_id], Delete(tuple(ENDED)))
 
     def save_group(self, group_id: str, tree: Sequence[Any] | None) -> None:
@@ -118,11 +174,18 @@ class StoreBackend(Backend[NewJob]):
 
     def revoke(self, ids: list[str], terminate: bool, announcing: AbstractContextManager[None]) -> Revoked:
         with announcing:
-            return Revoked(cancel(self, ids, terminate), [])
+            cancelled = cancel(self, ids, terminate)
+        return Revoked(cancelled, unsent(self, set(ids).difference(cancelled)))
 
-    def count_unstarted(self, queue: str) -> int:
+    def count_unstarted(self, queue: str, states: Sequence[State] = UNSTARTED) -> int:
         counts = self.store.count(queue).get(queue, {})
-        return sum(counts.get(state, 0) for state in UNSTARTED)
+        return sum(counts.get(state, 0) for state in states)
+
+    def live_records(self) -> Iterable[JobRecord]:
+        return (job for state in (*UNSTARTED, State.ACTIVE) for job in self.scan(Query(state=state)))
+
+    def count_consumers(self, queue: str) -> int:
+        return sum(queue in each.queues for each in live_workers(self.store))
 
     def purge(self, queues: Iterable[str], as_of: float | None = None) -> int:
         began = self.now() if as_of is None else as_of
@@ -178,7 +241,7 @@ class StoreBackend(Backend[NewJob]):
 
     def _say_if_unserved(self, record: JobRecord) -> None:
         queue = record.queue
-        if queue in self._unserved_queues or any(queue in each.queues for each in live_workers(self.store)):
+        if queue in self._unserved_queues or self.count_consumers(queue):
             return
         self._unserved_queues.add(queue)
         log.warning(
@@ -207,6 +270,12 @@ class _StoreWithSwap:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._store, name)
+
+
+def unsent(client: Backend, ids: Iterable[str]) -> list[str]:
+    """The ids that have no record. Their calls may be yet to come, and only workers can hold those back."""
+    ids = sorted(ids)
+    return [job_id for job_id, record in zip(ids, client.records(ids), strict=True) if record is None]
 
 
 def check_rerun(name: str, holder: JobRecord | None) -> None:

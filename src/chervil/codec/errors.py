@@ -19,6 +19,7 @@ MAX_MESSAGE_BYTES = 32 * 2**10
 MAX_ATTRIBUTE_BYTES = 4 * 2**10
 MAX_GROUP_MEMBERS = 16
 
+_MAX_TEXT_CHARACTERS = 4_000
 _CUT = "... [cut]"
 _CELERY_MODULES = ("celery.exceptions", "billiard.exceptions")
 _FROM_BILLIARD = ("SoftTimeLimitExceeded", "TimeLimitExceeded", "WorkerLostError")
@@ -29,8 +30,8 @@ _ALWAYS_JSON = (str, float, bool, type(None))
 def describe_error(exc: BaseException, serializer: str = "json", for_celery: bool = False) -> dict[str, Any]:
     """An exception as data that `serializer` can always encode.
 
-    Beside Celery's three keys there may be `exc_attributes` and, for a group, `exc_members`, which
-    Celery ignores. With `for_celery`, our own errors bear the modules that Celery's clients catch.
+    Beside Celery's three keys there may be `exc_attributes`, `exc_text` and, for a group, `exc_members`,
+    which Celery ignores. With `for_celery`, our own errors bear the modules that Celery's clients catch.
     """
     return _Describer(serializer, for_celery).describe(exc)
 
@@ -43,6 +44,7 @@ def rebuild_error(described: object) -> Exception:
     module = module if isinstance(module, str) else "builtins"
     message = described.get("exc_message", ())
     args = tuple(message) if isinstance(message, list | tuple) else (message,)
+    text = described.get("exc_text")
     kind: Any = _find_class(module, name)
     if kind is not None:
         with suppress(Exception):
@@ -52,9 +54,9 @@ def rebuild_error(described: object) -> Exception:
             else:
                 error = _construct(kind, args) or _allocate(kind, args)
             _restore_attributes(error, described.get("exc_attributes"))
-            return error
+            return _with_text(error, text)
     try:
-        return _stand_in(module, name)(*args)
+        return _with_text(_stand_in(module, name)(*args), text)
     except ValueError:  # No class can bear this name.
         return RemoteError(*args)
 
@@ -81,6 +83,9 @@ class _Describer:
         with suppress(Exception):
             if attributes := self._attributes(exc):
                 described["exc_attributes"] = attributes
+        if (text := _own_text(exc)) and (size := self._size(text)) and size <= self._message_room:
+            described["exc_text"] = text
+            self._message_room -= size
         if isinstance(exc, BaseExceptionGroup):
             taken = exc.exceptions[: self._member_room]
             self._member_room -= len(taken)
@@ -137,6 +142,39 @@ def _as_text(value: object, limit: int) -> str:
     """Text that every serializer takes, cut just past the limit."""
     text = brief(value, str if type(value) is str else repr, limit + 1)
     return text.encode("utf-8", "backslashreplace").decode()
+
+
+def _own_text(exc: BaseException) -> str | None:
+    """What the class's own `__str__` says, if it has one: that may need more than is stored."""
+    owner = next(base for base in type(exc).__mro__ if "__str__" in vars(base))
+    if owner.__module__ not in ("builtins", exceptions.__name__) or hasattr(owner, "_rebuilt_from"):
+        with suppress(Exception):
+            text = _as_text(str(exc), _MAX_TEXT_CHARACTERS)
+            return text if len(text) <= _MAX_TEXT_CHARACTERS else text[:_MAX_TEXT_CHARACTERS] + _CUT
+    return None
+
+
+def _with_text(error: Exception, text: object) -> Exception:
+    """Makes it say `text`. One that would not by itself becomes an instance of a subclass that does."""
+    if isinstance(text, str) and text != (_own_text(error) or Exception.__str__(error)):
+        kind: Any = type(error)
+        error.__class__ = _saying_text(kind)
+        vars(error)["_stored_text"] = text
+    return error
+
+
+@lru_cache(maxsize=256)
+def _saying_text(kind: type[Exception]) -> type[Exception]:
+    members = {
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+        "__slots__": (),
+        "__str__": lambda self: self._stored_text,
+        "__repr__": lambda self: f"{kind.__name__}({self._stored_text!r})",
+        "__reduce__": lambda self: (rebuild_error, (describe_error(self),)),
+        "_rebuilt_from": kind,
+    }
+    return type(kind.__name__, (kind,), members)
 
 
 def _find_class(module: str, name: str) -> type[Exception] | None:

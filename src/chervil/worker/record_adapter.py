@@ -120,6 +120,7 @@ class RecordAdapter:
         moments = {"eta": units.moment(options.eta), "expires": units.moment(options.expires)}
         return {
             "retries": job.retries,
+            "stamps": options.stamps,
             **{key: getattr(options, key) for key in ("argsrepr", "kwargsrepr", "root_id", "parent_id")},
             **{key: moment.isoformat() for key, moment in moments.items() if moment},
         }

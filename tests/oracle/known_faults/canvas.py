@@ -79,12 +79,6 @@ FAULTS = {
     "Celery's clone copies nested options; ours shares them.": {
         "signatures.clone_has_its_own_options": "store broker eager",
     },
-    "Celery's signatures have type and from_dict, and pass json.dumps; ours raise.": {
-        "signatures.type_is_the_task": "store broker eager",
-        "signatures.json_round_trip": "store broker eager",
-        "signatures.json_round_trip_of_a_workflow": "store broker eager",
-        "signatures.from_dict": "store broker eager",
-    },
     "Celery skips an empty chain; we raise.": {
         "workflows.empty_chain": "store broker eager",
         "workflows.empty_chain_in_a_group": "store broker eager",

@@ -39,6 +39,7 @@ def task_looks_like_its_function():
 
 def two_functions_with_one_name():
     scratch = new_app()
+    scratch.finalize()  # before that, Celery keeps whichever is used first
     scratch.task(name="twice", shared=False)(double)
     return scratch.task(name="twice", shared=False)(halve)(4)
 

@@ -77,6 +77,7 @@ def _tasks(app: Chervil) -> Iterator[Finding]:
     Catalog(app)
     served = configure(app, Flags()).queues
     yield Finding(OK, f"{len(app.tasks)} registered. A worker with no -Q serves {', '.join(served)}.")
+    yield from (Finding(WARNING, text) for text in app.tasks.warnings)
     for name, task in sorted(app.tasks.items()):
         for part in ("Request", "Strategy"):
             if hasattr(task, part):

@@ -10,6 +10,7 @@ import msgspec
 
 from chervil.broker.protocol.message import Policy
 from chervil.broker.protocol.tasks import read_moment
+from chervil.client.status import ResultBase
 from chervil.codec import Codec, Keys, compress, decompress, find_serializer
 from chervil.codec.errors import describe_error, rebuild_error
 from chervil.exceptions import DecodeError, RemoteError
@@ -125,6 +126,8 @@ class ResultFormat:
         """The value to serialize. With pickle, Celery expects the exception itself."""
         if isinstance(result.result, BaseException) and self.serializer.name != "pickle":
             return describe_error(result.result, self.serializer.name, for_celery=True)
+        if isinstance(result.result, ResultBase) and self.serializer.name != "pickle":
+            return result.result.as_tuple()
         return result.result
 
     def rich(self, status: str, value: object) -> Any:

@@ -49,10 +49,12 @@ class WorkerContext:
 
     def call_of(self, job: ClaimedJob) -> dict[str, Any]:
         """Describes a job for events and `inspect` as its sender did: the supervisor opens no payload."""
-        headers: dict[str, Any] = {"retries": job.retries}
+        return call_fields(job.id, job.name, self.headers_of(job))
+
+    def headers_of(self, job: ClaimedJob) -> dict[str, Any]:
         with suppress(ChervilError):
-            headers = self._runner.adapter_for(job).headers(job)
-        return call_fields(job.id, job.name, headers)
+            return self._runner.adapter_for(job).headers(job)
+        return {"retries": job.retries}
 
     @cached_property
     def _runner(self) -> Runner:

@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any, cast
 
 from msgspec.structs import replace
 
-from chervil.app.control import gentle_signal
+from chervil.app.control import gentle_signal, has_stamp
 from chervil.broker.broker import Broker
 from chervil.broker.control import REMEMBER_SECONDS, RevokedStates
 from chervil.broker.protocol.control import Clock
 from chervil.broker.routing import Exchange, QueueSpec
 from chervil.client.actions import cancel
+from chervil.client.store_backend import unsent
 from chervil.exceptions import InvalidOption
 from chervil.store.records import ClaimedJob, Notice
 from chervil.utils import units
@@ -36,6 +37,7 @@ Answer = dict[str, Any]
 
 _MOST_NEW_CHILDREN = 256  # at once, against a slip of the finger
 MOST_REMEMBERED = 50_000
+_MOST_STAMPS = 1_000  # each stamped job is compared with all of them
 Binding = tuple[Exchange, str]  # with a routing key
 
 
@@ -62,6 +64,15 @@ class ControlCommands:
         if terminate:
             return {"ok": f"terminate: {', '.join(running) or 'tasks unknown'}"}
         return {"ok": f"{len(ids)} tasks flagged as revoked"}
+
+    def revoke_by_stamped_headers(
+        self, headers: Any, terminate: bool = False, signal: object = None, **_: Any
+    ) -> Answer:
+        if isinstance(headers, list):  # as Celery's command line sends them
+            headers = dict(str(each).partition("=")[::2] for each in headers)
+        gentle = gentle_signal(signal) if terminate else None
+        self._revocations.revoke(self._revocations.remember_stamps(dict(headers)), terminate, gentle)
+        return {"ok": f"headers {', '.join(headers)} flagged as revoked"}
 
     def terminate(self, task_id: Any, signal: object = None, **_: Any) -> Answer:
         return self.revoke(task_id, True, signal)
@@ -181,12 +192,13 @@ class ControlCommands:
 
 
 class Revocations:
-    """Revokes jobs. A store writes that down; a broker's are remembered here, as in Celery."""
+    """Revokes jobs. A store writes that down; all else is remembered here, as in Celery."""
 
     def __init__(self, parts: WorkerContext) -> None:
         self._parts = parts
         self._grace = units.seconds("worker_terminate_grace", parts.app.conf.worker_terminate_grace)
         self._until: dict[str, float] = {}  # oldest first
+        self._stamps: list[tuple[dict[str, Any], float]] = []  # each with when it is forgotten
         self._lock = threading.Lock()
 
     def ids(self) -> list[str]:
@@ -208,6 +220,21 @@ class Revocations:
             if len(kept) > MOST_REMEMBERED * 1.1:
                 kept = dict(list(kept.items())[-MOST_REMEMBERED:])
             self._until = kept
+
+    def remember_stamps(self, stamps: dict[str, Any]) -> list[str]:
+        """Returns the ids of the jobs held here that have one of them."""
+        now = time.monotonic()
+        with self._lock:
+            kept = [each for each in self._stamps[-_MOST_STAMPS:] if each[1] > now]
+            self._stamps = [*kept, (stamps, now + REMEMBER_SECONDS)]
+        held = self._parts.on_loop(lambda: list(self._parts.held()))
+        return [job.id for job in held if self._has_revoked_stamp(job, now)]
+
+    def _has_revoked_stamp(self, job: ClaimedJob, now: float) -> bool:
+        if not self._stamps or self._stamps[-1][1] <= now:
+            return False
+        stamps = self._parts.headers_of(job).get("stamps")
+        return bool(stamps) and any(until > now and has_stamp(stamps, each) for each, until in self._stamps)
 
     def revoke(self, ids: list[str], terminate: bool, gentle: Signals | None) -> list[str]:
         """Returns those that were running here."""
@@ -239,15 +266,19 @@ class Revocations:
 
     def turn_away(self, jobs: list[ClaimedJob]) -> None:
         """Cancels the newly claimed jobs that are remembered, and takes them out of the list."""
-        if not (until := self._until):
+        if not (self._until or self._stamps):
             return
-        now = time.monotonic()
-        revoked = {job.token: job for job in jobs if until.get(job.id, 0.0) > now and not job.is_internal}
+        until, now = self._until, time.monotonic()
+        revoked = {
+            (job.id, job.token): job
+            for job in jobs
+            if not job.is_internal and (until.get(job.id, 0.0) > now or self._has_revoked_stamp(job, now))
+        }
         if revoked:
             self._parts.pool.outcomes += [
                 self._parts.outcomes.cancelled(job, "revoked") for job in revoked.values()
             ]
-            jobs[:] = [job for job in jobs if job.token not in revoked]
+            jobs[:] = [job for job in jobs if (job.id, job.token) not in revoked]
 
 
 class SourceControl(ABC):
@@ -274,7 +305,14 @@ class SourceControl(ABC):
 
 
 class StoreControl(SourceControl):
-    def __init__(self, parts: WorkerContext, fetcher: Fetcher, registration: Registration) -> None:
+    def __init__(
+        self,
+        parts: WorkerContext,
+        fetcher: Fetcher,
+        registration: Registration,
+        remember: Callable[[Iterable[str]], None],
+    ) -> None:
+        self._remember = remember
         self._parts = parts
         self._fetcher = fetcher
         self._registration = registration
@@ -288,6 +326,7 @@ class StoreControl(SourceControl):
 
     def revoke(self, ids: list[str], running: list[str], unstarted: set[str], terminate: bool) -> None:
         unstarted.difference_update(cancel(self._parts.app.client, ids, terminate))
+        self._remember(unsent(self._parts.app.client, unstarted))
 
 
 class BrokerControl(SourceControl):

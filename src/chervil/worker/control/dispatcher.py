@@ -215,7 +215,8 @@ def open_control(parts: WorkerContext) -> Iterator[None]:
     with ExitStack() as stack:
         clock, revocations, reporter = broker.clock if broker else Clock(), Revocations(parts), None
         if store_fetcher and parts.registration:
-            parts.sources.append(StoreControl(parts, store_fetcher, parts.registration))
+            parts.sources.append(StoreControl(parts, store_fetcher, parts.registration, revocations.remember))
+            store_fetcher.on_claimed.append(revocations.turn_away)
         if broker:
             parts.sources.append(BrokerControl(parts, parts.loop.fetchers[-1], broker, revocations.remember))
             revocations.remember(recently_revoked(broker))
