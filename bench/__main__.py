@@ -1,6 +1,5 @@
 """The command line: `python -m bench --help`."""
 
-import itertools
 import shlex
 import signal
 import sys
@@ -15,11 +14,12 @@ from bench import chart, report
 from bench.figures import Run
 from bench.roster import BENCH, CONTENDERS, ROOT
 from bench.runner import Runner
-from bench.scenarios import MATRIX, SCENARIOS
+from bench.scenarios import SCENARIOS, SUITES
 from bench.stores import STORES
 
 PAGE = ROOT / "docs" / "benchmarks.md"
 CHART = PAGE.with_suffix(".svg")
+README = ROOT / "README.md"
 
 
 def _choice(flag: str, name: str, choices: dict) -> Callable:
@@ -32,7 +32,13 @@ def _choice(flag: str, name: str, choices: dict) -> Callable:
 @_choice("-s", "store", STORES)
 @_choice("-t", "scenario", SCENARIOS)
 @_choice("-c", "contender", CONTENDERS)
-@click.option("--matrix", is_flag=True, help="Time Chervil under each condition and through each interface.")
+@click.option(
+    "--suite",
+    "suites",
+    type=click.Choice(list(SUITES)),
+    multiple=True,
+    help="Only this set of scenarios, and any that -t names; can be repeated.",
+)
 @click.option(
     "-r",
     "--repeats",
@@ -48,8 +54,8 @@ def _choice(flag: str, name: str, choices: dict) -> Callable:
     multiple=True,
     help="Report a saved run and measure nothing. If repeated, later figures replace earlier ones.",
 )
-@click.option("--write", is_flag=True, help="Put the tables and the chart into docs/.")
-def main(stores, scenarios, contenders, matrix, repeats, seconds, churn_minutes, saved, write) -> None:
+@click.option("--write", is_flag=True, help="Replace the figures in docs/ and the README with this run's.")
+def main(stores, scenarios, contenders, suites, repeats, seconds, churn_minutes, saved, write) -> None:
     """Races Chervil against other task queues."""
     console = Console(highlight=False, width=None if sys.stdout.isatty() else 140)
     if saved:
@@ -58,7 +64,7 @@ def main(stores, scenarios, contenders, matrix, repeats, seconds, churn_minutes,
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that servers and workers are stopped
         path = BENCH / "runs" / f"{time.strftime('%Y%m%d-%H%M%S')}.json"
         console.print(f"Raw figures go to {path.relative_to(ROOT)}")
-        chosen = [*scenarios, *(MATRIX if matrix else ())]
+        chosen = list(dict.fromkeys([*(name for suite in suites for name in SUITES[suite]), *scenarios]))
         runner = Runner(
             stores=list(stores or STORES),
             scenarios=chosen or [name for name, each in SCENARIOS.items() if each.by_default],
@@ -71,14 +77,20 @@ def main(stores, scenarios, contenders, matrix, repeats, seconds, churn_minutes,
         run = runner.run(shlex.join(["python", "-m", "bench", *sys.argv[1:]]), path)
     if not run.cells:
         raise click.UsageError("None of these contenders runs these scenarios on these stores.")
-    sections = report.sections(run)
-    console.print("", *itertools.chain(*sections.values()))
+    for heading, tables in report.sections(run).items():
+        console.rule(heading)
+        console.print(*tables)
     if write:
-        PAGE.write_text(report.rewrite(PAGE.read_text(), run))
-        if "figures" in sections:
-            CHART.write_text(chart.draw(run))
-        console.print(f"Wrote {PAGE.relative_to(ROOT)}")
+        _publish(run, console)
     sys.exit(1 if run.has_failures else 0)
+
+
+def _publish(run: Run, console: Console) -> None:
+    for page, figures in ((PAGE, report.for_the_page(run)), (README, report.for_the_readme(run))):
+        if figures:
+            page.write_text(report.rewrite(page.read_text(), figures))
+            console.print(f"Wrote {page.relative_to(ROOT)}")
+    CHART.write_text(chart.draw(run))
 
 
 def _available(names, console: Console) -> list[str]:

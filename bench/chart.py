@@ -4,7 +4,7 @@ from html import escape
 
 from bench.figures import Run, ratio
 from bench.races import RATE
-from bench.report import STAND_IN_NOTE, figure_text, race_row, ratio_text
+from bench.report import STAND_IN_NOTE, figure_text, ratio_text
 from bench.roster import CHERVIL, CONTENDERS
 from bench.scenarios import SCENARIOS
 from bench.stores import STORES
@@ -39,13 +39,14 @@ def draw(run: Run) -> str:
     shapes: list[str] = []
     top = MARGIN
     for name, scenario in SCENARIOS.items():
-        rows = {store: race_row(run, store, name) for store in stores}
+        rows = {store: run.race(store, name) for store in stores}
         figures = [cell.figure for row in rows.values() for cell in row.values() if cell.figure]
         if not scenario.is_headline or not figures:
             continue
         hint = "jobs a second, longer is better" if figures[0].unit == RATE else "median, shorter is better"
+        delays = "2 ms flush, 1 ms round trip" if scenario.workload.production else "no delay added"
         shapes += [
-            _text(MARGIN, top + 12, scenario.title, "heading"),
+            _text(MARGIN, top + 12, f"{scenario.title} ({delays})", "heading"),
             _text(WIDTH - MARGIN, top + 12, hint, "quiet", anchor="end"),
             _box(MARGIN, top + 21, WIDTH - 2 * MARGIN, 1, "rule"),
         ]
@@ -69,7 +70,7 @@ def draw(run: Run) -> str:
 
 
 def _panel(run: Run, store: str, scenario: str, left: float, top: float, width: float) -> list[str]:
-    row = {name: cell for name, cell in race_row(run, store, scenario).items() if cell.figure}
+    row = {name: cell for name, cell in run.race(store, scenario).items() if cell.figure}
     if not row:
         return []
     shapes = [_text(left, top, STORES[store].title, "strong")]

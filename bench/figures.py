@@ -6,7 +6,8 @@ from pathlib import Path
 import msgspec
 
 from bench.races import RATE, Reading
-from bench.roster import CHERVIL, is_python_peer
+from bench.roster import BARE, CHERVIL, CONTENDERS, is_python_peer
+from bench.scenarios import SCENARIOS
 
 
 class Figure(msgspec.Struct):
@@ -21,6 +22,11 @@ class Figure(msgspec.Struct):
     def speed(self) -> float:
         """Larger is better, whatever the unit."""
         return self.value if self.unit == RATE else 1 / self.value
+
+    @property
+    def text(self) -> str:
+        """With its unit, unless that is jobs a second."""
+        return str(self) if self.unit == RATE else f"{self} {self.unit}"
 
     def __str__(self) -> str:
         value = float(f"{self.value:.3g}")
@@ -56,7 +62,10 @@ class Run(msgspec.Struct):
     @classmethod
     def merge(cls, runs: list["Run"]) -> "Run":
         """Later runs replace the cells of earlier ones."""
-        merged = cls("`, then `".join(run.command for run in runs), runs[-1].date, runs[-1].machine)
+        commands = {run.command for run in runs}
+        merged = cls(
+            commands.pop() if len(commands) == 1 else "python -m bench", runs[-1].date, runs[-1].machine
+        )
         for run in runs:
             merged.versions |= run.versions
             for store, rows in run.cells.items():
@@ -75,6 +84,18 @@ class Run(msgspec.Struct):
 
     def row(self, store: str, scenario: str) -> dict[str, Cell]:
         return self.cells.get(store, {}).get(scenario, {})
+
+    def race(self, store: str, name: str) -> dict[str, Cell]:
+        """A race's cells in the roster's order, with stand-ins for the contenders that could not enter."""
+        scenario, row = SCENARIOS[name], self.row(store, name)
+        if row and scenario.stand_in:
+            others = self.row(store, scenario.stand_in).items()
+            row = row | {
+                contender: cell for contender, cell in others if not scenario.admits(store, contender)
+            }
+        return {
+            contender: row[contender] for contender in CONTENDERS if contender in row and contender != BARE
+        }
 
     @property
     def has_failures(self) -> bool:

@@ -58,16 +58,19 @@ def churn(entry: Entry) -> Iterator[Reading]:
         trial.start_workers()
         moments = trial.watch()
         since, counted = next(moments)
-        for minute in range(1, entry.churn_minutes + 1):
+        rates = []
+        for _ in range(entry.churn_minutes):
             for now, count in moments:
                 if now - since >= 60:
                     break
                 if (room := CHURN_BACKLOG - (trial.sent - count)) >= CHURN_BACKLOG // 10:
                     trial.fill(room)
-            yield Reading((count - counted) / (now - since), RATE, f"minute {minute}")
+            rates.append((count - counted) / (now - since))
             since, counted = now, count
         trial.watch_until(trial.sent)
         trial.check_executed()
+    yield Reading(rates[0], RATE, "first minute")
+    yield Reading(min(rates), RATE, f"slowest of {len(rates)} minutes")
 
 
 def _cpu_seconds(trial: Trial) -> float:

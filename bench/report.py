@@ -1,21 +1,35 @@
-"""Turns a run into tables, for the terminal and for docs/benchmarks.md."""
+"""Turns a run into tables, for the terminal, docs/benchmarks.md and the README."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import rich.box
 import rich.table
 
+from bench import targets
 from bench.figures import Cell, Figure, Run, fastest_python_peer, ratio
 from bench.matrix import STEPS
-from bench.races import RATE
-from bench.roster import CHERVIL, CONTENDERS
-from bench.scenarios import CONDITIONS, INTERFACES, MATRIX, SCENARIOS
+from bench.roster import BARE, CHERVIL, CONTENDERS
+from bench.scenarios import CONDITIONS, INTERFACES, MATRIX, PRODUCTION, SCENARIOS, SHAPES
 from bench.stores import RECORD_STORES, STORES
 
 STAND_IN = "†"
-STAND_IN_NOTE = f"{STAND_IN} One by one: it has no bulk call."
+STAND_IN_NOTE = f"{STAND_IN} It lacks the feature, so this is its rate one by one, or with no results."
 NOTHING = "-"
+START, END = "<!-- figures: start -->", "<!-- figures: end -->"
+
+README_TABLES = {
+    "With a 2 ms flush and a 1 ms round trip, as a cloud database has:": (
+        "processes",
+        "threads",
+        "transaction",
+        "busy",
+        "progress",
+        "live",
+    ),
+    "No-op jobs, with no delay added:": ("results", "drain", "bulk", "enqueue", "round-trip"),
+}
+_BY_STORE = ["Jobs a second", *(store.title for store in RECORD_STORES.values())]
 
 
 @dataclass(frozen=True)
@@ -35,73 +49,115 @@ class Table:
             first, *columns, title=self.title, caption=self.note, box=rich.box.SIMPLE_HEAD, padding=0
         )
         for row in self.rows:
-            table.add_row(*row)
+            table.add_row(*(text.replace("**", "") for text in row))
         return table
 
     def markdown(self) -> str:
         rule = ["---", *["---:"] * (len(self.header) - 1)]
         lines = "\n".join(f"| {' | '.join(row)} |" for row in (self.header, rule, *self.rows))
-        return f"### {self.title}\n\n{lines}\n\n{self.note}".strip()
+        return f"{lines}\n\n{self.note}".strip() if self.rows else ""
 
 
-def race_row(run: Run, store: str, name: str) -> dict[str, Cell]:
-    """A race's cells in the roster's order, with stand-ins for the contenders that could not enter."""
-    scenario, row = SCENARIOS[name], run.row(store, name)
-    if row and scenario.stand_in:
-        others = run.row(store, scenario.stand_in).items()
-        row = row | {contender: cell for contender, cell in others if not scenario.admits(store, contender)}
-    return {contender: row[contender] for contender in CONTENDERS if contender in row}
-
-
-def figure_text(store: str, scenario: str, contender: str, cell: Cell | None) -> str:
-    if cell is None or cell.figure is None:
+def figure_text(store: str, scenario: str, contender: str, cell: Cell | None, detail: str = "") -> str:
+    if cell is None or cell.failure or detail not in cell.figures:
         return "failed" if cell and cell.failure else NOTHING
-    unit = "" if cell.figure.unit == RATE else f" {cell.figure.unit}"
-    return f"{cell.figure}{unit}{'' if SCENARIOS[scenario].admits(store, contender) else STAND_IN}"
+    return cell.figures[detail].text + ("" if SCENARIOS[scenario].admits(store, contender) else STAND_IN)
 
 
 def ratio_text(row: dict[str, Cell]) -> str:
     if times := ratio(row):
-        return f"{times:.{2 if times < 2 else 1}f}x {CONTENDERS[fastest_python_peer(row)].title}"
+        return f"{targets.PEER.text(times)} {CONTENDERS[fastest_python_peer(row)].title}"
     return NOTHING
 
 
 def sections(run: Run) -> dict[str, list[Table]]:
-    """The tables that have figures, by the name of their markers on the page."""
+    """The tables that have figures, by their heading on the page."""
+    undelayed = [name for name, each in SCENARIOS.items() if each.is_race and name not in PRODUCTION]
     every = {
-        "figures": [*(_race_table(run, store) for store in STORES), _footprint_table(run)],
-        "matrix": [_matrix_table(run, title) for title in (CONDITIONS, INTERFACES)],
+        "With a 2 ms flush and a 1 ms round trip": [
+            _target_table(run, "Targets", targets.PRODUCTION),
+            *(_race_table(run, store, PRODUCTION) for store in RECORD_STORES),
+            _target_table(run, "Other shapes of 20 ms jobs", targets.OTHER_SHAPES),
+        ],
+        "With no delay added": [
+            _target_table(run, "Targets", targets.NO_DELAY),
+            *(_race_table(run, store, undelayed) for store in STORES),
+            _footprint_table(run),
+        ],
+        "The matrix": [_matrix_table(run, title) for title in (CONDITIONS, INTERFACES)],
     }
     return {
         name: filled for name, tables in every.items() if (filled := [each for each in tables if each.rows])
     }
 
 
-def rewrite(page: str, run: Run) -> str:
-    """Replaces what lies between the markers of each section that the run has figures for."""
+def for_the_page(run: Run) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
-    origin = f"Measured on {run.date} with `{run.command}`, on {run.machine}.\nVersions: {versions}."
-    for name, tables in sections(run).items():
-        start, end = f"<!-- {name}: start -->", f"<!-- {name}: end -->"
-        before, after = page[: page.index(start)], page[page.index(end) :]
-        page = "\n\n".join([before + start, origin, *(table.markdown() for table in tables), after])
-    return page
+    parts = [f"Measured on {run.date} with `{run.command}`, on {run.machine}.\nVersions: {versions}."]
+    for heading, tables in sections(run).items():
+        parts += [f"### {heading}", *(f"#### {table.title}\n\n{table.markdown()}" for table in tables)]
+    return "\n\n".join(parts)
 
 
-def _race_table(run: Run, store: str) -> Table:
-    races = {name: race_row(run, store, name) for name, scenario in SCENARIOS.items() if scenario.is_race}
-    entrants = [name for name in CONTENDERS if any(name in row for row in races.values())]
-    header = ["Jobs a second", *(CONTENDERS[name].title for name in entrants), "Chervil's ratio"]
-    rows = [
-        [
-            SCENARIOS[scenario].title,
-            *(figure_text(store, scenario, name, row.get(name)) for name in entrants),
-            ratio_text(row),
+def for_the_readme(run: Run) -> str:
+    """Empty if the run has none of its figures."""
+    parts = []
+    for introduction, names in README_TABLES.items():
+        rows = [
+            [SCENARIOS[name].title, *(_with_ratio(run, store, name) for store in RECORD_STORES)]
+            for name in names
         ]
-        for scenario, row in races.items()
-        if row
-    ]
-    return Table(STORES[store].title, header, rows)
+        if table := Table("", _BY_STORE, [row for row in rows if set(row[1:]) != {NOTHING}]).markdown():
+            parts += [introduction, table]
+    return "\n\n".join(parts)
+
+
+def rewrite(page: str, figures: str) -> str:
+    """Replaces all that lies between the page's markers."""
+    return "\n\n".join([page[: page.index(START)] + START, figures, page[page.index(END) :]])
+
+
+def _with_ratio(run: Run, store: str, scenario: str) -> str:
+    row = run.race(store, scenario)
+    text, times = figure_text(store, scenario, CHERVIL, row.get(CHERVIL)), ratio(row)
+    return f"{text} ({targets.PEER.text(times)})" if times else text
+
+
+def _target_table(run: Run, title: str, rows: list[targets.Row]) -> Table:
+    lines = []
+    for before, row in zip([None, *rows], rows, strict=False):
+        verdicts = [targets.verdict(run, store, row) for store in RECORD_STORES]
+        label = ": ".join(filter(None, (SCENARIOS[row.scenario].title, row.detail)))
+        if before and before.scenario == row.scenario:
+            label = "… against the fastest peer"
+        if any(verdicts):
+            lines.append([label, *(verdict or NOTHING for verdict in verdicts)])
+    return Table(title, _BY_STORE, lines)
+
+
+def _race_table(run: Run, store: str, names: Iterable[str]) -> Table:
+    races = {name: row for name in names if (row := run.race(store, name))}
+    entrants = [name for name in CONTENDERS if any(name in row for row in races.values())]
+    ceilings = {name: targets.ceiling(run, store, name) for name in races}
+    has_ceilings = any(ceilings.values())
+    rows = []
+    for scenario, row in races.items():
+        for detail in dict.fromkeys(["", *(detail for cell in row.values() for detail in cell.figures)]):
+            cells = {
+                name: Cell({"": cell.figures[detail]}, cell.failure)
+                for name, cell in row.items()
+                if detail in cell.figures
+            }
+            rows.append(
+                [
+                    f"… {detail}" if detail else SCENARIOS[scenario].title,
+                    *(figure_text(store, scenario, name, row.get(name), detail) for name in entrants),
+                    *([str(ceilings[scenario] or NOTHING)] if has_ceilings else []),
+                    ratio_text(cells),
+                ]
+            )
+    titles = [CONTENDERS[name].title for name in [*entrants, *([BARE] if has_ceilings else [])]]
+    return Table(STORES[store].title, ["Jobs a second", *titles, "Chervil's ratio"], rows)
 
 
 def _footprint_table(run: Run) -> Table:
@@ -119,7 +175,7 @@ def _footprint_table(run: Run) -> Table:
 def _footprint_texts(run: Run, stores: list[str]) -> Iterator[tuple[str, str, str]]:
     for name, scenario in SCENARIOS.items():
         for store in stores:
-            if scenario.is_race or name in MATRIX or not (cell := run.row(store, name).get(CHERVIL)):
+            if scenario.is_race or name in MATRIX | SHAPES or not (cell := run.row(store, name).get(CHERVIL)):
                 continue
             if cell.failure:
                 yield scenario.title, store, "failed"

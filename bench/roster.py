@@ -76,27 +76,57 @@ class Contender:
     environment: PythonEnvironment | NodeEnvironment = PYTHON_PEERS
     features: tuple[str, ...] = ("results",)
     queue_adapter: str | None = None
+    production_adapter: str | None = None
+    in_production: bool = True
+    with_no_delay: bool = True
 
 
-CHERVIL = "chervil"
+CHERVIL, BARE = "chervil", "bare"
+_SENDING = ("unique", "transaction")
 CONTENDERS = {
     CHERVIL: Contender(
         "Chervil",
         "chervil",
         ("redis", "sqlite", "postgres", "redis-broker", "rabbitmq"),
         OURS,
-        ("results", "canvas", "startup", "bulk", "queue", "async"),
+        ("results", "canvas", "startup", "bulk", "queue", "async", *_SENDING, "progress", "keyed", "chains"),
         "chervil_queue",
+        "chervil_shapes",
     ),
     "celery": Contender(
-        "Celery", "celery", ("redis", "redis-broker", "rabbitmq"), features=("results", "canvas", "startup")
+        "Celery",
+        "celery",
+        ("redis", "redis-broker", "rabbitmq"),
+        features=("results", "canvas", "startup", "progress", "chains"),
     ),
-    "huey": Contender("Huey", "huey", ("redis", "sqlite")),
-    "taskiq": Contender("Taskiq", "taskiq", ("redis",), features=("results", "async")),
-    "dramatiq": Contender("Dramatiq", "dramatiq", ("redis",)),
-    "bullmq": Contender("BullMQ", "bullmq", ("redis",), features=("results", "bulk", "queue", "async")),
-    "bullmq-node": Contender("BullMQ on Node", "bullmq", ("redis",), NODE, ("results", "bulk")),
-    "pgqueuer": Contender("PgQueuer", "pgqueuer", ("postgres",), features=("bulk",)),
+    "huey": Contender("Huey", "huey", ("redis", "sqlite"), features=("results", "chains")),
+    "taskiq": Contender("Taskiq", "taskiq", ("redis",), features=("results", "async", "progress")),
+    "dramatiq": Contender("Dramatiq", "dramatiq", ("redis",), features=("results", "chains")),
+    "bullmq": Contender(
+        "BullMQ",
+        "bullmq",
+        ("redis",),
+        features=("results", "bulk", "queue", "async", "unique", "progress", "keyed"),
+    ),
+    "bullmq-node": Contender(
+        "BullMQ on Node", "bullmq", ("redis",), NODE, ("results", "bulk"), in_production=False
+    ),
+    "pgqueuer": Contender("PgQueuer", "pgqueuer", ("postgres",), features=("bulk", *_SENDING, "keyed")),
+    "procrastinate": Contender(
+        "Procrastinate",
+        "procrastinate",
+        ("postgres",),
+        features=("bulk", *_SENDING, "keyed"),
+        with_no_delay=False,
+    ),
+    "dbos": Contender(
+        "DBOS",
+        "dbos",
+        ("postgres",),
+        features=("results", *_SENDING, "progress", "keyed", "chains"),
+        with_no_delay=False,
+    ),
+    BARE: Contender("Ceiling", BARE, ("redis", "sqlite", "postgres"), OURS, _SENDING, with_no_delay=False),
 }
 
 

@@ -16,7 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from bench.figures import Run, ratio
 from bench.races import Entry
-from bench.roster import CHERVIL, CONTENDERS, is_python_peer, output
+from bench.roster import BARE, CHERVIL, CONTENDERS, is_python_peer, output
 from bench.scenarios import SCENARIOS
 from bench.stores import STORES, Store
 from bench.trial import TrialFailed
@@ -46,6 +46,9 @@ class Runner:
                 for key in entries
                 if self.repeats or repeat == 0 or SCENARIOS[key[1]].is_headline
             ]
+            self.console.print(
+                f"Up to {len(turns)} trials, in about {self._minutes(turns):.0f} minutes on two idle cores."
+            )
             # Drawn between trials only: a live display would take CPU from the contenders.
             columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
             progress = stack.enter_context(Progress(*columns, console=self.console, auto_refresh=False))
@@ -56,6 +59,12 @@ class Runner:
                     self._measure(run, key, entries[key], path)
                 progress.advance(bar)
         return run
+
+    def _minutes(self, turns: list[tuple[int, tuple[str, str, str]]]) -> float:
+        names = [scenario for _, (_, scenario, _) in turns]
+        costs = [SCENARIOS[name].cost for name in names]
+        seconds = sum(fixed + lengths * self.seconds for fixed, lengths in costs)
+        return max(1, seconds / 60 + self.churn_minutes * names.count("churn"))
 
     def _open_stores(self, run: Run, stack: contextlib.ExitStack) -> dict[str, Store]:
         stores = {}
@@ -81,11 +90,11 @@ class Runner:
                 self.seconds,
                 self.churn_minutes,
             )
-            for store in stores
             for scenario in self.scenarios
+            for store in stores
             for name in self._entrants(store, scenario)
         }
-        for contender in dict.fromkeys(entry.contender for entry in entries.values()):
+        for contender in dict.fromkeys(CONTENDERS[name] for *_, name in entries if name != BARE):
             with self.console.status(f"Installing {contender.title}"):
                 contender.environment.prepare()
             run.versions[contender.title] = contender.environment.version(contender.package)
@@ -95,7 +104,7 @@ class Runner:
         """By default, time goes only to the figures that a ratio can rest on."""
         if run.cell(store, scenario, name).failure:
             return False
-        if self.repeats or name == CHERVIL:
+        if self.repeats or name in (CHERVIL, BARE):
             return True
         return is_python_peer(name) and ratio(run.row(store, scenario), name) >= CLOSE
 
@@ -106,7 +115,7 @@ class Runner:
                 cell.record(reading)
                 run.save(path)
                 self.console.print(f"{label:<36}{reading.value:>12,.2f} {reading.unit} {reading.detail}")
-        except (TrialFailed, HTTPException) as failure:
+        except (TrialFailed, HTTPException, MissingProgram) as failure:
             cell.failure = str(failure)
             run.save(path)
             self.console.print(f"{label} failed: {failure}", style="red", markup=False)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from bench import footprint, keys, matrix, races, startup, watching, web, workflows
-from bench.roster import CHERVIL, CONTENDERS
+from bench import footprint, keys, matrix, production, races, startup, watching, web, workflows
+from bench.roster import BARE, CHERVIL, CONTENDERS
 from bench.stores import BROKERS, RECORD_STORES, STORES
 from bench.trial import Workload
 
@@ -22,11 +22,15 @@ class Scenario:
     needs: str | None = None  # a feature of the contender
     stand_in: str | None = None  # the scenario whose figure is shown for a contender without that feature
     matrix_tables: tuple[str, ...] = ()
+    ceiling: float | None = None  # in jobs a second; it takes the place of the bare store's figure
+    cost: tuple[float, float] = (1.5, 1.5)  # of a trial on two idle cores: seconds, plus this many lengths
 
     def admits(self, store: str, name: str) -> bool:
         contender = CONTENDERS[name]
         return (
             store in self.stores
+            and (contender.in_production if self.workload.production else contender.with_no_delay)
+            and (name != BARE or self.measure is production.enqueue)
             and store in contender.stores
             and (self.is_race or name == CHERVIL)
             and (self.needs is None or self.needs in contender.features)
@@ -42,6 +46,63 @@ _headline = partial(Scenario, is_headline=True)
 _solo = partial(Scenario, is_race=False)
 
 CONDITIONS, INTERFACES = "Conditions", "Interfaces"
+DRAIN_COST = (2.5, 2)
+
+
+def _sending(title: str, processes: int = 1, threads: int = 1, shape: str = "", **settings) -> Scenario:
+    workload = production.producing(processes, threads, shape)
+    return Scenario(title, production.enqueue, workload, needs=shape or None, cost=(1.3, 1), **settings)
+
+
+def _busy(title: str, shape: str = "", is_race: bool = True, **settings) -> Scenario:
+    return Scenario(
+        title,
+        production.drain,
+        production.working(shape, **settings),
+        is_headline=not shape,
+        is_race=is_race,
+        needs=shape if shape and is_race else None,
+        ceiling=production.SLOTS_RATE,
+        cost=(4, 1.5) if is_race else (3, 1),
+    )
+
+
+_shape = partial(_busy, is_race=False)
+
+PRODUCTION = {
+    "one-thread": _sending("Enqueue one by one, 1 thread"),
+    "processes": _sending("Enqueue one by one, 16 processes", processes=16, is_headline=True),
+    "unique": _sending("… each with a unique key", processes=16, shape="unique"),
+    "threads": _sending("… 32 threads of one process", threads=32),
+    "transaction": _sending(
+        "A row and a job in one transaction, 16 processes",
+        processes=16,
+        shape="transaction",
+        stores=("postgres",),
+    ),
+    "busy": _busy("20 ms jobs, 4 workers of 32 threads"),
+    "progress": _busy("… reporting progress three times", "progress"),
+    "keyed": _busy("… each sending a keyed job", "keyed"),
+    "chains": _busy("… in chains of four", "chains", steps=4),
+    "live": Scenario(
+        f"Enqueue to start at {production.LIVE_RATE} jobs a second, median",
+        production.live,
+        production.working(producer_processes=4, producers=1),
+        cost=(3, 2),
+    ),
+}
+
+SHAPES = {
+    "busy-retries": _shape("Each fails once and is retried", "retries", failures=1),
+    "busy-failures": _shape("Each fails for good", "failures"),
+    "busy-streams": _shape("Each streams three chunks", "streams"),
+    "busy-groups": _shape("Over 1,000 group keys", "groups"),
+    "busy-rate-limit": _shape("Under a rate limit", "rate-limit"),
+    "busy-delayed": _shape("Delayed jobs", "delayed"),
+    "busy-async": _shape("Async tasks", "async"),
+    "busy-handlers": _shape("A queue's handler", "handlers"),
+    "busy-http": _shape("Workers on the HTTP API", "http", dashboard=True),
+}
 
 
 def _in_matrix(
@@ -55,7 +116,9 @@ def _in_matrix(
 ) -> Scenario:
     measure = partial(matrix.at_both_sizes, steps=steps_timed, size=size)
     workload = Workload(keep_results=True, batch=100, adapter=f"matrix.{adapter}", **conditions)
-    return _solo(title, measure, workload, by_default=False, stores=tuple(stores), matrix_tables=tables)
+    return _solo(
+        title, measure, workload, by_default=False, stores=tuple(stores), matrix_tables=tables, cost=(6, 0)
+    )
 
 
 _condition = partial(_in_matrix, CONDITIONS)
@@ -82,18 +145,26 @@ MATRIX = {
 }
 
 SCENARIOS = {
-    "enqueue": _headline("Enqueue one by one", races.enqueue),
-    "bulk": _headline("Bulk enqueue", races.enqueue_in_bulk, needs="bulk", stand_in="enqueue"),
-    "drain": _headline("Drain, no results", races.drain),
-    "results": _headline("Drain, results kept", races.drain, RESULTS, needs="results"),
-    "round-trip": _headline(
-        "Round trip", races.round_trip, Workload(keep_results=True, interactive=True), needs="results"
+    **PRODUCTION,
+    **SHAPES,
+    "enqueue": _headline("Enqueue one by one", races.enqueue, cost=(0.7, 1)),
+    "bulk": _headline("Bulk enqueue", races.enqueue_in_bulk, needs="bulk", stand_in="enqueue", cost=(0.7, 1)),
+    "drain": _headline("Drain, no results", races.drain, cost=DRAIN_COST),
+    "results": _headline(
+        "Drain, results kept", races.drain, RESULTS, needs="results", stand_in="drain", cost=DRAIN_COST
     ),
-    "wire": _headline("Drain Celery's messages", races.drain, RESULTS, stores=tuple(BROKERS)),
+    "round-trip": _headline(
+        "Round trip",
+        races.round_trip,
+        Workload(keep_results=True, interactive=True),
+        needs="results",
+        cost=(1.5, 0.5),
+    ),
+    "wire": _headline("Drain Celery's messages", races.drain, RESULTS, stores=tuple(BROKERS), cost=(5, 5)),
     "enqueue-1kb": Scenario("Enqueue, 1 KB", races.enqueue, KB_1),
     "drain-1kb": Scenario("Drain, 1 KB", races.drain, KB_1),
-    "enqueue-100kb": Scenario("Enqueue, 100 KB", races.enqueue, KB_100),
-    "drain-100kb": Scenario("Drain, 100 KB", races.drain, KB_100),
+    "enqueue-100kb": Scenario("Enqueue, 100 KB", races.enqueue, KB_100, cost=(0.7, 1)),
+    "drain-100kb": Scenario("Drain, 100 KB", races.drain, KB_100, cost=DRAIN_COST),
     "sleep": Scenario("Drain, 10 ms task", races.drain, Workload(sleep=0.01)),
     "chord": Scenario(
         "Chord of 10,000", partial(workflows.race, shape="chord", size=10_000), RESULTS, needs="canvas"
@@ -115,7 +186,7 @@ SCENARIOS = {
     "coroutines": Scenario(
         "200 coroutines enqueueing", races.enqueue, Workload(named_jobs=True, producers=200), needs="async"
     ),
-    "keys": _solo("Async queue", keys.keyed, NAMED),
+    "keys": _solo("Async queue", keys.keyed, NAMED, cost=(18, 0)),
     "blocked-1m": _solo(
         "1,000 group keys beside one more", keys.behind_a_blocked_key, NAMED, by_default=False
     ),
@@ -136,15 +207,24 @@ SCENARIOS = {
     ),
     "bytes": _solo("Size of a small job", footprint.redis_bytes, RESULTS, stores=("redis",)),
     "waiting-100k": _solo("100,000 waiting", partial(footprint.backlog, waiting=100_000)),
-    "waiting-1m": _solo("A million waiting", partial(footprint.backlog, waiting=1_000_000)),
+    "waiting-1m": _solo("A million waiting", partial(footprint.backlog, waiting=1_000_000), cost=(12, 0)),
     "delayed-1m": _solo(
         "100,000 waiting and a million delayed",
         partial(footprint.backlog, waiting=100_000, delayed=1_000_000),
+        cost=(12, 0),
     ),
-    "pages": _solo("Dashboard pages, a million jobs", web.pages),
+    "pages": _solo("Dashboard pages, a million jobs", web.pages, cost=(30, 0)),
     "http-bulk": _solo("Bulk add over HTTP", web.bulk_add),
-    "watched": _solo("Metrics and an open dashboard", watching.cost, by_default=False),
-    "idle": _solo("Idle worker", footprint.idle_cpu),
+    "watched": _solo("Metrics and an open dashboard", watching.cost, by_default=False, cost=(55, 0)),
+    "idle": _solo("Idle worker", footprint.idle_cpu, cost=(7, 0)),
     "churn": _solo("Churn", footprint.churn, stores=("postgres",), by_default=False),
     **MATRIX,
+}
+
+# What `--suite` can name.
+SUITES = {
+    "production": [*PRODUCTION],
+    "shapes": ["busy", *SHAPES],
+    "no-delay": ["enqueue", "bulk", "drain", "results", "round-trip", "enqueue-100kb", "drain-100kb", "keys"],
+    "matrix": [*MATRIX],
 }

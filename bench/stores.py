@@ -9,8 +9,18 @@ import amqp
 import psycopg
 import redis
 
+from bench import delays
+from bench.roster import output
 from tests.support.brokers import RabbitServer
-from tests.support.servers import HOST, PostgresServer, RedisServer
+from tests.support.servers import HOST, PostgresServer, RedisServer, find_program
+
+MOST_CONNECTIONS = 400  # so that no contender's pools are the limit
+
+_SCHEMAS = "SELECT nspname FROM pg_namespace WHERE nspname !~ '^pg_' AND nspname <> 'information_schema'"
+_DISCONNECT_OTHERS = """
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()
+"""
 
 
 class Store:
@@ -18,9 +28,13 @@ class Store:
     version: str
     adapter_suffix = ""  # contenders have adapters of their own for some stores
 
-    def fresh(self, folder: Path) -> contextlib.AbstractContextManager[str]:
-        """Gives the URL of an empty store, and deletes it afterwards."""
+    def fresh(self, folder: Path, is_slow: bool) -> contextlib.AbstractContextManager[str]:
+        """Gives the URL of an empty store. A slow one has production's delays."""
         raise NotImplementedError
+
+    def client_delays(self) -> dict[str, str]:
+        """The variables that the clients of a slow store need."""
+        return {}
 
     def close(self) -> None:
         pass
@@ -34,8 +48,10 @@ class Redis(Store):
             self.version = client.info("server")["redis_version"]
 
     @contextlib.contextmanager
-    def fresh(self, folder: Path) -> Iterator[str]:
-        with RedisServer() as server:
+    def fresh(self, folder: Path, is_slow: bool) -> Iterator[str]:
+        with _slowed("redis", is_slow):
+            server = RedisServer().start()
+        with contextlib.closing(server):
             yield server.url
 
 
@@ -44,32 +60,39 @@ class SQLite(Store):
     version = sqlite3.sqlite_version
 
     @contextlib.contextmanager
-    def fresh(self, folder: Path) -> Iterator[str]:
+    def fresh(self, folder: Path, is_slow: bool) -> Iterator[str]:
         yield f"sqlite:///{folder / 'store.db'}"
+
+    def client_delays(self) -> dict[str, str]:
+        return delays.for_client("sqlite")
 
 
 class Postgres(Store):
-    """One server and a new database each time, because a new cluster takes seconds."""
+    """A server with delays and one without, emptied for each trial, because a new cluster takes seconds."""
 
     title = "PostgreSQL"
 
     def __init__(self) -> None:
-        self._server = PostgresServer().start()
-        self._admin = psycopg.connect(self._server.url, autocommit=True)
-        self.version = self._admin.info.parameter_status("server_version").split()[0]
+        self.version = output(find_program("initdb"), "--version").split()[2]
+        self._servers: dict[bool, PostgresServer] = {}
 
     @contextlib.contextmanager
-    def fresh(self, folder: Path) -> Iterator[str]:
-        self._admin.execute("CREATE DATABASE trial")
-        self._admin.execute("CHECKPOINT")  # so that no trial pays for the writes of the one before
-        try:
-            yield f"{self._server.url.rpartition('/')[0]}/trial"
-        finally:
-            self._admin.execute("DROP DATABASE trial WITH (FORCE)")
+    def fresh(self, folder: Path, is_slow: bool) -> Iterator[str]:
+        if is_slow not in self._servers:
+            with _slowed("postgres", is_slow):
+                self._servers[is_slow] = PostgresServer(max_connections=MOST_CONNECTIONS).start()
+        url = self._servers[is_slow].url
+        with psycopg.connect(url, autocommit=True) as admin:
+            admin.execute(_DISCONNECT_OTHERS)
+            for (schema,) in admin.execute(_SCHEMAS).fetchall():
+                admin.execute(f'DROP SCHEMA "{schema}" CASCADE')
+            admin.execute("CREATE SCHEMA public; CREATE TABLE orders (id bigserial PRIMARY KEY)")
+            admin.execute("CHECKPOINT")  # so that no trial pays for the writes of the one before
+        yield url
 
     def close(self) -> None:
-        self._admin.close()
-        self._server.close()
+        for server in self._servers.values():
+            server.close()
 
 
 class RedisBroker(Redis):
@@ -79,8 +102,8 @@ class RedisBroker(Redis):
     adapter_suffix = "_wire"
 
     @contextlib.contextmanager
-    def fresh(self, folder: Path) -> Iterator[str]:
-        with super().fresh(folder) as url:
+    def fresh(self, folder: Path, is_slow: bool) -> Iterator[str]:
+        with super().fresh(folder, is_slow) as url:
             yield f"{url} {url}"
 
 
@@ -97,7 +120,7 @@ class RabbitBroker(Store):
         self.version = self._admin.server_properties["version"]
 
     @contextlib.contextmanager
-    def fresh(self, folder: Path) -> Iterator[str]:
+    def fresh(self, folder: Path, is_slow: bool) -> Iterator[str]:
         self._admin.channel().queue_delete("celery")
         with RedisServer() as backend:
             yield f"{self._server.url} {backend.url}"
@@ -105,6 +128,10 @@ class RabbitBroker(Store):
     def close(self) -> None:
         self._admin.collect()
         self._server.close()
+
+
+def _slowed(store: str, is_slow: bool) -> contextlib.AbstractContextManager:
+    return delays.applied(delays.for_server(store) if is_slow else {})
 
 
 RECORD_STORES: dict[str, type[Store]] = {"redis": Redis, "sqlite": SQLite, "postgres": Postgres}

@@ -32,6 +32,7 @@ STALL = 30  # seconds without a job run, after which a trial has failed
 LONGEST_REQUEST = 300
 LONGEST_RESULT_LAG = 1
 BULK_BYTES = 4_000_000
+MOST_NOTED = 8_000_000  # jobs whose starts can be noted
 
 
 class TrialFailed(Exception):
@@ -47,19 +48,26 @@ class Workload:
     untuned: bool = False  # workers get no flags that a first-time user would not give
     interactive: bool = False
     named_jobs: bool = False  # through a job-queue API, where the contender has one beside its tasks
-    producers: int = 1  # coroutines that enqueue at once
+    production: bool = False  # with a slow disk and network
+    shape: str = ""  # what a job does besides its work, or how it is sent
+    workers: int = 1
+    steps: int = 1  # jobs that each call sends, as a workflow
+    producer_processes: int = 1
+    producers: int = 1  # threads or coroutines of each, that enqueue at once
     batch: int = 1000  # jobs in a bulk call
     network_delay: float = 0  # seconds added to each round trip to the store
     dashboard: bool = False  # one is started with the trial
 
     # For Chervil alone:
     adapter: str | None = None
-    workers: int = 1
     queues: int = 1
     priorities: int = 0
     slow_every: int = 0  # one job in this many is slow
     failures: int = 0  # of each job, before it succeeds
-    steps: int = 1  # jobs that each call sends, as a workflow
+
+    @property
+    def runs_of_a_job(self) -> int:
+        return self.steps * (1 + self.failures)
 
 
 class Trial(contextlib.ExitStack):
@@ -71,16 +79,19 @@ class Trial(contextlib.ExitStack):
         self._workers: list[psutil.Popen] = []
         self._dashboard_port, self._token = free_port(), secrets.token_hex()
         self.sent = 0
+        self.numbered = 0  # jobs have numbers below this
 
     def __enter__(self) -> "Trial":
         try:
             self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
-            self.url = self.enter_context(self._store.fresh(self._folder))
+            self.url = self.enter_context(self._store.fresh(self._folder, self._workload.production))
             if self._workload.network_delay:
                 proxy = self.enter_context(Proxy(urlsplit(self.url).port, self._workload.network_delay / 2))
                 self.url = proxy.url_for(self.url)
             self._log = self.enter_context((self._folder / "log").open("a"))
-            self._counters = self._map_counters()
+            self._counters = self._share("counters", SLOTS * SLOT_BYTES).cast("q")[:: SLOT_BYTES // 8]
+            self._starts = self._share("starts", 8 * MOST_NOTED).cast("q")
+            self._waits = self._share("waits", 8 * MOST_NOTED).cast("d")
             command = self._contender.environment.client_command(self._adapter())
             self._client = self._start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             self.check_stored()  # also connects, so that no figure includes that
@@ -94,7 +105,7 @@ class Trial(contextlib.ExitStack):
     @property
     def runs(self) -> int:
         """How many executions the jobs sent so far should come to."""
-        return self.sent * self._workload.steps * (1 + self._workload.failures)
+        return self.sent * self._workload.runs_of_a_job
 
     def ask(self, request: str, **arguments: Any) -> Any:
         """Has the producer do something. The harness sleeps meanwhile."""
@@ -113,7 +124,15 @@ class Trial(contextlib.ExitStack):
         )
         done = self.ask("enqueue", count=count, seconds=seconds, batch=batch, bulk=bulk, options=options)
         self.sent += done["count"]
+        self.numbered += done["count"]
         return done["count"] / done["seconds"]
+
+    def send_together(self, count: int, seconds: float = LONGEST_REQUEST, rate: float | None = None) -> float:
+        """All producers send one by one, `count` jobs in all. Returns jobs a second, if time runs out."""
+        sent, in_time = self.ask("send_together", count=count, seconds=seconds, rate=rate)
+        self.sent += sent
+        self.numbered += count
+        return in_time / seconds
 
     def fill(self, count: int, seconds: float = LONGEST_REQUEST, **options) -> None:
         """Enqueues in the contender's quickest way."""
@@ -146,6 +165,13 @@ class Trial(contextlib.ExitStack):
 
     def executed(self) -> int:
         return sum(self._counters)
+
+    def processes_that_ran(self) -> int:
+        return sum(map(bool, self._counters))
+
+    def waits(self) -> list[float]:
+        """By job number, the seconds from when it was due to be sent to its start."""
+        return self._waits[: self.numbered].tolist()
 
     def watch(self) -> Iterator[tuple[float, int]]:
         """Yields the time and the count of executions, every few milliseconds while that count grows."""
@@ -185,6 +211,10 @@ class Trial(contextlib.ExitStack):
         if (executed := self.executed()) != self.runs:
             raise self._failure(f"{self.runs:,} jobs should have run, but {executed:,} did")
 
+    def check_no_repeats(self) -> None:
+        if (most := max(self._starts[: self.numbered])) > self._workload.runs_of_a_job:
+            raise self._failure(f"a job started {most} times")
+
     def check_kept(self) -> None:
         """Reads a sample of the results. They must be there already, not trail behind the executions."""
         start = time.perf_counter()
@@ -198,17 +228,19 @@ class Trial(contextlib.ExitStack):
                 raise self._failure(f"job {number} gave the result {result!r}")
 
     def _adapter(self) -> str:
+        if self._workload.production:
+            return self._contender.production_adapter or self._contender.package
         name = (self._workload.named_jobs and self._contender.queue_adapter) or self._contender.package
         return self._workload.adapter or name + self._store.adapter_suffix
 
     def _chervil(self, *arguments: str) -> list[str]:
         return [sys.executable, "-m", "chervil", "--store", self.url, *arguments]
 
-    def _map_counters(self) -> memoryview:
-        path = self._folder / "counters"
-        path.write_bytes(bytes(SLOTS * SLOT_BYTES))
-        with path.open("r+b") as file:
-            return memoryview(mmap.mmap(file.fileno(), 0)).cast("q")[:: SLOT_BYTES // 8]
+    def _share(self, name: str, size: int) -> memoryview:
+        """A file of zeros that the workers map too."""
+        with (self._folder / name).open("w+b") as file:
+            file.truncate(size)
+            return memoryview(mmap.mmap(file.fileno(), 0))
 
     def _start(self, command: list[str], **streams: Any) -> psutil.Popen:
         folder = str(self._folder)
@@ -220,6 +252,7 @@ class Trial(contextlib.ExitStack):
         environment = {
             **inherited,
             **paths,
+            **(self._store.client_delays() if self._workload.production else {}),
             "CHERVIL_TOKEN": self._token,
             "BENCH_TRIAL": json.dumps(settings),
         }

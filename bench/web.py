@@ -9,7 +9,7 @@ from bench.races import MILLISECONDS, RATE, Entry, Reading
 from bench.site import Site
 from bench.trial import TrialFailed
 from chervil import Chervil
-from chervil.store.records import Outcome, OutcomeKind
+from chervil.store import records
 
 # A million jobs: each of the queues holds this many thousands.
 QUEUES = ("default", "emails", "images", "exports")
@@ -85,10 +85,13 @@ def _fill(app: Chervil) -> str:
                 if state in ("completed", "failed"):
                     claimed = store.claim([name], len(jobs), A_DAY).jobs
                     if state == "failed":
-                        verdict, result = OutcomeKind.FAIL, statuses.seal_error("", OSError("no route"))
+                        verdict, result = (
+                            records.OutcomeKind.FAIL,
+                            statuses.seal_error("", OSError("no route")),
+                        )
                     else:
-                        verdict, result = OutcomeKind.COMPLETE, statuses.seal_value("", 1)
-                    store.settle([Outcome(job.id, job.token, verdict, result) for job in claimed])
+                        verdict, result = records.OutcomeKind.COMPLETE, statuses.seal_value("", 1)
+                    store.settle([records.Outcome(job.id, job.token, verdict, result) for job in claimed])
     return app.queue(QUEUES[0]).add_flow("report", children=[{"name": "part"}] * FLOW_STEPS).id
 
 

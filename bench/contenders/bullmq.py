@@ -11,10 +11,11 @@ WORKERS = [job.command(f"python -m {__name__}")] * job.PROCESSES
 
 _options = {"removeOnComplete": not job.KEEP_RESULTS}
 queue = Queue("bench", {"connection": job.URL})
+unserved = Queue(job.UNSERVED, {"connection": job.URL})
 
 
 async def send(number, text):
-    return (await queue.add("task", [number, text], _options)).id
+    return await _add(queue, number, text, is_unique=job.SHAPE == "unique")
 
 
 async def send_many(jobs):
@@ -33,12 +34,22 @@ async def waiting():
     return await queue.getWaitingCount()
 
 
+async def _add(to, number, text, is_unique):
+    options = _options | {"deduplication": {"id": str(number)}} if is_unique else _options
+    return (await to.add("task", [number, text], options)).id
+
+
 async def _process(claimed, token):
+    if job.SHAPE == "progress":
+        for step in range(job.REPORTS):
+            await claimed.updateProgress(step)
+    elif job.SHAPE == "keyed":
+        await _add(unserved, *claimed.data, is_unique=True)
     return await job.async_work(*claimed.data)
 
 
 async def _serve():
-    concurrency = job.CONCURRENCY // job.PROCESSES if job.SLEEP else 4
+    concurrency = job.THREADS if job.SLEEP else 4
     options = {"connection": job.URL, "concurrency": concurrency, "autorun": False}
     await Worker(queue.name, _process, options).run()
 

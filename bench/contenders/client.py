@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from bench.contenders import job
+from bench.contenders.senders import Senders
 
 
 class Client:
@@ -24,10 +25,10 @@ class Client:
         self._sent = 0
         self._sample: list[tuple[int, Any]] = []
         self._loop = None
-        if inspect.iscoroutinefunction(adapter.send):
-            self._loop = getattr(adapter, "new_event_loop", _new_uvloop)()
-        if hasattr(adapter, "connect"):
-            self._call(adapter.connect)
+        self._senders = Senders(adapter, self._connect)
+        self._connect()
+        if hasattr(adapter, "install"):
+            self._call(adapter.install)
 
     def workers(self) -> list[list[str]]:
         return self._adapter.WORKERS
@@ -49,6 +50,16 @@ class Client:
                 self._sample.append((stop - 1, handles[-1]))
             self._sent = stop
         return {"count": self._sent - first, "seconds": time.perf_counter() - start}
+
+    def send_together(self, count: int, seconds: float, rate: float | None) -> tuple[int, int]:
+        """Uses up `count` numbers, however many jobs are sent."""
+        numbers = range(self._sent, self._sent + count)
+        self._sent = numbers.stop
+        return self._senders.send(self._loop, numbers, seconds, rate)
+
+    def first_result(self) -> tuple[int, Any]:
+        number, handle = self._sample[0]
+        return number, self._call(self._adapter.result, handle)
 
     def results(self, most: int) -> list[tuple[int, Any]]:
         """The number and the result of jobs from all through the run, newest first."""
@@ -78,6 +89,13 @@ class Client:
             canvas = library.chain(task.s(size, text), *(task.s(text) for _ in range(size - 1)))
         value = canvas.apply_async().get(timeout=10 * job.PATIENCE)
         return {"seconds": time.perf_counter() - start, "is_right": value == expected}
+
+    def _connect(self) -> asyncio.AbstractEventLoop | None:
+        if inspect.iscoroutinefunction(self._adapter.send):
+            self._loop = getattr(self._adapter, "new_event_loop", _new_uvloop)()
+        if hasattr(self._adapter, "connect"):
+            self._call(self._adapter.connect)
+        return self._loop
 
     def _trip(self) -> tuple[Any, float]:
         start = time.perf_counter()

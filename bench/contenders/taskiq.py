@@ -1,6 +1,10 @@
 """Taskiq on Redis streams, its Redis broker that acknowledges."""
 
+from typing import Annotated
+
 from redis.asyncio import Redis
+from taskiq import TaskiqDepends
+from taskiq.depends.progress_tracker import ProgressTracker
 from taskiq_redis import RedisAsyncResultBackend, RedisStreamBroker
 
 from bench.contenders import job
@@ -9,16 +13,22 @@ broker = RedisStreamBroker(job.URL)
 if job.KEEP_RESULTS:
     broker = broker.with_result_backend(RedisAsyncResultBackend(job.URL))
 
-_at_once = job.CONCURRENCY // job.PROCESSES if job.SLEEP else 10
+_at_once = job.THREADS if job.SLEEP else 10
 _options = f"--workers {job.PROCESSES} --max-async-tasks {_at_once} --max-prefetch 100 --no-parse"
 WORKERS = [job.command(f"taskiq worker {__name__}:broker {_options} --log-level WARNING")]
 
 
-@broker.task
-async def task(number, text):
+async def plain(number, text):
     return await job.async_work(number, text)
 
 
+async def reporting(number, text, tracker: Annotated[ProgressTracker, TaskiqDepends()]):
+    for step in range(job.REPORTS):
+        await tracker.set_progress("PROGRESS", step)
+    return await job.async_work(number, text)
+
+
+task = broker.task(reporting if job.SHAPE == "progress" else plain)
 connect = broker.startup
 
 
