@@ -15,7 +15,7 @@ test: lint servers
 	$(PYTEST) --numprocesses $(RUNNERS) -ra $(ARGS)
 
 quick: lint
-	$(PYTEST) --numprocesses 2 --quick --quiet $(ARGS)
+	$(PYTEST) --numprocesses 3 --quick --quiet $(ARGS)
 
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .
