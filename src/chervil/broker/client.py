@@ -20,7 +20,7 @@ from chervil.broker.routing import bound_queue
 from chervil.broker.transports import OutgoingMessage
 from chervil.client import worker_registry
 from chervil.client.backend import Backend, Part, Refusals, Revoked, Submission
-from chervil.client.batcher import fates_in
+from chervil.client.batcher import Batcher, fates_in
 from chervil.client.options import JobOptions, payload_context
 from chervil.client.settings import Settings
 from chervil.client.status import Reading, Status, TaskMeta
@@ -47,6 +47,7 @@ class BrokerBackend(Backend[NewMessage]):
 
     def __init__(self, conf: Settings) -> None:
         super().__init__(conf)
+        self._batcher = Batcher(self.enqueue_many)
         self.broker = Broker(conf)
         self._results = _Results(None, self.broker)
 
@@ -68,7 +69,7 @@ class BrokerBackend(Backend[NewMessage]):
         self.published.note([job], None)
 
     async def aenqueue(self, job: NewMessage, has_new_id: bool, connection: object) -> None:
-        await self._batcher.write([job])
+        await self._batcher.acall([job])
 
     def enqueue_many(self, jobs: Sequence[NewMessage], connection: object = None) -> Refusals:
         try:
@@ -80,7 +81,7 @@ class BrokerBackend(Backend[NewMessage]):
         return self.published.note(jobs, None)
 
     async def aenqueue_many(self, jobs: Sequence[NewMessage], connection: object = None) -> Refusals:
-        return await self._batcher.write(jobs)
+        return await self._batcher.acall(jobs)
 
     def submit(self, workflow: Submission) -> Any:
         return workflow.publish(self.broker)

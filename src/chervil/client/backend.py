@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, 
 from urllib.parse import quote
 
 from chervil.client import large_workflows
-from chervil.client.batcher import Batcher, note_failure
+from chervil.client.batcher import LARGE_BYTES, Batcher, note_failure
 from chervil.client.plan import BasePlan, PlanCache
 from chervil.client.publish_signals import Outgoing, Published
 from chervil.client.settings import DEFAULTS, Settings
@@ -70,6 +70,10 @@ class Backend(ABC, Generic[Job]):
         self.published = Published()
         stream_bytes = units.whole_number("max_stream_bytes", conf.max_stream_bytes, 1, 2**40)
         self.reporter = Reporter(lambda: self.store, self.statuses, stream_bytes)
+        self._adds: Batcher[NewJob, str] = Batcher(lambda jobs: self.store.add(jobs) or {}, _size)
+        self._reads: Batcher[str, JobRecord | None] = Batcher(
+            lambda ids: dict(enumerate(self.store.get(ids)))
+        )
         self._call_timeout = store_options(conf).timeout
         self._attached: dict[object, Any] = {}
         self._attaching = threading.RLock()
@@ -123,7 +127,7 @@ class Backend(ABC, Generic[Job]):
     def status(self, reading: Reading) -> Status:
         if isinstance(reading, TaskMeta):
             return reading.status
-        cause = self.store.get([reading.cause])[0] if reading.cause else None
+        cause = self.records([reading.cause])[0] if reading.cause else None
         return self.statuses.read(reading, cause)
 
     def wait(self, watch: Watch) -> Records:
@@ -237,25 +241,31 @@ class Backend(ABC, Generic[Job]):
 
     def add(self, jobs: Sequence[NewJob], connection: object = None) -> Refusals:
         if len(jobs) == 1:
-            return self.published.note(jobs, self.store.add(jobs, (), connection))
+            return self.published.note(jobs, self._add_batch(jobs, connection))
         refused: Refusals = {}
         start = 0
         for batch in batches(jobs, _size):
             try:
-                refused |= _shifted(self.published.note(batch, self.store.add(batch, (), connection)), start)
+                refused |= _shifted(self.published.note(batch, self._add_batch(batch, connection)), start)
             except BaseException as error:
                 note_failure(error, range(start), range(start, start + len(batch)), refused)
                 raise
             start += len(batch)
         return refused
 
+    def _add_batch(self, jobs: Sequence[NewJob], connection: object) -> Refusals | None:
+        store = self.store
+        is_in_transaction = getattr(store, "is_in_transaction", None)  # only Django's store has it
+        if connection is not None or (is_in_transaction and is_in_transaction()) or _has_parents(jobs):
+            return store.add(jobs, (), connection)
+        return self._adds.call(jobs)
+
     async def aadd(self, jobs: Sequence[NewJob], connection: object = None) -> Refusals:
         store = self.store
         if connection is None:
-            # A missing parent refuses a whole batch, so such jobs travel alone, as do batches that are full.
-            if len(jobs) >= MAX_BATCH_JOBS or any(job.links and job.links.parents for job in jobs):
+            if len(jobs) >= MAX_BATCH_JOBS or sum(map(_size, jobs)) > LARGE_BYTES or _has_parents(jobs):
                 return await AWAITED.run(self.add, jobs)
-            return await self._batcher.write(jobs)
+            return self.published.note(jobs, await self._adds.acall(jobs)) if jobs else {}
         refused: Refusals = {}
         start = 0
         for batch in batches(jobs, _size):
@@ -273,7 +283,7 @@ class Backend(ABC, Generic[Job]):
         return self.published.note(jobs, large_workflows.add_whole(self.store, jobs))
 
     def records(self, ids: Sequence[str]) -> list[JobRecord | None]:
-        return [record for page in pages(ids) for record in self.store.get(page)]
+        return [record for page in pages(ids) for record in self._reads.call(page).values()]
 
     def scan(self, query: Query) -> Iterator[JobRecord]:
         return chain.from_iterable(self.scan_pages(query))
@@ -315,10 +325,6 @@ class Backend(ABC, Generic[Job]):
     def _notifier(self) -> Notifier:
         return self.attached(Notifier, self._new_notifier)
 
-    @cached_property
-    def _batcher(self) -> Batcher[Any]:
-        return Batcher(self.enqueue_many)
-
 
 class Submission(Protocol):
     """A workflow on its way. A backend calls the method for the form that it takes."""
@@ -343,6 +349,14 @@ def _size(job: NewJob) -> int:
     return len(job.payload) + len(job.options)
 
 
+def _has_parents(jobs: Sequence[NewJob]) -> bool:
+    """A missing parent refuses a whole batch, so such jobs do not share one with other calls."""
+    for job in jobs:  # noqa: SIM110  # a generator would cost a lone job 1%
+        if job.links and job.links.parents:
+            return True
+    return False
+
+
 def _shifted(refused: Refusals, start: int) -> Refusals:
     return {start + index: holder for index, holder in refused.items()}
 
@@ -355,7 +369,6 @@ def _forget_threads() -> None:
     """Threads do not survive a fork."""
     for backend in _backends:
         vars(backend).pop("_notifier", None)
-        vars(backend).pop("_batcher", None)
         backend.published.reset()
         vars(backend).update(_attached={}, _attaching=threading.RLock())
 

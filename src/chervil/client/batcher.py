@@ -1,121 +1,253 @@
-"""Batches of adds: merging the calls of coroutines, and telling each caller what a failed batch stored."""
+"""Lets concurrent calls share one trip to the store, and tells each caller what a failed batch stored."""
 
 from __future__ import annotations
 
 import copy
+import sys
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import time
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 from chervil.exceptions import ChervilError, StoreUnavailable
-from chervil.store.common import is_foreign, may_have_had_effect
+from chervil.store.common import is_foreign, may_have_had_effect, reset_after_fork, store_calls_in_progress
+from chervil.store.records import MAX_BATCH_BYTES, MAX_BATCH_JOBS
 
 if TYPE_CHECKING:
     import asyncio
 
 Item = TypeVar("Item")
-Refusals = dict[int, str]  # a job's id, by the position of each item that the store did not take
+Value = TypeVar("Value")
 
-_LINGER_SECONDS = 5.0  # before an unused thread ends
+LARGE_BYTES = 256 * 1_024  # a larger call gains nothing from a batch, and would delay the others in it
+OVERDUE_SECONDS = 0.5  # calls stop waiting behind a trip that has taken this long
+_IDLE_SECONDS = 5.0  # before an unused thread ends
+_LONGEST_PAUSE = 0.002  # between two batches
 _ATTRIBUTE = "_chervil_fates"
 
 
-class _Call(NamedTuple):
-    items: Sequence[Any]
-    future: asyncio.Future[Refusals]
+class _Call:
+    """A waiting caller. A coroutine's `done` is a future, and a thread's is a lock that is held till then."""
+
+    __slots__ = ("answer", "done", "items", "size")
+    answer: dict[int, Any] | BaseException
+
+    def __init__(self, items: Sequence[Any], size: int, done: Any) -> None:
+        self.items, self.size, self.done = items, size, done
+
+    def result(self) -> dict[int, Any]:
+        if isinstance(self.answer, BaseException):
+            raise self.answer
+        return self.answer
 
 
-_Answer = tuple[_Call, Refusals | Exception]
+class Batcher(Generic[Item, Value]):
+    """Batches the concurrent calls of threads and coroutines. `send` answers by the positions of its items.
 
+    A thread that finds no trip in progress makes its own. Calls that arrive meanwhile go together on the
+    batcher's thread, so an interrupt or a time limit in one caller never reaches another's items.
 
-class Batcher(Generic[Item]):
-    """Lets coroutines write through the synchronous store. Concurrent calls are sent as one batch."""
+    No lock guards the state, since a signal handler may call at any moment. A race costs one more trip,
+    and a wake-up that an interrupt has lost is made up for within `OVERDUE_SECONDS`.
+    """
 
-    def __init__(self, write: Callable[[Sequence[Item]], Refusals]) -> None:
-        self._write = write
-        self._calls: SimpleQueue[_Call] = SimpleQueue()
-        self._lock = threading.Lock()
-        self._is_running = False
+    def __init__(
+        self, send: Callable[[Sequence[Item]], dict[int, Value]], size_of: Callable[[Item], int] = lambda _: 0
+    ) -> None:
+        self._send, self._size_of = send, size_of
+        self.reset()
+        reset_after_fork(self)
 
-    async def write(self, items: Sequence[Item]) -> Refusals:
-        import asyncio  # slow to import, and most programs never need it
+    def reset(self) -> None:
+        self._calls: deque[_Call] = deque()
+        self._overdue_at = 0.0  # of the trip in progress, which this also identifies; 0 if there is none
+        self._leader = 0  # the thread that makes that trip, if it is a caller's
+        self._idle_threads: list[threading.Lock] = []  # releasing one wakes its thread
+        self._watching_loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
 
-        call = _Call(items, asyncio.get_running_loop().create_future())
-        with self._lock:
-            self._calls.put(call)
-            if not self._is_running:
+    def call(self, items: Sequence[Item]) -> dict[int, Value]:
+        size = sum(map(self._size_of, items))
+        if size > LARGE_BYTES or len(items) >= MAX_BATCH_JOBS:
+            return self._send(items)
+        if (now := time.monotonic()) < self._overdue_at:
+            return self._wait_for_batch(items, size) if self._may_wait() else self._send(items)
+        trip = now + OVERDUE_SECONDS
+        try:
+            self._overdue_at, self._leader = trip, threading.get_ident()
+            return self._send(items)
+        finally:
+            if self._overdue_at == trip:
+                self._overdue_at = 0.0
+            if self._calls:
+                self._dispatch()
+
+    async def acall(self, items: Sequence[Item]) -> dict[int, Value]:
+        import asyncio  # it is slow to import
+
+        size = sum(map(self._size_of, items))
+        if size > LARGE_BYTES or len(items) >= MAX_BATCH_JOBS:
+            return await asyncio.to_thread(self._send, items)
+        loop = asyncio.get_running_loop()
+        call = _Call(items, size, loop.create_future())
+        self._calls.append(call)
+        if loop in self._watching_loops:
+            self._dispatch()
+        else:
+            self._watch(loop)
+        await call.done
+        return call.result()
+
+    def _may_wait(self) -> bool:
+        """A signal handler or a finalizer must not wait for what the code that it interrupted holds."""
+        return not (self._leader == threading.get_ident() or store_calls_in_progress() or sys.is_finalizing())
+
+    def _wait_for_batch(self, items: Sequence[Item], size: int) -> dict[int, Value]:
+        call = _Call(items, size, _held_lock())
+        try:
+            self._calls.append(call)
+            self._dispatch()
+            while not call.done.acquire(timeout=OVERDUE_SECONDS):
+                self._dispatch()
+        except BaseException:
+            with suppress(ValueError):  # it is on its way
+                self._calls.remove(call)
+            raise
+        return call.result()
+
+    def _watch(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Keeps a loop's calls from waiting behind an overdue trip, with one timer for them all."""
+        if self._calls:
+            self._watching_loops.add(loop)
+            loop.call_later(OVERDUE_SECONDS, self._watch, loop)
+            self._dispatch()
+        else:
+            self._watching_loops.discard(loop)
+
+    def _dispatch(self) -> None:
+        """Has the waiting calls sent, unless a trip is in progress, whose end will see to them."""
+        if not self._calls or (now := time.monotonic()) < self._overdue_at:
+            return
+        self._overdue_at, self._leader = now + OVERDUE_SECONDS, 0
+        try:
+            self._idle_threads.pop().release()
+        except IndexError:
+            try:
                 threading.Thread(target=self._run, name="chervil-batcher", daemon=True).start()
-                self._is_running = True
-        return await call.future
+            except RuntimeError:  # the process is exiting, or may have no more threads
+                self._drain()
 
     def _run(self) -> None:
         while True:
-            try:
-                first = self._calls.get(timeout=_LINGER_SECONDS)
-            except Empty:
-                with self._lock:
-                    if self._calls.empty():
-                        self._is_running = False
-                        return
-            else:
-                _deliver(self._send([first, *self._waiting()]))
+            self._drain()
+            wake = _held_lock()
+            self._idle_threads.append(wake)
+            if not wake.acquire(timeout=_IDLE_SECONDS):
+                with suppress(ValueError):  # it was woken just now
+                    self._idle_threads.remove(wake)
+                    return
 
-    def _waiting(self) -> list[_Call]:
-        return [self._calls.get() for _ in range(self._calls.qsize())]
+    def _drain(self) -> None:
+        while True:
+            started = time.monotonic()
+            trip = self._overdue_at = started + OVERDUE_SECONDS
+            if calls := self._take():
+                self._answer(calls)
+            if len(calls) + len(self._calls) > 1 and self._overdue_at == trip:
+                _deliver(calls)
+                # Callers tend to come straight back. Without a pause they would form two groups that take
+                # turns, and each call would wait for two trips.
+                time.sleep(min((time.monotonic() - started) / 8, _LONGEST_PAUSE))
+                calls = []
+            if self._overdue_at == trip:  # before the delivery, so that a lone caller leads its next call
+                self._overdue_at = 0.0
+            _deliver(calls)
+            if self._overdue_at or not self._calls:
+                return
 
-    def _send(self, calls: list[_Call]) -> list[_Answer]:
+    def _take(self) -> list[_Call]:
+        calls: list[_Call] = []
+        count = size = 0
+        with suppress(IndexError):
+            while True:
+                call = self._calls.popleft()
+                count, size = count + len(call.items), size + call.size
+                if count > MAX_BATCH_JOBS or size > MAX_BATCH_BYTES:
+                    self._calls.appendleft(call)
+                    break
+                calls.append(call)
+        return calls
+
+    def _answer(self, calls: list[_Call]) -> None:
         try:
-            refused = self._write([item for call in calls for item in call.items])
-        except Exception as error:
-            return self._share(error, calls)
-        answers: list[_Answer] = []
+            answers = self._send([item for call in calls for item in call.items])
+        except BaseException as error:
+            self._share(error, calls)
+            return
         start = 0
         for call in calls:
-            own = range(start, start + len(call.items)) if refused else ()
-            answers.append((call, {index - start: refused[index] for index in own if index in refused}))
+            own = range(start, start + len(call.items)) if answers else ()
+            call.answer = {index - start: answers[index] for index in own if index in answers}
             start += len(call.items)
-        return answers
 
-    def _share(self, error: Exception, calls: list[_Call]) -> list[_Answer]:
+    def _share(self, error: BaseException, calls: list[_Call]) -> None:
         """Tells each call what became of its own items."""
         if fates_in(error) is None:
             note_failure(error, (), range(sum(len(call.items) for call in calls)))
         fates = fates_in(error)
         assert fates is not None
-        is_outage = isinstance(error, StoreUnavailable)
-        if is_outage:  # calls that queued up behind it have used their time too
-            calls = calls + self._waiting()
-        shares = split(error, fates, [len(call.items) for call in calls])
-        answers: list[_Answer] = []
-        for call, share in zip(calls, shares, strict=True):
-            own = fates_in(share) if isinstance(share, Exception) else None
-            if own and not (own.stored or own.uncertain or is_outage) and len(calls) > 1:
-                answers += self._send([call])  # the refusal may have been of another call's item
-            else:
-                answers.append((call, share))
-        return answers
+        may_be_anothers = len(calls) > 1 and not isinstance(error, StoreUnavailable)
+        for call, share in zip(calls, split(error, fates, [len(call.items) for call in calls]), strict=True):
+            call.answer = share
+            own = fates_in(share) if isinstance(share, BaseException) else None
+            if may_be_anothers and own and not (own.stored or own.uncertain):
+                self._answer([call])
 
 
-def _deliver(answers: list[_Answer]) -> None:
-    by_loop: defaultdict[asyncio.AbstractEventLoop, list[_Answer]] = defaultdict(list)
-    for answer in answers:
-        by_loop[answer[0].future.get_loop()].append(answer)
-    for loop, its_answers in by_loop.items():
-        with suppress(RuntimeError):  # the loop has closed, and nobody is waiting
-            loop.call_soon_threadsafe(_resolve, its_answers)
+def _held_lock() -> threading.Lock:
+    """Made at the time of use, so that it is gevent's or eventlet's if they have patched `threading`."""
+    lock = threading.Lock()
+    lock.acquire()
+    return lock
 
 
-def _resolve(answers: list[_Answer]) -> None:
-    for call, answer in answers:
-        if call.future.cancelled():
-            continue
-        if isinstance(answer, Exception):
-            call.future.set_exception(answer)
+def _deliver(calls: list[_Call]) -> None:
+    by_loop: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
+    for call in calls:
+        if hasattr(call.done, "release"):
+            call.done.release()
         else:
-            call.future.set_result(answer)
+            by_loop[call.done.get_loop()].append(call.done)
+    for loop, futures in by_loop.items():
+        with suppress(RuntimeError):  # the loop has closed, and nobody is waiting
+            loop.call_soon_threadsafe(_resolve, futures)
+
+
+def _resolve(futures: list[asyncio.Future[None]]) -> None:
+    for future in futures:
+        if not future.cancelled():
+            future.set_result(None)
+
+
+def send_each_id_once(
+    items: Sequence[Item], ids: Sequence[str], send: Callable[[list[Item]], Collection[str]]
+) -> dict[int, str]:
+    """Gives the stale items by position. `send` answers with ids, so a repeated id needs another call."""
+    stale: dict[int, str] = {}
+    start = 0
+    while start < len(items):
+        positions: dict[str, int] = {}
+        while (end := start + len(positions)) < len(items) and ids[end] not in positions:
+            positions[ids[end]] = end
+        try:
+            stale |= {positions[each]: each for each in send(list(items[start:end]))}
+        except BaseException as error:
+            note_failure(error, range(start), range(start, end), stale)
+            raise
+        start = end
+    return stale
 
 
 class Fates(NamedTuple):
@@ -151,10 +283,10 @@ def note_failure(
     )
 
 
-def split(error: Exception, fates: Fates, sizes: Iterable[int]) -> list[dict[int, str] | Exception]:
+def split(error: BaseException, fates: Fates, sizes: Iterable[int]) -> list[dict[int, str] | BaseException]:
     """For calls that were sent as one, each one's answer, or its own copy of the error."""
     stored, uncertain = set(fates.stored), set(fates.uncertain)
-    answers: list[dict[int, str] | Exception] = []
+    answers: list[dict[int, str] | BaseException] = []
     start = 0
     for size in sizes:
         own = range(start, start + size)
@@ -173,7 +305,7 @@ def split(error: Exception, fates: Fates, sizes: Iterable[int]) -> list[dict[int
     return answers
 
 
-def _copy(error: Exception) -> Exception:
+def _copy(error: BaseException) -> BaseException:
     with suppress(Exception):  # a constructor need not take its own `args`
         twin = copy.copy(error)
         twin.__cause__ = error.__cause__

@@ -6,7 +6,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from datetime import datetime
 from functools import lru_cache
@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from chervil.client.batcher import Batcher, send_each_id_once
 from chervil.client.options import shared_options
 from chervil.client.status import StatusCodec
-from chervil.client.sync_async import Calls
+from chervil.client.sync_async import AWAITED, Calls
 from chervil.client.waiter import POLL_SECONDS, Subject
 from chervil.exceptions import LeaseLost, PayloadTooLarge, ResultExpired, StoreUnavailable, TimeoutError
 from chervil.store.common import new_token
@@ -29,6 +30,7 @@ from chervil.store.records import (
     Entry,
     JobRecord,
     Limits,
+    Report,
     Scope,
     State,
     Swap,
@@ -43,6 +45,7 @@ PROGRESS_STATE = "PROGRESS"
 
 _ENTRY_OVERHEAD = 64  # so that empty chunks count too
 _REMEMBERED_JOBS = 4_096
+_UNCOUNTED_SHARE = 0.001  # of `max_stream_bytes`
 log = logging.getLogger("chervil")
 _LOCKS, _READERS = "queue-locks", "event-readers"
 _LOCK_SECONDS = 10.0  # in case its holder dies
@@ -78,6 +81,7 @@ class Reporter:
         self._statuses = statuses
         self._max_bytes = max_bytes
         self._tally = lru_cache(_REMEMBERED_JOBS)(lambda job_id, token: _Tally())
+        self._batcher = Batcher(self._send, _report_size)
 
     def beat(self, job: ClaimedJob) -> None:
         """Tells whoever enforces the job's `stall_timeout`, who is never further away than its worker."""
@@ -86,35 +90,68 @@ class Reporter:
                 listener(job)
 
     def write(self, job: ClaimedJob, kind: Kind, value: Any, is_only_writer: bool = True) -> None:
+        """Returns once the entry is committed. Concurrent reports are batched."""
+        if self._batcher.call([self._admit(job, self._seal(job, kind, value), is_only_writer)]):
+            raise lease_lost(job.id)
+
+    async def awrite(self, job: ClaimedJob, kind: Kind, value: Any, is_only_writer: bool = True) -> None:
+        report = self._seal(job, kind, value)
+        if self._needs_reading(self._tally(job.id, job.token), report.entries[0], is_only_writer):
+            await AWAITED.run(self._admit, job, report, is_only_writer)
+        else:
+            self._admit(job, report, is_only_writer)
+        if await self._batcher.acall([report]):
+            raise lease_lost(job.id)
+
+    def report(self, job: ClaimedJob, meta: bytes | None, entries: Sequence[Entry] = ()) -> None:
+        """Stores values that are sealed already, whatever the log's size. A lost lease is no error."""
+        self._batcher.call([Report(job.id, job.token, meta, entries)])
+
+    def _send(self, reports: Sequence[Report]) -> dict[int, str]:
+        return send_each_id_once(reports, [each.id for each in reports], self._store().report_many)
+
+    def _seal(self, job: ClaimedJob, kind: Kind, value: Any) -> Report:
         self.beat(job)
         data = self._statuses.seal_entry(job.id, kind, value)
         meta = self._statuses.seal_meta(job.id, PROGRESS_STATE, value) if kind == "progress" else None
-        entry = Entry(kind, data, job.id, job.retries + job.losses + 1)
-        has_room = self._reserve(job, _size(entry), is_only_writer)
-        if not has_room and kind != "progress":  # which can still be shown, without its history
-            raise PayloadTooLarge(
-                f"The chunks and logs of job {job.id} would pass {self._max_bytes:,} bytes. "
-                "Write less, or raise max_stream_bytes."
-            )
-        if not self._store().report(job.id, job.token, meta, [entry] if has_room else []):
-            raise lease_lost(job.id)
+        return Report(job.id, job.token, meta, [Entry(kind, data, job.id, job.retries + job.losses + 1)])
 
-    def _reserve(self, job: ClaimedJob, size: int, is_only_writer: bool) -> bool:
-        tally = self._tally(job.id, job.token)
+    def _admit(self, job: ClaimedJob, report: Report, is_only_writer: bool) -> Report:
+        """Counts the report's entry against `max_stream_bytes`."""
+        tally, [entry] = self._tally(job.id, job.token), report.entries
         with tally.lock:
-            if tally.read_to is None or not is_only_writer:
-                tally.written_bytes = 0
-                for entry in whole_log(self._store(), "job", job.id, tally.read_to or 0):
-                    tally.read_to, tally.read_bytes = entry.id, tally.read_bytes + _size(entry)
-                tally.read_to = tally.read_to or 0
-            if tally.read_bytes + tally.written_bytes + size > self._max_bytes:
-                return False
-            tally.written_bytes += size
-            return True
+            if self._needs_reading(tally, entry, is_only_writer):
+                read_to, read_bytes = tally.read_to or 0, tally.read_bytes
+                for stored in whole_log(self._store(), "job", job.id, read_to):
+                    read_to, read_bytes = stored.id, read_bytes + _size(stored)
+                tally.read_to, tally.read_bytes, tally.written_bytes = read_to, read_bytes, 0
+            if tally.read_bytes + tally.written_bytes + _size(entry) <= self._max_bytes:
+                tally.written_bytes += _size(entry)
+            elif entry.kind == "progress":  # it can still be shown, without its history
+                report.entries = ()
+            else:
+                raise PayloadTooLarge(
+                    f"The chunks and logs of job {job.id} would pass {self._max_bytes:,} bytes. "
+                    "Write less, or raise max_stream_bytes."
+                )
+        return report
+
+    def _needs_reading(self, tally: _Tally, entry: Entry, is_only_writer: bool) -> bool:
+        # Progress is never refused, so a little of it on a first attempt is not worth a read of the log.
+        is_slight = (
+            entry.kind == "progress"
+            and entry.attempt == 1
+            and tally.written_bytes + _size(entry) <= self._max_bytes * _UNCOUNTED_SHARE
+        )
+        return not is_only_writer or (tally.read_to is None and not is_slight)
 
 
 def _size(entry: Entry) -> int:
     return len(entry.data) + _ENTRY_OVERHEAD
+
+
+def _report_size(report: Report) -> int:
+    return len(report.meta or b"") + sum(map(_size, report.entries))
 
 
 class Event(Struct, frozen=True):

@@ -10,7 +10,7 @@ from chervil.app.outcomes import Outcomes, left_for_another, released
 from chervil.canvas.builtin import BUILT_IN
 from chervil.client.options import shared_options
 from chervil.client.streams import Kind
-from chervil.client.sync_async import operation
+from chervil.client.sync_async import Awaited, operation
 from chervil.exceptions import JobFailed, NotRegistered, RefreshNeeded, Reject, TaskRevokedError
 from chervil.store.records import ClaimedJob, JobRecord, Outcome, OutcomeKind, State
 from chervil.utils import units
@@ -86,26 +86,30 @@ class BaseHeldJob(BaseJob):
         self.custodian.extend(self, units.time_limit("lease", lease))
 
     @operation
-    def progress(self, value: Any) -> None:
+    async def progress(self, value: Any) -> None:
         """Stores the job's progress, for `last_progress` and `events`."""
-        self._report("progress", value)
+        await self._report("progress", value)
 
     @operation
-    def log(self, line: str) -> None:
+    async def log(self, line: str) -> None:
         """Adds a line to the job's log, for `logs`."""
-        self._report("log", brief(line, length=None))
+        await self._report("log", brief(line, length=None))
 
     @operation
-    def emit(self, chunk: Any) -> None:
+    async def emit(self, chunk: Any) -> None:
         """Stores a part of the output, for `stream`."""
-        self._report("chunk", chunk)
+        await self._report("chunk", chunk)
 
     @property
     def _is_held(self) -> bool:
         return self._settled_at is None and self._stored is self.claim
 
-    def _report(self, kind: Kind, value: Any) -> None:
-        self.app.client.reporter.write(self.claim, kind, value, is_only_writer=not self.is_shared)
+    async def _report(self, kind: Kind, value: Any) -> None:
+        reporter = self.app.client.reporter
+        if isinstance(self, Awaited):
+            await reporter.awrite(self.claim, kind, value, is_only_writer=not self.is_shared)
+        else:
+            reporter.write(self.claim, kind, value, is_only_writer=not self.is_shared)
 
     def completed(self, result: Any) -> Outcome:
         """The outcome that `ack` stores."""

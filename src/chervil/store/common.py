@@ -14,12 +14,14 @@ import random
 import select
 import sys
 import termios
+import threading
 import time
-import traceback
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
-from typing import Protocol, TypeVar
+from contextlib import suppress
+from types import FrameType
+from typing import Generic, Protocol, TypeVar
 
 from chervil.exceptions import ChervilError, MessageRefused, OperationalError
 from chervil.store.protocol import StoreOptions
@@ -27,6 +29,9 @@ from chervil.store.records import MAX_BATCH_BYTES, MAX_BATCH_JOBS, NewJob
 
 Item = TypeVar("Item")
 Error = TypeVar("Error", bound=BaseException)
+Connection = TypeVar("Connection", bound="Closable")
+
+SPARE_SECONDS = 2.0  # how long a pool keeps a second connection that nobody uses
 
 # A proxy or a tunnel acknowledges bytes before the server has them, and nothing shows them move on from
 # there. They are given the time that they would take at this many bytes a second, which is 2 Mbit/s.
@@ -99,10 +104,15 @@ def tries(options: StoreOptions, started: float) -> Iterator[float]:
         yield left
 
 
-def is_reentered() -> bool:
-    """Whether a signal handler's call runs inside another call to a store, which may hold a connection."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-    return sum(is_ours for is_ours, _ in groupby(name.startswith("chervil.store.") for name in modules)) > 1
+def store_calls_in_progress() -> int:
+    """How many calls to a store this thread is inside. A signal handler's may run within another."""
+    frame: FrameType | None = sys._getframe(1)
+    count, was_inside = 0, False
+    while frame is not None:
+        is_inside = frame.f_globals.get("__name__", "").startswith("chervil.store.")
+        count += is_inside and not was_inside
+        frame, was_inside = frame.f_back, is_inside
+    return count
 
 
 def pages(items: Sequence[Item]) -> list[Sequence[Item]]:
@@ -203,12 +213,59 @@ class Senders:
             self._idle.append(sender)
 
 
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+class IdleConnections(Generic[Connection]):
+    """A pool's unused connections. All but the latest are closed after `SPARE_SECONDS` without use."""
+
+    def __init__(self) -> None:
+        self._idle: deque[tuple[Connection, float]] = deque()  # each with the time at which it is closed
+        self._timer: threading.Timer | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._idle)
+
+    def take(self) -> Connection | None:
+        try:
+            return self._idle.pop()[0]
+        except IndexError:
+            return None
+
+    def put(self, connection: Connection) -> None:
+        self._idle.append((connection, time.monotonic() + SPARE_SECONDS))
+        if self._timer is None and len(self._idle) > 1:  # so a program with one thread is given no second
+            self._set_timer()
+
+    def close(self) -> None:
+        timer, self._timer = self._timer, None
+        if timer:
+            timer.cancel()
+        while connection := self.take():
+            connection.close()
+
+    def _set_timer(self) -> None:
+        timer = self._timer = threading.Timer(SPARE_SECONDS / 2, self._close_spares)
+        timer.name, timer.daemon = "chervil-pool", True
+        with suppress(RuntimeError):  # the process is exiting, or may have no more threads
+            timer.start()
+
+    def _close_spares(self) -> None:
+        with suppress(IndexError):  # a caller has just taken the last
+            while len(self._idle) > 1 and self._idle[0][1] <= time.monotonic():
+                self._idle.popleft()[0].close()
+        self._timer = None
+        if len(self._idle) > 1:
+            self._set_timer()
+
+
 class Resettable(Protocol):
     def reset(self) -> None: ...
 
 
 def reset_after_fork(pool: Resettable) -> None:
-    """Makes a forked child empty `pool`, whose connections or senders belong to the parent."""
+    """Makes a forked child empty `pool`, whose connections, senders or calls belong to the parent."""
     _pools.add(pool)
 
 

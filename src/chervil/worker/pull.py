@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from chervil.app.outcomes import Outcomes, released
-from chervil.client.batcher import Batcher
+from chervil.client.batcher import Batcher, send_each_id_once
 from chervil.client.streams import lease_lost
 from chervil.client.sync_async import Awaited
 from chervil.client.waiter import POLL_SECONDS
@@ -51,7 +51,10 @@ class Puller:
         self._used_at: dict[str, float] = {}  # by queue
         self._deadlines = Deadlines(app.client.reporter)
         self._trimmer = Trimmer(self._store)
-        self._batcher: Batcher[Ending] = Batcher(self._end)
+        self._batcher: Batcher[Ending, str] = Batcher(
+            lambda endings: send_each_id_once(endings, [job.id for job, _ in endings], self._end),
+            lambda ending: outcome_size(ending[1]),
+        )
         self._renewer: LeaseRenewer | None = None  # until a job is pulled that it must renew
         self._opening = threading.Lock()
         self._periodic: PeriodicThread = PeriodicThread("pulled", self._enforce, POLL_SECONDS)
@@ -107,8 +110,8 @@ class Puller:
             raise lease_lost(job.id)
 
     async def settle_all(self, endings: Sequence[Ending], is_awaited: bool) -> dict[int, str]:
-        """Returns the jobs that were no longer ours, by position. Awaited calls that meet share a batch."""
-        return await self._batcher.write(endings) if is_awaited else self._end(endings)
+        """Returns the jobs that were no longer ours, by position. Concurrent calls are batched."""
+        return await self._batcher.acall(endings) if is_awaited else self._batcher.call(endings)
 
     def extend(self, job: BaseHeldJob, lease: float | None) -> None:
         self._used_at[job.queue] = time.monotonic()
@@ -165,21 +168,12 @@ class Puller:
                 return None
         return job
 
-    def _end(self, endings: Sequence[Ending]) -> dict[int, str]:
-        """The store names a stale outcome by its job's id, so each call has one outcome for a job."""
-        refused, left = {}, dict(enumerate(endings))
-        while left:
-            firsts: dict[str, int] = {}
-            for index, (job, _) in left.items():
-                firsts.setdefault(job.id, index)
-            stale = set(self._settle([left[index][1] for index in firsts.values()]))
-            for job_id, index in firsts.items():
-                job, outcome = left.pop(index)
-                if job_id in stale:
-                    refused[index] = job_id
-                else:
-                    self._note_settled(job, outcome)
-        return refused
+    def _end(self, endings: Sequence[Ending]) -> set[str]:
+        stale = set(self._settle([outcome for _, outcome in endings]))
+        for job, outcome in endings:
+            if job.id not in stale:
+                self._note_settled(job, outcome)
+        return stale
 
     def _note_settled(self, job: BaseHeldJob, outcome: Outcome) -> None:
         self._trimmer.claimed([job.claim])

@@ -34,6 +34,10 @@ class JoiningStore:
         with database.wrap_database_errors:
             return self._store.add(jobs, swaps, database.connection)
 
+    def is_in_transaction(self) -> bool:
+        """Whether an `add` on this thread would join its transaction, and so cannot be made on another."""
+        return bool(connections[self._alias].in_atomic_block)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._store, name)
 

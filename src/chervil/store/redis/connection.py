@@ -16,7 +16,13 @@ import hiredis
 import redis
 
 from chervil.exceptions import ChervilError, StoreError, StoreFull, StoreUnavailable, UnknownParent
-from chervil.store.common import is_reentered, reset_after_fork, tries, wait_for_socket
+from chervil.store.common import (
+    IdleConnections,
+    reset_after_fork,
+    store_calls_in_progress,
+    tries,
+    wait_for_socket,
+)
 from chervil.store.protocol import Risk, StoreOptions, Topic
 from chervil.store.records import FORMAT_VERSION, Notification
 from chervil.store.redis import wire
@@ -301,7 +307,7 @@ class RedisClient:
                 break
             except Empty:
                 # Busy connections time out on silence. If none has failed, the server is answering them.
-                if self._failed_at > started or is_reentered():
+                if self._failed_at > started or store_calls_in_progress() > 1:
                     raise StoreUnavailable(
                         f"All {self._options.pool_size} connections to {self.address.location} stayed busy "
                         f"for {timeout:g} s. Check the server, or raise the pool size."
@@ -333,25 +339,18 @@ class RedisClient:
             return self._retry(error, started, connect)
 
     def close(self) -> None:
-        while link := self._take_idle():
-            link.close()
+        self._idle.close()
 
     def reset(self) -> None:
-        self._idle: list[Link] = []
+        self._idle: IdleConnections[Link] = IdleConnections()
         self._permits: SimpleQueue[None] = SimpleQueue()
         for _ in range(self._options.pool_size):
             self._permits.put(None)
 
-    def _take_idle(self) -> Link | None:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return None
-
     def _try(
         self, timeout: float, exchange: Callable[..., Reply], is_resend: bool, args: Sequence[Any]
     ) -> Reply:
-        link = self._take_idle() or self._dialer.dial(timeout)
+        link = self._idle.take() or self._dialer.dial(timeout)
         try:
             link.set_timeout(timeout)
             reply = exchange(link, is_resend, *args)
@@ -362,7 +361,7 @@ class RedisClient:
             if isinstance(error, FAILURES) and not refusal_for(error, self.address):
                 self.close()
             raise
-        self._idle.append(link)
+        self._idle.put(link)
         return reply
 
     def _retry(self, error: Exception, started: float, again: Callable[[float], Reply]) -> Reply:

@@ -21,7 +21,13 @@ from psycopg.conninfo import conninfo_attempts, conninfo_to_dict, make_conninfo,
 from psycopg.pq.abc import PGconn, PGresult
 
 from chervil.exceptions import ChervilError, InvalidOption, StoreError, StoreFull, StoreUnavailable
-from chervil.store.common import is_reentered, reset_after_fork, wait_for_socket, wait_ready
+from chervil.store.common import (
+    IdleConnections,
+    reset_after_fork,
+    store_calls_in_progress,
+    wait_for_socket,
+    wait_ready,
+)
 from chervil.store.records import Notification
 from chervil.store.sql.session import Row, unpack_notifications
 from chervil.utils.redaction import redact
@@ -281,7 +287,7 @@ def explain(fault: Fault, location: str, timeout: float) -> ChervilError:
 
 
 class Pool:
-    """Up to `size` connections, opened when first needed."""
+    """Up to `size` connections, opened when first needed, and all but one closed when unused."""
 
     def __init__(self, size: int, connect: Callable[[float], Connection]) -> None:
         self._size, self._connect = size, connect
@@ -290,7 +296,7 @@ class Pool:
 
     def reset(self) -> None:
         # In a forked child, psycopg drops the parent's connections without a word to the server.
-        self._idle: list[Connection] = []
+        self._idle: IdleConnections[Connection] = IdleConnections()
         self._lent = 0
         self._is_failing = False  # whether the last connection that came back was broken
         self._lock = threading.RLock()  # a signal handler may send a job
@@ -305,11 +311,11 @@ class Pool:
         with self._lock:
             while self._lent >= self._size:
                 is_late = not self._returned.wait(max(deadline() - time.monotonic(), 0.01))
-                if is_late and (self._is_failing or is_reentered()):
+                if is_late and (self._is_failing or store_calls_in_progress() > 1):
                     raise Fault(f"all {self._size} connections of this process are busy")
             self._lent += 1
-            if self._idle:
-                return self._idle.pop()
+            if connection := self._idle.take():
+                return connection
         try:
             return self._connect(deadline())
         except BaseException:
@@ -318,10 +324,10 @@ class Pool:
 
     def take_idle(self) -> Connection | None:
         with self._lock:
-            if not self._idle or self._lent >= self._size:
+            if self._lent >= self._size or (connection := self._idle.take()) is None:
                 return None
             self._lent += 1
-            return self._idle.pop()
+            return connection
 
     def give_back(self, connection: Connection | None) -> None:
         """Returns a connection to the pool, or None for one that has been closed."""
@@ -329,14 +335,11 @@ class Pool:
             self._lent -= 1
             self._is_failing = connection is None
             if connection is not None:
-                self._idle.append(connection)
+                self._idle.put(connection)
             self._returned.notify()
 
     def close_idle(self) -> None:
-        with self._lock:
-            idle, self._idle = self._idle, []
-        for connection in idle:
-            connection.close()
+        self._idle.close()
 
 
 class PostgresListener:
