@@ -140,7 +140,6 @@ def test_mistakes_are_refused_and_store_nothing(project, sqlite_url):
         deep = chord([deep], one)
     for send, message in [
         (lambda: group(one, 5), "made of signatures"),
-        (chain().delay, "at least one step"),
         (chord([one]).delay, "no body"),
         (group(twice, twice).delay, "Two steps"),
         (group(one, one.clone(unique_key="k")).delay, "unique_key"),

@@ -8,7 +8,7 @@ from tests.oracle.modes import OURS
 
 
 def gives(program, modes="", **seen):
-    """What we observe instead: a `value`, `notes` or both. What is not given must be as in Celery."""
+    """What we observe instead: a `value` (a random one's `ending`) or `notes`. The rest is as in Celery."""
     return {(program, mode): seen for mode in modes.split() or OURS}
 
 
@@ -46,12 +46,173 @@ ALLOWED = {
     ],
     "Bootsteps; custom loaders, `Request` classes, backends and control commands; `celery multi`": [],
     "Eager calls": [
-        gives("apps.eager_retry_when_failures_propagate", value="second", notes=[["run"], ["run"]])
+        gives("apps.eager_retry_when_failures_propagate", value="second", notes=[["run"], ["run"]]),
+        gives("callbacks.errback_after_reject", "eager", notes=[["a", []], ["errback", "<a>", "Reject"]]),
+        gives(
+            "random.seed_035",
+            "eager",
+            notes=[
+                ["errback2", "<s3>", "Reject"],
+                ["errback3", "<s3>", "Reject"],
+                ["s1", []],
+                ["s2", ["s1"]],
+                ["s3", [[]]],
+            ],
+        ),
+        gives(
+            "callbacks.errback_of_a_task_replaced_by_a_group",
+            "eager",
+            notes=[["a", []], ["b", []], ["c", []], ["errback", "<a>", "ValueError"]],
+        ),
+        gives("lineage.children_list_what_a_task_sent", "eager", value=[]),
+        gives("lineage.children_list_callbacks", "eager", value=[]),
     ],
     "A workflow that trips over a bug of Celery's, such as a chain sent twice, or a copy of one": [
         gives("workflows.chain_sent_twice", "store broker", value=[4, 5]),
         gives("workflows.group_of_dicts", value=[2, 4], notes=[["add", 1, 1], ["add", 2, 2]]),
         gives("signatures.deep_copy", value=6, notes=[["add", 1, 2], ["add", 3, 3]]),
+    ],
+    "Steps after one that raises `Ignore`, clears `request.chain`, expires or fails": [
+        gives("workflows.state_of_a_step_after_ignore", value="REVOKED"),
+        gives(
+            "random.seed_011",
+            "store eager",
+            notes=[
+                ["errback1", "<s2>", "Reject"],
+                ["errback4", "<id1>", "ChordError"],
+                ["s1", []],
+                ["s2", []],
+                ["s3", []],
+            ],
+            ending="failed",
+        ),
+        gives("random.seed_011", "broker", ending="failed"),
+        gives("random.seed_013", ending=["failed", "failed", "failed"]),
+        gives("random.seed_075", ending=["failed", "failed"]),
+        gives(
+            "random.seed_040",
+            "store",
+            notes=[["errback2", "<s2>", "KeyError"], ["s1", []], ["s2", []], ["s2", []]],
+            ending="failed",
+        ),
+        gives(
+            "random.seed_040",
+            "broker",
+            notes=[["errback2", "<id1>", "ChordError"], ["s1", []], ["s2", []], ["s2", []]],
+            ending="failed",
+        ),
+        gives(
+            "random.seed_040",
+            "eager",
+            notes=[["errback2", "<s2>", "KeyError"], ["s1", []], ["s2", []], ["s2", []]],
+        ),
+        gives("calling.expired_step_ends_a_chain", "store", value="failed"),
+    ],
+    "What a failed chord's `get()` raises, and the errbacks of a body that is a group are given": [
+        gives("callbacks.error_of_a_chord", "broker", value=["FAILURE", "ChordError"]),
+        gives(
+            "random.seed_071",
+            "store",
+            notes=[
+                ["callback1", ["s4"]],
+                ["errback2", "<s1>", "ValueError"],
+                ["s1", []],
+                ["s2", []],
+                ["s3", []],
+                ["s4", ["s3"]],
+            ],
+        ),
+        gives(
+            "random.seed_071",
+            "broker",
+            notes=[
+                ["callback1", ["s4"]],
+                ["errback2", "<id1>", "ChordError"],
+                ["s1", []],
+                ["s2", []],
+                ["s3", []],
+                ["s4", ["s3"]],
+            ],
+        ),
+        gives(
+            "random.seed_071",
+            "eager",
+            notes=[
+                ["callback1", ["s4"]],
+                ["errback2", "<s1>", "ValueError"],
+                ["s1", []],
+                ["s2", []],
+                ["s3", []],
+                ["s4", ["s3"]],
+            ],
+            ending=["failed", "failed", "failed"],
+        ),
+    ],
+    "`link=` on a group's call": [
+        gives(
+            "callbacks.group_refuses_link_as_an_option",
+            value=None,
+            notes=[["a", []], ["b", []], ["callback", [["a", "b"]]]],
+        ),
+    ],
+    "A result's `parent`": [
+        gives(
+            "lineage.tree_of_a_step_then_a_group",
+            value={"after": "<a>", "is": [{"after": "<a>", "is": "<b>"}, {"after": "<a>", "is": "<c>"}]},
+        ),
+        gives(
+            "lineage.tree_of_a_group_amid_a_chain",
+            value={
+                "after": {
+                    "after": {
+                        "after": "<a>",
+                        "is": [{"after": "<a>", "is": "<b>"}, {"after": "<a>", "is": "<c>"}],
+                    },
+                    "is": "<d>",
+                },
+                "is": "<e>",
+            },
+        ),
+        gives(
+            "lineage.frozen_group_amid_a_chain",
+            value=[
+                {
+                    "after": {
+                        "after": "<a>",
+                        "is": [{"after": "<a>", "is": "<b>"}, {"after": "<a>", "is": "<c>"}],
+                    },
+                    "is": "<d>",
+                },
+                {
+                    "after": {
+                        "after": "<a>",
+                        "is": [{"after": "<a>", "is": "<b>"}, {"after": "<a>", "is": "<c>"}],
+                    },
+                    "is": "<d>",
+                },
+            ],
+        ),
+        gives(
+            "lineage.tree_of_a_chord_whose_body_is_a_chain",
+            value={"after": {"after": ["<a>", "<b>"], "is": "<c>"}, "is": "<d>"},
+        ),
+    ],
+    "Stamps": [
+        gives(
+            "lineage.stamp_on_a_chord",
+            notes=[["a", [], {"order": 7}], ["b", [], {"order": 7}], ["body", [["a", "b"]], {"order": 7}]],
+        ),
+        gives(
+            "lineage.stamp_reaches_a_replacement",
+            "store broker",
+            notes=[["a", [], {"order": 7}], ["b", [], {"order": 7}], ["c", ["b"], {"order": 7}]],
+        ),
+        gives(
+            "lineage.stamp_reaches_a_replacement",
+            "eager",
+            value="c",
+            notes=[["a", [], {"order": 7}], ["b", [], {"order": 7}], ["c", ["b"], {"order": 7}]],
+        ),
     ],
     "The text of a remote exception": [
         gives("running.error_whose_text_needs_an_attribute", "store broker", value="code 7")
@@ -73,6 +234,15 @@ ALLOWED = {
     ],
     "Exchanges and bindings": [],
     "A workflow": [],
+    "A group's errback": [
+        gives(
+            "callbacks.group_errback_with_two_failures",
+            "store eager",
+            notes=[["a", []], ["b", []], ["errback", "<a>", "ValueError"]],
+        ),
+    ],
+    "An overridden `apply_async` or `send_task`": [],
+    "Editing `request.chain` or `request.callbacks`": [],
     "Beat": [],
     "Events and Flower": [],
 }

@@ -33,7 +33,9 @@ def test_as_in_celery(observed, program, mode):
     found = {name: observed(name, program) for name in (*MODES[mode].references, mode)}
     *right, ours = (each["seen"] for each in found.values())
     lines = [f"{name}: {json.dumps(each['seen'])}\n{each['detail']}" for name, each in found.items()]
-    if allowed := EXPECTED.get((program, mode)):
+    if allowed := dict(EXPECTED.get((program, mode), ())):
+        if "ending" in allowed:  # a random program's value starts with its source
+            allowed["value"] = [right[0]["value"][0], allowed.pop("ending")]
         assert right[0] | allowed != right[0], "Celery does the same, so take this off the allow-list."
         right = [right[0] | allowed]
         lines.append(f"allowed: {json.dumps(right[0])}")

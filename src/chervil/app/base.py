@@ -20,6 +20,7 @@ from chervil.app import current, registry
 from chervil.app.connection import Connection
 from chervil.app.control import Control
 from chervil.app.job import Job
+from chervil.app.overrides import is_overridden
 from chervil.app.producer import Sender, read_arguments
 from chervil.app.request import current_request, running_request
 from chervil.app.result_backend import AppResults
@@ -191,6 +192,8 @@ class Chervil(ScheduleMixin):
     def register_task(self, task: BaseTask | type[BaseTask], **options: Any) -> BaseTask:
         """Registers a class-based task, with any options of `task`, and returns its instance."""
         task = task() if isinstance(task, type) else task
+        if "app" not in vars(type(task)) and type(task) is not BaseTask:
+            type(task).app = self  # for its classmethods
         self._tasks.check_options(type(task).__name__, type(task), options)
         for option, value in options.items():
             setattr(task, option, value)
@@ -415,7 +418,11 @@ class Chervil(ScheduleMixin):
         **options: Unpack[CallOptions],
     ) -> Result:
         """Sends a task by name, without importing it. The options are those of `Task.apply_async`."""
-        return self._sender_of(name).send(*read_arguments(args, kwargs), options)
+        task = options.pop("task_type", None)  # given by `apply_async`, when this is overridden
+        sender = task.sender if task and task.name == name else self._sender_of(name)
+        return sender.send(*read_arguments(args, kwargs), options)
+
+    base_send_task = send_task  # by which an override is noticed
 
     async def asend_task(
         self,
@@ -425,7 +432,10 @@ class Chervil(ScheduleMixin):
         **options: Unpack[CallOptions],
     ) -> Result:
         """Like `send_task`, without blocking the event loop."""
-        return await self._sender_of(name).asend(*read_arguments(args, kwargs), options)
+        sender, call = self._sender_of(name), read_arguments(args, kwargs)
+        if is_overridden(self, None) and type(self).asend_task is Chervil.asend_task:
+            return await sender.asend_through(None, *call, options)
+        return await sender.asend(*call, options)
 
     def sender_for(self, name: str) -> Sender:
         """What sends calls of this name: with the task's own options, if this process has the task."""

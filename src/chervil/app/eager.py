@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextvars
 import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from msgspec.structs import replace
 
 from chervil import states
 from chervil.app.execution import AttemptResult, TaskExecutor
 from chervil.app.outcomes import tell_observers
-from chervil.app.producer import Arguments
+from chervil.app.overrides import PASSED, Catcher
 from chervil.app.request import Request, current_request
 from chervil.app.results import EagerResult
 from chervil.app.retry import next_attempt
@@ -29,20 +29,25 @@ from chervil.telemetry import hooks
 from chervil.utils import units
 
 if TYPE_CHECKING:
+    from chervil.app.producer import Arguments
     from chervil.app.task import Task
 
 Options = Mapping[str, Any]
 
 
-def run(
-    task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, place: Options | None = None
-) -> EagerResult:
-    """`place` has the fields of `JobOptions` that a step gets from its workflow."""
+class Place(NamedTuple):
+    """The `place` option, with which an eager workflow runs a step."""
+
+    fields: Options  # of `JobOptions`
+    on_attempt: Callable[[Request], None]
+
+
+def run(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options) -> EagerResult:
     if has_callbacks(options):
-        return cast("EagerResult", task.signature(args, kwargs, options).apply())
+        return cast("EagerResult", task.signature(args, kwargs, options, producer=PASSED).apply())
     if task.is_async:
-        return _wait_for(arun(task, args, kwargs, options, place))
-    call = _EagerCall(task, args, kwargs, options, place)
+        return _wait_for(arun(task, args, kwargs, options))
+    call = _EagerCall(task, args, kwargs, options)
     while True:
         with call.observed():
             if ended := call.finish(call.executor.run(call.request)):
@@ -50,12 +55,10 @@ def run(
     return call.result(ended)
 
 
-async def arun(
-    task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, place: Options | None = None
-) -> EagerResult:
+async def arun(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options) -> EagerResult:
     if not task.is_async or has_callbacks(options):
-        return run(task, args, kwargs, options, place)
-    call = _EagerCall(task, args, kwargs, options, place)
+        return run(task, args, kwargs, options)
+    call = _EagerCall(task, args, kwargs, options)
     while True:
         with call.observed():
             if ended := call.finish(await call.executor.arun(call.request)):
@@ -66,6 +69,8 @@ async def arun(
 def run_as_if_sent(
     task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options
 ) -> EagerResult:
+    if type(catcher := options.get("producer")) is Catcher and catcher.is_waiting:
+        return cast("EagerResult", catcher.take(task.name, args, kwargs, options))
     return task.apply(*round_trip(task, args, kwargs, options), **options)
 
 
@@ -100,19 +105,21 @@ class _EagerCall:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         options: Options,
-        place: Options | None,
     ) -> None:
         self.executor = TaskExecutor(task)
         self._task = task
         self._throw = options.get("throw")
+        self._place: Place | None = options.get("place")
         options = without_app_connection(options)
-        call_options = {key: value for key, value in options.items() if key not in ("retries", "throw")}
+        call_options = {
+            key: value for key, value in options.items() if key not in ("retries", "throw", "place")
+        }
         plan = make_plan(task.app.conf, task.name, task.sender.all_options(args, kwargs, call_options))
         job_id = units.name("task_id", options.get("task_id") or new_id())
         encoded = plan.options if hooks.stamp is None else hooks.stamp(plan, job_id)
         self._job = ClaimedJob(job_id, id(self), plan.queue, task.name, b"", encoded, source=SourceKind.EAGER)
         job_options = JobOptions.decode(encoded)
-        if place:
+        if place := self._place and self._place.fields:
             job_options = replace(
                 job_options, **{**place, "root_id": job_options.root_id or place["root_id"]}
             )
@@ -157,4 +164,6 @@ class _EagerCall:
         self._job.retries = retries
         self.request = Request(self._job.name, self._job.id, args, dict(kwargs), retries, options)
         self.request.update(is_eager=True, hostname=socket.gethostname(), outer=current_request.get())
+        if self._place:
+            self._place.on_attempt(self.request)
         self.request.started = time.monotonic()

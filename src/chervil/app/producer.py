@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
+from chervil.app.overrides import PASSED, Call, Catcher, is_overridden
 from chervil.app.request import current_request, note_children, running_request
 from chervil.app.result_sets import Results
 from chervil.app.results import AsyncResult
@@ -55,6 +56,8 @@ class Sender:
         return self._has_shadow or self._app.router.reads_arguments
 
     def send(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> AsyncResult:
+        if options and type(catcher := options.get("producer")) is Catcher:
+            return catcher.take(self._name, args, kwargs, options)
         if options and has_callbacks(options := without_app_connection(options)):
             return cast("AsyncResult", self._app.client.submit(self._workflow(args, kwargs, options)))
         job, has_new_id = self.job(args, kwargs, options), options.get("task_id") is None
@@ -71,13 +74,25 @@ class Sender:
         in_its_way = await self._app.client.aenqueue(job, has_new_id, options.get("connection"))
         return self._result(job, in_its_way, options)
 
+    async def asend_through(
+        self, task: Task | None, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> AsyncResult:
+        """Like `asend`, after the overrides of `task.apply_async` and `send_task`, which are not async."""
+        catcher = Catcher(self._app, task, Call(self._name, args, kwargs, options))
+        if (call := catcher.call) is None:
+            return cast("AsyncResult", catcher.returned)
+        if task and self._app.is_eager:
+            return await task._arun_eagerly(*call[1:])
+        return await (self if call.name == self._name else self._app.sender_for(call.name)).asend(*call[1:])
+
     def send_many(self, calls: Iterable[Arguments], options: Mapping[str, Any]) -> Results:
         with BulkAdd() as bulk:
-            if has_callbacks(options := without_app_connection(options)):
+            options = without_app_connection(options)
+            if self._task and (has_callbacks(options) or is_overridden(self._app, self._task)):
                 sent = []
-                for index, call in enumerate(self._workflows(bulk, calls, options)):
+                for index, (call, own) in enumerate(self._one_by_one(bulk, calls, options)):
                     with _sending(index):
-                        sent.append(self._app.client.submit(call))
+                        sent.append(self._task.apply_async(*call, **own))
                 return Results.of(sent)
             jobs = bulk.jobs = self._jobs(calls, options)
             refused = bulk.refused = self._app.client.enqueue_many(jobs, options.get("connection"))
@@ -85,11 +100,12 @@ class Sender:
 
     async def asend_many(self, calls: Iterable[Arguments], options: Mapping[str, Any]) -> Results:
         with BulkAdd() as bulk:
-            if has_callbacks(options := without_app_connection(options)):
+            options = without_app_connection(options)
+            if self._task and (has_callbacks(options) or is_overridden(self._app, self._task)):
                 sent = []
-                for index, call in enumerate(self._workflows(bulk, calls, options)):
+                for index, (call, own) in enumerate(self._one_by_one(bulk, calls, options)):
                     with _sending(index):
-                        sent.append(await self._app.client.asubmit(call))
+                        sent.append(await self._task.aapply_async(*call, **own))
                 return Results.of(sent)
             jobs = bulk.jobs = self._jobs(calls, options)
             refused = bulk.refused = await self._app.client.aenqueue_many(jobs, options.get("connection"))
@@ -98,7 +114,7 @@ class Sender:
     def _workflow(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
     ) -> Submission:
-        return Submission(Signature(self._name, args, kwargs, options, app=self._app))
+        return Submission(Signature(self._name, args, kwargs, {**options, "producer": PASSED}, app=self._app))
 
     def job(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
         """A job in the form that the app's backend takes."""
@@ -114,16 +130,15 @@ class Sender:
         build, codec = self.plan((), {}, options).bulk_builder, self._app.client.codec
         return [build(codec, new_id(), args, kwargs) for args, kwargs in calls]
 
-    def _workflows(
+    def _one_by_one(
         self, bulk: BulkAdd, calls: Iterable[Arguments], options: Mapping[str, Any]
-    ) -> list[Submission]:
-        """A call with callbacks is a workflow of its own. All are encoded first, to find a bad one."""
+    ) -> list[tuple[Arguments, Any]]:
+        """Calls with callbacks or an override go singly. All are encoded first, to find a bad one."""
         refuse_task_id(options)
         own = {option: value for option, value in options.items() if option not in CALLBACK_OPTIONS}
         listed, codec = list(calls), self._app.client.codec
         bulk.jobs = [self.plan(*call, own).build(codec, new_id(), *call) for call in listed]
-        pairs = zip(listed, bulk.jobs, strict=True)
-        return [self._workflow(*call, {**options, "task_id": job.id}) for call, job in pairs]
+        return [(call, {**options, "task_id": job.id}) for call, job in zip(listed, bulk.jobs, strict=True)]
 
     def plan(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
@@ -146,6 +161,9 @@ class Sender:
         conf, parent = self._app.conf, running_request()
         # As in Celery: the call wins over the task, and the task over its route.
         chosen = _given(self.task_options()) | _given(options)
+        chosen = {
+            option: value for option, value in chosen.items() if value or option not in CALLBACK_OPTIONS
+        }
         router = self._app.router
         merged = _given(router.route(self._name, args, kwargs, chosen, self._task)) | chosen
         if parent is not None:

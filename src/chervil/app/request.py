@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -43,6 +43,15 @@ class _FromMessage:
         return getattr(getattr(request, "message", None), self._name, None)
 
 
+class _Following(_FromMessage):
+    """A field that a stored or eager step reads from its workflow. It is kept, so that edits to it last."""
+
+    def __get__(self, request: Any, owner: type) -> Any:
+        if request is None or request.read_following is None:
+            return super().__get__(request, owner)
+        return vars(request).setdefault(self._name, request.read_following(request, self._name))
+
+
 class Request:
     """A task's `self.request`: the job's `id`, `args`, `kwargs`, `retries`, `headers` and the like.
 
@@ -51,10 +60,12 @@ class Request:
 
     hostname: str | None = None
     started = 0.0  # on the monotonic clock
-    # On a store a workflow is in the records, and nobody awaits a reply.
-    callbacks: Any = _FromMessage()
-    errbacks: Any = _FromMessage()
-    chain: Any = _FromMessage()
+    # What follows the job, as signatures. A task can clear the first two, and those steps then never run.
+    chain: Any = _Following()
+    callbacks: Any = _Following()
+    errbacks: Any = _Following()
+    chord: Any = _Following()
+    read_following: Callable[[Request, str], Any] | None = None  # for a step that has no message
     reply_to: Any = _FromMessage()
     origin: Any = _FromMessage()
     utc = True
@@ -135,10 +146,6 @@ class Request:
     @cached_property
     def group_index(self) -> int | None:
         return self.options.group_index
-
-    @cached_property
-    def chord(self) -> Any:
-        return self.options.chord
 
     @cached_property
     def stamps(self) -> dict[str, Any] | None:

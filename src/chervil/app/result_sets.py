@@ -44,7 +44,8 @@ class Results(Sequence[AsyncResult[R]]):
 
     @classmethod
     def of(cls, results: Sequence[AsyncResult[R]]) -> Results[R]:
-        return cls([result.id for result in results], results.__getitem__)
+        # An override of `apply_async` may have returned None for a call that it declined.
+        return cls([getattr(result, "id", "") for result in results], results.__getitem__)
 
     def get(self, timeout: units.Duration | None = None, propagate: bool = True) -> list[R]:
         """Waits for all the jobs, for `timeout` in all, and returns their values."""

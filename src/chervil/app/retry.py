@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from msgspec.structs import replace
 
 from chervil import signals
+from chervil.app.overrides import Call, is_overridden, pass_through
 from chervil.app.producer import read_arguments
 from chervil.client.options import JobOptions
 from chervil.client.plan import UNNEEDED_OPTIONS, read_job_options, store_priority
@@ -112,6 +113,10 @@ def ask(
     retry = PlannedRetry(exc=exc or sys.exception(), when=when)
     read_arguments(args, kwargs)
     retry.new_args, retry.new_kwargs, retry.options = args, kwargs, _checked(task, options) if options else {}
+    if request.job and is_overridden(task.app, task) and not _passes_overrides(task, request.job, retry):
+        raise exc or MaxRetriesExceededError(
+            f"An override did not send the retry of {task.name}[{request.id}]."
+        )
     if request.job and (signals.before_task_publish.receivers or signals.after_task_publish.receivers):
         _announce(request, request.job, retry)
     request.retrying = retry
@@ -143,6 +148,31 @@ def backoff(retries: int, first: float, longest: float, jitter: bool) -> float:
 def _seconds_until(retry: Retry) -> float:
     when = retry.when
     return max(when.timestamp() - units.now() if isinstance(when, datetime) else when or 0.0, 0.0)
+
+
+def _passes_overrides(task: Task, job: ClaimedJob, retry: PlannedRetry) -> bool:
+    """Shows the retry to an overridden `apply_async` or `send_task`, and takes on what they change."""
+    request = task.request
+    args = tuple(request.args if retry.new_args is None else retry.new_args)
+    kwargs = request.kwargs if retry.new_kwargs is None else retry.new_kwargs
+    shown = {
+        "task_id": job.id,
+        "retries": job.retries + 1,
+        "queue": job.queue,
+        "headers": request.headers or {},
+    }
+    shown |= {"eta" if isinstance(retry.when, datetime) else "countdown": retry.when, **retry.options}
+    if (call := pass_through(task.app, Call(task.name, args, kwargs, shown))) is None:
+        return False
+    changed = {option: value for option, value in call.options.items() if value != shown.get(option)}
+    if countdown := changed.pop("countdown", None):
+        retry.when = units.seconds("countdown", countdown)
+    if eta := changed.pop("eta", None):
+        retry.when = units.moment(units.timestamp("eta", eta, task.app.conf.zone))
+    retry.options = {**retry.options, **_checked(task, changed)}
+    retry.new_args = retry.new_args if tuple(call.args) == args else call.args
+    retry.new_kwargs = retry.new_kwargs if call.kwargs == kwargs else call.kwargs
+    return True
 
 
 def _announce(request: Request, job: ClaimedJob, retry: PlannedRetry) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypedDict, 
 
 from chervil.app import eager
 from chervil.app.current import get_current_app
+from chervil.app.overrides import is_overridden
 from chervil.app.producer import Arguments, Sender, read_arguments, refuse_task_id
 from chervil.app.request import Request, current_request, running_request
 from chervil.app.result_sets import Results
@@ -115,6 +116,13 @@ class _FromSetting:
             conf.load()  # which may annotate the task
             return getattr(task, self.name)
         return conf[self.setting]
+
+
+class _CurrentApp:
+    """The `app` of a task, or of a class of tasks, that is not yet registered."""
+
+    def __get__(self, task: Task | None, owner: type) -> Chervil:
+        return get_current_app()
 
 
 def _setting(name: str) -> Any:
@@ -245,16 +253,26 @@ class Task(Generic[P, R]):
         args, kwargs = self._checked(args, kwargs)
         if self.app.is_eager:
             return eager.run_as_if_sent(self, args, kwargs, options)
+        if self.app.send_task != self.app.base_send_task:
+            shown: Any = self.sender.task_options() | options | {"task_type": self}
+            return self.app.send_task(self.name, args, kwargs, **shown)
         return self.sender.send(args, kwargs, options)
+
+    base_apply_async = apply_async  # by which an override is noticed
 
     async def aapply_async(
         self, args: Args = None, kwargs: Kwargs = None, **options: Unpack[CallOptions]
     ) -> AsyncResult[R]:
         """Like `apply_async`, without blocking the event loop."""
-        args, kwargs = self._checked(args, kwargs)
+        call: Any = *self._checked(args, kwargs), options
+        # A subclass that overrides both twins has seen this call already.
+        if is_overridden(self.app, self) and not all(map(self.overrides, ("apply_async", "aapply_async"))):
+            return await self.sender.asend_through(self, *call)
         if self.app.is_eager:
-            return await eager.arun_as_if_sent(self, args, kwargs, options)
-        return await self.sender.asend(args, kwargs, options)
+            return await self._arun_eagerly(*call)
+        return await self.sender.asend(*call)
+
+    _arun_eagerly = eager.arun_as_if_sent
 
     def delay_many(
         self, calls: Iterable[Sequence[Any] | Mapping[str, Any]], **options: Unpack[BulkOptions]
@@ -458,19 +476,18 @@ class Task(Generic[P, R]):
 
     # Internals
 
-    @cached_property
-    def app(self) -> Chervil:
-        """The app that the task is registered with."""
-        return get_current_app()
-
-    def _get_app(self) -> Chervil:
-        """Celery's, which libraries such as celery-singleton call."""
-        return self.app
+    app: Chervil = _CurrentApp()  # type: ignore[assignment]
+    """The app that the task is registered with."""
 
     @cached_property
     def backend(self) -> AppResults:
         """The same as `app.backend`."""
         return self.app.backend
+
+    @classmethod
+    def _get_app(cls) -> Chervil:
+        """Celery's, which libraries such as celery-once call."""
+        return cls.app
 
     @cached_property
     def sender(self) -> Sender:

@@ -15,13 +15,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
+from chervil.app.overrides import Call, pass_through
 from chervil.beat import entries
 from chervil.beat.entries import CodeEntries, Deadlines, Decision, Entry, EntryState
 from chervil.beat.storage import EntryCodec, Registry, Row, SchedulerInfo, new_revision
 from chervil.canvas.compiler import compile_canvas
 from chervil.canvas.primitives import signature
-from chervil.canvas.signatures import Signature
-from chervil.canvas.submit import build_jobs, is_one_call
+from chervil.canvas.signatures import Signature, has_callbacks
+from chervil.canvas.submit import build_jobs, is_task_call
 from chervil.client import worker_registry
 from chervil.client.plan import new_id
 from chervil.exceptions import ImproperlyConfigured, InvalidOption, OperationalError, StoreUnavailable
@@ -390,8 +391,9 @@ class _Tick(NamedTuple):
 
     def store(self) -> list[NewJob]:
         app, entry, job_id = self.app, self.entry, self.job_id
-        if is_one_call(self.canvas):
-            return [app.sender_for(entry.task).job(entry.args, entry.kwargs, self.options)]
+        if is_task_call(self.canvas) and not has_callbacks(self.options):
+            call = pass_through(app, Call(entry.task, entry.args, entry.kwargs, self.options))
+            return [app.sender_for(call.name).job(*call[1:])] if call else []
         graph = compile_canvas(self.canvas)
         if len(graph.steps) > MAX_BATCH_JOBS or set(graph.given_ids) - {job_id}:
             raise InvalidOption(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -38,8 +38,15 @@ _WIRE_OPTIONS = (
 )
 _UNUSED_CODEC = Codec()  # a plan for records needs one; a message has the broker's format
 
-# Adds what a call's task and route have to say to its options.
-Complete = Callable[[str, Sequence[Any], Mapping[str, Any], Mapping[str, Any]], Mapping[str, Any]]
+
+class Sending(Protocol):
+    """What the app, which is above this package, has to say about a step's call."""
+
+    def offer(self, task: Signature) -> Signature | None:
+        """The call as the app's overrides of sending leave it, or None if one does not send it."""
+
+    def all_options(self, task: Signature) -> Mapping[str, Any]:
+        """The call's options, with those of its task and its route."""
 
 
 class NewMessage(Struct, weakref=True):
@@ -159,10 +166,10 @@ def _with_options(template: TaskMessage, options: JobOptions) -> TaskMessage:
 class Dispatch:
     """Collects messages. Nothing is written until `ready`, so a bad step in the middle starts nothing."""
 
-    def __init__(self, broker: Broker, complete: Complete, is_foreign: bool, **lineage: Any) -> None:
+    def __init__(self, broker: Broker, sending: Sending, is_foreign: bool, **lineage: Any) -> None:
         self.first_ids: list[str] = []
         self._broker = broker
-        self._complete = complete
+        self._sending = sending
         self._is_foreign = is_foreign
         self._lineage = {option: value for option, value in lineage.items() if value is not None}
         self._jobs: list[NewMessage] = []
@@ -216,20 +223,18 @@ class Dispatch:
         if backend.chords is Chords.COUNTED:
             self._chords.append((group_id, len(members), tree))
         else:
-            queue = self._options(head).get("queue")
+            queue = self._sending.all_options(head).get("queue")
             unlock = canvas.call(CHORD_UNLOCK, (group_id, carried), {"result": tree[1]}, task_id=new_id())
             self._send(unlock, {"queue": queue, "countdown": self._broker.conf.result_chord_retry_interval})
 
     def _send(self, task: Signature, more: dict[str, Any]) -> None:
-        task["options"] |= more
         task_id = task["options"]["task_id"]
-        self._lineage.setdefault("root_id", task_id)
-        plan = plan_message(self._broker, task["task"], self._options(task), self._is_foreign)
-        self._jobs.append(plan.job(_UNUSED_CODEC, task_id, task["args"], task["kwargs"]))
-        self.first_ids.append(task_id)
-
-    def _options(self, task: Signature) -> Mapping[str, Any]:
-        return self._complete(task["task"], task["args"], task["kwargs"], self._lineage | task["options"])
+        task["options"] = {"root_id": task_id} | self._lineage | task["options"] | more
+        if call := self._sending.offer(task):
+            options = self._sending.all_options(call)
+            plan = plan_message(self._broker, call["task"], options, self._is_foreign)
+            self._jobs.append(plan.job(_UNUSED_CODEC, task_id, call["args"], call["kwargs"]))
+            self.first_ids.append(task_id)
 
 
 def _as_body(body: Signature) -> Signature:

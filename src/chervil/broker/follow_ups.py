@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any
@@ -13,13 +13,14 @@ import msgspec
 from chervil import states
 from chervil.broker import canvas
 from chervil.broker.broker import Broker
-from chervil.broker.compose import Complete, Dispatch
+from chervil.broker.compose import Dispatch, Sending
 from chervil.broker.dead_letters import dead_letter
 from chervil.broker.headers import Label
 from chervil.broker.protocol import Message, ResultMessage, TaskMessage
 from chervil.broker.protocol.tasks import Signature
 from chervil.broker.results import ChordPart, CountingBackend, EncodedResult, ResultBackend, Tree
 from chervil.broker.transports import OutgoingMessage
+from chervil.client.plan import new_id
 from chervil.client.settings import Settings
 from chervil.exceptions import (
     ChervilError,
@@ -28,6 +29,7 @@ from chervil.exceptions import (
     OperationalError,
     RemoteError,
     ResultExpired,
+    TaskRevokedError,
 )
 
 log = logging.getLogger("chervil.worker")
@@ -99,12 +101,12 @@ class FollowUps:
     """Of one ending. Most effects are left for the supervisor's batch; a chord's are applied at once."""
 
     def __init__(
-        self, broker: Broker, complete: Complete, call_errback: CallErrback, task: TaskMessage, worker: str
+        self, broker: Broker, sending: Sending, call_errback: CallErrback, task: TaskMessage, worker: str
     ) -> None:
         self.effects = Effects()
         self._broker = broker
         self._backend = broker.backend
-        self._complete = complete
+        self._sending = sending
         self._call_errback = call_errback
         self._task = task
         self._worker = worker
@@ -123,7 +125,7 @@ class FollowUps:
             outgoing = messages[index]
             task = broker.tasks.parse(Message.from_envelope(outgoing.envelope))
             log.error("Task %s[%s] is not run: %s", task.task, task.id, refusal)
-            after = FollowUps(broker, self._complete, self._call_errback, task, self._worker)
+            after = FollowUps(broker, self._sending, self._call_errback, task, self._worker)
             after.failed(states.FAILURE, refusal, None, is_kept=True)
             queue = outgoing.route.queue or broker.conf.task_default_queue
             after.effects.messages.append(dead_letter(broker.conf, queue, outgoing.envelope, refusal))
@@ -133,19 +135,29 @@ class FollowUps:
         task = self._task
         priority = task.priority if self._broker.conf.task_inherit_parent_priority else None
         lineage = {"root_id": task.root_id or task.id, "parent_id": task.id, "priority": priority}
-        dispatch = Dispatch(self._broker, self._complete, is_foreign=True, **lineage)
+        dispatch = Dispatch(self._broker, self._sending, is_foreign=True, **lineage)
         for sig in sigs:
             dispatch.add(sig, args)
         self.effects.messages += dispatch.ready()
 
-    def succeeded(self, value: Any, own_result: EncodedResult | None) -> None:
-        """Raises, having written nothing, if what follows cannot be sent."""
+    def succeeded(self, value: Any, own_result: EncodedResult | None, chain: Any, callbacks: Any) -> None:
+        """`chain` and `callbacks` are the request's, as the task left them.
+
+        Raises, having written nothing, if what follows cannot be sent.
+        """
         task = self._task
-        if task.callbacks or task.chain:
-            self.start([*map(canvas.normal, task.callbacks or ()), *_later_steps(task)], (value,))
+        if chain or callbacks:
+            self.start([*map(canvas.normal, callbacks or ()), *_later_steps(chain)], (value,))
+        if not chain:
+            self._cancel(_later_steps(task.chain))
         if own_result:
             self.effects.results.append(own_result)
         self._report(task, ResultMessage(task.id, states.SUCCESS, value))
+
+    def ignored(self) -> None:
+        """Nothing runs after a task that raised `Ignore`, and whoever waits for those steps is told."""
+        task = self._task
+        self._cancel([*_later_steps(task.chain), *([canvas.normal(task.chord)] if task.chord else ())])
 
     def failed(self, state: str, error: BaseException, traceback: str | None, is_kept: bool) -> None:
         task = self._task
@@ -154,7 +166,7 @@ class FollowUps:
         with _despite_mistakes(task):
             self._report(task, ResultMessage(task.id, state, error))
         with _despite_mistakes(task):
-            for later in _later_steps(task):
+            for later in _later_steps(task.chain):
                 self._never_runs(later, state, error, traceback)
         if state == states.FAILURE:
             self._call_errbacks(task, error, traceback)
@@ -164,12 +176,16 @@ class FollowUps:
         task = self._task
         whole = canvas.with_one_end(canvas.normal(replacement))
         canvas.guard(whole, task.errbacks or ())
+        if stamps := task.headers.get("stamps"):
+            for step in canvas.tasks_in(whole):
+                names = [*stamps, *step["options"].get("stamped_headers", ())]
+                step["options"] = stamps | step["options"] | {"stamped_headers": list(dict.fromkeys(names))}
         [last] = canvas.tails(whole)
         canvas.add_callbacks(last, "link", task.callbacks or ())
         place = {"chord": task.chord, "group_id": task.group_id, "group_index": task.group_index}
         inherited = {"task_id": task.id, "reply_to": task.reply_to, **place}
         last["options"] |= {option: value for option, value in inherited.items() if value is not None}
-        self.start([canvas.in_order([whole, *_later_steps(task)])])
+        self.start([canvas.in_order([whole, *_later_steps(task.chain)])])
 
     def finish_chord(self, body: Signature, members: Sequence[Any]) -> None:
         """`members` are results, in lists as they nest."""
@@ -184,6 +200,16 @@ class FollowUps:
             self._never_runs(whole, states.FAILURE, error, None)
             for head in canvas.heads(whole):
                 self._call_errbacks(_as_message(head), error, None)
+
+    def _cancel(self, sigs: list[Signature]) -> None:
+        """Their chords are not told, since a body would then fail and call its errbacks."""
+        seen = set()
+        for sig in sigs:
+            for step in map(_as_message, canvas.tasks_in(sig)):
+                self.record(step, result_of(step, states.REVOKED, TaskRevokedError("revoked")))
+                if step.chord and step.group_id not in seen:
+                    seen.add(step.group_id)
+                    sigs.append(canvas.normal(step.chord))
 
     def _never_runs(self, sig: Signature, state: str, error: BaseException, traceback: str | None) -> None:
         steps = [_as_message(step) for step in canvas.tasks_in(sig)]
@@ -210,6 +236,14 @@ class FollowUps:
             self.finish_chord(task.chord, _members(backend, task.group_id))
             self.flush()
             backend.close_chord(task.group_id)
+
+
+def next_ids(callbacks: Any, chain: Any) -> Iterator[str]:
+    """The ids of a task's callbacks and of its next step. One that has none is given it here."""
+    for step in (*(callbacks or ()), *(chain or ())[-1:]):
+        options = step.get("options") if isinstance(step, Mapping) else None
+        if isinstance(options, dict) and (step.get("subtask_type") is None or "task_id" in options):
+            yield options.setdefault("task_id", new_id())
 
 
 def read_tree(backend: ResultBackend, members: Sequence[Tree]) -> list[Any]:
@@ -267,8 +301,8 @@ def _ids(members: Sequence[Tree]) -> Iterator[str]:
         yield from (task_id,) if nested is None else _ids(nested)
 
 
-def _later_steps(task: TaskMessage) -> list[Signature]:
-    return [canvas.in_order([canvas.normal(step) for step in reversed(task.chain)])] if task.chain else []
+def _later_steps(chain: Sequence[Signature] | None) -> list[Signature]:
+    return [canvas.in_order([canvas.normal(step) for step in reversed(chain)])] if chain else []
 
 
 def _as_message(step: Signature) -> TaskMessage:

@@ -61,16 +61,22 @@ class Graph(Struct):
     def descend_from(self, request: Request) -> None:
         """Gives the steps that a running task adds its root, its stamps and its place in a chord."""
         for step in self.steps.values():
-            step.place = {"root_id": request.root_id, "parent_id": request.id, **step.place}
+            step.place = {"parent_id": request.id, **step.place, "root_id": request.root_id}
             if request.stamps:
                 step.place["stamps"] = request.stamps | step.place.get("stamps", {})
-        if request.chord and self.result.members is None:
-            self.steps[self.result.id].place["chord"] = request.chord
+        if request.options.chord and self.result.members is None:
+            self.steps[self.result.id].place["chord"] = request.options.chord
+
+    def stand_for(self, request: Request) -> None:
+        """Marks the last step of a replacement with the id of the job whose ending it decides."""
+        if self.result.members is None:
+            self.steps[self.result.id].place["stands_for"] = request.options.stands_for or request.id
 
 
 # Options that are not handed on to steps. Celery's own signatures carry the last two.
 _NOT_INHERITED = frozenset({"task_id", *CALLBACK_OPTIONS, "connection", "throw", "reply_to", "group_index"})
 _START_OPTIONS = ("countdown", "eta", "expires", "depends_on", "on_parent_failure")
+_MOST_CHORDS = 100  # that an errback lists. After a failure in another, it is told of the member itself.
 
 
 class _Incoming(Struct, frozen=True):
@@ -82,7 +88,7 @@ class _Incoming(Struct, frozen=True):
     options: dict[str, Any] = {}
     drops_value: bool = False  # the source is waited for, and its value is not passed
     on_failure: bool = False
-    needs_own_failure: bool = False  # the errback of a step that never started does not run
+    place: dict[str, Any] = {}
 
 
 def compile_canvas(canvas: Signature, next_id: Callable[[], str] = new_id) -> Graph:
@@ -105,6 +111,8 @@ class _Compiler:
         self._steps: dict[str, Step] = {}
         self._nodes: list[Node] = []
         self._given_ids: list[str] = []
+        self._funnels: set[Node] = set()
+        self._bodies: list[tuple[str, str | None]] = []  # of chords, each with the step before its header
 
     def graph(self, result: Node) -> Graph:
         return Graph(self._steps, self._nodes, result, self._given_ids)
@@ -120,6 +128,7 @@ class _Compiler:
     def _add(self, sig: Signature, incoming: _Incoming, given_id: str | None = None) -> Node:
         sig = sig.group() if type(sig) is chunks else sig
         incoming, given_id = _entering(sig, incoming), given_id or sig.id
+        first_body = len(self._bodies)
         if sig.subtask_type is None:
             node = self._call(sig.task, incoming, given_id)
         elif isinstance(sig, group):
@@ -130,7 +139,7 @@ class _Compiler:
             assert isinstance(sig, chain)
             node = self._chain(sig.tasks, incoming, given_id)
         if sig.options:
-            self._add_callbacks(sig, incoming, node)
+            self._add_callbacks(sig, incoming.source, node, first_body)
         return node
 
     def _call(self, task: str, incoming: _Incoming, given_id: str | None = None) -> Node:
@@ -149,9 +158,7 @@ class _Compiler:
     def _chain(self, steps: Sequence[Signature], incoming: _Incoming, given_id: str | None) -> Node:
         if not steps:
             raise InvalidOption("A chain needs at least one step.")
-        if len(steps) > 1:
-            # As in Celery, a chain skips an empty group, and takes a group of one for its member.
-            steps = [_unrolled(step) for step in steps if not is_empty_group(step)] or steps[-1:]
+        steps = chain_steps(steps)
         for step in steps[:-1]:
             incoming = _Incoming(self._add(step, incoming))
         return self._add(steps[-1], incoming, given_id)
@@ -169,7 +176,8 @@ class _Compiler:
         nodes: list[Node] = []
         whole = Node(given_id or self._next_id(), incoming.source, nodes)
         if incoming.source is not None and incoming.source.members is not None and len(members) > 1:
-            incoming = replace(incoming, source=self._funnel(incoming, members))
+            self._funnels.add(funnel := self._funnel(incoming, members))
+            incoming = replace(incoming, source=funnel)
         for member in members:
             node = self._add(member, incoming)
             is_nested = member.subtask_type == "group" or type(member) is chunks
@@ -195,16 +203,19 @@ class _Compiler:
             return self._call(COLLECT, _Incoming(incoming.source))
         return self._node(self._single(incoming.source, when), incoming.source)
 
-    def _add_callbacks(self, sig: Signature, incoming: _Incoming, node: Node) -> None:
+    def _add_callbacks(self, sig: Signature, source: Node | None, node: Node, first_body: int) -> None:
         if errbacks := sig.callbacks("link_error"):
             # Any failure reaches the end of a signature, so one edge from there fires once for all of them.
             end = self._node(self._single(node, When.SUCCESS), None)
-            follows_group = incoming.source is not None and incoming.source.members is not None
-            is_own = sig.subtask_type is None and incoming.source is not None and not follows_group
+            place: dict[str, Any] = {"chords": self._bodies[first_body:][-_MOST_CHORDS:] or None}
+            # An errback does not run for a failure that came before all that it guards.
+            if (before := self._step_before(source)) and source:
+                is_own = sig.subtask_type is None and before == source.id
+                place |= {"needs_own_failure": True} if is_own else {"needs_success_of": before}
             for errback in errbacks:
-                self._add(errback, _Incoming(end, on_failure=True, needs_own_failure=is_own))
+                self._add(errback, _Incoming(end, on_failure=True, place=place))
         for callback in sig.callbacks("link"):
-            self._add(callback, _Incoming(node))
+            self._add(callback, _Incoming(node, place={"is_callback": True}))
 
     def attach(self, step: Step, incoming: _Incoming, when: When) -> None:
         source = incoming.source
@@ -218,8 +229,15 @@ class _Compiler:
             step.place["parent_id"] = step.parents[-1].parent
         if not incoming.drops_value:
             step.place["input"] = kind.value
-        if incoming.needs_own_failure:
-            step.place["needs_own_failure"] = True
+        step.place |= incoming.place
+        if source.members is not None and step.task not in PLUMBING:
+            self._bodies.append((step.id, self._step_before(source)))
+
+    def _step_before(self, node: Node | None) -> str | None:
+        """The step that must succeed before what follows `node` starts. A body starts with its header."""
+        while node and (node.members is not None or node in self._funnels):
+            node = node.parent
+        return node.id if node else None
 
     def _wait_for_all(self, step: Step, ids: Sequence[str], when: When) -> None:
         while len(ids) > MAX_BATCH_JOBS:
@@ -239,6 +257,8 @@ class _Compiler:
         return self._keep(step)
 
     def _keep(self, step: Step) -> str:
+        last = step.parents and self._steps[step.parents[-1].parent]
+        step.place["root_id"] = last.place["root_id"] if last else step.id
         if self._steps.setdefault(step.id, step) is not step:
             raise InvalidOption(f"Two steps have the id {step.id}. Use a frozen signature only once.")
         return step.id
@@ -256,6 +276,13 @@ def _entering(sig: Signature, incoming: _Incoming) -> _Incoming:
     return replace(
         incoming, args=(*incoming.args, *sig.args), kwargs=sig.keywords | incoming.kwargs, options=options
     )
+
+
+def chain_steps(steps: Sequence[Signature]) -> Sequence[Signature]:
+    """As in Celery, a chain skips an empty group, and takes a group of one for its member."""
+    if len(steps) < 2:
+        return steps
+    return [_unrolled(step) for step in steps if not is_empty_group(step)] or steps[-1:]
 
 
 def _unrolled(step: Signature) -> Signature:

@@ -5,16 +5,22 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from contextvars import ContextVar
+from copy import copy
+from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from chervil import states
 from chervil.app import eager
+from chervil.app.overrides import PASSED, Call, pass_through
 from chervil.app.request import Request
 from chervil.app.results import EagerResult
-from chervil.canvas import inputs
+from chervil.canvas import following, inputs
 from chervil.canvas.builtin import find_task
-from chervil.canvas.compiler import Step, compile_canvas, compile_onto
+from chervil.canvas.compiler import PLUMBING, Step, compile_canvas, compile_onto
 from chervil.canvas.inputs import Ended
+from chervil.canvas.primitives import is_empty_chain
 from chervil.canvas.signatures import Signature
 from chervil.canvas.submit import results_of
 from chervil.client.options import JobOptions
@@ -23,10 +29,13 @@ from chervil.client.status import Status
 from chervil.exceptions import TaskRevokedError
 from chervil.store.records import Edge, When
 
+_FAILED = {*states.PROPAGATE_STATES, states.REJECTED}
 _current: ContextVar[_Run] = ContextVar("eager_workflow")
 
 
 def run(canvas: Signature) -> Any:
+    if is_empty_chain(canvas):
+        return None
     graph, progress = compile_canvas(canvas), _Run(canvas)
     progress.run_all(list(graph.steps.values()))
     throw = canvas.options.get("throw")
@@ -39,7 +48,10 @@ def run_as(canvas: Signature, request: Request) -> EagerResult:
     """Runs a replacement, and gives its value as one result."""
     progress = _Run(canvas)
     progress.late_members = _current.get(progress).late_members
-    return progress.result(progress.run_for(canvas, request))
+    last = progress.run_for(canvas, request, is_replacement=True)
+    if last in progress.stopped:
+        return EagerResult(last, None, states.IGNORED, app=canvas.app)
+    return progress.result(last)
 
 
 def add_to_chord(canvas: Signature, request: Request, body_id: str) -> EagerResult:
@@ -54,15 +66,18 @@ class _Run:
         self._app = canvas.app
         self.ended: dict[str, Ended] = {}
         self._averted: set[str] = set()
-        self._root_id: str | None = None
+        self.stopped: set[str] = set()  # steps that raised `Ignore` or were cleared, and those after them
+        self._dependants: dict[str, list[tuple[Step, When]]] = defaultdict(list)
         self.errors: list[BaseException] = []
         self.late_members: dict[str, list[Ended]] = defaultdict(list)
 
     def run_all(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            for edge in step.parents:
+                self._dependants[edge.parent].append((step, edge.when))
         token = _current.set(self)
         try:
             for step in steps:
-                self._root_id = self._root_id or step.id
                 for late in self.late_members.pop(step.id, ()):
                     self.ended[late.id] = late
                     step.parents += (Edge(late.id, step.parents[0].when),)
@@ -70,10 +85,12 @@ class _Run:
         finally:
             _current.reset(token)
 
-    def run_for(self, canvas: Signature, request: Request) -> str:
+    def run_for(self, canvas: Signature, request: Request, is_replacement: bool = False) -> str:
         """Runs what a task has added, and returns the id of a step that has its value."""
         graph, last = compile_onto(canvas, new_id, new_id())
         graph.descend_from(request)
+        if is_replacement:
+            graph.stand_for(request)
         self.run_all([*graph.steps.values(), last])
         return last.id
 
@@ -82,37 +99,79 @@ class _Run:
         return EagerResult(step_id, status.value, status.state, status.traceback, self._app)
 
     def _run(self, step: Step) -> None:
-        request = Request(step.task, step.id, step.args, step.kwargs, options=JobOptions(**step.place))
-        status, cause = self._prevented(step) or (self._perform(step, request), None)
-        self.ended[step.id] = Ended(step.id, step.task, step.parents, status, cause, lambda: request)
+        attempts = [_request(step)]
+        status, cause = self._prevented(step) or (self._perform(step, attempts), None)
+        self.ended[step.id] = Ended(
+            step.id, step.task, step.parents, status, cause, lambda: copy(attempts[-1])
+        )
+        if status.state == states.IGNORED:
+            self.stopped.add(step.id)
+        elif status.state == states.SUCCESS:
+            self.stopped.update(following.cleared(attempts[-1], self._dependants_of))
 
-    def _prevented(self, step: Step) -> tuple[Status, str] | None:
+    def _prevented(self, step: Step) -> tuple[Status, str | None] | None:
         for edge in step.parents:
             parent = self.ended[edge.parent]
-            has_failed = parent.status.state in states.PROPAGATE_STATES
+            has_failed = parent.status.state in _FAILED and parent.id not in self.stopped
             if parent.id in self._averted or (edge.when is When.FAILURE and not has_failed):
                 self._averted.add(step.id)
-                return Status(states.REVOKED, TaskRevokedError("revoked")), parent.id
+                return _revoked(), parent.id
             if edge.when is When.SUCCESS and has_failed:
-                return parent.status, parent.cause or parent.id
-        return None
+                is_rejected = parent.status.state == states.REJECTED
+                status = replace(parent.status, state=states.FAILURE) if is_rejected else parent.status
+                return status, parent.cause or parent.id
+        needed = (edge.parent for edge in step.parents if edge.when is When.SUCCESS)
+        if self.stopped.isdisjoint([step.id, *needed]):
+            return None
+        self.stopped.add(step.id)
+        return _revoked(), None
 
-    def _perform(self, step: Step, request: Request) -> Status:
-        task, options = find_task(self._app, step.task), step.options | {"task_id": step.id, "throw": False}
-        is_as_sent = self._app.is_eager
+    def _perform(self, step: Step, attempts: list[Request]) -> Status:
+        def on_attempt(attempt: Request) -> None:
+            attempt.read_following = partial(following.read, dependants=self._dependants_of)
+            attempts.append(attempt)
+
+        task, request, options = (
+            find_task(self._app, step.task),
+            attempts[0],
+            step.options | {"task_id": step.id},
+        )
+        is_as_sent, is_applied = self._app.is_eager, options.get("producer") is PASSED
         if is_as_sent:
             args, kwargs = eager.round_trip(task, step.args, step.kwargs, options)
             request.update(args=args, kwargs=kwargs)
-        args = request.args
+        call: Call | None = Call(step.task, request.args, request.kwargs, options)
         if request.options.reads_parents:
             try:
                 args = inputs.arguments(task, request, step.parents, lambda ids: [self.ended[i] for i in ids])
             except TaskRevokedError as unneeded:
+                self.stopped.add(step.id)
                 return Status(states.REVOKED, unneeded)
-        result = eager.run(task, args, request.kwargs, options, {"root_id": self._root_id, **step.place})
+            call = Call(step.task, args, request.kwargs, options)
+        if call and is_as_sent and step.task not in PLUMBING:
+            call = pass_through(self._app, call)
+        if call is None:
+            return Status(states.IGNORED)
+        place = eager.Place({"root_id": None, **step.place}, on_attempt)
+        options = {**call.options, "task_id": step.id, "throw": False, "place": place}
+        if is_applied:
+            result = eager.run(task, call.args, call.kwargs, options)
+        else:
+            result = task.apply(call.args, call.kwargs, **options)
         value = result.result
         if result.failed():
             self.errors.append(value)
         elif is_as_sent and result.successful():
             [value], _ = eager.round_trip(task, [value], {}, options)
         return Status(result.state, value, result.traceback)
+
+    def _dependants_of(self, step_id: str) -> list[tuple[Request, When]]:
+        return [(_request(step), when) for step, when in self._dependants.get(step_id, ())]
+
+
+def _request(step: Step) -> Request:
+    return Request(step.task, step.id, step.args, step.kwargs, options=JobOptions(**step.place))
+
+
+def _revoked() -> Status:
+    return Status(states.REVOKED, TaskRevokedError("revoked"))

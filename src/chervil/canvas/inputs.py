@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,12 +13,12 @@ from msgspec import Struct
 from chervil import states
 from chervil.app.request import Request
 from chervil.canvas.compiler import COLLECT, JOIN, PAGE, Input
+from chervil.canvas.primitives import fits
 from chervil.client.backend import Backend
 from chervil.client.options import JobOptions, payload_context
 from chervil.client.status import Status
-from chervil.exceptions import DecodeError, DependencyFailed, TaskRevokedError
+from chervil.exceptions import ChordError, DecodeError, DependencyFailed, TaskRevokedError
 from chervil.store.records import Edge, JobRecord, When
-from chervil.utils.imports import signature_of
 
 if TYPE_CHECKING:
     from chervil.app.task import Task
@@ -37,25 +38,59 @@ Read = Callable[[Sequence[str]], list[Ended]]
 
 
 def arguments(task: Task, request: Request, parents: Sequence[Edge], read: Read) -> list[Any]:
-    """The step's own arguments, after its input."""
+    """The step's own arguments, with its input. That goes first, unless an override has moved it."""
+    at = request.options.input_at or 0
+    return [*request.args[:at], *_input(task, request, parents, read), *request.args[at:]]
+
+
+def _input(task: Task, request: Request, parents: Sequence[Edge], read: Read) -> list[Any]:
     options = request.options
     edges = parents[options.input_from or 0 :]
     if options.input == Input.ALL:
-        return [_values(edges, read), *request.args]
+        return [_values(edges, read)]
     if not edges:
         raise DecodeError("The job takes its input from a parent, and has none.")
     if options.input == Input.ONE:
-        return [*_values(edges[:1], read), *request.args]
+        return _values(edges[:1], read)
     [parent] = read([edges[0].parent])
     # A replaced step fails through its replacement, and that is still its own failure.
-    if options.needs_own_failure and parent.cause and parent.task != COLLECT:
+    is_spared = options.needs_own_failure and parent.cause and parent.task != COLLECT
+    if is_spared or not _has_succeeded(options.needs_success_of, read):
         raise TaskRevokedError("is not needed: the step that it guards never started")
     if options.input is None:
-        return list(request.args)
-    failed = read([parent.cause])[0] if parent.cause else parent
-    if not takes_details(task, request):
-        return [failed.id, *request.args]
-    return [failed.describe(), failed.status.value, failed.status.traceback, *request.args]
+        return []
+    failed, error, traceback = _failure(task, options, parent, read)
+    return [failed, error, traceback] if takes_details(task, request) else [failed.id]
+
+
+def _failure(task: Task, errback: JobOptions, end: Ended, read: Read) -> tuple[Request, Any, str | None]:
+    """What Celery would tell an errback. A failure in a chord's header counts as that of its body."""
+    origin = read([end.cause])[0] if end.cause else end
+    failed, status = origin.describe(), origin.status
+    if failed.options.input in (Input.ONE, Input.ALL) and not failed.is_eager:
+        with suppress(Exception):  # which may be the very reason that the job failed
+            failed.args = arguments(task, failed, origin.parents, read)
+    chord_error = ChordError(f"Dependency {origin.id} raised {status.value!r}")
+    chord_error.__cause__ = status.value
+    for body_id, before in reversed(errback.chords or ()):  # the outermost comes last
+        [body] = read([body_id])
+        if body.cause and _has_succeeded(before, read):
+            return body.describe(), chord_error, status.traceback
+    if (
+        end.cause
+        and end.task == COLLECT
+        and end.id == failed.options.replaces
+        and not failed.options.stands_for
+    ):
+        replaced = end.describe()
+        if replaced.options.input == Input.ALL:  # by a group, whose body it then is
+            return replaced, chord_error, status.traceback
+    failed.id = failed.options.stands_for or failed.id
+    return failed, status.value, status.traceback
+
+
+def _has_succeeded(step_id: str | None, read: Read) -> bool:
+    return step_id is None or read([step_id])[0].status.state == states.SUCCESS
 
 
 def read_from(client: Backend, fetch: Fetch) -> Read:
@@ -67,7 +102,7 @@ def read_from(client: Backend, fetch: Fetch) -> Read:
 
 
 def _stored(client: Backend, record: JobRecord) -> Ended:
-    parents, describe = record.links.parents if record.links else (), partial(_request_of, client, record)
+    parents, describe = record.links.parents if record.links else (), partial(request_of, client, record)
     return Ended(record.id, record.name, parents, client.status(record), record.cause, describe)
 
 
@@ -76,7 +111,8 @@ def _removed(job_id: str) -> Ended:
     return Ended(job_id, "", (), Status(states.FAILURE, error), None, partial(Request, "", job_id))
 
 
-def _request_of(client: Backend, record: JobRecord) -> Request:
+def request_of(client: Backend, record: JobRecord) -> Request:
+    """Describes a stored job, as far as it can be read."""
     request = Request(record.name, record.id, retries=record.retries)
     with suppress(DecodeError, TypeError, ValueError):  # which may be the very reason that the job failed
         request.options = JobOptions.decode(record.options)
@@ -101,8 +137,6 @@ def _values(edges: Sequence[Edge], read: Read) -> list[Any]:
 
 def takes_details(task: Task, request: Request) -> bool:
     """Celery's two kinds of errback: (request, exc, traceback), or only the id of the failed job."""
-    try:
-        signature_of(task.run).bind(None, None, None, *request.args, **request.kwargs)
-    except TypeError:
-        return False
-    return True
+    if inspect.ismethod(task.run) and fits(task, (None, *request.args), request.kwargs):
+        return False  # Celery gives a bound task the id
+    return fits(task, (None, None, None, *request.args), request.kwargs)

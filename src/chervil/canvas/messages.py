@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime, timedelta
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from chervil.app.overrides import Call, pass_through
 from chervil.app.request import note_children, running_request
 from chervil.app.results import AsyncResult
 from chervil.broker.broker import Broker
@@ -14,6 +14,7 @@ from chervil.broker.canvas import heads, normal, tails, tasks_in, with_one_end
 from chervil.broker.compose import Dispatch, plan_message
 from chervil.broker.protocol import TaskMessage
 from chervil.broker.results import CountingBackend
+from chervil.canvas.compiler import chain_steps
 from chervil.canvas.primitives import chain, chord, chunks, group, signature, xmap, xstarmap
 from chervil.canvas.signatures import CALLBACK_OPTIONS, Signature
 from chervil.exceptions import InvalidOption
@@ -32,7 +33,7 @@ def send(canvas: Signature, broker: Broker) -> Any:
     whole = normal(wire_form(canvas))
     _check(canvas.app, broker, whole)
     parent = running_request()
-    dispatch = Dispatch(broker, completer(canvas.app), is_foreign=False, root_id=parent and parent.root_id)
+    dispatch = Dispatch(broker, Sending(canvas.app), is_foreign=False, root_id=parent and parent.root_id)
     dispatch.add(whole)
     broker.send(dispatch.ready())
     if canvas.options.get("add_to_parent", True):
@@ -48,15 +49,28 @@ def add_to_chord(app: Chervil, broker: Broker, task: TaskMessage, canvas: Signat
     whole = with_one_end(normal(wire_form(canvas)))
     [last] = tails(whole)
     last["options"] |= {"chord": task.chord, "group_id": task.group_id}
-    dispatch = Dispatch(broker, completer(app), is_foreign=False, root_id=task.root_id)
+    dispatch = Dispatch(broker, Sending(app), is_foreign=False, root_id=task.root_id)
     dispatch.add(whole)
     broker.backend.grow_chord(task.group_id, last["options"]["task_id"])
     broker.send(dispatch.ready())
     return AsyncResult(last["options"]["task_id"], app)
 
 
-def completer(app: Chervil) -> partial[Mapping[str, Any]]:
-    return partial(_complete, app)
+class Sending:
+    """The app's side of `broker.compose.Sending`."""
+
+    def __init__(self, app: Chervil) -> None:
+        self._app = app
+
+    def offer(self, task: dict[str, Any]) -> dict[str, Any] | None:
+        call = pass_through(self._app, Call(task["task"], task["args"], task["kwargs"], task["options"]))
+        return call and dict(zip(("task", "args", "kwargs", "options"), call, strict=True))
+
+    def all_options(self, task: dict[str, Any]) -> Mapping[str, Any]:
+        name, kwargs, options = task["task"], task["kwargs"], task["options"]
+        if name in _MAPS:  # a map goes wherever the task that it calls would
+            name, options = kwargs["task"]["task"], {**kwargs["task"].get("options", {}), **options}
+        return self._app.sender_for(name).all_options(task["args"], kwargs, options)
 
 
 def wire_form(sig: Signature, keywords: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -68,9 +82,11 @@ def wire_form(sig: Signature, keywords: Mapping[str, Any] | None = None) -> dict
             raise InvalidOption("The chord has no body. Write chord(header, body) or chord(header)(body).")
         keywords = {"kwargs": {}, "header": wire_form(sig.header, keywords), "body": wire_form(sig.body)}
     elif isinstance(sig, chain | group):
-        gets_them = [index == 0 or isinstance(sig, group) for index in range(len(sig.tasks))]
-        parts = zip(sig.tasks, gets_them, strict=True)
-        keywords = {"tasks": [wire_form(part, keywords if is_first else None) for part, is_first in parts]}
+        is_group = isinstance(sig, group)
+        parts = enumerate(sig.tasks if is_group else chain_steps(sig.tasks))
+        keywords = {
+            "tasks": [wire_form(part, keywords if is_group or not at else None) for at, part in parts]
+        }
     elif sig.task in _MAPS:
         keywords = {**keywords, "task": wire_form(signature(keywords["task"]))}
     options = {option: _plain(value) for option, value in sig.options.items()}
@@ -85,14 +101,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, datetime):
         return value.isoformat()
     return value.name if type(value).__module__ == "kombu.entity" else value
-
-
-def _complete(
-    app: Chervil, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
-) -> Mapping[str, Any]:
-    if name in _MAPS:  # a map goes wherever the task that it calls would
-        name, options = kwargs["task"]["task"], {**kwargs["task"].get("options", {}), **options}
-    return app.sender_for(name).all_options(args, kwargs, options)
 
 
 def _check(app: Chervil, broker: Broker, whole: dict[str, Any]) -> None:

@@ -9,11 +9,13 @@ from chervil.canvas.signatures import Signature, SignatureOptions, has_callbacks
 from chervil.client.plan import new_id
 from chervil.exceptions import InvalidOption
 from chervil.utils import units
+from chervil.utils.imports import signature_of
 from chervil.utils.redaction import quoted
 from chervil.utils.unsupported import refuse, refusing
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
+    from chervil.app.task import Task
 
 # A chain's steps as a linked list. A longer chain shares its prefix, so `|` in a loop takes linear time.
 _Rope = tuple["_Rope | None", Sequence[Signature]]
@@ -107,13 +109,16 @@ class group(_Composite):
     def parts(self) -> Sequence[Signature]:
         return self.tasks
 
-    def link(self, sig: Signature) -> Signature:
-        """Like `Signature.link`. Celery names the parameter differently for a group."""
-        return super().link(sig)
-
     def link_error(self, sig: Signature) -> Signature:
         """Like `Signature.link_error`."""
         return super().link_error(sig)
+
+    def link(self, sig: Signature) -> Signature:
+        """Adds a callback for when all have succeeded. It is given their values only if it needs them."""
+        [own] = signatures_in([sig], self._app)
+        task = self.app.tasks.get(own.task)
+        super().link(own.clone().set(immutable=True) if task and fits(task, own.args, own.keywords) else own)
+        return sig
 
     def skew(self, start: float = 1.0, stop: float | None = None, step: float = 1.0) -> group:
         """Gives the members rising countdowns, up to `stop`."""
@@ -191,6 +196,14 @@ class chord(_Composite):
         whole.body = maybe_signature(body, self._app) or self.body
         return Signature.apply(whole, args, kwargs, **options)
 
+    def link_error(self, errback: Signature) -> Signature:
+        """Under `task_allow_error_cb_on_chord_header`, each member of the header gets the errback too."""
+        if self.app.conf.task_allow_error_cb_on_chord_header:
+            self._copy_parts()
+            for member in self.tasks:
+                member.link_error(errback)
+        return super().link_error(errback)
+
     def __call__(self, /, body: Any = None, **options: Any) -> Any:
         whole = self._sharing_parts(None, None, {})
         if body is not None:
@@ -263,6 +276,19 @@ class chunks(_OverItems):
         return group(members, app=self._app, **self.options)
 
 
+def fits(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether the task's function can be called with these arguments."""
+    try:
+        signature_of(task.run).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def is_empty_chain(sig: Signature) -> bool:
+    return isinstance(sig, chain) and not (sig._rope or sig._tasks)
+
+
 def is_empty_group(sig: Signature) -> bool:
     return sig.subtask_type == "group" and not sig.parts and not has_callbacks(sig.options)
 
@@ -277,7 +303,7 @@ def signature(
     if isinstance(varies, Signature):
         return varies.clone()
     if not isinstance(varies, Mapping):
-        return Signature(varies, *parts, app=app, **options)  # type: ignore[misc]
+        return Signature(varies, *parts, app=app, **options)
     call = Signature(varies, app=app)
     try:
         built = _rebuilt(varies.get("subtask_type"), call, app)
@@ -310,7 +336,8 @@ def signatures_in(value: Any, app: Chervil | None) -> list[Signature]:
 
 
 def _members(given: Sequence[Any], app: Chervil | None) -> list[Signature]:
-    return signatures_in(given[0] if len(given) == 1 else given, app)
+    members = signatures_in(given[0] if len(given) == 1 else given, app)
+    return [member for member in members if not is_empty_chain(member)]
 
 
 def _rebuilt(kind: object, call: Signature, app: Chervil | None) -> Signature:
@@ -362,6 +389,11 @@ def stamp(sig: Signature, visitor: StampingVisitor | None, append: bool, stamps:
     def visit(hook: str, shown: Signature = sig) -> dict[str, Any]:
         return {**stamps, **((visitor and getattr(visitor, hook)(shown, **stamps)) or {})}
 
+    for option, hook in (("link", "on_callback"), ("link_error", "on_errback")):
+        if callbacks := [callback.clone() for callback in sig.callbacks(option)]:
+            sig.options[option] = callbacks
+            for callback in callbacks:
+                stamp(callback, visitor, append, visit(hook, callback))
     sig._copy_parts()
     if isinstance(sig, chord):
         stamp(sig.header, visitor, append, visit("on_chord_header_start"))
@@ -375,11 +407,6 @@ def stamp(sig: Signature, visitor: StampingVisitor | None, append: bool, stamps:
         visit(f"on_{sig.subtask_type}_end")
     else:
         _write(sig.options, visit("on_signature"), append)
-    for option, hook in (("link", "on_callback"), ("link_error", "on_errback")):
-        if callbacks := [callback.clone() for callback in sig.callbacks(option)]:
-            sig.options[option] = callbacks
-            for callback in callbacks:
-                stamp(callback, visitor, append, visit(hook, callback))
 
 
 def _write(options: dict[str, Any], stamps: dict[str, Any], append: bool) -> None:
@@ -387,10 +414,7 @@ def _write(options: dict[str, Any], stamps: dict[str, Any], append: bool) -> Non
     stamps.pop("stamped_headers", None)
     names = options.get("stamped_headers") or []
     for name, value in stamps.items():
-        if name not in names:
-            options[name] = value
-        elif append:
-            options[name] = [*_listed(options[name]), *_listed(value)]
+        options[name] = [*_listed(value), *_listed(options[name])] if append and name in names else value
     options["stamped_headers"] = list(dict.fromkeys([*names, *stamps]))
 
 

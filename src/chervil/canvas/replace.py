@@ -65,6 +65,7 @@ def replace_job(task: Task, request: Request, job: ClaimedJob, canvas: Signature
     graph, last = compile_onto(canvas, _derived_ids(job, "replace"), job.id)
     if job.id in graph.steps:
         raise InvalidOption(f"A step of the replacement has the id of job {job.id}. Leave its task_id out.")
+    graph.stand_for(request)
     held = with_own_key(job, options.turns or {}, _derived_ids(job, "turn")()) or None
     _store(task.app, job, _steps(task.app, request, job, graph, replaces=job.id, turns=held), held)
     ignore_result = task.ignore_result if options.ignore_result is None else options.ignore_result
@@ -107,10 +108,15 @@ def _steps(app: Chervil, request: Request, job: ClaimedJob, graph: Graph, **plac
     for step in graph.steps.values():
         step.place |= place
     least_keep = 0.0 if job.links and job.links.workflow else _LEAST_KEEP_SECONDS
-    return [
-        with_substitute_key(replace(step, rerun=False, keep=max(step.keep, least_keep)), place["turns"] or {})
-        for step in build_jobs(app, graph, workflow_of(job), job.queue)
-    ]
+
+    def adapt(step: NewJob) -> NewJob:
+        kept = replace(step, rerun=False, keep=max(step.keep, least_keep))
+        return with_substitute_key(kept, place["turns"] or {})
+
+    steps = build_jobs(app, graph, workflow_of(job), job.queue, adapt)
+    if len(steps) < len(graph.steps):
+        raise InvalidOption("An override of apply_async or send_task did not send a step that the job adds.")
+    return steps
 
 
 def _store(app: Chervil, job: ClaimedJob, steps: list[NewJob], held: Substitutes | None) -> None:

@@ -42,7 +42,7 @@ class SignatureOptions(CallOptions, total=False):
 
 
 def has_callbacks(options: Mapping[str, Any]) -> bool:
-    return options.get("link") is not None or options.get("link_error") is not None
+    return bool(options.get("link") or options.get("link_error"))
 
 
 @refusing("Signature")
@@ -138,6 +138,7 @@ class Signature(MutableMapping[str, Any], _Dict):
     def clone(self, args: Args = None, kwargs: Kwargs = None, **options: Unpack[CallOptions]) -> Self:
         """A copy with these options, and with `args` put first unless it is immutable."""
         copy = self._sharing_parts(args, kwargs, options)
+        copy.options |= {name: value.copy() for name, value in copy.options.items() if type(value) is dict}
         copy._copy_parts()
         return copy
 
@@ -172,13 +173,16 @@ class Signature(MutableMapping[str, Any], _Dict):
 
     def link(self, callback: Signature) -> Signature:
         """Adds a callback, which is sent with the result after a success. Returns the callback."""
-        self.options["link"] = [*self.callbacks("link"), callback]
-        return callback
+        return self._add_callback("link", callback)
 
     def link_error(self, errback: Signature) -> Signature:
         """Adds an errback, which is sent after a failure. Returns the errback."""
-        self.options["link_error"] = [*self.callbacks("link_error"), errback]
-        return errback
+        return self._add_callback("link_error", errback)
+
+    def _add_callback(self, option: str, callback: Signature) -> Signature:
+        if callback not in (linked := self.callbacks(option)):
+            self.options[option] = [*linked, callback]
+        return callback
 
     def on_error(self, errback: Signature) -> Self:
         """Like `link_error`, but returns this signature."""

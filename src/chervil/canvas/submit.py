@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -12,8 +12,9 @@ from chervil.app.result_sets import GroupResult
 from chervil.app.results import AsyncResult
 from chervil.canvas.builtin import BUILT_IN
 from chervil.canvas.compiler import PLUMBING, Graph, Node, Step, compile_canvas
-from chervil.canvas.primitives import chunks
-from chervil.canvas.signatures import CALLBACK_OPTIONS, Signature
+from chervil.canvas.gather import gather
+from chervil.canvas.primitives import chunks, is_empty_chain
+from chervil.canvas.signatures import Signature
 from chervil.canvas.workflow import group_tag
 from chervil.client.options import JobOptions, shared_options
 from chervil.client.plan import Plan, keeps_results, new_id
@@ -26,26 +27,30 @@ if TYPE_CHECKING:
     from chervil.app import Chervil
     from chervil.broker.broker import Broker
 
-_NEED_A_GRAPH = frozenset({*CALLBACK_OPTIONS, "stamped_headers"})
+Adapt = Callable[[NewJob], NewJob]
 
 
 def send(canvas: Signature) -> Any:
     app = canvas.app
-    if is_one_call(canvas):
+    if is_task_call(canvas):
         call = canvas.args, canvas.keywords
         if task := app.tasks.get(canvas.task):
             return task.apply_async(*call, **canvas.options)
         return app.send_task(canvas.task, *call, **canvas.options)
+    if is_empty_chain(canvas):
+        return None
     return canvas.apply() if app.is_eager else app.client.submit(Submission(canvas))
 
 
 async def asend(canvas: Signature) -> Any:
     app = canvas.app
-    if is_one_call(canvas):
+    if is_task_call(canvas):
         call = canvas.args, canvas.keywords
         if task := app.tasks.get(canvas.task):
             return await task.aapply_async(*call, **canvas.options)
         return await app.asend_task(canvas.task, *call, **canvas.options)
+    if is_empty_chain(canvas):
+        return None
     if app.is_eager:
         return await AWAITED.run(canvas.apply)
     return await app.client.asubmit(Submission(canvas))
@@ -61,30 +66,41 @@ class Submission:
 
     def store(self) -> Any:
         app, graph = self._app, compile_canvas(self._canvas)
-        jobs = _own_jobs(app, graph)
+        jobs = self._jobs(graph)
         if self.connection is not None:
-            return self._sent(graph, _first_refused(app.client.add(jobs, self.connection)))
+            return self._sent(graph, jobs, _first_refused(app.client.add(jobs, self.connection)))
         # Found out later, a taken id would leave the other steps stored and tied to a stranger.
-        return self._sent(graph, _first_live(app, graph) or _first_refused(app.client.add_whole(jobs)))
+        return self._sent(graph, jobs, _first_live(app, graph) or _first_refused(app.client.add_whole(jobs)))
 
     async def store_in_transaction(self) -> Any:
         graph = compile_canvas(self._canvas)
-        refused = await self._app.client.aadd(_own_jobs(self._app, graph), self.connection)
-        return self._sent(graph, _first_refused(refused))
+        jobs = self._jobs(graph)
+        return self._sent(graph, jobs, _first_refused(await self._app.client.aadd(jobs, self.connection)))
 
     def publish(self, broker: Broker) -> Any:
         from chervil.canvas import messages
 
         return messages.send(self._canvas, broker)
 
-    def _sent(self, graph: Graph, taken: str | None) -> Any:
+    def _jobs(self, graph: Graph) -> list[NewJob]:
+        """A `task_id` may have been used before, so it does not name the workflow in the store."""
+        result = graph.result
+        if result.id not in graph.given_ids:
+            return build_jobs(self._app, graph, result.id)
+        jobs = build_jobs(self._app, graph, new_id())
+        if result.members is not None and jobs and (links := jobs[0].links):
+            jobs[0].links = replace(links, tags=(*links.tags, group_tag(result.id)))
+        return jobs
+
+    def _sent(self, graph: Graph, jobs: list[NewJob], taken: str | None) -> Any:
         if taken is not None:
             raise DuplicateJob(f"Job {taken} has not ended. Wait for it, revoke it, or use another task_id.")
         ignored = not keeps_results(self._app.conf)
+        stored = {job.id for job in jobs} if self.connection is None else set()
 
         def result_for(step_id: str) -> AsyncResult:
             result: AsyncResult = AsyncResult(step_id, self._app)
-            result.was_stored, result.ignored = self.connection is None, ignored
+            result.was_stored, result.ignored = step_id in stored, ignored
             return result
 
         if self._canvas.options.get("add_to_parent", True):
@@ -93,6 +109,8 @@ class Submission:
 
 
 def preview(canvas: Signature) -> Any:
+    if is_empty_chain(canvas):
+        return None
     app = canvas.app
     return results_of(app, compile_canvas(canvas), lambda step_id: AsyncResult(step_id, app))
 
@@ -109,24 +127,36 @@ def results_of(app: Chervil, graph: Graph, result_for: Callable[[str], AsyncResu
     return made[graph.result]
 
 
-def build_jobs(app: Chervil, graph: Graph, workflow: str, home: str | None = None) -> list[NewJob]:
-    """All are built before any is sent. `home` is a queue for built-in steps that have no neighbour."""
-    steps = graph.steps.values()
+def build_jobs(
+    app: Chervil, graph: Graph, workflow: str, home: str | None = None, adapt: Adapt | None = None
+) -> list[NewJob]:
+    """Builds all before any is sent, and leaves out the steps that an override of sending holds back.
+
+    `home` is a queue for built-in steps that have no neighbour. `adapt` has the last word on each job.
+    """
+
+    def build(steps: Sequence[Step]) -> list[NewJob]:
+        jobs = _build(app, steps, workflow, home)
+        return list(map(adapt, jobs)) if adapt else jobs
+
+    return build(gather(app, graph, lambda late: app.client.add_whole(build(late))))
+
+
+def _build(app: Chervil, steps: Sequence[Step], workflow: str, home: str | None) -> list[NewJob]:
     plans = {step.id: _plan(app, step) for step in steps if step.task not in PLUMBING}
     home = home or next((plan.queue for plan, _ in plans.values()), None)
-    root_id = next(iter(graph.steps), None)
     jobs: dict[str, NewJob] = {}
     codec, unlinked = app.client.codec, Links(workflow=workflow)
     for step in steps:
         if step.task in PLUMBING:
-            near = jobs[step.parents[0].parent] if step.parents else None
+            near = jobs.get(step.parents[0].parent) if step.parents else None
             plan, options = _plan(
                 app, replace(step, options={"queue": near.queue if near else home} | step.options)
             )
             plan = replace(plan, priority=near.priority) if near else plan
         else:
             plan, options = plans[step.id]
-        place = {"root_id": options.root_id or root_id, **step.place}
+        place = {**step.place, "root_id": options.root_id or step.place["root_id"]}
         if plan.links is None:
             links = Links(step.parents, workflow) if step.parents else unlinked
         else:
@@ -161,20 +191,9 @@ def _plan(app: Chervil, step: Step) -> tuple[Plan, JobOptions]:
     return plan if name == step.task else replace(plan, name=step.task), shared_options(plan.options)
 
 
-def is_one_call(canvas: Signature) -> bool:
-    is_built_in = canvas.task in BUILT_IN or isinstance(canvas, chunks)
-    return canvas.subtask_type is None and not is_built_in and _NEED_A_GRAPH.isdisjoint(canvas.options)
-
-
-def _own_jobs(app: Chervil, graph: Graph) -> list[NewJob]:
-    """A `task_id` may have been used before, so it does not name the workflow in the store."""
-    result = graph.result
-    if result.id not in graph.given_ids:
-        return build_jobs(app, graph, result.id)
-    jobs = build_jobs(app, graph, new_id())
-    if result.members is not None and jobs and (links := jobs[0].links):
-        jobs[0].links = replace(links, tags=(*links.tags, group_tag(result.id)))
-    return jobs
+def is_task_call(canvas: Signature) -> bool:
+    """Whether it calls one task of the application's, though perhaps with callbacks."""
+    return canvas.subtask_type is None and not (canvas.task in BUILT_IN or isinstance(canvas, chunks))
 
 
 def _first_live(app: Chervil, graph: Graph) -> str | None:

@@ -105,8 +105,8 @@ TABLE = (
         task_acks_on_timeout=None,
     ),
     _honoured("An eager call's result can be read by its id.", task_store_eager_result=False),
-    _refused(
-        "A chord's error callback runs once. Link it to the members yourself.",
+    _honoured(
+        "Whether `link_error` on a chord also reaches each member of its header.",
         task_allow_error_cb_on_chord_header=False,
     ),
     _refused(

@@ -106,6 +106,8 @@ class BulkOptions(RecordOptions, PublishOptions, total=False):
     compression: str | None
     headers: Mapping[str, Any] | None
     """A mapping that the task reads as `request.headers`."""
+    stamped_headers: Sequence[str] | None
+    """The names of other options that are stamps, which the task reads as `request.stamps`."""
     shadow: str | None
     argsrepr: str | None
     kwargsrepr: str | None
@@ -164,7 +166,14 @@ class JobOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Where a step stands in its workflow.
     input: str | None = None  # a `canvas.graph.Input`
     input_from: int | None = None  # how many of its first parents are only waited for
+    input_at: int | None = None  # how many of its own arguments go before its input
     needs_own_failure: bool | None = None
+    stands_for: str | None = None  # for the last step of a replacement: the job that was first replaced
+    needs_success_of: str | None = None  # for an errback: the step before all that it guards
+    chords: list[tuple[str, str | None]] | None = (
+        None  # and their bodies, each with the step before its header
+    )
+    is_callback: bool | None = None
     group: str | None = None
     group_index: int | None = None
     chord: str | None = None  # the step that waits for this one's group
@@ -175,7 +184,7 @@ class JobOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def reads_parents(self) -> bool:
-        return bool(self.input or self.needs_own_failure)
+        return bool(self.input or self.needs_own_failure or self.needs_success_of)
 
     @property
     def is_task_call(self) -> bool:

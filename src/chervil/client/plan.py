@@ -231,6 +231,7 @@ def read_job_options(conf: Settings, options: Mapping[str, Any]) -> JobOptions:
         isinstance(headers, Mapping) and all(isinstance(k, str) for k in headers)
     ):
         raise InvalidOption(f"headers takes a mapping with text keys, not {quoted(headers)}.")
+    stamps = {name: get(name) for name in _names(options, "stamped_headers", MAX_BATCH_JOBS)}
     return JobOptions(
         eta=_eta(conf, options),
         expires=_expiry(conf, get("expires")),
@@ -249,7 +250,8 @@ def read_job_options(conf: Settings, options: Mapping[str, Any]) -> JobOptions:
         argsrepr=brief(options["argsrepr"], length=None) if "argsrepr" in options else None,
         kwargsrepr=brief(options["kwargsrepr"], length=None) if "kwargsrepr" in options else None,
         headers=dict(headers) if headers else None,
-        properties=_unknown_options(conf, options),
+        stamps=stamps or None,
+        properties=_unknown_options(conf, {key: options[key] for key in options if key not in stamps}),
     )
 
 

@@ -187,6 +187,9 @@ class Store(Source, Protocol):
     def in_use(self, field: Literal["cause", "workflow"], names: Sequence[str]) -> set[str]:
         """Those of `names` that some job has as this field, and so are worth a `find`."""
 
+    def dependants(self, job_id: str) -> list[str]:
+        """The ids of the jobs that wait for this live one. It may also list some that no longer do."""
+
     def count(self, queue: str | None = None, cap: int | None = None) -> dict[str, dict[State, int]]:
         """Jobs by queue and state, leaving out zeros. Counting a state may stop at `cap`."""
 

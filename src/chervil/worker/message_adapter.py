@@ -30,6 +30,7 @@ from chervil.broker.follow_ups import (
     FollowUps,
     all_ready,
     extended,
+    next_ids,
     pack,
     read_tree,
     result_of,
@@ -100,7 +101,7 @@ class MessageAdapter:
         self._backend = broker.backend
         self._hostname = hostname
         self._outcomes = outcomes
-        self._complete = messages.completer(app)
+        self._sending = messages.Sending(app)
         self._is_extended = broker.conf.result_extended
         built_in = {task.name: TaskExecutor(task) for task in _celery_tasks(app, broker)}
         self._executor: Callable[[str], TaskExecutor] = lambda name: built_in.get(name) or executor(name)
@@ -141,12 +142,14 @@ class MessageAdapter:
         after = self._follow_ups(message)
         try:
             if state == states.SUCCESS:
-                after.succeeded(value, own)
+                after.succeeded(value, own, request.chain, request.callbacks)
             elif isinstance(value, Replaced):
                 after.replaced(messages.wire_form(value.signature))
             elif state == states.RETRY:
                 self._retry(job, task, request, result, after)
-            elif state != states.IGNORED:
+            elif state == states.IGNORED:
+                after.ignored()
+            else:
                 return self._end(job, states.FAILURE, value, result.traceback, message)
         except OperationalError as outage:
             return self._outcomes.postponed(job, outage)
@@ -159,7 +162,9 @@ class MessageAdapter:
 
     def finish_blocks(self, request: Request, result: AttemptResult) -> bool:
         message = _message_of(request)
-        return result.state != states.SUCCESS or bool(message.chord or message.chain or message.callbacks)
+        return result.state != states.SUCCESS or any(
+            (message.chord, message.chain, message.callbacks, request.chain, request.callbacks)
+        )
 
     def peek(self, job: ClaimedJob) -> Request:
         return self._request(self._parse(job))
@@ -212,7 +217,7 @@ class MessageAdapter:
         return request
 
     def _follow_ups(self, message: TaskMessage) -> FollowUps:
-        return FollowUps(self._broker, self._complete, self._call_errback, message, self._hostname)
+        return FollowUps(self._broker, self._sending, self._call_errback, message, self._hostname)
 
     def _call_errback(
         self, errback: dict[str, Any], failed: TaskMessage, error: BaseException, traceback: str | None
@@ -240,12 +245,9 @@ class MessageAdapter:
         assert self._backend is not None
         message = _message_of(request)
         result = result_of(message, states.SUCCESS, value)
-        if request.children or message.chain:
-            options = (step.get("options") for step in (message.chain or ())[-1:])
-            following = (each.get("task_id") for each in options if isinstance(each, dict))
-            result.children = [
-                [[each, None], None] for each in (*(request.children or ()), *following) if each
-            ]
+        if request.children or request.callbacks or request.chain:
+            ids = [*(request.children or ()), *next_ids(request.callbacks, request.chain)]
+            result.children = [[[each, None], None] for each in ids]
         if self._is_extended:
             extended(self._broker.conf, message, result, worker=self._hostname, queue=job.queue)
         return self._backend.encode(result)

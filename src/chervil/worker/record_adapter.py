@@ -9,13 +9,15 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from chervil import states
 from chervil.app import results
 from chervil.app.execution import AttemptResult, Call, TaskExecutor
 from chervil.app.outcomes import Outcomes, released
 from chervil.app.request import Request, read_request
 from chervil.app.retry import NextAttempt, next_attempt
-from chervil.canvas import inputs
+from chervil.canvas import following, inputs
 from chervil.canvas.replace import add_to_chord, replace_job
 from chervil.client.backend import Backend
 from chervil.client.options import payload_context, shared_options
@@ -24,7 +26,7 @@ from chervil.client.status import IGNORED
 from chervil.client.store_backend import ONLY_OWN_STATE
 from chervil.client.streams import Kind
 from chervil.exceptions import ChervilError, InvalidOption, Replaced, TaskRevokedError
-from chervil.store.records import ClaimedJob, JobRecord, Outcome, OutcomeKind, Rewrite
+from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, JobRecord, Outcome, OutcomeKind, Rewrite
 from chervil.utils import units
 
 if TYPE_CHECKING:
@@ -71,10 +73,15 @@ class RecordAdapter:
                 with suppress(ChervilError):  # a state that could not be shown is no reason to fail the job
                     where = {"pid": os.getpid(), "hostname": self._hostname}
                     self.update_state(request, None, states.STARTED, where)
+            if job.links:
+                request.read_following = self._read_following
             if job.links and options.reads_parents:
                 read = inputs.read_from(self._client, partial(self._read_parents, job))
                 request.own_args = request.args
-                request.args = inputs.arguments(executor.task, request, job.links.parents, read)
+                try:
+                    request.args = inputs.arguments(executor.task, request, job.links.parents, read)
+                except TaskRevokedError as unneeded:  # an errback, which may have steps of its own after it
+                    return replace(self._outcomes.aborted(job, unneeded), stops=(job.id,))
         except Exception as error:
             return self._outcomes.unrunnable(job, error)
         is_ignored = executor.ignore_result if options.ignore_result is None else options.ignore_result
@@ -85,15 +92,16 @@ class RecordAdapter:
     def finish(self, job: ClaimedJob, task: Task, request: Request, result: AttemptResult) -> Outcome:
         state, value = result.state, result.value
         if state == states.SUCCESS:
+            stops = self._cleared(job, request) if job.links and following.is_touched(request) else ()
             if request.children and result.sealed is not None:
                 with suppress(ChervilError):  # the work is done, and this list is no reason to repeat it
                     results.write_children(self._client, job, request.children)
-            return Outcome(job.id, job.token, OutcomeKind.COMPLETE, result.sealed)
+            return Outcome(job.id, job.token, OutcomeKind.COMPLETE, result.sealed, stops=stops)
         if isinstance(value, Replaced):
             rewrite = replace_job(task, request, job, value.signature)
             return Outcome(job.id, job.token, OutcomeKind.RELEASE, rewrite=rewrite)
         if state == states.IGNORED:
-            return Outcome(job.id, job.token, OutcomeKind.COMPLETE, IGNORED)
+            return Outcome(job.id, job.token, OutcomeKind.COMPLETE, IGNORED, stops=(job.id,))
         if state == states.REJECTED and value.requeue:
             return released(job)
         seal = partial(self._client.statuses.seal_error, job.id, traceback=result.traceback)
@@ -110,7 +118,7 @@ class RecordAdapter:
         return False
 
     def finish_blocks(self, request: Request, result: AttemptResult) -> bool:
-        return bool(request.children) or isinstance(result.value, Replaced)
+        return bool(request.children) or isinstance(result.value, Replaced) or following.is_touched(request)
 
     def peek(self, job: ClaimedJob) -> Request:
         return read_request(self._client.codec, job)
@@ -136,6 +144,14 @@ class RecordAdapter:
 
     def add_to_chord(self, request: Request, member: Signature) -> results.AsyncResult[Any]:
         return add_to_chord(self._app, request, member)
+
+    def _read_following(self, request: Request, field: str) -> Any:
+        return following.read(request, field, following.in_store(self._client, _job_of(request)))
+
+    def _cleared(self, job: ClaimedJob, request: Request) -> tuple[str, ...]:
+        """Where they are too many for one call to the store, the job stops all its dependants."""
+        ids = following.cleared(request, following.in_store(self._client, job))
+        return tuple(ids) if len(ids) <= MAX_BATCH_JOBS else (job.id,)
 
     def _read_parents(self, job: ClaimedJob, ids: Sequence[str]) -> Sequence[JobRecord | None]:
         if self._parent_reader and threading.current_thread() is threading.main_thread():
