@@ -56,6 +56,11 @@ def test_celery_once(site, own_redis):
         """
     ) == ["a", "b", "PENDING", "a"]
 
+    # Its lock is named after the arguments, and a store needs the whole workflow before they are known.
+    chained = site.run("-c", "from tasks import index; (index.s('c') | index.s()).get(20)", check=False)
+    is_refused = "from the step before it" in chained.stderr
+    assert is_refused == bool(chained.returncode) == ("CHERVIL_STORE_URL" in site.environment)
+
 
 def test_tenant_schemas_celery(site, postgres_server):
     url = urlsplit(postgres_server.new_database())
@@ -67,7 +72,7 @@ def test_tenant_schemas_celery(site, postgres_server):
         f"""
         DATABASES = {{"default": {database}}}
         DATABASE_ROUTERS = ["django_tenants.routers.TenantSyncRouter"]
-        INSTALLED_APPS = SHARED_APPS = ["django_tenants", "shop"]
+        INSTALLED_APPS = SHARED_APPS = ["django_tenants", "django.contrib.contenttypes", "shop"]
         TENANT_APPS = ["shop"]
         TENANT_MODEL = TENANT_DOMAIN_MODEL = "shop.Tenant"
         """,

@@ -50,11 +50,11 @@ def gather(app: Chervil, graph: Graph, store_late: Callable[[list[Step]], object
     return advance()
 
 
-class _Unknown:
+class _PreviousResult:
     """Stands for a step's input among its arguments. An override may move it, but cannot read it."""
 
-    def __init__(self, task: str) -> None:
-        self._task = task
+    def __init__(self, step: Step) -> None:
+        self._task, self._step_id = step.task, step.id
 
     def _refuse(self, *_: object) -> NoReturn:
         raise InvalidOption(
@@ -63,10 +63,11 @@ class _Unknown:
             "Use .si(), or send it from that step."
         )
 
-    __str__ = __getitem__ = __iter__ = __len__ = __int__ = _refuse
+    __str__ = __getitem__ = __iter__ = __len__ = __int__ = __json__ = _refuse
 
     def __repr__(self) -> str:
-        return "<the previous step's result>"
+        """Differs from step to step, so that no two seem to be the same call."""
+        return f"<the input of step {self._step_id}>"
 
 
 def _call_for(app: Chervil, step: Step) -> Call:
@@ -74,14 +75,14 @@ def _call_for(app: Chervil, step: Step) -> Call:
     if step.place.get("input") == Input.FAILURE and (task := app.tasks.get(step.task)):
         count = 3 if takes_details(task, Request(step.task, step.id, step.args, step.kwargs)) else 1
     options = step.options | {"task_id": step.id}
-    return Call(step.task, (*[_Unknown(step.task)] * count, *step.args), step.kwargs, options)
+    return Call(step.task, (*[_PreviousResult(step)] * count, *step.args), step.kwargs, options)
 
 
 def _changed(step: Step, call: Call) -> Step:
     step.task, step.kwargs = call.name, dict(call.kwargs)
-    step.args = tuple(each for each in call.args if type(each) is not _Unknown)
+    step.args = tuple(each for each in call.args if type(each) is not _PreviousResult)
     step.options = {key: value for key, value in call.options.items() if key not in ("task_id", "producer")}
-    at = next((index for index, each in enumerate(call.args) if type(each) is _Unknown), None)
+    at = next((index for index, each in enumerate(call.args) if type(each) is _PreviousResult), None)
     if at is None:
         step.place.pop("input", None)
     elif at:
