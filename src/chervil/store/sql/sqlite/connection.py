@@ -12,6 +12,7 @@ import os
 import re
 import sqlite3
 import threading
+import time
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -33,6 +34,7 @@ MEMORY = ":memory:"
 
 OLDEST_VERSION = (3, 35, 0)  # the first with RETURNING
 _registry_lock = threading.RLock()  # a signal handler may open a store
+_CONTENDED_SECONDS = 1.0  # how long after waiting for its turn a writer expects others to want one
 _RUN_SIZES = (64, 8)  # each is one more statement to compile and cache
 SHORTEST_RUN = _RUN_SIZES[-1]
 Announcement = tuple[Topic, Collection[str], Collection[str], bool]
@@ -43,6 +45,9 @@ class Connection:
         self._path = path
         self._log: int | None = None
         self._inode: int | None = None
+        self._late_flush: files.LateFlush | None = None
+        self._contended_until = 0.0
+        self._commits_flush = True  # as `synchronous = FULL` has it
         if path != MEMORY:
             self._real_path = os.path.realpath(path)
             if create:
@@ -78,6 +83,7 @@ class Connection:
             self._log = os.open(f"{self._real_path}-wal", os.O_RDONLY)
             self._close_log = weakref.finalize(self, os.close, self._log)
             self._close_log.atexit = False  # exit handlers may still settle jobs
+            self._late_flush = files.LateFlush(self._log, self._real_path)
             if self._inode is None:
                 self._inode = os.stat(self._path).st_ino
             files.sign_log(self._log, self._inode)
@@ -119,13 +125,35 @@ class Connection:
             try:
                 fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
+                self._contended_until = time.monotonic() + _CONTENDED_SECONDS
                 raise files.busy() from None
 
-    def end_turn(self) -> None:
+    def choose_flush(self, cursor: sqlite3.Cursor) -> None:
+        """While other processes want turns too, leaves the flush of this turn's commit to `end_turn`."""
+        late = self._late_flush
+        if late and time.monotonic() < self._contended_until and late.promise():
+            if self._commits_flush:
+                self._commits_flush = False
+                cursor.executescript("PRAGMA synchronous = NORMAL")
+        elif not self._commits_flush:
+            cursor.executescript("PRAGMA synchronous = FULL")
+            self._commits_flush = True
+
+    def end_turn(self, may_have_committed: bool = True) -> None:
         if self._log is not None:
             fcntl.flock(self._log, fcntl.LOCK_UN)
+        if self._late_flush and self._late_flush.is_owed:
+            self._late_flush.finish(may_have_committed)
+
+    def make_reads_durable(self) -> None:
+        if self._late_flush:
+            self._late_flush.cover_others()
 
     def close(self) -> None:
+        if self._late_flush:
+            self.end_turn()  # a signal handler may be closing it in the middle of a call
+            self._late_flush.close()
+            self._late_flush = None
         # SQLite keeps a closed connection's files open for as long as a cursor holds a statement.
         self.cursor.close()
         self.cursor.connection.close()
