@@ -287,7 +287,10 @@ class SqlStore(ABC, Generic[Dialect]):
         return not self.report_many([Report(job_id, token, meta, entries)])
 
     def report_many(self, reports: Sequence[Report]) -> list[str]:
-        stamp, ids = new_token(), [each.id for each in reports]
+        return self._report(reports, new_token())
+
+    def _report(self, reports: Sequence[Report], stamp: int) -> list[str]:
+        ids = [each.id for each in reports]
         values = (value for each in reports for value in (each.meta, *(entry.data for entry in each.entries)))
         return self._general(
             lambda work: [each.id for each in reports if not leases.report(work, each, stamp)],

@@ -2,14 +2,16 @@
 
 That may stay open for any length of time, so such an add takes no lock of the app's, and touches no row that
 workers use. Jobs with no relations are inserted as usual. Others are inserted as staged, and
-`inserts.admit_staged` admits them after the commit.
+`inserts.admit_staged` admits them after the commit. Nor does it notify: a `CommitWatcher` does.
 """
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Generator, Sequence
-from functools import cached_property
+import weakref
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -22,17 +24,23 @@ from psycopg.rows import tuple_row
 from chervil.exceptions import ImproperlyConfigured, InvalidOption
 from chervil.store.common import TakenId, new_token
 from chervil.store.protocol import StoreOptions
-from chervil.store.records import MAX_KEPT_PAYLOAD, Claim, JobRecord, NewJob, Swap
+from chervil.store.records import MAX_KEPT_PAYLOAD, Claim, JobRecord, NewJob, Notice, Report, Swap
 from chervil.store.sql import SqlStore, inserts, reads
 from chervil.store.sql.claims import Request
 from chervil.store.sql.postgres import fastpath
+from chervil.store.sql.postgres.commits import CommitWatcher
 from chervil.store.sql.postgres.database import PostgresDatabase
-from chervil.store.sql.postgres.fastpath import LoneClaim
-from chervil.store.sql.postgres.session import PostgresSession, notify_payloads, rewrite
+from chervil.store.sql.postgres.fastpath import LoneClaim, Reports
+from chervil.store.sql.postgres.session import PostgresSession, rewrite
 from chervil.store.sql.schema import BLOCKED, COMPLETED, GONE, STAGED, Relations, encode, lock_id, queue_id
 from chervil.store.sql.session import Mode, other_database, prefix_from, sqlalchemy_connection, unfit
 from chervil.store.sql.unit_of_work import last_place
 from chervil.utils.redaction import redact_url
+
+
+def _listed(field: str) -> str:
+    return f"[SELECT json_array_elements_text(document -> '{field}') FROM input]"
+
 
 # Yields statements, each with a JSON text for its one parameter, and is sent the text that it selects.
 Dialogue = Generator[tuple[str, str], str, dict[int, str]]
@@ -49,25 +57,62 @@ _INSERT = f"""{_INPUT}, given AS (
         FROM input, json_to_recordset(document -> 'jobs') AS job(
             id text, queue text, name text, payload text, options text, priority bigint, keep float8,
             keep_dead float8, delay float8, eta float8, watched boolean, ties text, workflow text,
-            stamp bigint)),
+            stamp bigint) <WHERE>),
     added AS (
         {fastpath.INSERT}, ties, workflow, line) SELECT {fastpath.COPIED}, stamp, <PLACING> FROM given
         ON CONFLICT (id) DO NOTHING RETURNING id),
     long AS (
         INSERT INTO {{payloads}} SELECT id, payload FROM given
         WHERE length(payload) > {MAX_KEPT_PAYLOAD} AND id IN (SELECT id FROM added))
-    SELECT CAST(coalesce(json_agg(id), '[]') AS text) FROM added WHERE (
-        SELECT count(pg_notify(document ->> 'channel', message))
-        FROM input, json_array_elements_text(document -> 'hints') AS message) > 0"""
-_INSERT_FAST = _INSERT.replace("<PLACING>", f"{fastpath.PLACING}, NULL, NULL, NULL").replace(
-    "<LEVELS>", "given"
+    SELECT CAST(json_build_array(ARRAY(SELECT id FROM added), CAST(pg_current_xact_id() AS text)) AS text)"""
+_QUEUES_LOG = f"EXISTS (SELECT FROM {{limits}} WHERE id AMONG {_listed('queues')} AND events)"
+# This inserts nothing if an id is taken or a queue keeps a log.
+_INSERT_FAST = (
+    _INSERT.replace("<PLACING>", f"{fastpath.PLACING}, NULL, NULL, NULL")
+    .replace("<LEVELS>", "given")
+    .replace(
+        "<WHERE>",
+        f"WHERE NOT ({_QUEUES_LOG} OR EXISTS (SELECT FROM {{jobs}} WHERE id AMONG {_listed('ids')}))",
+    )
 )
 _LAST_STAGED = last_place(f"line = '{STAGED}'")
-_INSERT_STAGED = _INSERT.replace("<PLACING>", f"{BLOCKED}, 0, {_LAST_STAGED}, ties, workflow, '{STAGED}'")
+_INSERT_STAGED = _INSERT.replace(
+    "<PLACING>", f"{BLOCKED}, 0, {_LAST_STAGED}, ties, workflow, '{STAGED}'"
+).replace("<WHERE>", "")
 
 
 class PostgresStore(SqlStore[PostgresDatabase]):
     _is_idle = False  # whether the last claim found one job at most, and had room for more
+
+    def __init__(self, database: PostgresDatabase) -> None:
+        super().__init__(database)
+        self._reports = Reports(database.prefix)
+        self._commits = CommitWatcher(database)
+        self._known: weakref.WeakSet[object] = weakref.WeakSet()  # callers' connections to this database
+
+    def add(
+        self, jobs: Sequence[NewJob], swaps: Sequence[Swap] = (), connection: object = None
+    ) -> dict[int, str] | None:
+        is_lone_with_links = len(jobs) == 1 and jobs[0].links and not swaps and connection is None
+        if is_lone_with_links and fastpath.needs_only_a_key(jobs[0]):
+            refused = self._database.add_keyed(jobs[0])
+            if refused is not None:
+                return refused
+        return super().add(jobs, swaps, connection)
+
+    def _report(self, reports: Sequence[Report], stamp: int) -> list[str]:
+        left = self._database.run(Mode.SINGLE, lambda session: self._reports.write(session, reports, stamp))
+        return super()._report(left, stamp) if left else []
+
+    def renew(self, tokens: Mapping[str, int], lease: float) -> dict[str, Notice]:
+        notices = super().renew(tokens, lease)
+        if tokens:
+            self._database.renew_skipped(tokens, lease)
+        return notices
+
+    def close(self) -> None:
+        self._commits.close()
+        super().close()
 
     def _claim(self, request: Request) -> Claim:
         if self._is_idle and request.limit > 0:
@@ -91,20 +136,55 @@ class PostgresStore(SqlStore[PostgresDatabase]):
     def _identity(self) -> Identity:
         return self._database.run(Mode.READ, identify)
 
-    def _dialogue(self, jobs: Sequence[NewJob]) -> Dialogue:
-        return dialogue(jobs, self._identity, self._database.prefix, self.location)
+    def _dialogue(self, jobs: Sequence[NewJob], connection: object) -> Dialogue:
+        """`connection` is the driver's own."""
+        prefix, queues = f"{self._identity.schema}.{self._database.prefix}", {job.queue for job in jobs}
+
+        def statement(sql: str, **document: object) -> tuple[str, str]:
+            return _rewritten(sql, prefix), json.encode(document).decode()
+
+        def insert(sql: str, **document: object) -> Generator[tuple[str, str], str, set[str]]:
+            added, transaction = _decode_added((yield statement(sql, **document)))
+            self._commits.notify_after(transaction, queues)
+            return added
+
+        if connection not in self._known:
+            if (yield statement(_IDENTIFY)) != self._identity.database:
+                raise other_database(self.location)
+            with suppress(TypeError):  # it takes no weak reference
+                self._known.add(connection)
+        stamp, ids = new_token(), inserts.ids_around(jobs)
+        if inserts.fit_fastpath(jobs) and len(set(ids)) == len(ids):
+            plain = [_row(job, stamp, False) for job in jobs]
+            added = yield from insert(_INSERT_FAST, jobs=plain, ids=ids, queues=list(map(queue_id, queues)))
+            if added:
+                return {position: job.id for position, job in enumerate(jobs) if job.id not in added}
+        keys = list(filter(None, map(_exclusive_key, jobs)))
+        stored, holders = _decode_look((yield statement(_LOOK, ids=ids, keys=keys)))
+        stored = stored or {}
+        replaced = {job.id for job in jobs if job.id in stored}
+        refused = _screen(jobs, stored, holders or {})
+        rows = {
+            position: _row(job, stamp, job.id in replaced)
+            for position, job in enumerate(jobs)
+            if position not in refused
+        }
+        added = yield from insert(_INSERT_STAGED, jobs=list(rows.values()))
+        return refused | {
+            position: jobs[position].id for position, row in rows.items() if row["id"] not in added
+        }
 
     def _add_on(self, connection: object, jobs: Sequence[NewJob], swaps: Sequence[Swap]) -> dict[int, str]:
         if swaps:
             raise InvalidOption("On PostgreSQL the shared map cannot be written within connection=.")
-        return converse(self._dialogue(jobs), connection, self.location)
+        return converse(partial(self._dialogue, jobs), connection, self.location)
 
     async def _add_on_async(self, connection: Any, jobs: Sequence[NewJob]) -> dict[int, str]:
         if "_identity" not in vars(self):
             await asyncio.to_thread(lambda: self._identity)
         if hasattr(connection, "run_sync"):
             return await super()._add_on_async(connection, jobs)
-        return await converse_async(self._dialogue(jobs), connection)
+        return await converse_async(self._dialogue(jobs, connection), connection)
 
 
 def open_url(url: str, options: StoreOptions) -> PostgresStore:
@@ -136,16 +216,11 @@ def open_url(url: str, options: StoreOptions) -> PostgresStore:
     return PostgresStore(PostgresDatabase(conninfo, location, prefix, options))
 
 
-def _listed(field: str) -> str:
-    return f"[SELECT json_array_elements_text(document -> '{field}') FROM input]"
-
-
 _LOOK = f"""{_INPUT} SELECT CAST(json_build_array(
     (SELECT json_object_agg(id, json_build_array(state, line, keep > 0 OR workflow IS NOT NULL, queue))
         FROM {{jobs}} WHERE id AMONG {_listed("ids")}),
     (SELECT json_object_agg(id, holder) FROM {{holds}}
-        WHERE id AMONG {_listed("keys")} AND (visit_at IS NULL OR visit_at > :now)),
-    EXISTS (SELECT FROM {{limits}} WHERE id AMONG {_listed("queues")} AND events)) AS text)"""
+        WHERE id AMONG {_listed("keys")} AND (visit_at IS NULL OR visit_at > :now))) AS text)"""
 
 
 class Identity(Struct):
@@ -164,43 +239,9 @@ class _Stored(Struct, array_like=True):
     queue: str
 
 
-_decode_look = json.Decoder(tuple[dict[str, _Stored] | None, dict[str, str] | None, bool]).decode
-
-
-def dialogue(jobs: Sequence[NewJob], where: Identity, prefix: str, location: str) -> Dialogue:
-    def statement(sql: str, **document: object) -> tuple[str, str]:
-        return rewrite(sql, f"{where.schema}.{prefix}"), json.encode(document).decode()
-
-    if (yield statement(_IDENTIFY)) != where.database:
-        raise other_database(location)
-    queues = {job.queue for job in jobs}
-    stored, holders, has_events = _decode_look(
-        (
-            yield statement(
-                _LOOK,
-                ids=inserts.ids_around(jobs),
-                keys=list(filter(None, map(_exclusive_key, jobs))),
-                queues=list(map(queue_id, queues)),
-            )
-        )
-    )
-    stored = stored or {}
-    replaced = {job.id for job in jobs if job.id in stored}
-    refused = _screen(jobs, stored, holders or {})
-    stamp = new_token()
-    rows = {
-        position: _row(job, stamp, job.id in replaced)
-        for position, job in enumerate(jobs)
-        if position not in refused
-    }
-    answer = yield statement(
-        _INSERT_FAST if inserts.fit_fastpath(jobs) and not has_events and not replaced else _INSERT_STAGED,
-        jobs=list(rows.values()),
-        channel=f"{prefix}_work",
-        hints=notify_payloads(queues),
-    )
-    added = json.decode(answer, type=set[str])
-    return refused | {position: jobs[position].id for position, row in rows.items() if row["id"] not in added}
+_decode_look = json.Decoder(tuple[dict[str, _Stored] | None, dict[str, str] | None]).decode
+_decode_added = json.Decoder(tuple[set[str], str]).decode
+_rewritten = lru_cache(maxsize=64)(rewrite)
 
 
 def _exclusive_key(job: NewJob) -> str | None:
@@ -249,10 +290,11 @@ def _for_psycopg(sql: str) -> str:
     return sql.replace("%", "%%").replace(":document", "%s")
 
 
-def converse(steps: Dialogue, connection: Any, location: str) -> dict[int, str]:
+def converse(dialogue: Callable[[object], Dialogue], connection: Any, location: str) -> dict[int, str]:
     alchemy = sqlalchemy_connection(connection, "postgresql", location)
     if alchemy is None and not isinstance(connection, psycopg.Connection):
         raise unfit(connection, location, _ACCEPTED)
+    steps = dialogue(connection if alchemy is None else alchemy.connection.driver_connection)
 
     def ask(sql: str, document: str) -> Any:
         if alchemy is not None:

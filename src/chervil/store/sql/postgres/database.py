@@ -11,7 +11,7 @@ Locks are taken in this order:
 
 What a call finds out later, such as a job's dependants, is locked out of order. That wait is brief, so a
 deadlock is too. After any conflict the call rolls back and runs again with the app's lock to itself.
-The fast path skips locked rows.
+The fast path skips locked rows, and takes the app's lock only for a unique key.
 
 Marking a job as watched locks its row, and a claim that skipped it would break the queue's order. So a mark
 on a waiting job takes that queue's order lock for itself.
@@ -22,7 +22,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from itertools import chain
 
@@ -80,6 +80,9 @@ _WATCH = f"UPDATE {{jobs}} SET watched = true WHERE id AMONG [{_UNWATCHED} FOR U
 _KEEP_CLAIMS_OUT = lock_each(
     "order", f"SELECT queue FROM {{jobs}} WHERE id AMONG :ids AND state = {WAITING} AND NOT watched", False
 )
+_NO_FLUSH = "SELECT set_config('synchronous_commit', 'off', true)"
+_NOT_RENEWED = "SELECT id, token FROM {jobs} WHERE id AMONG :ids AND at < :now + :lease * 0.75"
+_RENEW_ONE = "UPDATE {jobs} SET at = :now + :lease WHERE id = :id AND token = :token"
 # The server's own timeout misses a client that froze halfway through sending.
 _END_STALLED_HOLDER = f"""
     SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
@@ -90,6 +93,9 @@ _END_STALLED_HOLDER = f"""
 
 logger = logging.getLogger(__name__)
 
+# A NOTIFY within the commit is cheapest, but its server-wide lock makes commits wait for the disk one by one.
+# So the fast path does that only while its last commit took less than this.
+_QUICK_COMMIT_SECONDS = 0.001
 OLD_TRANSACTION_SECONDS = 60.0
 SWEEP_AFTER_JOBS = 20_000
 _REST_PER_SECOND_SWEPT = 10
@@ -114,6 +120,7 @@ class PostgresDatabase:
         self.location, self.prefix = location, prefix
         self._conninfo, self._options = conninfo, options
         self._senders = Senders(options)
+        self._commits_quickly = False
         self._pool = Pool(options.pool_size, self._connect)
         # Renewals have a connection of their own, which no wait for the lock can tie up.
         self._renewals = Pool(1, self._connect)
@@ -272,11 +279,30 @@ class PostgresDatabase:
         if not inserts.fit_fastpath(jobs):
             return False
         sender, started = self._senders.take(new_token()), time.monotonic()
-        statement = fastpath.insertion(self.prefix, jobs, sender, self._senders.keep)
-        if (rows := self._try_directly(statement, sender)) is not None:
+        keep, rows = self._senders.keep, None
+        if self._commits_quickly:
+            rows = self._try_directly(fastpath.insertion(self.prefix, jobs, sender, keep, True), sender)
+        if rows is None:
+            statement = fastpath.insertion(self.prefix, jobs, sender, keep, False)
+            answer = self._run_for(
+                sender, Mode.FAST, lambda session: fastpath.add(session, statement, jobs, sender), (), started
+            )
+            rows = answer is not None
+        else:
             self._senders.give_back(sender)
-            return rows > 0
-        return self._run_for(sender, Mode.SINGLE, lambda it: fastpath.add(it, statement, sender), (), started)
+        self._commits_quickly = time.monotonic() - started < _QUICK_COMMIT_SECONDS
+        return rows > 0
+
+    def add_keyed(self, job: NewJob) -> dict[int, str] | None:
+        """Adds a job that `needs_only_a_key`, or returns None if it needs the general path after all."""
+        sender = self._senders.take(new_token())
+        statement = fastpath.keyed_insertion(self.prefix, job, sender, self._senders.keep)
+
+        def add(session: PostgresSession) -> dict[int, str] | None:
+            session.take_lock(is_shared=True)
+            return fastpath.add(session, statement, [job], sender)
+
+        return self._run_for(sender, Mode.FAST, add)
 
     def _try_directly(self, statement: Statement, sender: Sender) -> int | None:
         """Tries an insert with no session, which saves a lone job a tenth. None means: use `run`."""
@@ -301,19 +327,42 @@ class PostgresDatabase:
         return None
 
     def complete_fast(self, outcomes: Sequence[Outcome]) -> list[str]:
-        return self.run(Mode.SINGLE, lambda session: fastpath.complete(session, self.prefix, outcomes))
+        def complete(session: PostgresSession) -> list[str]:
+            started = time.monotonic()
+            done = fastpath.complete(session, self.prefix, outcomes, self._commits_quickly)
+            self._commits_quickly = time.monotonic() - started < _QUICK_COMMIT_SECONDS
+            return done
+
+        return self.run(Mode.SINGLE, complete)
 
     def watch(self, ids: Sequence[str]) -> None:
         def mark(session: PostgresSession) -> None:
-            # A mark is only for notifications, so it need not wait for the disk.
-            session.write("SELECT set_config('synchronous_commit', 'off', true)")
+            session.write(_NO_FLUSH)  # a mark is only for notifications
             session.write(_KEEP_CLAIMS_OUT, ids=ids)
             session.write(f"{_WATCH} SKIP LOCKED]", ids=ids)
             # To wait for one row, while holding no other, cannot deadlock.
             for (job_id,) in session.read(_UNWATCHED, ids=ids):
+                session.write(_NO_FLUSH)
                 session.read(f"{_WATCH}]", ids=[job_id])
 
         self.run(Mode.SINGLE, mark)
+
+    def renew_skipped(self, tokens: Mapping[str, int], lease: float) -> None:
+        """Waits for each row that a renewal has skipped. A job that keeps reporting is mostly locked."""
+
+        def renew(session: PostgresSession) -> None:
+            session.commit()  # so that each statement stands alone
+            for job_id, token in session.read(_NOT_RENEWED, ids=list(tokens), lease=float(lease)):
+                if token == tokens[job_id]:
+                    session.write(f"{_NO_FLUSH}, set_config('lock_timeout', '50ms', true)")
+                    try:
+                        session.read(_RENEW_ONE, id=job_id, token=token, lease=float(lease))
+                    except Fault as fault:
+                        if fault.code != LOCK_TIMEOUT:
+                            raise
+                        return  # the next renewal must not be late
+
+        self.run(Mode.RENEWAL, renew)
 
     def listen(self, topic: Topic, *more: Topic) -> Listener:
         def subscribe(deadline: Callable[[], float]) -> Listener:

@@ -1,16 +1,19 @@
-"""The fast path, for jobs with no relations. Each is a whole call, and none waits for a locked row."""
+"""The fast path: calls that one statement can do, for jobs with few or no relations."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
 from operator import attrgetter
+from typing import NamedTuple
 
 from chervil.store.common import Sender
-from chervil.store.records import MAX_KEPT_PAYLOAD, ClaimedJob, NewJob, Outcome
+from chervil.store.records import MAX_KEPT_PAYLOAD, ClaimedJob, Links, NewJob, Outcome, Report
+from chervil.store.sql import inserts
 from chervil.store.sql.claims import LEASE, SURVEY, Request, Survey, summarize, survey
 from chervil.store.sql.postgres.connection import (
     BYTEA,
+    FLOAT8,
     INT8,
     RECEIPT_EXISTS,
     TEXT,
@@ -25,10 +28,11 @@ from chervil.store.sql.postgres.session import (
     PostgresSession,
     arrays_of,
     columns_of,
+    decode_answer,
     given,
-    has_committed,
     notify_payloads,
     rewrite,
+    stored_answer,
     upsert_receipt,
 )
 from chervil.store.sql.schema import (
@@ -36,8 +40,13 @@ from chervil.store.sql.schema import (
     COMPLETED,
     DELAYED,
     NO_RELATIONS,
+    STAGED,
     WAITING,
+    Relations,
+    anyone_in,
     decode_relations,
+    encode,
+    lock_id,
     queue_id,
 )
 from chervil.store.sql.session import Row, Session
@@ -78,9 +87,25 @@ COPIED = f"""id, queue, name, options, priority, keep, keep_dead, {_NOW}, length
     CASE WHEN length(payload) <= {MAX_KEPT_PAYLOAD} THEN payload END, watched"""
 
 
+class _Add(NamedTuple):
+    """An add that ends by writing its receipt."""
+
+    notifying: str  # within its own transaction
+    quiet: str  # returns its answer
+
+
+def _add(steps: str, receipt: str, notify: str) -> _Add:
+    sql = f"{steps} {receipt}"
+    return _Add(sql.replace("<AND>", f"AND {notify}"), f"{sql.replace('<AND>', '')} RETURNING value")
+
+
+def _logs_events(queue: str) -> str:
+    return f"EXISTS (SELECT FROM {{limits}} WHERE id = 'queue:' || {queue} AND events)"
+
+
 _LOGS_EVENTS = "EXISTS (SELECT FROM {limits} WHERE id = ANY($13) AND events)"
 _PLACING_MANY = PLACING.replace("<LEVELS>", "unnest($18, $19) AS given(queue, priority)")
-_ADD_MANY = f"""
+_INSERT_MANY = f"""
     WITH way AS (
         SELECT NOT EXISTS (SELECT FROM {{jobs}} WHERE id = ANY($1)) AND NOT {_LOGS_EVENTS} AS is_clear),
     added AS (
@@ -88,26 +113,48 @@ _ADD_MANY = f"""
         WHERE (SELECT is_clear FROM way)),
     long AS (
         INSERT INTO {{payloads}} SELECT id, payload FROM {given(NEW, False)}
-        WHERE length(payload) > {MAX_KEPT_PAYLOAD} AND $15 AND (SELECT is_clear FROM way)),
-    receipt AS ({upsert_receipt("$16", "$12", "$17", NONE_REFUSED, "FROM way WHERE is_clear")})
-    SELECT pg_notify('{{work}}', message) IS NULL FROM unnest($14) AS message
-    WHERE (SELECT is_clear FROM way)"""
-# Setting a statement up costs more than one row does, so a lone job that is due now has smaller ones.
-_INSERT_ONE = f"""
-    {INSERT}) SELECT $1, $2, $3, $4, $5, $6, $7, :now, length($8), <PAYLOAD>, $11, $9, {WAITING}, -$5,
-        {last_place(waiting_in("$2", "-$5"))}
-    WHERE NOT EXISTS (SELECT FROM {{limits}} WHERE id = 'queue:' || $2 AND events)
-    ON CONFLICT (id) DO NOTHING RETURNING id"""
-_RECEIPT_AND_WAKE = upsert_receipt(
-    "$12", "$9", "$13", NONE_REFUSED, "FROM added WHERE pg_notify('{work}', $10) IS NOT NULL"
+        WHERE length(payload) > {MAX_KEPT_PAYLOAD} AND $15 AND (SELECT is_clear FROM way))"""
+_ADD_MANY = _add(
+    _INSERT_MANY,
+    upsert_receipt("$16", "$12", "$17", NONE_REFUSED, "FROM way WHERE is_clear <AND>"),
+    "(SELECT count(pg_notify('{work}', message)) FROM unnest($14) AS message) > 0",
 )
-_ADD_SHORT = f"WITH added AS ({_INSERT_ONE.replace('<PAYLOAD>', '$8')}) {_RECEIPT_AND_WAKE}"
+# Setting a statement up costs more than one row does, so a lone job that is due now has smaller ones.
+_ROW_OF_ONE = f"""
+    $1, $2, $3, $4, $5, $6, $7, :now, length($8), <PAYLOAD>, $11, $9, {WAITING}, -$5,
+    {last_place(waiting_in("$2", "-$5"))}"""
+
+
+def _add_one(payload: str, on_conflict: str = "ON CONFLICT (id) DO NOTHING", more: str = "") -> _Add:
+    insert = f"{INSERT}) SELECT {_ROW_OF_ONE.replace('<PAYLOAD>', payload)} WHERE NOT {_logs_events('$2')}"
+    return _add(
+        f"WITH added AS ({insert} {on_conflict} RETURNING id){more}",
+        upsert_receipt("$12", "$9", "$13", NONE_REFUSED, "FROM added WHERE true <AND>"),
+        "pg_notify('{work}', $10) IS NOT NULL",
+    )
+
+
+_ADD_SHORT = _add_one("$8")
 # ON CONFLICT takes a tenth of the server's time for a lone job, and a generated id is next to never taken.
 # If it is, this statement fails, and the general path decides as it would have.
-_ADD_GENERATED = _ADD_SHORT.replace("ON CONFLICT (id) DO NOTHING", "")
-_ADD_LONG = f"""
-    WITH added AS ({_INSERT_ONE.replace("<PAYLOAD>", "NULL")}),
-    long AS (INSERT INTO {{payloads}} SELECT id, $8 FROM added) {_RECEIPT_AND_WAKE}"""
+_ADD_GENERATED = _add_one("$8", on_conflict="")
+_ADD_LONG = _add_one("NULL", more=", long AS (INSERT INTO {payloads} SELECT id, $8 FROM added)")
+# A repeat locks nothing. If another call takes the key first, nothing is written and nothing returned.
+_REFUSAL = r"(SELECT '\x8100db'::bytea || int4send(length(id)) || id FROM held)"  # {0: id} as MessagePack
+_ADD_KEYED = f"""
+    WITH way AS (
+        SELECT WHERE NOT (EXISTS (SELECT FROM {{jobs}} WHERE id = $1) OR {_logs_events("$2")}
+            OR {anyone_in(STAGED)})),
+    held AS (
+        SELECT convert_to(holder, 'UTF8') AS id FROM way, {{holds}}
+        WHERE id = $14 AND (visit_at IS NULL OR visit_at > :now)),
+    taken AS (
+        INSERT INTO {{holds}} AS old SELECT $14, $1, :now + $15 FROM way WHERE NOT EXISTS (SELECT FROM held)
+        ON CONFLICT (id) DO UPDATE SET holder = $1, visit_at = excluded.visit_at WHERE old.visit_at <= :now
+        RETURNING id),
+    added AS ({INSERT}, ties) SELECT {_ROW_OF_ONE.replace("<PAYLOAD>", "$8")}, $16 FROM taken)
+    {upsert_receipt("$12", "$9", "$13", f"coalesce({_REFUSAL}, {NONE_REFUSED})", "<IF>")} RETURNING value
+    """.replace("<IF>", "WHERE EXISTS (SELECT FROM taken) OR EXISTS (SELECT FROM held)")
 
 
 @lru_cache(maxsize=256)
@@ -126,52 +173,76 @@ def new_rows(jobs: Sequence[NewJob]) -> list[Row]:
     return list(map(attrgetter(*NEW), jobs))
 
 
-def insertion(prefix: str, jobs: Sequence[NewJob], sender: Sender, kept: float) -> Statement:
+def _parameters_of_one(job: NewJob, sender: Sender, kept: float) -> list[Parameter]:
+    queue, name, priority, keep, keep_dead, notification = _shared(
+        job.queue, job.name, job.priority, job.keep, job.keep_dead
+    )
+    return [
+        (TEXT, job.id.encode()), queue, name, (BYTEA, job.options), priority, keep, keep_dead,
+        (BYTEA, job.payload), (INT8, sender.stamp.to_bytes(8)), notification, _cached_scalar(job.watched),
+        (TEXT, sender.name), _cached_scalar(kept),
+    ]  # fmt: skip
+
+
+def insertion(prefix: str, jobs: Sequence[NewJob], sender: Sender, kept: float, notifies: bool) -> Statement:
     """Inserts jobs, with a receipt for `kept` seconds. It inserts nothing if they need the general path."""
-    job, stamp = jobs[0], sender.stamp
-    receipt = (TEXT, sender.name), _cached_scalar(kept)
+    job = jobs[0]
     if len(jobs) == 1 and not (job.delay or job.eta):
         is_uuid7 = len(job.id) == 36 and job.id[13:15] == "-7"
         sql = _ADD_LONG if len(job.payload) > MAX_KEPT_PAYLOAD else _ADD_GENERATED if is_uuid7 else _ADD_SHORT
-        queue, name, priority, keep, keep_dead, notification = _shared(
-            job.queue, job.name, job.priority, job.keep, job.keep_dead
-        )
-        parameters = [
-            (TEXT, job.id.encode()), queue, name, (BYTEA, job.options), priority, keep, keep_dead,
-            (BYTEA, job.payload), (INT8, stamp.to_bytes(8)), notification, _cached_scalar(job.watched),
-            *receipt,
-        ]  # fmt: skip
+        parameters = _parameters_of_one(job, sender, kept)
     else:
         levels = list(set(map(attrgetter(*_LEVEL), jobs)))
         sql, queues = _ADD_MANY, {queue for queue, _ in levels}
         parameters = [
             *arrays_of(NEW, new_rows(jobs)),
-            scalar(stamp),
+            scalar(sender.stamp),
             scalar(list(map(queue_id, queues))),
             scalar(notify_payloads(queues)),
             scalar(max([len(job.payload) for job in jobs]) > MAX_KEPT_PAYLOAD),
-            *receipt,
+            (TEXT, sender.name),
+            _cached_scalar(kept),
             *arrays_of(_LEVEL, levels),
         ]
-    return _encoded(sql, prefix), parameters
+    return _encoded(sql.notifying if notifies else sql.quiet, prefix), parameters
 
 
-def add(session: PostgresSession, statement: Statement, sender: Sender) -> bool:
-    """Runs an `insertion`, and says whether this try or an earlier one has added the jobs."""
+def needs_only_a_key(job: NewJob) -> bool:
+    unique = job.links and job.links.unique
+    if not (unique and inserts.turns_away(unique) and job.links == Links(unique=unique)):
+        return False
+    return not (job.delay or job.eta or job.lifo or len(job.payload) > MAX_KEPT_PAYLOAD)
+
+
+def keyed_insertion(prefix: str, job: NewJob, sender: Sender, kept: float) -> Statement:
+    """As a quiet `insertion`, for a job that `needs_only_a_key`. It must share the app's lock."""
+    relations, unique = inserts.relations_of(job), job.links.unique if job.links else None
+    assert unique is not None
+    lock = inserts.new_lock(lock_id(job, relations, unique.key), job.id, unique, now=0.0)
+    more = scalar(lock.id), scalar(lock.visit_at, FLOAT8), scalar(encode(relations))
+    return _encoded(_ADD_KEYED, prefix), [*_parameters_of_one(job, sender, kept), *more]
+
+
+def add(
+    session: PostgresSession, statement: Statement, jobs: Sequence[NewJob], sender: Sender
+) -> dict[int, str] | None:
+    """Commits a quiet insertion. Returns this try's answer or an earlier one's, or None if there is none."""
+    session.announce("work", {job.queue for job in jobs}, (), False)
     try:
-        if session.count_rows(statement):
-            return True
+        [rows] = session.commit(statement)
     except Fault as fault:
         if fault.code not in (UNIQUE_VIOLATION, RECEIPT_EXISTS):
             raise
-    return has_committed(session, sender)
+        session.roll_back()
+        rows = []
+    answer = rows[0][0] if rows else stored_answer(session, sender)
+    return None if answer is None else dict(decode_answer(answer))
 
 
 @lru_cache(maxsize=256)
-def _complete(prefix: str, is_one_row: bool) -> bytes:
+def _complete(prefix: str, is_one_row: bool, notifies: bool) -> bytes:
     """Returns the ids of the jobs that it completed, and whether their watchers must still be notified."""
-    # A lone job notifies with this commit, which saves a trip. A batch's notifications are packed afterwards.
-    is_untold = "CASE WHEN watched THEN pg_notify('{jobs}', $4) IS NULL END" if is_one_row else "watched"
+    is_untold = "CASE WHEN watched THEN pg_notify('{jobs}', $4) IS NULL END" if notifies else "watched"
     # A row that changed after this statement began is locked here but not seen, and so is declined.
     sql = f"""
         WITH held AS MATERIALIZED (
@@ -196,14 +267,92 @@ def _complete(prefix: str, is_one_row: bool) -> bytes:
     return _encoded(sql, prefix)
 
 
-def complete(session: PostgresSession, prefix: str, outcomes: Sequence[Outcome]) -> list[str]:
+def complete(
+    session: PostgresSession, prefix: str, outcomes: Sequence[Outcome], may_notify: bool
+) -> list[str]:
+    """If it `may_notify`, a lone job does so with its commit, which saves a trip."""
     rows = [(outcome.id, outcome.token, outcome.result) for outcome in outcomes]
     parameters = columns_of(_OUTCOME, rows)
-    if len(rows) == 1:
+    if notifies := may_notify and len(rows) == 1:
         parameters.append(scalar(notify_payloads((), [outcomes[0].id])[0]))
-    [done] = session.exchange([(_complete(prefix, len(rows) == 1), parameters)])
+    [done] = session.exchange([(_complete(prefix, len(rows) == 1, notifies), parameters)])
     session.announce("jobs", (), [job_id for job_id, is_untold in done if is_untold], False)
     return [job_id for job_id, _ in done]
+
+
+_REMEMBERED_JOBS = 4_096
+_REPORT = ("id", "token", "meta", "seen", "ties")
+_ENTRY = ("job_id", "number", "attempt", "kind", "data")
+_WRITE_REPORTS = f"""
+    WITH held AS MATERIALIZED (
+        SELECT given.*, address FROM {given(_REPORT, False)}, LATERAL (
+            SELECT ctid AS address FROM {{jobs}} AS job
+            WHERE id = given.id AND token = given.token AND ties IS NOT DISTINCT FROM seen
+                AND NOT {_logs_events("job.queue")}
+            FOR UPDATE SKIP LOCKED) AS job),
+    written AS (
+        UPDATE {{jobs}} AS target SET meta = coalesce(held.meta, target.meta), ties = held.ties
+        FROM held WHERE target.ctid = address RETURNING target.id, watched, retries + losses + 1 AS attempt),
+    logged AS (
+        INSERT INTO {{logs}}
+        SELECT 'job:' || id, number, :now, coalesce(nullif(entry.attempt, 0), written.attempt), kind, id, data
+        FROM unnest($6, $7, $8, $9, $10) AS entry({", ".join(_ENTRY)}) JOIN written ON id = job_id)
+    SELECT id, watched, NULL FROM written
+    UNION ALL SELECT id, NULL, (SELECT ties FROM {{jobs}} WHERE id = given.id AND token = given.token)
+    FROM {given(_REPORT, False)} WHERE id NOT IN (SELECT id FROM written)"""
+
+
+class _Seen:
+    relations: bytes | None = None
+
+
+class Reports:
+    """Writes reports with one statement, which locks only their jobs.
+
+    A job's relations count its log, and SQL cannot edit them. So a report replaces the relations that this
+    process last saw, if they are still there. If not, the statement returns them for a second try.
+    """
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self._seen = lru_cache(_REMEMBERED_JOBS)(lambda job_id, token: _Seen())
+
+    def write(self, session: PostgresSession, reports: Sequence[Report], stamp: int) -> list[Report]:
+        """Returns those that are left for the general path. `stamp` is as in `leases.report`."""
+        left: list[Report] = []
+        for _ in range(2):
+            if reports:
+                reports = self._try(session, reports, stamp, left)
+        return [*left, *reports]
+
+    def _try(
+        self, session: PostgresSession, reports: Sequence[Report], stamp: int, left: list[Report]
+    ) -> list[Report]:
+        """Returns those whose relations were not as expected, and adds other failures to `left`."""
+        rows, entries = {}, []
+        for each in reports:
+            seen = ties = self._seen(each.id, each.token).relations
+            if each.entries:
+                relations = Relations() if seen is None else decode_relations(seen)
+                if relations.report_stamp == stamp:  # only its reply was lost
+                    continue
+                for entry in each.entries:
+                    relations.logged += 1
+                    entries.append((each.id, relations.logged, entry.attempt, entry.kind, entry.data))
+                relations.report_stamp = stamp
+                ties = encode(relations)
+            rows[each.id] = (each.id, each.token, each.meta, seen, ties)
+        parameters = [*arrays_of(_REPORT, list(rows.values())), *arrays_of(_ENTRY, entries)]
+        [found] = session.exchange([(_encoded(_WRITE_REPORTS, self._prefix), parameters)])
+        by_id = {each.id: each for each in reports}
+        again: list[Report] = []
+        for job_id, is_watched, stored in found:
+            _, token, _, seen, ties = rows[job_id]
+            self._seen(job_id, token).relations = stored if is_watched is None else ties
+            if is_watched is None:
+                (left if stored == seen else again).append(by_id[job_id])
+        session.announce("jobs", (), [job_id for job_id, is_watched, _ in found if is_watched], False)
+        return again
 
 
 # An idle worker's claim, in one trip instead of three. It takes 7% off a job's round trip, even on loopback.

@@ -64,7 +64,7 @@ _SETTINGS = {
 }
 _TYPES = {
     TEXT: "id queue name line cause workflow parent child tag holder log kind job_id space key",
-    BYTEA: "ties options payload result meta data value",
+    BYTEA: "ties options payload result meta data value seen",
     FLOAT8: "at place keep keep_dead created_at started_at ended_at visit_at paid_until rate delay eta",
     BOOL: "paused events watched",
 }
@@ -81,7 +81,7 @@ NONE_REFUSED = f"'\\x{msgpack.encode({}).hex()}'::bytea"
 
 # An answer is ordinary data, apart from its taken ids.
 _encode = msgpack.Encoder(enc_hook=lambda it: msgpack.Ext(0, msgpack.encode((it.queue, str(it))))).encode
-_decode = msgpack.Decoder(ext_hook=lambda _, data: TakenId.by(*msgpack.decode(data))).decode
+decode_answer = msgpack.Decoder(ext_hook=lambda _, data: TakenId.by(*msgpack.decode(data))).decode
 
 _READ_RECEIPT = (
     f"SELECT value FROM {{entries}} WHERE space = '{_RECEIPTS}' AND key = :sender AND stamp = :stamp"
@@ -143,7 +143,8 @@ def columns_of(columns: Sequence[str], rows: Sequence[Row]) -> list[Parameter]:
 
 
 def arrays_of(columns: Sequence[str], rows: Sequence[Row]) -> list[Parameter]:
-    return list(map(array, zip(*rows, strict=True), _kinds(columns)))
+    values = zip(*rows, strict=True) if rows else [()] * len(columns)
+    return list(map(array, values, _kinds(columns)))
 
 
 def _kinds(columns: Sequence[str]) -> list[int]:
@@ -243,10 +244,6 @@ class PostgresSession:
             [(self._now, self._has_staged)], self._must_look = found.pop(), False
         return found[len(held) :]
 
-    def count_rows(self, statement: Statement) -> int:
-        self.exchange([statement])
-        return self._connection.row_count
-
     def read(self, sql: str, **params: object) -> list[Row]:
         return self.exchange([self._statement(sql, params)])[0]
 
@@ -279,17 +276,21 @@ class PostgresSession:
                 sql = f"SELECT pg_notify('{{{topic}}}', :message)"
                 self._notifications.append(self._statement(sql, {"message": message}))
 
-    def commit(self) -> None:
-        """Notifications follow in the same trip, in a transaction of their own.
+    def commit(self, *last: Statement) -> list[list[Row]]:
+        """Runs `last` and commits, in one trip. Any later statement stands alone.
 
-        NOTIFY holds a server-wide lock until its transaction has committed, and one that writes nothing
-        else does not wait for the disk.
+        Notifications follow in that trip, in a transaction of their own. NOTIFY holds a server-wide lock
+        until its transaction has committed, and one that writes nothing else does not wait for the disk.
         """
-        last, self._notifications, self._must_look = self._notifications, [], False
-        if self._is_transaction:
-            self.exchange([_COMMIT, *last])
-        elif self._held or last:
-            self.exchange(last)
+        statements = [*last, *[_COMMIT] * self._is_transaction, *self._notifications]
+        self._notifications, self._must_look = [], False
+        found = self.exchange(statements) if statements or self._held else []
+        self._is_transaction = False
+        return found[: len(last)]
+
+    def roll_back(self) -> None:
+        self._connection.exchange([ROLLBACK], self._deadline())
+        self._is_transaction = False
 
 
 def notify_payloads(queues: Collection[str], jobs: Collection[str] = (), notices: bool = False) -> list[str]:
@@ -312,12 +313,8 @@ def upsert_receipt(sender: str, stamp: str, keep: str, answer: str, condition: s
 _WRITE_RECEIPT = upsert_receipt(":sender", ":stamp", ":keep", ":answer")
 
 
-def has_committed(session: PostgresSession, sender: Sender) -> bool:
-    """Whether an earlier try of the sender's call has."""
-    return _stored_answer(session, sender) is not None
-
-
-def _stored_answer(session: PostgresSession, sender: Sender) -> bytes | None:
+def stored_answer(session: PostgresSession, sender: Sender) -> bytes | None:
+    """The answer of an earlier try of the sender's call, if one has committed."""
     rows = sender.tries > 1 and session.read(_READ_RECEIPT, sender=sender.name.decode(), stamp=sender.stamp)
     return rows[0][0] if rows else None
 
@@ -328,8 +325,8 @@ def with_receipt(
     """Makes `call` leave a receipt in its transaction, and give the same answer if it is tried again."""
 
     def attempt(session: PostgresSession) -> Result:
-        if (stored := _stored_answer(session, sender)) is not None:
-            return cast("Result", _decode(stored))
+        if (stored := stored_answer(session, sender)) is not None:
+            return cast("Result", decode_answer(stored))
         answer, name = call(session), sender.name.decode()
         session.write(_WRITE_RECEIPT, sender=name, stamp=sender.stamp, keep=keep, answer=_encode(answer))
         return answer

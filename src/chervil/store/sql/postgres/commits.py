@@ -1,0 +1,85 @@
+"""Waking workers when a caller's transaction has ended.
+
+A NOTIFY within that transaction would hold a server-wide lock while its commit is flushed, and would rule
+out PREPARE TRANSACTION. So a thread asks the server which transactions have ended, and notifies for them.
+"""
+
+from __future__ import annotations
+
+import atexit
+import threading
+import time
+from collections.abc import Collection
+from contextlib import suppress
+
+from chervil.exceptions import ChervilError
+from chervil.store.common import reset_after_fork
+from chervil.store.sql.postgres.database import PostgresDatabase
+from chervil.store.sql.postgres.session import PostgresSession
+from chervil.store.sql.session import Mode
+
+_ENDED = """
+    SELECT value FROM EACH(:transactions) AS transactions
+    WHERE pg_visible_in_snapshot(CAST(value AS xid8), pg_current_snapshot())"""
+# The pause between two looks is a tenth of the newest transaction's age, within these bounds.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.1
+_LINGER_SECONDS = 1.0  # how long the thread waits for another transaction
+
+
+class CommitWatcher:
+    def __init__(self, database: PostgresDatabase) -> None:
+        self._database = database
+        self.reset()
+        reset_after_fork(self)
+
+    def reset(self) -> None:
+        self._queues: dict[str, set[str]] = {}  # by the id of each open transaction
+        self._newest_at = 0.0
+        self._is_running = False
+        self._changed = threading.Condition()
+
+    def notify_after(self, transaction: str, queues: Collection[str]) -> None:
+        with self._changed:
+            self._queues.setdefault(transaction, set()).update(queues)
+            self._newest_at = time.monotonic()
+            self._changed.notify()
+            # No thread starts once the interpreter is exiting. The workers' poll then finds the jobs.
+            with suppress(RuntimeError):
+                if not self._is_running:
+                    threading.Thread(target=self._watch, name="chervil-commits", daemon=True).start()
+                    self._is_running = True
+                    atexit.register(self.close)
+
+    def close(self) -> None:
+        """Takes a last look, for a program that ends straight after its commit."""
+        self._look()
+        with self._changed:
+            self._queues.clear()
+
+    def _watch(self) -> None:
+        while True:
+            with self._changed:
+                if not self._changed.wait_for(lambda: self._queues, _LINGER_SECONDS):
+                    self._is_running = False
+                    atexit.unregister(self.close)
+                    return
+            time.sleep(min(max((time.monotonic() - self._newest_at) / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+            self._look()
+
+    def _look(self) -> None:
+        def notify(session: PostgresSession) -> list[str]:
+            ended = [each for (each,) in session.read(_ENDED, transactions=transactions)]
+            with self._changed:
+                queues = {queue for each in ended for queue in self._queues.get(each, ())}
+            session.announce("work", queues, (), False)
+            return ended
+
+        with self._changed:
+            transactions = done = list(self._queues)
+        if not transactions:
+            return
+        with suppress(ChervilError):  # workers poll, so these are given up
+            done = self._database.run(Mode.SINGLE, notify)
+        with self._changed:
+            for transaction in done:
+                self._queues.pop(transaction, None)

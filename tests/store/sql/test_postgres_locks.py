@@ -1,0 +1,166 @@
+"""What PostgreSQL's calls must not wait for, and where they must not notify."""
+
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+import psycopg
+import pytest
+
+from chervil.store import open_store
+from chervil.store.records import Entry, Limits, OutcomeKind, Report, Scope, State, Unique
+from chervil.store.sql import claims, leases, moves
+from chervil.store.sql.postgres import database, session
+from tests.support.servers import PostgresServer
+from tests.support.stores import LONG, add, claim, drain, ids, job, record, run, settle, start, states
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture
+def store_kind():
+    return "postgres"
+
+
+@pytest.fixture
+def prefix(store_url):
+    return store_url.rpartition("=")[2]
+
+
+@pytest.fixture
+def outsider(postgres_server):
+    with psycopg.connect(postgres_server.url, autocommit=True) as connection:
+        yield connection
+
+
+@pytest.fixture
+def paused(monkeypatch):
+    """Holds a call just after `module.name`, with its transaction open and its locks taken."""
+    monkeypatch.setitem(session._SETTINGS, "idle_in_transaction_session_timeout", "0")
+    monkeypatch.setattr(database, "_END_STALLED_HOLDER", "SELECT")
+
+    @contextmanager
+    def paused(module, name, call):
+        original, has_paused, may_go_on = getattr(module, name), threading.Event(), threading.Event()
+
+        def pause(*arguments):
+            setattr(module, name, original)
+            result = original(*arguments)
+            has_paused.set()
+            may_go_on.wait()
+            return result
+
+        monkeypatch.setattr(module, name, pause)
+        with ThreadPoolExecutor(1) as thread:
+            answer = thread.submit(call)
+            try:
+                assert has_paused.wait(30)
+                yield
+            finally:
+                may_go_on.set()
+            answer.result()
+
+    return paused
+
+
+def test_unrelated_work_goes_on_beside_an_open_settle(paused, store):
+    store.set_limits(Scope("queue", "limited"), Limits(concurrency=1))
+    held = start(store, job("held", group_key="a", workflow="v", unique=Unique("a")))
+    with paused(moves, "end", lambda: settle(store, [held])):
+        run(store, job("keyed", unique=Unique("b")), OutcomeKind.FAIL)
+        run(store, job("retried", group_key="b"), OutcomeKind.RETRY, delay=LONG)
+        run(store, job("counted", queue="limited"))
+        add(store, job("first", workflow="w"), job("second", workflow="w", parents=["first"]))
+        assert drain(store) == ["first", "second"]
+        assert store.add([job("repeat", unique=Unique("a"))]) == {0: "held"}
+    assert states(store, "held") == [State.COMPLETED]
+
+
+def test_two_parents_that_end_at_once_end_their_child_once(paused, store):
+    add(store, job("left"), job("right"), job("child", parents=["left", "right"]))
+    left, right = claim(store)
+    with ThreadPoolExecutor(1) as thread:
+        with paused(moves, "fire_edges", lambda: settle(store, [left], OutcomeKind.FAIL)):
+            other = thread.submit(settle, store, [right])
+            wait_until(lambda: is_waiting(store))
+        other.result()
+    assert (states(store, "child"), claim(store)) == ([State.FAILED], [])
+
+
+def is_waiting(store):
+    return store._read(lambda each: each.read("SELECT FROM pg_locks WHERE NOT granted"))
+
+
+def test_a_first_wait_does_not_wait_for_claims_from_other_queues(paused, store):
+    add(store, job("claimed"), job("awaited", queue="other"))
+    with paused(claims, "claim_fast", lambda: claim(store)):
+        assert ids(store.get(["awaited"], watch=True)) == ["awaited"]
+
+
+def test_reports_do_not_wait_for_the_apps_lock(paused, store, prefix, outsider):
+    jobs = [start(store, job("plain")), start(store, job("linked", workflow="w"))]
+    outsider.execute("SELECT pg_advisory_lock(%s)", [session.lock_number(prefix)])
+    for data in (b"one", b"two"):
+        assert (
+            store.report_many([Report(each.id, each.token, data, [Entry("log", data)]) for each in jobs])
+            == []
+        )
+    for each in jobs:
+        assert [(entry.id, entry.data) for entry in store.read_log("job", each.id)] == [
+            (1, b"one"),
+            (2, b"two"),
+        ]
+        assert record(store, each.id).meta == b"two"
+
+
+def test_a_renewal_goes_back_for_a_row_that_was_locked(store, prefix, outsider, monkeypatch):
+    running, renew = start(store, job("a"), lease=1), leases.renew
+
+    def renew_while_locked(*arguments):
+        with outsider.transaction():
+            outsider.execute(f"SELECT FROM {prefix}_jobs FOR UPDATE")
+            return renew(*arguments)
+
+    monkeypatch.setattr(leases, "renew", renew_while_locked)
+    assert store.renew({"a": running.token}, LONG) == {}
+    assert outsider.execute(f"SELECT at FROM {prefix}_jobs").fetchone()[0] > store.now() + LONG / 2
+
+
+@pytest.mark.parametrize("fields", [{}, {"delay": LONG}, {"unique": Unique("key")}, {"group_key": "k"}])
+@pytest.mark.parametrize("quick_seconds", [0.0, LONG])
+def test_an_add_notifies_however_slow_commits_are(store, monkeypatch, fields, quick_seconds):
+    monkeypatch.setattr(database, "_QUICK_COMMIT_SECONDS", quick_seconds)
+    add(store, job("first", queue="other"))
+    with closing(store.listen("work")) as listener:
+        add(store, job("a", **fields))
+        wait_until(lambda: "q" in listener.read().queues)
+
+
+def test_a_job_in_a_two_phase_commit_wakes_workers():
+    with (
+        PostgresServer(max_prepared_transactions=1) as server,
+        closing(open_store(server.url)) as store,
+        closing(store.listen("work")) as listener,
+        closing(psycopg.connect(server.url)) as connection,
+    ):
+        connection.tpc_begin("order")
+        store.add([job("a")], connection=connection)
+        connection.tpc_prepare()
+        assert claim(store) == []
+        connection.tpc_commit()
+        wait_until(lambda: "q" in listener.read().queues)
+        assert drain(store) == ["a"]
+
+
+def test_a_program_that_ends_straight_after_its_commit_wakes_workers(store, store_url, postgres_server):
+    program = f"""if True:
+        import psycopg
+        from chervil.store import open_store
+        from chervil.store.records import NewJob
+        store, connection = open_store({store_url!r}), psycopg.connect({postgres_server.url!r})
+        store.add([NewJob("a", "q", "task", b"")], connection=connection)
+        connection.commit()"""
+    with closing(store.listen("work")) as listener:
+        subprocess.run([sys.executable, "-c", program], check=True)
+        wait_until(lambda: "q" in listener.read().queues)
