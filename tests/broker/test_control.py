@@ -160,6 +160,21 @@ def test_a_bad_command_is_refused_and_does_no_harm(fleet_on, kind):
     assert control.ping(pattern="w@h.*", matcher="pcre", **PATIENT) == [{"w@here": {"ok": "pong"}}]
 
 
+@pytest.mark.parametrize("kind", ["sqlite", "redis-broker"])
+def test_a_stamp_revokes_jobs_that_run_wait_or_come_later(fleet_on, kind):
+    fleet = fleet_on(kind)
+    tasks = fleet.producer()
+    fleet.worker("-c", 1)
+    revoked = [tasks.gated.s(key).stamp(order=7).delay() for key in ("running", "waiting")]
+    fleet.wait_for("start", "running")
+    tasks.app.control.revoke_by_stamped_headers({"order": 7}, terminate=True, limit=1, **ASKED)
+    revoked.append(tasks.mark.s("later").stamp(order=[6, 7]).delay())
+    assert tasks.mark.s("other").stamp(order=8).delay().get(**PATIENT) == "other"
+    for result in revoked:
+        assert isinstance(result.get(propagate=False, **PATIENT), TaskRevokedError)
+    assert fleet.keys("start") == ["running", "other"]
+
+
 def test_a_command_is_not_for_a_worker_that_starts_after_it(fleet_on):
     fleet = fleet_on("sqlite", worker_lease=60)
     tasks = fleet.producer()

@@ -351,7 +351,7 @@ class Chervil(ScheduleMixin):
         except (ImportError, AttributeError) as error:
             if silent:
                 return {}
-            raise ImproperlyConfigured(f"The settings in {source!r} cannot be imported: {error}") from error
+            raise SettingsNotFound(f"The settings in {source!r} cannot be imported: {error}") from error
         if type(source).__module__ == "django.conf":
             import_module("django.core.signals").setting_changed.connect(self._follow_django)
         return read_object(source, self.namespace)
@@ -546,7 +546,7 @@ class Chervil(ScheduleMixin):
             self._complete_configuration()
             if self._client is None:
                 check_settings(self.conf)
-                url = setup.store_url(self.conf, self._home)
+                url = None if _only_reads_results(self.conf) else setup.store_url(self.conf, self._home)
                 self.store_url = url or ""
                 self._client = _open_backend(
                     self.conf, url, lambda: registry.import_name(registry.module_of(self))
@@ -577,6 +577,10 @@ class Chervil(ScheduleMixin):
         return f"<{type(self).__name__} {self.main or self.module}>"
 
 
+class SettingsNotFound(ImproperlyConfigured, ImportError):
+    """The settings cannot be imported. Celery's programs catch that as `ImportError`."""
+
+
 class Celery(Chervil):
     """A `Chervil` with Celery's defaults, for programs that move over from Celery."""
 
@@ -584,6 +588,12 @@ class Celery(Chervil):
 
 
 current.default_app_class = Celery
+
+
+def _only_reads_results(conf: Settings) -> bool:
+    return bool(conf.result_backend) and not (
+        conf.first("store_url", "broker_url") or conf.store_default_sqlite
+    )
 
 
 def _open_backend(conf: Settings, store_url: str | None, app_module: Callable[[], str]) -> Backend:

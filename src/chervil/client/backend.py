@@ -48,6 +48,7 @@ Refusals = dict[int, str]  # by position, the jobs that were not added, each wit
 
 # A wait's own thread enforces its timeout. If the store hangs that thread, the caller stops this much later.
 _BACKSTOP_SECONDS = 0.5
+NOWHERE_TO_SEND = "This app has nowhere to send jobs. Pass store=, or set CHERVIL_STORE_URL."
 _NEEDS_RECORDS = "This needs job records, and a broker keeps none. Pass store= to the app."
 log = logging.getLogger("chervil")
 
@@ -391,9 +392,7 @@ def store_url(conf: Settings, home: Path) -> str | None:
     if broker is not None:
         return None
     if not conf.store_default_sqlite:
-        raise ImproperlyConfigured(
-            "This app has nowhere to send jobs. Pass store=, or set CHERVIL_STORE_URL."
-        )
+        raise ImproperlyConfigured(NOWHERE_TO_SEND)
     path = home / "chervil.db"
     log.warning("No store is named, so jobs are kept in %s", path)
     return f"sqlite:///{quote(str(path))}"

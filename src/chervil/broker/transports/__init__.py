@@ -7,13 +7,14 @@ A message is always handled as the bytes of its envelope. A call that cannot rea
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 from urllib.parse import urlsplit
 
 from msgspec import Struct
 
 from chervil.broker.protocol import Message
 from chervil.broker.routing import Exchange, Route, Topology
+from chervil.client.backend import NOWHERE_TO_SEND
 from chervil.client.settings import Settings
 from chervil.exceptions import ImproperlyConfigured, MessageRefused
 from chervil.store.protocol import Listener
@@ -140,6 +141,20 @@ class Bus(Protocol):
     def close(self) -> None: ...
 
 
+class _NoBroker(Transport):
+    """For an app that has only a result backend, as one that reads results or runs eagerly may."""
+
+    location = "no broker"
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ImproperlyConfigured(NOWHERE_TO_SEND)
+
+    publish = declare = size = purge = consumer = _refuse
+
+    def close(self) -> None:
+        """It has no connection."""
+
+
 class QueueFull(MessageRefused):
     """A temporary refusal: the queue takes the message once workers have made room."""
 
@@ -226,6 +241,8 @@ def broker_url(conf: Settings) -> str:
 
 def open_transport(conf: Settings, topology: Topology) -> Transport:
     """Checks the URL and returns its transport, without connecting."""
+    if conf.broker_url is None:
+        return _NoBroker()
     url = broker_url(conf)
     scheme, separator, _ = url.partition("://")
     if not separator:
