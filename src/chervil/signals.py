@@ -5,8 +5,10 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Hashable
 from functools import partial
+from types import CoroutineType
 from typing import Any, NamedTuple, TypeVar, overload
 
+from chervil.coroutines import wait_for
 from chervil.exceptions import ImproperlyConfigured
 
 log = logging.getLogger(__name__)
@@ -58,19 +60,33 @@ class Signal:
         return len(self.receivers) < len(before)
 
     def send(self, sender: object, **named: Any) -> list[tuple[Callable[..., Any], Any]]:
-        """Calls each receiver. One that raises is logged, and its exception is its response."""
+        """Calls each receiver, and waits for one that is `async def`.
+
+        One that raises is logged, and its exception is its response.
+        """
         responses = []
         for _, wanted, receiver in self.receivers:
             if wanted is None or wanted == sender:
                 try:
                     response = receiver(signal=self, sender=sender, **named)
+                    if type(response) is CoroutineType:
+                        response = wait_for(response)
                 except Exception as error:
-                    log.exception("A receiver of %s raised %r", self.name, error)
-                    response = error
+                    response = self._logged(error)
                 responses.append((receiver, response))
         return responses
 
     send_robust = send
+
+    async def asend(self, sender: object, **named: Any) -> None:
+        """Like `send`, but awaits `async def` receivers on the caller's event loop."""
+        for _, wanted, receiver in self.receivers:
+            if wanted is None or wanted == sender:
+                try:
+                    if type(response := receiver(signal=self, sender=sender, **named)) is CoroutineType:
+                        await response
+                except Exception as error:
+                    self._logged(error)
 
     def send_or_raise(self, sender: object, **named: Any) -> list[tuple[Callable[..., Any], Any]]:
         """Like `send`, but raises a receiver's error, so that a half-prepared process does not start."""
@@ -84,6 +100,10 @@ class Signal:
 
     def has_listeners(self, sender: object = None) -> bool:
         return any(wanted is None or wanted == sender for _, wanted, _ in self.receivers)
+
+    def _logged(self, error: Exception) -> Exception:
+        log.exception("A receiver of %s raised %r", self.name, error)
+        return error
 
     def __repr__(self) -> str:
         return f"<Signal {self.name}>"

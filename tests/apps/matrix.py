@@ -3,8 +3,12 @@
 import asyncio
 import inspect
 import os
+import re
+import signal
+import threading
 import time
 from contextlib import ExitStack, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from types import SimpleNamespace
 
@@ -15,6 +19,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter
 from chervil import Task, signals
 from chervil.contrib import tracing
 from chervil.contrib.sentry import ChervilIntegration
+from chervil.exceptions import Reject
 from chervil.result import allow_join_result
 from tests.support.inside import is_open, make_app, note
 
@@ -203,7 +208,136 @@ async def join_async(self, timeout, is_allowed=True):
     return await (await TASKS["async"].add.adelay(1, 2)).aget(timeout=timeout)
 
 
+tenant = ContextVar("tenant", default=None)
+
+
+def swap_tenant(name):
+    before = tenant.get()
+    tenant.set(name)
+    return before
+
+
+@twins
+def set_tenant(self, name):
+    return swap_tenant(name)
+
+
+class AwaitedHooks(Task):
+    async def before_start(self, task_id, args, kwargs):
+        await asyncio.sleep(0.001)
+        if args[0] == "over quota":
+            raise PermissionError(args[0])
+        tenant.set(args[0])
+
+    async def on_failure(self, exc, task_id, args, kwargs, einfo):
+        await asyncio.sleep(0.001)
+        note("awaited", task_id, name="on_failure")
+
+
+@twins(base=AwaitedHooks)
+def awaited(self, name):
+    return tenant.get()
+
+
+async def _note_awaited(task_id, **_):
+    await asyncio.sleep(0.001)
+    note("awaited", task_id, name="task_prerun")
+
+
+for _tasks in TASKS.values():
+    signals.task_prerun.connect(_note_awaited, sender=_tasks.awaited)
+
+
+class InContext(Task):
+    def __call__(self, gate, seconds):
+        tenant.set("inside")
+        try:
+            return super().__call__(gate, seconds)
+        finally:
+            note("context", gate, name="closed")
+
+
+@partial(task, base=InContext)
+async def in_context_async(self, gate, seconds):
+    try:
+        await await_at(gate, seconds)
+        return [tenant.get(), self.request.called_directly]
+    finally:
+        note("context", gate, name="ended")
+
+
+class OwnLoop(Task):
+    def __call__(self):
+        return asyncio.run(self.run())
+
+
+@partial(task, base=OwnLoop)
+async def own_loop_async(self):
+    return "ran"
+
+
+@task
+async def count_up_async(self):
+    yield 1
+    yield 2
+
+
+@twins
+def requeued(self):
+    if not self.request.delivery_info.get("redelivered"):
+        raise Reject(requeue=True)
+    return self.request.retries
+
+
+@twins(default_retry_delay=0)
+def changed(self, x, y, how):
+    if self.request.retries:
+        return [x, y]
+    if how == "in place":
+        self.request.kwargs["y"] = 20
+    raise self.retry(**{"args": {"args": [10, 20]}, "kwargs": {"kwargs": {"x": 10, "y": 2, "how": how}}}.get(how, {}))
+
+
+@task
+def report_from_a_thread(self, gate):
+    thread = threading.Thread(target=self.update_state, args=[self.request.id, "HALFWAY"])
+    thread.start()
+    thread.join()
+    return wait_at(gate)
+
+
+@task
+def leave_an_alarm(self):
+    signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+
+
+@task
+def alarm_left(self):
+    return signal.getitimer(signal.ITIMER_REAL)[0]
+
+
+@task
+def backtrack(self):
+    re.match("(a+)+b", "a" * 64)
+
+
+@task
+def trap_sigterm(self, gate):
+    def clean_up(*_):
+        note("cleaned up", gate)
+        raise SystemExit
+
+    before = signal.signal(signal.SIGTERM, clean_up)
+    try:
+        wait_at(gate)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 def _answer(job):
+    if job.name == "tenant":
+        return swap_tenant(job.data)
     if job.name == "fail":
         sentry_sdk.set_tag(f"own.{job.data}", "yes")
         raise ValueError("no tea")

@@ -108,7 +108,83 @@ def signals(cell):
     assert sorted(cell.names("publish", recovered.id, 0)) == sorted(published * 2)
 
 
+@row()
+def async_hooks_and_receivers(cell):
+    allowed, refused = cell.tasks.awaited.delay("acme"), cell.tasks.awaited.delay("over quota")
+    assert cell.get(allowed) == "acme"
+    with pytest.raises(PermissionError):
+        cell.get(refused)
+    assert cell.names("awaited", refused.id, 0) == ["task_prerun", "on_failure"]
+
+
+@row()
+def context_variables_end_with_the_job(cell):
+    assert [cell.get(cell.tasks.set_tenant.delay(name)) for name in "abc"] == [None] * 3
+
+
+@row("handler")
+def handler_context_variables_end_with_the_job(cell):
+    jobs = [cell.queue.add("tenant", name) for name in "abcd"]
+    assert [cell.get(job) for job in jobs] == [None] * 4
+
+
+@row(flavours=["async"])
+def coroutine_inside_a_sync_call(cell):
+    assert cell.get(cell.tasks.in_context.delay(cell.key, 0.01)) == ["inside", False]
+    assert cell.names("context", cell.key, 0) == ["ended", "closed"]
+    if not cell.mode.is_eager:
+        with pytest.raises(SoftTimeLimitExceeded):
+            cell.get(cell.tasks.in_context.apply_async(("never", 60), soft_time_limit=LIMIT))
+        assert cell.names("context", "never", 0)[-1] == "closed"
+
+
+@row(flavours=["async"])
+def other_kinds_of_coroutine(cell):
+    assert cell.get(cell.tasks.own_loop.delay()) == "ran"
+    assert cell.get(cell.tasks.count_up.delay()) == [1, 2]
+
+
+@row(flavours=["sync"])
+def retry_with_other_arguments(cell):
+    results = [cell.tasks.changed.delay(1, y=2, how=how) for how in ("args", "kwargs", "in place")]
+    assert [cell.get(result) for result in results] == [[10, 20], [10, 2], [1, 20]]
+
+
+@row()
+def requeue_marks_a_redelivery(cell):
+    result = cell.tasks.requeued.delay()
+    assert result.state == "REJECTED" if cell.mode.is_eager else cell.get(result) == 0
+
+
 # Time limits and revoking
+
+
+def on_main_thread(cell):
+    """Only there can a task handle signals."""
+    return cell.mode.runner in ("prefork", "solo")
+
+
+@row(flavours=["sync"])
+def alarms_and_soft_limits(cell):
+    if not on_main_thread(cell):
+        assert cell.get(cell.tasks.add.apply_async((1, 2), soft_time_limit=60)) == 3
+        return
+    cell.get(cell.tasks.leave_an_alarm.delay_many([()] * 4))
+    assert cell.get(cell.tasks.alarm_left.delay_many([()] * 4)) == [0] * 4
+    with pytest.raises(SoftTimeLimitExceeded):  # although it holds the GIL
+        cell.get(cell.tasks.backtrack.apply_async(soft_time_limit=LIMIT))
+
+
+@row(flavours=["sync"], each={"default": None, "named": "SIGTERM"})
+def terminate_calls_the_handler(cell, case):
+    if not on_main_thread(cell):
+        return terminate(cell)
+    result = cell.tasks.trap_sigterm.delay(cell.key)
+    cell.noted("start", cell.key)
+    result.revoke(terminate=True, signal=case)
+    cell.noted("cleaned up", cell.key)
+    with pytest.raises(TaskRevokedError):
+        cell.get(result)
 
 
 def assert_stopped(cell, gate=None):
@@ -226,6 +302,16 @@ def progress(cell, case):
     with cell.held():
         wait_until(lambda: result.state == state)
         assert result.info == {"done": 1}
+    assert cell.get(result) == "finished"
+
+
+@row(flavours=["sync"])
+def update_state_from_a_thread(cell):
+    if cell.mode.is_eager:
+        cell.open_gate()
+    result = cell.tasks.report_from_a_thread.delay(cell.key)
+    with cell.held():
+        wait_until(lambda: result.state == ("SUCCESS" if cell.mode.is_eager else "HALFWAY"))
     assert cell.get(result) == "finished"
 
 

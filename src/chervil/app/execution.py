@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
-from types import CoroutineType
+from functools import cached_property, partial
+from types import AsyncGeneratorType, CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
 from chervil import signals, states
-from chervil.app.request import Request, current_request
+from chervil.app.request import Request, current_request, running
 from chervil.app.retry import automatic
 from chervil.app.tracebacks import format_error
-from chervil.exceptions import Ignore, Reject, Retry
+from chervil.client.sync_async import drive
+from chervil.coroutines import Portal, running_loop, wait_for
+from chervil.exceptions import Ignore, Reject, Replaced, Retry
 from chervil.utils import units
 
 if TYPE_CHECKING:
@@ -28,6 +32,7 @@ Seal = Callable[[str, Any], bytes]  # encodes the result of the job with this id
 Call = tuple["TaskExecutor", Request, Seal | None]  # a decoded job; no `Seal` if nobody reads its result
 
 _HOOKS = ("before_start", "on_success", "on_retry", "on_failure", "after_return")
+_DEFERRED = frozenset({CoroutineType, AsyncGeneratorType})
 
 
 class ExceptionInfo:
@@ -65,10 +70,15 @@ class AttemptResult(Struct):
 
 
 class TaskExecutor:
-    """Runs attempts at one task. `seal` encodes the value, so that one that cannot be stored is a failure."""
+    """Runs attempts at one task. `seal` encodes the value, so that one that cannot be stored is a failure.
+
+    Give each attempt a `contextvars.Context` of its own. Call `run`, then send what follows the task, and
+    then call `end`: receivers expect what a task causes to be published before `task_postrun`.
+    """
 
     def __init__(self, task: Task) -> None:
         self.task = task
+        self._is_async = task.is_async
         self._is_wrapped = task.overrides("__call__")
         self._has_hooks = any(task.overrides(hook) for hook in _HOOKS)
         # These mostly come from settings, which are too slow to read for every job.
@@ -79,9 +89,12 @@ class TaskExecutor:
     def run(
         self, request: Request, seal: Seal | None = None, limit: AbstractContextManager[Any] | None = None
     ) -> AttemptResult:
-        token = current_request.set(request)
+        """Calls the task, between its hooks and signals."""
+        current_request.set(request)
+        request.definition, running[request.id] = self.task, request
         try:
-            self._begin(request)
+            if self._has_hooks or signals.task_prerun.receivers:
+                drive(self._before(request, _BLOCKING))
             if limit is None:
                 value = self._call(request)
             else:
@@ -89,11 +102,12 @@ class TaskExecutor:
                     value = self._call(request)
             result = _returned(request, value, seal)
         except Exception as error:
-            return self._finish(request, self._raised(request, error))
-        else:
-            return self._finish(request, result)
+            result = self._raised(request, error)
         finally:
-            current_request.reset(token)
+            running.pop(request.id, None)
+        if self._has_hooks or result.einfo or signals.task_success.receivers:
+            drive(self._after(request, result, _BLOCKING))
+        return result
 
     async def arun(
         self,
@@ -101,25 +115,32 @@ class TaskExecutor:
         seal: Seal | None = None,
         limit: AbstractAsyncContextManager[Any] | None = None,
     ) -> AttemptResult:
-        token = current_request.set(request)
+        """Like `run`, for a task that is a coroutine."""
+        current_request.set(request)
+        request.definition, running[request.id] = self.task, request
         try:
-            self._begin(request)
+            if self._has_hooks or signals.task_prerun.receivers:
+                await self._before(request, _AWAITING)
             async with limit or nullcontext():
-                value = await self._enter(request)
-            result = _returned(request, _unrolled(value), seal)
+                value = await self._acall(request)
+            result = _returned(request, value, seal)
         except Exception as error:
-            return self._finish(request, self._raised(request, error))
-        else:
-            return self._finish(request, result)
+            result = self._raised(request, error)
         finally:
-            current_request.reset(token)
+            running.pop(request.id, None)
+        if self._has_hooks or result.einfo or signals.task_success.receivers:
+            await self._after(request, result, _AWAITING)
+        return result
 
-    def _begin(self, request: Request) -> None:
-        task, args, kwargs = self.task, request.args, request.kwargs
-        if signals.task_prerun.receivers:
-            signals.task_prerun.send(task, task_id=request.id, task=task, args=args, kwargs=kwargs)
-        if self._has_hooks:
-            task.before_start(request.id or "", args, kwargs)
+    def end(self, request: Request, result: AttemptResult) -> None:
+        """Sends the last signals of an attempt."""
+        if result.einfo or signals.task_postrun.receivers:
+            drive(self._last(request, result, _BLOCKING))
+
+    async def aend(self, request: Request, result: AttemptResult) -> None:
+        """Like `end`, after `arun`."""
+        if result.einfo or signals.task_postrun.receivers:
+            await self._last(request, result, _AWAITING)
 
     def _enter(self, request: Request) -> Any:
         if self._is_wrapped:
@@ -128,14 +149,44 @@ class TaskExecutor:
         return self.task.run(*request.args, **request.kwargs)
 
     def _call(self, request: Request) -> Any:
-        value = self._enter(request)
-        if type(value) is CoroutineType:  # an `async def` under a decorator that is not one
-            import asyncio
+        value = self._acall(request) if self._is_async else self._enter(request)
+        if type(value) in _DEFERRED:  # such as an `async def` under a decorator that is not one
+            return wait_for(_resolved(value))
+        return value if value is None else _unrolled(value)
 
-            value = asyncio.run(value)
-        return _unrolled(value)
+    async def _acall(self, request: Request) -> Any:
+        if self._is_wrapped and not inspect.iscoroutinefunction(type(self.task).__call__):
+            value = await self._call_on_thread(request)
+        else:
+            value = await self._enter(request)
+        return await _resolved(value) if type(value) in _DEFERRED else _unrolled(value)
+
+    async def _call_on_thread(self, request: Request) -> Any:
+        """Keeps a sync `__call__`, such as Flask's, inside its `with` block until the coroutine has ended.
+
+        It is called on a twin of the task, which shares its attributes but has a `run` that blocks.
+        """
+        import asyncio
+
+        portal = Portal(asyncio.get_running_loop())
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            coroutine = self.task.run(*args, **kwargs)
+            return coroutine if running_loop() else _giving(portal.call(coroutine))
+
+        twin = object.__new__(self._twin_class)
+        object.__setattr__(twin, "__dict__", vars(self.task))
+        object.__setattr__(twin, "run", run)
+        return await portal.serve(partial(twin, *request.args, **request.kwargs))
+
+    @cached_property
+    def _twin_class(self) -> type[Task]:
+        kind = type(self.task)
+        return type(kind.__name__, (kind,), {"__slots__": ("run",), "__module__": kind.__module__})
 
     def _raised(self, request: Request, error: Exception) -> AttemptResult:
+        if request.retrying and isinstance(error, Ignore | Reject) and not isinstance(error, Replaced):
+            return _retried(request.retrying)  # in Celery it has been sent already
         if isinstance(error, Ignore):
             return AttemptResult(states.IGNORED, error)
         if isinstance(error, Reject):
@@ -148,26 +199,69 @@ class TaskExecutor:
             return AttemptResult(states.FAILURE, error, einfo=ExceptionInfo(error))
         return _retried(retry)
 
-    def _finish(self, request: Request, result: AttemptResult) -> AttemptResult:
+    async def _before(self, request: Request, tell: _Listeners) -> None:
+        task = self.task
+        await tell.send(signals.task_prerun, task, task=task, **_about(request))
+        if self._has_hooks:
+            await tell.call(task.before_start, request.id, request.args, request.kwargs)
+
+    async def _after(self, request: Request, result: AttemptResult, tell: _Listeners) -> None:
         task, state, value, einfo = self.task, result.state, result.value, result.einfo
+        call = request.id, request.args, request.kwargs
         if state == states.SUCCESS:
             if self._has_hooks:
-                call_hook(task.on_success, value, request.id, request.args, request.kwargs)
-            if signals.task_success.receivers:
-                signals.task_success.send(task, result=value, runtime=time.monotonic() - request.started)
+                await tell.hook(task.on_success, value, *call)
+            runtime = time.monotonic() - request.started
+            await tell.send(signals.task_success, task, result=value, runtime=runtime)
         elif state == states.RETRY:
-            call_hook(task.on_retry, value.exc, request.id, request.args, request.kwargs, einfo)
-            signals.task_retry.send(task, request=request, reason=value, einfo=einfo)
+            await tell.hook(task.on_retry, value.exc, *call, einfo)
+            await tell.send(signals.task_retry, task, request=request, reason=value, einfo=einfo)
         elif state == states.FAILURE:
-            call_hook(task.on_failure, value, request.id, request.args, request.kwargs, einfo)
-            signals.task_failure.send(
-                task, exception=value, traceback=value.__traceback__, einfo=einfo, **_about(request)
-            )
+            await tell.hook(task.on_failure, value, *call, einfo)
+            await tell.send(signals.task_failure, task, **_about_failure(request, value, einfo))
         if self._has_hooks and state in states.READY_STATES:
-            call_hook(task.after_return, state, value, request.id, request.args, request.kwargs, einfo)
-        if signals.task_postrun.receivers:
-            signals.task_postrun.send(task, task=task, retval=value, state=state, **_about(request))
-        return result
+            await tell.hook(task.after_return, state, value, *call, einfo)
+
+    async def _last(self, request: Request, result: AttemptResult, tell: _Listeners) -> None:
+        task, state, value = self.task, result.state, result.value
+        await tell.send(signals.task_postrun, task, task=task, retval=value, state=state, **_about(request))
+        if state == states.REJECTED and not value.requeue:
+            await tell.send(signals.task_failure, task, **_about_failure(request, value, result.einfo))
+
+
+class _Listeners:
+    """Calls hooks and receivers, which may be `async def`. Unless `awaits`, no method here suspends."""
+
+    def __init__(self, awaits: bool) -> None:
+        self._awaits = awaits
+
+    async def send(self, signal: signals.Signal, sender: object, **named: Any) -> None:
+        if self._awaits:
+            await signal.asend(sender, **named)
+        else:
+            signal.send(sender, **named)
+
+    async def call(self, hook: Callable[..., object], *arguments: Any) -> None:
+        if type(returned := hook(*arguments)) is CoroutineType:
+            await returned if self._awaits else wait_for(returned)
+
+    async def hook(self, hook: Callable[..., object], *arguments: Any) -> None:
+        try:
+            await self.call(hook, *arguments)
+        except Exception as error:
+            log.exception("The hook %s raised %r", getattr(hook, "__name__", hook), error)
+            if request := current_request.get():
+                about = _about_failure(request, error, ExceptionInfo(error))
+                sender = getattr(hook, "__self__", None)
+                await self.send(signals.task_internal_error, sender, request=request, **about)
+
+
+_BLOCKING, _AWAITING = _Listeners(awaits=False), _Listeners(awaits=True)
+
+
+def call_hook(hook: Callable[..., object], *arguments: Any) -> None:
+    """Calls a hook outside an attempt. Its exception is logged, and sent as `task_internal_error`."""
+    drive(_BLOCKING.hook(hook, *arguments))
 
 
 def _returned(request: Request, value: Any, seal: Seal | None) -> AttemptResult:
@@ -177,29 +271,36 @@ def _returned(request: Request, value: Any, seal: Seal | None) -> AttemptResult:
 
 
 def _retried(retry: Retry) -> AttemptResult:
-    return AttemptResult(states.RETRY, retry, einfo=ExceptionInfo(retry.exc or retry))
+    # As in Celery, hooks get the `Retry`. The text is that of its cause, which is the one worth reading.
+    einfo = ExceptionInfo(retry.exc or retry)
+    einfo.exception, einfo.type, einfo.exc_info = retry, Retry, (Retry, retry, einfo.tb)
+    return AttemptResult(states.RETRY, retry, einfo=einfo)
 
 
 def _unrolled(value: Any) -> Any:
     """A generator's body runs only as it is read, and must run even if nobody wants the result."""
-    return list(value) if hasattr(value, "__next__") else value
+    # The instance is asked first, since asking a class for what it lacks is slow.
+    try:
+        is_iterator = hasattr(value, "__next__") and hasattr(type(value), "__next__")
+    except Exception:  # from a `__getattr__` such as `dict.__getitem__`
+        return value
+    return list(value) if is_iterator else value
+
+
+async def _resolved(value: Any) -> Any:
+    while type(value) is CoroutineType:
+        value = await value
+    return [item async for item in value] if type(value) is AsyncGeneratorType else _unrolled(value)
+
+
+async def _giving(value: Any) -> Any:
+    """For a wrapper that goes on to await what `run` has returned."""
+    return value
 
 
 def _about(request: Request) -> dict[str, Any]:
     return {"task_id": request.id, "args": request.args, "kwargs": request.kwargs}
 
 
-def call_hook(hook: Callable[..., object], *arguments: Any) -> None:
-    try:
-        hook(*arguments)
-    except Exception as error:
-        log.exception("The hook %s raised %r", getattr(hook, "__name__", hook), error)
-        if signals.task_internal_error.receivers and (request := current_request.get()):
-            signals.task_internal_error.send(
-                getattr(hook, "__self__", None),
-                request=request,
-                exception=error,
-                traceback=error.__traceback__,
-                einfo=ExceptionInfo(error),
-                **_about(request),
-            )
+def _about_failure(request: Request, error: BaseException, einfo: ExceptionInfo | None) -> dict[str, Any]:
+    return {"exception": error, "traceback": error.__traceback__, "einfo": einfo, **_about(request)}

@@ -91,6 +91,11 @@ class Codec:
             return loads(blob)
         return self._unwrap(_Envelope(None, blob), context)
 
+    def format_of(self, blob: bytes) -> tuple[str, str | None]:
+        """The serializer and the compression of a blob, as `seal` takes them."""
+        envelope = _Envelope(None, blob) if not blob or blob[0] else self._parse(blob)
+        return envelope.content_type or "json", envelope.compression
+
     def _wrap(self, envelope: _Envelope, context: Context, compression: str | None) -> bytes:
         if compression is not None:
             smaller, label = compress(envelope.data, compression)

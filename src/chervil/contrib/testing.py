@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -11,7 +10,7 @@ from contextlib import ExitStack, closing, contextmanager
 from datetime import datetime
 from typing import Any, Self, cast
 
-from chervil import signals
+from chervil import coroutines, signals
 from chervil.app import Chervil, current
 from chervil.app.job import Job
 from chervil.app.task import Task
@@ -60,11 +59,13 @@ class InlineWorker:
         self._coroutines: dict[Future[Outcome], ClaimedJob] = {}
         self._thread = EventLoopThread()
         self.retry_in: float | None = None  # seconds until time alone makes a job runnable
+        self._outer_run = coroutines.run
+        coroutines.run = lambda coroutine: coroutines.Portal(self._thread.loop).call(coroutine)
         try:
             self.reload()
-            self._await(signals.worker_process_init.send_or_raise(None))
+            signals.worker_process_init.send_or_raise(None)
         except BaseException:
-            self._thread.close()
+            self._close_loop()
             raise
 
     def reload(self) -> None:
@@ -102,8 +103,8 @@ class InlineWorker:
     def close(self) -> None:
         for future in self._coroutines:
             future.cancel()
-        self._await(signals.worker_process_shutdown.send(None))
-        self._thread.close()
+        signals.worker_process_shutdown.send(None)
+        self._close_loop()
 
     async def _arun(self, job: ClaimedJob) -> Outcome:
         try:
@@ -124,10 +125,9 @@ class InlineWorker:
                 return JobOptions.decode(record.options).is_task_call
         return False
 
-    def _await(self, responses: list[tuple[Any, Any]]) -> None:
-        for _, response in responses:
-            if inspect.isawaitable(response):
-                self._thread.wait_for(response)
+    def _close_loop(self) -> None:
+        coroutines.run = self._outer_run
+        self._thread.close()
 
 
 @contextmanager

@@ -36,6 +36,7 @@ class Catalog:
         self.limits = {name: _fleet_limits(task) for name, task in tasks.items()}
         self._time_limits = {name: time_limits(task)[0] for name, task in tasks.items()}
         self._handled = frozenset(app.handlers)
+        self.terminate_grace = units.seconds("worker_terminate_grace", app.conf.worker_terminate_grace)
         self.orders: Orders | None = None
         self.dispatched: Counter[str] = Counter()  # the jobs that children have started or hold, by name
         self._handled_on_loop = frozenset(queue for queue, each in app.handlers.items() if each.needs_loop)

@@ -18,6 +18,7 @@ from __future__ import annotations
 import fcntl
 import os
 import selectors
+import signal
 import socket
 import struct
 import termios
@@ -63,6 +64,12 @@ class WorkDone(NamedTuple):
 
     jobs: int
     seconds: float
+
+
+# Before it kills a child to terminate a job, the supervisor sends this signal. The child answers with a beat
+# for one of two leases that no job has, to say whether the task has a handler for SIGTERM.
+TERMINATION_NOTICE = signal.SIGIO
+HAS_HANDLER, HAS_NO_HANDLER = ("", 1), ("", 0)
 
 
 class Stop(NamedTuple):
@@ -258,6 +265,9 @@ class ChildEnd:
 
     def beat(self, job: ClaimedJob) -> None:
         write_some(self._beats, frame((job.id, job.token)))
+
+    def answer_termination(self, has_handler: bool) -> None:
+        write_some(self._beats, frame(HAS_HANDLER if has_handler else HAS_NO_HANDLER))
 
     def read_stops(self) -> list[Stop]:
         return self._stops.read()

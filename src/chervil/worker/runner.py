@@ -1,7 +1,8 @@
 """Turns a claimed job into its outcome in three steps: decode, execute, finish.
 
 The job's source chooses the `Adapter`, which does the first and the last. This is where payloads are
-opened and user code runs, in every pool and in the sandbox.
+opened and user code runs, in every pool and in the sandbox. Each job gets a copy of the caller's context
+variables, so that what it sets reaches no other job.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from contextvars import copy_context
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -18,8 +20,9 @@ from chervil import signals, states
 from chervil.app import failure_signals
 from chervil.app.execution import AttemptResult, Call, TaskExecutor
 from chervil.app.outcomes import Outcomes, log_attempt
-from chervil.app.request import Reports, Request
+from chervil.app.request import ReceivedRequest, Reports, Request
 from chervil.canvas.builtin import find_task
+from chervil.coroutines import in_context
 from chervil.store.records import ClaimedJob, Outcome, SourceKind
 from chervil.telemetry import hooks
 from chervil.worker.catalog import calls_task
@@ -97,12 +100,12 @@ class Runner:
         if self._handlers and self.handler_for(job):
             return self.run_batch([job])[0]
         if not hooks.observers:
-            return self._run_task(job, soft_limit)
+            return copy_context().run(self._run_task, job, soft_limit)
         with hooks.running([job]):
-            return self._run_task(job, soft_limit)
+            return copy_context().run(self._run_task, job, soft_limit)
 
     async def arun(self, job: ClaimedJob) -> Outcome:
-        """Raises only if the asyncio task that awaits it is cancelled."""
+        """Needs an asyncio task of its own, and raises only if that is cancelled."""
         if self._handlers and self.handler_for(job):
             return (await self.arun_batch([job]))[0]
         if not hooks.observers:
@@ -113,9 +116,9 @@ class Runner:
     def run_batch(self, jobs: Sequence[ClaimedJob]) -> list[Outcome]:
         """Makes one call of a queue's handler, and returns an outcome for each job, in order."""
         if not hooks.observers:
-            return self._run_handler(jobs)
+            return copy_context().run(self._run_handler, jobs)
         with hooks.running(jobs):
-            return self._run_handler(jobs)
+            return copy_context().run(self._run_handler, jobs)
 
     async def arun_batch(self, jobs: Sequence[ClaimedJob]) -> list[Outcome]:
         """As `run_batch`. A handler that is not `async def` is called on a thread."""
@@ -124,7 +127,7 @@ class Runner:
         with hooks.running(jobs):
             call = self._decode_batch(jobs)
             try:
-                return call.finish(await call.aexecute())
+                return call.finish(await in_context(copy_context(), call.aexecute()))
             except BaseException as error:
                 return call.failed(_unless_cancelled(error))
 
@@ -153,9 +156,14 @@ class Runner:
             if not isinstance(call := adapter.decode(job), tuple):
                 return call
             executor, request, seal = call
-            seconds = self._start(request) or executor.soft_limit
+            request.hostname, request.started = self._node.hostname, time.monotonic()
+            if signals.task_received.receivers:
+                signals.task_received.send(self._node, request=ReceivedRequest(request, executor.task))
+            seconds = request.options.soft_time_limit or executor.soft_limit
             result = executor.run(request, seal, soft_limit(seconds) if seconds else None)
-            return self._finish(adapter, job, executor.task, request, result)
+            outcome = self._finish(adapter, job, executor.task, request, result)
+            executor.end(request, result)
+            return outcome
         except BaseException as error:  # such as a call of sys.exit
             return self.outcomes.failed(job, self._unless_stopped(error))
 
@@ -170,21 +178,19 @@ class Runner:
             if not isinstance(call, tuple):
                 return call
             executor, request, seal = call
-            seconds = self._start(request) or executor.soft_limit
+            request.hostname, request.started = self._node.hostname, time.monotonic()
+            if signals.task_received.receivers:
+                await signals.task_received.asend(self._node, request=ReceivedRequest(request, executor.task))
+            seconds = request.options.soft_time_limit or executor.soft_limit
             result = await executor.arun(request, seal, in_coroutine(seconds) if seconds else None)
             if adapter.finish_blocks(request, result):
-                return await _off_the_loop(self._finish, adapter, job, executor.task, request, result)
-            return self._finish(adapter, job, executor.task, request, result)
+                outcome = await _off_the_loop(self._finish, adapter, job, executor.task, request, result)
+            else:
+                outcome = self._finish(adapter, job, executor.task, request, result)
+            await executor.aend(request, result)
+            return outcome
         except BaseException as error:
             return self.outcomes.failed(job, _unless_cancelled(error))
-
-    def _start(self, request: Request) -> float | None:
-        """Starts the attempt's clock, and returns the soft limit that the call itself sets."""
-        request.hostname = self._node.hostname
-        if signals.task_received.receivers:
-            signals.task_received.send(self._node, request=request)
-        request.started = time.monotonic()
-        return request.options.soft_time_limit
 
     def _finish(
         self, adapter: Adapter, job: ClaimedJob, task: Task, request: Request, result: AttemptResult

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import math
+import os
 import signal
 import threading
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from typing import TYPE_CHECKING, NoReturn
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
+from functools import cache
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING
 
 from chervil.client.options import shared_options
 from chervil.exceptions import ChervilError, SoftTimeLimitExceeded, TimeLimitExceeded
@@ -18,6 +21,8 @@ from chervil.worker.executors import Lease
 
 if TYPE_CHECKING:
     from chervil.client.streams import Reporter
+
+_REPEAT_SECONDS = 0.05  # between the signals for one soft limit, until the main thread has heard one
 
 
 class Deadlines:
@@ -98,18 +103,55 @@ class TimeLimit:
         return TimeLimitExceeded(f"The task ran past its time limit of {self._time_limit:g} s.")
 
 
-@contextmanager
-def on_main_thread(seconds: float) -> Iterator[None]:
-    def interrupt(*_: object) -> NoReturn:
-        raise exceeded(seconds)
+class _MainThreadTimer:
+    """Interrupts the main thread with SIGVTALRM, which leaves SIGALRM and its timer to tasks.
 
-    previous = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
+    A thread sends the signal. So does the timer of CPU time, for code that never lets that thread run, such
+    as a regular expression.
+    """
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._due_at = self._wakes_at = math.inf
+        self._changes: SimpleQueue[None] = SimpleQueue()
+        signal.signal(signal.SIGVTALRM, self._interrupt)
+        threading.Thread(target=self._watch, args=[threading.get_ident()], daemon=True).start()
+
+    @contextmanager
+    def limit(self, seconds: float) -> Iterator[None]:
+        try:
+            self._seconds, self._due_at = seconds, time.monotonic() + seconds
+            if self._due_at < self._wakes_at:
+                self._changes.put(None)
+            signal.setitimer(signal.ITIMER_VIRTUAL, seconds, _REPEAT_SECONDS)
+            yield
+        finally:
+            self._due_at = math.inf
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+    def _interrupt(self, *_: object) -> None:
+        if time.monotonic() >= self._due_at:
+            self._due_at = math.inf
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            raise exceeded(self._seconds)
+
+    def _watch(self, main_thread: int) -> None:
+        while True:
+            self._wakes_at = math.inf  # so that a limit which starts before the next line is announced
+            self._wakes_at = self._due_at
+            if (left := self._wakes_at - time.monotonic()) <= 0:
+                signal.pthread_kill(main_thread, signal.SIGVTALRM)
+            with suppress(Empty):
+                self._changes.get(timeout=min(left, 3_600) if left > 0 else _REPEAT_SECONDS)
+
+
+_main_thread_timer = cache(_MainThreadTimer)
+os.register_at_fork(after_in_child=_main_thread_timer.cache_clear)
+
+
+def on_main_thread(seconds: float) -> AbstractContextManager[None]:
+    """The exception arrives even during a blocking call."""
+    return _main_thread_timer().limit(seconds)
 
 
 @contextmanager

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 import os
 import selectors
 import signal
 import threading
 import time
-from collections.abc import Sequence
+from _signal import getsignal  # type: ignore[import-not-found]
+from collections.abc import Coroutine, Sequence
 from functools import cached_property
 from importlib import import_module
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from chervil import signals
+from chervil import coroutines, signals
 from chervil.app.outcomes import released
-from chervil.app.request import running_request
+from chervil.app.request import running, running_request
 from chervil.exceptions import ImproperlyConfigured, SoftTimeLimitExceeded
 from chervil.store.records import ClaimedJob, Outcome, OutcomeKind
 from chervil.worker import time_limits
 from chervil.worker.catalog import Catalog
-from chervil.worker.channel import ChildEnd, Orders, Stop
+from chervil.worker.channel import TERMINATION_NOTICE, ChildEnd, Orders, Stop
 from chervil.worker.config import WorkerConfig
 from chervil.worker.events import TaskEvents
 from chervil.worker.executors import Lease
@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from chervil.worker.executors.coroutines import Coroutines
 
 log = logging.getLogger("chervil.worker")
+
+_SIGALRM = int(signal.SIGALRM)
 
 
 class ChildProgram(AppCarrier):
@@ -69,7 +71,14 @@ class Child:
         self._accounts = self._task_events.accounts
         self._orders = Orders()
         channel.on_orders = self._apply_orders
+        self._is_terminated = False
+        self._loop_lock = threading.Lock()
+        self._usual_sigterm = getsignal(signal.SIGTERM)
+        signal.signal(TERMINATION_NOTICE, self._hear_termination)
         signal.signal(signal.SIGUSR1, _interrupt)
+        if signal.getsignal(signal.SIGALRM) is signal.SIG_DFL:
+            signal.signal(signal.SIGALRM, _ignore_alarm)
+        coroutines.run = self._wait_for
         self._published = app.client.published
         self._reporter = app.client.reporter
         self._reporter.beat_listeners.append(channel.beat)
@@ -86,18 +95,17 @@ class Child:
 
     def serve(self) -> None:
         with exiting_on_failure():
-            for _, response in signals.worker_process_init.send_or_raise(None):
-                if inspect.isawaitable(response):
-                    self._coroutines.wait_for(response)
+            signals.worker_process_init.send_or_raise(None)
         for _ in range(self._slots):
             self._free_slots.put(None)
             if self._has_threads:
                 threading.Thread(target=self._serve_on_thread, daemon=True).start()
         self._dispatch()
-        self._shut_down()
+        signals.worker_process_shutdown.send(None)
 
     def _dispatch(self) -> None:
         channel, is_coroutine = self._channel, self._catalog.is_coroutine
+        has_own_timer = any(signal.getitimer(signal.ITIMER_REAL))  # from start-up, as a profiler's is
         while True:
             self._free_slots.get()
             job = channel.next_job()
@@ -111,7 +119,13 @@ class Child:
             elif self._has_threads:
                 self._for_threads.put(job)
             else:
-                self._finish(self._runner.run(job, time_limits.on_main_thread), time.monotonic() - started)
+                outcome = self._runner.run(job, time_limits.on_main_thread)
+                # This test is in C, and costs a tenth of the system call.
+                if getsignal(_SIGALRM) is not _ignore_alarm and not has_own_timer:
+                    signal.alarm(0)
+                if self._is_terminated:
+                    self._is_terminated, outcome = False, self._runner.outcomes.cancelled(job)
+                self._finish(outcome, time.monotonic() - started)
 
     def _apply_orders(self, orders: Orders) -> None:
         """Applies the changes that commands have made, which reach a child with its jobs."""
@@ -152,18 +166,35 @@ class Child:
 
         return Coroutines(self._app, self._runner, self._channel, self._finish)
 
-    def _shut_down(self) -> None:
-        for _, response in signals.worker_process_shutdown.send(None):
-            if inspect.isawaitable(response):
-                try:
-                    self._coroutines.wait_for(response)
-                except Exception as error:
-                    log.exception("A receiver of worker_process_shutdown raised %r", error)
+    def _wait_for(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """Runs an `async def` hook or receiver for sync code, on the loop that has the child's clients."""
+        with self._loop_lock:
+            loop = self._coroutines.loop
+        return coroutines.Portal(loop).call(coroutine)
+
+    def _hear_termination(self, *_: object) -> None:
+        """Calls the task's handler for SIGTERM. However the task then ends, its job is cancelled."""
+        handler = getsignal(signal.SIGTERM)
+        has_handler = callable(handler) and handler is not self._usual_sigterm and _is_in_task()
+        self._channel.answer_termination(has_handler)
+        if has_handler:
+            self._is_terminated = True
+            signal.raise_signal(signal.SIGTERM)
+
+
+def _is_in_task() -> bool:
+    request = running_request()
+    return request is not None and request.id in running
+
+
+def _ignore_alarm(*_: object) -> None:
+    """By default the signal would end the child, and with it a job that may not have set the alarm."""
+    log.warning("A task set an alarm and no handler for SIGALRM, so the alarm is ignored. Use time_limit.")
 
 
 def _interrupt(*_: object) -> None:
     """As in Celery, this signal is a soft time limit on demand."""
-    if running_request() is not None:
+    if _is_in_task():
         raise SoftTimeLimitExceeded("The task was revoked with SIGUSR1.")
 
 
@@ -206,6 +237,12 @@ class GreenChild(Child):
             f"The {self._config.pool} pool runs no `async def`. Use a prefork worker."
         )
         self._finish(self._runner.outcomes.failed(job, error), 0.0)
+
+    def _wait_for(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """On a real thread, for the same reason."""
+        if self._config.pool == "gevent":
+            return self._library.get_hub().threadpool.apply(coroutines.on_new_loop, [coroutine])
+        return import_module("eventlet.tpool").execute(coroutines.on_new_loop, coroutine)
 
     def _read_stops(self) -> None:
         with selectors.DefaultSelector() as selector:

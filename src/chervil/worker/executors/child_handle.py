@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Outcome
 from chervil.worker.catalog import Catalog
-from chervil.worker.channel import Stop, SupervisorEnd, WorkDone
+from chervil.worker.channel import HAS_HANDLER, HAS_NO_HANDLER, TERMINATION_NOTICE, Stop, SupervisorEnd, WorkDone
 from chervil.worker.executors import AUDIT_SECONDS, LOOK_SECONDS, Lease, next_buffer
 from chervil.worker.time_limits import Deadlines
 
-# How long a coroutine has to obey a cancellation before its child is killed.
+# How long a coroutine has to obey a cancellation, or a main thread to answer, before its child is killed.
 CANCEL_GRACE_SECONDS = 1.0
 
 
@@ -62,6 +62,7 @@ class ChildHandle:
         self._unaudited: deque[_Sent] = deque()
         self._is_responsive = False
         self._buffer = 0
+        self._notified: Lease | None = None  # the job about which the child was sent `TERMINATION_NOTICE`
 
     def is_filled_by(self, job: ClaimedJob) -> bool:
         """A sync job takes the main thread, which is also the one that starts jobs."""
@@ -105,7 +106,11 @@ class ChildHandle:
 
     def read_beats(self) -> None:
         for lease in self.channel.read_beats():
-            self._deadlines.beat(lease)
+            if lease not in (HAS_HANDLER, HAS_NO_HANDLER):
+                self._deadlines.beat(lease)
+            elif self._notified and (stopping := self.stopping.get(self._notified)):
+                grace = self._catalog.terminate_grace if lease == HAS_HANDLER else 0.0
+                self.stopping[self._notified] = stopping._replace(kill_at=time.monotonic() + grace)
 
     def collect(self) -> list[Outcome]:
         outcomes = self.channel.read_outcomes()
@@ -168,12 +173,22 @@ class ChildHandle:
     def stop(self, lease: Lease, overrun: str | None = None) -> None:
         """Asks the child to stop the job, if it can. Otherwise the child is due to be killed."""
         grace = CANCEL_GRACE_SECONDS if self._catalog.is_stoppable(self.held[lease]) else 0.0
-        stop, kill_at = Stop(lease, overrun), time.monotonic() + grace
+        stop, kill_at, self._notified = Stop(lease, overrun), time.monotonic() + grace, None
         if known := self.stopping.get(lease):  # a termination outranks a time limit
             stop, kill_at = known.stop if overrun else stop, min(kill_at, known.kill_at)
         self.stopping[lease] = Stopping(stop, kill_at)
         if grace and not (known and known.stop == stop):
             self.channel.stop(stop)
+
+    def terminate(self, lease: Lease) -> None:
+        """As `stop`, but a task on the main thread first gets to run its handler for SIGTERM."""
+        if lease == self._notified:
+            return
+        if self.pid and lease not in self.stopping and self.is_filled_by(self.held[lease]):
+            self._notified = lease
+            self.interrupt(lease, TERMINATION_NOTICE, CANCEL_GRACE_SECONDS)
+        else:
+            self.stop(lease)
 
     def interrupt(self, lease: Lease, signal: int, grace: float) -> None:
         """Lets the job clean up before it is terminated."""

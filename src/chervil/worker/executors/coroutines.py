@@ -6,9 +6,9 @@ import asyncio
 import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -31,9 +31,6 @@ class EventLoopThread:
         self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="chervil-loop", daemon=True)
         self._thread.start()
-
-    def wait_for(self, awaitable: Awaitable[Any]) -> Any:
-        return asyncio.run_coroutine_threadsafe(asyncio.wait_for(awaitable, None), self.loop).result()
 
     def close(self, wait: bool = True) -> None:
         """Cancels what is left on the loop."""

@@ -185,7 +185,9 @@ class Pool:
         for child in self.children.values():
             if lease in child.held and not child.is_killed:
                 self.outcomes += map(released, child.take_back())
-                if lease in child.held and notice is not Notice.CANCEL:
+                if lease in child.held and notice is Notice.TERMINATE:
+                    child.terminate(lease)
+                elif lease in child.held and notice is Notice.LOST:
                     child.stop(lease)
 
     def drain(self) -> None:
