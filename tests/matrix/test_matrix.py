@@ -52,6 +52,7 @@ def row(job="task", flavours=("sync", "async"), each=None):
             ROWS.extend(
                 Row(f"{check.__name__}{suffix}.{flavour}", case, job, flavour) for flavour in flavours
             )
+        return check
 
     return add
 
@@ -141,7 +142,7 @@ def coroutine_inside_a_sync_call(cell):
 @row(flavours=["async"])
 def other_kinds_of_coroutine(cell):
     assert cell.get(cell.tasks.own_loop.delay()) == "ran"
-    assert cell.get(cell.tasks.count_up.delay()) == [1, 2]
+    assert cell.get(cell.app.tasks["sync.count_up"].delay()) == [1, 2]
 
 
 @row(flavours=["sync"])
