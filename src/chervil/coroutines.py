@@ -28,7 +28,7 @@ def on_new_loop(coroutine: Coroutine[Any, Any, T]) -> T:
 
     if running_loop():
         with futures.ThreadPoolExecutor(1, _HELPER_THREAD) as thread:
-            return thread.submit(on_new_loop, coroutine).result()
+            return thread.submit(lambda: on_new_loop(coroutine)).result()
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         return runner.run(coroutine)
 

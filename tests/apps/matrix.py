@@ -295,7 +295,9 @@ def changed(self, x, y, how):
         return [x, y]
     if how == "in place":
         self.request.kwargs["y"] = 20
-    raise self.retry(**{"args": {"args": [10, 20]}, "kwargs": {"kwargs": {"x": 10, "y": 2, "how": how}}}.get(how, {}))
+    raise self.retry(
+        **{"args": {"args": [10, 20]}, "kwargs": {"kwargs": {"x": 10, "y": 2, "how": how}}}.get(how, {})
+    )
 
 
 @task

@@ -179,7 +179,8 @@ def alarms_and_soft_limits(cell):
 @row(flavours=["sync"], each={"default": None, "named": "SIGTERM"})
 def terminate_calls_the_handler(cell, case):
     if not on_main_thread(cell):
-        return terminate(cell)
+        terminate(cell)
+        return
     result = cell.tasks.trap_sigterm.delay(cell.key)
     cell.noted("start", cell.key)
     result.revoke(terminate=True, signal=case)

@@ -22,6 +22,18 @@ ALLOWED = {
     "`on_success` and the other hooks": [
         gives("hooks.on_success_sees_the_stored_result", "store broker", notes=[[False]])
     ],
+    "`einfo` in `after_return`": [gives("hooks.einfo_given_to_after_return", notes=[[True]])],
+    "An `async def` task, hook or receiver": [
+        gives("hooks.async_hooks", notes=[["before_start"], ["on_failure"]]),
+        gives("hooks.async_receiver", notes=[["awaited"]]),
+        gives("running.call_is_overridden_around_a_coroutine", value=["SUCCESS", "inside"]),
+    ],
+    "A `ContextVar` that a task sets": [gives("running.context_variable_of_an_earlier_task", value=None)],
+    "An alarm that a task leaves": [],
+    "`request.origin` and `request.reply_to`": [
+        gives("running.request_origin_and_reply_to", "store", value=["NoneType", "NoneType"]),
+        gives("running.request_origin_and_reply_to", "broker", value=["str", "NoneType"]),
+    ],
     "`-P solo`, `-P threads`": [],
     "`worker_ready`, `worker_shutdown`, `heartbeat_sent`": [],
     "A receiver of `worker_init`, `worker_process_init` or another start-up signal raises": [],
@@ -45,6 +57,7 @@ ALLOWED = {
         gives("results.of_an_unknown_id", value=[["PENDING", "PENDING", False, False, False], None, None, []])
     ],
     "Bootsteps; custom loaders, `Request` classes, backends and control commands; `celery multi`": [],
+    "`get()` inside an eager task": [gives("running.waiting_inside_a_task_is_refused", "eager", value=False)],
     "Eager calls": [
         gives("apps.eager_retry_when_failures_propagate", value="second", notes=[["run"], ["run"]]),
         gives("callbacks.errback_after_reject", "eager", notes=[["a", []], ["errback", "<a>", "Reject"]]),
@@ -215,7 +228,8 @@ ALLOWED = {
         ),
     ],
     "The text of a remote exception": [
-        gives("running.error_whose_text_needs_an_attribute", "store broker", value="code 7")
+        gives("running.error_whose_text_needs_an_attribute", "store broker", value="code 7"),
+        gives("running.validation_error_keeps_its_text", "store broker", value=True),
     ],
     "Windows": [],
     "`rate_limit`": [],
@@ -225,7 +239,16 @@ ALLOWED = {
     ],
     "`get()` on an expired result": [],
     "`update_state(task_id=other)`": [
-        gives("running.state_of_another_task", "store", value=["failed", "PENDING"])
+        gives("running.state_of_another_task", "store eager", value=["failed", "PENDING"])
+    ],
+    "The state after `Ignore`": [gives("running.state_after_ignore", "store", value=["IGNORED", None])],
+    "`request.id` in a replacement": [
+        gives(
+            "workflows.replacement_keeps_the_id",
+            "store eager",
+            value="b",
+            notes=[["a", []], ["b", [], "<b>", "<a>", 1]],
+        )
     ],
     "The result backend": [],
     "`app.backend.store_result` with a final state": [],

@@ -40,6 +40,11 @@ def gentle_signal(signal: object) -> Signals | None:
     return None if found in (SIGTERM, SIGKILL) else found
 
 
+def is_kill(signal: object) -> bool:
+    """Whether the job is to be stopped without a call of its handler for SIGTERM."""
+    return signal == SIGKILL or str(signal).upper().removeprefix("SIG") == "KILL"
+
+
 def configured_queues(app: Chervil) -> list[str]:
     return list(dict.fromkeys(declared_queues(app.conf)))
 
@@ -208,13 +213,14 @@ class Control:
 
         In a store it holds with no worker up. On a broker it is held in the memory of those that are.
         A job that is running goes on, but is not retried. With `terminate` it is stopped, and its
-        subprocesses with it; a `signal` other than TERM or KILL lets it clean up first.
+        subprocesses with it; any `signal` but KILL first goes to the handler that the task has for it.
         """
         gentle = gentle_signal(signal) if terminate else None
         ids = _names("task_id", task_id)
         cancelled, elsewhere = self.revoke_in_store(ids, terminate and not gentle)
         # Workers learn of a cancel from the store, but they must be asked for a signal or a reply.
-        ids = list(dict.fromkeys([*ids, *cancelled])) if gentle or options.get("reply") else elsewhere
+        must_ask = gentle or is_kill(signal) or options.get("reply")
+        ids = list(dict.fromkeys([*ids, *cancelled])) if must_ask else elsewhere
         if not ids:
             return cancelled
         name = gentle.name if gentle else signal or "SIGTERM"

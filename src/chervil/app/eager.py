@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextvars
 import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from msgspec.structs import replace
@@ -23,6 +22,7 @@ from chervil.canvas.signatures import has_callbacks
 from chervil.client.backend import payload_codec
 from chervil.client.options import JobOptions, without_app_connection
 from chervil.client.plan import make_plan, new_id
+from chervil.coroutines import in_context, wait_for
 from chervil.exceptions import Replaced
 from chervil.store.records import ClaimedJob, SourceKind
 from chervil.telemetry import hooks
@@ -46,11 +46,11 @@ def run(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], options: Opt
     if has_callbacks(options):
         return cast("EagerResult", task.signature(args, kwargs, options, producer=PASSED).apply())
     if task.is_async:
-        return _wait_for(arun(task, args, kwargs, options))
+        return wait_for(arun(task, args, kwargs, options))
     call = _EagerCall(task, args, kwargs, options)
     while True:
         with call.observed():
-            if ended := call.finish(call.executor.run(call.request)):
+            if ended := copy_context().run(call.attempt):
                 break
     return call.result(ended)
 
@@ -61,7 +61,7 @@ async def arun(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], optio
     call = _EagerCall(task, args, kwargs, options)
     while True:
         with call.observed():
-            if ended := call.finish(await call.executor.arun(call.request)):
+            if ended := await in_context(copy_context(), call.aattempt()):
                 break
     return call.result(ended)
 
@@ -87,15 +87,6 @@ def round_trip(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], optio
     return args, kwargs
 
 
-def _wait_for(coroutine: Any) -> EagerResult:
-    import asyncio
-
-    # On a thread of its own, since the caller's may already run a loop.
-    with ThreadPoolExecutor(1) as thread:
-        result: EagerResult = thread.submit(contextvars.copy_context().run, asyncio.run, coroutine).result()
-    return result
-
-
 class _EagerCall:
     """The two ends of an eager call, around the same executor that a worker uses."""
 
@@ -106,8 +97,9 @@ class _EagerCall:
         kwargs: Mapping[str, Any],
         options: Options,
     ) -> None:
-        self.executor = TaskExecutor(task)
+        self._executor = TaskExecutor(task)
         self._task = task
+        self._outer = current_request.get()
         self._throw = options.get("throw")
         self._place: Place | None = options.get("place")
         options = without_app_connection(options)
@@ -128,7 +120,17 @@ class _EagerCall:
     def observed(self) -> AbstractContextManager[object]:
         return hooks.running([self._job])
 
-    def finish(self, result: AttemptResult) -> AttemptResult | None:
+    def attempt(self) -> AttemptResult | None:
+        result = self._executor.run(self.request)
+        self._executor.end(self.request, result)
+        return self._finish(result)
+
+    async def aattempt(self) -> AttemptResult | None:
+        result = await self._executor.arun(self.request)
+        await self._executor.aend(self.request, result)
+        return self._finish(result)
+
+    def _finish(self, result: AttemptResult) -> AttemptResult | None:
         """Returns the last attempt's result. After a retry it returns None, with the next request ready."""
         tell_observers(self._job, self._task, result)
         if result.state != states.RETRY:
@@ -149,8 +151,7 @@ class _EagerCall:
             app.backend.store_result(self._job.id, last.value, last.state, last.traceback)
         if last.state == states.FAILURE and throws:
             raise last.value
-        value = None if last.state == states.IGNORED else last.value
-        return EagerResult(self._job.id, value, last.state, last.traceback, app, name=self._task.name)
+        return EagerResult(self._job.id, last.value, last.state, last.traceback, app, name=self._task.name)
 
     def _is_stored(self, state: str) -> bool:
         task = self._task
@@ -163,7 +164,7 @@ class _EagerCall:
     ) -> None:
         self._job.retries = retries
         self.request = Request(self._job.name, self._job.id, args, dict(kwargs), retries, options)
-        self.request.update(is_eager=True, hostname=socket.gethostname(), outer=current_request.get())
+        self.request.update(is_eager=True, hostname=socket.gethostname(), outer=self._outer)
         if self._place:
             self._place.on_attempt(self.request)
         self.request.started = time.monotonic()

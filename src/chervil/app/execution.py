@@ -133,14 +133,12 @@ class TaskExecutor:
         return result
 
     def end(self, request: Request, result: AttemptResult) -> None:
-        """Sends the last signals of an attempt."""
-        if result.einfo or signals.task_postrun.receivers:
-            drive(self._last(request, result, _BLOCKING))
+        """Sends the last signals of an attempt. A success has only `task_postrun`."""
+        drive(self._last(request, result, _BLOCKING))
 
     async def aend(self, request: Request, result: AttemptResult) -> None:
         """Like `end`, after `arun`."""
-        if result.einfo or signals.task_postrun.receivers:
-            await self._last(request, result, _AWAITING)
+        await self._last(request, result, _AWAITING)
 
     def _enter(self, request: Request) -> Any:
         if self._is_wrapped:

@@ -31,6 +31,7 @@ _TASK_OPTIONS = (
     *("queue", "exchange", "routing_key", "priority", "expires"),
     *("serializer", "compression", "ignore_result"),
 )
+_LIMITS = ("time_limit", "soft_time_limit")
 
 
 def read_arguments(args: object, kwargs: object) -> Arguments:
@@ -211,6 +212,10 @@ class Sender:
         task = self._task
         if task is None:
             return {}
+        if task.overrides("time_limit") and task.overrides("soft_time_limit"):
+            hard, soft = (units.time_limit(name, getattr(task, name)) for name in _LIMITS)
+            if hard and soft and soft > hard:
+                raise InvalidOption(f"{task.name} has a soft_time_limit above its time_limit. Lower it.")
         # What merely repeats a setting is left out, so that it neither hides a route nor takes up room.
         return {option: getattr(task, option) for option in _TASK_OPTIONS if task.overrides(option)}
 

@@ -13,12 +13,17 @@ from chervil.exceptions import DecodeError, Retry
 from chervil.store.records import ClaimedJob, JobRecord
 from chervil.utils import units
 from chervil.utils.log import current_request as current_request
+from chervil.utils.unsupported import refusing
 
 if TYPE_CHECKING:
     from chervil.app.results import AsyncResult
+    from chervil.app.task import Task
     from chervil.broker.protocol import TaskMessage
     from chervil.canvas.signatures import Signature
     from chervil.client.streams import Kind
+
+# The requests of the tasks that this process is running, by id, for threads that a task has started.
+running: dict[str | None, Request] = {}
 
 
 class Reports(Protocol):
@@ -52,6 +57,7 @@ class _Following(_FromMessage):
         return vars(request).setdefault(self._name, request.read_following(request, self._name))
 
 
+@refusing("Context")
 class Request:
     """A task's `self.request`: the job's `id`, `args`, `kwargs`, `retries`, `headers` and the like.
 
@@ -68,13 +74,15 @@ class Request:
     read_following: Callable[[Request, str], Any] | None = None  # for a step that has no message
     reply_to: Any = _FromMessage()
     origin: Any = _FromMessage()
-    utc = True
+    utc = logfile = loglevel = None
     is_eager = False
     called_directly = False
     # Whether the task's function has been entered; a further call of the task is then a direct one.
     is_entered = False
     # Set by `Task.retry`. The job is retried even if the task swallows the exception, as in Celery.
     retrying: Retry | None = None
+    retry_limit: int | None = None  # the `max_retries` given to `Task.retry`, which `autoretry_for` obeys too
+    definition: Task | None = None  # the task, once it runs
     outer: Request | None = None
     job: ClaimedJob | None = None  # in a worker, as is `adapter`
     adapter: Reports | None = None
@@ -120,8 +128,20 @@ class Request:
         return self.options.kwargsrepr or reprlib.repr(self.kwargs)
 
     @cached_property
-    def ignore_result(self) -> bool | None:
-        return self.options.ignore_result
+    def ignore_result(self) -> bool:
+        return bool(self._option("ignore_result"))
+
+    @cached_property
+    def time_limit(self) -> float | None:
+        return units.time_limit("time_limit", self._option("time_limit"))
+
+    @cached_property
+    def soft_time_limit(self) -> float | None:
+        return units.time_limit("soft_time_limit", self._option("soft_time_limit"))
+
+    @cached_property
+    def replaced_task_nesting(self) -> int:
+        return self.options.nesting or 0
 
     @cached_property
     def headers(self) -> dict[str, Any] | None:
@@ -148,8 +168,8 @@ class Request:
         return self.options.group_index
 
     @cached_property
-    def stamps(self) -> dict[str, Any] | None:
-        return self.options.stamps
+    def stamps(self) -> dict[str, Any]:
+        return self.options.stamps or {}
 
     @cached_property
     def stamped_headers(self) -> list[str] | None:
@@ -173,24 +193,35 @@ class Request:
 
     @cached_property
     def timelimit(self) -> tuple[float | None, float | None]:
-        return self.options.time_limit, self.options.soft_time_limit
+        return self.time_limit, self.soft_time_limit
 
     @cached_property
     def delivery_info(self) -> dict[str, Any]:
+        priority = self.options.priority
         if self.job is None:
-            return {"is_eager": self.is_eager}
+            return {"is_eager": self.is_eager, "exchange": None, "routing_key": None, "priority": priority}
         return {
             "exchange": "",
             "routing_key": self.job.queue,
-            "priority": self.options.priority,
-            "redelivered": self.job.losses > 0,
+            "priority": priority or 0,
+            "redelivered": bool(self.job.losses or self.options.redelivered),
         }
+
+    def as_execution_options(self) -> dict[str, Any]:
+        """The options with which `apply_async` would send this call again."""
+        same = ("root_id", "parent_id", "shadow", "expires", "time_limit", "soft_time_limit", "headers")
+        return {"task_id": self.id, "retries": self.retries} | {name: getattr(self, name) for name in same}
 
     def get(self, key: str, default: Any = None) -> Any:
         return getattr(self, key, default)
 
     def update(self, *mappings: Any, **fields: Any) -> None:
         vars(self).update(*mappings, **fields)
+
+    def _option(self, name: str) -> Any:
+        """The call's value, or else the task's."""
+        own = getattr(self.options, name)
+        return getattr(self.definition, name, None) if own is None else own
 
     def __repr__(self) -> str:
         return f"<Request {self.task}[{self.id}]>"
@@ -199,11 +230,39 @@ class Request:
 Context = Request
 
 
+class ReceivedRequest:
+    """The request that `task_received` is given. As in Celery, `task` is the task and times are datetimes."""
+
+    def __init__(self, request: Request, task: Task) -> None:
+        request.definition = task
+        self._request = request
+        self.task, self.type, self.app = task, task.name, task.app
+        self.eta, self.expires = units.moment(request.options.eta), units.moment(request.options.expires)
+        self.time_limits = request.timelimit
+
+    @property
+    def request_dict(self) -> dict[str, Any]:
+        """The fields and headers. What is put here becomes an attribute of the task's `self.request`."""
+        for name, field in vars(Request).items():
+            if isinstance(field, cached_property):
+                getattr(self._request, name)
+        return vars(self._request)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._request, name)
+
+    def __repr__(self) -> str:
+        return repr(self._request)
+
+
 def read_request(codec: Codec, job: ClaimedJob | JobRecord) -> Request:
     """Opens the payload of a store's job. Raises `DecodeError` or `UnknownEncoding`."""
     match codec.open(job.payload or b"", payload_context(job.name, job.id, job.options, job.links)):
         case [list() | tuple() as args, dict() as kwargs]:
-            return Request(job.name, job.id, args, kwargs, job.retries, JobOptions.decode(job.options))
+            options = JobOptions.decode(job.options)
+            return Request(
+                job.name, job.id, args, kwargs, job.retries + (options.prior_retries or 0), options
+            )
     raise DecodeError("The job's payload is not a pair of arguments and keywords.")
 
 

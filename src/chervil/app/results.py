@@ -426,6 +426,9 @@ class EagerResult(AsyncResult[R]):
     def children(self) -> list[AsyncResult[Any]]:
         return []
 
+    def _value(self, propagate: bool) -> Any:
+        return None if self.state == states.IGNORED else super()._value(propagate)
+
     def _of_job(self, field: str) -> Any:
         return self._name if field == "name" else None
 
@@ -459,7 +462,7 @@ def app_of(backend: Any) -> Chervil | None:
 def write_children(client: Backend, job: ClaimedJob, ids: Sequence[str]) -> None:
     for page in pages(ids):
         entry = Entry(_CHILDREN, client.statuses.seal_entry(job.id, _CHILDREN, page))
-        client.store.report(job.id, job.token, None, [entry])
+        client.reporter.report(job, None, [entry])
 
 
 def read_children(client: Backend, job_id: str) -> list[str]:

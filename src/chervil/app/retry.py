@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import random
 import sys
 from collections.abc import Mapping, Sequence
@@ -13,19 +14,24 @@ from msgspec.structs import replace
 from chervil import signals
 from chervil.app.overrides import Call, is_overridden, pass_through
 from chervil.app.producer import read_arguments
-from chervil.client.options import JobOptions
+from chervil.client.options import CallOptions, JobOptions
 from chervil.client.plan import UNNEEDED_OPTIONS, read_job_options, store_priority
 from chervil.client.publish_signals import Publication
 from chervil.client.settings import Settings
 from chervil.exceptions import InvalidOption, MaxRetriesExceededError, Retry
 from chervil.store.records import FOREVER, ClaimedJob
 from chervil.utils import units
+from chervil.utils.imports import signature_of
 
 if TYPE_CHECKING:
     from chervil.app.request import Request
     from chervil.app.task import Task
 
-_CARRIED_OPTIONS = ("expires", "headers", "priority", "time_limit", "soft_time_limit", "shadow")
+_CARRIED_OPTIONS = (
+    *("expires", "headers", "priority", "time_limit", "soft_time_limit"),
+    *("shadow", "argsrepr", "kwargsrepr", "root_id", "parent_id"),
+)
+_FIXED_OPTIONS = CallOptions.__optional_keys__ - {*_CARRIED_OPTIONS, "queue", "serializer", "compression"}
 
 # Not the shared generator: tasks seed that one, and retries would then march in step.
 _jitter = random.SystemRandom()
@@ -55,13 +61,17 @@ class NextAttempt(NamedTuple):
     priority: int | None = None
     has_new_arguments: bool = False
     differs: bool = False  # from this attempt, in anything but its time
+    serializer: str | None = None  # None if it stays, as for `compression`
+    compression: str | None = None
 
 
 def next_attempt(conf: Settings, request: Request, retry: Retry) -> NextAttempt:
     delay = min(_seconds_until(retry), FOREVER)
     args = request.args if request.own_args is None else request.own_args
+    eta = units.now() + delay if delay else None
+    options = replace(request.options, eta=eta, headers=request.headers, redelivered=None)
     if not isinstance(retry, PlannedRetry):
-        return NextAttempt(delay, args, request.kwargs, request.options)
+        return NextAttempt(delay, args, request.kwargs, options)
     given = retry.options
     read = read_job_options(conf, given) if given else request.options
     changes: dict[str, Any] = {
@@ -71,6 +81,8 @@ def next_attempt(conf: Settings, request: Request, retry: Retry) -> NextAttempt:
         changes["lifetime"] = None
         if request.job and read.lifetime is not None:
             changes["expires"] = request.job.now() + read.lifetime
+    if given and read.properties:
+        changes["properties"] = request.properties | read.properties
     if retry.new_args is not None:  # these stand for a step's input too
         args, changes["input"] = retry.new_args, None
     has_new_arguments = retry.new_args is not None or retry.new_kwargs is not None
@@ -78,11 +90,13 @@ def next_attempt(conf: Settings, request: Request, retry: Retry) -> NextAttempt:
         delay,
         args,
         request.kwargs if retry.new_kwargs is None else retry.new_kwargs,
-        replace(request.options, **changes),
+        replace(options, **changes),
         units.name("queue", given["queue"]) if "queue" in given else None,
         given.get("priority"),
         has_new_arguments,
         differs=has_new_arguments or bool(given),
+        serializer=given.get("serializer"),
+        compression=given.get("compression"),
     )
 
 
@@ -99,6 +113,8 @@ def ask(
     request = task.request
     if request.called_directly:
         raise exc or Retry("The task was called directly, so it cannot be retried.")
+    if max_retries is not None:
+        request.retry_limit = max_retries
     limit = task.max_retries if max_retries is None else max_retries
     if limit is not None and request.retries >= limit:
         raise exc or MaxRetriesExceededError(
@@ -112,6 +128,7 @@ def ask(
     )
     retry = PlannedRetry(exc=exc or sys.exception(), when=when)
     read_arguments(args, kwargs)
+    args, kwargs = _without_clashes(task, request, args, kwargs)
     retry.new_args, retry.new_kwargs, retry.options = args, kwargs, _checked(task, options) if options else {}
     if request.job and is_overridden(task.app, task) and not _passes_overrides(task, request.job, retry):
         raise exc or MaxRetriesExceededError(
@@ -128,6 +145,8 @@ def automatic(task: Task, error: Exception) -> Retry | None:
     if not isinstance(error, tuple(task.autoretry_for)) or isinstance(error, tuple(task.dont_autoretry_for)):
         return None
     options = dict(task.retry_kwargs or {})
+    if task.request.retry_limit is not None:
+        options["max_retries"] = task.request.retry_limit
     if task.retry_backoff:
         first = 1.0 if task.retry_backoff is True else units.seconds("retry_backoff", task.retry_backoff)
         longest = units.seconds("retry_backoff_max", task.retry_backoff_max)
@@ -145,6 +164,27 @@ def backoff(retries: int, first: float, longest: float, jitter: bool) -> float:
     return _jitter.uniform(0, delay) if jitter else delay
 
 
+def _without_clashes(
+    task: Task, request: Request, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None
+) -> tuple[Sequence[Any] | None, Mapping[str, Any] | None]:
+    """A new argument takes the place of the old one, whether that was given by position or by keyword."""
+    if (args is None) == (kwargs is None):
+        return args, kwargs
+    parameters = signature_of(task.run).parameters.values()
+    places = {
+        each.name: index
+        for index, each in enumerate(parameters)
+        if each.kind is inspect.Parameter.POSITIONAL_OR_KEYWORD
+    }
+    positions = list(request.args if args is None else args)
+    keywords = request.kwargs if kwargs is None else kwargs
+    if not (clashes := {name for name in keywords if places.get(name, len(positions)) < len(positions)}):
+        return args, kwargs
+    for name in clashes if args is None else ():
+        positions[places[name]] = keywords[name]
+    return positions, {name: value for name, value in keywords.items() if name not in clashes}
+
+
 def _seconds_until(retry: Retry) -> float:
     when = retry.when
     return max(when.timestamp() - units.now() if isinstance(when, datetime) else when or 0.0, 0.0)
@@ -157,7 +197,7 @@ def _passes_overrides(task: Task, job: ClaimedJob, retry: PlannedRetry) -> bool:
     kwargs = request.kwargs if retry.new_kwargs is None else retry.new_kwargs
     shown = {
         "task_id": job.id,
-        "retries": job.retries + 1,
+        "retries": request.retries + 1,
         "queue": job.queue,
         "headers": request.headers or {},
     }
@@ -168,7 +208,7 @@ def _passes_overrides(task: Task, job: ClaimedJob, retry: PlannedRetry) -> bool:
     if countdown := changed.pop("countdown", None):
         retry.when = units.seconds("countdown", countdown)
     if eta := changed.pop("eta", None):
-        retry.when = units.moment(units.timestamp("eta", eta, task.app.conf.zone))
+        retry.when = units.moment(units.timestamp("eta", eta, task.app.conf.naive_zone))
     retry.options = {**retry.options, **_checked(task, changed)}
     retry.new_args = retry.new_args if tuple(call.args) == args else call.args
     retry.new_kwargs = retry.new_kwargs if call.kwargs == kwargs else call.kwargs
@@ -181,12 +221,12 @@ def _announce(request: Request, job: ClaimedJob, retry: PlannedRetry) -> None:
     options = replace(
         request.options,
         eta=units.now() + _seconds_until(retry),
-        headers=given.get("headers", request.options.headers),
+        headers=given.get("headers", request.headers),
     )
     args = request.args if retry.new_args is None else retry.new_args
     kwargs = request.kwargs if retry.new_kwargs is None else retry.new_kwargs
     call = Publication(
-        job.name, job.id, given.get("queue", job.queue), args, kwargs, options, job.retries + 1
+        job.name, job.id, given.get("queue", job.queue), args, kwargs, options, request.retries + 1
     )
     if (headers := call.before().headers) != options.headers:
         retry.options = {**given, "headers": headers}
@@ -203,8 +243,16 @@ def _checked(task: Task, options: Mapping[str, Any]) -> dict[str, Any]:
 
         here = task.request.job.queue if task.request.job else task.app.conf.task_default_queue
         given["queue"] = bound_queue(task.app.conf, dict(address, queue=given.get("queue", here)))
-    if unknown := given.keys() - {"queue", *_CARRIED_OPTIONS}:
-        raise InvalidOption(f"A retry cannot change {', '.join(sorted(unknown))}.")
+    if given.get("task_id") == task.request.id:
+        del given["task_id"]
+    if fixed := given.keys() & _FIXED_OPTIONS:
+        raise InvalidOption(f"A retry cannot change {', '.join(sorted(fixed))}.")
+    # Programs pass task options such as `retry_backoff` here, where Celery takes them and does nothing.
+    given = {
+        option: value
+        for option, value in given.items()
+        if option in CallOptions.__optional_keys__ or not hasattr(type(task), option)
+    }
     read_job_options(task.app.conf, given)
     if "priority" in given:
         store_priority(task.app.conf, given["priority"])

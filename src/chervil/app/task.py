@@ -12,7 +12,7 @@ from chervil.app import eager
 from chervil.app.current import get_current_app
 from chervil.app.overrides import is_overridden
 from chervil.app.producer import Arguments, Sender, read_arguments, refuse_task_id
-from chervil.app.request import Request, current_request, running_request
+from chervil.app.request import Request, current_request, running, running_request
 from chervil.app.result_sets import Results
 from chervil.app.results import AsyncResult, EagerResult, ended_results
 from chervil.app.retry import ask
@@ -44,6 +44,9 @@ else:
 
 Args = Sequence[Any] | None
 Kwargs = Mapping[str, Any] | None
+
+# What Celery's users call in a base class's `__call__`, to run an `async def` task.
+_LOOP_RUNNERS = ("asyncio", "anyio", "run_until_complete", "run_coroutine_threadsafe", "async_to_sync")
 
 
 class TaskOptions(TypedDict, total=False):
@@ -213,9 +216,7 @@ class Task(Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Runs the function here. A subclass may wrap this, and workers then go through it too."""
         request = current_request.get()
-        if request is None or request.task != self.name:
-            return self.run(*args, **kwargs)
-        if not request.is_entered:
+        if request is not None and request.task == self.name and not request.is_entered:
             request.is_entered = True
             return self.run(*args, **kwargs)
         self.push_request(args=args, kwargs=kwargs, called_directly=True)
@@ -385,7 +386,29 @@ class Task(Generic[P, R]):
         """Ends this attempt. The job keeps its id and its place in any workflow, and ends as `sig` does."""
         if self.request.called_directly:
             raise InvalidOption("The task was called directly, so it has no job to replace. Use apply().")
-        raise Replaced(primitives.signature(sig, app=self.app))
+        self.on_replace(primitives.signature(sig, app=self.app))
+
+    def on_replace(self, sig: Signature) -> NoReturn:
+        """Called by `replace`. An override can change `sig`, and must then call this."""
+        raise Replaced(sig)
+
+    def signature_from_request(
+        self, request: Request | None = None, args: Args = None, kwargs: Kwargs = None, **options: Any
+    ) -> Signature:
+        """A signature of the running call, with its id, its queue and its options."""
+        request = request or self.request
+        place = {"queue": request.delivery_info["routing_key"], "priority": request.options.priority}
+        return self.signature(
+            request.args if args is None else args,
+            request.kwargs if kwargs is None else kwargs,
+            {
+                key: value
+                for key, value in (request.as_execution_options() | place | options).items()
+                if value is not None
+            },
+        )
+
+    subtask_from_request = signature_from_request
 
     def add_to_chord(self, sig: Signature, lazy: bool = False) -> AsyncResult[Any]:
         """Adds a member to the header that this job is in. Its result comes after the others."""
@@ -405,6 +428,8 @@ class Task(Generic[P, R]):
     def update_state(self, task_id: str | None = None, state: str | None = None, meta: Any = None) -> None:
         """Shows `state` and `meta` to `AsyncResult` while the job runs. Costs a call to the store."""
         request, state = self.request, state or PROGRESS_STATE
+        if request.called_directly and task_id:  # as from a thread that the task has started
+            request = running.get(task_id, request)
         if request.adapter:
             request.adapter.update_state(request, task_id, state, meta)
         elif task_id and not request.is_eager:
@@ -509,7 +534,12 @@ class Task(Generic[P, R]):
 
     @cached_property
     def is_async(self) -> bool:
-        return inspect.iscoroutinefunction(self.run)
+        """Whether a worker runs it on its event loop. Not if its `__call__` runs the coroutine by itself."""
+        wrappers = [vars(kind).get("__call__") for kind in type(self).__mro__]
+        if inspect.iscoroutinefunction(type(self).__call__):
+            return True
+        names = {name for each in wrappers if inspect.isfunction(each) for name in each.__code__.co_names}
+        return inspect.iscoroutinefunction(self.run) and names.isdisjoint(_LOOP_RUNNERS)
 
     def overrides(self, attribute: str) -> bool:
         return vars(self).get(attribute, getattr(type(self), attribute)) is not vars(Task)[attribute]

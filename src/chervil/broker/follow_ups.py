@@ -180,6 +180,9 @@ class FollowUps:
             for step in canvas.tasks_in(whole):
                 names = [*stamps, *step["options"].get("stamped_headers", ())]
                 step["options"] = stamps | step["options"] | {"stamped_headers": list(dict.fromkeys(names))}
+        nesting = {"replaced_task_nesting": (task.headers.get("replaced_task_nesting") or 0) + 1}
+        for step in canvas.tasks_in(whole):
+            step["options"]["headers"] = (step["options"].get("headers") or {}) | nesting
         [last] = canvas.tails(whole)
         canvas.add_callbacks(last, "link", task.callbacks or ())
         place = {"chord": task.chord, "group_id": task.group_id, "group_index": task.group_index}

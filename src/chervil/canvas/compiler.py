@@ -69,6 +69,8 @@ class Graph(Struct):
 
     def stand_for(self, request: Request) -> None:
         """Marks the last step of a replacement with the id of the job whose ending it decides."""
+        for step in self.steps.values():
+            step.place["nesting"] = request.replaced_task_nesting + 1
         if self.result.members is None:
             self.steps[self.result.id].place["stands_for"] = request.options.stands_for or request.id
 

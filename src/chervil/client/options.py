@@ -121,6 +121,8 @@ class CallOptions(BulkOptions, total=False):
 
     task_id: str | None
     """The job's id. That of an ended job runs it again; that of a live one raises `DuplicateJob`."""
+    retries: int | None
+    """How many retries count as used before its first attempt."""
 
 
 class AddOptions(RecordOptions, total=False):
@@ -163,6 +165,9 @@ class JobOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     kwargsrepr: str | None = None
     headers: dict[str, Any] | None = None
     properties: dict[str, Any] | None = None
+    prior_retries: int | None = None  # the call option `retries`, which a record's count is added to
+    redelivered: bool | None = None  # the task has handed it back with `Reject`
+    nesting: int | None = None  # how many replacements have led to it
     # Where a step stands in its workflow.
     input: str | None = None  # a `canvas.graph.Input`
     input_from: int | None = None  # how many of its first parents are only waited for

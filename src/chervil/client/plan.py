@@ -48,7 +48,6 @@ CALL_OPTIONS = CallOptions.__optional_keys__ - {"link", "link_error"}  # callbac
 _REFUSED_OPTIONS = (
     "chain",
     "chord",
-    "retries",
     "router",
     "result_cls",
     "group_index",
@@ -244,6 +243,7 @@ def read_job_options(conf: Settings, options: Mapping[str, Any]) -> JobOptions:
         stall_timeout=units.time_limit("stall_timeout", get("stall_timeout")),
         keep_completed_count=_count_or_none(options, "keep_completed_count"),
         ignore_result=bool(options["ignore_result"]) if "ignore_result" in options else None,
+        prior_retries=_count_or_none(options, "retries") or None,
         root_id=_name_or_none(options, "root_id"),
         parent_id=_name_or_none(options, "parent_id"),
         shadow=_name_or_none(options, "shadow"),

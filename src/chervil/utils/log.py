@@ -41,6 +41,8 @@ class TaskFormatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         request = current_request.get()
+        while request and request.called_directly and request.outer:  # a line belongs to the job
+            request = request.outer
         vars(record).setdefault("task_name", request.task if request else "???")
         vars(record).setdefault("task_id", request.id if request else "???")
         return super().format(record)

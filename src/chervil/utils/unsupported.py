@@ -41,15 +41,9 @@ MEMBERS = {
         "add_trail": "Use the call option add_to_parent.",
         "request_stack": "Use push_request() and pop_request().",
         "send_event": "Use update_state() or progress().",
-        "on_replace": "Use an override of replace().",
-        "signature_from_request subtask_from_request": "Use task.signature(request.args, request.kwargs).",
     },
     "Context": {
-        "as_execution_options": "Use the request's own fields.",
-        "time_limit soft_time_limit": "Use timelimit.",
-        "replaced_task_nesting": "Use a header of your own.",
         "clear": "Use task.pop_request().",
-        "logfile loglevel": "Use get_task_logger().",
     },
     "Signature": {
         "TYPES register_type": "Use a function that builds a chain, group or chord.",

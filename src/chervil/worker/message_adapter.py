@@ -7,7 +7,7 @@ import logging
 import os
 import time
 from base64 import b64decode
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -84,7 +84,7 @@ log = logging.getLogger("chervil.worker")
 
 _STAMPS = ("stamped_headers", "stamps", "replaced_task_nesting")
 _UNKNOWN_SINCE_HEADER = "chervil_unknown_since"
-_REQUEUE_SECONDS = 0.01  # with no delay at all, it might never leave this worker
+_REQUEUED_HEADER = "chervil_requeued"
 _CLEANUP = "celery.backend_cleanup"
 
 
@@ -110,7 +110,8 @@ class MessageAdapter:
         if job.name == ENDING:
             return self._ended_by_supervisor(job)
         try:
-            message = self._parse(job)
+            received = Message.from_envelope(job.payload)
+            message = self._broker.tasks.parse(received)
             if job.name == UNLABELLED:  # protocol 1 has its name, its time limit and its ETA in the body
                 if message.task in (UNLABELLED, ENDING):
                     raise TaskRevokedError("its name is reserved")
@@ -122,7 +123,7 @@ class MessageAdapter:
             executor = self._executor(message.task)
         except Exception as error:
             return self._unrunnable(job, error)
-        request = self._request(message)
+        request = self._request(message, received.headers)
         request.job, request.adapter = job, self
         if not (self._backend and _is_kept(message, executor.ignore_result)):
             return executor, request, None
@@ -138,7 +139,9 @@ class MessageAdapter:
         if not self.finish_blocks(request, result):
             return _outcome(job, OutcomeKind.COMPLETE, Effects([own]) if own else None)
         if state == states.REJECTED and value.requeue:
-            return Outcome(job.id, job.token, OutcomeKind.RELEASE, delay=_REQUEUE_SECONDS)
+            marks = {LOSSES_HEADER: job.losses, _REQUEUED_HEADER: True}
+            copy = OutgoingMessage.of(with_headers(job.payload, **marks), Route.to(job.queue))
+            return _outcome(job, OutcomeKind.RELEASE, Effects([], [copy]))
         after = self._follow_ups(message)
         try:
             if state == states.SUCCESS:
@@ -192,7 +195,7 @@ class MessageAdapter:
     def _parse(self, job: ClaimedJob) -> TaskMessage:
         return self._broker.tasks.parse(Message.from_envelope(job.payload))
 
-    def _request(self, message: TaskMessage) -> Request:
+    def _request(self, message: TaskMessage, delivery: Mapping[str, Any] = {}) -> Request:
         headers = message.headers
         options = JobOptions(
             eta=message.eta.timestamp() if message.eta else None,
@@ -204,6 +207,10 @@ class MessageAdapter:
             root_id=message.root_id,
             parent_id=message.parent_id,
             shadow=message.shadow,
+            argsrepr=delivery.get("argsrepr"),
+            kwargsrepr=delivery.get("kwargsrepr"),
+            redelivered=delivery.get(_REQUEUED_HEADER) or delivery.get("redelivered"),
+            nesting=headers.get("replaced_task_nesting"),
             headers={key: headers[key] for key in headers if key not in _STAMPS} or None if headers else None,
             properties=message.properties,
             group=message.group_id,
@@ -262,18 +269,27 @@ class MessageAdapter:
         if not again.has_new_arguments:  # the sender's descriptions may be hiding secrets
             shown = received.headers.keys() & {"argsrepr", "kwargsrepr"}
             headers |= {key: received.headers[key] for key in shown}
+        if again.differs:
+            shown_now = {"argsrepr": options.argsrepr, "kwargsrepr": options.kwargsrepr}
+            headers |= {key: text for key, text in shown_now.items() if text != getattr(request.options, key)}
         copy = replace(
             message,
+            root_id=options.root_id,
+            parent_id=options.parent_id,
             args=again.args,
             kwargs=again.kwargs,
             retries=message.retries + 1,
             eta=units.moment(time.time() + again.delay) if again.delay else None,
             expires=units.moment(options.expires),
             headers=(options.headers or {}) | headers,
-            properties=for_resending(message.properties),
+            properties=for_resending(options.properties or {}),
             **{key: getattr(options, key) for key in ("priority", "time_limit", "soft_time_limit", "shadow")},
         )
-        built = self._broker.tasks.build(copy, received.content_type, received.headers.get("compression"))
+        built = self._broker.tasks.build(
+            copy,
+            again.serializer or received.content_type,
+            again.compression or received.headers.get("compression"),
+        )
         after.effects.messages.append(OutgoingMessage.of(built, Route.to(again.queue or job.queue)))
         if _is_kept(message, task.ignore_result):
             reason = retry.exc or Retry(retry.message, when=retry.when)  # without the next arguments

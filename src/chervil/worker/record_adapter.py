@@ -103,12 +103,14 @@ class RecordAdapter:
         if state == states.IGNORED:
             return Outcome(job.id, job.token, OutcomeKind.COMPLETE, IGNORED, stops=(job.id,))
         if state == states.REJECTED and value.requeue:
-            return released(job)
+            fresh = self.peek(job)  # the task may have changed its arguments
+            same = NextAttempt(0.0, fresh.args, fresh.kwargs, replace(fresh.options, redelivered=True))
+            return replace(released(job), rewrite=self._rewrite(job, task, same))
         seal = partial(self._client.statuses.seal_error, job.id, traceback=result.traceback)
         if state != states.RETRY:
             return Outcome(job.id, job.token, OutcomeKind.FAIL, seal(value))
         again = next_attempt(self._app.conf, request, value)
-        changes = self._rewrite(job, task, again) if again.differs else None
+        changes = self._rewrite(job, task, again)
         return Outcome(job.id, job.token, OutcomeKind.RETRY, seal(value.exc or value), again.delay, changes)
 
     def decode_blocks(self, job: ClaimedJob) -> bool:
@@ -140,7 +142,7 @@ class RecordAdapter:
         job = _job_of(request)
         if task_id not in (None, job.id):
             raise InvalidOption(ONLY_OWN_STATE)
-        self._client.store.report(job.id, job.token, self._client.statuses.seal_meta(job.id, state, meta))
+        self._client.reporter.report(job, self._client.statuses.seal_meta(job.id, state, meta))
 
     def add_to_chord(self, request: Request, member: Signature) -> results.AsyncResult[Any]:
         return add_to_chord(self._app, request, member)
@@ -158,12 +160,18 @@ class RecordAdapter:
             return self._parent_reader.records(job, ids)
         return self._client.records(ids)
 
-    def _rewrite(self, job: ClaimedJob, task: Task, again: NextAttempt) -> Rewrite:
+    def _rewrite(self, job: ClaimedJob, task: Task, again: NextAttempt) -> Rewrite | None:
+        if job.links and job.links.unique and not again.differs:  # a repeat may have passed its payload on
+            return None
+        serializer, compression = self._client.codec.format_of(job.payload)
         options = again.options.encode()
         context = payload_context(job.name, job.id, options, job.links)
         return Rewrite(
             payload=self._client.codec.seal(
-                (again.args, again.kwargs), context, task.serializer, task.compression
+                (again.args, again.kwargs),
+                context,
+                again.serializer or serializer,
+                again.compression or compression or task.compression,
             ),
             options=options,
             queue=again.queue,

@@ -162,7 +162,8 @@ class Runner:
             seconds = request.options.soft_time_limit or executor.soft_limit
             result = executor.run(request, seal, soft_limit(seconds) if seconds else None)
             outcome = self._finish(adapter, job, executor.task, request, result)
-            executor.end(request, result)
+            if result.einfo or signals.task_postrun.receivers:
+                executor.end(request, result)
             return outcome
         except BaseException as error:  # such as a call of sys.exit
             return self.outcomes.failed(job, self._unless_stopped(error))
@@ -187,7 +188,8 @@ class Runner:
                 outcome = await _off_the_loop(self._finish, adapter, job, executor.task, request, result)
             else:
                 outcome = self._finish(adapter, job, executor.task, request, result)
-            await executor.aend(request, result)
+            if result.einfo or signals.task_postrun.receivers:
+                await executor.aend(request, result)
             return outcome
         except BaseException as error:
             return self.outcomes.failed(job, _unless_cancelled(error))

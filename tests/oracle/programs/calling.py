@@ -162,7 +162,7 @@ def expired_step_ends_a_chain():
 
 
 def soft_limit_above_the_hard_one():
-    return raised(overlimited.delay)
+    return refuses(ValueError, overlimited.delay)
 
 
 @app.task(soft_time_limit=20, time_limit=10)

@@ -37,7 +37,7 @@ class Hooked(lib.Task):
         note("on_retry", exc, task_id, args, einfo.type.__name__)
 
     def after_return(self, status, retval, task_id, args, kwargs, einfo):
-        note("after_return", status, retval, task_id, args, einfo is None)
+        note("after_return", status, retval, task_id, args)
 
 
 @app.task(base=Hooked, bind=True)
@@ -90,6 +90,15 @@ def hook_as_an_option():
 
 def hook_given_to_the_decorator():
     return run(hook_as_an_option.s())
+
+
+@app.task(after_return=lambda *given: note(given[-1] is not None))
+def fails_before_after_return():
+    raise ValueError("boom")
+
+
+def einfo_given_to_after_return():
+    return run(fails_before_after_return.s())
 
 
 @app.task(on_success=lambda *_: 1 / 0)

@@ -111,6 +111,34 @@ def new_kwargs_after_positions():
     return retried_with(changes.s(1), kwargs={"a": 2})
 
 
+@app.task(bind=True, default_retry_delay=0)
+def named(self, x, y):
+    note(x, y)
+    if not self.request.retries:
+        raise self.retry(**self.request.headers["retry_with"])
+
+
+def new_args_replace_keywords():
+    return retried_with(named.s(x=1, y=2), args=[3])
+
+
+def new_kwargs_replace_positions():
+    return retried_with(named.s(1, 2), kwargs={"y": 3})
+
+
+@app.task(bind=True, default_retry_delay=0)
+def edits_its_request(self, page):
+    note(page, self.request.headers["cursor"])
+    if not self.request.retries:
+        self.request.kwargs["page"] += 1
+        self.request.headers["cursor"] = "b"
+        raise self.retry()
+
+
+def changes_to_the_request_are_sent():
+    return run(edits_its_request.s(page=1), headers={"cursor": "a"})
+
+
 def empty_args():
     return retried_with(changes.s(1), args=[])
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from msgspec.structs import replace
 
-from chervil.app.control import gentle_signal, has_stamp
+from chervil.app.control import gentle_signal, has_stamp, is_kill
 from chervil.broker.broker import Broker
 from chervil.broker.control import REMEMBER_SECONDS, RevokedStates
 from chervil.broker.protocol.control import Clock
@@ -60,7 +60,7 @@ class ControlCommands:
 
     def revoke(self, task_id: Any, terminate: bool = False, signal: object = None, **_: Any) -> Answer:
         ids = [units.name("task_id", each) for each in (task_id if isinstance(task_id, list) else [task_id])]
-        running = self._revocations.revoke(ids, terminate, gentle_signal(signal) if terminate else None)
+        running = self._revocations.revoke(ids, terminate, signal)
         if terminate:
             return {"ok": f"terminate: {', '.join(running) or 'tasks unknown'}"}
         return {"ok": f"{len(ids)} tasks flagged as revoked"}
@@ -70,8 +70,7 @@ class ControlCommands:
     ) -> Answer:
         if isinstance(headers, list):  # as Celery's command line sends them
             headers = dict(str(each).partition("=")[::2] for each in headers)
-        gentle = gentle_signal(signal) if terminate else None
-        self._revocations.revoke(self._revocations.remember_stamps(dict(headers)), terminate, gentle)
+        self._revocations.revoke(self._revocations.remember_stamps(dict(headers)), terminate, signal)
         return {"ok": f"headers {', '.join(headers)} flagged as revoked"}
 
     def terminate(self, task_id: Any, signal: object = None, **_: Any) -> Answer:
@@ -236,11 +235,12 @@ class Revocations:
         stamps = self._parts.headers_of(job).get("stamps")
         return bool(stamps) and any(until > now and has_stamp(stamps, each) for each, until in self._stamps)
 
-    def revoke(self, ids: list[str], terminate: bool, gentle: Signals | None) -> list[str]:
+    def revoke(self, ids: list[str], terminate: bool, signal: object) -> list[str]:
         """Returns those that were running here."""
+        gentle, kill = gentle_signal(signal) if terminate else None, is_kill(signal)
         for source in self._parts.sources:
             source.before_revoke(ids)
-        running = self._parts.on_loop(lambda: self._stop(set(ids), terminate, gentle))
+        running = self._parts.on_loop(lambda: self._stop(set(ids), terminate, gentle, kill))
         unstarted = set(ids).difference(running)
         for source in self._parts.sources:
             source.revoke(ids, running, unstarted, terminate and not gentle)
@@ -249,7 +249,7 @@ class Revocations:
     def _is_stale(self, now: float) -> bool:
         return next(iter(self._until.values()), now) < now - REMEMBER_SECONDS / 10
 
-    def _stop(self, ids: set[str], terminate: bool, gentle: Signals | None) -> list[str]:
+    def _stop(self, ids: set[str], terminate: bool, gentle: Signals | None, kill: bool) -> list[str]:
         pool, running = self._parts.pool, []
         for child in pool.children.values():
             for lease in [lease for lease in child.held if lease[0] in ids]:
@@ -260,8 +260,10 @@ class Revocations:
                 running.append(job.id)
                 if terminate and gentle and child.is_filled_by(job):  # only the main thread gets signals
                     child.interrupt(lease, gentle, self._grace)
-                elif terminate:
+                elif terminate and kill:
                     child.stop(lease)
+                elif terminate:
+                    child.terminate(lease)
         return running
 
     def turn_away(self, jobs: list[ClaimedJob]) -> None:

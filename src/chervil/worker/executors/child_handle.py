@@ -12,7 +12,14 @@ from typing import NamedTuple
 
 from chervil.store.records import MAX_BATCH_JOBS, ClaimedJob, Outcome
 from chervil.worker.catalog import Catalog
-from chervil.worker.channel import HAS_HANDLER, HAS_NO_HANDLER, TERMINATION_NOTICE, Stop, SupervisorEnd, WorkDone
+from chervil.worker.channel import (
+    HAS_HANDLER,
+    HAS_NO_HANDLER,
+    TERMINATION_NOTICE,
+    Stop,
+    SupervisorEnd,
+    WorkDone,
+)
 from chervil.worker.executors import AUDIT_SECONDS, LOOK_SECONDS, Lease, next_buffer
 from chervil.worker.time_limits import Deadlines
 
