@@ -42,7 +42,7 @@ def twins(function=None, **options):
     async def twin(self, *args, **kwargs):
         return function(self, *args, **kwargs)
 
-    twin.__name__ = function.__name__
+    twin.__name__, twin.__signature__ = function.__name__, inspect.signature(function)
     task(twin, **options)
     return task(function, **options)
 
