@@ -11,7 +11,7 @@ WORKERS = 4
 THREADS = 32
 JOB_SECONDS = 0.02
 SLOTS_RATE = WORKERS * THREADS / JOB_SECONDS  # jobs a second, if no slot were ever idle
-LIVE_RATE = 200  # low enough for a store that flushes once for each job sent and once for each job ended
+LIVE_LENGTHS = 3  # a live run is this many trials long, for the sake of its 99th percentile
 TAIL = "99th percentile"
 
 WARM_UP_SECONDS = 0.3
@@ -46,6 +46,7 @@ def drain(entry: Entry) -> Iterator[Reading]:
     for attempt in range(BACKLOG_TRIES):
         with entry.trial() as trial:
             _fill(trial, entry, (entry.seconds + SPARE_SECONDS) * 2**attempt)
+            entry.store.after_filling(trial.url)
             trial.start_workers()
             rate = _busy_rate(trial, entry.seconds)
             trial.check_no_repeats()
@@ -57,7 +58,7 @@ def drain(entry: Entry) -> Iterator[Reading]:
     raise TrialFailed("the backlog ran out before every worker was busy")
 
 
-def live(entry: Entry) -> Iterator[Reading]:
+def live(entry: Entry, rate: int) -> Iterator[Reading]:
     """The time from when a job was due to be sent to when it starts, while jobs come at a fixed rate."""
     with entry.trial() as trial:
         trial.start_workers()
@@ -68,7 +69,7 @@ def live(entry: Entry) -> Iterator[Reading]:
             trial.send_together(WORKERS * THREADS)
             trial.watch_until(trial.sent)
         first = trial.numbered
-        trial.send_together(round(2 * entry.seconds * LIVE_RATE), rate=LIVE_RATE)
+        trial.send_together(round(LIVE_LENGTHS * entry.seconds * rate), rate=rate)
         trial.watch_until(trial.sent)
         trial.check_executed()
         waits = trial.waits()[first:]

@@ -10,7 +10,7 @@ from bench import targets
 from bench.figures import Cell, Figure, Run, fastest_python_peer, ratio
 from bench.matrix import STEPS
 from bench.roster import BARE, CHERVIL, CONTENDERS
-from bench.scenarios import CONDITIONS, INTERFACES, MATRIX, PRODUCTION, SCENARIOS, SHAPES
+from bench.scenarios import CONDITIONS, INTERFACES, MATRIX, PRODUCTION, SCENARIOS
 from bench.stores import RECORD_STORES, STORES
 
 STAND_IN = "†"
@@ -175,7 +175,12 @@ def _footprint_table(run: Run) -> Table:
 def _footprint_texts(run: Run, stores: list[str]) -> Iterator[tuple[str, str, str]]:
     for name, scenario in SCENARIOS.items():
         for store in stores:
-            if scenario.is_race or name in MATRIX | SHAPES or not (cell := run.row(store, name).get(CHERVIL)):
+            if (
+                scenario.is_race
+                or scenario.workload.production
+                or name in MATRIX
+                or not (cell := run.row(store, name).get(CHERVIL))
+            ):
                 continue
             if cell.failure:
                 yield scenario.title, store, "failed"

@@ -67,6 +67,14 @@ def _busy(title: str, shape: str = "", is_race: bool = True, **settings) -> Scen
     )
 
 
+def _live(rate: int, processes: int, **settings) -> Scenario:
+    title = f"Enqueue to start at {rate:,} jobs a second, median"
+    workload = production.working(producer_processes=processes, producers=1)
+    return Scenario(
+        title, partial(production.live, rate=rate), workload, cost=(3, production.LIVE_LENGTHS), **settings
+    )
+
+
 _shape = partial(_busy, is_race=False)
 
 PRODUCTION = {
@@ -84,12 +92,8 @@ PRODUCTION = {
     "progress": _busy("… reporting progress three times", "progress"),
     "keyed": _busy("… each sending a keyed job", "keyed"),
     "chains": _busy("… in chains of four", "chains", steps=4),
-    "live": Scenario(
-        f"Enqueue to start at {production.LIVE_RATE} jobs a second, median",
-        production.live,
-        production.working(producer_processes=4, producers=1),
-        cost=(3, 2),
-    ),
+    "live": _live(100, processes=4),  # a rate that SQLite holds even with three commits for each job
+    "live-1000": _live(1_000, processes=16, is_race=False, stores=("redis", "postgres")),
 }
 
 SHAPES = {

@@ -36,6 +36,9 @@ class Store:
         """The variables that the clients of a slow store need."""
         return {}
 
+    def after_filling(self, url: str) -> None:
+        pass
+
     def close(self) -> None:
         pass
 
@@ -81,14 +84,17 @@ class Postgres(Store):
         if is_slow not in self._servers:
             with _slowed("postgres", is_slow):
                 self._servers[is_slow] = PostgresServer(max_connections=MOST_CONNECTIONS).start()
-        url = self._servers[is_slow].url
+            _empty(self._servers[is_slow].url)
+        try:
+            yield self._servers[is_slow].url
+        finally:
+            _empty(self._servers[is_slow].url)  # now, or autovacuum would work on it during other trials
+
+    def after_filling(self, url: str) -> None:
+        """Gathers the planner's statistics, as autovacuum would have done for a real backlog."""
         with psycopg.connect(url, autocommit=True) as admin:
-            admin.execute(_DISCONNECT_OTHERS)
-            for (schema,) in admin.execute(_SCHEMAS).fetchall():
-                admin.execute(f'DROP SCHEMA "{schema}" CASCADE')
-            admin.execute("CREATE SCHEMA public; CREATE TABLE orders (id bigserial PRIMARY KEY)")
-            admin.execute("CHECKPOINT")  # so that no trial pays for the writes of the one before
-        yield url
+            tables = admin.execute("SELECT string_agg(relid::regclass::text, ', ') FROM pg_stat_user_tables")
+            admin.execute(f"ANALYZE {tables.fetchone()[0]}")
 
     def close(self) -> None:
         for server in self._servers.values():
@@ -128,6 +134,16 @@ class RabbitBroker(Store):
     def close(self) -> None:
         self._admin.collect()
         self._server.close()
+
+
+def _empty(url: str) -> None:
+    """Leaves a PostgreSQL database with only the application's own table."""
+    with psycopg.connect(url, autocommit=True) as admin:
+        admin.execute(_DISCONNECT_OTHERS)
+        for (schema,) in admin.execute(_SCHEMAS).fetchall():
+            admin.execute(f'DROP SCHEMA "{schema}" CASCADE')
+        admin.execute("CREATE SCHEMA public; CREATE TABLE orders (id bigserial PRIMARY KEY)")
+        admin.execute("CHECKPOINT")  # so that no trial pays for the writes of the one before
 
 
 def _slowed(store: str, is_slow: bool) -> contextlib.AbstractContextManager:
