@@ -63,6 +63,7 @@ def test_what_a_task_stops_is_cancelled(tasks, project):
         | step("never"),
         step("replaced", into=step("ignores", ignores=True)) | step("never"),
         step("replaced", into=step("clears", clears="chain")) | step("never"),
+        step("replaced", clears="chain", into=step("member")) | step("never"),
     ]
     for workflow in stopped:
         with pytest.raises(TaskRevokedError):

@@ -171,7 +171,7 @@ class FollowUps:
         if state == states.FAILURE:
             self._call_errbacks(task, error, traceback)
 
-    def replaced(self, replacement: Signature) -> None:
+    def replaced(self, replacement: Signature, chain: Any, callbacks: Any) -> None:
         """The replacement's last task takes over this one's id, and its place in any workflow."""
         task = self._task
         whole = canvas.with_one_end(canvas.normal(replacement))
@@ -184,11 +184,13 @@ class FollowUps:
         for step in canvas.tasks_in(whole):
             step["options"]["headers"] = (step["options"].get("headers") or {}) | nesting
         [last] = canvas.tails(whole)
-        canvas.add_callbacks(last, "link", task.callbacks or ())
+        canvas.add_callbacks(last, "link", callbacks or ())
         place = {"chord": task.chord, "group_id": task.group_id, "group_index": task.group_index}
         inherited = {"task_id": task.id, "reply_to": task.reply_to, **place}
         last["options"] |= {option: value for option, value in inherited.items() if value is not None}
-        self.start([canvas.in_order([whole, *_later_steps(task.chain)])])
+        self.start([canvas.in_order([whole, *_later_steps(chain)])])
+        if not chain:
+            self._cancel(_later_steps(task.chain))
 
     def finish_chord(self, body: Signature, members: Sequence[Any]) -> None:
         """`members` are results, in lists as they nest."""

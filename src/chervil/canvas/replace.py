@@ -57,7 +57,9 @@ _LEAST_KEEP_SECONDS = 86_400.0
 _LIVE = tuple(state for state in State if state not in ENDED)
 
 
-def replace_job(task: Task, request: Request, job: ClaimedJob, canvas: Signature) -> Rewrite:
+def replace_job(
+    task: Task, request: Request, job: ClaimedJob, canvas: Signature, stops: tuple[str, ...]
+) -> Rewrite:
     """Stores the replacement, and returns what turns the job into a step that forwards its value."""
     options = request.options
     if canvas.id == job.id:  # which the job keeps anyway
@@ -70,7 +72,11 @@ def replace_job(task: Task, request: Request, job: ClaimedJob, canvas: Signature
     _store(task.app, job, _steps(task.app, request, job, graph, replaces=job.id, turns=held), held)
     ignore_result = task.ignore_result if options.ignore_result is None else options.ignore_result
     kept = JobOptions(
-        root_id=options.root_id, replaces=options.replaces, ignore_result=ignore_result or None, **last.place
+        stops=stops or None,
+        root_id=options.root_id,
+        replaces=options.replaces,
+        ignore_result=ignore_result or None,
+        **last.place,
     ).encode()
     payload = task.app.client.codec.seal(
         ((), {}), payload_context(COLLECT, job.id, kept, job.links), task.serializer

@@ -178,6 +178,7 @@ class JobOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     chords: list[tuple[str, str | None]] | None = (
         None  # and their bodies, each with the step before its header
     )
+    stops: tuple[str, ...] | None = None  # for a replaced job: the next steps that its task had cleared
     is_callback: bool | None = None
     group: str | None = None
     group_index: int | None = None

@@ -147,7 +147,7 @@ class MessageAdapter:
             if state == states.SUCCESS:
                 after.succeeded(value, own, request.chain, request.callbacks)
             elif isinstance(value, Replaced):
-                after.replaced(messages.wire_form(value.signature))
+                after.replaced(messages.wire_form(value.signature), request.chain, request.callbacks)
             elif state == states.RETRY:
                 self._retry(job, task, request, result, after)
             elif state == states.IGNORED:

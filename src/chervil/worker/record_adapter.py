@@ -92,13 +92,13 @@ class RecordAdapter:
     def finish(self, job: ClaimedJob, task: Task, request: Request, result: AttemptResult) -> Outcome:
         state, value = result.state, result.value
         if state == states.SUCCESS:
-            stops = self._cleared(job, request) if job.links and following.is_touched(request) else ()
+            stops = self._cleared(job, request) if job.links else ()
             if request.children and result.sealed is not None:
                 with suppress(ChervilError):  # the work is done, and this list is no reason to repeat it
                     results.write_children(self._client, job, request.children)
             return Outcome(job.id, job.token, OutcomeKind.COMPLETE, result.sealed, stops=stops)
         if isinstance(value, Replaced):
-            rewrite = replace_job(task, request, job, value.signature)
+            rewrite = replace_job(task, request, job, value.signature, self._cleared(job, request))
             return Outcome(job.id, job.token, OutcomeKind.RELEASE, rewrite=rewrite)
         if state == states.IGNORED:
             return Outcome(job.id, job.token, OutcomeKind.COMPLETE, IGNORED, stops=(job.id,))
@@ -152,6 +152,8 @@ class RecordAdapter:
 
     def _cleared(self, job: ClaimedJob, request: Request) -> tuple[str, ...]:
         """Where they are too many for one call to the store, the job stops all its dependants."""
+        if not following.is_touched(request):
+            return request.options.stops or ()
         ids = following.cleared(request, following.in_store(self._client, job))
         return tuple(ids) if len(ids) <= MAX_BATCH_JOBS else (job.id,)
 
