@@ -19,8 +19,9 @@ INTERNAL = {
     "chervil.Chervil": {
         *("after_setting_change", "after_settings_load", "before_settings_load", "client", "defaults"),
         *("import_tasks", "is_eager", "router", "sender_for", "shared_task_at", "task_cls"),
+        "base_send_task",
     },
-    "chervil.Task": {"is_async", "overrides", "sender"},
+    "chervil.Task": {"base_apply_async", "is_async", "overrides", "sender"},
     "chervil.result.AsyncResult": {"was_stored"},
     "chervil.result.GroupResult": {"bound_app"},
     "chervil.Job": {"options", "record"},

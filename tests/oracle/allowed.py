@@ -53,6 +53,10 @@ ALLOWED = {
     "A task option of a call or a queue, such as `timeout=` or `unique_key=`": [
         gives("apps.options_that_only_chervil_has", value="raised InvalidOption")
     ],
+    "An unknown serializer; a missing settings module": [
+        gives("calling.unknown_serializer", value="UnknownEncoding"),
+        gives("apps.settings_from_a_missing_module", value="SettingsNotFound"),
+    ],
     "`children` of a result that is not known": [
         gives("results.of_an_unknown_id", value=[["PENDING", "PENDING", False, False, False], None, None, []])
     ],

@@ -156,7 +156,8 @@ class _EagerCall:
     def _is_stored(self, state: str) -> bool:
         task = self._task
         if task.ignore_result:
-            return state == states.FAILURE and task.store_errors_even_if_ignored and task.store_eager_result
+            has_backend = task.store_eager_result or bool(task.app.conf.result_backend)
+            return state == states.FAILURE and task.store_errors_even_if_ignored and has_backend
         return task.store_eager_result and state in states.READY_STATES
 
     def _prepare(

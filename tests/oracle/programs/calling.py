@@ -318,6 +318,7 @@ def revoked_while_delayed():
         result = add.apply_async((1, 2), countdown=3600)
         settle()
         app.control.revoke(result.id, reply=True, limit=1, timeout=5)
+        result.get(timeout=10, propagate=False)
         return status(result)[0]
     return None
 
