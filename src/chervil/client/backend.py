@@ -71,7 +71,7 @@ class Backend(ABC, Generic[Job]):
         self.published = Published()
         stream_bytes = units.whole_number("max_stream_bytes", conf.max_stream_bytes, 1, 2**40)
         self.reporter = Reporter(lambda: self.store, self.statuses, stream_bytes)
-        self._adds: Batcher[NewJob, str] = Batcher(lambda jobs: self.store.add(jobs) or {}, _size)
+        self._adds: Batcher[NewJob, str] = Batcher(lambda jobs: self.store.add(jobs) or {}, _weight)
         self._reads: Batcher[str, JobRecord | None] = Batcher(
             lambda ids: dict(enumerate(self.store.get(ids)))
         )
@@ -242,29 +242,30 @@ class Backend(ABC, Generic[Job]):
 
     def add(self, jobs: Sequence[NewJob], connection: object = None) -> Refusals:
         if len(jobs) == 1:
-            return self.published.note(jobs, self._add_batch(jobs, connection))
+            return self.add_batch(jobs, connection)
         refused: Refusals = {}
         start = 0
         for batch in batches(jobs, _size):
             try:
-                refused |= _shifted(self.published.note(batch, self._add_batch(batch, connection)), start)
+                refused |= _shifted(self.add_batch(batch, connection), start)
             except BaseException as error:
                 note_failure(error, range(start), range(start, start + len(batch)), refused)
                 raise
             start += len(batch)
         return refused
 
-    def _add_batch(self, jobs: Sequence[NewJob], connection: object) -> Refusals | None:
+    def add_batch(self, jobs: Sequence[NewJob], connection: object) -> Refusals:
+        """Adds jobs that fit one call, which concurrent callers share unless it joins a transaction."""
         store = self.store
         is_in_transaction = getattr(store, "is_in_transaction", None)  # only Django's store has it
-        if connection is not None or (is_in_transaction and is_in_transaction()) or _has_parents(jobs):
-            return store.add(jobs, (), connection)
-        return self._adds.call(jobs)
+        if connection is not None or (is_in_transaction and is_in_transaction()):
+            return self.published.note(jobs, store.add(jobs, (), connection))
+        return self.published.note(jobs, self._adds.call(jobs))
 
     async def aadd(self, jobs: Sequence[NewJob], connection: object = None) -> Refusals:
         store = self.store
         if connection is None:
-            if len(jobs) >= MAX_BATCH_JOBS or sum(map(_size, jobs)) > LARGE_BYTES or _has_parents(jobs):
+            if len(jobs) >= MAX_BATCH_JOBS or sum(map(_weight, jobs)) > LARGE_BYTES:
                 return await AWAITED.run(self.add, jobs)
             return self.published.note(jobs, await self._adds.acall(jobs)) if jobs else {}
         refused: Refusals = {}
@@ -350,12 +351,9 @@ def _size(job: NewJob) -> int:
     return len(job.payload) + len(job.options)
 
 
-def _has_parents(jobs: Sequence[NewJob]) -> bool:
-    """A missing parent refuses a whole batch, so such jobs do not share one with other calls."""
-    for job in jobs:  # noqa: SIM110  # a generator would cost a lone job 1%
-        if job.links and job.links.parents:
-            return True
-    return False
+def _weight(job: NewJob) -> int:
+    """A missing parent refuses a whole batch, so a job with parents counts as too large to share one."""
+    return LARGE_BYTES + 1 if job.links and job.links.parents else len(job.payload) + len(job.options)
 
 
 def _shifted(refused: Refusals, start: int) -> Refusals:

@@ -69,7 +69,7 @@ class Batcher(Generic[Item, Value]):
         self._watching_loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
 
     def call(self, items: Sequence[Item]) -> dict[int, Value]:
-        size = sum(map(self._size_of, items))
+        size = self._size_of(items[0]) if len(items) == 1 else sum(map(self._size_of, items))
         if size > LARGE_BYTES or len(items) >= MAX_BATCH_JOBS:
             return self._send(items)
         if (now := time.monotonic()) < self._overdue_at:

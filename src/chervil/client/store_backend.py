@@ -82,9 +82,9 @@ class StoreBackend(Backend[NewJob]):
 
     def enqueue(self, job: NewJob, has_new_id: bool, connection: object) -> str | None:
         self._prepare(job, has_new_id)
-        refused = self.add([job], connection)
+        refused = self.add_batch([job], connection)
         if refused and refused[0] == job.id:
-            refused = self.add([self._as_rerun(job)], connection)
+            refused = self.add_batch([self._as_rerun(job)], connection)
         return refused.get(0)
 
     async def aenqueue(self, job: NewJob, has_new_id: bool, connection: object) -> str | None:

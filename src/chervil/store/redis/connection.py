@@ -98,13 +98,14 @@ class Link:
 
     def _send_pieces(self, pieces: list[bytes]) -> None:
         """Unlike `sendall`, whose timeout is for the whole, this goes on while the server takes bytes."""
-        size = sum(map(len, pieces))
+        size, has_sent = sum(map(len, pieces)), False
         self._long_request = size if size >= _LONG_REQUEST else 0
         for _, neighbours in groupby(pieces, lambda piece: len(piece) >= _LONG_PIECE):
             rest = memoryview(b"".join(neighbours))
             while rest:
-                self._wait(select.POLLOUT)
-                rest = rest[self.socket.send(rest) :]
+                if has_sent:  # until then the buffer is empty
+                    self._wait(select.POLLOUT)
+                rest, has_sent = rest[self.socket.send(rest) :], True
 
     def _wait(self, events: int) -> None:
         size = self._long_request
@@ -123,7 +124,7 @@ class Link:
         return reply
 
     def ask(self, command: Command) -> Any:
-        self.send(command)
+        self._send_packed(hiredis.pack_command(command))
         reply = self.receive()
         if isinstance(reply, hiredis.ReplyError):
             raise reply

@@ -103,8 +103,8 @@ class Connection:
         """Moves the log into the file that we have open, wherever that is now, and removes the log."""
         if self._log is None or os.path.realpath(self._path) != self._real_path:
             return  # a link leads elsewhere now, and the files that it led to are still a pair
-        self.take_turn()
         try:
+            self.take_turn(self.cursor)
             with files.retiring_log(self._real_path, self._log) as is_ours:
                 if is_ours and self.cursor.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]:
                     raise files.busy()
@@ -119,19 +119,19 @@ class Connection:
         database.rollback()
         self.end_turn()
 
-    def take_turn(self) -> None:
-        """Takes the writers' lock, or fails as SQLite does when another connection is writing."""
-        if self._log is not None:
-            try:
-                fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                self._contended_until = time.monotonic() + _CONTENDED_SECONDS
-                raise files.busy() from None
+    def take_turn(self, cursor: sqlite3.Cursor) -> None:
+        """Takes the writers' lock, or fails as SQLite does when another connection is writing.
 
-    def choose_flush(self, cursor: sqlite3.Cursor) -> None:
-        """While other processes want turns too, leaves the flush of this turn's commit to `end_turn`."""
-        late = self._late_flush
-        if late and time.monotonic() < self._contended_until and late.promise():
+        While other processes want turns too, the flush of this turn's commit is left to `end_turn`.
+        """
+        if self._log is None:
+            return
+        try:
+            fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._contended_until = time.monotonic() + _CONTENDED_SECONDS
+            raise files.busy() from None
+        if time.monotonic() < self._contended_until and self._late_flush and self._late_flush.promise():
             if self._commits_flush:
                 self._commits_flush = False
                 cursor.executescript("PRAGMA synchronous = NORMAL")

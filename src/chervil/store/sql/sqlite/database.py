@@ -160,8 +160,7 @@ class SqliteDatabase:
                 return result, []
             may_have_committed, changes = True, cursor.connection.total_changes
             try:
-                connection.take_turn()
-                connection.choose_flush(cursor)
+                connection.take_turn(cursor)
                 if mode is not _SINGLE:
                     cursor.execute("BEGIN IMMEDIATE")
                 session = SqliteSession(cursor, self.prefix, self.clock())
