@@ -10,6 +10,7 @@ from msgspec import Struct
 from chervil import states
 from chervil.codec import Codec
 from chervil.codec.errors import describe_error, rebuild_error
+from chervil.codec.serializers import ResultBase as ResultBase
 from chervil.exceptions import ChervilError, DependencyFailed, RemoteTraceback, TaskRevokedError
 from chervil.store.records import JobRecord, State
 
@@ -35,13 +36,6 @@ class Status(Struct, frozen=True):
 
 
 PENDING = Status(states.PENDING)
-
-
-class ResultBase:
-    """A handle on a result. A task that returns one stores its `as_tuple()`, as in Celery."""
-
-    def as_tuple(self) -> tuple[Any, ...]:
-        raise NotImplementedError
 
 
 class TaskMeta(Struct, frozen=True):

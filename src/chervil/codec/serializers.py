@@ -116,6 +116,13 @@ def load_pickle(data: bytes) -> Any:
     return pickle.loads(data)
 
 
+class ResultBase:
+    """A handle on a result. A task that returns one stores its `as_tuple()`, as in Celery."""
+
+    def as_tuple(self) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+
 class Serializer(NamedTuple):
     """One format. Its `dumps` and `loads` deal in bytes, and raise only our own errors."""
 

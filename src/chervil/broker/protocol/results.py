@@ -10,9 +10,9 @@ import msgspec
 
 from chervil.broker.protocol.message import Policy
 from chervil.broker.protocol.tasks import read_moment
-from chervil.client.status import ResultBase
 from chervil.codec import Codec, Keys, compress, decompress, find_serializer
 from chervil.codec.errors import describe_error, rebuild_error
+from chervil.codec.serializers import ResultBase
 from chervil.exceptions import DecodeError, RemoteError
 
 _WITH_EXCEPTION = frozenset({"FAILURE", "RETRY", "REVOKED"})
