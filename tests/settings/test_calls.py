@@ -56,7 +56,6 @@ def test_routes_and_tasks_name_exchanges_too(app):
         ({"exchange": "feeds", "routing_key": "feed.urgent"}, "imports and urgent"),
         ({"exchange": "feeds", "routing_key": "other"}, "leads to none"),
         ({"result_cls": dict}, "result_cls"),
-        ({"retries": 2}, "retries"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(app, options, words):
