@@ -422,7 +422,7 @@ class Chervil(ScheduleMixin):
         sender = task.sender if task and task.name == name else self._sender_of(name)
         return sender.send(*read_arguments(args, kwargs), options)
 
-    base_send_task = send_task  # by which an override is noticed
+    _base_send_task = send_task  # by which an override is noticed
 
     async def asend_task(
         self,

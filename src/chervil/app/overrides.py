@@ -78,8 +78,8 @@ class Catcher:
 
 def is_overridden(app: Chervil, task: Task | None) -> bool:
     """Whether sending runs code of the application's, be it a subclass's or a patch."""
-    is_own = task is None or task.apply_async == task.base_apply_async
-    return not is_own or app.send_task != app.base_send_task
+    is_own = task is None or task.apply_async == task._base_apply_async
+    return not is_own or app.send_task != app._base_send_task
 
 
 def pass_through(app: Chervil, call: Call, late: Callable[[Call], Any] | None = None) -> Call | None:

@@ -254,12 +254,12 @@ class Task(Generic[P, R]):
         args, kwargs = self._checked(args, kwargs)
         if self.app.is_eager:
             return eager.run_as_if_sent(self, args, kwargs, options)
-        if self.app.send_task != self.app.base_send_task:
+        if self.app.send_task != self.app._base_send_task:
             shown: Any = self.sender.task_options() | options | {"task_type": self}
             return self.app.send_task(self.name, args, kwargs, **shown)
         return self.sender.send(args, kwargs, options)
 
-    base_apply_async = apply_async  # by which an override is noticed
+    _base_apply_async = apply_async  # by which an override is noticed
 
     async def aapply_async(
         self, args: Args = None, kwargs: Kwargs = None, **options: Unpack[CallOptions]
