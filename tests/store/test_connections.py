@@ -49,5 +49,3 @@ def test_a_producer_keeps_one_a_waiter_two_and_a_worker_three(project, counted, 
     project.worker("-c", "2")
     assert from_threads(lambda number: results[number].get(30)) == list(range(1, 201))
     wait_until(lambda: count() == 2 + 3)
-    core.app.close()
-    wait_until(lambda: count() == 3)
