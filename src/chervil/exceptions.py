@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import sys
 from datetime import datetime
 from types import TracebackType
 from typing import Any, ClassVar, NoReturn
@@ -32,8 +33,11 @@ class MissingExtra(ImproperlyConfigured, ImportError):
     """A feature needs a package that is not installed."""
 
     @classmethod
-    def naming(cls, feature: str, extra: str) -> MissingExtra:
-        return cls(f"{feature} needs a package that is not installed. Run: pip install 'chervil[{extra}]'")
+    def naming(cls, feature: str, extra: str, module: str | None = None) -> MissingExtra:
+        """`module` is what could not be imported. The default is that of the `ImportError` being handled."""
+        module = module or getattr(sys.exception(), "name", None)
+        needed = f"{module!r}, which" if module else "a package that"
+        return cls(f"{feature} needs {needed} is not installed. Run: pip install 'chervil[{extra}]'")
 
 
 class InvalidOption(ChervilError, ValueError, TypeError):

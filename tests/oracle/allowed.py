@@ -4,18 +4,18 @@ A row lists the programs that show it. Those with none are about processes, time
 test. "Eager calls" is also why the eager mode may agree with Celery's worker instead of with eager Celery.
 """
 
-from tests.oracle.modes import OURS
+from tests.oracle.modes import OUR_LIBRARY
 
 
 def gives(program, modes="", **seen):
     """What we observe instead: a `value` (a random one's `ending`) or `notes`. The rest is as in Celery."""
-    return {(program, mode): seen for mode in modes.split() or OURS}
+    return {(program, mode): seen for mode in modes.split() or OUR_LIBRARY}
 
 
 ALLOWED = {
     "A worker or child dies": [],
     "A task fails for good": [],
-    "An unknown task": [gives("calling.unknown_task", "store broker", value="PENDING")],
+    "An unknown task": [gives("calling.unknown_task", "store broker hosted", value="PENDING")],
     "A late-acknowledged task outlasts `visibility_timeout`": [],
     "A delayed task": [],
     "Prefetching": [],

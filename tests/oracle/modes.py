@@ -21,6 +21,8 @@ MODES = {
     "celery_eager": Mode("celery", None, EAGER),
     "store": Mode("chervil", "chervil", ON_A_STORE, ("celery",)),
     "broker": Mode("chervil", "chervil", ON_REDIS, ("celery",)),
+    "hosted": Mode("celery", "chervil", ON_REDIS, ("celery",)),  # a real app, on our worker
     "eager": Mode("chervil", None, EAGER | {"broker_url": "{redis}"}, ("celery_eager", "celery")),
 }
 OURS = [name for name, mode in MODES.items() if mode.references]
+OUR_LIBRARY = [name for name in OURS if MODES[name].library == "chervil"]

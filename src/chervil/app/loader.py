@@ -14,7 +14,10 @@ from chervil.exceptions import ImproperlyConfigured
 
 
 def load_app(name: str) -> Chervil:
-    """Takes `module`, `module:attribute`, `module.attribute`, or a package with a `celery` module."""
+    """Takes `module`, `module:attribute`, `module.attribute`, or a package with a `celery` module.
+
+    If there is only an app of Celery's own, returns a `HostApp` that stands for it.
+    """
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     path, _, attribute = name.removesuffix(".py").replace("/", ".").partition(":")
@@ -27,8 +30,13 @@ def load_app(name: str) -> Chervil:
         )
     module = import_module(path)
     for candidate in _candidates(module, attribute):
-        if isinstance(candidate, Chervil):
+        # A look at the class of one of Celery's proxies would finalize its app too early.
+        if type(candidate).__module__ != "celery.local" and isinstance(candidate, Chervil):
             return candidate
+    for candidate in _candidates(module, attribute):
+        if any(_full_name(kind) == "celery.app.base.Celery" for kind in type(candidate).__mro__):
+            host: Chervil = import_module("chervil.contrib.celery.app").CeleryHost(candidate)
+            return host
     wanted = f"{name!r} is not a Chervil app" if attribute else f"The module {path!r} has no Chervil app"
     raise ImproperlyConfigured(f"{wanted}. Make one with Chervil(...), and name it as -A module:attribute.")
 
@@ -37,6 +45,10 @@ def configured_app_name() -> str | None:
     """With no `-A`, Celery makes an app of a module of settings."""
     has_settings = os.environ.get(CONFIG_VARIABLE) or os.path.exists("celeryconfig.py")
     return "chervil.app.from_config" if has_settings else None
+
+
+def _full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}"
 
 
 def _candidates(module: ModuleType, attribute: str) -> Iterable[object]:

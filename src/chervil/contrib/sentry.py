@@ -16,7 +16,7 @@ from chervil.utils.redaction import redact
 try:
     import sentry_sdk
     from sentry_sdk.integrations import Integration
-    from sentry_sdk.integrations.logging import ignore_logger_for_events
+    from sentry_sdk.integrations import logging as sentry_logging
 except ModuleNotFoundError as error:
     raise MissingExtra.naming("Reporting to Sentry", "sentry") from error
 
@@ -36,7 +36,8 @@ class ChervilIntegration(Integration):
 
     @staticmethod
     def setup_once() -> None:
-        ignore_logger_for_events(hooks.failure_log.name)
+        ignore = getattr(sentry_logging, "ignore_logger_for_events", sentry_logging.ignore_logger)  # 3, or 2
+        ignore(hooks.failure_log.name)
         hooks.observers.append(_Reporter())
         # A child leaves without running exit handlers.
         signals.worker_process_shutdown.connect(lambda **_: sentry_sdk.flush())

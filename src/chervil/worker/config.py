@@ -93,7 +93,7 @@ def configure(app: Chervil, flags: Flags) -> WorkerConfig:
     start_method = flags.start_method or conf.worker_pool_start_method
     if pool in GREEN_POOLS:
         if find_spec(pool) is None:
-            raise MissingExtra.naming(f"The {pool} pool", pool)
+            raise MissingExtra.naming(f"The {pool} pool", pool, pool)
         start_method = "spawn"  # the child must be patched before it imports the app
     most, least = flags.autoscale or (None, 1)
     scales = most is not None and pool == "prefork"  # an idle thread costs too little to be worth ending

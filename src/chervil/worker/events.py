@@ -44,7 +44,7 @@ class EventSender:
         self._task_texts = TaskEvents(parts.app)  # of the endings that the supervisor brings about
         self._is_on = False
         self._batches: deque[tuple[float, list[ClaimedJob], Sequence[Outcome], list[str]]] = deque()
-        self._has_started: dict[Lease, bool] = {}  # of each job whose receipt was reported
+        self._has_started: dict[Lease, bool | None] = {}  # of each job received; None if it sends no events
         self._interval = parts.config.heartbeat_interval
         self._beat_at: float | None = 0.0 if self._interval else None
         self._next_beat = "worker-online"
@@ -133,7 +133,9 @@ class EventSender:
         for _ in range(len(self._batches)):
             at, jobs, outcomes, stale = self._batches.popleft()
             for job in jobs:
-                if not job.is_internal:
+                if not getattr(self._parts.app.tasks.get(job.name), "send_events", True):
+                    self._has_started[job.id, job.token] = None
+                elif not job.is_internal:
                     self._has_started[job.id, job.token] = False
                     events.append(self._event("task-received", at, **self._parts.call_of(job)))
             for outcome in outcomes:
@@ -151,7 +153,7 @@ class EventSender:
         has_started = self._has_started.pop((outcome.id, outcome.token), True)
         account = outcome.account or self._task_texts.accounts.pop(outcome.id, None)
         kind, uuid = outcome.kind, outcome.id
-        if is_stale or kind in (OutcomeKind.RELEASE, OutcomeKind.LOSE):
+        if is_stale or has_started is None or kind in (OutcomeKind.RELEASE, OutcomeKind.LOSE):
             return []
         if kind is OutcomeKind.CANCEL:
             why = account[0] if account else "expired"

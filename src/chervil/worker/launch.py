@@ -17,6 +17,7 @@ from msgspec.structs import asdict
 
 from chervil import signals
 from chervil.app.failure_signals import Node
+from chervil.app.host import HostApp
 from chervil.app.outcomes import Outcomes
 from chervil.beat.celery_scheduler import scheduler_class
 from chervil.beat.entries import CodeEntries
@@ -39,7 +40,7 @@ from chervil.worker.executors.pool import Pool
 from chervil.worker.fetcher import Fetcher
 from chervil.worker.forkserver import ForkServer, Program
 from chervil.worker.lease_renewer import LeaseRenewer
-from chervil.worker.lifecycle_signals import RelayProgram, SignalRelay
+from chervil.worker.lifecycle_signals import Relay, RelayProgram, SignalRelay
 from chervil.worker.logs import set_up_logging
 from chervil.worker.loop import WorkerLoop
 from chervil.worker.maintenance import describe_this_process
@@ -88,7 +89,8 @@ def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
         loop = services.loop
         loop.executor = pool = Pool(config, catalog, outcomes, forkserver, loop)
         pool.fill_vacancies(time.monotonic())  # children start while the rest connects
-        relay = services.enter_context(closing(SignalRelay(node, config, forkserver)))
+        relay = app.open_relay(config) if isinstance(app, HostApp) else SignalRelay(node, config, forkserver)
+        services.callback(relay.close)
         outcomes.on_aborted = relay.tell_aborted
         beat = services.enter_context(closing(EmbeddedBeat(forkserver))) if flags.beat else None
         if beat:
@@ -122,6 +124,8 @@ def prepare(app: Chervil, flags: Flags) -> WorkerConfig:
         app.close()
     app.import_tasks()
     app.finalize()
+    if isinstance(app, HostApp):
+        return app.prepare_worker(flags)
     name = node_name(flags.hostname)
     signals.celeryd_init.send_or_raise(
         name, instance=Node(app, name, os.getpid()), conf=app.conf, options=asdict(flags)
@@ -148,6 +152,8 @@ def banner(app: Chervil, config: WorkerConfig) -> str:
         "tasks": sorted(app.tasks) or ([] if app.handlers else [_NO_TASKS]),
         "handlers": sorted(app.handlers),
     }
+    if isinstance(app, HostApp):
+        rows |= app.banner_rows()
     lines = [
         f"  {label if index == 0 else '':<12}{value}"
         for label, values in rows.items()
@@ -235,14 +241,14 @@ def _failed_start(pool: Pool, beat: EmbeddedBeat | None) -> str | None:
     return None
 
 
-def _say_ready(config: WorkerConfig, loop: WorkerLoop, relay: SignalRelay) -> None:
+def _say_ready(config: WorkerConfig, loop: WorkerLoop, relay: Relay) -> None:
     print(f"{config.name} ready.", flush=True)
     relay.tell(signals.worker_ready)
     loop.after_turn.append(relay.beat)
 
 
 @contextmanager
-def _stopped_by_signals(loop: WorkerLoop, relay: SignalRelay, conf: Settings) -> Iterator[None]:
+def _stopped_by_signals(loop: WorkerLoop, relay: Relay, conf: Settings) -> Iterator[None]:
     """As in Celery, SIGQUIT is a cold stop, and so is SIGTERM under `REMAP_SIGTERM=SIGQUIT`."""
     if threading.current_thread() is not threading.main_thread():
         yield

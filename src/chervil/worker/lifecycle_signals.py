@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Protocol
 
 from chervil import signals
 from chervil.app import failure_signals
@@ -40,6 +40,20 @@ class RelayProgram(AppCarrier):
                     runner.announce(**named)
                 else:
                     getattr(signals, name).send(node.hostname if "sig" in named else node, **named)
+
+
+class Relay(Protocol):
+    """What the supervisor tells of its life, and of the jobs that it ends."""
+
+    tells_shutdown: bool
+
+    def tell(self, signal: signals.Signal, **named: Any) -> None: ...
+
+    def tell_aborted(self, job: ClaimedJob, error: BaseException) -> None: ...
+
+    def beat(self, now: float) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class SignalRelay:

@@ -84,7 +84,7 @@ log = logging.getLogger("chervil.worker")
 
 _STAMPS = ("stamped_headers", "stamps", "replaced_task_nesting")
 _UNKNOWN_SINCE_HEADER = "chervil_unknown_since"
-_REQUEUED_HEADER = "chervil_requeued"
+REQUEUED_HEADER = "chervil_requeued"
 _CLEANUP = "celery.backend_cleanup"
 
 
@@ -115,7 +115,7 @@ class MessageAdapter:
             if job.name == UNLABELLED:  # protocol 1 has its name, its time limit and its ETA in the body
                 if message.task in (UNLABELLED, ENDING):
                     raise TaskRevokedError("its name is reserved")
-                return _outcome(job, OutcomeKind.RELEASE, Effects(label=Label.of(message)))
+                return with_effects(job, OutcomeKind.RELEASE, Effects(label=Label.of(message)))
             if message.expires and is_past(message.expires):
                 raise TaskRevokedError("expired")
             if message.eta and self._was_revoked(message.id):
@@ -137,11 +137,9 @@ class MessageAdapter:
         message, state, value = _message_of(request), result.state, result.value
         own = None if result.sealed is None else EncodedResult(message.id, result.sealed, message.reply_to)
         if not self.finish_blocks(request, result):
-            return _outcome(job, OutcomeKind.COMPLETE, Effects([own]) if own else None)
+            return with_effects(job, OutcomeKind.COMPLETE, Effects([own]) if own else None)
         if state == states.REJECTED and value.requeue:
-            marks = {LOSSES_HEADER: job.losses, _REQUEUED_HEADER: True}
-            copy = OutgoingMessage.of(with_headers(job.payload, **marks), Route.to(job.queue))
-            return _outcome(job, OutcomeKind.RELEASE, Effects([], [copy]))
+            return requeued(job)
         after = self._follow_ups(message)
         try:
             if state == states.SUCCESS:
@@ -156,7 +154,7 @@ class MessageAdapter:
                 return self._end(job, states.FAILURE, value, result.traceback, message)
         except OperationalError as outage:
             return self._outcomes.postponed(job, outage)
-        return _outcome(
+        return with_effects(
             job, OutcomeKind.RETRY if state == states.RETRY else OutcomeKind.COMPLETE, after.effects
         )
 
@@ -209,7 +207,7 @@ class MessageAdapter:
             shadow=message.shadow,
             argsrepr=delivery.get("argsrepr"),
             kwargsrepr=delivery.get("kwargsrepr"),
-            redelivered=delivery.get(_REQUEUED_HEADER) or delivery.get("redelivered"),
+            redelivered=delivery.get(REQUEUED_HEADER) or delivery.get("redelivered"),
             nesting=headers.get("replaced_task_nesting"),
             headers={key: headers[key] for key in headers if key not in _STAMPS} or None if headers else None,
             properties=message.properties,
@@ -315,7 +313,7 @@ class MessageAdapter:
         if not (delay := self._outcomes.patience(job, error, now - since)):
             return None
         message.headers |= {_UNKNOWN_SINCE_HEADER: since, NOT_BEFORE_HEADER: now + delay}
-        return _outcome(
+        return with_effects(
             job, OutcomeKind.RELEASE, Effects([], [OutgoingMessage.of(message, Route.to(job.queue))])
         )
 
@@ -354,7 +352,7 @@ class MessageAdapter:
             after.effects.messages.append(dead_letter(self._broker.conf, job.queue, job.payload, error))
         outcome_kind = OutcomeKind.FAIL if state == states.FAILURE else OutcomeKind.CANCEL
         # The meter counted the supervisor's own outcome when it was made.
-        return _outcome(job, OutcomeKind.RELEASE if job.name == ENDING else outcome_kind, after.effects)
+        return with_effects(job, OutcomeKind.RELEASE if job.name == ENDING else outcome_kind, after.effects)
 
     def _salvage(self, job: ClaimedJob) -> TaskMessage:
         """If a message cannot be read or trusted, its steps are not followed, but its id is answered."""
@@ -376,7 +374,14 @@ class MessageAdapter:
         return task.store_errors_even_if_ignored or _is_kept(message, task.ignore_result)
 
 
-def _outcome(job: ClaimedJob, outcome_kind: OutcomeKind, effects: Effects | None) -> Outcome:
+def requeued(job: ClaimedJob) -> Outcome:
+    """Sends a message that its task rejected to the back of its queue, marked as redelivered."""
+    marks = {LOSSES_HEADER: job.losses, REQUEUED_HEADER: True}
+    copy = OutgoingMessage.of(with_headers(job.payload, **marks), Route.to(job.queue))
+    return with_effects(job, OutcomeKind.RELEASE, Effects([], [copy]))
+
+
+def with_effects(job: ClaimedJob, outcome_kind: OutcomeKind, effects: Effects | None) -> Outcome:
     return Outcome(job.id, job.token, outcome_kind, effects=None if effects is None else pack(effects))
 
 

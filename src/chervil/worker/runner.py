@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from chervil import signals, states
 from chervil.app import failure_signals
 from chervil.app.execution import AttemptResult, Call, TaskExecutor
+from chervil.app.host import HostApp
 from chervil.app.outcomes import Outcomes, log_attempt
 from chervil.app.request import ReceivedRequest, Reports, Request
 from chervil.canvas.builtin import find_task
@@ -224,6 +225,8 @@ class Runner:
 
     def _open_adapter(self, source: SourceKind) -> Adapter:
         shared = self._app, self._node.hostname, self._executor, self.outcomes
+        if isinstance(self._app, HostApp):
+            return self._app.open_adapter(*shared[1:])
         if source == SourceKind.STORE:
             return RecordAdapter(*shared, self._upcoming)
         from chervil.worker.message_adapter import MessageAdapter  # most workers never need it

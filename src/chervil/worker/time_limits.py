@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
 _REPEAT_SECONDS = 0.05  # between the signals for one soft limit, until the main thread has heard one
 
+# What a soft limit raises in this process. The tasks of a real Celery app catch Celery's class.
+soft_error: type[Exception] = SoftTimeLimitExceeded
+
 
 class Deadlines:
     """The one clock for hard limits and stall timeouts. Safe across threads.
@@ -162,7 +165,7 @@ def on_any_thread(seconds: float) -> Iterator[None]:
 
     def interrupt() -> None:
         if first.acquire(blocking=False):
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SoftTimeLimitExceeded))
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(soft_error))
 
     timer = threading.Timer(seconds, interrupt)
     timer.daemon = True
@@ -189,5 +192,5 @@ async def in_coroutine(seconds: float) -> AsyncIterator[None]:
         raise
 
 
-def exceeded(seconds: float) -> SoftTimeLimitExceeded:
-    return SoftTimeLimitExceeded(f"The task ran past its soft time limit of {seconds:g} s.")
+def exceeded(seconds: float) -> Exception:
+    return soft_error(f"The task ran past its soft time limit of {seconds:g} s.")

@@ -12,6 +12,7 @@ import click
 
 from chervil.admin.cli.options import AppSource
 from chervil.app import Chervil
+from chervil.app.host import HostApp
 from chervil.client import backend
 from chervil.client.celery_settings import ROWS, Support
 from chervil.client.settings import DEFAULTS, Settings, is_refused
@@ -38,6 +39,8 @@ def doctor(source: AppSource, /) -> None:
     app = source.app_with_tasks() if source.app_name else source.app_for_operating()
     app.conf.override({"store_create": False})
     sections = {"Settings": _settings(app.conf), "Tasks": _tasks(app), "Store": _store(app)}
+    if isinstance(app, HostApp):  # most of its settings are read by Celery itself
+        sections = {"Celery app": _hosted(app), "Tasks": _tasks(app)}
     is_well = True
     for title, findings in sections.items():
         click.echo(title)
@@ -71,6 +74,13 @@ def _settings(conf: Settings) -> Iterator[Finding]:
             yield Finding(
                 Support.UNNECESSARY, f"{name}: With these settings it does nothing in Celery either."
             )
+
+
+def _hosted(app: HostApp) -> Iterator[Finding]:
+    yield from (Finding(Support.REFUSED, text) for text in app.refusals())
+    yield from (
+        Finding(OK, f"{label}: {text}") for label in ("celery", "reruns") for text in app.banner_rows()[label]
+    )
 
 
 def _tasks(app: Chervil) -> Iterator[Finding]:

@@ -24,6 +24,7 @@ from chervil.admin.cli.daemon import (
 )
 from chervil.admin.cli.options import AppSource, split_names
 from chervil.app import Chervil
+from chervil.app.host import HostApp
 from chervil.worker.config import POOL_ALIASES, POOLS, START_METHODS, Flags, node_name
 
 _LOG_LEVELS = click.Choice(["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL", "FATAL"], case_sensitive=False)
@@ -148,6 +149,8 @@ def beat(
     source.settings["worker_log_file"] = daemon.log_file(name)
     source.settings["beat_scheduler"] = flags.pop("scheduler")
     app = source.app_with_tasks()
+    if isinstance(app, HostApp):
+        raise click.ClickException("This is an app of Celery's own, so run `celery beat` for its schedules.")
     with daemon.running(name):
         _run_scheduler(app, **flags)
 

@@ -73,6 +73,8 @@ class Link:
         else:
             kind = redis.Connection if address.tls is None else redis.SSLConnection
             settings |= {"host": host, "port": port, "socket_keepalive": True, **(address.tls or {})}
+            if address.tls is not None:  # before version 6, redis-py does not check the name by default
+                settings["ssl_check_hostname"] = address.tls.get("ssl_cert_reqs") != "none"
         self._connection = kind(**settings)
         self._connection.connect()
         self.socket: socket.socket = self._connection._sock  # pyproject.toml bounds the version

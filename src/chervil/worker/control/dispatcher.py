@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
+from chervil.app.host import HostApp
 from chervil.app.mailbox import SPACE, StoreMailbox
 from chervil.app.signed_commands import CommandGuard, SignedCommand
 from chervil.broker.control import recently_revoked
@@ -224,10 +225,10 @@ def open_control(parts: WorkerContext) -> Iterator[None]:
         if broker and broker.events:
             reporter = stack.enter_context(closing(EventSender(parts, broker.events)))
             reporter.switch(bool(conf.worker_send_task_events))
-        tables = (
-            InspectCommands(parts, clock, revocations),
-            ControlCommands(parts, clock, revocations, reporter, announce),
-        )
+        control = ControlCommands(parts, clock, revocations, reporter, announce)
+        tables: list[object] = [InspectCommands(parts, clock, revocations), control]
+        if isinstance(parts.app, HostApp):
+            tables.append(parts.app.commands(parts, control))
         handle, mailbox = (
             CommandDispatcher(config.name, CommandGuard(parts.app), *tables).handle,
             broker and broker.mailbox,

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from chervil import coroutines, signals
 from chervil.app.outcomes import released
 from chervil.app.request import running, running_request
-from chervil.exceptions import ImproperlyConfigured, SoftTimeLimitExceeded
+from chervil.exceptions import ImproperlyConfigured
 from chervil.store.records import ClaimedJob, Outcome, OutcomeKind
 from chervil.worker import time_limits
 from chervil.worker.catalog import Catalog
@@ -195,7 +195,7 @@ def _ignore_alarm(*_: object) -> None:
 def _interrupt(*_: object) -> None:
     """As in Celery, this signal is a soft time limit on demand."""
     if _is_in_task():
-        raise SoftTimeLimitExceeded("The task was revoked with SIGUSR1.")
+        raise time_limits.soft_error("The task was revoked with SIGUSR1.")
 
 
 def _monkey_patch(pool: str) -> None:

@@ -1,0 +1,1 @@
+"""Runs applications that are written for Celery itself, with Celery installed."""

@@ -1,0 +1,382 @@
+"""Runs a broker's message through Celery's own `Request` and tracer.
+
+Celery's code writes the result and sends what follows. The message is acknowledged only after that.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from contextvars import copy_context
+from signal import SIGKILL
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import kombu.message
+from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
+from celery import exceptions as errors
+from celery import signals
+from celery.app import trace
+from celery.app.task import Context
+from celery.utils.imports import symbol_by_name
+from celery.worker import state as worker_state
+from celery.worker import strategy
+from celery.worker.request import create_request_cls
+from kombu.serialization import prepare_accept_content
+
+from chervil import states
+from chervil.app.execution import AttemptResult, Call, Seal, TaskExecutor
+from chervil.app.outcomes import Outcomes
+from chervil.app.request import Request, current_request, running
+from chervil.broker.dead_letters import dead_letter
+from chervil.broker.follow_ups import Effects, pack
+from chervil.broker.headers import ENDING, UNLABELLED, Label
+from chervil.broker.protocol import Message, TaskMessage
+from chervil.broker.protocol.control import shown
+from chervil.broker.protocol.tasks import OWN_PREFIX, is_past
+from chervil.client.options import JobOptions
+from chervil.exceptions import DecodeError, NotRegistered, OperationalError, TimeLimitExceeded
+from chervil.store.records import ClaimedJob, Outcome, OutcomeKind
+from chervil.telemetry import hooks
+from chervil.worker.catalog import time_limits
+from chervil.worker.message_adapter import REQUEUED_HEADER, MessageAdapter, requeued, with_effects
+
+if TYPE_CHECKING:
+    from chervil.app.task import Task
+    from chervil.contrib.celery.app import CeleryHost
+
+log = logging.getLogger("chervil.worker")
+_celery_log = logging.getLogger(strategy.__name__)
+
+_TRACEBACK_LENGTH = 8_192
+_OUTAGES = ("ConnectionError", "OperationalError", "TimeoutError", "ConnectionFailure", "BackendStoreError")
+_NOTHING_FOLLOWS = pack(Effects())
+
+_per_thread = threading.local()
+
+
+class _Submission:
+    """What a `Request` hands to its pool: the tracer, its arguments, and the callbacks."""
+
+    def __init__(self, tracer: Callable[..., Any], args: tuple[Any, ...], **given: Any) -> None:
+        self.tracer = tracer
+        self.args = args
+        self.given = given
+
+
+class _Answers:
+    """Notes what a `Request` tells the broker."""
+
+    is_requeued = False
+
+    def ack(self, *_: Any) -> None:
+        pass
+
+    def reject(self, logger: object, errors: object, requeue: bool) -> None:
+        self.is_requeued = requeue
+
+
+_POOL = SimpleNamespace(apply_async=_Submission)
+
+
+class _Received(NamedTuple):
+    message: Any  # kombu's
+    headers: dict[str, Any]
+    payload: Any  # the arguments, the keyword arguments, and what follows the task
+    is_utc: bool
+
+
+class TracerAdapter(MessageAdapter):
+    def __init__(
+        self, host: CeleryHost, hostname: str, executor: Callable[[str], TaskExecutor], outcomes: Outcomes
+    ) -> None:
+        super().__init__(host, hostname, executor, outcomes)
+        self._host = host
+        self._guest = host.guest
+        self._described = executor
+        self._accept = prepare_accept_content(host.guest.conf.accept_content)
+        self._is_utc = host.guest.uses_utc_timezone()
+        self._request_classes: dict[str, Any] = {}
+
+    def decode(self, job: ClaimedJob) -> Call | Outcome:
+        if job.name == ENDING:
+            return self._ended_by_supervisor(job)
+        answers = _Answers()
+        try:
+            received = self._receive(job)
+            request = self._open(received, answers)
+            if job.name == UNLABELLED:  # protocol 1 has its name, its time limit and its ETA in the body
+                task = TaskMessage(request.type, id=request.id, eta=request.eta)
+                task.time_limit = request.time_limits[0]
+                return with_effects(job, OutcomeKind.RELEASE, Effects(label=Label.of(task)))
+        except Exception as error:
+            return self._unrunnable(job, error)
+        try:
+            submission = self._submit(request)
+        except errors.TaskRevokedError:
+            why = "expired" if request.expires and is_past(request.expires) else "revoked"
+            return Outcome(
+                job.id, job.token, OutcomeKind.CANCEL, effects=_NOTHING_FOLLOWS, account=(why, None)
+            )
+        except Exception as error:
+            return self._after_trouble(job, error)
+        attempt = _Attempt(self._described(job.name), request, submission, answers)
+        options = JobOptions(soft_time_limit=request.time_limits[1] or None)
+        ours = Request(job.name, job.id, options=options)
+        ours.job = job
+        return attempt, ours, None
+
+    def finish(self, job: ClaimedJob, task: Task, request: Request, result: AttemptResult) -> Outcome:
+        attempt: _Attempt = result.value
+        if attempt.trouble:
+            return self._after_trouble(job, attempt.trouble)
+        if attempt.answers.is_requeued:
+            return requeued(job)
+        error = attempt.error
+        if error is None or isinstance(error, errors.Ignore):
+            outcome = Outcome(job.id, job.token, OutcomeKind.COMPLETE)
+        elif isinstance(error, errors.Retry):
+            outcome = Outcome(job.id, job.token, OutcomeKind.RETRY, effects=_NOTHING_FOLLOWS)
+        else:
+            outcome = with_effects(job, OutcomeKind.FAIL, self._dead_letter(job, error))
+        if hooks.observers:  # as there are while events are on
+            outcome.account = attempt.account()
+        return outcome
+
+    def peek(self, job: ClaimedJob) -> Request:
+        return Request(job.name, job.id)
+
+    def _receive(self, job: ClaimedJob) -> _Received:
+        ours = Message.from_envelope(job.payload)
+        # Ours must stay out of the request, or a retry would carry them on.
+        headers = {key: value for key, value in ours.headers.items() if not key.startswith(OWN_PREFIX)}
+        delivery = ours.properties.get("delivery_info") or {"exchange": "", "routing_key": job.queue}
+        if job.losses or ours.headers.get(REQUEUED_HEADER):
+            delivery["redelivered"] = True
+        message = kombu.message.Message(
+            ours.body,
+            content_type=ours.content_type,
+            content_encoding=ours.content_encoding,
+            delivery_info=delivery,
+            properties=ours.properties,
+            headers=headers,
+            accept=self._accept,
+        )
+        try:
+            payload, is_utc = message.payload, self._is_utc
+            if "task" not in headers:
+                payload, headers, _, is_utc = strategy.proto1_to_proto2(message, payload)
+            elif isinstance(payload, dict):
+                payload, headers, _, is_utc = strategy.hybrid_to_proto2(message, payload)
+            if not all(isinstance(headers.get(key), str) for key in ("task", "id")):
+                raise errors.InvalidTaskError("It names no task, or has no id.")
+        except Exception as error:
+            raise DecodeError(f"Celery cannot read the message: {error!r}") from error
+        return _Received(message, headers, payload, is_utc)
+
+    def _open(self, received: _Received, answers: _Answers) -> Any:
+        """Returns the `Request`, of the task's own class."""
+        name = received.headers["task"]
+        kind = self._request_classes.get(name) or self._prepare_task(name)
+        try:
+            return kind(
+                received.message,
+                on_ack=answers.ack,
+                on_reject=answers.reject,
+                app=self._guest,
+                hostname=self._hostname,
+                task=self._guest.tasks[name],
+                body=received.payload,
+                headers=received.headers,
+                decoded=True,
+                utc=received.is_utc,
+            )
+        except Exception as error:
+            raise DecodeError(f"Celery cannot make a request of the message: {error!r}") from error
+
+    def _prepare_task(self, name: str) -> Any:
+        guest, hostname = self._guest, self._hostname
+        if name not in guest.tasks or name not in self._host.tasks:
+            raise NotRegistered(name)
+        task = guest.tasks[name]
+        # Looked up only now, since add-ons replace `build_tracer` as late as `worker_process_init`.
+        task.__trace__ = trace.build_tracer(name, task, guest.loader, hostname, app=guest)
+        kind = create_request_cls(symbol_by_name(task.Request), task, _POOL, hostname, None, app=guest)
+        self._request_classes[name] = kind
+        return kind
+
+    def _submit(self, request: Any) -> _Submission:
+        """Raises Celery's `TaskRevokedError`, once the backend and the chord have been told."""
+        if _celery_log.isEnabledFor(logging.INFO):
+            about = {"id": request.id, "name": request.name, "eta": request.eta}
+            about |= {"args": request.argsrepr, "kwargs": request.kwargsrepr}
+            _celery_log.info(trace.LOG_RECEIVED, about, extra={"data": about})
+        # A delay can outlast the workers that remember a revoke, but the result backend still shows it.
+        if request.eta and self._shows_revoked(request):
+            worker_state.revoked.add(request.id)
+        try:
+            if signals.task_received.receivers and not request.revoked():
+                signals.task_received.send(sender=self._host.worker, request=request)
+            submission: _Submission = request.execute_using_pool(_POOL)
+        except BaseException:
+            worker_state.revoked.discard(request.id)  # remembering revokes is the supervisor's job
+            raise
+        return submission
+
+    def _shows_revoked(self, request: Any) -> bool:
+        with suppress(Exception):
+            return self._host.stored_state(request.task.backend, request.id) == states.REVOKED
+        return False
+
+    def _after_trouble(self, job: ClaimedJob, error: Exception) -> Outcome:
+        """For an error that came from around the task: mostly from the backend."""
+        if _is_outage(error) and self._host.tasks[job.name].acks_late:
+            return self._outcomes.postponed(job, OperationalError(repr(error)))
+        return self._outcomes.failed(job, error)
+
+    def _end(
+        self,
+        job: ClaimedJob,
+        state: str,
+        error: BaseException,
+        traceback: str | None = None,
+        message: TaskMessage | None = None,
+    ) -> Outcome:
+        """Tells the app of a task that ended without its tracer."""
+        try:
+            self._announce(job, state, error)
+        except Exception as trouble:
+            if _is_outage(trouble):
+                time.sleep(1)  # an ending is delivered again at once
+                return self._outcomes.postponed(job, OperationalError(repr(trouble)))
+            log.exception("Not all that follows the task %s could be told of its end", job.id)
+        kind = OutcomeKind.FAIL if state == states.FAILURE else OutcomeKind.CANCEL
+        effects = self._dead_letter(job, error) if state == states.FAILURE else Effects()
+        # The meter counted the supervisor's own outcome when it was made.
+        return with_effects(job, OutcomeKind.RELEASE if job.name == ENDING else kind, effects)
+
+    def _announce(self, job: ClaimedJob, state: str, error: BaseException) -> None:
+        try:
+            request = self._open(self._receive(job), _Answers())
+        except Exception:
+            self._announce_unopened(job, state, error)
+            return
+        if state == states.REVOKED:
+            is_killed = str(error) == "terminated"
+            request._announce_revoked(str(error), is_killed, SIGKILL if is_killed else None, False)
+        elif isinstance(error, TimeLimitExceeded):
+            defaults = time_limits(self._host.tasks[request.type])
+            hard, soft = (own or usual for own, usual in zip(request.time_limits, defaults, strict=True))
+            if soft and hard and soft < hard:
+                request.on_timeout(True, soft)
+            # With `return_ok`, only `on_timeout` writes the failure, so a chord counts it once.
+            request.on_failure(_raised(errors.TimeLimitExceeded(hard)), return_ok=True)
+            request.on_timeout(False, hard)
+        else:
+            if self._host.tasks[request.type].acks_late:  # it has had its reruns
+                request.task.reject_on_worker_lost = request.task.retry_on_worker_lost = False
+            request.on_failure(_raised(errors.WorkerLostError(f"{type(error).__name__}: {error}")))
+
+    def _announce_unopened(self, job: ClaimedJob, state: str, error: BaseException) -> None:
+        """The steps of a message that cannot be read are not followed, but its id is answered."""
+        try:
+            ours = Message.from_envelope(job.payload)
+        except DecodeError:
+            ours = Message(b"")
+        message = kombu.message.Message(ours.body, headers=ours.headers, properties=ours.properties)
+        if isinstance(error, NotRegistered):
+            name = ours.headers.get("task", job.name)
+            error = errors.NotRegistered(name)
+            signals.task_unknown.send(self._host.worker, message=message, exc=error, name=name, id=job.id)
+        elif state == states.FAILURE:
+            error = error.__cause__ or error
+            signals.task_rejected.send(self._host.worker, message=message, exc=error)
+        if job.id != "unknown":
+            answer = {key: ours.properties.get(key) for key in ("reply_to", "correlation_id")}
+            self._guest.backend.store_result(job.id, error, state, request=Context(id=job.id, **answer))
+
+    def _dead_letter(self, job: ClaimedJob, error: BaseException) -> Effects:
+        return Effects([], [dead_letter(self._host.conf, job.queue, job.payload, error)])
+
+
+class _Attempt(TaskExecutor):
+    """Does for one `Request` what Celery's pool does."""
+
+    error: BaseException | None = None  # that the task raised
+    trouble: Exception | None = None  # that came out of the tracer or the request
+
+    def __init__(self, described: TaskExecutor, request: Any, call: _Submission, answers: _Answers) -> None:
+        vars(self).update(vars(described))
+        self.answers = answers
+        self._request = request
+        self._submission = call
+        self._returned: Any = None
+
+    def run(
+        self, request: Request, seal: Seal | None = None, limit: AbstractContextManager[Any] | None = None
+    ) -> AttemptResult:
+        # Under Celery, context variables outlive a task, and Django keeps its caches' clients in them.
+        if not hasattr(_per_thread, "context"):
+            _per_thread.context = copy_context()
+        result: AttemptResult = _per_thread.context.run(self._run, request, limit)
+        return result
+
+    def _run(self, request: Request, limit: AbstractContextManager[Any] | None) -> AttemptResult:
+        current_request.set(request)  # so that a revoke's signal finds a task to interrupt
+        running[request.id] = request
+        try:
+            self._trace(limit or nullcontext(), request.options.soft_time_limit or self.soft_limit)
+        except Exception as error:
+            self.trouble = error
+        finally:
+            running.pop(request.id, None)
+            worker_state.task_ready(self._request)
+        return AttemptResult(states.IGNORED, self)  # which the runner does not log: the tracer has
+
+    def account(self) -> tuple[str, str | None]:
+        """Puts the ending into words, for events."""
+        if self.error is None:
+            return shown(str(self._returned)), None
+        error = self.error.exc or self.error if isinstance(self.error, errors.Retry) else self.error
+        return shown(repr(error)), shown(self._returned.traceback[-_TRACEBACK_LENGTH:], _TRACEBACK_LENGTH)
+
+    def _trace(self, limit: AbstractContextManager[Any], soft_limit: float | None) -> None:
+        call, started = self._submission, time.monotonic()
+        call.given["accept_callback"](os.getpid(), started)
+        ending: Any = None
+        try:
+            with limit:
+                ending = call.tracer(*call.args)
+        except errors.Reject:  # from a hook, outside the task's body
+            ending = 1, ExceptionInfo(), None
+        except errors.SoftTimeLimitExceeded:  # it may arrive just as the tracer has returned
+            if ending is None:
+                raise
+        if soft_limit and time.monotonic() - started >= soft_limit:
+            call.given["timeout_callback"](True, soft_limit)
+        has_failed, self._returned, _ = ending
+        if has_failed:
+            error = self._returned.exception
+            self.error = error.exc if isinstance(error, ExceptionWithTraceback) else error
+        try:
+            call.given["callback"](ending)
+        except Exception as error:
+            if _is_outage(error) and isinstance(self.error, errors.Reject):  # its state is still unwritten
+                raise
+            log.exception("The Request of %s raised %r", self._request.id, error)
+
+
+def _raised(error: Exception) -> Any:
+    try:
+        raise error
+    except Exception:
+        return ExceptionInfo()
+
+
+def _is_outage(error: BaseException) -> bool:
+    """By name, since each backend's library has classes of its own, and may not be installed."""
+    return any(kind.__name__ in _OUTAGES for kind in type(error).__mro__)

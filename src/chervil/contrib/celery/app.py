@@ -1,0 +1,210 @@
+"""Presents a `celery.Celery` app to the worker: its settings, its tasks' options and its commands."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import celery
+from celery.app.annotations import resolve_all
+from celery.backends.base import DisabledBackend
+from celery.backends.rpc import RPCBackend
+from kombu import serialization
+
+from chervil import states
+from chervil.app.host import HostApp
+from chervil.app.registry import make_task
+from chervil.app.task import Task
+from chervil.broker import broker_of
+from chervil.broker.control import BrokerMailbox
+from chervil.broker.protocol import Message
+from chervil.broker.protocol.control import Command, Reply
+from chervil.client.celery_settings import ROWS
+from chervil.client.settings import DEFAULTS
+from chervil.contrib.celery import checks
+from chervil.contrib.celery.lifecycle import Lifecycle, Worker
+from chervil.exceptions import DecodeError, ImproperlyConfigured
+from chervil.utils.redaction import redact
+from chervil.worker.config import Flags, WorkerConfig
+
+if TYPE_CHECKING:
+    from chervil.app.execution import TaskExecutor
+    from chervil.app.outcomes import Outcomes
+    from chervil.worker.control import WorkerContext
+    from chervil.worker.control.commands import ControlCommands
+    from chervil.worker.runner import Adapter
+
+log = logging.getLogger("chervil.worker")
+
+# Celery's settings that the supervisor acts on. Celery's own code reads all the others.
+_SECTIONS = ("broker_", "worker_", "control_", "event_", "task_default_", "task_create_", "task_queue")
+_NAMES = ("task_time_limit", "task_soft_time_limit", "task_routes", "timezone")
+_TASK_OPTIONS = ("time_limit", "soft_time_limit", "rate_limit", "queue", "send_events")
+_UNSTARTED = (states.PENDING, "RECEIVED", states.RETRY)
+
+
+class CeleryHost(HostApp):
+    def __init__(self, guest: celery.Celery) -> None:
+        super().__init__(guest.main, set_as_current=False)
+        self.guest = guest
+        self.worker = Worker(self)
+        self.conf.load_from(self._read_settings)
+
+    def import_tasks(self) -> None:
+        overrides = self.conf.overrides
+        self.guest.conf.update({name: overrides[name] for name in overrides if name in ROWS})
+        self.guest.set_current()
+        self.guest.loader.init_worker()
+
+    def finalize(self, auto: bool = False) -> None:
+        self.guest.finalize()
+        self.refresh()
+        self.finalized = True
+
+    def refresh(self) -> None:
+        """Reads the guest's settings and tasks again, since its start-up code may change both."""
+        self.conf.load_from(self._read_settings)
+        self.close()
+        self._tasks.clear()
+        for name, task in self.guest.tasks.items():
+            options = {key: value for key in _TASK_OPTIONS if (value := getattr(task, key, None)) is not None}
+            options |= {"name": name, "base": Task, "acks_late": not _opts_out(task)}
+            self.register_task(make_task(self, _described_only, options))
+
+    def send_task(self, name: str, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+        return self.guest.send_task(name, args, kwargs, **options)
+
+    def AsyncResult(self, task_id: str, **options: Any) -> Any:
+        return self.guest.AsyncResult(task_id, **options)
+
+    def refusals(self) -> list[str]:
+        return list(checks.refusals(self.guest, self.conf))
+
+    def refuse_what_is_skipped(self) -> None:
+        if refusals := self.refusals():
+            raise ImproperlyConfigured("\n  ".join(["This Celery app needs Celery's own worker:", *refusals]))
+
+    def prepare_worker(self, flags: Flags) -> WorkerConfig:
+        config = self.worker.prepare(flags)
+        self.refuse_what_is_skipped()
+        return config
+
+    def banner_rows(self) -> dict[str, list[str]]:
+        names = sorted(name for name in self.tasks if not name.startswith("celery."))
+        return {
+            "tasks": [name if self.tasks[name].acks_late else f"{name} (at most once)" for name in names],
+            "backend": [redact(self.guest.backend.as_uri())],
+            "celery": [f"{celery.__version__}, whose tracer runs the tasks"],
+            "reruns": ["a task whose process dies runs again, unless it sets acks_late=False"],
+        }
+
+    def open_relay(self, config: WorkerConfig) -> Lifecycle:
+        if (broker := broker_of(self.client)) and broker.mailbox:
+            broker.mailbox = _Mailbox(broker.mailbox, self.guest)
+        return Lifecycle(self.worker, config)
+
+    def open_adapter(
+        self, hostname: str, executor: Callable[[str], TaskExecutor], outcomes: Outcomes
+    ) -> Adapter:
+        from chervil.contrib.celery.adapter import TracerAdapter  # after the app has patched what it will
+
+        return TracerAdapter(self, hostname, executor, outcomes)
+
+    def commands(self, parts: WorkerContext, control: ControlCommands) -> object:
+        worker = self.worker
+        state = SimpleNamespace(app=self.guest, hostname=worker.hostname, consumer=worker, tset=set)
+        own = {name: partial(command, state) for name, command in checks.custom_commands().items()}
+        revoke = partial(self._revoke, parts, control)
+        return SimpleNamespace(**{"revoke": revoke, "terminate": partial(revoke, terminate=True)} | own)
+
+    def stored_state(self, backend: Any, task_id: str) -> str | None:
+        """None if there is no backend that a worker can read."""
+        is_readable = not isinstance(backend, DisabledBackend | RPCBackend)
+        return backend.get_task_meta(task_id, cache=False)["status"] if is_readable else None
+
+    def _revoke(self, parts: WorkerContext, control: ControlCommands, task_id: Any, **options: Any) -> Any:
+        """Also shows the state at once, since the message may be far back in its queue, or delayed."""
+        answer, backend = control.revoke(task_id, **options), self.guest.backend
+        held = parts.on_loop(lambda: {job.id for job in parts.held()})
+        for each in task_id if isinstance(task_id, list) else [task_id]:
+            try:
+                if each not in held and self.stored_state(backend, each) in _UNSTARTED:
+                    backend.mark_as_revoked(each, reason="revoked")
+            except Exception as error:
+                log.warning("%s will show as revoked only when its message arrives. %r", each, error)
+        return answer
+
+    def _read_settings(self) -> dict[str, Any]:
+        conf = self.guest.conf
+        shared = [name for name in ROWS if name.startswith(_SECTIONS) or name in _NAMES]
+        ours = [name for name in DEFAULTS if name not in ROWS]
+        found = {name: conf[name] for name in (*shared, *ours) if _is_set(conf, name)}
+        return found | {
+            "broker_url": conf.broker_read_url or "amqp://",
+            "broker_read_url": None,
+            "broker_write_url": None,
+            "read_celery_environment": False,
+            "store_url": found.get("store_url"),
+        }
+
+
+class _Mailbox(BrokerMailbox):
+    """Reads and answers commands with kombu's serializers, as the app's own `control` writes them."""
+
+    def __init__(self, mailbox: BrokerMailbox, guest: celery.Celery) -> None:
+        vars(self).update(vars(mailbox))
+        self._accept = serialization.prepare_accept_content(guest.conf.accept_content)
+        self._guest_serializer = guest.conf.task_serializer
+
+    def open(self, message: Message, plain_only: bool) -> Any:
+        try:
+            body = serialization.loads(
+                message.body, message.content_type, message.content_encoding, accept=self._accept
+            )
+        except Exception as error:
+            raise DecodeError(f"A control message cannot be read: {error}") from error
+        self._clock.tick(message.headers.get("clock"))
+        return body
+
+    def reply(self, asked_in: Message, command: Command, reply: Reply) -> None:
+        if command.reply_to:
+            message = self._message(reply, self._guest_serializer, ticket=command.ticket)
+            self._bus.publish(self._replies, command.reply_to.routing_key, message)
+
+    def _message(self, body: object, serializer: str, **headers: Any) -> Message:
+        content_type, encoding, data = serialization.dumps(body, self._guest_serializer)
+        data = data.encode(encoding) if isinstance(data, str) else data
+        headers["clock"] = self._clock.tick()
+        return Message(data, content_type, encoding, headers, {"delivery_mode": 1, "priority": 0})
+
+
+def _described_only(*args: Any, **kwargs: Any) -> None:
+    raise ImproperlyConfigured("Only Celery's tracer runs the tasks of a Celery app.")
+
+
+def _is_set(conf: Any, name: str) -> bool:
+    """Whether the app itself sets this, in any spelling. The last of the maps has Celery's defaults."""
+    spellings = conf._to_keys(name)
+    return any(key in source for source in conf.maps[:-1] for key in spellings)
+
+
+def _opts_out(task: Any) -> bool:
+    """Whether `acks_late=False` was written, and is not just Celery's default."""
+    if task.acks_late:
+        return False
+    annotated = any("acks_late" in each for each in resolve_all(task.app.annotations, task))
+    return annotated or "acks_late" in _written_options(task) or _is_set(task.app.conf, "task_acks_late")
+
+
+def _written_options(task: Any) -> Iterator[str]:
+    """Binding a task marks its class `__bound__`, and only then adds the defaults from the settings."""
+    for kind in task.__class__.__mro__:
+        if kind is not celery.Task:
+            for name, value in vars(kind).items():
+                if name == "__bound__":
+                    break
+                if value is not None:
+                    yield name

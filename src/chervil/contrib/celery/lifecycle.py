@@ -1,0 +1,204 @@
+"""The life of a worker as a Celery app sees it: logging, worker signals and bootsteps.
+
+What Celery runs in its main process runs in the supervisor, off the loop, so that it shares one memory.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+from celery import _state, platforms, signals
+from celery.app import trace
+from celery.exceptions import SoftTimeLimitExceeded
+from celery.fixups.django import DjangoFixup
+from celery.utils.log import mlevel
+from celery.utils.timer2 import Timer
+from msgspec.structs import asdict, replace
+
+from chervil import signals as our_signals
+from chervil.contrib.celery import checks
+from chervil.exceptions import ImproperlyConfigured
+from chervil.store.records import ClaimedJob
+from chervil.worker import time_limits
+from chervil.worker.config import Flags, WorkerConfig, configure, node_name
+
+if TYPE_CHECKING:
+    from chervil.contrib.celery.app import CeleryHost
+
+log = logging.getLogger("chervil.worker")
+
+_CARRIED = "celery_worker"  # a key of the overrides, which is how it reaches a spawned child
+_EXIT_SECONDS = 10.0
+
+
+class Worker:
+    """Stands for Celery's worker and its consumer: the sender of signals, and the parent of bootsteps."""
+
+    def __init__(self, host: CeleryHost) -> None:
+        self.app = host.guest
+        self.steps: list[Any] = []
+        self.controller = self.consumer = self
+        self._host = host
+        self._is_set_up = False
+        our_signals.setup_logging.connect(self._set_up_logging)
+        our_signals.worker_init.connect(self._init)  # sent only in a green pool's child
+        our_signals.worker_process_init.connect(self._start_child)
+        our_signals.worker_process_shutdown.connect(self._stop_child)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self._host.conf.overrides[_CARRIED][name]
+        except KeyError:
+            raise AttributeError(f"Chervil's worker has no {name!r}, which is Celery's own.") from None
+
+    @cached_property
+    def timer(self) -> Any:
+        return Timer(on_error=lambda error: log.error("A timer's call raised %r", error, exc_info=error))
+
+    def prepare(self, flags: Flags) -> WorkerConfig:
+        """Takes the steps of Celery's start in Celery's order."""
+        host, app, name = self._host, self.app, node_name(flags.hostname)
+        if flags.beat:
+            raise ImproperlyConfigured("-B cannot fire a Celery app's schedules. Run `celery beat`.")
+        host.refuse_what_is_skipped()
+        own_options = {option.name: option.default for option in app.user_options["worker"]}
+        facts = {"hostname": name, "pid": os.getpid(), "loglevel": mlevel(flags.loglevel)}
+        facts |= {"logfile": host.conf.worker_log_file, "options": own_options | asdict(flags)}
+        host.conf.override({_CARRIED: facts})
+        trace.setup_worker_optimizations(app, name)
+        _send_or_raise(signals.celeryd_init, name, instance=self, conf=app.conf, options=self.options)
+        platforms.check_privileges(app.conf.accept_content)
+        host.refresh()
+        config = configure(host, flags)
+        facts |= {"concurrency": config.autoscale or sum(config.slots), "pool_cls": config.pool}
+        app.amqp.queues.select(flags.queues)
+        app.amqp.queues.deselect(flags.exclude_queues)
+        if not config.is_green:
+            self._init()
+        self._set_up_logging()
+        self._create_steps()
+        _send_or_raise(signals.celeryd_after_setup, name, instance=self, conf=app.conf)
+        host.refresh()
+        # Receivers add queues through `app.amqp`, which also knows what the default queue is bound to.
+        queues = app.amqp.queues
+        host.conf["task_queues"] = [*queues.values(), *queues.consume_from.values()]
+        _send_or_raise(signals.worker_before_create_process, self)
+        return configure(host, replace(flags, queues=list(queues.consume_from) or flags.queues))
+
+    def _init(self, **_: Any) -> None:
+        _send_or_raise(signals.worker_init, self)
+
+    def _set_up_logging(self, **_: Any) -> None:
+        self._has_own_logging = self.app.log.setup(self.loglevel, self.logfile, hostname=self.hostname)
+
+    def _create_steps(self) -> None:
+        self._is_set_up = True
+        for kind in checks.worker_steps(self.app):
+            with _naming(kind):
+                kind(self, **self.options).include(self)
+
+    def _start_child(self, **_: Any) -> None:
+        app = self.app
+        if not self._is_set_up:  # spawned, so it has inherited nothing
+            trace.setup_worker_optimizations(app, self.hostname)
+            for fixup in app._fixups:
+                if isinstance(fixup, DjangoFixup):
+                    fixup.on_worker_init(sender=self)
+            self._create_steps()  # not started; add-ons connect their receivers as a step is made
+        time_limits.soft_error = SoftTimeLimitExceeded
+        _state._set_task_join_will_block(self.pool_cls not in ("gevent", "eventlet"))
+        app.loader.init_worker_process()
+        if app.conf.worker_redirect_stdouts and not self._has_own_logging:
+            app.log.redirect_stdouts(app.conf.worker_redirect_stdouts_level)
+        _send_or_raise(signals.worker_process_init, self.hostname)
+
+    def _stop_child(self, **_: Any) -> None:
+        signals.worker_process_shutdown.send(sender=self.hostname, pid=os.getpid(), exitcode=0)
+        if sentry := sys.modules.get("sentry_sdk"):  # it flushes from a patch of billiard's child
+            sentry.flush()
+
+
+class Lifecycle:
+    """The supervisor's `Relay`. It starts the bootsteps, and sends Celery's signals from a thread."""
+
+    tells_shutdown = True
+
+    def __init__(self, worker: Worker, config: WorkerConfig) -> None:
+        self._worker = worker
+        self._started: list[Any] = []
+        self._beat_interval = config.heartbeat_interval
+        self._beat_at = 0.0
+        self._calls: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._sender = threading.Thread(target=self._deliver, name="chervil-signals", daemon=True)
+        try:
+            for step in worker.steps:
+                with _naming(step):
+                    step.start(worker)
+                self._started.append(step)
+        except BaseException:
+            self._stop_steps()
+            raise
+        self._sender.start()
+
+    def tell(self, signal: our_signals.Signal, **named: Any) -> None:
+        """Safe in a signal handler."""
+        sender = self._worker.hostname if "sig" in named else self._worker
+        self._calls.put(partial(getattr(signals, str(signal.name)).send, sender=sender, **named))
+
+    def tell_aborted(self, job: ClaimedJob, error: BaseException) -> None:
+        """Does nothing: the message goes to a child once more, and its `Request` tells the app."""
+
+    def beat(self, now: float) -> None:
+        if self._beat_interval and now >= self._beat_at and self._calls.empty():
+            self._beat_at = now + self._beat_interval
+            self.tell(our_signals.heartbeat_sent)
+
+    def close(self) -> None:
+        self._calls.put(self._worker.app.loader.shutdown_worker)
+        self._calls.put(self._stop_steps)
+        self.tell(our_signals.worker_shutdown)
+        self._calls.put(None)
+        self._sender.join(_EXIT_SECONDS)
+
+    def _deliver(self) -> None:
+        while call := self._calls.get():
+            _despite_errors(call)
+
+    def _stop_steps(self) -> None:
+        for step in self._started:
+            _despite_errors(partial(step.close, self._worker))
+        for step in reversed(self._started):
+            _despite_errors(partial(step.stop, self._worker))
+        self._worker.timer.stop()
+
+
+def _despite_errors(call: Callable[[], object]) -> None:
+    try:
+        call()
+    except Exception:
+        log.exception("The app's hook %r failed", call)
+
+
+def _send_or_raise(signal: Any, sender: object, **named: Any) -> None:
+    """As with our own start-up signals, a process that is half prepared does not start."""
+    for _, response in signal.send(sender=sender, **named):
+        if isinstance(response, Exception):
+            raise ImproperlyConfigured(
+                f"Starting failed, since a receiver of {signal.name} raised {response!r}."
+            ) from response
+
+
+@contextmanager
+def _naming(step: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ImproperlyConfigured(f"The bootstep {step.name} cannot start: {error!r}") from error

@@ -1,0 +1,166 @@
+"""An app of Celery's own. The `parts` in its settings choose what else it has."""
+
+import json
+import os
+import signal
+import time
+
+from celery import Celery, Task, bootsteps, current_task, signals
+from celery.exceptions import SoftTimeLimitExceeded
+from celery.utils.log import get_task_logger
+from celery.worker.control import Panel, inspect_command
+from celery.worker.request import Request
+from kombu.serialization import register
+
+from tests.support.inside import folder, note, wait_for_gate
+
+settings = json.loads((folder() / "settings.json").read_text())
+url, parts = settings.pop("store"), settings.pop("parts", [])
+app = Celery("real", broker=url, backend=url, set_as_current=False)
+app.conf.update(settings)
+register(
+    "backwards", lambda body: json.dumps(body)[::-1], lambda text: json.loads(text[::-1]), "text/backwards"
+)
+
+
+class NotingRequest(Request):
+    def on_timeout(self, soft, timeout):
+        super().on_timeout(soft, timeout)
+        note("on_timeout", self.id, soft=soft, timeout=timeout)
+
+    def on_failure(self, exc_info, send_failed_event=True, return_ok=False):
+        super().on_failure(exc_info, send_failed_event, return_ok)
+        note("on_failure", self.id, error=exc_info.type.__name__)
+
+
+class Noting(Task):
+    Request = NotingRequest
+
+
+@app.task(name="add", shared=False)
+def add(x, y):
+    get_task_logger(__name__).warning("adding %s", x)
+    return x + y
+
+
+@app.task(name="quiet", send_events=False, shared=False)
+def quiet():
+    pass
+
+
+@app.task(name="fail", base=Noting, shared=False)
+def fail(text):
+    raise ValueError(text)
+
+
+@app.task(name="wait", base=Noting, shared=False)
+def wait(gate):
+    note("start", gate, redelivered=current_task.request.delivery_info["redelivered"])
+    wait_for_gate(gate)
+    return gate
+
+
+@app.task(name="wait_once", acks_late=False, shared=False)
+def wait_once(gate):
+    note("start", gate)
+    wait_for_gate(gate)
+
+
+@app.task(name="crash", base=Noting, acks_late=True, reject_on_worker_lost=True, shared=False)
+def crash():
+    note("crash")
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@app.task(name="tidy", base=Noting, soft_time_limit=0.05, shared=False)
+def tidy():
+    try:
+        for _ in range(3_000):
+            time.sleep(0.01)
+    except SoftTimeLimitExceeded:
+        return "tidied"
+
+
+@app.task(name="errback", shared=False)
+def errback(request, error, traceback):
+    note("errback", request.id, error=type(error).__name__)
+
+
+def _noting(name):
+    getattr(signals, name).connect(lambda **_: note("signal", name), weak=False)
+
+
+if "hooks" in parts:
+    for name in signals.__all__:
+        if name.startswith(("celeryd_", "worker_", "after_setup")) or name == "task_revoked":
+            _noting(name)
+
+    @signals.celeryd_after_setup.connect
+    def add_own_queue(sender, instance, **_):
+        instance.app.amqp.queues.select_add("own")
+
+    class Pulse(bootsteps.StartStopStep):
+        requires = ("celery.worker.components:Timer",)
+
+        def start(self, worker):
+            self.entry = worker.timer.call_repeatedly(0.2, note, ("pulse", worker.hostname))
+
+        def stop(self, worker):
+            self.entry.cancel()
+            note("signal", "step stopped")
+
+    app.steps["worker"].add(Pulse)
+
+    @inspect_command()
+    def greet(state, whom):
+        return f"{state.hostname} greets {whom}"
+
+
+if "skipped" in parts:
+
+    class Listener(bootsteps.ConsumerStep):
+        pass
+
+    class Resizer(bootsteps.StartStopStep):
+        def start(self, worker):
+            worker.pool.grow(1)
+
+    app.steps["consumer"].add(Listener)
+    app.steps["worker"].add(Resizer)
+    app.task(name="batched", Strategy="logging:getLogger", shared=False)(wait_for_gate)
+    app.conf.worker_pool = "shop.pools:Special"
+
+    @Panel.register
+    def prefetch_more(state):
+        state.consumer.qos.increment_eventually(1)
+
+
+if "add-ons" in parts:
+    import sentry_sdk
+    from opentelemetry.instrumentation.celery import CeleryInstrumentor
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter
+    from sentry_sdk.integrations.celery import CeleryIntegration
+
+    class LedgerExporter(SpanExporter):
+        def export(self, spans):
+            for span in spans:
+                note("span", span.name, trace=span.context.trace_id)
+
+    class LedgerTransport(sentry_sdk.transport.Transport):
+        def capture_envelope(self, envelope):
+            if report := envelope.get_event():
+                note("report", report.get("transaction"), report=report)
+
+    @signals.worker_process_init.connect
+    def instrument(**_):
+        provider = TracerProvider()
+        provider.add_span_processor(SimpleSpanProcessor(LedgerExporter()))
+        CeleryInstrumentor().instrument(tracer_provider=provider)
+        sentry_sdk.init(
+            transport=LedgerTransport(), integrations=[CeleryIntegration()], auto_enabling_integrations=False
+        )
+
+    @app.task(name="tag", shared=False)
+    def tag():
+        sentry_sdk.set_tag("left", "behind")
