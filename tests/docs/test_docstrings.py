@@ -56,7 +56,8 @@ def has_docstring(kind, member):
     for base in own_classes(kind):
         value = vars(base).get(member)
         is_code = callable(value) or isinstance(value, property | classmethod) or hasattr(value, "attrname")
-        if (is_code and value.__doc__) or member in described_attributes(base):
+        is_refused = type(value).__module__ == "chervil.utils.unsupported"  # its error says what to use
+        if (is_code and value.__doc__) or is_refused or member in described_attributes(base):
             return True
     return False
 
@@ -93,5 +94,5 @@ def test_options(kind):
     classes = [TaskOptions, chervil.Task] if kind is TaskOptions else [RecordOptions, BulkOptions, kind]
     described = {name for each in classes for name in described_attributes(each)}
     described |= {name for each in classes for name in re.findall(r"`(\w+)`", each.__doc__)}
-    unneeded = {*PublishOptions.__optional_keys__, "lazy", "shared", "reject_on_worker_lost", "send_events"}
+    unneeded = {*PublishOptions.__optional_keys__, "lazy", "shared"}
     assert sorted(kind.__optional_keys__ - described - unneeded) == []

@@ -81,7 +81,11 @@ class Chervil(ScheduleMixin):
     finalized = False
     """Whether `finalize` has been called."""
     SYSTEM = {"linux": "Linux", "darwin": "Darwin", "win32": "Windows"}.get(sys.platform, sys.platform)
-    IS_WINDOWS, IS_macOS = SYSTEM == "Windows", SYSTEM == "Darwin"
+    """The name of the operating system."""
+    IS_WINDOWS = SYSTEM == "Windows"
+    """Whether this process runs on Windows."""
+    IS_macOS = SYSTEM == "Darwin"
+    """Whether this process runs on macOS."""
 
     # A signature is plain data, and reaches the code that sends or runs it through its app.
     _send_signature = staticmethod(submit.send)

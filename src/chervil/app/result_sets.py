@@ -93,7 +93,9 @@ class ResultSet:
 
     bound_app: ClassVar[Chervil | None] = None
     parent: Any = None
+    """In a workflow, the result of the step or group before this one."""
     supports_native_join = True
+    """Always true: a wait for many results reads them together."""
 
     def __init__(
         self, results: Iterable[Any] | None = None, app: Chervil | None = None, ready_barrier: None = None

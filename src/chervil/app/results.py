@@ -70,6 +70,7 @@ class AsyncResult(ResultBase, Generic[R]):
     _final: Status | None = None
     TimeoutError = TimeoutError
     supports_native_join = True
+    """Always true: a wait for many results reads them together."""
 
     def __init__(
         self,

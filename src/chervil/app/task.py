@@ -197,14 +197,20 @@ class Task(Generic[P, R]):
     retry_jitter = True
     """Whether a retry waits only a random part of its backoff."""
 
-    # Celery's, which can be read and change nothing. A worker refuses an `acks_on_*` that is false.
     abstract = send_events = True
+    """Accepted for Celery's sake. It changes nothing."""
     resultrepr_maxsize = 1_024
+    """Accepted for Celery's sake. Results are never logged."""
     acks_on_failure_or_timeout = True
+    """A worker refuses False: a job that fails is a dead letter, and is not delivered again."""
     acks_on_failure: bool | None = None
+    """A worker refuses False, as for `acks_on_failure_or_timeout`."""
     acks_on_timeout: bool | None = None
+    """A worker refuses False, as for `acks_on_failure_or_timeout`."""
     reject_on_worker_lost: bool | None = None
+    """Changes nothing: `acks_late` alone decides whether a lost job runs again."""
     retry_on_worker_lost: bool | None = False
+    """Changes nothing, as for `reject_on_worker_lost`."""
 
     MaxRetriesExceededError = MaxRetriesExceededError
     OperationalError = OperationalError

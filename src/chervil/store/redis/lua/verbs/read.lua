@@ -110,8 +110,12 @@ end
 
 -- The arguments are an id, and how many of its dependants to skip.
 function verbs.dependants(args)
-  local ids = run('LRANGE', 'children:' .. args[1], args[2], digits(tonumber(args[2]) + MAX_BATCH_JOBS - 1))
-  for position, edge in ipairs(ids) do ids[position] = edge:sub(10) end
+  local ids, key, skipped = {}, 'children:' .. args[1], tonumber(args[2])
+  for position = 1, MAX_BATCH_JOBS do -- LRANGE is not among the commands that a store's user is given
+    local edge = run('LINDEX', key, digits(skipped + position - 1))
+    if not edge then break end
+    ids[position] = edge:sub(10)
+  end
   return ids
 end
 
