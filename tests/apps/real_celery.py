@@ -8,6 +8,7 @@ import time
 from celery import Celery, Task, bootsteps, current_task, signals
 from celery.exceptions import SoftTimeLimitExceeded
 from celery.utils.log import get_task_logger
+from celery.worker import state as worker_state
 from celery.worker.control import Panel, inspect_command
 from celery.worker.request import Request
 from kombu.serialization import register
@@ -129,6 +130,12 @@ if "skipped" in parts:
     app.steps["worker"].add(Resizer)
     app.task(name="batched", Strategy="logging:getLogger", shared=False)(wait_for_gate)
     app.conf.worker_pool = "shop.pools:Special"
+
+    @Panel.register
+    def busy(state):
+        return len(worker_state.active_requests)
+
+    signals.user_preload_options.connect(lambda **_: None, weak=False)
 
     @Panel.register
     def prefetch_more(state):

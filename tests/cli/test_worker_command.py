@@ -70,4 +70,4 @@ def test_a_worker_that_cannot_start_says_why_briefly(tmp_path, source, app_name,
 
 def test_a_missing_extra_gives_the_install_command(tmp_path):
     ran = run(tmp_path, "app = Chervil(store='redis://127.0.0.1')", "-A", "shop", "worker", blocked="redis")
-    assert "pip install 'chervil[redis]'" in ran.stderr
+    assert "needs 'redis', which is not installed. Run: pip install 'chervil[redis]'" in ran.stderr

@@ -187,7 +187,8 @@ def test_what_would_be_skipped_is_refused_by_name(project, url, command):
     project.configure(url, parts=["skipped"])
     ran = chervil(command)
     assert ran.returncode == 1
-    for name in ("Listener", "Resizer uses worker.pool", "batched", "shop.pools:Special", "prefetch_more"):
+    parts = "Listener", "Resizer uses worker.pool", "batched", "shop.pools:Special", "user_preload_options"
+    for name in (*parts, "prefetch_more uses state.consumer.qos", "busy uses"):
         assert name in ran.stdout + ran.stderr
 
 

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 import celery
+from celery import signals
 from celery.utils.imports import qualname, symbol_by_name
 
 from chervil.client.celery_settings import ROWS
@@ -24,6 +25,8 @@ _MACHINERY = frozenset(
     | {"task_consumer", "qos", "event_dispatcher", "gossip", "heart", "strategies", "task_buckets"}
     | {"add_task_queue", "cancel_task_queue", "reset_rate_limits", "call_soon", "stop", "terminate"}
 )
+_BOOKKEEPING = frozenset({"active_requests", "reserved_requests", "total_count"})  # in celery.worker.state
+_UNSENT_SIGNALS = ("user_preload_options", "eventlet_pool_started", "eventlet_pool_apply")
 _OUR_PAYLOAD_SETTINGS = ("signing_keys", "encryption_keys")
 
 
@@ -35,6 +38,9 @@ def refusals(app: celery.Celery, conf: Settings) -> Iterator[str]:
         yield f"The consumer bootstep {symbol_by_name(step).name} needs Celery's consumer."
     for step in worker_steps(app):
         yield from _step(step)
+    for name in _UNSENT_SIGNALS:
+        if getattr(signals, name).receivers and (conf.worker_pool == "eventlet" or "eventlet" not in name):
+            yield f"The signal {name} has a receiver, and is not sent."
     for name, command in custom_commands().items():
         if used := _machinery_used(command, 0):
             yield f"The control command {name} uses {used}, which this worker does not have."
@@ -92,6 +98,10 @@ def _task(name: str, task: Any) -> Iterator[str]:
         yield f"The task {name} has a Strategy of its own."
     elif task.__class__.start_strategy is not celery.Task.start_strategy:
         yield f"The task {name} overrides start_strategy."
+    request = symbol_by_name(task.Request)
+    for method in ("terminate", "cancel"):
+        if getattr(request, method).__module__ != "celery.worker.request":
+            yield f"The Request of {name} overrides {method}. Use the task_revoked signal."
     if task.acks_late:
         for option in ("acks_on_failure_or_timeout", "acks_on_failure", "acks_on_timeout"):
             if getattr(task, option, None) is False:
@@ -119,6 +129,8 @@ def _machinery_used(function: Any, position: int) -> str | None:
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code is None or code.co_argcount <= position:
         return None
+    if kept := _BOOKKEEPING.intersection(code.co_names):
+        return f"celery.worker.state.{min(kept)}"
     parameter, path = code.co_varnames[position], ""
     for before, each in pairwise(dis.get_instructions(code)):
         loaded = before.argval[-1] if isinstance(before.argval, tuple) and before.argval else before.argval
