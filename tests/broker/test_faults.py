@@ -182,6 +182,8 @@ def test_a_hard_limit_answers_the_result_the_chord_and_the_errback(served):
     slow = t.mark.s("slow", 60).set(time_limit=0.2).on_error(t.on_error.s("member"))
     result = t.chord([slow, t.add.s(1, 1)], t.total.s()).delay()
     with pytest.raises(ChordError, match="TimeLimitExceeded"):
+        result.get(timeout=PATIENCE, follow_parents=False)
+    with pytest.raises(TimeLimitExceeded):
         result.get(timeout=PATIENCE)
     assert served.wait_for("errback")[0].error == "TimeLimitExceeded"
     with pytest.raises(theirs.errors.TimeLimitExceeded):

@@ -6,7 +6,7 @@ import sqlalchemy
 
 from chervil import exceptions
 from chervil.broker.dead_letters import oldest_letters
-from chervil.exceptions import ChordError, InvalidOption, MessageRefused, StoreError
+from chervil.exceptions import InvalidOption, MessageRefused, ResultRefused, StoreError
 from tests.apps.wire import Refused
 from tests.support.brokers import MemcachedServer
 from tests.support.servers import RedisServer
@@ -41,7 +41,7 @@ def check_that_a_large_result_fails_its_task_alone(fleet, size):
 def test_a_result_too_large_for_memcached(new_fleet):
     with MemcachedServer("-I", "512k") as server:
         t = check_that_a_large_result_fails_its_task_alone(new_fleet(backend=server.url), 600_000)
-        with pytest.raises(ChordError, match="ResultRefused"):
+        with pytest.raises(ResultRefused):
             t.chord([t.repeat.s("x", 600_000), t.add.s(1, 1)], t.echo.s()).delay().get(timeout=PATIENCE)
 
 

@@ -6,7 +6,6 @@ from contextlib import closing, contextmanager
 import pytest
 
 from chervil.exceptions import TimeLimitExceeded
-from tests.matrix.known_faults import expect_known_fault
 from tests.support.project import is_gone
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
@@ -48,9 +47,8 @@ def settings_and_outage(request, source, new_store_url, tmp_path):
         yield settings, unreachable(proxy, server)
 
 
-def test_a_hard_time_limit_holds_in_an_outage(request, source, settings_and_outage, project):
+def test_a_hard_time_limit_holds_in_an_outage(settings_and_outage, project):
     settings, outage = settings_and_outage
-    patience = 2 if expect_known_fault(request, "time_limit_in_an_outage", source) else 15
     # Both are far beyond the test's patience, so that neither can be what stops the job.
     hold = project.load("matrix", store_timeout=90, worker_lease=90, **settings).TASKS["sync"].hold
     project.worker("-c", 2, "--without-mingle")
@@ -61,7 +59,7 @@ def test_a_hard_time_limit_holds_in_an_outage(request, source, settings_and_outa
 
     with outage:
         project.open_gate("neighbour")  # its outcome gives the worker a call to be stuck in
-        wait_until(lambda: is_gone(start.pid), patience, "the child to be killed during the outage")
+        wait_until(lambda: is_gone(start.pid), 15, "the child to be killed during the outage")
 
     assert neighbour.get(timeout=30) == "finished"
     with pytest.raises(TimeLimitExceeded):

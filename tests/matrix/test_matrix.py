@@ -25,7 +25,6 @@ from chervil.exceptions import (
     TimeoutError,
     WaitInsideTask,
 )
-from tests.matrix.known_faults import expect_known_fault
 from tests.support.project import is_gone
 from tests.support.waiting import wait_until
 
@@ -326,7 +325,7 @@ def stream(cell):
         return
     cell.get(result)
     chunks = [chunk.data for chunk in result.stream(timeout=cell.patience)]
-    assert chunks == ([] if cell.mode.is_eager else ["one", "two"])
+    assert chunks == ["one", "two"]
 
 
 @row()
@@ -348,9 +347,6 @@ def task_waits_for_a_result(cell):
 @row(flavours=["sync"])
 def task_waits_without_allow_join_result(cell):
     result = cell.tasks.join.delay(cell.patience, is_allowed=False)
-    if cell.mode.is_eager:
-        assert cell.get(result) == 3
-        return
     with pytest.raises(WaitInsideTask):
         cell.get(result)
 
@@ -579,8 +575,5 @@ def check_for(mode, row):
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
-def test_cell(request, cell, row):
-    check = check_for(cell.mode, row)
-    if check is row.check and expect_known_fault(request, row.name, cell.mode):
-        cell.patience = 0.3  # what it waits for will not come
-    check(cell)
+def test_cell(cell, row):
+    check_for(cell.mode, row)(cell)

@@ -32,7 +32,6 @@ ALLOWED = {
     "An alarm that a task leaves": [],
     "`request.origin` and `request.reply_to`": [
         gives("running.request_origin_and_reply_to", "store", value=["NoneType", "NoneType"]),
-        gives("running.request_origin_and_reply_to", "broker", value=["str", "NoneType"]),
     ],
     "`-P solo`, `-P threads`": [],
     "`worker_ready`, `worker_shutdown`, `heartbeat_sent`": [],
@@ -53,15 +52,10 @@ ALLOWED = {
     "A task option of a call or a queue, such as `timeout=` or `unique_key=`": [
         gives("apps.options_that_only_chervil_has", value="raised InvalidOption")
     ],
-    "An unknown serializer; a missing settings module": [
+    "An unknown serializer": [
         gives("calling.unknown_serializer", value="UnknownEncoding"),
-        gives("apps.settings_from_a_missing_module", value="SettingsNotFound"),
-    ],
-    "`children` of a result that is not known": [
-        gives("results.of_an_unknown_id", value=[["PENDING", "PENDING", False, False, False], None, None, []])
     ],
     "Bootsteps; custom loaders, `Request` classes, backends and control commands; `celery multi`": [],
-    "`get()` inside an eager task": [gives("running.waiting_inside_a_task_is_refused", "eager", value=False)],
     "Eager calls": [
         gives("apps.eager_retry_when_failures_propagate", value="second", notes=[["run"], ["run"]]),
         gives("callbacks.errback_after_reject", "eager", notes=[["a", []], ["errback", "<a>", "Reject"]]),
@@ -125,8 +119,7 @@ ALLOWED = {
         ),
         gives("calling.expired_step_ends_a_chain", "store", value="failed"),
     ],
-    "What a failed chord's `get()` raises, and the errbacks of a body that is a group are given": [
-        gives("callbacks.error_of_a_chord", "broker", value=["FAILURE", "ChordError"]),
+    "What the errbacks of a chord's body are given, if it is a group": [
         gives(
             "random.seed_071",
             "store",
@@ -165,6 +158,10 @@ ALLOWED = {
             ending=["failed", "failed", "failed"],
         ),
     ],
+    "Setting `request.errbacks`": [
+        gives("callbacks.errbacks_cleared_by_the_task", notes=[["errback", "<id1>", "ValueError"]])
+    ],
+    "`task.apply().get()` inside a task": [gives("running.applying_inside_a_task", value=2)],
     "`link=` on a group's call": [
         gives(
             "callbacks.group_refuses_link_as_an_option",
@@ -246,14 +243,6 @@ ALLOWED = {
         gives("running.state_of_another_task", "store eager", value=["failed", "PENDING"])
     ],
     "The state after `Ignore`": [gives("running.state_after_ignore", "store", value=["IGNORED", None])],
-    "`request.id` in a replacement": [
-        gives(
-            "workflows.replacement_keeps_the_id",
-            "store eager",
-            value="b",
-            notes=[["a", []], ["b", [], "<b>", "<a>", 1]],
-        )
-    ],
     "The result backend": [],
     "`app.backend.store_result` with a final state": [],
     "The failure of a task that ignores results": [

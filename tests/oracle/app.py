@@ -100,7 +100,7 @@ def run_step(self, *given, label, does="return", into=None, shows=()):
         raise errors.Reject(label, requeue=False)
     if does == "exhaust" or (does == "retry" and not request.retries):
         raise self.retry(exc=KeyError(label), max_retries=1)
-    if does in ("drop_chain", "drop_callbacks"):
+    if does in ("drop_chain", "drop_callbacks", "drop_chord"):
         setattr(request, does.removeprefix("drop_"), None)
     if into is not None:
         return self.replace(signature(into))

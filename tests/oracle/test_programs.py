@@ -1,7 +1,7 @@
 """Each program must observe the same under Chervil as under Celery.
 
-`-k retries.` runs one topic, and `-k "no_limit-store"` one program in one mode. `--runxfail` shows how the
-known faults differ. A mode runs its programs in turn, so all that its ledger holds belongs to one program.
+`-k retries.` runs one topic, and `-k "no_limit-store"` one program in one mode.
+A mode runs its programs in turn, so all that its ledger holds belongs to one program.
 """
 
 import json
@@ -11,24 +11,13 @@ import pytest
 
 from tests.oracle.allowed import ALLOWED, EXPECTED
 from tests.oracle.catalog import PROGRAMS
-from tests.oracle.known_faults import FAULTS
 from tests.oracle.modes import MODES, OURS
 from tests.support.project import ROOT
 
 
-class Differs(Exception):
-    pass
-
-
-def case(program, mode):
-    fault = FAULTS.get((program, mode))
-    marks = [pytest.mark.xfail(reason=fault, strict=True, raises=Differs)] if fault else []
-    return pytest.param(program, mode, marks=marks, id=f"{program}-{mode}")
-
-
 @pytest.mark.xdist_group("oracle")  # or every runner would wait for the first
 @pytest.mark.timeout(450)  # the first case waits while all the programs run
-@pytest.mark.parametrize(("program", "mode"), [case(program, mode) for program in PROGRAMS for mode in OURS])
+@pytest.mark.parametrize(("program", "mode"), [(program, mode) for program in PROGRAMS for mode in OURS])
 def test_as_in_celery(observed, program, mode):
     found = {name: observed(name, program) for name in (*MODES[mode].references, mode)}
     *right, ours = (each["seen"] for each in found.values())
@@ -40,7 +29,7 @@ def test_as_in_celery(observed, program, mode):
         right = [right[0] | allowed]
         lines.append(f"allowed: {json.dumps(right[0])}")
     if ours not in right:
-        raise Differs("\n" + "".join(lines))
+        pytest.fail("\n" + "".join(lines), pytrace=False)
 
 
 def test_the_manual_lists_exactly_the_allowed_differences():
@@ -49,5 +38,5 @@ def test_the_manual_lists_exactly_the_allowed_differences():
     assert set(re.findall(r"^\| ([^|]+) \|", tables, re.MULTILINE)) == set(ALLOWED)
 
 
-def test_the_tables_name_only_programs_that_exist():
-    assert {program for program, _ in [*EXPECTED, *FAULTS]} <= set(PROGRAMS)
+def test_the_allow_list_names_only_programs_that_exist():
+    assert {program for program, _ in EXPECTED} <= set(PROGRAMS)

@@ -581,8 +581,8 @@ class Chervil(ScheduleMixin):
         return f"<{type(self).__name__} {self.main or self.module}>"
 
 
-class SettingsNotFound(ImproperlyConfigured, ImportError):
-    """The settings cannot be imported. Celery's programs catch that as `ImportError`."""
+class SettingsNotFound(ImproperlyConfigured, ModuleNotFoundError):
+    """The settings cannot be imported. Celery's programs catch that as `ModuleNotFoundError`."""
 
 
 class Celery(Chervil):

@@ -16,7 +16,7 @@ from chervil.app.execution import AttemptResult, TaskExecutor
 from chervil.app.outcomes import tell_observers
 from chervil.app.overrides import PASSED, Catcher
 from chervil.app.request import Request, current_request
-from chervil.app.results import EagerResult
+from chervil.app.results import EagerResult, waiting_in_task
 from chervil.app.retry import next_attempt
 from chervil.canvas.signatures import has_callbacks
 from chervil.client.backend import payload_codec
@@ -31,6 +31,7 @@ from chervil.utils import units
 if TYPE_CHECKING:
     from chervil.app.producer import Arguments
     from chervil.app.task import Task
+    from chervil.client.streams import Event
 
 Options = Mapping[str, Any]
 
@@ -71,13 +72,22 @@ def run_as_if_sent(
 ) -> EagerResult:
     if type(catcher := options.get("producer")) is Catcher and catcher.is_waiting:
         return cast("EagerResult", catcher.take(task.name, args, kwargs, options))
-    return task.apply(*round_trip(task, args, kwargs, options), **options)
+    with waiting_in_task(is_allowed=False):
+        return _as_sent(task.apply(*round_trip(task, args, kwargs, options), **options))
 
 
 async def arun_as_if_sent(
     task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options
 ) -> EagerResult:
-    return await arun(task, *round_trip(task, args, kwargs, options), options)
+    with waiting_in_task(is_allowed=False):
+        return _as_sent(await arun(task, *round_trip(task, args, kwargs, options), options))
+
+
+def _as_sent(result: EagerResult) -> EagerResult:
+    """A task that waits for this result is refused, so that its test fails as it would in a worker."""
+    if isinstance(result, EagerResult):  # an override of `apply` may return anything
+        result._is_as_sent = True
+    return result
 
 
 def round_trip(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options) -> Arguments:
@@ -99,6 +109,7 @@ class _EagerCall:
     ) -> None:
         self._executor = TaskExecutor(task)
         self._task = task
+        self._emitted: list[Event] = []
         self._outer = current_request.get()
         self._throw = options.get("throw")
         self._place: Place | None = options.get("place")
@@ -151,7 +162,11 @@ class _EagerCall:
             app.backend.store_result(self._job.id, last.value, last.state, last.traceback)
         if last.state == states.FAILURE and throws:
             raise last.value
-        return EagerResult(self._job.id, last.value, last.state, last.traceback, app, name=self._task.name)
+        ended: EagerResult = EagerResult(
+            self._job.id, last.value, last.state, last.traceback, app, name=self._task.name
+        )
+        ended._emitted = self._emitted
+        return ended
 
     def _is_stored(self, state: str) -> bool:
         task = self._task
@@ -166,6 +181,7 @@ class _EagerCall:
         self._job.retries = retries
         self.request = Request(self._job.name, self._job.id, args, dict(kwargs), retries, options)
         self.request.update(is_eager=True, hostname=socket.gethostname(), outer=self._outer)
+        self.request.emitted = self._emitted
         if self._place:
             self._place.on_attempt(self.request)
         self.request.started = time.monotonic()

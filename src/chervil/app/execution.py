@@ -265,7 +265,7 @@ def call_hook(hook: Callable[..., object], *arguments: Any) -> None:
 def _returned(request: Request, value: Any, seal: Seal | None) -> AttemptResult:
     if request.retrying is not None:
         return _retried(request.retrying)
-    return AttemptResult(states.SUCCESS, value, seal(request.id or "", value) if seal else None)
+    return AttemptResult(states.SUCCESS, value, seal(request.step_id, value) if seal else None)
 
 
 def _retried(retry: Retry) -> AttemptResult:

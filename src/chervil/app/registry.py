@@ -6,13 +6,14 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable, Coroutine, Iterable, Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
-from types import NoneType, UnionType
+from types import NoneType, SimpleNamespace, UnionType
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -208,7 +209,13 @@ def with_models(function: Callable[..., Any], options: Mapping[str, Any]) -> Cal
     @cache
     def hints() -> dict[str, Any]:
         """On first use, since an annotation may name a class that is defined further down."""
-        return get_type_hints(function)
+        written = {name: each.annotation for name, each in signature.parameters.items()}
+        scope = getattr(inspect.unwrap(function), "__globals__", {})
+        found: dict[str, Any] = {}
+        for name, annotation in (written | {"return": signature.return_annotation}).items():
+            with suppress(NameError, AttributeError, TypeError):  # as for an import under `TYPE_CHECKING`
+                found |= get_type_hints(SimpleNamespace(__annotations__={name: annotation}), scope)
+        return found
 
     def validated(args: Any, kwargs: Any) -> inspect.BoundArguments:
         call = signature.bind(*args, **kwargs)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from chervil.app.task import Task
     from chervil.broker.protocol import TaskMessage
     from chervil.canvas.signatures import Signature
-    from chervil.client.streams import Kind
+    from chervil.client.streams import Event, Kind
 
 # The requests of the tasks that this process is running, by id, for threads that a task has started.
 running: dict[str | None, Request] = {}
@@ -66,7 +66,7 @@ class Request:
 
     hostname: str | None = None
     started = 0.0  # on the monotonic clock
-    # What follows the job, as signatures. A task can clear the first two, and those steps then never run.
+    # What follows the job, as signatures. A task can clear all but `errbacks`, and those steps never run.
     chain: Any = _Following()
     callbacks: Any = _Following()
     errbacks: Any = _Following()
@@ -89,6 +89,8 @@ class Request:
     message: TaskMessage | None = None  # kept here by a broker's adapter
     children: list[str] | None = None  # the ids of the jobs that the task has sent
     chord_additions = 0
+    _step_id: str | None = None  # if `id` is that of the job which this one replaces
+    emitted: list[Event] | None = None  # the chunks of an eager call, which its attempts share
     own_args: Sequence[Any] | None = None  # `args` without the input from its parents, if it has one
 
     def __init__(
@@ -106,10 +108,17 @@ class Request:
         self.kwargs = kwargs or {}
         self.retries = retries
         self.options = options
+        if options.stands_for:
+            self.id, self._step_id = options.stands_for, id
         if options.headers:
             # As in Celery, headers are attributes too. Tracers read them so.
             own = {key: value for key, value in options.headers.items() if not hasattr(Request, key)}
             self.__dict__ = own | vars(self)
+
+    @property
+    def step_id(self) -> str:
+        """The id of the job's own record. The last step of a replacement has the replaced job's as `id`."""
+        return self._step_id or self.id or ""
 
     @cached_property
     def name(self) -> str:

@@ -70,7 +70,7 @@ class AppResults:
         """The traceback of the job's exception, as text."""
         return self.app.AsyncResult(task_id).traceback
 
-    def get_children(self, task_id: str) -> list[Any]:
+    def get_children(self, task_id: str) -> list[Any] | None:
         """The results of what the job sent."""
         return self.app.AsyncResult(task_id).children
 

@@ -53,6 +53,8 @@ class Results(Sequence[AsyncResult[R]]):
         if live := [result for result in results if result._needs_wait()]:
             refuse_wait_in_task()
             _accept_all(live, live[0].app.client.wait(watch_for(live, timeout, propagate)), propagate)
+        elif results and results[0]._is_as_sent:
+            refuse_wait_in_task()
         return [result._value(propagate) for result in results]
 
     async def aget(self, timeout: units.Duration | None = None, propagate: bool = True) -> list[R]:

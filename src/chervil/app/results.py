@@ -22,6 +22,7 @@ from chervil.client.streams import Event, chunks, whole_log
 from chervil.client.sync_async import AWAITED, BLOCKING, Calls, drive_all
 from chervil.client.waiter import Records, Watch
 from chervil.exceptions import (
+    ChordError,
     ImproperlyConfigured,
     IncompleteStream,
     ResultExpired,
@@ -48,7 +49,8 @@ OnMessage = Callable[[dict[str, Any]], object]
 
 _CHILDREN = "children"  # the kind of log entry that lists the jobs which a task has sent
 _INTERVAL_SECONDS = 0.5
-_may_wait_in_task: ContextVar[bool] = ContextVar("may_wait_in_task", default=False)
+# None leaves it to the running job: a worker's may not wait, and one under `apply` may.
+_may_wait_in_task: ContextVar[bool | None] = ContextVar("may_wait_in_task", default=None)
 
 
 @refusing("AsyncResult")
@@ -68,6 +70,7 @@ class AsyncResult(ResultBase, Generic[R]):
     """The job's id."""
     app: Chervil
     _final: Status | None = None
+    _is_as_sent = False  # it ran eagerly, and would otherwise have to be waited for
     TimeoutError = TimeoutError
     supports_native_join = True
     """Always true: a wait for many results reads them together."""
@@ -128,6 +131,10 @@ class AsyncResult(ResultBase, Generic[R]):
             if disable_sync_subtasks:
                 refuse_wait_in_task()
             self._accept(self.app.client.wait(self._watch(timeout)))
+        elif self._is_as_sent and disable_sync_subtasks:
+            refuse_wait_in_task()
+        if propagate and follow_parents and self._is_failed_chord():
+            self._throw_from_parents()
         value: R = self._value(propagate)
         if callback:
             callback(self.id, value)
@@ -140,6 +147,8 @@ class AsyncResult(ResultBase, Generic[R]):
         if self._needs_wait():
             records = await self.app.client.await_(self._watch(timeout))
             await calls_for_reading(records).run(self._accept, records)
+        if propagate and self._is_failed_chord():
+            await AWAITED.run(self._throw_from_parents)
         value: R = self._value(propagate)
         return value
 
@@ -260,15 +269,20 @@ class AsyncResult(ResultBase, Generic[R]):
         return self.app.workflow((record.links and record.links.workflow) or self.id)
 
     @property
-    def children(self) -> list[AsyncResult[Any]]:
-        """What the task sent, then the steps that follow it. Reads the whole of its workflow, if any."""
+    def children(self) -> list[AsyncResult[Any]] | Any:
+        """What the task sent, then the steps that follow it. None while the job is PENDING.
+
+        Reads the whole of its workflow, if any.
+        """
         client = self.app.client
         [record] = client.results([self.id])
+        if record is None or client.status(record).state == states.PENDING:
+            return None
         if isinstance(record, TaskMeta):
             from chervil.app.result_sets import result_from_tuple
 
             return [result_from_tuple(child, self.app) for child in record.children]
-        if record is None or record.state is not State.COMPLETED:
+        if record.state is not State.COMPLETED:
             return []
         ids = read_children(client, self.id)
         if workflow := record.links and record.links.workflow:
@@ -295,7 +309,7 @@ class AsyncResult(ResultBase, Generic[R]):
             yield parent, result
             if not intermediate and not result.ready():
                 raise IncompleteStream(f"Job {result.id} has not ended, so its children are not known.")
-            found += (new := [(result, child) for child in result.children if child.id not in seen])
+            found += (new := [(result, child) for child in result.children or () if child.id not in seen])
             seen.update(child.id for _, child in new)
 
     def get_leaf(self) -> Any:
@@ -371,6 +385,14 @@ class AsyncResult(ResultBase, Generic[R]):
             raise _expired(self.id)
         self._read(record)
 
+    def _is_failed_chord(self) -> bool:
+        return self.parent is not None and self._final is not None and type(self._final.value) is ChordError
+
+    def _throw_from_parents(self) -> None:
+        """Raises the error of the member that failed a broker's chord, as Celery and a store do."""
+        for parent in reversed(_ancestry(self.parent)):
+            parent.maybe_throw()
+
     def _value(self, propagate: bool) -> Any:
         if self._final is None:
             return None
@@ -397,6 +419,8 @@ class AsyncResult(ResultBase, Generic[R]):
 class EagerResult(AsyncResult[R]):
     """The result of a task that ran in the caller."""
 
+    _emitted: Sequence[Event] = ()
+
     def __init__(
         self,
         id: str | None,
@@ -413,6 +437,16 @@ class EagerResult(AsyncResult[R]):
         self.id = self.id if id is not None else cast(str, None)  # for a call that a library did not make
         self._name = name
         self._final = Status(state, ret_value, traceback)
+
+    def stream(self, after: int = 0, timeout: units.Duration | None = None) -> Generator[Event, None, None]:
+        return drive_all(self.astream(after))
+
+    async def astream(
+        self, after: int = 0, timeout: units.Duration | None = None
+    ) -> AsyncGenerator[Event, None]:
+        for event in self._emitted[units.whole_number("after", after, 0) :]:
+            yield event
+        self.maybe_throw()
 
     def revoke(self, *args: Any, **options: Any) -> None:
         """It has already ended."""
@@ -513,7 +547,13 @@ def as_ended(
 @contextmanager
 def allow_join_result() -> Iterator[None]:
     """Lets a task wait for other jobs, for those who know that a worker is free to run them."""
-    token = _may_wait_in_task.set(True)
+    with waiting_in_task(is_allowed=True):
+        yield
+
+
+@contextmanager
+def waiting_in_task(is_allowed: bool) -> Iterator[None]:
+    token = _may_wait_in_task.set(is_allowed)
     try:
         yield
     finally:
@@ -521,8 +561,8 @@ def allow_join_result() -> Iterator[None]:
 
 
 def refuse_wait_in_task() -> None:
-    request = running_request()
-    if request is not None and not request.is_eager and not _may_wait_in_task.get():
+    request, may_wait = running_request(), _may_wait_in_task.get()
+    if request is not None and not (request.is_eager if may_wait is None else may_wait):
         raise WaitInsideTask(
             "Never call result.get() within a task: it can deadlock the workers. "
             "Use a chain or a chord, or wrap the call in allow_join_result()."
@@ -565,13 +605,17 @@ def ended_results(app: Chervil, ids: Sequence[str]) -> list[AsyncResult[Any]]:
 
 def ancestry_as_tuple(result: Any) -> tuple[Any, ...]:
     """Celery's nested form of a result and its parents, built without recursion along a chain."""
+    form: Any = None
+    for each in reversed(_ancestry(result)):
+        form = (each.id, form), each._members_as_tuples()
+    return tuple(form)
+
+
+def _ancestry(result: Any) -> list[Any]:
     ancestry = [result]
     while ancestry[-1].parent is not None:
         ancestry.append(ancestry[-1].parent)
-    form: Any = None
-    for each in reversed(ancestry):
-        form = (each.id, form), each._members_as_tuples()
-    return tuple(form)
+    return ancestry
 
 
 def _expired(job_id: str) -> ResultExpired:

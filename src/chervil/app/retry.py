@@ -195,8 +195,8 @@ def _passes_overrides(task: Task, job: ClaimedJob, retry: PlannedRetry) -> bool:
     request = task.request
     args = tuple(request.args if retry.new_args is None else retry.new_args)
     kwargs = request.kwargs if retry.new_kwargs is None else retry.new_kwargs
-    shown = {
-        "task_id": job.id,
+    shown: dict[str, Any] = {
+        "task_id": request.id,
         "retries": request.retries + 1,
         "queue": job.queue,
         "headers": request.headers or {},
@@ -226,7 +226,7 @@ def _announce(request: Request, job: ClaimedJob, retry: PlannedRetry) -> None:
     args = request.args if retry.new_args is None else retry.new_args
     kwargs = request.kwargs if retry.new_kwargs is None else retry.new_kwargs
     call = Publication(
-        job.name, job.id, given.get("queue", job.queue), args, kwargs, options, request.retries + 1
+        job.name, str(request.id), given.get("queue", job.queue), args, kwargs, options, request.retries + 1
     )
     if (headers := call.before().headers) != options.headers:
         retry.options = {**given, "headers": headers}

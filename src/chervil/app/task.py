@@ -21,7 +21,7 @@ from chervil.canvas.signatures import Signature
 from chervil.client.batcher import BulkAdd
 from chervil.client.options import BulkOptions, CallOptions
 from chervil.client.store_backend import ONLY_OWN_STATE
-from chervil.client.streams import PROGRESS_STATE, Kind
+from chervil.client.streams import PROGRESS_STATE, Event, Kind
 from chervil.client.sync_async import AWAITED
 from chervil.exceptions import InvalidOption, MaxRetriesExceededError, OperationalError, Replaced, Retry
 from chervil.utils import units
@@ -477,6 +477,9 @@ class Task(Generic[P, R]):
     def _report(self, kind: Kind, value: Any) -> None:
         if (request := running_request()) and request.adapter:
             request.adapter.report(request, kind, value)
+        elif request and kind == "chunk" and (emitted := request.emitted) is not None:
+            now = units.moment(units.now())
+            emitted.append(Event(len(emitted) + 1, kind, request.step_id, request.retries + 1, now, value))
 
     # Hooks, which run in the child before the outcome is stored
 

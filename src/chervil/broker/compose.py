@@ -74,13 +74,14 @@ class MessagePlan(BasePlan[NewMessage], kw_only=True):
                 f"The backend {backend.location} cannot keep a result under the id {job_id!r:.80}. "
                 "Use a shorter one, with no spaces or control characters."
             )
+        origin, reply_to = publish_signals.origin(), template.reply_to or (backend and backend.reply_to())
         task = replace(
             template,
             id=job_id,
             args=args,
             kwargs=kwargs,
-            origin=publish_signals.origin(),
-            reply_to=template.reply_to or (backend.reply_to() if backend else None),
+            origin=origin,
+            reply_to=reply_to or publish_signals.reply_address(origin),
         )
         message = self.broker.tasks.build(task, self.serializer, self.compression)
         return NewMessage(job_id, self.queue, self.keep, OutgoingMessage.of(message, self.route))

@@ -140,8 +140,10 @@ class FollowUps:
             dispatch.add(sig, args)
         self.effects.messages += dispatch.ready()
 
-    def succeeded(self, value: Any, own_result: EncodedResult | None, chain: Any, callbacks: Any) -> None:
-        """`chain` and `callbacks` are the request's, as the task left them.
+    def succeeded(
+        self, value: Any, own_result: EncodedResult | None, chain: Any, callbacks: Any, chord: Any
+    ) -> None:
+        """`chain`, `callbacks` and `chord` are the request's, as the task left them.
 
         Raises, having written nothing, if what follows cannot be sent.
         """
@@ -152,7 +154,10 @@ class FollowUps:
             self._cancel(_later_steps(task.chain))
         if own_result:
             self.effects.results.append(own_result)
-        self._report(task, ResultMessage(task.id, states.SUCCESS, value))
+        if task.chord and not chord:
+            self._cancel([canvas.normal(task.chord)])
+        else:
+            self._report(task, ResultMessage(task.id, states.SUCCESS, value))
 
     def ignored(self) -> None:
         """Nothing runs after a task that raised `Ignore`, and whoever waits for those steps is told."""

@@ -96,7 +96,10 @@ class _Run:
 
     def result(self, step_id: str) -> EagerResult:
         status = self.ended[step_id].status
-        return EagerResult(step_id, status.value, status.state, status.traceback, self._app)
+        result: EagerResult = EagerResult(step_id, status.value, status.state, status.traceback, self._app)
+        result._emitted = self.ended[step_id].describe().emitted or ()
+        result._is_as_sent = self._app.is_eager
+        return result
 
     def _run(self, step: Step) -> None:
         attempts = [_request(step)]

@@ -21,7 +21,7 @@ from chervil.store.records import ClaimedJob, When
 # Given a step's id, lists the steps of its workflow that wait for it, each with the ending that it needs.
 Dependants = Callable[[str], Sequence[tuple[Request, When]]]
 
-_CLEARABLE = ("chain", "callbacks")
+_CLEARABLE = ("chain", "callbacks", "chord")
 
 
 def read(request: Request, field: str, dependants: Dependants) -> Any:
@@ -47,11 +47,11 @@ def is_touched(request: Request) -> bool:
 
 
 def cleared(request: Request, dependants: Dependants) -> list[str]:
-    """The ids of the next steps that the task has dropped, by emptying its `chain` or its `callbacks`."""
+    """The ids of the next steps that the task has dropped, by emptying one of those fields."""
     ids = []
     for field in vars(request).keys() & _CLEARABLE:
         if not (left := vars(request)[field]):
-            ids += [str(step.id) for step in _next_steps(request, field, dependants)]
+            ids += [step.step_id for step in _next_steps(request, field, dependants)]
         elif left != read(request, field, dependants):
             raise InvalidOption(
                 f"request.{field} can be cleared, but not edited, since the workflow is already whole. "
@@ -82,19 +82,19 @@ def _next_steps(request: Request, field: str, dependants: Dependants) -> list[Re
     """The last step of a replacement is also followed by what follows the job that it stands for."""
     options = request.options
     waiting = [
-        each for step_id in (request.id, options.stands_for) if step_id for each in dependants(step_id)
+        each for step_id in (request.step_id, options.stands_for) if step_id for each in dependants(step_id)
     ]
     return [
         step
         for step, when in waiting
-        if step.id != options.replaces and field == _field_for(request, step, when)
+        if step.step_id != options.replaces and field == _field_for(request, step, when)
     ]
 
 
 def _field_for(request: Request, step: Request, when: When) -> str:
     if when is When.FAILURE:
         return "errbacks"
-    if step.id == request.options.chord or step.options.input == Input.ALL or step.task in (JOIN, PAGE):
+    if step.step_id == request.options.chord or step.options.input == Input.ALL or step.task in (JOIN, PAGE):
         return "chord"
     return "callbacks" if step.options.is_callback else "chain"
 

@@ -62,7 +62,7 @@ def replace_job(
 ) -> Rewrite:
     """Stores the replacement, and returns what turns the job into a step that forwards its value."""
     options = request.options
-    if canvas.id == job.id:  # which the job keeps anyway
+    if canvas.id in (job.id, request.id):  # which the job keeps anyway
         canvas = canvas.clone(task_id=None)
     graph, last = compile_onto(canvas, _derived_ids(job, "replace"), job.id)
     if job.id in graph.steps:

@@ -26,10 +26,17 @@ else:
 CALLBACK_OPTIONS = ("link", "link_error")
 _FIELDS = ("task", "args", "kwargs", "options", "subtask_type", "immutable")
 _ARGUMENTS = (tuple, list, type(None))
+_fill: Any = dict.update
+
+
+class _Unencodable:
+    def __repr__(self) -> str:  # which an encoder's `default=str` would write
+        raise TypeError("This encoder cannot read a signature. Give it dict(signature).")
+
+
 # A signature's items are computed, so this is all that its dict really holds. `json` takes an empty dict for
 # {}, and an encoder that reads a dict's memory fails on this instead of writing something wrong.
-_PLACEHOLDER = {"use dict(signature)": NotImplemented}
-_fill: Any = dict.update
+_PLACEHOLDER = {"use dict(signature)": _Unencodable()}
 
 
 class SignatureOptions(CallOptions, total=False):

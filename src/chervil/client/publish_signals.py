@@ -14,6 +14,7 @@ from copy import deepcopy
 from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any, Protocol, cast
+from uuid import NAMESPACE_OID, uuid5
 
 from msgspec.structs import astuple, replace
 
@@ -104,6 +105,12 @@ class Publication:
 def origin() -> str:
     """What Celery calls a process that sends."""
     return f"gen{os.getpid()}@{socket.gethostname()}"
+
+
+@cache
+def reply_address(sender: str) -> str:
+    """A message's `reply_to`, unless results come back through a queue. In Celery too, it is then unused."""
+    return str(uuid5(NAMESPACE_OID, sender))
 
 
 os.register_at_fork(after_in_child=origin.cache_clear)

@@ -116,6 +116,14 @@ def load_pickle(data: bytes) -> Any:
     return pickle.loads(data)
 
 
+def _with_plain_signatures(value: Any) -> Any:
+    """A copy in which each signature is a real dict, which is all that some encoders can read."""
+    kind = type(value)
+    if kind is dict or (issubclass(kind, dict) and hasattr(kind, "__json__")):
+        return {key: _with_plain_signatures(item) for key, item in value.items()}
+    return kind(map(_with_plain_signatures, value)) if kind is list or kind is tuple else value
+
+
 class ResultBase:
     """A handle on a result. A task that returns one stores its `as_tuple()`, as in Celery."""
 
@@ -140,7 +148,10 @@ class Serializer(NamedTuple):
             raise UnknownEncoding(f"The serializer {self.name!r} cannot write. Register it with an encoder.")
         try:
             self._check(value, max_bytes)
-            data = self.encoder(value)
+            try:
+                data = self.encoder(value)
+            except Exception:  # perhaps on a signature, which is too rare to search every value for
+                data = self.encoder(_with_plain_signatures(value))
             if isinstance(data, str):
                 return data.encode("utf-8" if self.content_encoding in _BINARY else self.content_encoding)
             return data if type(data) is bytes else memoryview(data).tobytes()

@@ -143,7 +143,7 @@ class MessageAdapter:
         after = self._follow_ups(message)
         try:
             if state == states.SUCCESS:
-                after.succeeded(value, own, request.chain, request.callbacks)
+                after.succeeded(value, own, request.chain, request.callbacks, request.chord)
             elif isinstance(value, Replaced):
                 after.replaced(messages.wire_form(value.signature), request.chain, request.callbacks)
             elif state == states.RETRY:
@@ -219,6 +219,8 @@ class MessageAdapter:
             message.task, message.id, message.args, dict(message.kwargs), message.retries, options
         )
         request.message, request.chord, request.hostname = message, message.chord, self._hostname
+        if message.chain:  # a copy, so that the steps which a task clears in place can still be cancelled
+            request.chain = list(message.chain)
         return request
 
     def _follow_ups(self, message: TaskMessage) -> FollowUps:
@@ -272,6 +274,8 @@ class MessageAdapter:
             headers |= {key: text for key, text in shown_now.items() if text != getattr(request.options, key)}
         copy = replace(
             message,
+            chain=request.chain,
+            callbacks=request.callbacks,
             root_id=options.root_id,
             parent_id=options.parent_id,
             args=again.args,

@@ -22,7 +22,7 @@ from chervil.canvas.replace import add_to_chord, replace_job
 from chervil.client.backend import Backend
 from chervil.client.options import payload_context, shared_options
 from chervil.client.plan import store_priority
-from chervil.client.status import IGNORED
+from chervil.client.status import IGNORED, Status
 from chervil.client.store_backend import ONLY_OWN_STATE
 from chervil.client.streams import Kind
 from chervil.exceptions import ChervilError, InvalidOption, Replaced, TaskRevokedError
@@ -140,9 +140,11 @@ class RecordAdapter:
 
     def update_state(self, request: Request, task_id: str | None, state: str, meta: Any) -> None:
         job = _job_of(request)
-        if task_id not in (None, job.id):
+        if task_id not in (None, job.id, request.id):
             raise InvalidOption(ONLY_OWN_STATE)
         self._client.reporter.report(job, self._client.statuses.seal_meta(job.id, state, meta))
+        if (replaced := request.options.stands_for) and state not in states.READY_STATES:
+            self._client.store_status(replaced, Status(state, meta))
 
     def add_to_chord(self, request: Request, member: Signature) -> results.AsyncResult[Any]:
         return add_to_chord(self._app, request, member)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from tests.oracle.app import add, app, errors, lib, new_app, note
-from tests.oracle.observe import raised, status
+from tests.oracle.observe import raised, refuses, status
 
 
 def double(x):
@@ -149,7 +149,7 @@ def settings_with_old_names():
 
 
 def settings_from_a_missing_module():
-    return raised(lambda: configured("no_such_settings").task_default_queue)
+    return refuses(ModuleNotFoundError, lambda: configured("no_such_settings").task_default_queue)
 
 
 def eager_setting_given_as_text():

@@ -250,6 +250,16 @@ def error_of_a_chain():
     return status((step("a", "fail") | step("b")).delay())
 
 
+@app.task(bind=True)
+def fails_unguarded(self):
+    self.request.errbacks = None
+    raise ValueError("unguarded")
+
+
+def errbacks_cleared_by_the_task():
+    return run(fails_unguarded.s().on_error(errback()))
+
+
 def error_of_a_chord():
     result = settled(chord([step("a", "fail"), step("b")], step("body")).delay())
     return result.state, raised(result.get, timeout=5)

@@ -352,6 +352,15 @@ def waits_for_another(**options):
     return add.delay(1, 1).get(timeout=0.01, **options)
 
 
+@app.task
+def applies_another():
+    return add.apply((1, 1)).get()
+
+
+def applying_inside_a_task():
+    return run(applies_another.s())
+
+
 def waiting_inside_a_task_is_refused():
     return isinstance(value(waits_for_another.delay()), RuntimeError)
 

@@ -1,6 +1,6 @@
 """Chains, groups and chords: what each step is given, what runs, and what comes out."""
 
-from tests.oracle.app import add, app, chain, chord, echo, group, same, step, total
+from tests.oracle.app import MODE, add, app, chain, chord, echo, group, same, step, total
 from tests.oracle.observe import run, settled, status, value
 
 
@@ -344,6 +344,38 @@ def replaced_by_a_failure():
 
 def replacement_keeps_the_callback():
     return run(step("a", into=step("b")), link=step("callback"))
+
+
+@app.task(bind=True)
+def shows_progress(self):
+    self.update_state(state="HALFWAY", meta={"done": 1})
+    return self.request.id, not MODE.worker or self.AsyncResult(self.request.id).state == "HALFWAY"
+
+
+def replacement_shows_progress_under_the_first_id():
+    return run(step("a", into=step("b", into=shows_progress.si())))
+
+
+def replacement_keeps_the_id_when_retried():
+    return run(step("a", into=step("b", "retry", shows=["id"])) | step("c", shows=["parent_id"]))
+
+
+def replacement_clears_the_chain():
+    return run(step("a", into=step("b") | step("c", "drop_chain", shows=["id"])) | step("d"))
+
+
+def member_clears_its_chord():
+    return run(chord([step("a", "drop_chord"), step("b")], step("body")))
+
+
+def chain_cleared_in_place():
+    return run(clears_in_place.s() | step("b"))
+
+
+@app.task(bind=True)
+def clears_in_place(self):
+    if self.request.chain:
+        self.request.chain.clear()
 
 
 def replacement_keeps_the_id():

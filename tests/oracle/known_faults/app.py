@@ -1,3 +1,0 @@
-"""Our faults in sending, routing, settings, results and the members of an app."""
-
-FAULTS = {}

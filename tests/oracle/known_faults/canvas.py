@@ -1,3 +1,0 @@
-"""Our faults in workflows, callbacks, errbacks, stamps and result trees."""
-
-FAULTS = {}

@@ -1,3 +1,0 @@
-"""Our faults in execution, retries, hooks, signals and the request."""
-
-FAULTS = {}
