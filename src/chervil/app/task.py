@@ -22,7 +22,6 @@ from chervil.client.batcher import BulkAdd
 from chervil.client.options import BulkOptions, CallOptions
 from chervil.client.store_backend import ONLY_OWN_STATE
 from chervil.client.streams import PROGRESS_STATE, Event, Kind
-from chervil.client.sync_async import AWAITED
 from chervil.exceptions import InvalidOption, MaxRetriesExceededError, OperationalError, Replaced, Retry
 from chervil.utils import units
 from chervil.utils.imports import signature_of
@@ -464,15 +463,15 @@ class Task(Generic[P, R]):
 
     async def aprogress(self, value: Any) -> None:
         """Like `progress`, without blocking the event loop."""
-        await AWAITED.run(self.progress, value)
+        await self._areport("progress", value)
 
     async def alog(self, line: str) -> None:
         """Like `log`, without blocking the event loop."""
-        await AWAITED.run(self.log, line)
+        await self._areport("log", brief(line, length=None))
 
     async def aemit(self, chunk: Any) -> None:
         """Like `emit`, without blocking the event loop."""
-        await AWAITED.run(self.emit, chunk)
+        await self._areport("chunk", chunk)
 
     def _report(self, kind: Kind, value: Any) -> None:
         if (request := running_request()) and request.adapter:
@@ -480,6 +479,12 @@ class Task(Generic[P, R]):
         elif request and kind == "chunk" and (emitted := request.emitted) is not None:
             now = units.moment(units.now())
             emitted.append(Event(len(emitted) + 1, kind, request.step_id, request.retries + 1, now, value))
+
+    async def _areport(self, kind: Kind, value: Any) -> None:
+        if (request := running_request()) and request.adapter:
+            await request.adapter.areport(request, kind, value)
+        else:
+            self._report(kind, value)
 
     # Hooks, which run in the child before the outcome is stored
 

@@ -56,6 +56,7 @@ from chervil.canvas.inputs import takes_details
 from chervil.canvas.primitives import signature
 from chervil.client.options import JobOptions
 from chervil.client.streams import PROGRESS_STATE, Kind
+from chervil.client.sync_async import AWAITED
 from chervil.exceptions import (
     ChervilError,
     InvalidOption,
@@ -177,6 +178,9 @@ class MessageAdapter:
         if kind != "progress":
             raise InvalidOption("log and emit need a job record, and a broker keeps none. Pass store=.")
         self.update_state(request, None, PROGRESS_STATE, value)
+
+    async def areport(self, request: Request, kind: Kind, value: Any) -> None:
+        await AWAITED.run(self.report, request, kind, value)
 
     def update_state(self, request: Request, task_id: str | None, state: str, meta: Any) -> None:
         show_state(self._broker, request.message, task_id, state, meta)

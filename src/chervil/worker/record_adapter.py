@@ -138,6 +138,9 @@ class RecordAdapter:
     def report(self, request: Request, kind: Kind, value: Any) -> None:
         self._client.reporter.write(_job_of(request), kind, value)
 
+    async def areport(self, request: Request, kind: Kind, value: Any) -> None:
+        await self._client.reporter.awrite(_job_of(request), kind, value)
+
     def update_state(self, request: Request, task_id: str | None, state: str, meta: Any) -> None:
         job = _job_of(request)
         if task_id not in (None, job.id, request.id):
