@@ -23,6 +23,7 @@ from chervil.store.sql.schema import (
     UniqueLock,
     first_in,
     lock_id,
+    queue_id,
 )
 from chervil.store.sql.unit_of_work import UnitOfWork, Writes
 
@@ -38,6 +39,7 @@ def add(work: UnitOfWork, jobs: Sequence[NewJob], swaps: Sequence[Swap], stamp: 
         return None
     for new, relations in zip(jobs, all_relations, strict=True):
         work.expect(new, relations)
+    work.limits.wanted.update(map(queue_id, {new.queue for new in jobs}))
     if any(new.links and new.links.unique and not turns_away(new.links.unique) for new in jobs):
         load_holders(work)
 
