@@ -28,6 +28,7 @@ from chervil.store.records import (
     NewJob,
     Notification,
     Outcome,
+    OutcomeKind,
     Rewrite,
     SavedJob,
     State,
@@ -156,7 +157,7 @@ def outcome_arguments(outcomes: Sequence[Outcome]) -> Arguments:
     arguments: Arguments = []
     for outcome in outcomes:
         terms = _TERMS.pack(outcome.token, outcome.kind, outcome.delay)
-        if outcome.rewrite:
+        if outcome.rewrite and outcome.kind >= OutcomeKind.RETRY:  # an ending would read it as `stops`
             terms += _pack_rewrite(outcome.rewrite)
         elif outcome.stops:
             terms += pack(outcome.stops)
