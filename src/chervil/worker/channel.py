@@ -263,6 +263,11 @@ class ChildEnd:
             self._socket.send(_WORK_DONE.pack(self._jobs_done, self._seconds), socket.MSG_DONTWAIT)
             self._jobs_done, self._seconds = 0, 0.0
 
+    def notify_unless_watched(self) -> None:
+        """While a ticket is left, the supervisor collects outcomes unasked, and several at a time."""
+        if not unread_bytes(self._tickets):
+            self.notify()
+
     def beat(self, job: ClaimedJob) -> None:
         write_some(self._beats, frame((job.id, job.token)))
 

@@ -129,7 +129,8 @@ class Fetcher:
         """Takes in what other threads have finished or found since the last turn."""
         self.updated_at = now
         for lane in reversed(self._lanes):
-            lane.finish()
+            if lane.is_busy:
+                lane.finish()
         if self._fetched:
             self._on_fetched(self._fetched)
         while self.renewer.notices:

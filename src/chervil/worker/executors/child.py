@@ -141,7 +141,7 @@ class Child:
             job = self._for_threads.get()
             started = time.monotonic()
             self._finish(self._run_on_thread(job), time.monotonic() - started)
-            self._channel.notify()
+            self._channel.notify_unless_watched()
 
     def _run_on_thread(self, job: ClaimedJob) -> Outcome:
         return self._runner.run(job, time_limits.on_any_thread)

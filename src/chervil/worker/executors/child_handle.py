@@ -77,15 +77,24 @@ class ChildHandle:
 
     def free_slots(self) -> int:
         taken = self.lent_slots + len(self.held) + (len(self.predecessor.held) if self.predecessor else 0)
-        free = min(self.slots - taken, self._most())
-        return 0 if free <= 0 or any(map(self.is_filled_by, self.held.values())) else free
+        if taken >= self.slots or (self.held and any(map(self.is_filled_by, self.held.values()))):
+            return 0
+        return min(self.slots - taken, self._most())
 
     def buffer_room(self) -> int:
-        """Half of the buffer at a time, so that one batch is there to start on when another ends."""
+        """A main thread reports when a batch ends, so it gets half at a time, and has another to start on."""
         if not self._buffer or self.lent_slots or self.predecessor:
             return 0
-        waiting = max(len(self.held) - self._width(), 0)
-        return max(min(self._buffer - waiting, (self._buffer + 1) // 2, self._most() - self.free_slots()), 0)
+        width = self._width()
+        room = self._buffer - max(len(self.held) - width, 0)
+        if width == 1:
+            room = min(room, (self._buffer + 1) // 2)
+        return max(min(room, self._most() - self.free_slots()), 0)
+
+    def room_worth_a_claim(self) -> int:
+        """A claim costs about as much for one job as for ten, so a buffer that is nearly full waits."""
+        room = self.buffer_room()
+        return room if room >= self._buffer // 4 or room >= self.quota else 0
 
     def _most(self) -> int:
         if not self._is_responsive or self.channel.is_sending or self.is_dismissed or self.is_killed:
@@ -95,8 +104,10 @@ class ChildHandle:
         return int(min(self.quota, MAX_BATCH_JOBS - unstarted))
 
     def _width(self) -> int:
-        newest = next(reversed(self.held.values()), None)
-        return 1 if newest is None or self.is_filled_by(newest) else self.slots
+        """How many jobs like its newest it runs at once."""
+        if self._has_threads:
+            return self.slots
+        return self.slots if self.held and not self.is_filled_by(next(reversed(self.held.values()))) else 1
 
     def submit(self, jobs: list[ClaimedJob], start_by: float) -> None:
         self._unaudited.append(_Sent(self.channel.next_ticket, jobs, time.monotonic() + AUDIT_SECONDS))
@@ -167,12 +178,13 @@ class ChildHandle:
         return taken_back
 
     def _watch(self, job: ClaimedJob) -> None:
-        self._buffer = 0
         self.running_since[job.id, job.token] = time.time() - AUDIT_SECONDS
+        if len(self.running_since) >= self._width():  # no slot is left to work through a buffer
+            self._buffer = 0
         self._deadlines.watch(job, self._catalog.time_limit(job))
 
     def stop_overruns(self, now: float) -> None:
-        if self._deadlines and self._deadlines.next_at <= now:
+        if self.running_since and self._deadlines.next_at <= now:
             self.read_beats()
             for limit in self._deadlines.take_overdue(now):
                 self.stop((limit.job.id, limit.job.token), str(limit.error()))
@@ -218,11 +230,13 @@ class ChildHandle:
             return math.inf
         if self.spared_until is not None:
             return now + AUDIT_SECONDS
-        wake_at = min([self._deadlines.next_at, *(each.kill_at for each in self.stopping.values())])
+        wake_at = self._deadlines.next_at if self.running_since else math.inf
+        for each in self.stopping.values():
+            wake_at = min(wake_at, each.kill_at)
         if self._unaudited:
             wake_at = min(wake_at, now + LOOK_SECONDS if len(self.held) > 1 else self._unaudited[0].audit_at)
         return wake_at
 
     @property
     def needs_watching(self) -> bool:
-        return bool(self._unaudited or self._deadlines or self.stopping)
+        return bool(self.held and (self._unaudited or self._deadlines or self.stopping))

@@ -110,7 +110,7 @@ class Coroutines(EventLoopThread):
     def _notify(self) -> None:
         """Once for all the coroutines that ended in one turn of the loop."""
         self._is_notifying = False
-        self._channel.notify()
+        self._channel.notify_unless_watched()
 
     def _read_stops(self) -> None:
         self._start_arrivals()

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 from weakref import WeakKeyDictionary
 
 import psutil
@@ -37,6 +38,8 @@ _SPARE_SECONDS = 600.0
 _SPAWNS_PER_TURN = 32  # the fork server takes no more orders while its events go unread
 _ISOLATION_WAIT_SECONDS = 1.0  # for a suspect job, while this worker already runs one
 _KEEPALIVE_VARIABLE, _KEEPALIVE_SECONDS = "AUTOSCALE_KEEPALIVE", 30.0  # as in Celery
+
+_held_by = attrgetter("held")
 
 
 class Pool:
@@ -84,7 +87,7 @@ class Pool:
 
     @property
     def is_idle(self) -> bool:
-        return not any(child.held for child in self.children.values())
+        return not any(map(_held_by, self.children.values()))
 
     @property
     def regular_children(self) -> list[ChildHandle]:
@@ -137,10 +140,12 @@ class Pool:
     # The `Executor` protocol
 
     def capacity(self, claim_seconds: float) -> Capacity:
-        self._claim_seconds, children = claim_seconds, self.children.values()
+        self._claim_seconds, free, room = claim_seconds, 0, 0
         most_each = 1 if self._expects_sync and not self._config.has_threads else MAX_BATCH_JOBS
-        free = min(sum(min(child.free_slots(), most_each) for child in children), MAX_BATCH_JOBS)
-        return Capacity(free, min(free + sum(child.buffer_room() for child in children), MAX_BATCH_JOBS))
+        for child in self.children.values():
+            free += min(child.free_slots(), most_each)
+            room += child.room_worth_a_claim()
+        return Capacity(min(free, MAX_BATCH_JOBS), min(free + room, MAX_BATCH_JOBS))
 
     def submit(self, jobs: list[ClaimedJob], leased_at: float) -> None:
         self._expects_sync = not all(map(self._catalog.is_coroutine, jobs))
@@ -158,6 +163,8 @@ class Pool:
             if child.needs_watching and not child.is_killed:
                 self.outcomes += child.collect()
                 self.outcomes += map(released, child.audit(now))
+                if child.running_since:  # one may have ended just now, and counted on our next look
+                    self.outcomes += child.collect()
                 child.stop_overruns(now)
                 if child.stopping:
                     self._kill_if_overdue(child, time.monotonic())
@@ -176,10 +183,11 @@ class Pool:
     def wake_at(self, now: float) -> float:
         if self.outcomes:
             return now
-        times = [child.wake_at(now) for child in self.children.values() if child.needs_watching]
-        if not self._is_draining:
-            times += [at for at, _ in self._vacancies]
-        return min(times, default=math.inf)
+        wake_at = min(self._vacancies)[0] if self._vacancies and not self._is_draining else math.inf
+        for child in self.children.values():
+            if child.needs_watching:
+                wake_at = min(wake_at, child.wake_at(now))
+        return wake_at
 
     def cancel(self, lease: Lease, notice: Notice) -> None:
         for child in self.children.values():
