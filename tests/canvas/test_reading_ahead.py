@@ -1,10 +1,15 @@
 """A child reads the parents of several steps in one call, and each step still gets its own input."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+from chervil.exceptions import StoreUnavailable
 from chervil.store.records import Delete, Edge, OutcomeKind, When
 from chervil.worker.record_adapter import ParentReader
 from tests.support.stores import add, claim, job, settle
+from tests.support.waiting import wait_until
 
 
 class Steps:
@@ -76,9 +81,34 @@ def test_a_dead_parent_is_not_read_ahead_since_it_may_be_retried(steps):
     assert steps.reads == [0, 1, 1, 1]
 
 
-def test_each_of_many_short_chains_gets_its_own_values(project, tasks):
+@pytest.mark.parametrize("fails", [False, True])
+def test_threads_share_a_read_but_not_its_error(steps, monkeypatch, fails):
+    steps.add([b"0", b"1"])
+    has_begun, may_end, get_small = threading.Event(), threading.Event(), steps.store.get_small
+
+    def slow(*arguments):
+        has_begun.set()
+        assert may_end.wait(30)
+        if fails:
+            raise StoreUnavailable("away")
+        return get_small(*arguments)
+
+    monkeypatch.setattr(steps.store, "get_small", slow)
+    with ThreadPoolExecutor(2) as threads:
+        first = threads.submit(steps.next_parent)
+        assert has_begun.wait(30)
+        second = threads.submit(steps.next_parent)
+        wait_until(lambda: not steps.waiting)
+        may_end.set()
+        assert second.result(30).result == b"1"
+        assert isinstance(first.exception(30), StoreUnavailable) == fails
+    assert steps.reads == ([1] if fails else [2])
+
+
+@pytest.mark.parametrize("options", [("-c", 1), ("-P", "threads", "-c", 8)], ids=["prefork", "threads"])
+def test_each_of_many_short_chains_gets_its_own_values(project, tasks, options):
     chains = [
         (tasks.add.s(number, 1) | tasks.mul.s(2) | tasks.add.s(number)).delay() for number in range(200)
     ]
-    project.worker("-c", 1)
+    project.worker(*options)
     assert [chain.get(timeout=60) for chain in chains] == [3 * number + 2 for number in range(200)]

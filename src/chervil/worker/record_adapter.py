@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -163,7 +163,7 @@ class RecordAdapter:
         return tuple(ids) if len(ids) <= MAX_BATCH_JOBS else (job.id,)
 
     def _read_parents(self, job: ClaimedJob, ids: Sequence[str]) -> Sequence[JobRecord | None]:
-        if self._parent_reader and threading.current_thread() is threading.main_thread():
+        if self._parent_reader:
             return self._parent_reader.records(job, ids)
         return self._client.records(ids)
 
@@ -198,28 +198,34 @@ class ParentReader:
     trip for each step on a server.
 
     The read counts against that one step's time limit, so it brings only small records. A record is held
-    for one claim, so a step that runs again reads its parent anew. For one thread.
+    for one claim, so a step that runs again reads its parent anew. Threads share one read.
     """
 
     def __init__(self, client: Backend, upcoming: Upcoming) -> None:
         self._client = client
         self._upcoming = upcoming
-        self._held: dict[tuple[str, int], JobRecord | None] = {}  # by lease; None if it must be read alone
+        self._reads: dict[tuple[str, int], Future[dict[str, JobRecord]]] = {}  # by the lease of each step
 
     def records(self, job: ClaimedJob, ids: Sequence[str]) -> Sequence[JobRecord | None]:
         if list(ids) == [_only_parent(job)]:
-            if (job.id, job.token) not in self._held:
+            if (job.id, job.token) not in self._reads:
                 self._read_ahead([job, *self._upcoming(_MOST_AHEAD)])
-            if record := self._held.pop((job.id, job.token), None):
+            if (read := self._reads.pop((job.id, job.token), None)) and (record := read.result().get(ids[0])):
                 return [record]
         return self._client.records(ids)
 
     def _read_ahead(self, jobs: Sequence[ClaimedJob]) -> None:
         parents = {(job.id, job.token): parent for job in jobs if (parent := _only_parent(job))}
-        if len(parents) > 1:
-            small = self._client.store.get_small(list(dict.fromkeys(parents.values())), _SMALL_BYTES)
-            by_id = {record.id: record for record in small}
-            self._held = {lease: by_id.get(parent) for lease, parent in parents.items()}
+        unread = [parent for lease, parent in parents.items() if lease not in self._reads]
+        if len(unread) < 2:
+            return
+        read: Future[dict[str, JobRecord]] = Future()
+        small: list[JobRecord] = []
+        try:
+            self._reads = {lease: self._reads.get(lease, read) for lease in parents}
+            small = self._client.store.get_small(list(dict.fromkeys(unread)), _SMALL_BYTES)
+        finally:  # after an error or a time limit, each of the other steps reads for itself
+            read.set_result({record.id: record for record in small})
 
 
 def _only_parent(job: ClaimedJob) -> str | None:

@@ -65,7 +65,7 @@ class Child:
     def __init__(
         self, app: Chervil, config: WorkerConfig, catalog: Catalog, channel: ChildEnd, slots: int
     ) -> None:
-        self._runner = Runner(app, config.name, upcoming=None if config.has_threads else channel.upcoming)
+        self._runner = Runner(app, config.name, upcoming=channel.upcoming)
         self._app = app
         self._task_events = TaskEvents(app)
         self._accounts = self._task_events.accounts

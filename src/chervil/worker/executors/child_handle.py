@@ -82,19 +82,20 @@ class ChildHandle:
         return min(self.slots - taken, self._most())
 
     def buffer_room(self) -> int:
-        """A main thread reports when a batch ends, so it gets half at a time, and has another to start on."""
         if not self._buffer or self.lent_slots or self.predecessor:
             return 0
-        width = self._width()
-        room = self._buffer - max(len(self.held) - width, 0)
-        if width == 1:
-            room = min(room, (self._buffer + 1) // 2)
-        return max(min(room, self._most() - self.free_slots()), 0)
+        waiting = max(len(self.held) - self._width(), 0)
+        return max(min(self._buffer - waiting, self._most() - self.free_slots()), 0)
 
     def room_worth_a_claim(self) -> int:
-        """A claim costs about as much for one job as for ten, so a buffer that is nearly full waits."""
+        """A claim costs about as much for one job as for ten, so a buffer that is nearly full waits.
+
+        A main thread reports when a batch ends, so it gets half at a time, and has another to start on.
+        """
         room = self.buffer_room()
-        return room if room >= self._buffer // 4 or room >= self.quota else 0
+        if room < min(self._buffer // 4, self.quota):
+            return 0
+        return room if self._width() > 1 else min(room, (self._buffer + 1) // 2)
 
     def _most(self) -> int:
         if not self._is_responsive or self.channel.is_sending or self.is_dismissed or self.is_killed:
