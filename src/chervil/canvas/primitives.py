@@ -132,7 +132,9 @@ class group(_Composite):
         self.tasks = [member.clone() for member in self.tasks]
 
     def __or__(self, other: Signature) -> Signature:
-        return chord(self, other) if isinstance(other, Mapping) else NotImplemented
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        return self.clone() if is_empty_chain(other) else chord(self, other)
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
         return self.apply_async(args, **options)

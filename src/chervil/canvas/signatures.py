@@ -198,9 +198,10 @@ class Signature(MutableMapping[str, Any], _Dict):
 
     def callbacks(self, option: str) -> list[Signature]:
         """The signatures in the option "link" or "link_error"."""
-        from chervil.canvas.primitives import signatures_in
+        from chervil.canvas.primitives import is_empty_chain, signatures_in
 
-        return signatures_in(self.options.get(option) or (), self._app)
+        linked = signatures_in(self.options.get(option) or (), self._app)
+        return [callback for callback in linked if not is_empty_chain(callback)]
 
     def flatten_links(self) -> list[Signature]:
         """This signature, its callbacks and theirs."""

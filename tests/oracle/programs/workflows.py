@@ -77,6 +77,14 @@ def empty_chain_in_a_chain():
     return run(chain(step("a"), chain(), step("b")))
 
 
+def empty_chain_piped_after_a_group():
+    return run(group(step("a"), step("b")) | chain() | step("c"))
+
+
+def empty_chain_as_a_callback():
+    return run(step("a").set(link=chain()))
+
+
 def empty_chain_in_a_group():
     return run(group(step("a"), chain()))
 
