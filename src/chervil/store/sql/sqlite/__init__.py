@@ -14,8 +14,8 @@ from urllib.parse import parse_qsl, unquote
 from chervil.exceptions import ChervilError, ImproperlyConfigured, StoreFull
 from chervil.store.common import new_token
 from chervil.store.protocol import StoreOptions
-from chervil.store.records import Cancel, Change, Claim, Delete, NewJob, SavedJob, Swap
-from chervil.store.sql import SqlStore, claims, inserts
+from chervil.store.records import Cancel, Change, Delete, NewJob, SavedJob, Swap
+from chervil.store.sql import SqlStore, inserts
 from chervil.store.sql.session import Mode, Result, other_database, prefix_from, sqlalchemy_connection, unfit
 from chervil.store.sql.sqlite.connection import MEMORY, Announcement, SqliteSession, code_of, require_version
 from chervil.store.sql.sqlite.database import SqliteDatabase
@@ -55,14 +55,6 @@ class SqliteStore(SqlStore[SqliteDatabase]):
             if reserve.allowance < 0 or time.monotonic() >= reserve.check_at:
                 database.require_room(size)
             return SqlStore.add(self, jobs, swaps)
-        finally:
-            intent.kind = before
-
-    def _claim(self, request: claims.Request) -> Claim:
-        intent = self._database.intent
-        before, intent.kind = intent.kind, "claim"
-        try:
-            return super()._claim(request)
         finally:
             intent.kind = before
 

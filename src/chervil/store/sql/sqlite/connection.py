@@ -12,7 +12,6 @@ import os
 import re
 import sqlite3
 import threading
-import time
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -34,7 +33,6 @@ MEMORY = ":memory:"
 
 OLDEST_VERSION = (3, 35, 0)  # the first with RETURNING
 _registry_lock = threading.RLock()  # a signal handler may open a store
-_CONTENDED_SECONDS = 1.0  # how long after waiting for its turn a writer expects others to want one
 _RUN_SIZES = (64, 8)  # each is one more statement to compile and cache
 SHORTEST_RUN = _RUN_SIZES[-1]
 Announcement = tuple[Topic, Collection[str], Collection[str], bool]
@@ -45,9 +43,6 @@ class Connection:
         self._path = path
         self._log: int | None = None
         self._inode: int | None = None
-        self._late_flush: files.LateFlush | None = None
-        self._contended_until = 0.0
-        self._commits_flush = True  # as `synchronous = FULL` has it
         if path != MEMORY:
             self._real_path = os.path.realpath(path)
             if create:
@@ -83,7 +78,6 @@ class Connection:
             self._log = os.open(f"{self._real_path}-wal", os.O_RDONLY)
             self._close_log = weakref.finalize(self, os.close, self._log)
             self._close_log.atexit = False  # exit handlers may still settle jobs
-            self._late_flush = files.LateFlush(self._log, self._real_path)
             if self._inode is None:
                 self._inode = os.stat(self._path).st_ino
             files.sign_log(self._log, self._inode)
@@ -104,7 +98,7 @@ class Connection:
         if self._log is None or os.path.realpath(self._path) != self._real_path:
             return  # a link leads elsewhere now, and the files that it led to are still a pair
         try:
-            self.take_turn(self.cursor)
+            self.take_turn()
             with files.retiring_log(self._real_path, self._log) as is_ours:
                 if is_ours and self.cursor.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]:
                     raise files.busy()
@@ -119,41 +113,19 @@ class Connection:
         database.rollback()
         self.end_turn()
 
-    def take_turn(self, cursor: sqlite3.Cursor) -> None:
-        """Takes the writers' lock, or fails as SQLite does when another connection is writing.
+    def take_turn(self) -> None:
+        """Takes the writers' lock, or fails as SQLite does when another connection is writing."""
+        if self._log is not None:
+            try:
+                fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise files.busy() from None
 
-        While other processes want turns too, the flush of this turn's commit is left to `end_turn`.
-        """
-        if self._log is None:
-            return
-        try:
-            fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._contended_until = time.monotonic() + _CONTENDED_SECONDS
-            raise files.busy() from None
-        if time.monotonic() < self._contended_until and self._late_flush and self._late_flush.promise():
-            if self._commits_flush:
-                self._commits_flush = False
-                cursor.executescript("PRAGMA synchronous = NORMAL")
-        elif not self._commits_flush:
-            cursor.executescript("PRAGMA synchronous = FULL")
-            self._commits_flush = True
-
-    def end_turn(self, may_have_committed: bool = True) -> None:
+    def end_turn(self) -> None:
         if self._log is not None:
             fcntl.flock(self._log, fcntl.LOCK_UN)
-        if self._late_flush and self._late_flush.is_owed:
-            self._late_flush.finish(may_have_committed)
-
-    def make_reads_durable(self) -> None:
-        if self._late_flush:
-            self._late_flush.cover_others()
 
     def close(self) -> None:
-        if self._late_flush:
-            self.end_turn()  # a signal handler may be closing it in the middle of a call
-            self._late_flush.close()
-            self._late_flush = None
         # SQLite keeps a closed connection's files open for as long as a cursor holds a statement.
         self.cursor.close()
         self.cursor.connection.close()

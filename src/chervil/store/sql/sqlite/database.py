@@ -55,9 +55,9 @@ _READ, _SINGLE = Mode.READ, Mode.SINGLE  # an enum's members are slow to look up
 
 
 class Intent(threading.local):
-    """What this thread's call is for, which decides how much of the reserve it may use, and its flushes."""
+    """What this thread's call is for, which decides how much of the reserve it may use."""
 
-    kind: Literal["add", "remove", "claim"] | None = None
+    kind: Literal["add", "remove"] | None = None
 
 
 class _Interrupted(Exception):
@@ -154,27 +154,20 @@ class SqliteDatabase:
             gc.disable()
             self._in_use = connection
             if mode is _READ:
-                result = call(SqliteSession(cursor, self.prefix, self.clock()))
-                if self.intent.kind != "claim":  # which goes on to write, or takes nothing
-                    connection.make_reads_durable()
-                return result, []
-            may_have_committed, changes = True, cursor.connection.total_changes
+                return call(SqliteSession(cursor, self.prefix, self.clock())), []
             try:
-                connection.take_turn(cursor)
+                connection.take_turn()
                 if mode is not _SINGLE:
                     cursor.execute("BEGIN IMMEDIATE")
                 session = SqliteSession(cursor, self.prefix, self.clock())
                 result = call(session)
                 if mode is not _SINGLE:
                     cursor.execute("COMMIT")
-            except BaseException as error:
-                may_have_committed = not isinstance(error, sqlite3.Error | Declined)
+            except BaseException:
                 cursor.connection.rollback()
                 raise
             finally:
-                connection.end_turn(may_have_committed)
-            if cursor.connection.total_changes == changes:  # so it has only read
-                connection.make_reads_durable()
+                connection.end_turn()
             return result, session.announcements
         except sqlite3.ProgrammingError:
             if self._in_use is None:

@@ -15,9 +15,7 @@ import select
 import sqlite3
 import stat
 import struct
-import sys
 import time
-import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -148,68 +146,6 @@ def _folder_locked(path: str) -> Iterator[None]:
         yield
     finally:
         os.close(folder)
-
-
-class LateFlush:
-    """Flushes the log after a writer's turn, so that processes wait for the disk side by side.
-
-    Others can see such a commit before it is on the disk. Its writer therefore holds a shared lock on the
-    database's folder until then, and a call that finds it held flushes the log itself before it answers.
-    """
-
-    def __init__(self, log: int, database: str) -> None:
-        self.is_owed = False
-        self._log, self._database = log, database
-        self._folder = -1  # if this user may not list it, every lock fails, and nothing is left unflushed
-        with suppress(OSError):
-            self._folder = os.open(os.path.dirname(database), os.O_RDONLY)
-        self.close = weakref.finalize(self, _close_folder, self._folder)
-        self.close.atexit = False  # exit handlers may still settle jobs
-
-    def promise(self) -> bool:
-        """Says whether the next commit may leave its flush to `finish`."""
-        self.is_owed = self._try_lock(fcntl.LOCK_SH)
-        return self.is_owed
-
-    def finish(self, may_have_committed: bool = True) -> None:
-        try:
-            if may_have_committed:
-                self._flush()
-        finally:
-            self.is_owed = False
-            self._try_lock(fcntl.LOCK_UN)
-
-    def cover_others(self) -> None:
-        """Makes sure that all that has been read so far is on the disk."""
-        if self._try_lock(fcntl.LOCK_EX):
-            self._try_lock(fcntl.LOCK_UN)
-        else:
-            self._flush()
-
-    def _try_lock(self, kind: int) -> bool:
-        try:
-            fcntl.flock(self._folder, kind | fcntl.LOCK_NB)
-        except (OSError, ValueError):
-            return False
-        return True
-
-    def _flush(self) -> None:
-        try:
-            if sys.platform != "darwin":
-                os.fdatasync(self._log)
-            else:
-                os.fsync(self._log)
-                with suppress(OSError):  # as SQLite does, since not every file system has it
-                    fcntl.fcntl(self._log, fcntl.F_FULLFSYNC)
-        except OSError as error:
-            raise StoreUnavailable(
-                f"Cannot write {self._database} to the disk: {error}. Check the disk and its quota."
-            ) from error
-
-
-def _close_folder(descriptor: int) -> None:
-    if descriptor >= 0:
-        os.close(descriptor)
 
 
 class Reserve:
