@@ -11,6 +11,7 @@ from chervil.app.base import Celery
 if TYPE_CHECKING:
     from chervil.app.execution import TaskExecutor
     from chervil.app.outcomes import Outcomes
+    from chervil.store.records import SourceKind
     from chervil.worker.config import Flags, WorkerConfig
     from chervil.worker.control import WorkerContext
     from chervil.worker.control.commands import ControlCommands
@@ -39,9 +40,9 @@ class HostApp(Celery, ABC):
 
     @abstractmethod
     def open_adapter(
-        self, hostname: str, executor: Callable[[str], TaskExecutor], outcomes: Outcomes
+        self, source: SourceKind, hostname: str, executor: Callable[[str], TaskExecutor], outcomes: Outcomes
     ) -> Adapter:
-        """Returns the runner's adapter for the broker's messages."""
+        """Returns the runner's adapter for the jobs of this source."""
 
     @abstractmethod
     def commands(self, parts: WorkerContext, control: ControlCommands) -> object:

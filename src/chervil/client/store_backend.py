@@ -217,7 +217,7 @@ class StoreBackend(Backend[NewJob]):
             if record and record.payload:
                 context = payload_context(record.name, record.id, record.options, record.links)
                 with suppress(ChervilError):
-                    found[record.id] = self.codec.open(record.payload, context)
+                    found[record.id] = self.codec.open(record.payload, context)[:2]
         return found
 
     def disconnect(self) -> None:

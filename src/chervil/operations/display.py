@@ -72,7 +72,7 @@ class RecordDecoder:
 
         def read() -> Any:
             context = payload_context(record.name, record.id, record.options, record.links)
-            args, kwargs = self._codec.open(payload, context)
+            args, kwargs, *_ = self._codec.open(payload, context)  # a Celery app's job may have more
             return self.options(record).data_of(args, kwargs)
 
         return _display_value(read, room)

@@ -226,7 +226,7 @@ class Runner:
     def _open_adapter(self, source: SourceKind) -> Adapter:
         shared = self._app, self._node.hostname, self._executor, self.outcomes
         if isinstance(self._app, HostApp):
-            return self._app.open_adapter(*shared[1:])
+            return self._app.open_adapter(source, *shared[1:])
         if source == SourceKind.STORE:
             return RecordAdapter(*shared, self._upcoming)
         from chervil.worker.message_adapter import MessageAdapter  # most workers never need it

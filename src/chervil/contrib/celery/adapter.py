@@ -94,7 +94,8 @@ class TracerAdapter(MessageAdapter):
     def __init__(
         self, host: CeleryHost, hostname: str, executor: Callable[[str], TaskExecutor], outcomes: Outcomes
     ) -> None:
-        super().__init__(host, hostname, executor, outcomes)
+        self._hostname = hostname
+        self._outcomes = outcomes
         self._host = host
         self._guest = host.guest
         self._described = executor
@@ -124,14 +125,14 @@ class TracerAdapter(MessageAdapter):
             )
         except Exception as error:
             return self._after_trouble(job, error)
-        attempt = _Attempt(self._described(job.name), request, submission, answers)
+        attempt = Attempt(self._described(job.name), request, submission, answers)
         options = JobOptions(soft_time_limit=request.time_limits[1] or None)
         ours = Request(job.name, job.id, options=options)
         ours.job = job
         return attempt, ours, None
 
     def finish(self, job: ClaimedJob, task: Task, request: Request, result: AttemptResult) -> Outcome:
-        attempt: _Attempt = result.value
+        attempt: Attempt = result.value
         if attempt.trouble:
             return self._after_trouble(job, attempt.trouble)
         if attempt.answers.is_requeued:
@@ -150,8 +151,11 @@ class TracerAdapter(MessageAdapter):
     def peek(self, job: ClaimedJob) -> Request:
         return Request(job.name, job.id)
 
+    def _message(self, job: ClaimedJob) -> Message:
+        return Message.from_envelope(job.payload)
+
     def _receive(self, job: ClaimedJob) -> _Received:
-        ours = Message.from_envelope(job.payload)
+        ours = self._message(job)
         # Ours must stay out of the request, or a retry would carry them on.
         headers = {key: value for key, value in ours.headers.items() if not key.startswith(OWN_PREFIX)}
         delivery = ours.properties.get("delivery_info") or {"exchange": "", "routing_key": job.queue}
@@ -234,7 +238,7 @@ class TracerAdapter(MessageAdapter):
 
     def _after_trouble(self, job: ClaimedJob, error: Exception) -> Outcome:
         """For an error that came from around the task: mostly from the backend."""
-        if _is_outage(error) and self._host.tasks[job.name].acks_late:
+        if is_outage(error) and self._host.tasks[job.name].acks_late:
             return self._outcomes.postponed(job, OperationalError(repr(error)))
         return self._outcomes.failed(job, error)
 
@@ -250,7 +254,7 @@ class TracerAdapter(MessageAdapter):
         try:
             self._announce(job, state, error)
         except Exception as trouble:
-            if _is_outage(trouble):
+            if is_outage(trouble):
                 time.sleep(1)  # an ending is delivered again at once
                 return self._outcomes.postponed(job, OperationalError(repr(trouble)))
             log.exception("Not all that follows the task %s could be told of its end", job.id)
@@ -284,7 +288,7 @@ class TracerAdapter(MessageAdapter):
     def _announce_unopened(self, job: ClaimedJob, state: str, error: BaseException) -> None:
         """The steps of a message that cannot be read are not followed, but its id is answered."""
         try:
-            ours = Message.from_envelope(job.payload)
+            ours = self._message(job)
         except DecodeError:
             ours = Message(b"")
         message = kombu.message.Message(ours.body, headers=ours.headers, properties=ours.properties)
@@ -303,11 +307,12 @@ class TracerAdapter(MessageAdapter):
         return Effects([], [dead_letter(self._host.conf, job.queue, job.payload, error)])
 
 
-class _Attempt(TaskExecutor):
+class Attempt(TaskExecutor):
     """Does for one `Request` what Celery's pool does."""
 
     error: BaseException | None = None  # that the task raised
     trouble: Exception | None = None  # that came out of the tracer or the request
+    enter: Callable[[], object] | None = None  # called first, in the task's context
 
     def __init__(self, described: TaskExecutor, request: Any, call: _Submission, answers: _Answers) -> None:
         vars(self).update(vars(described))
@@ -326,6 +331,8 @@ class _Attempt(TaskExecutor):
         return result
 
     def _run(self, request: Request, limit: AbstractContextManager[Any] | None) -> AttemptResult:
+        if self.enter:
+            self.enter()
         current_request.set(request)  # so that a revoke's signal finds a task to interrupt
         running[request.id] = request
         try:
@@ -336,6 +343,10 @@ class _Attempt(TaskExecutor):
             running.pop(request.id, None)
             worker_state.task_ready(self._request)
         return AttemptResult(states.IGNORED, self)  # which the runner does not log: the tracer has
+
+    @property
+    def traceback(self) -> str | None:
+        return None if self.error is None else str(self._returned.traceback)
 
     def account(self) -> tuple[str, str | None]:
         """Puts the ending into words, for events."""
@@ -365,7 +376,7 @@ class _Attempt(TaskExecutor):
         try:
             call.given["callback"](ending)
         except Exception as error:
-            if _is_outage(error) and isinstance(self.error, errors.Reject):  # its state is still unwritten
+            if is_outage(error) and isinstance(self.error, errors.Reject):  # its state is still unwritten
                 raise
             log.exception("The Request of %s raised %r", self._request.id, error)
 
@@ -377,6 +388,6 @@ def _raised(error: Exception) -> Any:
         return ExceptionInfo()
 
 
-def _is_outage(error: BaseException) -> bool:
+def is_outage(error: BaseException) -> bool:
     """By name, since each backend's library has classes of its own, and may not be installed."""
     return any(kind.__name__ in _OUTAGES for kind in type(error).__mro__)

@@ -22,11 +22,13 @@ from chervil.broker import broker_of
 from chervil.broker.control import BrokerMailbox
 from chervil.broker.protocol import Message
 from chervil.broker.protocol.control import Command, Reply
+from chervil.client.backend import Backend
 from chervil.client.celery_settings import ROWS
 from chervil.client.settings import DEFAULTS
-from chervil.contrib.celery import checks
+from chervil.contrib.celery import checks, records
 from chervil.contrib.celery.lifecycle import Lifecycle, Worker
 from chervil.exceptions import DecodeError, ImproperlyConfigured
+from chervil.store.records import SourceKind
 from chervil.utils.redaction import redact
 from chervil.worker.config import Flags, WorkerConfig
 
@@ -107,11 +109,13 @@ class CeleryHost(HostApp):
         return Lifecycle(self.worker, config)
 
     def open_adapter(
-        self, hostname: str, executor: Callable[[str], TaskExecutor], outcomes: Outcomes
+        self, source: SourceKind, hostname: str, executor: Callable[[str], TaskExecutor], outcomes: Outcomes
     ) -> Adapter:
         from chervil.contrib.celery.adapter import TracerAdapter  # after the app has patched what it will
+        from chervil.contrib.celery.record_adapter import RecordTracerAdapter
 
-        return TracerAdapter(self, hostname, executor, outcomes)
+        kind = RecordTracerAdapter if source == SourceKind.STORE else TracerAdapter
+        return kind(self, hostname, executor, outcomes)
 
     def commands(self, parts: WorkerContext, control: ControlCommands) -> object:
         worker = self.worker
@@ -137,11 +141,22 @@ class CeleryHost(HostApp):
                 log.warning("%s will show as revoked only when its message arrives. %r", each, error)
         return answer
 
+    def _connect(self) -> Backend:
+        if not records.uses_store(self.guest):
+            return super()._connect()
+        with self._lock:
+            self._client = self._client or records.open_client(self.conf)
+            self.store_url = self.conf.store_url
+            return self._client
+
     def _read_settings(self) -> dict[str, Any]:
         conf = self.guest.conf
         shared = [name for name in ROWS if name.startswith(_SECTIONS) or name in _NAMES]
         ours = [name for name in DEFAULTS if name not in ROWS]
         found = {name: conf[name] for name in (*shared, *ours) if _is_set(conf, name)}
+        if records.uses_store(self.guest):
+            found = {name: value for name, value in found.items() if not name.startswith("broker_")}
+            return found | records.store_settings(self.guest) | {"read_celery_environment": False}
         return found | {
             "broker_url": conf.broker_read_url or "amqp://",
             "broker_read_url": None,

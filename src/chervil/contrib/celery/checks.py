@@ -14,6 +14,7 @@ from celery.utils.imports import qualname, symbol_by_name
 
 from chervil.client.celery_settings import ROWS
 from chervil.client.settings import Settings, is_refused
+from chervil.contrib.celery import records
 from chervil.worker.config import POOL_ALIASES, POOLS
 
 TIMER_STEP = "celery.worker.components.Timer"
@@ -78,8 +79,10 @@ def _settings(app: celery.Celery, conf: Settings) -> Iterator[str]:
         yield f"worker_pool names the custom pool {pool if isinstance(pool, str) else qualname(pool)}."
     if conf.worker_state_db:
         yield "worker_state_db is not written. Revokes are kept by the other workers and the result backend."
-    if conf.store_url:
-        yield "store_url names a store, but Celery sends its tasks to broker_url."
+    if records.uses_store(app):
+        yield from _store_settings(app, conf)
+    elif conf.store_url:
+        yield f"store_url names a store, but Celery sends tasks there only through {records.TRANSPORT}."
     for name in _OUR_PAYLOAD_SETTINGS:
         if conf[name]:
             yield f"{name} would protect nothing, since Celery writes the messages. Use its auth serializer."
@@ -90,6 +93,20 @@ def _settings(app: celery.Celery, conf: Settings) -> Iterator[str]:
                 f"The quorum queue {queue.name} has a {queue.exchange.type} exchange, so Celery delays its "
                 "tasks in queues that only Celery's worker declares."
             )
+
+
+def _store_settings(app: celery.Celery, conf: Settings) -> Iterator[str]:
+    if conf.store_url != records.store_url(app):
+        yield "The worker was given another store than the one to which the app sends its tasks."
+    if app.conf.task_protocol != 2:
+        yield "A store carries only task_protocol = 2."
+    if app.conf.task_send_sent_event:
+        yield "task_send_sent_event needs a broker. A store carries no events."
+    if str(app.conf.result_backend).startswith("rpc"):
+        yield "The result backend rpc:// needs a broker. Use chervil://."
+    for queue in app.amqp.queues.values():
+        if queue.exchange and queue.exchange.type == "fanout":
+            yield f"The queue {queue.alias or queue.name} is a broadcast, which a store does not have."
 
 
 def _task(name: str, task: Any) -> Iterator[str]:

@@ -24,9 +24,9 @@ from celery.utils.timer2 import Timer
 from msgspec.structs import asdict, replace
 
 from chervil import signals as our_signals
-from chervil.contrib.celery import checks
+from chervil.contrib.celery import checks, records
 from chervil.exceptions import ImproperlyConfigured
-from chervil.store.records import ClaimedJob
+from chervil.store.records import ClaimedJob, SourceKind
 from chervil.worker import time_limits
 from chervil.worker.config import Flags, WorkerConfig, configure, node_name
 
@@ -154,7 +154,9 @@ class Lifecycle:
         self._calls.put(partial(getattr(signals, str(signal.name)).send, sender=sender, **named))
 
     def tell_aborted(self, job: ClaimedJob, error: BaseException) -> None:
-        """Does nothing: the message goes to a child once more, and its `Request` tells the app."""
+        """A child's `Request` tells the app. A broker's message goes to a child once more by itself."""
+        if job.source == SourceKind.STORE:
+            self._calls.put(partial(records.expect_ending, self._worker.app, job, error))
 
     def beat(self, now: float) -> None:
         if self._beat_interval and now >= self._beat_at and self._calls.empty():

@@ -1,0 +1,282 @@
+"""Celery's messages as job records, and the client that keeps them in a store.
+
+A record's options hold the message's headers and properties. Its payload is JSON that starts with the
+arguments, so that the dashboard can show them.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from base64 import b64decode, b64encode
+from collections.abc import Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import msgspec
+from kombu import compression, serialization
+from msgspec.structs import replace
+
+from chervil.app import Chervil
+from chervil.broker.protocol import Message
+from chervil.client.backend import Backend, store_options
+from chervil.client.celery_settings import ROWS
+from chervil.client.options import JobOptions, RecordOptions
+from chervil.client.plan import LINK_OPTIONS, new_id, read_links, store_priority
+from chervil.client.settings import DEFAULTS, Settings
+from chervil.client.store_backend import StoreBackend
+from chervil.codec.limits import too_large
+from chervil.exceptions import (
+    DecodeError,
+    ImproperlyConfigured,
+    InvalidOption,
+    StoreUnavailable,
+    UnknownParent,
+)
+from chervil.store import open_store
+from chervil.store.records import (
+    ENDED,
+    FOREVER,
+    MAX_PRIORITY,
+    Cancel,
+    Change,
+    ClaimedJob,
+    Edge,
+    JobRecord,
+    Links,
+    NewJob,
+    Swap,
+    When,
+)
+from chervil.utils import units
+
+log = logging.getLogger("chervil.worker")
+
+TRANSPORT = "chervil.contrib.celery:Transport"
+ENDING = "chervil.ending"  # a job that tells the app of another, which ended without its tracer
+ALIASES = "celery.aliases"  # in the shared map: the job that held a repeat's unique key
+
+_JSON = "application/json"
+_NOTHING_FOLLOWS = b', {"callbacks": null, "errbacks": null, "chain": null, "chord": null}]'
+_KEPT_OPTIONS = (LINK_OPTIONS | {"lifo"}) - {"depends_on", "on_parent_failure"}
+_REFUSED_OPTIONS = RecordOptions.__optional_keys__ - _KEPT_OPTIONS
+_REDIS_PRIORITY_OPTIONS = ("priority_steps", "queue_order_strategy")
+
+
+@dataclass
+class Running:
+    """What the job that runs here has sent or stored under its own id, for its outcome to carry."""
+
+    job: ClaimedJob
+    successor: NewJob | None = None  # its retry, or its replacement
+    meta: dict[str, Any] | None = None  # the last state that it stored, if the store does not have it yet
+    value: bytes | None = None  # its result, as JSON
+    has_reported: bool = False
+    is_over: bool = False  # a thread of the task may outlive it
+
+
+running: ContextVar[Running | None] = ContextVar("celery_job", default=None)
+
+
+def own_run(task_id: str) -> Running | None:
+    run = running.get()
+    return run if run and run.job.id == task_id and not run.is_over else None
+
+
+class RecordClient(StoreBackend):
+    def send(self, message: Message, queue: str) -> None:
+        job = self._record_of(message, queue)
+        if run := own_run(job.id):
+            links = run.job.links
+            if queue != run.job.queue and links and (links.group_key or links.unique):
+                raise InvalidOption("A job with a group_key or a unique_key cannot move to another queue.")
+            run.successor = job
+        elif (holder := self.add([job]).get(0)) is None:
+            return
+        elif holder != job.id:
+            self.store.add([], [Swap(ALIASES, job.id, holder.encode(), ttl=job.keep_dead)])
+        elif not (job.links and job.links.unique):
+            # Celery reuses the ids of live tasks, as in a replacement. A stand-in waits for the id.
+            options = replace(JobOptions.decode(job.options), stands_for=job.id).encode()
+            stand_in = replace(job, id=new_id(), options=options, eta=None)
+            links = replace(job.links or Links(), parents=(Edge(job.id, When.ALWAYS),))
+            try:
+                self.add([replace(stand_in, links=links)])
+            except UnknownParent:  # it has ended since, and left no record
+                self.add([stand_in])
+
+    def take_id(self, stand_in: ClaimedJob, options: JobOptions) -> bool:
+        """Adds a stand-in's message under its own id. False if that is still in use."""
+        job = self._new_job(str(options.stands_for), stand_in.queue, stand_in.name, stand_in.payload)
+        job.options, job.eta = replace(options, stands_for=None).encode(), options.eta
+        links = replace(stand_in.links or Links(), parents=())
+        job.priority, job.links = stand_in.priority, None if links == Links() else links
+        return not self.add([job])
+
+    def expect_ending(self, job: ClaimedJob | JobRecord) -> None:
+        """Adds a job that runs once this one has failed or been cancelled. A repeat adds nothing."""
+        if job.name != ENDING:
+            ending = self._new_job(f"{job.id}:ending", job.queue, ENDING, self.codec.seal(([job.id], {})))
+            ending.keep, ending.priority = 0.0, MAX_PRIORITY
+            ending.links = Links(parents=(Edge(job.id, When.FAILURE),))
+            with suppress(UnknownParent):  # it has succeeded, and left no record
+                self.add([ending])
+
+    def change(self, ids: Sequence[str], change: Change) -> list[str]:
+        """A job that is cancelled while it waits reaches no worker, yet its chord must hear of it."""
+        if isinstance(change, Cancel):
+            for record in self.records(ids):
+                if record and record.state not in ENDED:
+                    self.expect_ending(record)
+        return super().change(ids, change)
+
+    def _new_job(self, job_id: str, queue: str, name: str, payload: bytes) -> NewJob:
+        keep = units.time_limit("result_expires", self.conf.result_expires) or FOREVER
+        keep_dead = units.time_limit("dead_letter_expires", self.conf.dead_letter_expires) or FOREVER
+        return NewJob(job_id, queue, name, payload, keep=keep, keep_dead=keep_dead)
+
+    def _record_of(self, message: Message, queue: str) -> NewJob:
+        headers, properties = dict(message.headers), dict(message.properties)
+        if not (headers.get("task") and headers.get("id")):
+            raise InvalidOption("A store carries only Celery's tasks, sent with task_protocol = 2.")
+        for option in _REFUSED_OPTIONS.intersection(properties):
+            raise InvalidOption(f"{option} is an option of Chervil's own tasks, and not of a Celery app's.")
+        given = {key: properties.pop(key) for key in _KEPT_OPTIONS.intersection(properties)}
+        links = read_links({key: value for key, value in given.items() if value is not None})
+        if links and links.unique and _has_followers(message):
+            raise InvalidOption("unique_key cannot go with link, link_error, a chain or a chord's header.")
+        form, payload = _payload_of(message)
+        if len(payload) > self.codec.max_bytes:
+            raise too_large(self.codec.max_bytes, len(payload))
+        hard, soft = headers.get("timelimit") or (None, None)
+        eta = headers.get("eta") and units.timestamp("eta", headers["eta"], self.conf.naive_zone)
+        job_id, name = units.name("task_id", str(headers.pop("id"))), headers.pop("task")
+        job = self._new_job(job_id, units.name("queue", queue), units.name("A task's name", name), payload)
+        job.eta, job.links, job.lifo = eta, links, bool(given.get("lifo"))
+        if priority := properties.get("priority"):
+            job.priority = store_priority(self.conf, priority)
+        job.options = JobOptions(
+            eta=eta,
+            time_limit=units.time_limit("time_limit", hard),
+            soft_time_limit=units.time_limit("soft_time_limit", soft),
+            root_id=headers.pop("root_id", None),
+            parent_id=headers.pop("parent_id", None),
+            argsrepr=headers.pop("argsrepr", None),
+            kwargsrepr=headers.pop("kwargsrepr", None),
+            stamps=headers.get("stamps") or None,
+            headers=headers,
+            properties=properties | {"body": [form, message.content_type, message.content_encoding]},
+        ).encode()
+        return job
+
+
+def message_of(job: ClaimedJob | JobRecord) -> Message:
+    """Rebuilds the message. It has the record's id, since a debounced repeat passes its options on."""
+    options, body = JobOptions.decode(job.options), job.payload or b""
+    properties = options.properties or {}
+    match properties.pop("body", None):
+        case ["arguments", content_type, encoding]:
+            body = body[:-1] + _NOTHING_FOLLOWS
+        case ["base64", content_type, encoding]:
+            body = b64decode(msgspec.json.decode(body)[2])
+        case ["whole", content_type, encoding]:
+            pass
+        case _:
+            raise DecodeError("The job was not sent by a Celery app. Give it a queue of Chervil's own app.")
+    headers = {key: getattr(options, key) for key in ("root_id", "parent_id", "argsrepr", "kwargsrepr")}
+    headers |= {**(options.headers or {}), "id": job.id, "task": job.name}
+    if options.redelivered:
+        properties["delivery_info"]["redelivered"] = True
+    return Message(body, content_type, encoding, headers, properties)
+
+
+def _payload_of(message: Message) -> tuple[str, bytes]:
+    if message.content_type != _JSON or message.headers.get("compression"):
+        return "base64", b'[[],{},"%b"]' % b64encode(message.body)
+    if message.body.endswith(_NOTHING_FOLLOWS):
+        return "arguments", message.body.removesuffix(_NOTHING_FOLLOWS) + b"]"
+    return "whole", message.body
+
+
+def _has_followers(message: Message) -> bool:
+    return any(open_own(message)[2].values())
+
+
+def open_own(message: Message) -> Any:
+    """Decodes a message that this process has just encoded."""
+    body, method = message.body, message.headers.get("compression")
+    body = compression.decompress(body, method) if method else body
+    return serialization.loads(body, message.content_type, message.content_encoding, force=True)
+
+
+def uses_store(guest: Any) -> bool:
+    named = guest.conf.broker_transport
+    if isinstance(named, type):
+        return named.__module__.startswith(f"{__package__}.")
+    return str(named).replace(":", ".") == TRANSPORT.replace(":", ".")
+
+
+def store_url(guest: Any) -> str:
+    conf = guest.conf
+    named = (conf.broker_read_url, conf.broker_write_url, conf.get("store_url"))
+    urls = {str(url) for url in (*named, os.environ.get("CHERVIL_STORE_URL")) if url}
+    if len(urls) != 1:
+        raise ImproperlyConfigured(
+            f"{TRANSPORT} needs one store, and broker_url, store_url and CHERVIL_STORE_URL name {len(urls)}. "
+            "To drain an old broker, keep a worker on the old settings."
+        )
+    return urls.pop()
+
+
+def store_settings(guest: Any) -> dict[str, Any]:
+    """The settings by which both producers and workers use a Celery app's store."""
+    conf, url = guest.conf, store_url(guest)
+    ours = {name: conf[name] for name in DEFAULTS if name not in ROWS and name in conf}
+    was_on_redis = url.startswith("redis") or any(
+        option in conf.broker_transport_options for option in _REDIS_PRIORITY_OPTIONS
+    )
+    order = ours.get("priority_order") or ("lower_first" if was_on_redis else "higher_first")
+    return ours | {"store_url": url, "priority_order": order, "result_expires": conf.result_expires}
+
+
+def open_client(conf: Settings) -> RecordClient:
+    store = open_store(conf.store_url, store_options(conf))
+    return RecordClient(conf, store, lambda: "<your app>", lambda conf, options: options["queue"])
+
+
+class StoreApp(Chervil):
+    """Gives a Celery app's producer the client and the `control` of its store."""
+
+    def _connect(self) -> Backend:
+        with self._lock:
+            self._client = self._client or open_client(self.conf)
+            return self._client
+
+
+@cache
+def store_app(guest: Any) -> StoreApp:
+    settings = store_settings(guest)
+    for name in ("signing_keys", "encryption_keys"):
+        if settings.get(name):
+            raise ImproperlyConfigured(f"{name} would protect nothing, since Celery writes the messages.")
+    return StoreApp(guest.main, set_as_current=False, **settings)
+
+
+def client_of(guest: Any) -> RecordClient:
+    client = store_app(guest).client
+    assert isinstance(client, RecordClient)
+    return client
+
+
+def expect_ending(guest: Any, job: ClaimedJob, error: BaseException) -> None:
+    """Outlasts an outage, as the job's outcome does."""
+    while True:
+        try:
+            return client_of(guest).expect_ending(job)
+        except StoreUnavailable as outage:
+            log.warning("The app cannot yet be told that %s has ended. %s", job.id, outage)
+            time.sleep(1)

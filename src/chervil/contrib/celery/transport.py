@@ -1,0 +1,149 @@
+"""A kombu transport that sends a Celery app's tasks and commands to a store. Only our worker consumes."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from queue import Empty
+from typing import Any
+
+from celery import _state
+from kombu import exceptions as kombu_errors
+from kombu.transport import virtual
+from kombu.utils import json
+
+from chervil.broker.protocol import Message
+from chervil.contrib.celery import records
+from chervil.exceptions import ImproperlyConfigured, InvalidOption, StoreUnavailable
+from chervil.utils.redaction import redact
+
+_MAILBOX = ".pidbox"  # ends the names of the exchanges and queues of `app.control`
+
+# By the asking thread's queue. Kombu sends a command on one connection, and reads its replies on another.
+_replies: dict[str, deque[Any]] = {}
+
+
+class Channel(virtual.Channel):
+    def basic_publish(self, message: dict[str, Any], exchange: str, routing_key: str, **_: Any) -> None:
+        body, encoding = message["body"], message["content-encoding"]
+        body = body.encode() if isinstance(body, str) else body
+        sent = Message(body, message["content-type"], encoding, message["headers"], message["properties"])
+        sent.properties["delivery_info"] = {"exchange": exchange, "routing_key": routing_key}
+        with _as_kombus_error():
+            if exchange and exchange.endswith(_MAILBOX):
+                self._command(records.open_own(sent), sent.headers.get("expires"))
+                return
+            for queue in self._queues_behind(exchange, routing_key) if exchange else [routing_key]:
+                self._client.send(sent, queue)
+
+    def basic_consume(self, queue: str, *args: Any, **kwargs: Any) -> None:
+        _require_mailbox(queue)
+        super().basic_consume(queue, *args, **kwargs)
+
+    @property
+    def _client(self) -> records.RecordClient:
+        return records.client_of(self.connection.guest)
+
+    def _queues_behind(self, exchange: str, routing_key: str) -> list[str]:
+        guest = self.connection.guest
+        if exchange == guest.conf.event_exchange:
+            raise ImproperlyConfigured("A store carries no events. Turn task_send_sent_event off.")
+        if self.typeof(exchange).type == "fanout":
+            raise InvalidOption(f"A store has no broadcast queues, and {exchange!r} is a fanout exchange.")
+        for queue in guest.amqp.queues.values():  # no server knows the bindings, so the app's own count
+            if self.connection.bound.get(queue.name) is not queue:
+                queue(self).declare()
+                self.connection.bound[queue.name] = queue
+        if queues := sorted(self._lookup(exchange, routing_key)):
+            return queues
+        raise InvalidOption(f"No queue in task_queues is bound to {exchange!r} by the key {routing_key!r}.")
+
+    def _command(self, command: dict[str, Any], deadline: float | None) -> None:
+        """Gathers any replies at once, and keeps them for kombu's consumer."""
+        control = records.store_app(self.connection.guest).control
+        method, arguments = command["method"], command["arguments"]
+        options: dict[str, Any] = {name: command.get(name) for name in ("destination", "pattern", "matcher")}
+        options |= {"reply": "ticket" in command, "timeout": deadline - time.time() if deadline else None}
+        replies: Any
+        if method == "revoke":
+            replies = control.revoke(**arguments, **options)
+        elif method == "revoke_by_stamped_headers":
+            replies = control.revoke_by_stamped_headers(**arguments, **options)
+        else:
+            replies = control.broadcast(method, arguments, **options)
+        if options["reply"]:
+            _replies["{routing_key}.{exchange}".format(**command["reply_to"])] = deque(replies)
+
+    def _get(self, queue: str, timeout: float | None = None) -> Any:
+        _require_mailbox(queue)
+        if not _replies.get(queue):
+            raise Empty
+        message = self.prepare_message(json.dumps(_replies[queue].popleft()), 0, "application/json", "utf-8")
+        message["properties"]["delivery_tag"] = self._next_delivery_tag()
+        return message
+
+    def after_reply_message_received(self, queue: str) -> None:
+        _replies.pop(queue, None)
+
+    def _size(self, queue: str) -> int:
+        with _as_kombus_error():
+            return 0 if queue.endswith(_MAILBOX) else self._client.count_unstarted(queue)
+
+    def _purge(self, queue: str) -> int:
+        with _as_kombus_error():
+            return 0 if queue.endswith(_MAILBOX) else self._client.purge([queue])
+
+
+class Transport(virtual.Transport):
+    """The value of `broker_transport` that makes `broker_url` a store's URL."""
+
+    Channel = Channel
+    can_parse_url = True
+    driver_type = driver_name = "chervil"
+
+    def __init__(self, client: Any, **options: Any) -> None:
+        super().__init__(client, **options)
+        self.bound: dict[str, Any] = {}
+
+    @cached_property
+    def guest(self) -> Any:
+        """The app whose settings apply. Kombu tells a transport only the URL."""
+        named = str(getattr(self.client, "hostname", ""))
+        url = named if "://" in named else None
+        for app in (_state.get_current_app(), *_state._get_active_apps()):
+            if app.configured and records.uses_store(app) and url == (app.conf.broker_write_url or None):
+                return app
+        raise ImproperlyConfigured(f"{records.TRANSPORT} connects only to a Celery app's own broker_url.")
+
+    def establish_connection(self) -> Any:
+        with _as_kombus_error():
+            records.client_of(self.guest).ping()
+        return super().establish_connection()
+
+    def drain_events(self, connection: Any, **_: Any) -> None:
+        """The replies have all been gathered, so there is nothing to wait for."""
+        super().drain_events(connection, timeout=0)
+
+    def as_uri(self, uri: str | None, include_password: bool = False, mask: str = "**") -> str:
+        url = records.store_url(self.guest)
+        return url if include_password else redact(url)
+
+
+def _require_mailbox(queue: str) -> None:
+    if not queue.endswith(_MAILBOX):
+        raise ImproperlyConfigured(
+            f"The queue {queue!r} is in a store, which kombu cannot consume from. "
+            "Run `chervil worker` for tasks, and `chervil dashboard` in place of Flower."
+        )
+
+
+@contextmanager
+def _as_kombus_error() -> Iterator[None]:
+    """The store has already made its retries."""
+    try:
+        yield
+    except StoreUnavailable as error:
+        raise kombu_errors.OperationalError(str(error)) from error
