@@ -15,7 +15,7 @@ def gives(program, modes="", **seen):
 ALLOWED = {
     "A worker or child dies": [],
     "A task fails for good": [],
-    "An unknown task": [gives("calling.unknown_task", "store broker hosted", value="PENDING")],
+    "An unknown task": [gives("calling.unknown_task", "store broker hosted hosted_store", value="PENDING")],
     "A late-acknowledged task outlasts `visibility_timeout`": [],
     "A delayed task": [],
     "Prefetching": [],
@@ -79,7 +79,7 @@ ALLOWED = {
         gives("lineage.children_list_callbacks", "eager", value=[]),
     ],
     "A workflow that trips over a bug of Celery's, such as a chain sent twice, or a copy of one": [
-        gives("workflows.chain_sent_twice", "store broker", value=[4, 5]),
+        gives("workflows.chain_sent_twice", "store broker hosted_store", value=[4, 5]),
         gives("workflows.group_of_dicts", value=[2, 4], notes=[["add", 1, 1], ["add", 2, 2]]),
         gives("signatures.deep_copy", value=6, notes=[["add", 1, 2], ["add", 3, 3]]),
     ],
@@ -236,7 +236,8 @@ ALLOWED = {
     "`rate_limit`": [],
     "`revoke`": [],
     "A `task_id` that is still live, or is that of another task's dead letter": [
-        gives("calling.task_id_that_is_still_live", "store", value="DuplicateJob", notes=[])
+        gives("calling.task_id_that_is_still_live", "store", value="DuplicateJob", notes=[]),
+        gives("calling.task_id_that_is_still_live", "hosted_store", notes=[]),
     ],
     "`get()` on an expired result": [],
     "`update_state(task_id=other)`": [

@@ -11,7 +11,8 @@ from tests.oracle.ledger import note
 from tests.oracle.modes import MODES
 
 MODE = MODES[os.environ["ORACLE_MODE"]]
-SETTINGS = json.loads(json.dumps(MODE.settings).replace("{redis}", os.environ["ORACLE_REDIS"]))
+REDIS = os.environ["ORACLE_REDIS"]
+SETTINGS = json.loads(json.dumps(MODE.settings).replace("{redis}", REDIS))
 QUEUES = ["celery", "other", "third"]
 FOLDER = Path(os.environ["ORACLE_FOLDER"])
 

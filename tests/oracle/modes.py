@@ -5,6 +5,11 @@ from dataclasses import dataclass, field
 # "{redis}" stands for the URL of a server that only this mode uses.
 ON_REDIS = {"broker_url": "{redis}", "result_backend": "{redis}"}
 ON_A_STORE = {"store_url": "{redis}", "result_backend": "{redis}", "priority_order": "lower_first"}
+THROUGH_OUR_TRANSPORT = {
+    "broker_url": "{redis}",
+    "broker_transport": "chervil.contrib.celery:Transport",
+    "result_backend": "chervil://",
+}
 EAGER = {"broker_url": "memory://", "result_backend": "{redis}", "task_always_eager": True}
 
 
@@ -22,6 +27,7 @@ MODES = {
     "store": Mode("chervil", "chervil", ON_A_STORE, ("celery",)),
     "broker": Mode("chervil", "chervil", ON_REDIS, ("celery",)),
     "hosted": Mode("celery", "chervil", ON_REDIS, ("celery",)),  # a real app, on our worker
+    "hosted_store": Mode("celery", "chervil", THROUGH_OUR_TRANSPORT, ("celery",)),
     "eager": Mode("chervil", None, EAGER | {"broker_url": "{redis}"}, ("celery_eager", "celery")),
 }
 OURS = [name for name, mode in MODES.items() if mode.references]

@@ -32,6 +32,11 @@ def settle():
 
 
 def _has_work():
+    if "broker_transport" in SETTINGS:
+        from chervil.contrib.celery.records import client_of
+
+        counts = client_of(app).store.count()
+        return any(counts.get(queue, {}).keys() & {"waiting", "active"} for queue in QUEUES)
     if "store_url" in SETTINGS:
         from chervil.operations import queue_summaries
 

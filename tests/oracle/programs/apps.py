@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 from unittest import mock
 
-from tests.oracle.app import add, app, errors, lib, new_app, note
+from tests.oracle.app import REDIS, add, app, errors, lib, new_app, note
 from tests.oracle.observe import raised, refuses, status
 
 
@@ -153,7 +153,7 @@ def settings_from_a_missing_module():
 
 
 def eager_setting_given_as_text():
-    scratch = new_app(task_always_eager="False", broker_url=app.conf.result_backend)
+    scratch = new_app(task_always_eager="False", broker_url=REDIS)
     return type(scratch.task(halve, shared=False).apply_async((1,), queue="unserved")).__name__
 
 
@@ -191,7 +191,7 @@ def eager_retry_when_failures_propagate():
 
 
 def eager_result_can_be_stored():
-    task = eager_task(halve, task_store_eager_result=True, result_backend=app.conf.result_backend)
+    task = eager_task(halve, task_store_eager_result=True, result_backend=REDIS)
     return task.AsyncResult(task.delay(2).id).result
 
 

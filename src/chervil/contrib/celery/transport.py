@@ -123,7 +123,7 @@ class Transport(virtual.Transport):
             records.client_of(self.guest).ping()
         return super().establish_connection()
 
-    def drain_events(self, connection: Any, **_: Any) -> None:
+    def drain_events(self, connection: Any, timeout: Any = None, **_: Any) -> None:
         """The replies have all been gathered, so there is nothing to wait for."""
         super().drain_events(connection, timeout=0)
 
