@@ -269,7 +269,8 @@ class ReceivedRequest:
 def read_request(codec: Codec, job: ClaimedJob | JobRecord) -> Request:
     """Opens the payload of a store's job. Raises `DecodeError` or `UnknownEncoding`."""
     match codec.open(job.payload or b"", payload_context(job.name, job.id, job.options, job.links)):
-        case [list() | tuple() as args, dict() as kwargs]:
+        # Class patterns would cost several times as much.
+        case [args, kwargs] if isinstance(args, (list, tuple)) and isinstance(kwargs, dict):
             options = JobOptions.decode(job.options)
             return Request(
                 job.name, job.id, args, kwargs, job.retries + (options.prior_retries or 0), options

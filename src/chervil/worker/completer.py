@@ -27,6 +27,7 @@ _LONG_BYTES = 2**18
 _MOST_LONG_BYTES = 8 * MAX_BATCH_BYTES  # waiting to be sent
 _TRIES = 3  # of one outcome, on a store that answers other calls
 _MOST_REFUSED, _REFUSED_PAUSE_SECONDS = 100, 5.0
+_RETURNING = frozenset(kind for kind in OutcomeKind if kind >= OutcomeKind.RETRY)
 
 _kind_of = attrgetter("kind")
 
@@ -98,7 +99,7 @@ class Completer:
     def is_handing_back(self, jobs: Sequence[ClaimedJob]) -> bool:
         """Whether a call in flight has returned one of these jobs to its queue."""
         sending = self.outcomes[: self._short.sending] + self._long.outcomes[: self._long.sending]
-        returning = {each.id for each in sending if each.kind >= OutcomeKind.RETRY}
+        returning = {each.id for each in sending if each.kind in _RETURNING}
         return bool(returning) and not returning.isdisjoint([job.id for job in jobs])
 
     def send(self, in_place: bool = False, always_in_place: bool = False) -> None:

@@ -38,6 +38,7 @@ Upcoming = Callable[[int], Sequence[ClaimedJob]]
 
 _MOST_AHEAD = 63
 _SMALL_BYTES = 4 * 2**10
+_COMPLETE = OutcomeKind.COMPLETE  # an enum's members are slow to look up
 
 
 class RecordAdapter:
@@ -96,7 +97,7 @@ class RecordAdapter:
             if request.children and result.sealed is not None:
                 with suppress(ChervilError):  # the work is done, and this list is no reason to repeat it
                     results.write_children(self._client, job, request.children)
-            return Outcome(job.id, job.token, OutcomeKind.COMPLETE, result.sealed, stops=stops)
+            return Outcome(job.id, job.token, _COMPLETE, result.sealed, 0.0, None, stops)
         if isinstance(value, Replaced):
             rewrite = replace_job(task, request, job, value.signature, self._cleared(job, request))
             return Outcome(job.id, job.token, OutcomeKind.RELEASE, rewrite=rewrite)
