@@ -198,3 +198,11 @@ def test_what_a_store_cannot_do_is_refused(app, options, named):
 def test_kombu_cannot_consume(app):
     with app.connection_for_read() as connection, pytest.raises(ImproperlyConfigured, match="chervil worker"):
         app.amqp.TaskConsumer(connection).consume()
+
+
+def test_a_worker_refuses_settings_that_need_a_broker(project, sqlite_url):
+    project.load("celery_on_store", sqlite_url, task_protocol=1)
+    worker = project.start("worker", "-E")
+    worker.wait()
+    assert "task_protocol = 2" in worker.log
+    assert "-E and worker_send_task_events need a broker" in worker.log

@@ -100,6 +100,8 @@ def _store_settings(app: celery.Celery, conf: Settings) -> Iterator[str]:
         yield "The worker was given another store than the one to which the app sends its tasks."
     if app.conf.task_protocol != 2:
         yield "A store carries only task_protocol = 2."
+    if conf.worker_send_task_events:
+        yield "-E and worker_send_task_events need a broker. A store carries no events; use the dashboard."
     if app.conf.task_send_sent_event:
         yield "task_send_sent_event needs a broker. A store carries no events."
     if str(app.conf.result_backend).startswith("rpc"):
