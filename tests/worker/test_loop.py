@@ -56,7 +56,14 @@ def test_one_fork_server_starts_the_children_and_the_scheduler(project, sqlite_u
 
 @pytest.mark.parametrize(
     ("job_seconds", "claim_seconds", "expected"),
-    [(0.001, 0.0, 640), (0.021, 0.0, 0), (0.021, 0.003, 39), (0.021, 5.0, 60), (0.05, 5.0, 0)],
+    [
+        (0.001, 0.0, 640),
+        (0.021, 0.0, 0),
+        (0.021, 0.003, 39),
+        (0.021, 5.0, 60),
+        (0.03, 5.0, 32),
+        (0.05, 5.0, 0),
+    ],
 )
 def test_the_buffer_covers_a_slow_claim_but_not_slow_jobs(job_seconds, claim_seconds, expected):
     assert next_buffer(1000, job_seconds, 32, claim_seconds) == expected

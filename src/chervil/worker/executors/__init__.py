@@ -22,6 +22,7 @@ Lease = tuple[str, int]  # a job's id and its token
 PREFETCH_SECONDS = 0.02  # of measured work, beyond what the slots are running
 AUDIT_SECONDS = 0.05  # a job that has not started by then is taken back
 LOOK_SECONDS = 0.01  # how often outcomes are collected while a slow job could be holding them up
+_LATEST_START_SECONDS = 0.9 * AUDIT_SECONDS
 log = logging.getLogger("chervil.worker")
 
 
@@ -74,8 +75,11 @@ def next_buffer(last: int, job_seconds: float, slots: int, claim_seconds: float)
     ahead = PREFETCH_SECONDS + min(2 * claim_seconds, PREFETCH_SECONDS)
     if job_seconds > ahead:
         return 0
+    job_seconds = max(job_seconds, 1e-9)
+    # Slots that began together fall free together, and the last such round must begin before the audit too.
+    rounds = min(ahead / job_seconds, _LATEST_START_SECONDS // job_seconds)
     # It grows by steps, since one fast job says little about the next thousand.
-    return min(int(slots * ahead / max(job_seconds, 1e-9)), 4 * last + 4, MAX_BATCH_JOBS)
+    return min(int(slots * rounds), 4 * last + 4, MAX_BATCH_JOBS)
 
 
 class Batch(Struct, eq=False, gc=False):
