@@ -68,17 +68,17 @@ def test_a_job_keeps_its_lease(project, app, store_kind, hold_the_gil):
 def test_a_program_that_is_frozen_or_killed_loses_its_job(app, hold_the_gil):
     (frozen, killed, forking), jobs = hold_the_gil("sync", "pull", "forking")
     family = [child for each in (killed, forking) for child in psutil.Process(each.pid).children()]
-    stand_ins = [child for child in family if "stand_in" in child.cmdline()[-1]]
-    assert len(stand_ins) == 2
+    renewers = [child for child in family if "backup_renewer" in child.cmdline()[-1]]
+    assert len(renewers) == 2
     frozen.send_signal(signal.SIGSTOP)
     killed.kill()
     forking.kill()
     tick_until(app, lambda: all(record(app.client.store, each.id).losses for each in jobs))
-    assert all(is_gone(each.pid) for each in stand_ins)
+    assert all(is_gone(each.pid) for each in renewers)
 
 
 def test_a_stand_in_that_is_killed_is_replaced_and_ends_with_its_worker(one_app):
-    def stand_ins():
+    def renewers():
         return {
             child.pid
             for child in psutil.Process().children()
@@ -87,10 +87,10 @@ def test_a_stand_in_that_is_killed_is_replaced_and_ends_with_its_worker(one_app)
 
     others = {child.pid for child in psutil.Process().children()}
     with Worker(one_app.queue("work"), print):
-        [first] = stand_ins()
+        [first] = renewers()
         psutil.Process(first).kill()
-        wait_until(lambda: stand_ins() - {first})
-    assert not stand_ins()
+        wait_until(lambda: renewers() - {first})
+    assert not renewers()
 
 
 def test_an_in_memory_store_takes_nothing_back_for_the_time_that_its_process_stood_still():

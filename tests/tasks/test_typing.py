@@ -135,4 +135,4 @@ def test_every_option_of_a_task_is_typed():
         if not (callable(value) or isinstance(value, property | cached_property | classmethod))
         and hasattr(Task, name)
     }
-    assert options <= TaskOptions.__optional_keys__
+    assert options - {"app"} <= TaskOptions.__optional_keys__

@@ -162,8 +162,8 @@ class StoreAndBrokerBackend(StoreBackend):
         self._results = _Results(store, self.broker)
         self._has_asked_who_serves = False
 
-    def add(self, jobs: Sequence[NewJob], connection: object = None) -> Refusals:
-        refused = super().add(jobs, connection)
+    def add_batch(self, jobs: Sequence[NewJob], connection: object) -> Refusals:
+        refused = super().add_batch(jobs, connection)
         if not self._has_asked_who_serves:
             self._has_asked_who_serves = True
             with suppress(OperationalError):  # the jobs are stored, and this is only advice
