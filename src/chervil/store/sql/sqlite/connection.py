@@ -12,6 +12,7 @@ import os
 import re
 import sqlite3
 import threading
+import time
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -33,6 +34,7 @@ MEMORY = ":memory:"
 
 OLDEST_VERSION = (3, 35, 0)  # the first with RETURNING
 _registry_lock = threading.RLock()  # a signal handler may open a store
+_STAT_SECONDS = 0.002  # too short for a log to be deleted and for another process to start a new one
 _RUN_SIZES = (64, 8)  # each is one more statement to compile and cache
 SHORTEST_RUN = _RUN_SIZES[-1]
 Announcement = tuple[Topic, Collection[str], Collection[str], bool]
@@ -43,8 +45,10 @@ class Connection:
         self._path = path
         self._log: int | None = None
         self._inode: int | None = None
+        self._stat_log_at = 0.0
         if path != MEMORY:
             self._real_path = os.path.realpath(path)
+            self._log_path = f"{self._real_path}-wal"
             if create:
                 files.create(self._real_path)
             with suppress(OSError):  # SQLite says why it cannot be opened
@@ -75,7 +79,7 @@ class Connection:
         """Writers take turns by locking the log. Closing any other of SQLite's files would drop its locks."""
         self.cursor.executescript("PRAGMA schema_version")  # a read makes the log, which lasts until we close
         with suppress(FileNotFoundError):  # not in WAL mode
-            self._log = os.open(f"{self._real_path}-wal", os.O_RDONLY)
+            self._log = os.open(self._log_path, os.O_RDONLY)
             self._close_log = weakref.finalize(self, os.close, self._log)
             self._close_log.atexit = False  # exit handlers may still settle jobs
             if self._inode is None:
@@ -91,7 +95,15 @@ class Connection:
             return self._path
         except OSError:  # this process has given up its rights, say, and the open file still works
             return None
-        return None if self._log is None or os.fstat(self._log).st_nlink else f"{self._path}-wal"
+        if self._log is None:
+            return None
+        # After a stat, Linux gives the log's next write a new timestamp, which slows its flush by a quarter.
+        # So calls in quick succession only check that a log is there.
+        now = time.monotonic()
+        if now < self._stat_log_at and os.access(self._log_path, os.F_OK):
+            return None
+        self._stat_log_at = now + _STAT_SECONDS
+        return None if os.fstat(self._log).st_nlink else f"{self._path}-wal"
 
     def retire(self) -> None:
         """Moves the log into the file that we have open, wherever that is now, and removes the log."""
