@@ -30,7 +30,8 @@ def test_the_page_is_up_to_date():
 
 
 def test_a_setting_is_honoured_exactly_if_the_code_reads_it():
-    files = (ROOT / "src/chervil").rglob("*.py")
+    # contrib/celery reads the settings of a real Celery app, to which the table does not apply.
+    files = (file for file in (ROOT / "src/chervil").rglob("*.py") if file.parent.name != "celery")
     code = "".join(file.read_text() for file in files if not file.stem.endswith("settings"))
     read = set(re.findall(r"""(?:conf\.(?:get|peek)\("|conf\["|conf\.|_setting\(")(\w+)""", code))
     honoured = {name for name, row in ROWS.items() if row.support is Support.HONOURED}

@@ -36,7 +36,12 @@ def test_nothing_reaches_through_the_backend_for_its_broker():
 def test_only_set_up_and_the_brokers_own_commands_ask_whether_there_is_a_broker():
     backends = {"client/backend.py", "client/store_backend.py"}  # which only declare it
     set_up = {"worker/launch.py", "contrib/django/fixup.py"}
-    assert files_with(r"broker_of|keeps_records") == {*backends, *set_up, "admin/cli/broker.py"}
+    assert files_with(r"broker_of|keeps_records") == {
+        *backends,
+        *set_up,
+        "contrib/celery/app.py",  # the set-up of a real Celery app
+        "admin/cli/broker.py",
+    }
     assert files_with(r"\.keeps_records") == set_up
 
 
