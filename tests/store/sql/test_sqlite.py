@@ -15,7 +15,7 @@ from chervil.exceptions import ImproperlyConfigured, StoreError, StoreFull, Stor
 from chervil.store import open_store
 from chervil.store.protocol import StoreOptions
 from chervil.store.records import State
-from tests.support.stores import add, claim, drain, ids, job, numbered, states
+from tests.support.stores import LONG, add, claim, drain, ids, job, numbered, record, start, states
 from tests.support.waiting import wait_until
 
 fork = multiprocessing.get_context("fork")
@@ -66,6 +66,19 @@ def test_the_clock_can_be_replaced(store):
     assert store.claim(["q"], 1, 15).retry_in == 60
     store.clock = lambda: 1_060.0
     assert ids(claim(store)) == ["a"]
+
+
+def test_a_clock_that_steps_forward_in_the_middle_of_a_tick_takes_no_lease(store):
+    store.clock = lambda: 1_000.0
+    start(store, job("held"), lease=LONG)
+    for second in range(1_000, 1_021):
+        store.clock = lambda second=second: float(second)
+        store.tick(10.0)
+    start(store, job("lapsed"), lease=0.5)  # so that the next tick has leases to look at
+    times = iter([1_021.0])
+    store.clock = lambda: next(times, 1_021.0 + 2 * LONG)
+    store.tick(10.0)
+    assert record(store, "held").losses == 0
 
 
 def test_an_applications_own_tables_are_left_alone(store, path):

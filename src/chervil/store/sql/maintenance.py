@@ -38,7 +38,8 @@ _VISITS = ", ".join(
     for table in ("lines", "workflows", "holds", "entries")
 )
 _STATUS = f"""
-    SELECT :now - ticked_at, reap_from <= :now, {anyone_in(FIRING)}, {anyone_in(STAGED)}, {_VISITS}
+    SELECT :now - ticked_at, ticked_at, reap_from <= :now,
+        {anyone_in(FIRING)}, {anyone_in(STAGED)}, {_VISITS}
     FROM {{status}}"""
 _NOTE_TICK = """
     UPDATE {status} SET ticked_at = :now,
@@ -68,6 +69,7 @@ class Chores(Struct):
     overdue: list[tuple[str, int]]  # queues, each with a state in which some job's time has come
     lease: float
     silence: float  # seconds since a tick was last noted
+    ticked_at: float
     may_reap: bool  # whether the store has been ticking for a whole lease
     firing: bool
     staged: bool
@@ -100,7 +102,8 @@ def note_tick(session: Session, lease: float) -> None:
 
 def tick(work: UnitOfWork, chores: Chores) -> bool:
     """Does a batch of each kind of chore, and says whether any may have more."""
-    grace = 0.0 if chores.may_reap else chores.lease
+    # The clock may have stepped, or the store stalled, since the chores were found.
+    grace = 0.0 if chores.may_reap and abs(work.now - chores.ticked_at) <= chores.lease / 2 else chores.lease
     more = [
         move_on(work, state, [queue for queue, overdue in chores.overdue if overdue == state], grace)
         for state in _TIMED
