@@ -158,6 +158,7 @@ def move_on(work: UnitOfWork, state: int, queues: Sequence[str], grace: float = 
         if state == DELAYED:
             moves.make_ready(work, job)
         elif state == ACTIVE:
+            job.relations.lapsed_at = 0.0  # after a clock step, the mark could pass for the next lease's
             leases.requeue(work, job, Outcome(job.id, 0, OutcomeKind.LOSE))
             work.has_notices = True
         elif job.id in spared:
