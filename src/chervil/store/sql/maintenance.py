@@ -27,6 +27,8 @@ from chervil.store.sql.schema import (
 from chervil.store.sql.session import Row, Session
 from chervil.store.sql.unit_of_work import UnitOfWork
 
+# A consumer may live for one tick, so that tick marks more than a batch of a queue's lapsed leases.
+_MOST_MARKED = 10 * MAX_BATCH_JOBS
 _TIMED = (DELAYED, ACTIVE, COMPLETED, FAILED, CANCELLED)
 _OVERDUE_QUEUES = f"""
     {QUEUES} SELECT name, state FROM queues CROSS JOIN {states_table(_TIMED)}
@@ -136,7 +138,8 @@ def move_on(work: UnitOfWork, state: int, queues: Sequence[str], grace: float = 
     if not queues:
         return False
     work.save()
-    counts = dict.fromkeys(queues, max(1, MAX_BATCH_JOBS // len(queues)))
+    is_marking = state == ACTIVE and grace > 0
+    counts = dict.fromkeys(queues, _MOST_MARKED if is_marking else max(1, MAX_BATCH_JOBS // len(queues)))
 
     def read_overdue(sql: str) -> dict[str, list[Row]]:
         reads = [(sql, {"queue": queue, "state": state, "count": counts[queue]}) for queue in queues]
@@ -148,9 +151,9 @@ def move_on(work: UnitOfWork, state: int, queues: Sequence[str], grace: float = 
     found = read_overdue(_OVERDUE)
     jobs = work.adopt(chain.from_iterable(found.values()))
     is_more = any(len(rows) == counts[queue] for queue, rows in found.items())
-    if state == ACTIVE and grace:
+    if is_marking:
         jobs = [job for job in jobs if _is_past_grace(work, job, grace)]
-        is_more &= bool(jobs)
+        jobs, is_more = jobs[:MAX_BATCH_JOBS], len(jobs) > MAX_BATCH_JOBS
     spared = work.job_readers.still_read(
         job.id for job in jobs if job.relations.has_readers and state >= COMPLETED
     )
