@@ -398,11 +398,14 @@ def store_url(conf: Settings, home: Path) -> str | None:
     if broker is not None and str(broker).startswith(("sqlite", "postgres")):
         scheme = str(broker).partition(":")[0]
         raise ImproperlyConfigured(f"A {scheme}:// URL names a store, not a broker. Pass it as store=.")
-    if conf.store_listen_url and str(conf.store_url).startswith(("redis", "valkey")):
-        raise ImproperlyConfigured("store_listen_url is for PostgreSQL, and the store is Redis. Remove it.")
     if conf.store_url is not None:
         return str(conf.store_url)
     if broker is not None:
+        for name in ("store_credential_provider", "store_listen_url"):
+            if conf[name]:
+                raise ImproperlyConfigured(
+                    f"{name} is for a store, and the app has only a broker. Remove it."
+                )
         return None
     if not conf.store_default_sqlite:
         raise ImproperlyConfigured(NOWHERE_TO_SEND)

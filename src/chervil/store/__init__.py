@@ -39,8 +39,22 @@ def open_store(url: str, options: StoreOptions | None = None) -> Store:
         if extra is None:
             raise
         raise MissingExtra.naming(f"A {family}:// store", extra) from error
-    store: Store = module.open_url(url, options or StoreOptions())
+    options = options or StoreOptions()
+    store: Store = module.open_url(url, options)
+    if not is_in_memory(store):  # which stands in for any store in a test
+        _refuse_unused(store, options)
     return store
+
+
+def _refuse_unused(store: Store, options: StoreOptions) -> None:
+    if options.listen_url and not store.location.startswith("postgres"):
+        raise ImproperlyConfigured(
+            f"store_listen_url is for PostgreSQL, and the store is {store.location}. Remove it."
+        )
+    if options.credentials and not has_server(store):
+        raise ImproperlyConfigured(
+            f"store_credential_provider is for a server, and the store is {store.location}. Remove it."
+        )
 
 
 def has_server(store: Store) -> bool:

@@ -8,7 +8,8 @@ import psycopg
 import pytest
 
 from chervil import Chervil, Worker
-from chervil.exceptions import StoreError, StoreUnavailable
+from chervil.contrib.testing import in_memory
+from chervil.exceptions import ImproperlyConfigured, StoreError, StoreUnavailable
 from tests.support.servers import HOST, _cheap_verifier
 from tests.support.waiting import wait_until
 
@@ -96,3 +97,12 @@ def test_the_process_that_backs_up_renewals_is_sent_each_password(role):
         wait_until(is_connected, 30)
         role.rotate()
         wait_until(is_connected, 30)
+
+
+@pytest.mark.parametrize("place", [{"store": "sqlite:///jobs.db"}, {"broker": "redis://broker.invalid"}])
+def test_a_provider_that_nothing_would_ask_is_refused_except_in_a_test(place):
+    app = Chervil("test", store_credential_provider=lambda: "token", **place)
+    with pytest.raises(ImproperlyConfigured, match="store_credential_provider is for a"):
+        _ = app.client
+    with in_memory(app):
+        assert app.queue("work").add("job", {}).id

@@ -114,6 +114,7 @@ def test_polling_does_not_hide_an_outage(new_store_url, pgbouncer):
         ("postgresql://db.invalid/shop", "redis://db.invalid"),
         ("postgresql://db.invalid/shop", "postgresql://db.invalid/shop?colour=red"),
         ("redis://db.invalid", "postgresql://db.invalid/shop"),
+        ("sqlite:///jobs.db", "postgresql://db.invalid/shop"),
     ],
 )
 def test_a_direct_url_that_cannot_be_right_is_refused(store, direct):
