@@ -9,7 +9,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 from kombu.exceptions import OperationalError
 from redis import Redis
 
-from tests.support.inside import folder, note, wait_for_gate
+from tests.support.inside import folder, note, wait_for_gate, wait_for_interrupt
 
 settings = json.loads((folder() / "settings.json").read_text())
 app = Celery("stored", set_as_current=False)
@@ -65,13 +65,7 @@ def wait(self, gate):
 
 @app.task(name="stoppable", shared=False)
 def stoppable(gate):
-    try:
-        note("start", gate)
-        wait_for_gate("never")
-    except SoftTimeLimitExceeded:
-        note("interrupted", gate)
-        wait_for_gate(gate)
-        return 1
+    return wait_for_interrupt(SoftTimeLimitExceeded, gate)
 
 
 @app.task(name="retry_twice", bind=True, shared=False)

@@ -13,7 +13,7 @@ from celery.worker.control import Panel, inspect_command
 from celery.worker.request import Request
 from kombu.serialization import register
 
-from tests.support.inside import folder, note, wait_for_gate
+from tests.support.inside import folder, note, wait_for_gate, wait_for_interrupt
 
 settings = json.loads((folder() / "settings.json").read_text())
 url, parts = settings.pop("store"), settings.pop("parts", [])
@@ -84,13 +84,7 @@ def tidy():
 
 @app.task(name="stoppable", base=Noting, shared=False)
 def stoppable(gate):
-    try:
-        note("start", gate)
-        wait_for_gate("never")
-    except SoftTimeLimitExceeded:
-        note("interrupted", gate)
-        wait_for_gate(gate)
-        return 1
+    return wait_for_interrupt(SoftTimeLimitExceeded, gate)
 
 
 @app.task(name="errback", shared=False)

@@ -35,3 +35,14 @@ def is_open(gate):
 def wait_for_gate(gate):
     while not is_open(gate):
         time.sleep(0.005)
+
+
+def wait_for_interrupt(interrupt, gate):
+    """Runs until the exception `interrupt` is raised in it, and then returns 1 once the gate is open."""
+    try:
+        note("start", gate)
+        wait_for_gate("never")
+    except interrupt:
+        note("interrupted", gate)
+        wait_for_gate(gate)
+        return 1
