@@ -25,10 +25,12 @@ log = logging.getLogger("chervil.worker")
 
 _DJANGO_DB = "django_celery_results.backends.database"
 _DYNAMODB = "celery.backends.dynamodb"  # which imports boto3
+_GCS = "celery.backends.gcs"  # which imports Google's clients
 # Celery's functions that gather a header's results and send the body. They fail the chord for any error.
-_JOINS = ("on_chord_part_return", "trigger_callback", "unlock_chord")
+_JOINS = ("on_chord_part_return", "trigger_callback", "unlock_chord", "_restore_deps")
 _BEYOND_ANY_CHORD = 2**40
 _PATIENCE_SECONDS = 60.0
+_CLAIM_SECONDS = 86_400  # as long as Celery keeps a chord's number in Firestore
 
 _report_again: ContextVar[Callable[[], object] | None] = ContextVar("celery_chord_report", default=None)
 
@@ -85,9 +87,8 @@ def _poll_instead(backend: Any, task_id: str, group_id: str, body: Any) -> None:
 
 def _stop_count(backend: Any, task_id: str, group_id: str) -> bool:
     """Puts a chord's number out of reach. Of several members that run again, only the first gets True."""
-    key = backend.get_key_for_chord(group_id)
+    key, claim = (backend.get_key_for_chord(group_id, suffix) for suffix in ("", ".polled"))
     if isinstance(backend, CacheBackend):
-        claim = backend.get_key_for_chord(group_id, ".polled")
         if not (backend.client.add(claim, task_id, backend.expires or 0) or backend.get(claim) == task_id):
             return False
         backend.set(key, _BEYOND_ANY_CHORD)
@@ -103,6 +104,17 @@ def _stop_count(backend: Any, task_id: str, group_id: str) -> bool:
         with suppress(backend.client.exceptions.ConditionalCheckFailedException):  # the chord has finished
             return bool(backend.client.update_item(**change)["Attributes"]["polled_by"]["S"] == task_id)
         return False
+    if (module := sys.modules.get(_GCS)) and isinstance(backend, module.GCSBackend):
+        document = backend._firestore_document
+        try:
+            document(claim).create({"polled_by": task_id})
+        except module.Conflict:
+            if document(claim).get().get("polled_by") != task_id:
+                return False
+        document(key).set({backend._field_count: _BEYOND_ANY_CHORD}, merge=True)
+        for each in (key, claim):
+            backend._expire_chord_key(each, _CLAIM_SECONDS)
+        return True
     kind = type(backend).__name__
     log.error("The chord %s may never finish: %s cannot say whether it counted %s.", group_id, kind, task_id)
     return False
