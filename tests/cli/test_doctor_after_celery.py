@@ -78,3 +78,14 @@ def test_the_store_of_celerys_own_app_is_checked(doctor):
     assert "1 registered." in ran.stdout
     assert "Live workers: 0." in ran.stdout
     assert "imports celery" not in ran.stdout
+
+
+def test_schedules_says_who_has_the_beat_schedule_of_celerys_own_app(doctor):
+    ran = doctor("celery", words=("schedules",))
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    assert "`celery beat` keeps and fires its beat_schedule" in ran.stdout
+
+
+def test_schedules_says_when_a_beat_schedule_appears(app, chervil):
+    app.queue("work").pause()  # which creates the store
+    assert "appear once `chervil beat` has run" in chervil("--store", app.conf.store_url, "schedules")

@@ -1,8 +1,10 @@
 """Pages say what is so: in searches, groups, confirmations and reports."""
 
+from html import unescape
+
 from playwright.sync_api import expect
 
-from chervil import chain
+from chervil import chain, group
 from chervil.operations import find
 from tests.support.browser import PHONE, press
 from tests.support.web import add_dead
@@ -86,3 +88,14 @@ def test_the_api_previews_an_action_and_acts_on_a_workflow(http, app):
     assert (seen["count"], len(seen["affected"]), seen["is_whole"]) == (1, 2, True)
     for action in ("cancel", "retry"):
         assert http.post(f"api/workflows/{flow.id}/{action}").json()["changed"] == 3
+
+
+def test_a_workflows_page_says_why_its_steps_wait(http, app):
+    app.queue("later").pause()
+    heads = group(app.signature("head", queue=queue) for queue in ("typo", "later"))
+    result = (heads | app.signature("body")).delay()
+    page = unescape(http.get(f"workflow?id={result.id}").text)
+    waits = page.partition("Where it waits")[2].partition("</section>")[0]
+    assert "No live worker serves the queue 'typo'." in waits
+    assert "The queue 'later' is paused." in waits
+    assert result.id not in waits

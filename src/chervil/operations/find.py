@@ -13,7 +13,7 @@ from msgspec import Struct, structs
 from chervil.app import Chervil
 from chervil.canvas.compiler import COLLECT
 from chervil.canvas.unique import began_with_key
-from chervil.client.actions import STATES, STRIDE
+from chervil.client.actions import STATES, STRIDE, Action
 from chervil.client.history import awaited_by
 from chervil.client.options import name_of
 from chervil.exceptions import InvalidOption
@@ -250,6 +250,13 @@ def known_counts(app: Chervil, wanted: Filter, may_wait: bool = True) -> dict[St
         return {}
     found = [group.count for group in dead.groups if group.id == wanted.error_group]
     return {State.FAILED: found[0]} if found and dead.is_whole else None
+
+
+def known_total(app: Chervil, action: Action, wanted: Filter, may_wait: bool = True) -> int | None:
+    """How many matches the action fits, if `known_counts` has any."""
+    if not (counts := known_counts(app, wanted, may_wait)):
+        return None
+    return sum(counts.get(state, 0) for state in action.states if wanted.state in (None, state))
 
 
 def matching(app: Chervil, wanted: Filter) -> Iterator[JobRecord]:

@@ -12,6 +12,7 @@ from difflib import get_close_matches
 from msgspec import Struct, structs
 
 from chervil.app import Chervil
+from chervil.app.host import HostApp
 from chervil.beat.storage import Registry, ScheduleInfo
 from chervil.client.limits import rate_texts
 from chervil.client.worker_registry import WorkerInfo, live_workers
@@ -51,6 +52,11 @@ class QueueSummary(Struct, kw_only=True):
     rate_text: str | None  # as it was given, such as "600/m"
     burst: int | None
     workers: list[str]
+
+    @property
+    def is_unserved(self) -> bool:
+        """Whether jobs wait in it while no live worker serves it."""
+        return bool(self.counts[State.WAITING] and not self.workers)
 
 
 def queue_summaries(app: Chervil, queue: str | None = None, exact: bool = False) -> list[QueueSummary]:
@@ -117,6 +123,15 @@ def workers(app: Chervil) -> list[WorkerInfo]:
 def schedules(app: Chervil) -> list[ScheduleInfo]:
     """Lists the schedules, with their next and last ticks."""
     return [structs.replace(each, error=each.error and plain_text(each.error)) for each in app.list_crons()]
+
+
+def no_schedules(app: Chervil) -> str:
+    """Says why `schedules` found none, though the app's code may have some."""
+    if isinstance(app, HostApp):
+        reason = "This is an app of Celery's own, so `celery beat` keeps and fires its beat_schedule."
+    else:
+        reason = "Those in an app's beat_schedule appear once `chervil beat` has run."
+    return f"The store has no schedules. {reason}"
 
 
 def run_schedule(app: Chervil, name: str) -> str:

@@ -14,7 +14,7 @@ from chervil.client.options import name_of
 from chervil.operations import census
 from chervil.operations.actions import began_at
 from chervil.operations.display import RecordDecoder
-from chervil.operations.find import Filter, Scan, known_counts
+from chervil.operations.find import Filter, Scan, known_total
 from chervil.operations.jobs import JobSummary, summarise
 from chervil.store.records import ENDED, JobRecord, Query, State, When
 from chervil.utils import units
@@ -62,10 +62,9 @@ def preview(
     if (
         not seen.is_counted
         and isinstance(chosen, Filter)
-        and (known := known_counts(app, chosen, may_wait=False))
+        and (total := known_total(app, action, chosen, may_wait=False)) is not None
     ):
-        seen.count = sum(known.get(state, 0) for state in action.states if chosen.state in (None, state))
-        seen.is_counted = True
+        seen.count, seen.is_counted = total, True
     return seen
 
 

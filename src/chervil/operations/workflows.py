@@ -14,13 +14,14 @@ from chervil.client.options import name_of
 from chervil.operations import census
 from chervil.operations.display import RecordDecoder
 from chervil.operations.find import Filter, Scan
-from chervil.operations.jobs import JobSummary, summarise
-from chervil.store.records import Edge, JobRecord, State
+from chervil.operations.jobs import JobSummary, describe_job, summarise
+from chervil.store.records import UNSTARTED, Edge, JobRecord, State
 
 MAX_STEPS = 1_000
 MAX_LISTED = 20  # failures, and likewise parked steps
 
 _LEAST_STEPS = 8
+_MOST_EXPLAINED = 5
 _WORST_FIRST = (
     *(State.FAILED, State.CANCELLED, State.ACTIVE, State.WAITING),
     *(State.DELAYED, State.BLOCKED, State.COMPLETED),
@@ -56,6 +57,24 @@ def workflow_steps(app: Chervil, workflow_id: str, seconds: float | None = None)
     return structs.replace(
         found, is_whole=found.is_whole and counted.is_whole, is_counted=counted.is_whole, age=counted.age
     )
+
+
+def waits_of(app: Chervil, found: WorkflowSteps) -> list[tuple[JobSummary, str]]:
+    """The parked steps, and the first few that something other than an earlier step holds up, with why."""
+    waits = [(job, job.parking or "") for job in found.parked]
+    parked = {job.id for job in found.parked}
+    live = {step.id for step in found.steps if step.state in (*UNSTARTED, State.ACTIVE)}
+    held = [
+        step.id
+        for step in found.steps
+        if step.state in UNSTARTED
+        and step.id not in parked
+        and live.isdisjoint(edge.parent for edge in step.parents)
+    ]
+    for step_id in held[:_MOST_EXPLAINED]:
+        if (job := describe_job(app, step_id)) and job.held_by:
+            waits.append((job, job.held_by))
+    return waits
 
 
 def no_such_workflow(app: Chervil, workflow_id: str) -> str:

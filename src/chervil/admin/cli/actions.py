@@ -38,7 +38,7 @@ from chervil.operations.actions import (
     start_cursor,
     value_from,
 )
-from chervil.operations.find import known_counts
+from chervil.operations.find import known_total
 from chervil.operations.preview import preview
 from chervil.operations.transfer import export_store, import_store
 from chervil.operations.workflows import is_workflow
@@ -153,8 +153,8 @@ def _act_on_matching(app: Chervil, action: Action, wanted: Filter, yes: bool, te
     start, total = start_cursor(app), None  # jobs that are added while the user is being asked are left alone
     if not yes and not (total := _confirm(app, action, wanted, start)):
         return Effect()
-    if yes and not wanted.error_group and (counts := known_counts(app, wanted)):
-        total = sum(counts.get(state, 0) for state in action.states if wanted.state in (None, state))
+    if yes and not wanted.error_group:
+        total = known_total(app, action, wanted)
     with progress_bar(action.capitalize()) as show:
         for progress in operations.apply_to_matching(app, action, wanted, start, terminate):
             show(progress.changed, total)

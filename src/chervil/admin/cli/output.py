@@ -167,7 +167,7 @@ def queues(summaries: Sequence[QueueSummary]) -> Table:
 def _notes(queue: QueueSummary) -> Text:
     notes = {
         "paused": queue.paused,
-        "no worker": queue.counts[State.WAITING] and not queue.workers,
+        "no worker": queue.is_unserved,
         f"{queue.concurrency} at once": queue.concurrency,
         f"{queue.rate_text}": queue.rate,
         f"burst {queue.burst}": queue.burst,

@@ -20,7 +20,7 @@ from chervil.admin.cli.options import AppSource, filter_options, json_option, qu
 from chervil.app import Chervil
 from chervil.exceptions import StoreUnavailable
 from chervil.operations.history import history
-from chervil.operations.overview import check_queue
+from chervil.operations.overview import check_queue, no_schedules
 from chervil.store.records import MAX_BATCH_JOBS
 
 _TOP_SECONDS = 600
@@ -113,9 +113,8 @@ def dead(source: AppSource, /, queue: str | None, as_json: bool) -> None:
 @click.pass_obj
 def schedules(source: AppSource, /, as_json: bool) -> None:
     """List schedules, with their next and last ticks."""
-    _print(
-        operations.schedules(source.app_for_operating()), as_json, output.schedules, "There are no schedules."
-    )
+    app = source.app_for_operating()
+    _print(operations.schedules(app), as_json, output.schedules, no_schedules(app))
 
 
 def _print(found: list[Any], as_json: bool, view: Any, when_empty: str) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from graphlib import TopologicalSorter
 
 import click
@@ -11,13 +10,9 @@ from rich.text import Text
 
 from chervil.admin.cli import output
 from chervil.admin.cli.options import AppSource, json_option
-from chervil.app import Chervil
-from chervil.operations.jobs import describe_job
-from chervil.operations.workflows import Step, WorkflowSteps, no_such_workflow, workflow_steps
-from chervil.store.records import UNSTARTED, State
+from chervil.operations.workflows import Step, no_such_workflow, waits_of, workflow_steps
 
 _MOST_PARENTS = 3
-_MOST_EXPLAINED = 5
 
 
 @click.command()
@@ -37,7 +32,7 @@ def workflow(source: AppSource, /, workflow_id: str, as_json: bool) -> None:
     if found.failures:
         output.print_trimmed(Text("\nWhere it failed", "bold"))
         output.show(output.jobs(found.failures), "")
-    if waits := list(_waits(app, found)):
+    if waits := [(job.id, job.name, why) for job, why in waits_of(app, found)]:
         output.print_trimmed(Text("\nWhere it waits", "bold"))
         output.show(output.table(["id", "+name", "+why"], waits), "")
     by_id = {step.id: step for step in found.steps}
@@ -54,20 +49,3 @@ def workflow(source: AppSource, /, workflow_id: str, as_json: bool) -> None:
 
     output.print_trimmed(Text("\nSteps", "bold"))
     return output.show(output.table([">#", "id", "+name", "state", "+after"], map(row, steps)), "")
-
-
-def _waits(app: Chervil, found: WorkflowSteps) -> Iterator[list[str | None]]:
-    """The parked steps, and the first few that something other than an earlier step holds up."""
-    yield from ([job.id, job.name, job.parking] for job in found.parked)
-    parked = {job.id for job in found.parked}
-    live = {step.id for step in found.steps if step.state in (*UNSTARTED, State.ACTIVE)}
-    held = [
-        step.id
-        for step in found.steps
-        if step.state in UNSTARTED
-        and step.id not in parked
-        and live.isdisjoint(edge.parent for edge in step.parents)
-    ]
-    for step_id in held[:_MOST_EXPLAINED]:
-        if (job := describe_job(app, step_id)) and job.held_by:
-            yield [job.id, job.name, job.held_by]

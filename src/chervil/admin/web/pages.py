@@ -20,7 +20,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from chervil import __version__, operations
+from chervil import operations
 from chervil.admin.web import charts
 from chervil.admin.web.access import Refusal, no_such_job, read_body, site_of
 from chervil.client.limits import MAX_COST
@@ -39,9 +39,9 @@ from chervil.operations.actions import (
 from chervil.operations.find import count_states, exactly
 from chervil.operations.history import history
 from chervil.operations.limits import chosen_burst
-from chervil.operations.overview import NoSuchQueue, check_queue, store_metrics
+from chervil.operations.overview import NoSuchQueue, check_queue, no_schedules, store_metrics
 from chervil.operations.preview import preview
-from chervil.operations.workflows import no_such_workflow, workflow_steps
+from chervil.operations.workflows import no_such_workflow, waits_of, workflow_steps
 from chervil.store.records import State
 from chervil.telemetry.series import CONTENT_TYPE
 from chervil.utils import units
@@ -80,15 +80,19 @@ def read_filter(fields: Mapping[str, str]) -> Filter:
         raise InvalidOption(f"state takes one of {', '.join(State)}.") from error
 
 
+def read_period(request: Request) -> str:
+    if (period := request.query_params.get("period", "15m")) not in PERIODS:
+        raise InvalidOption(f"period takes one of {', '.join(PERIODS)}.")
+    return period
+
+
 def filter_fields(wanted: Filter) -> dict[str, str]:
     return {name: str(value) for name, value in msgspec.structs.asdict(wanted).items() if value is not None}
 
 
 def overview(request: Request) -> Response:
     app, queue = site_of(request).app, request.query_params.get("queue") or None
-    period = request.query_params.get("period", "15m")
-    if period not in PERIODS:
-        raise InvalidOption(f"period takes one of {', '.join(PERIODS)}.")
+    period = read_period(request)
     check_queue(app, queue)
     summaries = operations.queue_summaries(app, queue)
     return render(
@@ -152,7 +156,8 @@ def workflow(request: Request) -> Response:
     found = workflow_steps(app, workflow_id)
     if not found.steps:
         raise Refusal(404, no_such_workflow(app, workflow_id))
-    return render(request, "workflow.html", id=workflow_id, found=found, graph=charts.lay_out(found.steps))
+    waits, graph = waits_of(app, found), charts.lay_out(found.steps)
+    return render(request, "workflow.html", id=workflow_id, found=found, waits=waits, graph=graph)
 
 
 def dead(request: Request) -> Response:
@@ -163,7 +168,9 @@ def dead(request: Request) -> Response:
 
 
 def schedules(request: Request) -> Response:
-    return render(request, "schedules.html", schedules=operations.schedules(site_of(request).app))
+    app = site_of(request).app
+    found = operations.schedules(app)
+    return render(request, "schedules.html", schedules=found, when_empty=no_schedules(app))
 
 
 def metrics(request: Request) -> Response:
@@ -359,8 +366,7 @@ def _pretty(value: object, indent: int = 2) -> str:
     return value if isinstance(value, str) else json.format(json.encode(value), indent=indent).decode()
 
 
-_templates.globals.update(link=link, STATES=STATES, ACTIONS=list(Action), version=__version__)
-_templates.globals.update(chosen_burst=chosen_burst)
+_templates.globals.update(link=link, STATES=STATES, ACTIONS=list(Action), chosen_burst=chosen_burst)
 _templates.filters.update(
     number="{:,}".format,
     duration=duration,

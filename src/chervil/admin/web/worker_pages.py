@@ -9,8 +9,8 @@ from starlette.routing import Route
 
 from chervil import operations
 from chervil.admin.web.access import Refusal, no_such_job, site_of
-from chervil.admin.web.pages import PERIODS, back_to, form_route, render
-from chervil.exceptions import InvalidOption, WorkerUnreachable
+from chervil.admin.web.pages import PERIODS, back_to, form_route, read_period, render
+from chervil.exceptions import WorkerUnreachable
 from chervil.operations.fleet import (
     Order,
     WorkerDetail,
@@ -33,13 +33,7 @@ def worker(request: Request) -> Response:
 
 def tasks(request: Request) -> Response:
     query = request.query_params
-    period, order, queue = (
-        query.get("period", "15m"),
-        query.get("order", "failed"),
-        query.get("queue") or None,
-    )
-    if period not in PERIODS:
-        raise InvalidOption(f"period takes one of {', '.join(PERIODS)}.")
+    period, order, queue = read_period(request), query.get("order", "failed"), query.get("queue") or None
     found = task_summaries(site_of(request).app, PERIODS[period], queue, order, wait=None)
     return render(
         request, "tasks.html", found=found, periods=PERIODS, period=period, order=order, queue=queue
