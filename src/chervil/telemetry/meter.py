@@ -24,7 +24,7 @@ from chervil.exceptions import ChervilError
 from chervil.store.common import pages
 from chervil.store.protocol import Store
 from chervil.store.records import ClaimedJob, Outcome, OutcomeKind, Swap
-from chervil.telemetry.task_history import TaskStats, binned, places
+from chervil.telemetry.task_history import TaskStats, binned, bucket_starts, places
 
 MAX_NAMES = 100
 OTHER_NAMES = ""
@@ -206,11 +206,10 @@ RESOLUTIONS = (Resolution(10, 3_600), Resolution(300, 86_400), Resolution(3_600,
 def read_history(store: Store, seconds: float, queue: str | None) -> tuple[int, dict[int, QueueStats]]:
     """Returns the finest bucket width that covers `seconds`, and the buckets by start, oldest first."""
     resolution = next((each for each in RESOLUTIONS if seconds <= each.span), RESOLUTIONS[-1])
-    width, now = resolution.width, store.now()
-    first = int((now - min(seconds, resolution.span)) // width) * width
-    keys = {at: resolution.key(at, queue) for at in range(first, int(now) + 1, width)}
+    starts = bucket_starts(store.now(), min(seconds, resolution.span), resolution.width)
+    keys = {at: resolution.key(at, queue) for at in starts}
     stored = store.entries(_SPACE, list(keys.values()))
-    return width, {at: _decode(stored.get(key)) for at, key in keys.items()}
+    return resolution.width, {at: _decode(stored.get(key)) for at, key in keys.items()}
 
 
 class HistoryRecorder:

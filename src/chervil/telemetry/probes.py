@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _REACH_SECONDS = 1.0
 _TURN_SECONDS = 1.0  # an idle loop turns this often
+_UNREACHABLE = "The store or the broker cannot be reached."
 
 
 class Health:
@@ -66,7 +67,7 @@ def worker_port(
 
     def obstacle() -> str | None:
         if not all(fetcher.is_up for fetcher in fetchers):
-            return "The store or the broker cannot be reached."
+            return _UNREACHABLE
         if not all(fetcher.renewer.is_renewing for fetcher in fetchers):
             return "Leases cannot be renewed, so the worker claims no job. See its log."
         return failed_start() or (None if is_serving() else "The worker is starting or stopping.")
@@ -91,7 +92,7 @@ def scheduler_port(scheduler: Scheduler, port: int, host: str | None) -> Metrics
         since = time.monotonic() - health.late_after
         if (scheduler.progressed_at or -math.inf) < since:
             return "The scheduler is starting, or cannot finish a pass. See its log."
-        return "The store or the broker cannot be reached." if reached_at < since else None
+        return _UNREACHABLE if reached_at < since else None
 
     health = Health(app.conf, lambda: scheduler.turned_at, obstacle)
     PeriodicThread("reach", reach, _REACH_SECONDS)  # a pass with nothing due may touch only a local file

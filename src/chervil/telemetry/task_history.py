@@ -69,12 +69,16 @@ def read_tasks(store: Store, seconds: float) -> Iterator[tuple[float, list[tuple
     width = next((width for width, span in SPANS.items() if seconds <= span), max(SPANS))
     now, decode = store.now(), msgspec.msgpack.Decoder(TaskStats).decode
     names = msgspec.json.Decoder(tuple[str, str]).decode
-    first = int((now - min(seconds, SPANS[width])) // width) * width
-    for at in reversed(range(first, int(now) + 1, width)):
+    for at in reversed(bucket_starts(now, min(seconds, SPANS[width]), width)):
         yield (
             now - at,
             [(*names(key), decode(each)) for key, each in store.entries(_space(width, at)).items()],
         )
+
+
+def bucket_starts(now: float, seconds: float, width: int) -> range:
+    """The start of each bucket that covers a part of the last `seconds`, oldest first."""
+    return range(int((now - seconds) // width) * width, int(now) + 1, width)
 
 
 def _space(width: int, at: float) -> str:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 LOSSES_BEFORE_ISOLATION = 2
 MAX_LOSSES = 3
+BUILT_IN_PREFIXES = ("chervil.", "celery.")  # of the names of tasks that no application has defined
 
 
 class KillTerms(NamedTuple):
@@ -53,6 +54,7 @@ class Catalog:
         self._coroutines = frozenset(name for name, task in tasks.items() if task.is_async)
         self.at_most_once = frozenset(name for name, task in tasks.items() if task.acks_late is False)
         self.limits = {name: _fleet_limits(task) for name, task in tasks.items()}
+        self.rate_limited = {name: limits for name, limits in self.limits.items() if limits and limits.rate}
         self._time_limits = {name: time_limits(task)[0] for name, task in tasks.items()}
         self._handled = frozenset(app.handlers)
         self.terminate_grace = units.seconds("worker_terminate_grace", app.conf.worker_terminate_grace)

@@ -22,6 +22,7 @@ from chervil.store.records import ClaimedJob, Outcome, OutcomeKind, SourceKind
 from chervil.telemetry import hooks
 from chervil.utils.redaction import ShortRepr, brief
 from chervil.utils.threads import PeriodicThread
+from chervil.worker.config import HEARTBEAT_SECONDS
 from chervil.worker.executors import Lease
 
 if TYPE_CHECKING:
@@ -118,7 +119,7 @@ class EventSender:
         )
         return self._event(
             kind,
-            freq=self._interval or 2.0,
+            freq=self._interval or HEARTBEAT_SECONDS,
             active=len(self._running()),
             processed=dispatched,
             loadavg=[round(load, 2) for load in os.getloadavg()],

@@ -73,8 +73,7 @@ def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
             stack.enter_context(registration)
             note_served(app.client.store)
             tasks = app.tasks.with_aliases()
-            rated = [name for name, limits in catalog.limits.items() if limits and limits.rate]
-            note_task_rates(app.client.store, {name: tasks[name].rate_limit for name in rated})
+            note_task_rates(app.client.store, {name: tasks[name].rate_limit for name in catalog.rate_limited})
         else:
             _refuse_what_needs_records(app, catalog)
         print(banner(app, config), flush=True)
@@ -201,10 +200,9 @@ def _unserved(app: Chervil, config: WorkerConfig) -> list[str]:
 def _add_broker(services: Services, broker: Broker, config: WorkerConfig, catalog: Catalog) -> None:
     from chervil.broker.source import BrokerSource
 
-    if (risk := broker.transport.loss_risk()) and not config.accept_store_risks:
-        raise ImproperlyConfigured(f"{risk} To run anyway, pass --accept-store-risks.")
-    rates = {name: limits for name, limits in catalog.limits.items() if limits and limits.rate}
-    source = BrokerSource(broker, config.queues, config.lease, rates, config.burst)
+    if risk := broker.transport.loss_risk():
+        _refuse_unless_accepted(risk, config)
+    source = BrokerSource(broker, config.queues, config.lease, catalog.rate_limited, config.burst)
     renewer = services.enter_context(closing(LeaseRenewer(source, config.lease, services.loop.wake)))
     fetcher = services.add(Fetcher(services.loop, source, renewer, config.queues, catalog.at_most_once))
     if config.burst:
@@ -236,9 +234,14 @@ def _check(store: Store, config: WorkerConfig) -> None:
     if is_in_memory(store):
         raise ImproperlyConfigured("An in-memory store belongs to one process. Give the worker a file.")
     for risk in store.check():
-        if risk.is_fatal and not config.accept_store_risks:
-            raise ImproperlyConfigured(f"{risk.message} To run anyway, pass --accept-store-risks.")
+        if risk.is_fatal:
+            _refuse_unless_accepted(risk.message, config)
         log.warning(risk.message)
+
+
+def _refuse_unless_accepted(risk: str, config: WorkerConfig) -> None:
+    if not config.accept_store_risks:
+        raise ImproperlyConfigured(f"{risk} To run anyway, pass --accept-store-risks.")
 
 
 def _failed_start(pool: Pool, beat: EmbeddedBeat | None) -> str | None:

@@ -47,7 +47,7 @@ from chervil.broker.headers import (
 )
 from chervil.broker.protocol import Message, TaskMessage
 from chervil.broker.protocol.message import for_resending
-from chervil.broker.protocol.tasks import is_past
+from chervil.broker.protocol.tasks import STAMP_HEADERS, is_past
 from chervil.broker.results import EncodedResult
 from chervil.broker.routing import Route
 from chervil.broker.transports import LOSSES_HEADER, OutgoingMessage
@@ -84,7 +84,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("chervil.worker")
 
-_STAMPS = ("stamped_headers", "stamps", "replaced_task_nesting")
 _UNKNOWN_SINCE_HEADER = "chervil_unknown_since"
 REQUEUED_HEADER = "chervil_requeued"
 _CLEANUP = "celery.backend_cleanup"
@@ -145,7 +144,7 @@ class MessageAdapter:
         if state == states.REJECTED and value.requeue:
             return requeued(job)
         if state == states.PENDING:
-            return _snoozed(job, value.delay)
+            return _sent_again(job, {NOT_BEFORE_HEADER: time.time() + value.delay})
         after = self._follow_ups(message)
         try:
             if state == states.SUCCESS:
@@ -207,6 +206,7 @@ class MessageAdapter:
 
     def _request(self, message: TaskMessage, delivery: Mapping[str, Any] = {}) -> Request:
         headers = message.headers
+        unstamped = headers and {key: headers[key] for key in headers if key not in STAMP_HEADERS}
         options = JobOptions(
             eta=message.eta.timestamp() if message.eta else None,
             expires=message.expires.timestamp() if message.expires else None,
@@ -221,7 +221,7 @@ class MessageAdapter:
             kwargsrepr=delivery.get("kwargsrepr"),
             redelivered=delivery.get(REQUEUED_HEADER) or delivery.get("redelivered"),
             nesting=headers.get("replaced_task_nesting"),
-            headers={key: headers[key] for key in headers if key not in _STAMPS} or None if headers else None,
+            headers=unstamped or None,
             properties=message.properties,
             group=message.group_id,
             group_index=message.group_index,
@@ -291,7 +291,7 @@ class MessageAdapter:
         message, retry, received = _message_of(request), result.value, Message.from_envelope(job.payload)
         again = next_attempt(self._app.conf, request, retry)
         options = again.options
-        headers = {key: message.headers[key] for key in _STAMPS if key in message.headers}
+        headers = {key: value for key, value in message.headers.items() if key in STAMP_HEADERS}
         if not again.has_new_arguments:  # the sender's descriptions may be hiding secrets
             shown = received.headers.keys() & {"argsrepr", "kwargsrepr"}
             headers |= {key: received.headers[key] for key in shown}
@@ -336,17 +336,13 @@ class MessageAdapter:
         """During a deploy, a newer worker, or one of Celery's, may know this task or key."""
         now = time.time()
         try:
-            message = with_headers(job.payload, **{LOSSES_HEADER: job.losses})
+            since = Message.copied_from(job.payload).headers.get(_UNKNOWN_SINCE_HEADER)
         except ChervilError:
             return None
-        since = message.headers.get(_UNKNOWN_SINCE_HEADER)
         since = since if isinstance(since, float) and since <= now else now
         if not (delay := self._outcomes.patience(job, error, now - since)):
             return None
-        message.headers |= {_UNKNOWN_SINCE_HEADER: since, NOT_BEFORE_HEADER: now + delay}
-        return with_effects(
-            job, OutcomeKind.RELEASE, Effects([], [OutgoingMessage.of(message, Route.to(job.queue))])
-        )
+        return _sent_again(job, {_UNKNOWN_SINCE_HEADER: since, NOT_BEFORE_HEADER: now + delay})
 
     def _ended_by_supervisor(self, job: ClaimedJob) -> Outcome:
         """For a job that was ended unopened: by a limit or a refusal, for its losses, or on request."""
@@ -381,9 +377,7 @@ class MessageAdapter:
             return self._outcomes.postponed(job, outage)
         if state == states.FAILURE:
             after.effects.messages.append(dead_letter(self._broker.conf, job.queue, job.payload, error))
-        outcome_kind = OutcomeKind.FAIL if state == states.FAILURE else OutcomeKind.CANCEL
-        # The meter counted the supervisor's own outcome when it was made.
-        return with_effects(job, OutcomeKind.RELEASE if job.name == ENDING else outcome_kind, after.effects)
+        return ended(job, state, after.effects)
 
     def _salvage(self, job: ClaimedJob) -> TaskMessage:
         """If a message cannot be read or trusted, its steps are not followed, but its id is answered."""
@@ -407,15 +401,21 @@ class MessageAdapter:
 
 def requeued(job: ClaimedJob) -> Outcome:
     """Sends a message that its task rejected to the back of its queue, marked as redelivered."""
-    marks = {LOSSES_HEADER: job.losses, REQUEUED_HEADER: True}
-    copy = OutgoingMessage.of(with_headers(job.payload, **marks), Route.to(job.queue))
+    return _sent_again(job, {REQUEUED_HEADER: True})
+
+
+def _sent_again(job: ClaimedJob, marks: Mapping[str, object]) -> Outcome:
+    """Replaces the job's message with a copy that has these headers, and keeps its count of losses."""
+    message = with_headers(job.payload, **{LOSSES_HEADER: job.losses, **marks})
+    copy = OutgoingMessage.of(message, Route.to(job.queue))
     return with_effects(job, OutcomeKind.RELEASE, Effects([], [copy]))
 
 
-def _snoozed(job: ClaimedJob, delay: float) -> Outcome:
-    marks = {LOSSES_HEADER: job.losses, NOT_BEFORE_HEADER: time.time() + delay}
-    copy = OutgoingMessage.of(with_headers(job.payload, **marks), Route.to(job.queue))
-    return with_effects(job, OutcomeKind.RELEASE, Effects([], [copy]))
+def ended(job: ClaimedJob, state: str, effects: Effects) -> Outcome:
+    """The outcome of a task that has failed or was revoked."""
+    if job.name == ENDING:  # the meter counted the supervisor's own outcome when it was made
+        return with_effects(job, OutcomeKind.RELEASE, effects)
+    return with_effects(job, OutcomeKind.FAIL if state == states.FAILURE else OutcomeKind.CANCEL, effects)
 
 
 def with_effects(job: ClaimedJob, outcome_kind: OutcomeKind, effects: Effects | None) -> Outcome:

@@ -33,6 +33,7 @@ from chervil.client.worker_registry import (
 from chervil.exceptions import ImproperlyConfigured, OperationalError
 from chervil.store.records import ClaimedJob, Limits, Scope, Swap
 from chervil.utils.threads import PeriodicThread
+from chervil.worker.catalog import BUILT_IN_PREFIXES
 from chervil.worker.fetcher import Fetcher
 
 if TYPE_CHECKING:
@@ -41,7 +42,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("chervil.worker")
 
 _SERVICES = "worker-tasks"
-_BUILT_IN = ("chervil.", "celery.")
 _NO_LIMITS = Limits()
 _TRUST_SECONDS = 0.02  # no store restarts faster than this
 _SCOPES_READ_A_SECOND = 100
@@ -59,7 +59,7 @@ class Service(msgspec.Struct):
     def of(
         cls, app: Chervil, queues: Iterable[str], tasks: Iterable[str], handled: Iterable[str] = ()
     ) -> Self:
-        named = [task for task in tasks if not task.startswith(_BUILT_IN)]
+        named = [task for task in tasks if not task.startswith(BUILT_IN_PREFIXES)]
         return cls(_name_of(app), list(queues), named, list(handled))
 
     def refuse_clash(self, other: Service, worker: str) -> None:

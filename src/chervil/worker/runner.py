@@ -149,8 +149,8 @@ class Runner:
         if not self.handler_for(job):
             failure_signals.announce(self._node, job, error, partial(self.adapter_for(job).peek, job))
 
-    def forget(self, name: str) -> None:
-        """Has the options of this task, and with them those of the others, read anew."""
+    def forget_options(self) -> None:
+        """Has every task's options read anew."""
         self._executor.cache_clear()
 
     @runs_jobs

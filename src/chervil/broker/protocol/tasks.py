@@ -22,7 +22,7 @@ _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e10)] | None
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)] | None
 SIGNATURE_HEADER, ENCRYPTION_HEADER = "chervil_signature", "chervil_encryption"
 OWN_PREFIX = "chervil_"  # of headers that describe one delivery, and that a retry does not carry on
-_EMPTY_UNLESS_USED = frozenset({"stamped_headers", "stamps", "replaced_task_nesting"})
+STAMP_HEADERS = frozenset({"stamped_headers", "stamps", "replaced_task_nesting"})  # empty unless used
 _STANDARD_PROPERTIES = frozenset(
     {"correlation_id", "reply_to", "priority", "expiration"}
     | {"delivery_mode", "delivery_info", "delivery_tag", "body_encoding"}
@@ -282,7 +282,7 @@ def _described(source: dict[str, Any], message: Message) -> TaskMessage:
         {
             key: headers[key]
             for key in headers.keys() - _STANDARD_HEADERS
-            if (headers[key] if key in _EMPTY_UNLESS_USED else not key.startswith(OWN_PREFIX))
+            if (headers[key] if key in STAMP_HEADERS else not key.startswith(OWN_PREFIX))
         },
         {key: properties[key] for key in properties.keys() - _STANDARD_PROPERTIES},
     )

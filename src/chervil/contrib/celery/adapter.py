@@ -53,7 +53,7 @@ from chervil.exceptions import (
 from chervil.store.records import ClaimedJob, Outcome, OutcomeKind, SourceKind
 from chervil.telemetry import hooks
 from chervil.worker.catalog import time_limits
-from chervil.worker.message_adapter import REQUEUED_HEADER, MessageAdapter, requeued, with_effects
+from chervil.worker.message_adapter import REQUEUED_HEADER, MessageAdapter, ended, requeued, with_effects
 from chervil.worker.time_limits import broken_limit
 
 if TYPE_CHECKING:
@@ -299,10 +299,7 @@ class TracerAdapter(MessageAdapter):
                 time.sleep(1)  # an ending is delivered again at once
                 return self._outcomes.postponed(job, OperationalError(repr(trouble)))
             log.exception("Not all that follows the task %s could be told of its end", job.id)
-        kind = OutcomeKind.FAIL if state == states.FAILURE else OutcomeKind.CANCEL
-        effects = self._dead_letter(job, error) if state == states.FAILURE else Effects()
-        # The meter counted the supervisor's own outcome when it was made.
-        return with_effects(job, OutcomeKind.RELEASE if job.name == ENDING else kind, effects)
+        return ended(job, state, self._dead_letter(job, error) if state == states.FAILURE else Effects())
 
     def _announce(self, job: ClaimedJob, state: str, error: BaseException) -> None:
         try:

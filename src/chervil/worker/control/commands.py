@@ -254,7 +254,6 @@ class Revocations:
 
     def __init__(self, parts: WorkerContext) -> None:
         self._parts = parts
-        self._grace = units.seconds("worker_terminate_grace", parts.app.conf.worker_terminate_grace)
         self._until: dict[str, float] = {}  # oldest first
         self._stamps: list[tuple[dict[str, Any], float]] = []  # each with when it is forgotten
         self._by_app = parts.app.revoked_ids() if isinstance(parts.app, HostApp) else ()
@@ -323,7 +322,7 @@ class Revocations:
         if child in pool.children.values():  # it may have died, or ended the job, since
             pool.outcomes += child.collect()
             if lease in child.held:
-                child.interrupt(lease, signal, self._grace)
+                child.interrupt(lease, signal, self._parts.catalog.terminate_grace)
 
     def _stop(
         self, ids: set[str], terminate: bool, gentle: bool, kill: bool

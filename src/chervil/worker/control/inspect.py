@@ -21,6 +21,7 @@ from chervil.broker.routing import Exchange, QueueSpec
 from chervil.client.worker_registry import JobStack, WorkerInfo
 from chervil.store.records import ClaimedJob
 from chervil.utils.redaction import HIDDEN, is_secret
+from chervil.worker.catalog import BUILT_IN_PREFIXES
 from chervil.worker.control import WorkerContext
 from chervil.worker.control.commands import Revocations
 from chervil.worker.stack_requests import request_stack
@@ -96,7 +97,6 @@ _TASK_OPTIONS = frozenset(
     {*_TASK_INFO, "queue", "priority", "serializer", "time_limit", "soft_time_limit", "max_retries"}
     | {"default_retry_delay", "ignore_result", "acks_late", "concurrency_limit", "__doc__"}
 )
-_BUILT_IN = ("celery.", "chervil.")
 
 Held = tuple[ClaimedJob, int | None, float | None]  # with its child's pid, and when it started if it has
 
@@ -152,7 +152,7 @@ class InspectCommands:
                 if item in _TASK_OPTIONS
             }
             info = " ".join(f"{item}={setting(each)}" for item, each in values.items() if each is not None)
-            if builtins or not name.startswith(_BUILT_IN):
+            if builtins or not name.startswith(BUILT_IN_PREFIXES):
                 lines.append(f"{name} [{info}]" if info else name)
         return lines
 

@@ -148,7 +148,7 @@ class Child:
             self._task_events.switch(orders.wants_accounts)
             for name, seconds in orders.soft_limits.items():
                 self._app.tasks[name].soft_time_limit = seconds
-                self._runner.forget(name)
+                self._runner.forget_options()
 
     def _serve_on_thread(self) -> None:
         while True:

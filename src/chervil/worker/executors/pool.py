@@ -111,7 +111,7 @@ class Pool:
     def fill_vacancies(self, now: float) -> None:
         for at, slots in [each for each in self._vacancies if each[0] <= now][:_SPAWNS_PER_TURN]:
             self._vacancies.remove((at, slots))
-            self._spawn(slots, self._config.max_tasks_per_child or math.inf)
+            self._spawn(slots)
 
     def grow(self, slots: int) -> None:
         self._vacancies.append((0.0, slots))
@@ -263,7 +263,7 @@ class Pool:
         """Gives a job to an extra child, where no hard limit meets an at-most-once job."""
         extras = (each for each in self._extras if each.can_add_to(batches[each]))
         if not (child := next((each for each in extras if company.admit(each, job)), None)):
-            child = self._spawn(slots, self._config.max_tasks_per_child or math.inf, is_extra=True)
+            child = self._spawn(slots, is_extra=True)
             company.admit(child, job)
         if child.channel.is_sending:
             self.outcomes.append(released(job, AUDIT_SECONDS))
@@ -303,7 +303,8 @@ class Pool:
 
     # The life of a child
 
-    def _spawn(self, slots: int, quota: float, is_extra: bool = False) -> ChildHandle:
+    def _spawn(self, slots: int, quota: float | None = None, is_extra: bool = False) -> ChildHandle:
+        quota = quota or self._config.max_tasks_per_child or math.inf
         has_threads = self._config.has_threads
         child = ChildHandle(next(self._numbers), slots, quota, has_threads, self._catalog, self._wake)
         self.children[child.number] = child
@@ -358,7 +359,7 @@ class Pool:
         child.spared_until, child.quota, child.is_dismissed = now + _SPARE_SECONDS, 0, True
         if not (child.is_extra or self._is_draining):
             self._make_extra(child)
-            self._spawn(child.slots, self._config.max_tasks_per_child or math.inf)
+            self._spawn(child.slots)
 
     def _kill(self, child: ChildHandle) -> None:
         if not child.is_killed and child.pid:
