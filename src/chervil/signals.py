@@ -90,13 +90,7 @@ class Signal:
 
     def send_or_raise(self, sender: object, **named: Any) -> list[tuple[Callable[..., Any], Any]]:
         """Like `send`, but raises a receiver's error, so that a half-prepared process does not start."""
-        responses = self.send(sender, **named)
-        for _, response in responses:
-            if isinstance(response, Exception):
-                raise ImproperlyConfigured(
-                    f"Starting failed, since a receiver of {self.name} raised {response!r}."
-                ) from response
-        return responses
+        return send_at_start(self, sender, **named)
 
     def has_listeners(self, sender: object = None) -> bool:
         return any(wanted is None or wanted == sender for _, wanted, _ in self.receivers)
@@ -116,6 +110,17 @@ class OneShotSignal(Signal):
         waiting = Signal(self.name)
         waiting.receivers, self.receivers = self.receivers, []
         return waiting.send(sender, **named)
+
+
+def send_at_start(signal: Any, sender: object, **named: Any) -> list[tuple[Callable[..., Any], Any]]:
+    """`Signal.send_or_raise`, for a signal of ours or of Celery's."""
+    responses = list(signal.send(sender, **named))
+    for _, response in responses:
+        if isinstance(response, Exception):
+            raise ImproperlyConfigured(
+                f"Starting failed, since a receiver of {signal.name} raised {response!r}."
+            ) from response
+    return responses
 
 
 before_task_publish = Signal("before_task_publish")

@@ -120,7 +120,7 @@ def announced_job(
     plan: BasePlan[Job], codec: Codec, job_id: str, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Job:
     options = JobOptions.decode(plan.options)
-    if options.max_attempts is not None or plan.name.startswith("chervil."):  # not a call of a task
+    if not options.is_task_call or plan.name.startswith("chervil."):
         return plan.build(codec, job_id, args, kwargs)
     call = Publication(plan.name, job_id, plan.queue, args, kwargs, options)
     job = plan.with_options(call.before()).build(codec, job_id, args, call.kwargs)

@@ -241,7 +241,7 @@ class Settings(MutableMapping[str, Any]):
         """Leaves out those that are None, as flags that were not given are."""
         given = {key: value for key, value in settings.items() if value is not None}
         self.overrides.update({key: typed(key, value, self._defaults) for key, value in given.items()})
-        vars(self)["revision"] += 1
+        self.touch()
 
     def peek(self, key: str) -> Any:
         """The value as far as it is known without loading anything."""
@@ -343,13 +343,13 @@ class Settings(MutableMapping[str, Any]):
     def __setitem__(self, key: str, value: Any) -> None:
         key = NEW_NAMES.get(key, key)
         self._changes[key] = typed(key, value, self._defaults)
-        vars(self)["revision"] += 1
+        self.touch()
         if self._observer:
             self._observer.after_setting_change(key)
 
     def __delitem__(self, key: str) -> None:
         del self._changes[NEW_NAMES.get(key, key)]
-        vars(self)["revision"] += 1
+        self.touch()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.load() | self._changes | self.overrides)
@@ -393,12 +393,17 @@ def is_refused(conf: Settings, name: str) -> bool:
     return value is not None and value != default and bool(row.matters(conf))
 
 
+def refused_settings(conf: Settings) -> list[str]:
+    """A message for each of Celery's settings that is set and cannot be honoured."""
+    return [
+        f"The setting {name} cannot be honoured. {ROWS[name].note}" for name in ROWS if is_refused(conf, name)
+    ]
+
+
 def check_settings(conf: Settings) -> None:
     """Never shows a value, which may be a password."""
-    if refused := [name for name in ROWS if is_refused(conf, name)]:
-        raise ImproperlyConfigured(
-            " ".join(f"The setting {name} cannot be honoured. {ROWS[name].note}" for name in refused)
-        )
+    if refused := refused_settings(conf):
+        raise ImproperlyConfigured(" ".join(refused))
     for name, used in conf.pinned.items():
         if conf[name] != used:
             raise ImproperlyConfigured(

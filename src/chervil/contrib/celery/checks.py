@@ -13,7 +13,7 @@ from celery import signals
 from celery.utils.imports import qualname, symbol_by_name
 
 from chervil.client.celery_settings import ROWS
-from chervil.client.settings import CELERY_DEFAULTS, Settings, is_refused, typed
+from chervil.client.settings import CELERY_DEFAULTS, Settings, refused_settings, typed
 from chervil.contrib.celery import settings
 from chervil.worker.config import POOL_ALIASES, POOLS
 
@@ -79,9 +79,7 @@ def own_steps(app: celery.Celery, blueprint: str) -> list[Any]:
 
 
 def _settings(app: celery.Celery, conf: Settings) -> Iterator[str]:
-    for name in ROWS:
-        if is_refused(conf, name):
-            yield f"The setting {name} cannot be honoured. {ROWS[name].note}"
+    yield from refused_settings(conf)
     for name in _DECIDED_BY_CELERY:
         usual = CELERY_DEFAULTS[name]
         if typed(name, app.conf.get(name, usual), CELERY_DEFAULTS) != usual:

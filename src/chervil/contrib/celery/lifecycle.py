@@ -28,6 +28,7 @@ from msgspec.structs import asdict, replace
 from chervil import signals as our_signals
 from chervil.contrib.celery import checks, settings
 from chervil.exceptions import ImproperlyConfigured
+from chervil.signals import send_at_start
 from chervil.store.records import ClaimedJob
 from chervil.worker import time_limits
 from chervil.worker.config import Flags, WorkerConfig, configure, node_name
@@ -83,7 +84,7 @@ class Worker:
         facts |= {"logfile": host.conf.worker_log_file, "options": own_options | asdict(flags)}
         host.conf.override({_CARRIED: facts})
         trace.setup_worker_optimizations(app, name)
-        _send_or_raise(signals.celeryd_init, name, instance=self, conf=app.conf, options=self.options)
+        send_at_start(signals.celeryd_init, name, instance=self, conf=app.conf, options=self.options)
         platforms.check_privileges(app.conf.accept_content)
         host.refresh()
         config = configure(host, flags)
@@ -94,16 +95,16 @@ class Worker:
             self._init()
         self._set_up_logging(self.loglevel, self.logfile)
         self._create_steps()
-        _send_or_raise(signals.celeryd_after_setup, name, instance=self, conf=app.conf)
+        send_at_start(signals.celeryd_after_setup, name, instance=self, conf=app.conf)
         host.refresh()
         # Receivers add queues through `app.amqp`, which also knows what the default queue is bound to.
         queues = app.amqp.queues
         host.conf["task_queues"] = [*queues.values(), *queues.consume_from.values()]
-        _send_or_raise(signals.worker_before_create_process, self)
+        send_at_start(signals.worker_before_create_process, self)
         return configure(host, replace(flags, queues=list(queues.consume_from) or flags.queues))
 
     def _init(self, **_: Any) -> None:
-        _send_or_raise(signals.worker_init, self)
+        send_at_start(signals.worker_init, self)
 
     def _set_up_logging(self, loglevel: int, logfile: str | None, **_: Any) -> None:
         hostname = getattr(self, "hostname", None)  # a dashboard has none
@@ -135,7 +136,7 @@ class Worker:
         app.loader.init_worker_process()
         if app.conf.worker_redirect_stdouts and not self._has_own_logging:
             app.log.redirect_stdouts(app.conf.worker_redirect_stdouts_level)
-        _send_or_raise(signals.worker_process_init, self.hostname)
+        send_at_start(signals.worker_process_init, self.hostname)
 
     def _stop_child(self, **_: Any) -> None:
         signals.worker_process_shutdown.send(sender=self.hostname, pid=os.getpid(), exitcode=0)
@@ -206,15 +207,6 @@ def _despite_errors(call: Callable[[], object]) -> None:
         call()
     except Exception:
         log.exception("The app's hook %r failed", call)
-
-
-def _send_or_raise(signal: Any, sender: object, **named: Any) -> None:
-    """As with our own start-up signals, a process that is half prepared does not start."""
-    for _, response in signal.send(sender=sender, **named):
-        if isinstance(response, Exception):
-            raise ImproperlyConfigured(
-                f"Starting failed, since a receiver of {signal.name} raised {response!r}."
-            ) from response
 
 
 @contextmanager

@@ -29,9 +29,7 @@ class JoiningStore:
         database = connections[self._alias]
         if not (connection is database or (connection is None and _must_join(database, jobs, swaps))):
             return self._store.add(jobs, swaps, connection)
-        database.validate_no_broken_transaction()
-        database.ensure_connection()
-        with database.wrap_database_errors:
+        with _joining(database):
             return self._store.add(jobs, swaps, database.connection)
 
     def append(self, ids: Sequence[str], entry: Append, connection: object = None) -> list[str]:
@@ -40,9 +38,7 @@ class JoiningStore:
         must_join = database.in_atomic_block and (is_signal or database.vendor == "sqlite")
         if not (connection is database or (connection is None and must_join)):
             return self._store.append(ids, entry, connection)
-        database.validate_no_broken_transaction()
-        database.ensure_connection()
-        with database.wrap_database_errors:
+        with _joining(database):
             return self._store.append(ids, entry, database.connection)
 
     def is_in_transaction(self) -> bool:
@@ -51,6 +47,13 @@ class JoiningStore:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._store, name)
+
+
+def _joining(database: Any) -> Any:
+    """Makes Django's connection ready for a write of ours, and returns the block to make it in."""
+    database.validate_no_broken_transaction()
+    database.ensure_connection()
+    return database.wrap_database_errors
 
 
 def _must_join(database: Any, jobs: Sequence[NewJob], swaps: Sequence[Swap]) -> bool:
