@@ -15,7 +15,7 @@ from chervil.broker.routing import Topology
 from chervil.broker.transports import OutgoingMessage, QueueFull, Refusals, open_transport
 from chervil.client.batcher import note_failure
 from chervil.client.settings import Settings
-from chervil.exceptions import ChervilError, ImproperlyConfigured, ResultRefused, StoreError
+from chervil.exceptions import ImproperlyConfigured, ResultRefused, StoreError
 from chervil.store.common import batches, without_effect
 
 
@@ -84,7 +84,7 @@ class Broker:
         """Before dead letters are replayed, or a wait would end at once with the old failure."""
         if backend := self.backend:
             stored = zip(ids, backend.read(ids), strict=True)
-            backend.forget([each for each, data in stored if data and not _succeeded(backend, each, data)])
+            backend.forget([each for each, data in stored if data and not backend.is_success(each, data)])
 
     def follow_up(self, messages: Sequence[OutgoingMessage]) -> Refusals:
         """Sends what follows from endings. Returns the refused tasks by position, for the caller to fail.
@@ -125,13 +125,6 @@ def _backend_url(conf: Settings) -> str:
     """Older settings name the kind of backend in one place, and its address in another."""
     older = {"database": f"db+{conf.database_url}", "cache": f"cache+{conf.cache_backend}"}
     return older.get(url := str(conf.result_backend or ""), url)
-
-
-def _succeeded(backend: ResultBackend, task_id: str, data: bytes) -> bool:
-    try:
-        return backend.decode(task_id, data).status == "SUCCESS"
-    except ChervilError:
-        return False
 
 
 def _size(outgoing: OutgoingMessage) -> int:

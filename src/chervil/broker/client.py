@@ -15,12 +15,12 @@ from chervil.broker.broker import Broker
 from chervil.broker.compose import MessagePlan, NewMessage, plan_message
 from chervil.broker.control import BrokerMailbox, note_revoked
 from chervil.broker.protocol import ResultMessage
-from chervil.broker.results import Chords, ResultBackend
+from chervil.broker.results import ResultBackend
 from chervil.broker.routing import bound_queue
 from chervil.broker.transports import OutgoingMessage
 from chervil.client import worker_registry
 from chervil.client.backend import Backend, Part, Refusals, Revoked, Submission
-from chervil.client.batcher import Batcher, fates_in
+from chervil.client.batcher import Batcher, stored_before
 from chervil.client.endings import ENDING, is_celerys
 from chervil.client.options import JobOptions, payload_context
 from chervil.client.settings import Settings
@@ -78,8 +78,7 @@ class BrokerBackend(Backend[NewMessage]):
         try:
             self.broker.send([job.message for job in jobs])
         except BaseException as error:
-            if fates := fates_in(error):
-                self.published.note([jobs[index] for index in fates.stored], None)
+            self.published.note(stored_before(error, jobs), None)
             raise
         return self.published.note(jobs, None)
 
@@ -109,7 +108,7 @@ class BrokerBackend(Backend[NewMessage]):
 
     @property
     def joins_chords(self) -> bool:
-        return self.broker.backend is not None and self.broker.backend.chords is not Chords.REFUSED
+        return self.broker.readable_backend is not None
 
     def forget(self, job_id: str) -> None:
         if self.broker.backend:
@@ -245,10 +244,9 @@ class _Results:
         )
 
     def _backend(self) -> ResultBackend | None:
-        backend = self._broker.backend
         if self._store is None:
             return self._broker.backend_for("Reading a task's state")
-        return backend if backend and backend.chords is not Chords.REFUSED else None
+        return self._broker.readable_backend
 
     def _read(self, backend: ResultBackend, task_id: str, data: bytes | None) -> TaskMeta | None:
         if data is None:  # a result backend cannot tell a task that waits from one that never was
@@ -288,7 +286,7 @@ def _move(client: Backend, broker: Broker, messages: dict[str, OutgoingMessage])
     try:
         broker.send(list(messages.values()))
     except BaseException as error:  # the jobs that did go must not also stay
-        sent = [sent[index] for index in fates.stored] if (fates := fates_in(error)) else []
+        sent = stored_before(error, sent)
         raise
     finally:
         deleted = client.change(sent, Delete(_UNSTARTED))

@@ -16,12 +16,12 @@ from chervil.broker.protocol import Message
 from chervil.broker.protocol.tasks import ENCRYPTION_HEADER, OWN_PREFIX, SIGNATURE_HEADER
 from chervil.broker.routing import DEAD_SUFFIX, Route
 from chervil.broker.transports import Consumer, Delivery, OutgoingMessage, Requeue
-from chervil.client.batcher import fates_in
+from chervil.client.batcher import stored_before
 from chervil.client.settings import Settings
 from chervil.codec import compress, decompress
 from chervil.exceptions import ChervilError
 from chervil.utils import units
-from chervil.utils.redaction import brief
+from chervil.utils.redaction import brief, encodable
 
 if TYPE_CHECKING:
     from chervil.broker.broker import Broker
@@ -125,7 +125,7 @@ def replay(broker: Broker, queue: str, ids: Collection[str] | None, limit: int) 
         try:
             broker.send([outgoing for _, outgoing in chosen.values()])
         except BaseException as error:  # the letters that did go must not be replayed again
-            sent = [sent[index] for index in fates.stored] if (fates := fates_in(error)) else []
+            sent = stored_before(error, sent)
             raise
         finally:
             consumer.acknowledge(sent)
@@ -169,4 +169,4 @@ def _dead_queue(queue: str) -> str:
 
 
 def _printable(value: object) -> str:
-    return brief(value, length=_REASON_LENGTH).encode("utf-8", "backslashreplace").decode()
+    return encodable(brief(value, length=_REASON_LENGTH))

@@ -15,6 +15,7 @@ from chervil.client.endings import ENDING
 from chervil.client.options import JobOptions
 from chervil.exceptions import ChervilError
 from chervil.telemetry import hooks
+from chervil.utils.redaction import encodable
 
 # The name of a job whose headers name no task. A child reads its body, and sends a better label back.
 UNLABELLED = "chervil.unlabelled"
@@ -85,7 +86,7 @@ def _read_slowly(envelope: bytes) -> Label:
     with suppress(ChervilError):
         message = Message.from_envelope(envelope)
         if isinstance(given_id := message.headers.get("id") or message.properties.get("correlation_id"), str):
-            label.id = given_id.encode("utf-8", "backslashreplace").decode()
+            label.id = encodable(given_id)
         if message.headers.get(ENDING_HEADER):
             return Label(label.id, ENDING)
         if isinstance(not_before := message.headers.get(NOT_BEFORE_HEADER), float):

@@ -14,7 +14,7 @@ from chervil.broker.broker import Broker
 from chervil.broker.canvas import heads, normal, tails, tasks_in, with_one_end
 from chervil.broker.compose import Dispatch, plan_message
 from chervil.broker.protocol import TaskMessage
-from chervil.broker.results import CountingBackend
+from chervil.broker.results import CANNOT_GROW_CHORD, CountingBackend
 from chervil.canvas.compiler import chain_steps, compile_canvas
 from chervil.canvas.inputs import own_arguments
 from chervil.canvas.primitives import chain, chord, chunks, group, is_empty_chain, signature, xmap, xstarmap
@@ -49,7 +49,7 @@ def add_to_chord(app: Chervil, broker: Broker, task: TaskMessage, canvas: Signat
     if not (task.chord and task.group_id):
         raise InvalidOption("add_to_chord works only in a task that is a member of a chord's header.")
     if not isinstance(broker.backend, CountingBackend):
-        raise InvalidOption("add_to_chord needs a Redis backend, or store=.")
+        raise InvalidOption(CANNOT_GROW_CHORD)
     whole = with_one_end(normal(wire_form(canvas)))
     [last] = tails(whole)
     last["options"] |= {"chord": task.chord, "group_id": task.group_id}

@@ -287,6 +287,11 @@ def fates_in(error: BaseException) -> Fates | None:
     return vars(error).get(_ATTRIBUTE)
 
 
+def stored_before(error: BaseException, items: Sequence[Item]) -> list[Item]:
+    """Those of a failed call's items that are known to have gone in."""
+    return [items[index] for index in fates.stored] if (fates := fates_in(error)) else []
+
+
 def forget_fates(error: BaseException) -> BaseException:
     """For an error whose positions are about other jobs than the caller's."""
     vars(error).pop(_ATTRIBUTE, None)

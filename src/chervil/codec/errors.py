@@ -12,7 +12,7 @@ from chervil import exceptions
 from chervil.codec.limits import MAX_BYTES
 from chervil.codec.serializers import JSON, find_serializer
 from chervil.exceptions import ChervilError, RemoteError
-from chervil.utils.redaction import brief
+from chervil.utils.redaction import brief, encodable
 
 # The encoded size past which an exception's arguments are cut, and that of its attributes.
 MAX_MESSAGE_BYTES = 32 * 2**10
@@ -140,8 +140,7 @@ class _Describer:
 
 def _as_text(value: object, limit: int) -> str:
     """Text that every serializer takes, cut just past the limit."""
-    text = brief(value, str if type(value) is str else repr, limit + 1)
-    return text.encode("utf-8", "backslashreplace").decode()
+    return encodable(brief(value, str if type(value) is str else repr, limit + 1))
 
 
 def _own_text(exc: BaseException) -> str | None:

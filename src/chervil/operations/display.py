@@ -26,7 +26,7 @@ from chervil.codec.serializers import PRESETS
 from chervil.exceptions import ContentDisallowed, DecodeError
 from chervil.states import STARTED
 from chervil.store.records import Entry, JobRecord, State
-from chervil.utils.redaction import HIDDEN, LOOK_AHEAD, brief, is_secret, redact
+from chervil.utils.redaction import HIDDEN, LOOK_AHEAD, brief, encodable, is_secret, redact
 
 Item = TypeVar("Item")
 
@@ -159,7 +159,7 @@ def plain_text(text: str, room: int = MAX_CHARACTERS) -> str:
     shown = redact(text[: room + LOOK_AHEAD])
     if len(shown) > room or len(text) > room + LOOK_AHEAD:
         shown = shown[:room] + CUT
-    return shown.encode("utf-8", "backslashreplace").decode()  # a lone surrogate cannot be sent
+    return encodable(shown)
 
 
 def as_json(shown: object) -> str:

@@ -148,6 +148,11 @@ def quoted(value: object) -> str:
     return brief(value, repr, 80)
 
 
+def encodable(text: str) -> str:
+    """Spells out each lone surrogate, which UTF-8 cannot hold."""
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
 def _is_huge(value: object) -> bool:
     """A part that the value holds many times is written out each time, so a small value can be huge."""
     room, pending = _MOST_RENDERED, [value]

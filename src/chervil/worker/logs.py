@@ -22,7 +22,7 @@ from chervil.exceptions import ImproperlyConfigured
 from chervil.store.records import ClaimedJob
 from chervil.telemetry import hooks
 from chervil.utils.log import TASK_LOGGER, LoggingProxy, TaskFormatter, base_logger, mlevel
-from chervil.utils.redaction import HIDDEN, inert, is_secret, redact
+from chervil.utils.redaction import HIDDEN, encodable, inert, is_secret, redact
 
 FORMAT_VARIABLE = "CHERVIL_LOG_FORMAT"
 
@@ -183,4 +183,4 @@ def _as_field(value: object) -> object:
 
 
 def _clean(text: str) -> str:
-    return redact(text).encode(errors="backslashreplace").decode()
+    return encodable(redact(text))

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from chervil.exceptions import DecodeError
-from chervil.utils.redaction import redact
+from chervil.utils.redaction import encodable, redact
 
 Reply = dict[str, Any]  # a worker's name, and its answer
 Event = dict[str, Any]
@@ -106,7 +106,7 @@ def call_fields(task_id: str, name: str, headers: Mapping[str, Any]) -> dict[str
 
 def shown(text: str, length: int = TEXT_LENGTH) -> str:
     """Cuts `text` short, hides its secrets and makes it valid UTF-8, for a monitor."""
-    return redact(text[: 4 * length])[:length].encode("utf-8", "backslashreplace").decode()
+    return encodable(redact(text[: 4 * length])[:length])
 
 
 def _text(value: object) -> str | None:

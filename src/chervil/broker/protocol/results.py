@@ -14,8 +14,9 @@ from chervil.codec import Codec, Keys, compress, decompress, find_serializer
 from chervil.codec.errors import describe_error, rebuild_error
 from chervil.codec.serializers import ResultBase
 from chervil.exceptions import DecodeError, RemoteError
+from chervil.states import EXCEPTION_STATES
+from chervil.utils.redaction import encodable
 
-_WITH_EXCEPTION = frozenset({"FAILURE", "RETRY", "REVOKED"})
 _COMPRESSED = b"\0celery-compressed\0"
 # A seal follows the traceback, the one field of free text that every result store has.
 _SEAL = "\n[chervil seal] "
@@ -95,7 +96,7 @@ class ResultFormat:
     def to_fields(self, result: ResultMessage) -> dict[str, Any]:
         value, traceback = self.plain(result), result.traceback
         if traceback:
-            traceback = traceback[-_MAX_TRACEBACK_CHARACTERS:].encode("utf-8", "backslashreplace").decode()
+            traceback = encodable(traceback[-_MAX_TRACEBACK_CHARACTERS:])
         if self.has_keys:
             value, traceback = self._sealed(result, value, traceback)
         return {
@@ -136,14 +137,14 @@ class ResultFormat:
         return result.result
 
     def rich(self, status: str, value: object) -> Any:
-        is_described = status in _WITH_EXCEPTION and not isinstance(value, Exception)
+        is_described = status in EXCEPTION_STATES and not isinstance(value, Exception)
         return rebuild_error(value) if is_described else value
 
     def _sealed(self, result: ResultMessage, value: object, traceback: str | None) -> tuple[Any, str]:
         contents = result.status, value, traceback
         blob = self._codec.seal(contents, ("result", result.task_id), self.serializer.name)
         if self._codec.cipher:
-            hidden = RemoteError("The error is encrypted.") if result.status in _WITH_EXCEPTION else None
+            hidden = RemoteError("The error is encrypted.") if result.status in EXCEPTION_STATES else None
             value, traceback = hidden and describe_error(hidden), None
         return value, f"{traceback or ''}{_SEAL}{b64encode(blob).decode()}"
 

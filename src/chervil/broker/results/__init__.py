@@ -40,6 +40,7 @@ from chervil.utils.redaction import redact, redact_url
 log = logging.getLogger("chervil.worker")
 
 POLL_SECONDS = 0.1
+CANNOT_GROW_CHORD = "add_to_chord needs a Redis backend, or store=."
 
 # Results as Celery nests them: [[id, parent], members], where a single task has no members.
 Tree = Sequence[Any]
@@ -108,6 +109,12 @@ class ResultBackend(ABC):
 
     def decode(self, task_id: str, data: bytes) -> ResultMessage:
         return self.format.decode(data, task_id)
+
+    def is_success(self, task_id: str, data: bytes | None) -> bool:
+        """False also for a result that cannot be read."""
+        with suppress(ChervilError):
+            return data is not None and self.decode(task_id, data).status == states.SUCCESS
+        return False
 
     @abstractmethod
     def write(self, results: Sequence[EncodedResult]) -> None:
@@ -239,9 +246,9 @@ class CountingBackend(ResultBackend):
     def count_part(self, part: ChordPart) -> bool:
         """Counts a member, and returns whether it is to finish the chord. A rerun gets the same answer."""
 
-    @abstractmethod
     def grow_chord(self, group_id: str, member: str) -> None:
         """Makes room for one more member."""
+        raise InvalidOption(CANNOT_GROW_CHORD)
 
     def chord_parts(self, group_id: str) -> list[ResultMessage]:
         """What the members reported, for a chord whose group was not saved."""
@@ -254,6 +261,16 @@ class CountingBackend(ResultBackend):
 
 def count_leaves(tree: Tree) -> int:
     return 1 if tree[1] is None else sum(map(count_leaves, tree[1]))
+
+
+def as_stored(format: ResultFormat, data: bytes) -> bytes | str:
+    """Celery stores text where its serializer writes text, unless that is compressed."""
+    is_text = format.serializer.content_encoding == "utf-8" and not data.startswith(b"\0")
+    return data.decode() if is_text else data
+
+
+def as_bytes(stored: bytes | str) -> bytes:
+    return stored.encode() if isinstance(stored, str) else bytes(stored)
 
 
 class Row(msgspec.Struct, gc=False):

@@ -30,16 +30,12 @@ from chervil.broker.results import (
     EncodedResult,
     ResultBackend,
     Tree,
+    as_bytes,
+    as_stored,
     count_leaves,
     unknown_backend,
 )
-from chervil.exceptions import (
-    ChervilError,
-    DecodeError,
-    ImproperlyConfigured,
-    InvalidOption,
-    StoreUnavailable,
-)
+from chervil.exceptions import ChervilError, DecodeError, ImproperlyConfigured, StoreUnavailable
 from chervil.utils import uuid
 from chervil.utils.redaction import redact
 
@@ -79,12 +75,10 @@ def _adapted(kind: type[Any], format: ResultFormat) -> Any:
             self.serializer, self.content_encoding = serializer.name, "binary"
 
         def encode(self, data: object) -> bytes | str:
-            encoded = format.dumps(data) if compresses else policy.dump(serializer, data)
-            is_text = serializer.content_encoding == "utf-8" and not encoded.startswith(b"\0")
-            return encoded.decode() if is_text else encoded
+            return as_stored(format, format.dumps(data) if compresses else policy.dump(serializer, data))
 
         def decode(self, payload: bytes | str | None) -> Any:
-            return payload and format.loads(payload.encode() if isinstance(payload, str) else bytes(payload))
+            return payload and format.loads(as_bytes(payload))
 
         def exception_to_python(self, described: object) -> object:
             return described
@@ -231,9 +225,6 @@ class _Counting(BorrowedBackend, CountingBackend):
             count = backend.incr(backend.get_key_for_chord(part.group_id))
         # A member that runs again is counted again, so the count only says when it is worth looking.
         return count >= count_leaves(tree) and all_ready(read_tree(self, tree[1]))
-
-    def grow_chord(self, group_id: str, member: str) -> None:
-        raise InvalidOption("add_to_chord needs a Redis backend, or store=.")
 
     def close_chord(self, group_id: str) -> None:
         self.delete_group(group_id)

@@ -26,7 +26,7 @@ from chervil.broker.results import (
 )
 from chervil.client.backend import store_options
 from chervil.codec.limits import too_large
-from chervil.exceptions import ChervilError, ImproperlyConfigured, InvalidOption
+from chervil.exceptions import ImproperlyConfigured
 from chervil.store.common import wait_for_socket
 
 _ITEM_BYTES = 2**20 - 1_024  # a stock server's limit, less its own share
@@ -57,7 +57,7 @@ class MemcachedBackend(CountingBackend):
         ids = [each.id for each in results]
         latest = dict(zip(ids, self.read(ids), strict=True))
         for each in results:
-            if not self._is_success(each.id, latest[each.id]):
+            if not self.is_success(each.id, latest[each.id]):
                 latest[each.id] = each.data
         self._call(
             "set_many", {self.task_prefix + each: data for each, data in latest.items()}, self._lifetime
@@ -104,9 +104,6 @@ class MemcachedBackend(CountingBackend):
         is_first_report = self._call("add", f"{counter}-{part.result.task_id}", b"", self._lifetime)
         return int(self._call("incr", counter, int(is_first_report)) or 0) >= count_leaves(tree)
 
-    def grow_chord(self, group_id: str, member: str) -> None:
-        raise InvalidOption("add_to_chord needs a Redis backend, or store=.")
-
     def close_chord(self, group_id: str) -> None:
         self._call("delete_many", [self._counter(group_id), self.group_prefix + group_id])
 
@@ -121,11 +118,6 @@ class MemcachedBackend(CountingBackend):
         """Whether the id makes a valid key. An invalid one would fail the whole batch."""
         with suppress(MemcacheIllegalInputError):
             return bool(self._client.check_key(self.task_prefix + task_id))
-        return False
-
-    def _is_success(self, task_id: str, data: bytes | None) -> bool:
-        with suppress(ChervilError):
-            return data is not None and self.decode(task_id, data).status == "SUCCESS"
         return False
 
     @property

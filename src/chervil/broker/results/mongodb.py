@@ -14,7 +14,17 @@ from bson.errors import BSONError
 from msgspec.structs import asdict
 from pymongo.errors import BulkWriteError, OperationFailure, PyMongoError
 
-from chervil.broker.results import BackendConfig, EncodedResult, Row, RowBackend, Tree, pack, unpack
+from chervil.broker.results import (
+    BackendConfig,
+    EncodedResult,
+    Row,
+    RowBackend,
+    Tree,
+    as_bytes,
+    as_stored,
+    pack,
+    unpack,
+)
 from chervil.client.backend import store_options
 from chervil.exceptions import ImproperlyConfigured
 from chervil.utils.redaction import redact_url
@@ -82,7 +92,7 @@ class MongoBackend(RowBackend):
                 collection.delete_many({"date_done": {"$lt": self.oldest_kept()}})
 
     def save_group(self, group_id: str, tree: Tree) -> None:
-        ids = self._as_stored(self.format.dumps([member[0][0] for member in tree[1]]))
+        ids = as_stored(self.format, self.format.dumps([member[0][0] for member in tree[1]]))
         with self.translating_errors():
             self._groups.replace_one(
                 {"_id": group_id}, {"result": ids, "date_done": datetime.now(UTC)}, upsert=True
@@ -94,7 +104,7 @@ class MongoBackend(RowBackend):
         if found is None:
             return None
         return [group_id, None], [
-            [[each, None], None] for each in self.format.loads(_as_bytes(found["result"]))
+            [[each, None], None] for each in self.format.loads(as_bytes(found["result"]))
         ]
 
     def delete_group(self, group_id: str) -> None:
@@ -145,11 +155,7 @@ class MongoBackend(RowBackend):
 
     def document(self, encoded: bytes) -> dict[str, Any]:
         row = unpack(encoded)
-        return asdict(row) | {"result": self._as_stored(row.result or b"")}
-
-    def _as_stored(self, data: bytes) -> bytes | str:
-        is_text = self.format.serializer.content_encoding == "utf-8" and not data.startswith(b"\0")
-        return data.decode() if is_text else data
+        return asdict(row) | {"result": as_stored(self.format, row.result or b"")}
 
 
 def _address(url: str, settings: Mapping[str, Any]) -> str:
@@ -173,8 +179,4 @@ def _address(url: str, settings: Mapping[str, Any]) -> str:
 def _read_document(found: dict[str, Any]) -> Row:
     # Celery leaves `children` null for a task that has not run, such as a revoked one.
     children = found["children"] or []
-    return Row(found["status"], _as_bytes(found["result"]), found["traceback"], children, found["date_done"])
-
-
-def _as_bytes(value: bytes | str) -> bytes:
-    return value.encode() if isinstance(value, str) else bytes(value)
+    return Row(found["status"], as_bytes(found["result"]), found["traceback"], children, found["date_done"])

@@ -364,8 +364,7 @@ def _delayed(returned: Requeue) -> OutgoingMessage:
     outgoing = copy_of(returned.delivery, Route.to(returned.delivery.queue))
     envelope = json.loads(outgoing.envelope)
     properties = envelope["properties"]
-    for stale in ("DelaySeconds", _DEDUPLICATION_ID):
-        properties.pop(stale, None)
+    properties.pop("DelaySeconds", None)
     if returned.delay > 0:
         properties["DelaySeconds"] = min(math.ceil(returned.delay), _LONGEST_DELAY)
     return OutgoingMessage(outgoing.route, json.dumps(envelope, escape=False))
