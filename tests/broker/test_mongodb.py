@@ -1,13 +1,20 @@
 """MongoDB beside Celery's own backend, with no server: neither library connects here."""
 
+from decimal import Decimal
 from unittest.mock import Mock
+from uuid import UUID
 
 import bson
 import celery
 import pymongo
 import pytest
+from celery.app.task import Context
+from pymongo.errors import BulkWriteError, OperationFailure
 
 from chervil import Celery
+from chervil.broker.follow_ups import show_state
+from chervil.broker.protocol import ResultMessage, TaskMessage
+from chervil.broker.results import EncodedResult
 from chervil.broker.results.mongodb import MongoBackend
 from chervil.exceptions import TaskRevokedError
 from tests.support.servers import HOST
@@ -36,8 +43,60 @@ def test_a_result_that_celery_revoked_reads_as_revoked(collection):
             app.AsyncResult("id").get(timeout=30)
 
 
+def as_read(document):
+    return bson.decode(bson.encode({"_id": "id", **document}))
+
+
+def extended_document(app, collection, *args, **kwargs):
+    show_state(app.client.broker, TaskMessage("add", args, kwargs, "id", retries=2), None, "SUCCESS", 3)
+    [write] = collection.bulk_write.call_args.args[0]
+    return as_read(write._doc)
+
+
+def test_extended_results_cross_both_ways(collection):
+    theirs = celery.Celery(
+        broker="memory://", backend=URL, set_as_current=False, result_extended=True
+    ).backend
+    theirs.collection = collection
+    call = {"name": "add", "args": [1], "kwargs": {"y": 2}, "retries": 2}
+    request = Context(call, task="add", hostname="w@host", delivery_info={"routing_key": "sums"})
+    theirs.store_result("id", 3, "SUCCESS", request=request)
+    collection.find.return_value = [document := as_read(collection.replace_one.call_args.args[1])]
+    with app_with(result_extended=True) as app:
+        result = app.AsyncResult("id")
+        assert {field: getattr(result, field) for field in call} == call
+        assert (result.worker, result.queue, result.result) == ("w@host", "sums", 3)
+        collection.find_one.return_value = ours = extended_document(app, collection, 1, y=2)
+    assert ours.keys() == document.keys()
+    meta = theirs.get_task_meta("id", cache=False)
+    assert {field: meta[field] for field in call} == call
+
+
+def test_an_argument_that_a_document_cannot_hold_costs_no_result(collection):
+    with app_with(result_extended=True) as app:
+        for unfit in (Decimal(1), 2**70, {1: 2}, "\ud800", "x" * 2**21):
+            collection.find.return_value = [extended_document(app, collection, unfit, key=UUID(int=1))]
+            result = app.AsyncResult("id")
+            assert (result.result, result.args, result.kwargs) == (3, None, {"key": UUID(int=1)})
+
+
+@pytest.mark.parametrize(
+    ("duplicates", "tries"),
+    [([1], ["abc", "bc"]), ([1, 0, 0], ["abc", "bc", "c", "c"])],
+    ids=["race", "done"],
+)
+def test_a_write_that_meets_its_id_is_tried_once_more(collection, duplicates, tries):
+    errors = [BulkWriteError({"writeErrors": [{"code": 11_000, "index": at}]}) for at in duplicates]
+    collection.bulk_write.side_effect = [*errors, None]
+    with app_with() as app:
+        backend = app.client.broker.backend
+        backend.write([EncodedResult(each, backend.encode(ResultMessage(each, "SUCCESS"))) for each in "abc"])
+    sent = [call.args[0] for call in collection.bulk_write.mock_calls]
+    assert ["".join(write._filter["_id"] for write in writes) for writes in sent] == tries
+
+
 def test_old_results_are_found_by_an_index_if_one_may_be_made(collection):
-    collection.create_index.side_effect = [None, pymongo.errors.OperationFailure("not authorized", 13)]
+    collection.create_index.side_effect = [None, OperationFailure("not authorized", 13)]
     with app_with() as app:
         app.client.broker.backend.remove_expired()
     assert [name for name, *_ in collection.mock_calls] == ["create_index", "delete_many"] * 2

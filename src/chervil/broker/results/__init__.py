@@ -279,6 +279,7 @@ class Row(msgspec.Struct, gc=False):
     traceback: str | None
     children: list[Any] = []
     date_done: datetime | None = None
+    extra: bytes = b""  # in the backend's own form, if it has a place for it
 
 
 unpack = msgspec.msgpack.Decoder(Row).decode
@@ -297,15 +298,23 @@ class RowBackend(ResultBackend):
         traceback = fields["traceback"] and fields["traceback"].replace("\0", "\\0")  # which no column takes
         # Rows expire by this date, so every state has one.
         date = result.date_done or datetime.now(UTC)
-        return pack(Row(result.status, self.format.dumps(fields["result"]), traceback, result.children, date))
+        value, extra = self.format.dumps(fields["result"]), self._dump_extra(result.extra)
+        return pack(Row(result.status, value, traceback, result.children, date, extra))
 
     def decode(self, task_id: str, data: bytes) -> ResultMessage:
         row = unpack(data)
         value = None if row.result is None else self.format.loads(row.result)
-        return self.format.from_fields(msgspec.structs.asdict(row) | {"result": value}, task_id)
+        fields: dict[str, Any] = msgspec.structs.asdict(row) | {"result": value}
+        return self.format.from_fields(self._load_extra(fields.pop("extra")) | fields, task_id)
 
     def oldest_kept(self) -> datetime:
         return datetime.now(UTC) - timedelta(seconds=self.expires)
+
+    def _dump_extra(self, extra: dict[str, Any]) -> bytes:
+        return b""
+
+    def _load_extra(self, data: bytes) -> dict[str, Any]:
+        return {}
 
 
 def open_backend(config: BackendConfig) -> ResultBackend | None:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
+import bson
 import pymongo
 from bson.errors import BSONError
 from msgspec.structs import asdict
@@ -26,12 +27,18 @@ from chervil.broker.results import (
     unpack,
 )
 from chervil.client.backend import store_options
+from chervil.codec.limits import check_shape
 from chervil.exceptions import ImproperlyConfigured
 from chervil.utils.redaction import redact_url
 
 _DUPLICATE_KEY = 11_000
-# A bad value, a validator's refusal, and a document or key that is too large.
-_REFUSING_CODES = frozenset({2, 121, 10_334, 17_280, 17_419, 17_420})
+# A bad value, too deep a one, a bad field name, a validator's refusal, and too large a document or key.
+_REFUSING_CODES = frozenset({2, 15, 52, 55, 121, 10_334, 17_280, 17_419, 17_420})
+_EXTENDED = ("name", "args", "kwargs", "worker", "retries", "queue")
+_LARGEST_FIELD = 2 * 2**20  # so that `args` and `kwargs` leave a result its room in a document's 16 MiB
+_BSON: bson.CodecOptions[dict[str, Any]] = bson.CodecOptions(
+    tz_aware=True, uuid_representation=bson.UuidRepresentation.STANDARD
+)
 _CELERYS_OWN = frozenset(
     {"host", "port", "mongo_host", "user", "password", "options"}
     | {"database", "taskmeta_collection", "groupmeta_collection"}
@@ -60,17 +67,20 @@ class MongoBackend(RowBackend):
             pymongo.ReplaceOne({"_id": each.id, **unless_done}, self.document(each.data), upsert=True)
             for each in results
         ]
+        is_second_try = False
         with self.translating_errors():
             while writes:
                 try:
                     self._tasks.bulk_write(writes)
                     return
                 except BulkWriteError as error:
-                    # The filter misses a SUCCESS, and the insert then meets its id.
+                    # The insert meets the id of a SUCCESS, which the filter misses. Or it meets that of
+                    # a state that was inserted at the same moment, and which a second try replaces.
                     first = (error.details["writeErrors"] or [{}])[0]
                     if first.get("code") != _DUPLICATE_KEY:
                         raise
-                    writes = writes[first["index"] + 1 :]
+                    is_settled = is_second_try and first["index"] == 0
+                    writes, is_second_try = writes[first["index"] + is_settled :], not is_settled
 
     def read(self, ids: Sequence[str], watch: bool = False) -> list[bytes | None]:
         with self.translating_errors():
@@ -155,7 +165,18 @@ class MongoBackend(RowBackend):
 
     def document(self, encoded: bytes) -> dict[str, Any]:
         row = unpack(encoded)
-        return asdict(row) | {"result": as_stored(self.format, row.result or b"")}
+        fields: dict[str, Any] = asdict(row) | {"result": as_stored(self.format, row.result or b"")}
+        # Here a UUID stays binary, which a client takes whatever its `uuidRepresentation`.
+        return bson.decode(fields.pop("extra")) | fields
+
+    def _dump_extra(self, extra: dict[str, Any]) -> bytes:
+        """As in Celery, these are plain BSON, and a document has all of the extended fields or none."""
+        fields = dict.fromkeys(_EXTENDED if "name" in extra else ()) | extra
+        kept = {key: value if _fits(value) else None for key, value in fields.items()}
+        return bson.encode(kept, codec_options=_BSON)
+
+    def _load_extra(self, data: bytes) -> dict[str, Any]:
+        return bson.decode(data, _BSON)
 
 
 def _address(url: str, settings: Mapping[str, Any]) -> str:
@@ -176,7 +197,19 @@ def _address(url: str, settings: Mapping[str, Any]) -> str:
     return f"{scheme}://{login}{hosts}{rest}"
 
 
+def _fits(value: object) -> bool:
+    """Whether BSON can hold the value and give it back. An argument that it cannot must not fail its task."""
+    with suppress(Exception):  # the encoder raises several built-in errors, too
+        check_shape(value, _LARGEST_FIELD)
+        data = bson.encode({"value": value}, codec_options=_BSON)
+        return len(data) <= _LARGEST_FIELD and bool(bson.decode(data, _BSON))
+    return False
+
+
 def _read_document(found: dict[str, Any]) -> Row:
     # Celery leaves `children` null for a task that has not run, such as a revoked one.
     children = found["children"] or []
-    return Row(found["status"], as_bytes(found["result"]), found["traceback"], children, found["date_done"])
+    extra = bson.encode({key: found[key] for key in _EXTENDED if key in found}, codec_options=_BSON)
+    return Row(
+        found["status"], as_bytes(found["result"]), found["traceback"], children, found["date_done"], extra
+    )
