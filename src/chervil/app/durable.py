@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, overload
 
 from chervil.app.journal import Journal, MemoryLog, StoredLog
 from chervil.app.request import Request, current_request, running, running_request
-from chervil.app.signalling import needs_store
 from chervil.client.limits import read_uses, unknown_limit
+from chervil.client.options import needs_store
 from chervil.client.sync_async import AWAITED, BLOCKING, Calls, drive
 from chervil.exceptions import InvalidOption, Snooze
 from chervil.store.records import ClaimedJob, SourceKind, uses_in
@@ -115,8 +115,7 @@ class DurableMethods:
 
 
 def snooze_for(app: Chervil, job: ClaimedJob | None, delay: units.Duration, pause: object) -> Snooze:
-    """A delay that has passed already, as a `Retry-After` date may have, counts as none."""
-    snooze = Snooze(min(max(units.seconds("delay", delay), 0.0), units.FOREVER))
+    snooze = Snooze(units.delay("delay", delay))
     snooze.pauses = tuple(read_uses(pause or ()))
     if snooze.pauses and job is not None:
         if job.source != SourceKind.STORE:

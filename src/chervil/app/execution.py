@@ -246,7 +246,7 @@ class TaskExecutor:
             await tell.send(signals.task_retry, task, request=request, reason=value, einfo=einfo)
         elif state == states.FAILURE:
             await tell.hook(task.on_failure, value, *call, einfo)
-            await tell.send(signals.task_failure, task, **_about_failure(request, value, einfo))
+            await tell.send(signals.task_failure, task, **about_failure(request, value, einfo))
         if self._has_hooks and state in states.READY_STATES:
             await tell.hook(task.after_return, state, value, *call, einfo)
 
@@ -255,7 +255,7 @@ class TaskExecutor:
         _show_ending(request, result)
         await tell.send(signals.task_postrun, task, task=task, retval=value, state=state, **_about(request))
         if state == states.REJECTED and not value.requeue:
-            await tell.send(signals.task_failure, task, **_about_failure(request, value, result.einfo))
+            await tell.send(signals.task_failure, task, **about_failure(request, value, result.einfo))
 
 
 class _Listeners:
@@ -280,7 +280,7 @@ class _Listeners:
         except Exception as error:
             log.exception("The hook %s raised %r", getattr(hook, "__name__", hook), error)
             if request := current_request.get():
-                about = _about_failure(request, error, ExceptionInfo(error))
+                about = about_failure(request, error, ExceptionInfo(error))
                 sender = getattr(hook, "__self__", None)
                 await self.send(signals.task_internal_error, sender, request=request, **about)
 
@@ -331,5 +331,5 @@ def _about(request: Request) -> dict[str, Any]:
     return {"task_id": request.id, "args": request.args, "kwargs": request.kwargs}
 
 
-def _about_failure(request: Request, error: BaseException, einfo: ExceptionInfo | None) -> dict[str, Any]:
+def about_failure(request: Request, error: BaseException, einfo: ExceptionInfo | None) -> dict[str, Any]:
     return {"exception": error, "traceback": error.__traceback__, "einfo": einfo, **_about(request)}

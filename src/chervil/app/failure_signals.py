@@ -11,7 +11,7 @@ from signal import SIGKILL
 from typing import TYPE_CHECKING, NamedTuple
 
 from chervil import signals
-from chervil.app.execution import ExceptionInfo, call_hook
+from chervil.app.execution import ExceptionInfo, about_failure, call_hook
 from chervil.app.request import Request, current_request, read_request
 from chervil.exceptions import DecodeError, NotRegistered, TaskRevokedError
 from chervil.store.records import ENDED, ClaimedJob, JobRecord, State
@@ -88,8 +88,7 @@ def _fail(task: Task, request: Request, error: BaseException) -> None:
     einfo, token = ExceptionInfo(error), current_request.set(request)
     try:
         call_hook(task.on_failure, error, request.id, request.args, request.kwargs, einfo)
-        call = {"task_id": request.id, "args": request.args, "kwargs": request.kwargs}
-        signals.task_failure.send(task, exception=error, traceback=error.__traceback__, einfo=einfo, **call)
+        signals.task_failure.send(task, **about_failure(request, error, einfo))
     finally:
         current_request.reset(token)
 

@@ -15,9 +15,10 @@ from msgspec.structs import replace
 from chervil import states
 from chervil.app import signalling
 from chervil.app.stored_calls import new_payloads
+from chervil.app.waiting import timeout_seconds
 from chervil.client import actions, streams
 from chervil.client.history import awaited_by, due_time
-from chervil.client.options import JobOptions, name_of, payload_context, shared_options
+from chervil.client.options import JobOptions, context_of, name_of, shared_options
 from chervil.client.plan import store_priority
 from chervil.client.status import Status
 from chervil.client.streams import PROGRESS_STATE, Event, whole_log
@@ -26,7 +27,6 @@ from chervil.client.waiter import Watch
 from chervil.exceptions import DecodeError, InvalidOption
 from chervil.store.records import (
     ENDED,
-    FOREVER,
     Amend,
     Change,
     ClaimedJob,
@@ -242,15 +242,10 @@ class BaseJob(SyncOrAsync):
     def _is_held(self) -> bool:
         return False
 
-    @property
-    def _context(self) -> tuple[str | bytes, ...]:
-        stored = self._stored
-        return payload_context(stored.name, stored.id, stored.options, stored.links)
-
     def _arguments(self) -> tuple[list[Any] | None, dict[str, Any] | None]:
         if (payload := self._stored.payload) is None:
             return None, None
-        match self.app.client.codec.open(payload, self._context):
+        match self.app.client.codec.open(payload, context_of(self._stored)):
             case [list() | tuple() as args, dict() as kwargs]:
                 return list(args), kwargs
         raise DecodeError(f"The payload of job {self.id} holds neither data nor a task's arguments.")
@@ -270,7 +265,7 @@ class BaseJob(SyncOrAsync):
     async def finished(self, timeout: units.Duration | None = None) -> Any:
         """Waits for the job to end, then returns its result or raises its error."""
         client = self.app.client
-        seconds = None if timeout is None else units.seconds("timeout", timeout)
+        seconds = timeout_seconds(timeout)
         records = await self._calls.watch(client, Watch([self.id], seconds, exist=True, until_failure=False))
         if not isinstance(record := records[self.id], JobRecord):
             raise streams.record_gone(self.id)
@@ -379,7 +374,7 @@ class BaseJob(SyncOrAsync):
     @operation
     def change_delay(self, delay: units.Duration) -> bool:
         """Makes it due `delay` from now, and returns whether its state allowed that."""
-        return self._change(Reschedule(min(max(units.seconds("delay", delay), 0.0), FOREVER)))
+        return self._change(Reschedule(units.delay("delay", delay)))
 
     @operation
     def change_priority(self, priority: int) -> bool:
@@ -391,7 +386,8 @@ class BaseJob(SyncOrAsync):
         """Sets `data` for its next attempt, and returns whether its state allowed that."""
         self._refresh()  # a retry may have changed the options, to which the payload is bound
         conf, call = self.app.conf, ((data,), {}) if self.max_attempts else _task_call(data)
-        payload = self.app.client.codec.seal(call, self._context, conf.task_serializer, conf.task_compression)
+        context = context_of(self._stored)
+        payload = self.app.client.codec.seal(call, context, conf.task_serializer, conf.task_compression)
         return self._change(Amend(payload=payload))
 
     def _change(self, change: Change) -> bool:

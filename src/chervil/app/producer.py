@@ -21,7 +21,8 @@ from chervil.client.limits import read_uses
 from chervil.client.options import shared_options, without_app_connection
 from chervil.client.plan import BasePlan, id_maker
 from chervil.client.publish_signals import Outgoing
-from chervil.exceptions import ChervilError, DuplicateJob, InvalidOption
+from chervil.client.store_backend import taken_id_error
+from chervil.exceptions import ChervilError, InvalidOption
 from chervil.utils import units
 from chervil.utils.redaction import quoted
 
@@ -232,7 +233,7 @@ class Sender:
         self, job_id: str, ignored: bool, in_its_way: str | None, options: Mapping[str, Any]
     ) -> AsyncResult:
         if in_its_way == job_id:
-            raise DuplicateJob(f"Job {job_id} has not ended. Wait for it, revoke it, or use another task_id.")
+            raise taken_id_error(job_id)
         result: AsyncResult = AsyncResult(in_its_way or job_id, self._app)
         # Inside a transaction the job does not exist until the commit.
         result.was_stored = options.get("connection") is None

@@ -25,7 +25,6 @@ from chervil.app.task import AsyncTask, Task
 from chervil.app.task_options import TaskOptions
 from chervil.app.typed_calls import with_models
 from chervil.client.options import RecordOptions
-from chervil.client.settings import CELERY_DEFAULTS
 from chervil.exceptions import CeleryWarning, DuplicateTaskNameWarning, InvalidOption, NotRegistered
 from chervil.utils import units
 
@@ -66,7 +65,7 @@ class TaskRegistry(dict[str, Task]):
         self.check_options(task.name, options.get("base") or self._app.Task, options)
         earlier = self.get(task.name)
         if earlier is not None and not _is_same(first := _function_of(earlier), _function_of(task)):
-            keeps_first = self._app.defaults is CELERY_DEFAULTS
+            keeps_first = self._app.conf.is_celery
             self._warn(
                 f"The task name {task.name!r} is given to both {_place(first)} and {_place(function)}, and "
                 f"only the {'first' if keeps_first else 'second'} will run. Give each a name= of its own.",

@@ -22,10 +22,10 @@ from chervil.app.waiting import (
     timeout_seconds,
     watch_for,
 )
+from chervil.client.actions import workflow_of
 from chervil.client.backend import Backend
 from chervil.client.options import shared_options
 from chervil.client.plan import keeps_results
-from chervil.client.settings import CELERY_DEFAULTS
 from chervil.client.status import PENDING, Reading, ResultBase, Status, TaskMeta
 from chervil.client.streams import Event, chunks, whole_log
 from chervil.client.sync_async import AWAITED, BLOCKING, awaited, drive, drive_all
@@ -291,7 +291,7 @@ class AsyncResult(ResultBase, Generic[R]):
         [record] = self.app.client.records([self.id])
         if record is None:
             raise ResultExpired(f"The store has no record of job {self.id}, so its workflow is not known.")
-        return self.app.workflow((record.links and record.links.workflow) or self.id)
+        return self.app.workflow(workflow_of(record))
 
     @property
     def children(self) -> list[AsyncResult[Any]] | Any:
@@ -405,7 +405,7 @@ class AsyncResult(ResultBase, Generic[R]):
         Our ids show when they were made. A Celery app waits, as Celery does, and a broker may have the job.
         """
         app = self.app
-        if self.was_stored is not None or app.defaults is CELERY_DEFAULTS or not app.client.knows_every_job:
+        if self.was_stored is not None or app.conf.is_celery or not app.client.knows_every_job:
             return math.inf
         try:
             uuid = UUID(self.id)

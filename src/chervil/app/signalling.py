@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from chervil.client.actions import edges_of, parents_first, workflow_of
+from chervil.client.actions import catch_up, edges_of, parents_first, workflow_of
 from chervil.client.backend import Backend
 from chervil.client.history import History, open_shared
-from chervil.client.options import JobOptions, shared_options
+from chervil.client.options import needs_store, readable_options
 from chervil.client.streams import whole_log
 from chervil.client.sync_async import AWAITED, Calls
-from chervil.exceptions import DecodeError, InvalidOption, SignalRefused
+from chervil.exceptions import DecodeError, SignalRefused
 from chervil.store.common import pages
 from chervil.store.records import (
     ENDED,
@@ -36,6 +35,7 @@ if TYPE_CHECKING:
 
 WAIT_FOR = "chervil.wait_for"  # the built-in step of a canvas
 FORWARD = "chervil.forward_signals"  # the built-in task that follows up a signal in a transaction
+_WAIT_TAG = "chervil.awaits:"
 
 Recipients = Callable[[], Sequence[JobRecord]]
 
@@ -46,11 +46,7 @@ def signal_name(name: object) -> str:
 
 def wait_tag(name: str) -> str:
     """Marks a `wait_for` step, so that a sender finds it without opening any payload."""
-    return units.name("A signal's name", f"chervil.awaits:{signal_name(name)}")
-
-
-def needs_store(what: str) -> InvalidOption:
-    return InvalidOption(f"{what} needs a job record, and a broker keeps none. Pass store= to the app.")
+    return units.name("A signal's name", _WAIT_TAG + signal_name(name))
 
 
 async def send(
@@ -85,7 +81,7 @@ async def send(
     if connection is None and not is_joined:
         await calls.run(_follow_replacements, client, reached)
     elif not entry.is_exclusive and (
-        task := next((job for job in live if _options_of(job).is_task_call), None)
+        task := next((job for job in live if readable_options(job).is_task_call), None)
     ):
         # A task may replace itself before the commit, and only a job of the same transaction runs after that.
         sender = app.sender_for(FORWARD)
@@ -99,15 +95,14 @@ async def send(
 
 def forward(app: Chervil, ids: Sequence[str]) -> None:
     """Follows up a signal whose transaction has committed. PostgreSQL may still have it staged."""
-    while app.client.store.tick(units.seconds("worker_lease", app.conf.worker_lease)):
-        pass
+    catch_up(app)
     _follow_replacements(app.client, ids)
 
 
 def _without_early_steps(jobs: list[JobRecord]) -> list[JobRecord]:
     """Until a job's outcome is stored, its replacement gets signals only through it, to keep their order."""
-    unreplaced = {each.id for each in jobs if not _options_of(each).replaced_name}
-    return [each for each in jobs if _options_of(each).replaces not in unreplaced]
+    unreplaced = {each.id for each in jobs if not readable_options(each).replaced_name}
+    return [each for each in jobs if readable_options(each).replaces not in unreplaced]
 
 
 def _follow_replacements(client: Backend, ids: Sequence[str]) -> None:
@@ -118,22 +113,16 @@ def _follow_replacements(client: Backend, ids: Sequence[str]) -> None:
     jobs = [
         each
         for each in client.records(ids)
-        if each and (each.state == State.ACTIVE or _options_of(each).replaced_name)
+        if each and (each.state == State.ACTIVE or readable_options(each).replaced_name)
     ]
     replacements: defaultdict[str | None, list[JobRecord]] = defaultdict(list)
     for workflow in {workflow_of(job) for job in jobs}:
         for step in client.scan(Query(workflow=workflow)):
-            options = _options_of(step)
+            options = readable_options(step)
             replacements[options.replaces].append(replace(step, name=options.replaced_name or step.name))
     for job in jobs:
         if job.id in replacements:
             pass_on(client, job, parents_first(replacements[job.id]))
-
-
-def _options_of(job: JobRecord) -> JobOptions:
-    with suppress(DecodeError):
-        return shared_options(job.options)
-    return JobOptions()
 
 
 def _job_and_earlier_steps(client: Backend, job_id: str) -> list[JobRecord]:
@@ -152,7 +141,7 @@ def _addressed(
     client: Backend, jobs: Sequence[JobRecord | NewJob], subject: str, name: str, value: Any
 ) -> tuple[list[str], Append]:
     """`wait_for` steps of this name take one signal each, in order. Without any, every job gets it."""
-    tag = f"chervil.awaits:{name}"
+    tag = _WAIT_TAG + name
     waits = [job for job in jobs if job.name == WAIT_FOR and job.links and tag in job.links.tags]
     chosen = waits or [job for job in jobs if not job.name.startswith("chervil.")]
     if jobs and not chosen:

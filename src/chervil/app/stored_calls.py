@@ -12,7 +12,7 @@ from chervil.app.typed_calls import without_clashes
 from chervil.canvas.compiler import PLUMBING, Input
 from chervil.canvas.inputs import takes_details
 from chervil.client.actions import Action
-from chervil.client.options import JobOptions, payload_context
+from chervil.client.options import JobOptions, context_of
 from chervil.codec.typed import simplify
 from chervil.exceptions import InvalidOption
 from chervil.store.records import JobRecord
@@ -54,7 +54,7 @@ def _payload(app: Chervil, record: JobRecord, args: Any, kwargs: Any, data: Any)
         raise InvalidOption(f"Job {record.id} is a queue's, so it takes data, and not args or kwargs.")
     if codec.signer is None and codec.is_signed(old):
         raise InvalidOption(f"Job {record.id} is signed. To change it, use an app that has signing_keys.")
-    context = payload_context(record.name, record.id, record.options, record.links)
+    context = context_of(record)
     serializer, compression = codec.format_of(old)
     old_args, old_kwargs, *rest = codec.open(old, context)  # a real Celery app's job has more
     if rest and isinstance(rest[0], str):

@@ -11,6 +11,7 @@ from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Any, Union, get_args, get_origin
 
 from chervil.codec import json
+from chervil.codec.serializers import PICKLE_NAMES
 from chervil.codec.typed import Converter, annotations_of, by_field_name, converter_for
 from chervil.exceptions import EncodeError, InvalidOption
 from chervil.utils.imports import require, signature_of
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from chervil.app.task import Task
 
 _PLAIN = json.SCALARS | {list, tuple, dict}
-_PICKLE = ("pickle", "application/x-python-serialize")
 
 
 def checker_for(function: Callable[..., Any]) -> Callable[..., None]:
@@ -106,11 +106,11 @@ class CallTypes:
 
     def is_pickled(self, serializer: str | None) -> bool:
         """Pickle carries the objects themselves."""
-        return (serializer or self._task.serializer) in _PICKLE
+        return (serializer or self._task.serializer) in PICKLE_NAMES
 
     def dump_result(self, value: Any) -> Any:
         """The work is done, so plain data that does not fit the annotation is kept as it is."""
-        if self._result is None or self._task.app.conf.result_serializer in _PICKLE:
+        if self._result is None or self._task.app.conf.result_serializer in PICKLE_NAMES:
             return value
         try:
             return self._result.dump(value)

@@ -22,7 +22,7 @@ from chervil.client import worker_registry
 from chervil.client.backend import Backend, Part, Refusals, Revoked, Submission
 from chervil.client.batcher import Batcher, stored_before
 from chervil.client.endings import ENDING, is_celerys
-from chervil.client.options import JobOptions, payload_context
+from chervil.client.options import JobOptions, context_of
 from chervil.client.settings import Settings
 from chervil.client.status import Reading, Status, TaskMeta
 from chervil.client.store_backend import StoreBackend
@@ -302,8 +302,7 @@ def _as_message(client: Backend, broker: Broker, record: JobRecord) -> OutgoingM
             return None
         if is_celerys(record):
             return client.as_message(record) if isinstance(client, StoreAndBrokerBackend) else None
-        context = payload_context(record.name, record.id, record.options, record.links)
-        args, kwargs = client.codec.open(record.payload or b"", context)
+        args, kwargs = client.codec.open(record.payload or b"", context_of(record))
         carried = ("priority", "time_limit", "soft_time_limit", "ignore_result", "headers", "shadow")
         options = {option: getattr(own, option) for option in (*carried, "root_id", "parent_id")}
         options |= {"queue": record.queue, "retries": record.retries}

@@ -16,7 +16,7 @@ from chervil.broker.results import Chords, CountingBackend, Tree
 from chervil.broker.routing import Route
 from chervil.broker.transports import OutgoingMessage
 from chervil.client import publish_signals
-from chervil.client.options import JobOptions, RecordOptions
+from chervil.client.options import JobOptions, RecordOptions, needs_store
 from chervil.client.plan import CALL_OPTIONS, BasePlan, new_id, read_job_options
 from chervil.client.routes import queue_for
 from chervil.codec import Codec
@@ -93,9 +93,7 @@ class MessagePlan(BasePlan[NewMessage], kw_only=True):
 def _refuse_record_options(options: Mapping[str, Any]) -> None:
     for option in sorted(_RECORD_OPTIONS.intersection(options)):
         if options[option] is not None:
-            raise InvalidOption(
-                f"{option} needs a job record, and a broker keeps none. Pass store= to the app."
-            )
+            raise needs_store(option)
 
 
 def plan_message(

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from chervil.app.signalling import FORWARD, WAIT_FOR, forward, signal_name, wait_tag
+from chervil.app.waiting import timeout_seconds
 from chervil.canvas.compiler import COLLECT, JOIN, PAGE
 from chervil.canvas.primitives import signature, xmap, xstarmap
 from chervil.canvas.signatures import Signature
@@ -29,8 +30,7 @@ def wait_for(name: str, timeout: units.Duration | None = None, *, with_signal: b
     With no step before it, it passes on the signal's value, and `with_signal` makes that a list of both.
     After `timeout` it fails with `WaitTimeout`.
     """
-    seconds = None if timeout is None else units.seconds("timeout", timeout)
-    terms = {"name": signal_name(name), "timeout": seconds, "with_signal": with_signal}
+    terms = {"name": signal_name(name), "timeout": timeout_seconds(timeout), "with_signal": with_signal}
     return Signature(WAIT_FOR, (), terms, tags=[wait_tag(name)])
 
 

@@ -180,15 +180,13 @@ class _Compiler:
         return self._add(steps[-1], incoming, given_id)
 
     def _chord(self, sig: chord, incoming: _Incoming, given_id: str | None) -> Node:
-        if sig.body is None:
-            raise InvalidOption("The chord has no body. Write chord(header, body) or chord(header)(body).")
-        if is_empty_chain(sig.body):
+        if is_empty_chain(body := body_of(sig)):
             return self._add(sig.header, incoming, given_id)
         header = self._add(
             sig.header, replace(incoming, options=_without(incoming.options, ["on_parent_failure"]))
         )
         options = _without(incoming.options, _START_OPTIONS[:-1])
-        return self._add(sig.body, _Incoming(header, options=options), given_id)
+        return self._add(body, _Incoming(header, options=options), given_id)
 
     def _group(self, members: Sequence[Signature], incoming: _Incoming, given_id: str | None) -> Node:
         nodes: list[Node] = []
@@ -327,6 +325,12 @@ def _entering(sig: Signature, incoming: _Incoming) -> _Incoming:
 def stored_names(name: str | None) -> tuple[str | None, ...]:
     """Those under which to look for the jobs of this name, since a replaced job is stored as `COLLECT`."""
     return (name,) if name in (None, COLLECT) else (name, COLLECT)
+
+
+def body_of(sig: chord) -> Signature:
+    if sig.body is None:
+        raise InvalidOption("The chord has no body. Write chord(header, body) or chord(header)(body).")
+    return sig.body
 
 
 def chain_steps(steps: Sequence[Signature]) -> Sequence[Signature]:

@@ -13,7 +13,7 @@ from chervil.canvas.inputs import input_count, request_of
 from chervil.client import large_workflows
 from chervil.client.actions import workflow_of
 from chervil.client.backend import Backend
-from chervil.client.options import payload_context
+from chervil.client.options import context_of
 from chervil.exceptions import InvalidOption
 from chervil.store.records import ENDED, Amend, ClaimedJob, JobRecord, When
 
@@ -99,7 +99,7 @@ def send_next(app: Chervil, job: ClaimedJob, value: Any, stopped: Sequence[str])
 
 def amend(client: Backend, record: JobRecord, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """Gives a stored step other arguments."""
-    context = payload_context(record.name, record.id, record.options, record.links)
+    context = context_of(record)
     payload = client.codec.seal((args, kwargs), context, *client.codec.format_of(record.payload or b""))
     client.change([record.id], Amend(payload=payload))
 

@@ -13,9 +13,10 @@ from msgspec import Struct
 from chervil import states
 from chervil.app.request import Request
 from chervil.canvas.compiler import COLLECT, JOIN, PAGE, Input, Step
-from chervil.canvas.primitives import fits, signature, xmap, xstarmap
+from chervil.canvas.primitives import MAPS, fits, signature
+from chervil.client.actions import edges_of
 from chervil.client.backend import Backend
-from chervil.client.options import JobOptions, payload_context
+from chervil.client.options import JobOptions, context_of
 from chervil.client.status import Status
 from chervil.exceptions import ChordError, DecodeError, DependencyFailed, TaskRevokedError
 from chervil.store.records import Edge, JobRecord, When
@@ -120,7 +121,7 @@ def read_from(client: Backend, fetch: Fetch) -> Read:
 
 
 def _stored(client: Backend, record: JobRecord) -> Ended:
-    parents, describe = record.links.parents if record.links else (), partial(request_of, client, record)
+    parents, describe = edges_of(record), partial(request_of, client, record)
     return Ended(record.id, record.name, parents, client.status(record), record.cause, describe)
 
 
@@ -134,8 +135,7 @@ def request_of(client: Backend, record: JobRecord) -> Request:
     request = Request(record.name, record.id, retries=record.retries)
     with suppress(DecodeError, TypeError, ValueError):  # which may be the very reason that the job failed
         request.options = JobOptions.decode(record.options)
-        context = payload_context(record.name, record.id, record.options, record.links)
-        request.args, request.kwargs = client.codec.open(record.payload or b"", context)
+        request.args, request.kwargs = client.codec.open(record.payload or b"", context_of(record))
     return request
 
 
@@ -169,7 +169,7 @@ def input_count(app: Chervil, step: Step) -> int:
 
 def own_arguments(app: Chervil, step: Step) -> Arguments:
     """A step's own arguments, as plain data. Raises `TypeError` if one does not fit its annotation."""
-    if step.task in (xmap.builtin, xstarmap.builtin):
+    if step.task in MAPS:
         return step.args, signature(step.kwargs["task"], app=app)._plain(step.kwargs)
     task = app.tasks.find(step.task)
     if task is None or task._types is None or "input_at" in step.place:  # an override has had it converted

@@ -9,22 +9,21 @@ from typing import TYPE_CHECKING, Any
 from chervil.app.overrides import Call, pass_through
 from chervil.app.request import note_children, running_request
 from chervil.app.results import AsyncResult
-from chervil.app.signalling import WAIT_FOR, needs_store
+from chervil.app.signalling import WAIT_FOR
 from chervil.broker.broker import Broker
 from chervil.broker.canvas import heads, normal, tails, tasks_in, with_one_end
 from chervil.broker.compose import Dispatch, plan_message
 from chervil.broker.protocol import TaskMessage
 from chervil.broker.results import CANNOT_GROW_CHORD, CountingBackend
-from chervil.canvas.compiler import chain_steps, compile_canvas
+from chervil.canvas.compiler import body_of, chain_steps, compile_canvas
 from chervil.canvas.inputs import own_arguments
-from chervil.canvas.primitives import chain, chord, chunks, group, is_empty_chain, signature, xmap, xstarmap
+from chervil.canvas.primitives import MAPS, chain, chord, chunks, group, is_empty_chain, signature
 from chervil.canvas.signatures import CALLBACK_OPTIONS, Signature
+from chervil.client.options import needs_store
 from chervil.exceptions import InvalidOption
 
 if TYPE_CHECKING:
     from chervil.app import Chervil
-
-_MAPS = (xmap.builtin, xstarmap.builtin)
 
 
 def send(canvas: Signature, broker: Broker) -> Any:
@@ -72,7 +71,7 @@ class Sending:
 
     def all_options(self, task: dict[str, Any]) -> Mapping[str, Any]:
         name, kwargs, options = task["task"], task["kwargs"], task["options"]
-        if name in _MAPS:  # a map goes wherever the task that it calls would
+        if name in MAPS:  # a map goes wherever the task that it calls would
             name, options = kwargs["task"]["task"], {**kwargs["task"].get("options", {}), **options}
         return self._app.sender_for(name).all_options(task["args"], kwargs, options)
 
@@ -84,9 +83,7 @@ def wire_form(sig: Signature, keywords: Mapping[str, Any] | None = None) -> dict
     sig = sig.group() if isinstance(sig, chunks) else sig
     keywords = sig.keywords if sig.immutable else {**sig.keywords, **(keywords or {})}
     if isinstance(sig, chord):
-        if sig.body is None:
-            raise InvalidOption("The chord has no body. Write chord(header, body) or chord(header)(body).")
-        header, body = wire_form(sig.header, keywords), sig.body
+        body, header = body_of(sig), wire_form(sig.header, keywords)
         if is_empty_chain(body):
             sig, keywords = chain(app=sig.app, args=sig.args, options=sig.options), {"tasks": [header]}
         else:
@@ -97,7 +94,7 @@ def wire_form(sig: Signature, keywords: Mapping[str, Any] | None = None) -> dict
         keywords = {
             "tasks": [wire_form(part, keywords if is_group or not at else None) for at, part in parts]
         }
-    elif sig.task in _MAPS:
+    elif sig.task in MAPS:
         keywords = {**keywords, "task": wire_form(signature(keywords["task"]))}
     keywords = keywords if sig.subtask_type else sig._plain(keywords)
     options = {option: _plain(value) for option, value in sig.options.items()}

@@ -337,6 +337,7 @@ def is_empty_group(sig: Signature) -> bool:
     return sig.subtask_type == "group" and not sig.parts and not sig.options.get("link")
 
 
+MAPS = (xmap.builtin, xstarmap.builtin)
 _OVER_ITEMS = {kind.builtin: kind for kind in (xmap, xstarmap, chunks)}
 
 

@@ -14,16 +14,16 @@ from chervil.canvas.builtin import BUILT_IN
 from chervil.canvas.compiler import PLUMBING, Graph, Node, Step, compile_canvas
 from chervil.canvas.gather import gather
 from chervil.canvas.inputs import own_arguments
-from chervil.canvas.primitives import chunks, is_empty_chain
+from chervil.canvas.primitives import MAPS, chunks, is_empty_chain
 from chervil.canvas.signatures import Signature
 from chervil.canvas.unique import UNIQUE_OPTIONS, Holder, add_unique, read_unique
 from chervil.canvas.workflow import group_tag
 from chervil.client.kombu_errors import as_in_kombu
 from chervil.client.options import JobOptions, shared_options
 from chervil.client.plan import Plan, keeps_results, new_id
-from chervil.client.store_backend import check_rerun
+from chervil.client.store_backend import check_rerun, taken_id_error
 from chervil.client.sync_async import AWAITED
-from chervil.exceptions import ChervilError, DuplicateJob, InvalidOption
+from chervil.exceptions import ChervilError, InvalidOption
 from chervil.store.records import ENDED, Edge, Links, NewJob
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ class Submission:
 
     def _sent(self, graph: Graph, jobs: list[NewJob], taken: str | None) -> Any:
         if taken is not None:
-            raise DuplicateJob(f"Job {taken} has not ended. Wait for it, revoke it, or use another task_id.")
+            raise taken_id_error(taken)
         ignored = not keeps_results(self._app.conf)
         stored = {job.id for job in jobs} if self.connection is None else set()
 
@@ -200,7 +200,7 @@ def _plan(app: Chervil, step: Step) -> tuple[Plan, JobOptions]:
         task._check(*step.args, **step.kwargs)
     args, kwargs = own_arguments(app, step)
     step.args, step.kwargs = tuple(args), dict(kwargs)
-    if name in BUILT_IN and name not in PLUMBING:  # a map goes wherever the task that it calls would
+    if name in MAPS:  # a map goes wherever the task that it calls would
         name, options = step.kwargs["task"]["task"], step.kwargs["task"]["options"] | options
     sender = app.sender_for(name)
     plan = sender.plan(step.args, step.kwargs, options)

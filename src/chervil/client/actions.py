@@ -368,10 +368,16 @@ def key_holders(client: Backend, tag: str) -> Iterator[JobRecord]:
             yield first
 
 
+def catch_up(app: Chervil) -> None:
+    """Runs the store's maintenance until it has nothing left to do."""
+    while app.client.store.tick(units.seconds("worker_lease", app.conf.worker_lease)):
+        pass
+
+
 def _ended_by(app: Chervil, causes: set[str]) -> list[JobRecord]:
     # A failure spreads a batch at a time, and must have got to its end before it is undone.
-    while causes and app.client.store.tick(units.seconds("worker_lease", app.conf.worker_lease)):
-        pass
+    if causes:
+        catch_up(app)
     return [each for cause in causes for each in app.client.scan(Query(cause=cause))]
 
 

@@ -40,6 +40,10 @@ def with_positional(names: str, values: Sequence[Any], options: Any) -> Any:
     return {name: value for name, value in given.items() if value is not None} | options
 
 
+def needs_store(what: str) -> InvalidOption:
+    return InvalidOption(f"{what} needs a job record, and a broker keeps none. Pass store= to the app.")
+
+
 class RecordOptions(TypedDict, total=False):
     """Options of tasks and of queues' jobs that need a job record. A broker refuses them."""
 
@@ -278,11 +282,17 @@ NO_OPTIONS = JobOptions()
 shared_options = lru_cache(128)(JobOptions.decode)
 
 
+def readable_options(job: ClaimedJob | JobRecord | NewJob) -> JobOptions:
+    """Like `shared_options`, but a job whose options are damaged has none."""
+    with suppress(DecodeError):
+        return shared_options(job.options)
+    return NO_OPTIONS
+
+
 def name_of(job: ClaimedJob | JobRecord | NewJob) -> str:
     """The name that users see, which a job keeps when it is replaced."""
     if job.name.startswith("chervil."):
-        with suppress(DecodeError):
-            return shared_options(job.options).replaced_name or job.name
+        return readable_options(job).replaced_name or job.name
     return job.name
 
 
@@ -299,3 +309,7 @@ def payload_context(name: str, job_id: str, options: bytes, links: Links | None)
     if links is not None and links.unique is not None and links.unique.mode in _PASSES_PAYLOAD_ON:
         return "unique", name, links.unique.key, options
     return "job", name, job_id, options
+
+
+def context_of(job: ClaimedJob | JobRecord | NewJob) -> tuple[str | bytes, ...]:
+    return payload_context(job.name, job.id, job.options, job.links)

@@ -380,7 +380,7 @@ def _delay(options: Mapping[str, Any]) -> float:
         return 0.0
     if options.get("eta") is not None:
         raise InvalidOption("Give countdown or eta, not both.")
-    return min(max(units.seconds("countdown", countdown), 0.0), FOREVER)
+    return units.delay("countdown", countdown)
 
 
 def _eta(conf: Settings, options: Mapping[str, Any]) -> float | None:

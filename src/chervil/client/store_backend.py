@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from chervil import states
 from chervil.client.actions import cancel, delete_all, predates
 from chervil.client.backend import AwaitedSubmission, Backend, Part, Refusals, Revoked, Submission
-from chervil.client.options import JobOptions, payload_context, shared_options
+from chervil.client.options import JobOptions, context_of, shared_options
 from chervil.client.plan import Plan, make_plan
 from chervil.client.publish_signals import origin
 from chervil.client.settings import Settings
@@ -231,9 +231,8 @@ class StoreBackend(Backend[NewJob]):
         found = {}
         for record in self.records(ids):
             if record and record.payload:
-                context = payload_context(record.name, record.id, record.options, record.links)
                 with suppress(ChervilError):
-                    found[record.id] = self.codec.open(record.payload, context)[:2]
+                    found[record.id] = self.codec.open(record.payload, context_of(record))[:2]
         return found
 
     def disconnect(self) -> None:
@@ -297,6 +296,10 @@ def unsent(client: Backend, ids: Iterable[str]) -> list[str]:
     """The ids that have no record. Their calls may be yet to come, and only workers can hold those back."""
     ids = sorted(ids)
     return [job_id for job_id, record in zip(ids, client.records(ids), strict=True) if record is None]
+
+
+def taken_id_error(job_id: str) -> DuplicateJob:
+    return DuplicateJob(f"Job {job_id} has not ended. Wait for it, revoke it, or use another task_id.")
 
 
 def check_rerun(name: str, holder: JobRecord | None) -> None:

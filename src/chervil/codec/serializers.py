@@ -201,6 +201,7 @@ _STANDARD = {
     )
     for key in (serializer.name, serializer.content_type)
 }
+PICKLE_NAMES = ("pickle", _STANDARD["pickle"].content_type)
 _registered: dict[str, Serializer] = {}
 
 

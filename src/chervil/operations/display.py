@@ -19,11 +19,11 @@ from chervil.app import Chervil
 from chervil.client import backend
 from chervil.client.actions import workflow_of
 from chervil.client.history import open_shared
-from chervil.client.options import NO_OPTIONS, JobOptions, payload_context, shared_options
+from chervil.client.options import JobOptions, context_of, readable_options
 from chervil.client.settings import Settings
 from chervil.client.status import IGNORED
-from chervil.codec.serializers import PRESETS
-from chervil.exceptions import ContentDisallowed, DecodeError
+from chervil.codec.serializers import PICKLE_NAMES, PRESETS
+from chervil.exceptions import ContentDisallowed
 from chervil.states import STARTED
 from chervil.store.records import Entry, JobRecord, State
 from chervil.utils.redaction import HIDDEN, LOOK_AHEAD, brief, encodable, is_secret, redact
@@ -39,7 +39,6 @@ _CODEC_SETTINGS = (
     *("max_payload_bytes", "signing_keys", "verify_signatures", "encryption_keys"),
     *("result_serializer", "result_compression"),
 )
-_PICKLE = ("pickle", "application/x-python-serialize")
 _VARYING = re.compile(r"\b(?:[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}|0x[0-9a-f]+)\b|\d+(?:[.,]\d+)*")
 _UUID = re.compile(rb"\b[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}\b")
 _ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
@@ -68,10 +67,7 @@ class RecordDecoder:
         """Holds nothing open."""
 
     def options(self, record: JobRecord) -> JobOptions:
-        try:
-            return shared_options(record.options)
-        except DecodeError:
-            return NO_OPTIONS
+        return readable_options(record)
 
     def data(self, record: JobRecord, room: int = MAX_CHARACTERS) -> DisplayValue:
         """A queue job's data, or a task's "args" and "kwargs"."""
@@ -79,8 +75,7 @@ class RecordDecoder:
             return DisplayValue(problem="Not kept: success drops arguments of over 1 KB.")
 
         def read() -> Any:
-            context = payload_context(record.name, record.id, record.options, record.links)
-            args, kwargs, *_ = self._codec.open(payload, context)  # a Celery app's job may have more
+            args, kwargs, *_ = self._codec.open(payload, context_of(record))  # Celery's jobs may have more
             return self.options(record).data_of(args, kwargs)
 
         return _display_value(read, room)
@@ -267,7 +262,7 @@ def failure_from(error: BaseException, traceback: str | None = None) -> Failure:
 
 def _without_pickle(accepted: str | Iterable[str]) -> list[str]:
     entries = [accepted] if isinstance(accepted, str) else accepted
-    return [name for entry in entries for name in PRESETS.get(entry, (entry,)) if name not in _PICKLE]
+    return [name for entry in entries for name in PRESETS.get(entry, (entry,)) if name not in PICKLE_NAMES]
 
 
 def _display_value(read: Callable[[], Any], room: int = MAX_CHARACTERS) -> DisplayValue:
@@ -278,6 +273,6 @@ def _display_value(read: Callable[[], Any], room: int = MAX_CHARACTERS) -> Displ
 
 
 def _problem(error: Exception) -> str:
-    is_pickle = isinstance(error, ContentDisallowed) and _PICKLE[1] in str(error)
+    is_pickle = isinstance(error, ContentDisallowed) and PICKLE_NAMES[1] in str(error)
     reason = "It is a pickle, which only a worker reads." if is_pickle else error
     return plain_text(f"Cannot be opened here. {reason}", _MESSAGE_CHARACTERS)

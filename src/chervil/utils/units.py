@@ -52,6 +52,11 @@ def seconds(option: str, value: object) -> float:
     raise InvalidOption(f"{option} takes seconds or a timedelta, not {quoted(value)}.")
 
 
+def delay(option: str, value: object) -> float:
+    """A delay that has passed already, as a `Retry-After` date may have, counts as none."""
+    return min(max(seconds(option, value), 0.0), FOREVER)
+
+
 def time_limit(option: str, value: object) -> float | None:
     """As in Celery, None and 0 both mean no limit."""
     limit = 0.0 if value is None else seconds(option, value)
