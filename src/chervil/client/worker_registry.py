@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 
 from chervil.store.protocol import Store
-from chervil.store.records import ClaimedJob, Limits, Scope, Swap
+from chervil.store.records import ClaimedJob, Limits, Scope, Swap, burst_of
 
 MAX_RUNNING = 1_000  # that one worker lists
 
@@ -185,7 +185,7 @@ def declarations(store: Store) -> dict[str, dict[str, Limits]]:
 
 def strictest(limits: Iterable[Limits | None]) -> Limits:
     given = [each for each in limits if each]
-    rated = [(each.burst or max(1.0, each.rate / 10), each.burst or 0) for each in given if each.rate]
+    rated = [(burst_of(each.rate, each.burst), each.burst or 0) for each in given if each.rate]
     return Limits(
         min((each.concurrency for each in given if each.concurrency), default=None),
         min((each.rate for each in given if each.rate), default=None),

@@ -26,7 +26,7 @@ from chervil.operations.display import CUT, DisplayValue, Failure, RecordDecoder
 from chervil.operations.fleet import Placement, placement_of
 from chervil.operations.holders import holders_of, keys_of
 from chervil.operations.job_log import MAX_LOG_LINES, Attempt, JobLog, LogLine
-from chervil.store.records import Entry, JobRecord, Limits, Links, Scope, State, uses_in, without_uses
+from chervil.store.records import NO_LINKS, Entry, JobRecord, Limits, Scope, State, uses_in, without_uses
 from chervil.utils import units
 
 MAX_PARENTS = 50
@@ -34,7 +34,6 @@ MAX_PARENTS = 50
 _PREVIEW_CHARACTERS = 160
 _PREVIEWED_BYTES = 64 * 2**10
 _LINE_CHARACTERS = 2_000
-_NO_LINKS = Links()
 
 
 class JobSummary(Struct, kw_only=True):
@@ -105,7 +104,7 @@ def summarise(decoder: RecordDecoder, record: JobRecord) -> JobSummary:
         priority=record.priority,
         retries=record.retries,
         losses=record.losses,
-        tags=list(without_uses((record.links or _NO_LINKS).tags)),
+        tags=list(without_uses((record.links or NO_LINKS).tags)),
         created_at=record.created_at,
         due_at=due_time(record),
         started_at=record.started_at,
@@ -121,7 +120,7 @@ def describe_job(app: Chervil, job_id: str) -> JobDetail | None:
     [record] = app.client.records([units.name("A job's id", job_id)])
     if record is None:
         return None
-    decoder, links = RecordDecoder.of(app), record.links or _NO_LINKS
+    decoder, links = RecordDecoder.of(app), record.links or NO_LINKS
     parents = app.client.records([edge.parent for edge in links.parents[:MAX_PARENTS]])
     log = JobLog(app.client.store, record)
     lines = log.lines(decoder)
@@ -200,7 +199,7 @@ def _preview(decoder: RecordDecoder, record: JobRecord) -> str:
 
 
 def _held_by_named_limit(app: Chervil, record: JobRecord) -> str | None:
-    uses = uses_in((record.links or _NO_LINKS).tags)
+    uses = uses_in((record.links or NO_LINKS).tags)
     terms = app.client.store.terms([record.id])[0] if uses else None
     if terms is None or terms.held_by is None:
         return None
@@ -247,7 +246,7 @@ def _hindrance(app: Chervil, record: JobRecord) -> str | None:
 
 
 def _why_delayed(app: Chervil, record: JobRecord) -> str:
-    store, links = app.client.store, record.links or _NO_LINKS
+    store, links = app.client.store, record.links or NO_LINKS
     limits = list(store.limits("task", record.name).values())
     if links.group_key:
         by_key = {scope.key: each for scope, each in store.limits("group", record.queue).items()}
@@ -264,7 +263,7 @@ def _why_delayed(app: Chervil, record: JobRecord) -> str:
 
 
 def _held_by(app: Chervil, record: JobRecord) -> str | None:
-    store, key = app.client.store, (record.links or _NO_LINKS).group_key
+    store, key = app.client.store, (record.links or NO_LINKS).group_key
     if limited := _held_by_named_limit(app, record):
         return limited
     if hindrance := _hindrance(app, record):

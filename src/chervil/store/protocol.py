@@ -43,7 +43,7 @@ keeps moving has no time limit.
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Literal, Protocol, runtime_checkable
 
 from msgspec import Struct
@@ -227,6 +227,7 @@ class Store(Source, Protocol):
 
     def turn(self) -> AbstractContextManager[None]:
         """Where processes write one at a time, waits briefly for the turn that the block's write will use."""
+        return nullcontext()
 
     async def add_within(self, jobs: Sequence[NewJob], connection: object) -> dict[int, str]:
         """As `add` with `connection`, for a connection that is asynchronous."""
@@ -308,6 +309,7 @@ class Store(Source, Protocol):
 
     def report(self, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry] = ()) -> bool:
         """`report_many` for one job. False if the token is stale."""
+        return not self.report_many([Report(job_id, token, meta, entries)])
 
     def report_many(self, reports: Sequence[Report]) -> list[str]:
         """Applies reports in one commit, and returns the ids of those whose token was stale.

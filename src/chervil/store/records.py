@@ -48,6 +48,7 @@ class State(StrEnum):
     CANCELLED = "cancelled"
 
 
+STATES = tuple(State)  # stores keep a state as its position here, which Lua counts from 1
 ENDED = frozenset({State.COMPLETED, State.FAILED, State.CANCELLED})
 UNSTARTED = (State.BLOCKED, State.DELAYED, State.WAITING)  # deleted in this order, none is let out
 
@@ -102,6 +103,7 @@ class Links(Struct, array_like=True, frozen=True, gc=False):
     tags: tuple[str, ...] = ()
 
 
+NO_LINKS = Links()
 _TURN = "chervil.turn:"
 
 
@@ -325,6 +327,11 @@ class Limits(Struct, array_like=True, frozen=True, gc=False):
     burst: int | None = None  # what a rate allows at once; if None, a tenth of a second's worth, or one
     # Named limits only: a cost comes back whole, `burst / rate` seconds after it was spent, and not evenly.
     is_quota: bool = False
+
+
+def burst_of(rate: float, burst: int | None) -> float:
+    """What a rate allows at once. See `Limits.burst`."""
+    return burst or max(1.0, rate / 10)
 
 
 class Swap(Struct, gc=False):

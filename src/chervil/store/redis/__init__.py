@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any, Literal
@@ -19,6 +18,7 @@ from chervil.store.protocol import Listener, Risk, Store, StoreOptions, Topic
 from chervil.store.records import (
     MAX_BATCH_BYTES,
     MAX_BATCH_JOBS,
+    STATES,
     Append,
     Change,
     Claim,
@@ -106,9 +106,6 @@ class RedisStore(Store):
         if not reply:
             return None if reply is None else {}
         return {position: _in_the_way(*obstacle) for position, obstacle in _pairs(reply)}
-
-    def turn(self) -> AbstractContextManager[None]:
-        return nullcontext()
 
     async def add_within(self, jobs: Sequence[NewJob], connection: object) -> dict[int, str]:
         raise InvalidOption(_NO_TRANSACTIONS)
@@ -221,7 +218,7 @@ class RedisStore(Store):
 
     def count(self, queue: str | None = None, cap: int | None = None) -> dict[str, dict[State, int]]:
         return {
-            name: {state: number for state, number in zip(wire.STATES, numbers, strict=True) if number}
+            name: {state: number for state, number in zip(STATES, numbers, strict=True) if number}
             for batch in pages(self._queues() if queue is None else [queue])
             for name, numbers in zip(batch, self._call("count", *batch), strict=True)
             if any(numbers)
@@ -256,9 +253,6 @@ class RedisStore(Store):
         stamp = new_token()
         arguments = wire.restore_arguments(jobs, stamp, staged)
         return [job_id.decode() for job_id in self._call_once("restore", arguments, stamp, staged)]
-
-    def report(self, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry] = ()) -> bool:
-        return not self.report_many([Report(job_id, token, meta, entries)])
 
     def report_many(self, reports: Sequence[Report]) -> list[str]:
         arguments: list[Any] = []
@@ -363,7 +357,7 @@ def _find(call: Callable[..., Any], count: Counter, query: Query, limit: int, cu
         start = after if key == first_key else []
         if room <= 0 or len(jobs) >= limit:
             return Page(jobs, _encode_cursor((key, start)))
-        terms = (key, wire.STATES.index(state) + 1, limit - len(jobs), room, structs.asdict(query))
+        terms = (key, STATES.index(state) + 1, limit - len(jobs), room, structs.asdict(query))
         described, seen, last = call("scan", wire.pack(terms), *start)
         found = wire.job_records(described)
         if jobs and sum(map(_size_of, jobs + found)) > MAX_BATCH_BYTES:

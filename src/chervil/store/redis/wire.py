@@ -16,6 +16,8 @@ from msgspec import Struct, msgpack, structs
 from chervil.store.records import (
     ENDED,
     MAX_KEPT_PAYLOAD,
+    NO_LINKS,
+    STATES,
     Amend,
     Append,
     Cancel,
@@ -41,7 +43,6 @@ from chervil.store.records import (
 from chervil.store.replies import reply_channel
 
 SECOND = 1e6
-STATES = tuple(State)  # Lua numbers them from 1
 
 Arguments = list[Any]
 Staged = dict[bytes, bytes]  # long payloads, by name
@@ -59,7 +60,6 @@ _HANDED = struct.Struct(">dI")  # token, and the length of the id
 pack = msgpack.Encoder().encode
 _split_record = msgpack.Decoder(tuple[bytes, bytes, bytes, bytes, bytes, bytes | None]).decode
 _decode_data = msgpack.Decoder(bytes | None).decode
-_NO_LINKS = Links()
 _NO_ANNEX: tuple[Any, ...] = ((), None, None)
 
 _PAST = ("retries", "losses", "created_at", "due_at", "started_at", "ended_at", "pending", "cause", "awaits")
@@ -143,7 +143,7 @@ def _head(outside: int, job: NewJob) -> bytes:
     """A new record, from `outside` to just before the payload's length."""
     extra = b""
     if job.links or job.delay or job.lifo or job.watched or job.eta is not None:
-        links, reply = structs.astuple(job.links or _NO_LINKS), reply_channel() if job.watched else 0
+        links, reply = structs.astuple(job.links or NO_LINKS), reply_channel() if job.watched else 0
         extra = pack(_NewExtra(job.delay or None, job.eta, job.lifo, job.watched, reply, *links))
     spec = pack((job.queue, job.name, job.priority, job.keep, job.keep_dead, job.rerun))
     options = job.options
@@ -264,7 +264,7 @@ def _job_record(
 def _links(extra: _Extra, parents: Sequence[bytes]) -> Links | None:
     edges = tuple(Edge(member[1:].decode(), When(int(member[:1]))) for member in parents) if parents else ()
     links = Links(edges, extra.workflow, extra.group_key, extra.unique, extra.tags)
-    return None if links == _NO_LINKS else links
+    return None if links == NO_LINKS else links
 
 
 def log_entry(packed: bytes) -> Entry:

@@ -12,7 +12,7 @@ import time
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from typing import Any, Generic, Literal, TypeVar
 
 from chervil.exceptions import InvalidOption
@@ -118,9 +118,6 @@ class SqlStore(Store, Generic[Dialect]):
         values = (value for job in jobs for value in (job.payload, job.options))
         is_shared = not any(swap.checked for swap in swaps)
         return self._general(lambda work: inserts.add(work, jobs, swaps, stamp), ids, values, True, is_shared)
-
-    def turn(self) -> AbstractContextManager[None]:
-        return nullcontext()
 
     async def add_within(self, jobs: Sequence[NewJob], connection: object) -> dict[int, str]:
         if not is_async(connection):
@@ -331,9 +328,6 @@ class SqlStore(Store, Generic[Dialect]):
             for value in (job.record.payload, job.record.result, job.record.meta, *(e.data for e in job.log))
         )
         return self._general(lambda work: actions.restore(work, jobs), (), values, once=True)
-
-    def report(self, job_id: str, token: int, meta: bytes | None, entries: Sequence[Entry] = ()) -> bool:
-        return not self.report_many([Report(job_id, token, meta, entries)])
 
     def report_many(self, reports: Sequence[Report]) -> list[str]:
         return self._report(reports, new_token())

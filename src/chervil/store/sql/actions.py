@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from chervil.store.records import (
+    STATES,
     AddParent,
     Amend,
     Append,
     Cancel,
     Change,
     Delete,
-    Edge,
     Limits,
     Notice,
     Reschedule,
@@ -23,7 +23,6 @@ from chervil.store.records import (
     State,
     Terms,
     UniqueMode,
-    When,
 )
 from chervil.store.sql import inserts, leases, maintenance, moves, named_limits
 from chervil.store.sql.caches import Writes
@@ -38,7 +37,6 @@ from chervil.store.sql.schema import (
     GONE,
     IN_LINE,
     JOB_COLUMNS,
-    STATES,
     WAITING,
     Job,
     Limit,
@@ -110,7 +108,7 @@ def _revive(work: UnitOfWork, job: Job, change: Revive, error: bytes | None) -> 
     if links.workflow is not None:
         moves.count_member(work, job, live=1, dead=-(job.state == FAILED))
     if error is not None:
-        work.log(job, "retry", error, job.retries + job.losses + 1, job.ended_at)
+        work.log(job, "retry", error, job.attempt, job.ended_at)
     job.retries = job.losses = 0
     job.ended_at = job.cause = relations.ending = relations.eta = relations.stopped_by = None
     relations.delay = 0.0
@@ -276,9 +274,7 @@ def _restore_live(work: UnitOfWork, job: Job, saved: SavedJob) -> None:
         moves.note_reader(work, job, parent)
     _take_key(work, job, saved)
     edges = job.links.parents if saved.record.pending else ()
-    if relations.follows and all(edge.parent != relations.follows for edge in edges):
-        edges += (Edge(relations.follows, When.ALWAYS),)
-    moves.await_parents(work, job, edges)
+    moves.await_parents(work, job, inserts.with_followed(edges, relations))
     if terms.is_let_out and due_at and job.state == WAITING:  # it has its place in its group again
         inserts.reschedule(work, job, due_at - work.now)
 

@@ -29,6 +29,7 @@ from chervil.store.sql.schema import (
     WAITING,
     Job,
     Limit,
+    any_limits_of,
     decode_relations,
     group_id,
     queue_id,
@@ -43,9 +44,7 @@ Item = TypeVar("Item")
 AFTER_A_SKIP = 0.005
 
 HEAD = f"FROM {{jobs}} AS job WHERE queue = :queue AND state = {WAITING} ORDER BY rank, at, seq"
-_ANY_LINE_LIMITS = """
-    EXISTS (SELECT 1 FROM {limits} WHERE id >= 'group:' AND id < 'group;')
-    OR EXISTS (SELECT 1 FROM {limits} WHERE id >= 'task:')"""
+_ANY_LINE_LIMITS = f"{any_limits_of('group')} OR EXISTS (SELECT 1 FROM {{limits}} WHERE id >= 'task:')"
 SURVEY = f"""
     SELECT queues.value,
         (SELECT coalesce(ties, :no_relations) {HEAD.replace(":queue", "queues.value")} LIMIT 1),

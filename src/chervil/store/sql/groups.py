@@ -18,6 +18,7 @@ from chervil.store.sql.schema import (
     PASSED,
     WAITING,
     Relations,
+    any_limits_of,
     decode_relations,
     encode,
     group_id,
@@ -28,9 +29,8 @@ from chervil.store.sql.session import Bulk, Row, Session
 _JOBS = """
     SELECT id, token, ties, queue, keep, size, watched, HANDLE FROM {jobs}
     WHERE id AMONG :ids ORDER BY id FOR UPDATE"""
-_LIMITS = """
-    SELECT 1 WHERE EXISTS (SELECT 1 FROM {limits} WHERE id >= 'group:' AND id < 'group;')
-        OR EXISTS (SELECT 1 FROM {limits} WHERE id AMONG :queues)"""
+_LIMITS = f"""
+    SELECT 1 WHERE {any_limits_of("group")} OR EXISTS (SELECT 1 FROM {{limits}} WHERE id AMONG :queues)"""
 _LINES = """
     SELECT id, blocked FROM {lines}
     WHERE id AMONG :ids AND let_out = 1 AND unclaimed = 0 AND paid_until <= :now AND visit_at IS NULL

@@ -29,6 +29,7 @@ from chervil.store.sql.schema import (
     COMPLETED,
     GONE,
     IN_LINE,
+    NO_RELATIONS,
     STAGED,
     STAGED_ENTRIES,
     Job,
@@ -118,8 +119,7 @@ def admit(work: UnitOfWork, new: NewJob, relations: Relations, stamp: int, creat
     if new.links and new.links.unique:
         if (holder := _take_unique_key(work, new, relations, new.links.unique)) is not None:
             return holder
-        if relations.follows and all(edge.parent != relations.follows for edge in edges):
-            edges += (Edge(relations.follows, When.ALWAYS),)
+        edges = with_followed(edges, relations)
     if old:
         moves.remove(work, old)
     job = Job(relations, new.id, new.queue, new.name, GONE, 0, 0.0, new.priority, 0)
@@ -133,6 +133,13 @@ def admit(work: UnitOfWork, new: NewJob, relations: Relations, stamp: int, creat
     return None
 
 
+def with_followed(edges: tuple[Edge, ...], relations: Relations) -> tuple[Edge, ...]:
+    """Adds an edge from the key's holder that the job follows, unless that is a parent already."""
+    if relations.follows and all(edge.parent != relations.follows for edge in edges):
+        return (*edges, Edge(relations.follows, When.ALWAYS))
+    return edges
+
+
 def holder_of(work: UnitOfWork, key: str) -> str | None:
     lock = work.unique_locks.get(key)
     return lock.holder if lock and (lock.visit_at is None or lock.visit_at > work.now) else None
@@ -141,6 +148,15 @@ def holder_of(work: UnitOfWork, key: str) -> str | None:
 def new_lock(key: str, job_id: str, unique: Unique, now: float) -> UniqueLock:
     expires = unique.mode == UniqueMode.THROTTLE or (unique.window and unique.mode == UniqueMode.UNTIL_ENDED)
     return UniqueLock(key, job_id, now + (unique.window or 0.0) if expires else None)
+
+
+def new_locks(jobs: Sequence[NewJob], now: float) -> list[UniqueLock]:
+    """One for each of these that has a unique key."""
+    return [
+        new_lock(lock_id(job, NO_RELATIONS, unique.key), job.id, unique, now)
+        for job in jobs
+        if job.links and (unique := job.links.unique)
+    ]
 
 
 def _take_unique_key(work: UnitOfWork, new: NewJob, relations: Relations, unique: Unique) -> str | None:

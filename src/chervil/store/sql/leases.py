@@ -25,7 +25,6 @@ from chervil.store.sql.schema import (
     COMPLETED,
     DELAYED,
     FAILED,
-    NO_LINKS,
     Job,
     decode_relations,
 )
@@ -72,7 +71,7 @@ def settle(work: UnitOfWork, outcomes: Sequence[Outcome]) -> list[str]:
             if outcome.stops:
                 moves.stop(work, job, outcome.stops)
             if entry := outcome.entry:
-                work.log(job, entry.kind, entry.data, job.retries + job.losses + 1)
+                work.log(job, entry.kind, entry.data, job.attempt)
             moves.end(work, job, _ENDINGS[outcome.kind], outcome.result)
         else:
             requeue(work, job, outcome)
@@ -83,7 +82,7 @@ def requeue(work: UnitOfWork, job: Job, outcome: Outcome) -> None:
     """Takes back an active job that has not ended."""
     for name in outcome.pauses:
         named_limits.pause(work, name, outcome.delay)
-    attempt = job.retries + job.losses + 1
+    attempt = job.attempt
     if outcome.kind != OutcomeKind.RELEASE and attempt <= MAX_HISTORY:
         work.log(
             job, "retry" if outcome.kind == OutcomeKind.RETRY else "lost", outcome.result or b"", attempt
@@ -129,7 +128,7 @@ def _rewrite(work: UnitOfWork, job: Job, rewrite: Rewrite) -> None:
     if rewrite.awaits:
         _park(work, job, rewrite)
     if rewrite.parents is not None:
-        job.relations.links = replace(job.relations.links or NO_LINKS, parents=rewrite.parents)
+        job.relations.links = replace(job.links, parents=rewrite.parents)
         if rewrite.parents:
             job.place = None
 
@@ -160,7 +159,7 @@ def _append_to(work: UnitOfWork, job: Job, entry: Append) -> bool:
         return False
     if is_signal and relations.signals >= (1 if entry.is_exclusive else MAX_SIGNALS):
         return False
-    work.log(job, entry.kind, entry.data, entry.attempt or job.retries + job.losses + 1)
+    work.log(job, entry.kind, entry.data, entry.attempt or job.attempt)
     if is_signal:
         relations.signals, relations.last_signal = relations.signals + 1, relations.logged
         relations.passed_on = entry.number or relations.passed_on
@@ -181,7 +180,7 @@ def report(work: UnitOfWork, given: Report, stamp: int) -> bool:
         work.set_column(job, "meta", meta)
         work.announce(job)
     for entry in entries:
-        attempt = entry.attempt or job.retries + job.losses + 1
+        attempt = entry.attempt or job.attempt
         work.log(job, entry.kind, entry.data, attempt)
         if entry.kind == "progress":
             work.logs.add_event(job.queue, Entry(entry.kind, entry.data, job.id, attempt))

@@ -20,6 +20,7 @@ from chervil.store.records import (
     LIMIT_AUDIT_SECONDS,
     LIMIT_GRACE_SECONDS,
     LIMIT_PATIENCE_SECONDS,
+    NO_LINKS,
     uses_in,
     without_uses,
 )
@@ -28,13 +29,12 @@ from chervil.store.sql.schema import (
     BLOCKED,
     DELAYED,
     JOB_COLUMNS,
-    NO_LINKS,
+    PUT_ENTRIES,
     WAITING,
     Job,
     Limit,
     encode,
 )
-from chervil.store.sql.session import Bulk
 from chervil.store.sql.unit_of_work import UnitOfWork
 
 _PREFIX = "named:"
@@ -42,7 +42,6 @@ _SPACE = "chervil.usage"
 _AWAY = ""  # the lane of a job that keeps its turn here while it waits for another limit
 _TICK = 1e-6
 _READ = f"SELECT key, value FROM {{entries}} WHERE space = '{_SPACE}' AND key AMONG :names ORDER BY key"
-_WRITE = Bulk("upsert", "entries", ("space", "key", "stamp", "value"), ("space", "key"))
 # The stamp is the second of the next audit, or 0 while no job waits.
 TO_AUDIT = f"SELECT key FROM {{entries}} WHERE space = '{_SPACE}' AND stamp > 0 AND stamp <= :now"
 _HEADS = (
@@ -289,7 +288,7 @@ def review(work: UnitOfWork) -> Iterator[tuple[Job, float]]:
             rows.append((_SPACE, name, int(usage.audit_at), encode(usage)))
         else:
             work.session.write(f"DELETE FROM {{entries}} WHERE space = '{_SPACE}' AND key = :key", key=name)
-    work.session.write_many(_WRITE, rows)
+    work.session.write_many(PUT_ENTRIES, rows)
 
 
 def _is_held(job: Job, line: str | None) -> bool:

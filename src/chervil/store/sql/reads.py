@@ -13,6 +13,7 @@ from chervil.store.records import (
     MAX_BATCH_BYTES,
     MAX_BATCH_JOBS,
     MAX_WATCHED_PRIORITIES,
+    STATES,
     Entry,
     JobRecord,
     Limits,
@@ -31,10 +32,10 @@ from chervil.store.sql.schema import (
     LIMITS,
     NO_RELATIONS,
     STAGED,
-    STATES,
     WAITING,
     anyone_in,
     decode_relations,
+    id_of,
     scope_of,
 )
 from chervil.store.sql.session import Row, Session
@@ -281,9 +282,7 @@ def read_log(session: Session, log: str, after: int, limit: int) -> list[Entry]:
 
 
 def limits(session: Session, kind: str, name: str | None) -> dict[Scope, Limits]:
-    first = (
-        f"{kind}:" if name is None else f"{kind}:{len(name)}:{name}" if kind == "group" else f"{kind}:{name}"
-    )
+    first = f"{kind}:" if name is None else id_of(Scope(kind, name))
     rows = session.read(
         f"{LIMITS} WHERE id >= :first AND id < :past",
         first=first,

@@ -19,12 +19,11 @@ from typing import ClassVar
 from msgspec import Struct, msgpack
 
 from chervil.exceptions import StoreError
-from chervil.store.records import MAX_BATCH_JOBS, Links, NewJob, Scope, State, uses_in
-from chervil.store.sql.session import Session
+from chervil.store.records import MAX_BATCH_JOBS, NO_LINKS, Links, NewJob, Scope, burst_of, uses_in
+from chervil.store.sql.session import Bulk, Session
 
 # GONE is a removed job whose edges have not all fired. Nothing shows it, but its id stays taken.
 WAITING, DELAYED, BLOCKED, ACTIVE, COMPLETED, FAILED, CANCELLED, GONE = range(8)
-STATES = tuple(State)
 
 # How an ending looks to dependants. AVERTED means cancelled because an awaited failure never came.
 SUCCEEDED, UNSUCCESSFUL, AVERTED = range(3)
@@ -38,7 +37,6 @@ FIRING = "firing"
 STAGED = "staged"
 STAGED_ENTRIES = "staged entries"  # of rows that are no jobs: each is an `Append` from such a transaction
 ANY_STAGED = f"EXISTS (SELECT 1 FROM {{jobs}} WHERE line IN ('{STAGED}', '{STAGED_ENTRIES}'))"
-NO_LINKS = Links()
 encode = msgpack.Encoder().encode
 
 # Capitals in angle brackets are the dialect's to fill in.
@@ -109,6 +107,9 @@ _FIRST = (
 
 # The statements at index n take a store from format n to n + 1, so there are `FORMAT_VERSION` of them.
 MIGRATIONS: list[tuple[str, ...]] = [_FIRST]
+
+INSERT_LOGS = Bulk("insert", "logs", ("log", "number", "at", "attempt", "kind", "job_id", "data"))
+PUT_ENTRIES = Bulk("upsert", "entries", ("space", "key", "stamp", "value"), ("space", "key"))  # no expiry
 
 
 class Relations(Struct, array_like=True, gc=False):
@@ -201,6 +202,11 @@ class Job(Struct, gc=False, eq=False):
         return self.relations.links or NO_LINKS
 
     @property
+    def attempt(self) -> int:
+        """The number of its current or next run, from 1."""
+        return self.retries + self.losses + 1
+
+    @property
     def ending(self) -> int:
         if self.relations.ending is not None:
             return self.relations.ending
@@ -258,7 +264,7 @@ class Limit(Keyed):
     @property
     def capacity(self) -> float:
         """What the rate allows at once, or with no rate the concurrency."""
-        return (self.burst or max(1.0, self.rate / 10)) if self.rate else self.concurrency or 0
+        return burst_of(self.rate, self.burst) if self.rate else self.concurrency or 0
 
 
 # Format 1 has no column for a burst. It is the `concurrency` of a second row, whose id is the first's after
@@ -302,6 +308,11 @@ def scope_of(scope_id: str) -> Scope:
     digits, _, rest = rest.partition(":")
     length = int(digits)
     return Scope(kind, rest[:length], rest[length + 1 :] if len(rest) > length else None)
+
+
+def any_limits_of(kind: str) -> str:
+    """SQL for whether any scope of this kind has limits."""
+    return f"EXISTS (SELECT 1 FROM {{limits}} WHERE id >= '{kind}:' AND id < '{kind};')"
 
 
 def anyone_in(line: str) -> str:

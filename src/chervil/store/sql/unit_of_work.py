@@ -7,17 +7,18 @@ from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
 
-from chervil.store.records import MAX_BATCH_JOBS, MAX_KEPT_PAYLOAD, Entry, NewJob
+from chervil.store.records import MAX_BATCH_JOBS, MAX_KEPT_PAYLOAD, STATES, Entry, NewJob
 from chervil.store.sql.caches import Cache, Writes
 from chervil.store.sql.places import Places
 from chervil.store.sql.schema import (
     COMPLETED,
     GONE,
+    INSERT_LOGS,
     JOB_COLUMNS,
     JOB_FIELDS,
     LIMITS,
     NO_RELATIONS,
-    STATES,
+    PUT_ENTRIES,
     WAITING,
     Job,
     Limit,
@@ -36,14 +37,12 @@ from chervil.store.sql.session import Bulk, Row, Session
 
 QUEUE_LOG_LENGTH = 10_000
 
-_INSERT = Bulk("insert", "logs", ("log", "number", "at", "attempt", "kind", "job_id", "data"))
 _ENDS = """
     SELECT logs.value, (SELECT number FROM {logs} WHERE log = logs.value ORDER BY number DESC LIMIT 1)
     FROM EACH(:logs) AS logs"""
 _LOCK_LIMITS = "SELECT id FROM {limits} WHERE id AMONG :ids ORDER BY id FOR UPDATE"
 _TRIM = "DELETE FROM {logs} WHERE log = :log AND number <= :oldest"
 
-_LIST = Bulk("upsert", "entries", ("space", "key", "stamp", "value"), ("space", "key"))
 _STILL_READ = f"""
     SELECT lists.value FROM EACH(:lists) AS lists WHERE EXISTS (
         SELECT 1 FROM {{entries}} AS reader CROSS JOIN {{jobs}} AS job
@@ -96,7 +95,7 @@ class Logs:
                 self.add_event(queue, Entry(STATES[state].value, job_id=job_id))
         if self._dropped:
             self._session.write("DELETE FROM {logs} WHERE log AMONG :logs", logs=self._dropped)
-        self._session.write_many(_INSERT, [row for rows in self._of_jobs.values() for row in rows])
+        self._session.write_many(INSERT_LOGS, [row for rows in self._of_jobs.values() for row in rows])
         if self._of_queues:
             self._save_events()
         return list(self._of_queues)
@@ -119,7 +118,7 @@ class Logs:
                 for number, entry in enumerate(entries, last + 1)
             ]
             session.write(_TRIM, log=log, oldest=last + len(entries) - QUEUE_LOG_LENGTH)
-        session.write_many(_INSERT, rows)
+        session.write_many(INSERT_LOGS, rows)
 
 
 class Readers:
@@ -151,7 +150,7 @@ class Readers:
             self._dropped = []
         if self._added:
             rows = [(self._prefix + key, each, 0, b"") for key, ids in self._added.items() for each in ids]
-            self._session.write_many(_LIST, rows)
+            self._session.write_many(PUT_ENTRIES, rows)
             self._added.clear()
 
 

@@ -80,7 +80,7 @@ function register(name, verb, flags)
   redis.register_function({ function_name = name, callback = callback, flags = flags })
 end
 
--- Receipts, which store/calls.py explains. Each is a stamp, a deadline, and the reply unless that was 0.
+-- Receipts, which store/common.py explains. Each is a stamp, a deadline, and the reply unless that was 0.
 --
 -- They are fields of `store`, which every call reads and nearly every add writes, so they cost no command.
 

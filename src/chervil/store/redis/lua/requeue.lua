@@ -7,8 +7,8 @@ local function attempts_of(job)
   return (job.extra.retries or 0) + (job.extra.losses or 0)
 end
 
-local function log_entry(job, kind, data, job_id, attempt, at)
-  logs.append('log:' .. job.id, kind, data, job_id, attempt, at)
+local function log_entry(job, kind, data, attempt, at)
+  logs.append('log:' .. job.id, kind, data, job.id, attempt, at)
   edit(job).has_log = true
 end
 
@@ -16,7 +16,7 @@ local function count_attempt(job, counter, kind, data)
   local extra = edit(job)
   extra[counter] = (extra[counter] or 0) + 1
   if attempts_of(job) > MAX_HISTORY then return end
-  log_entry(job, kind, data, job.id, attempts_of(job))
+  log_entry(job, kind, data, attempts_of(job))
   watchers.tell(job)
 end
 

@@ -190,6 +190,11 @@ class PostgresStore(SqlStore[PostgresDatabase]):
     def _identity(self) -> Identity:
         return self._database.run(Mode.READ, identify)
 
+    async def _load_identity(self) -> None:
+        """Its first reading blocks, so that is done off the event loop."""
+        if "_identity" not in vars(self):
+            await asyncio.to_thread(lambda: self._identity)
+
     def _statement(self, sql: str, **document: object) -> tuple[str, str]:
         prefix = f"{self._identity.schema}.{self._database.prefix}"
         return _rewritten(sql, prefix) + self._size_comment, json.encode(document).decode()
@@ -224,8 +229,7 @@ class PostgresStore(SqlStore[PostgresDatabase]):
         return list(converse(partial(self._entry_dialogue, ids, entry), connection, self.location).values())
 
     async def append_within(self, ids: Sequence[str], entry: Append, connection: Any) -> list[str]:
-        if "_identity" not in vars(self):
-            await asyncio.to_thread(lambda: self._identity)
+        await self._load_identity()
         if hasattr(connection, "run_sync") or not is_async(connection):
             return await super().append_within(ids, entry, connection)
         return list((await converse_async(self._entry_dialogue(ids, entry, connection), connection)).values())
@@ -264,8 +268,7 @@ class PostgresStore(SqlStore[PostgresDatabase]):
         return converse(partial(self._dialogue, jobs), connection, self.location)
 
     async def _add_on_async(self, connection: Any, jobs: Sequence[NewJob]) -> dict[int, str]:
-        if "_identity" not in vars(self):
-            await asyncio.to_thread(lambda: self._identity)
+        await self._load_identity()
         if hasattr(connection, "run_sync"):
             return await super()._add_on_async(connection, jobs)
         return await converse_async(self._dialogue(jobs, connection), connection)

@@ -53,7 +53,6 @@ from chervil.store.sql.schema import (
     decode_relations,
     encode,
     has_only_a_log,
-    lock_id,
     queue_id,
 )
 from chervil.store.sql.session import Row, Session
@@ -245,11 +244,7 @@ def needs_at_most_a_key(job: NewJob) -> bool:
 
 def keyed_insertion(prefix: str, jobs: Sequence[NewJob], sender: Sender, kept: float) -> Statement:
     """As a quiet `insertion`, for jobs that each `needs_at_most_a_key`. It must share the app's lock."""
-    locks = [
-        inserts.new_lock(lock_id(job, NO_RELATIONS, unique.key), job.id, unique, now=0.0)
-        for job in jobs
-        if job.links and (unique := job.links.unique)
-    ]
+    locks = inserts.new_locks(jobs, now=0.0)
     ties = [job.links and encode(Relations(job.links)) for job in jobs]
     if len(jobs) == 1:
         more = scalar(locks[0].id), scalar(locks[0].visit_at, FLOAT8), scalar(ties[0])

@@ -9,19 +9,19 @@ from msgspec.structs import astuple
 
 from chervil.store.records import MAX_KEPT_PAYLOAD, Entry, Links, NewJob, Outcome, Report, UniqueMode
 from chervil.store.replies import reply_channel
-from chervil.store.sql.inserts import new_lock
+from chervil.store.sql.inserts import new_locks
 from chervil.store.sql.places import last_place, waiting_in
 from chervil.store.sql.schema import (
     COMPLETED,
     DELAYED,
-    NO_RELATIONS,
+    INSERT_LOGS,
     WAITING,
     Relations,
     UniqueLock,
+    any_limits_of,
     decode_relations,
     encode,
     has_only_a_log,
-    lock_id,
     queue_id,
 )
 from chervil.store.sql.session import Bulk, Declined, Row
@@ -45,9 +45,9 @@ _INSERT_ALONE = f"""
         (SELECT ?14 WHERE NOT EXISTS (SELECT 1 FROM {{limits}} WHERE id = 'queue:' || ?2 AND events)))"""
 _LAST_PLACE = f"SELECT {last_place(waiting_in(':queue', ':rank'))}"
 
-_BEFORE_COMPLETING = """
-    SELECT EXISTS (SELECT 1 FROM {limits} WHERE id >= 'queue:' AND id < 'queue;'),
-        EXISTS (SELECT 1 FROM {payloads}), (SELECT max(-stamp, 0) FROM {jobs} WHERE id = :lone)"""
+_BEFORE_COMPLETING = f"""
+    SELECT {any_limits_of("queue")},
+        EXISTS (SELECT 1 FROM {{payloads}}), (SELECT max(-stamp, 0) FROM {{jobs}} WHERE id = :lone)"""
 _KEEP = f"""
     UPDATE {{jobs}} AS job
     SET state = {COMPLETED}, result = given.result, ended_at = given.now, at = given.now + keep,
@@ -60,7 +60,6 @@ _UNLIMITED = "AND NOT EXISTS (SELECT 1 FROM {limits} WHERE id = 'queue:' || queu
 _HELD = f"SELECT id, token FROM {{jobs}} WHERE id AMONG :ids AND ties IS NULL {_UNLIMITED}"
 _LOGS_SO_FAR = "SELECT id, token, queue, ties, retries + losses + 1 FROM {jobs} WHERE id AMONG :ids"
 _SET_LOGGED = Bulk("update", "jobs", ("id", "ties", "meta"), ("id",), optional=("meta",))
-_INSERT_ENTRIES = Bulk("insert", "logs", ("log", "number", "at", "attempt", "kind", "job_id", "data"))
 _LEASE = ("id", "token")
 _DEFAULT_MODE = UniqueMode.UNTIL_ENDED
 
@@ -102,12 +101,8 @@ def add(session: SqliteSession, jobs: Sequence[NewJob]) -> None:
         )
         for job in jobs
     ]  # fmt: skip
-    if locks := [
-        astuple(new_lock(lock_id(job, NO_RELATIONS, unique.key), job.id, unique, now))
-        for job in jobs
-        if job.links and (unique := job.links.unique)
-    ]:
-        session.write_many(_INSERT_LOCKS, locks)
+    if locks := new_locks(jobs, now):
+        session.write_many(_INSERT_LOCKS, list(map(astuple, locks)))
         rows = [
             (*row, job.links and encode(Relations(job.links))) for row, job in zip(rows, jobs, strict=True)
         ]
@@ -175,7 +170,7 @@ def _log(session: SqliteSession, writes: Iterable[tuple[Row, bytes | None, Seque
             ties = encode(relations)
         jobs.append((job_id, ties, meta))
     session.write_many(_SET_LOGGED, jobs)
-    session.write_many(_INSERT_ENTRIES, rows)
+    session.write_many(INSERT_LOGS, rows)
 
 
 def without_relations(session: SqliteSession, outcomes: Sequence[Outcome]) -> list[Outcome]:

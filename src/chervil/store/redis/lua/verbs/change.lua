@@ -39,7 +39,7 @@ function CHANGES.Revive(job, change)
   if job.state < FAILED or is_firing(job.id) then return false end
   if job.extra.unique and (key_holder(job) or job.id) ~= job.id then return false end
   if job.state == FAILED and job.result ~= NO_RESULT then
-    log_entry(job, 'retry', job.result, job.id, attempts_of(job) + 1, job.at)
+    log_entry(job, 'retry', job.result, attempts_of(job) + 1, job.at)
   end
   workflows.count(job, -1)
   clear_cause(job)
@@ -98,7 +98,7 @@ function CHANGES.Append(job, change)
   local is_signal, signals = change.kind:sub(1, 7) == 'signal:', job.extra.signals or 0
   if is_signal and signals >= (change.is_exclusive and 1 or MAX_SIGNALS) then return false end
   change.is_used = change.is_exclusive
-  log_entry(job, change.kind, change.bytes, job.id, change.attempt > 0 and change.attempt or attempts_of(job) + 1)
+  log_entry(job, change.kind, change.bytes, change.attempt > 0 and change.attempt or attempts_of(job) + 1)
   if is_signal then job.extra.signals, job.extra.last_signal = signals + 1, call.sequence end
   if is_signal and change.number > 0 then job.extra.passed_on = change.number end
   for _, kind in ipairs(job.state == DELAYED and job.extra.awaits or NONE) do

@@ -47,8 +47,7 @@ local function restore_contents(job, past, meta, log)
   while at <= #log do
     local time, attempt, kind, data
     time, attempt, kind, data, at = struct.unpack('>dI4I4c0I4c0', log, at)
-    logs.append('log:' .. job.id, kind, data, job.id, attempt, moment(time))
-    extra.has_log = true
+    log_entry(job, kind, data, attempt, moment(time))
   end
   index_relations(job)
 end

@@ -29,7 +29,7 @@ local function before_ending(job, packed)
   local fields, data_at = struct.unpack('>I4c0', packed)
   local ids, kind = unpack(cmsgpack.unpack(fields))
   stop(job, ids)
-  if kind then log_entry(job, kind, packed:sub(data_at), job.id, attempts_of(job) + 1) end
+  if kind then log_entry(job, kind, packed:sub(data_at), attempts_of(job) + 1) end
 end
 
 -- The arguments are three for each outcome. Returns the ids whose token was stale.
@@ -84,7 +84,7 @@ local function apply_report(job, args, first)
   for at = first + 2, first + 1 + 3 * args[first + 1], 3 do
     local kind, data, attempt = args[at], args[at + 1], tonumber(args[at + 2])
     if attempt == 0 then attempt = attempts_of(job) + 1 end
-    log_entry(job, kind, data, job.id, attempt)
+    log_entry(job, kind, data, attempt)
     if kind == 'progress' and queue.limits.has_events then logs.add_event(queue, kind, data, job.id, attempt) end
   end
   watchers.tell(job)
