@@ -48,6 +48,7 @@ from typing import Literal, Protocol, runtime_checkable
 
 from msgspec import Struct
 
+from chervil.exceptions import StoreError
 from chervil.store.credentials import Credentials
 from chervil.store.records import (
     Append,
@@ -369,3 +370,9 @@ class SharesCommits(Protocol):
 class Risk(Struct, frozen=True):
     message: str  # names the cause and the fix
     is_fatal: bool = False  # a worker refuses to start, unless told to accept it
+
+
+class StoreMissing(StoreError):
+    """There is no store yet, and a client that may create one could do so."""
+
+    risks: Sequence[Risk] = ()  # of the server, as `Store.check` would list them

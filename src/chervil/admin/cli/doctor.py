@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from difflib import get_close_matches
 from itertools import chain, islice
@@ -30,6 +30,7 @@ from chervil.exceptions import ChervilError, NotRegistered
 from chervil.operations.display import plain_text
 from chervil.store import open_store
 from chervil.store.common import PollListener
+from chervil.store.protocol import Risk, StoreMissing
 from chervil.store.records import UNSTARTED, Query, State
 from chervil.utils.units import counted
 from chervil.worker.catalog import Catalog
@@ -44,6 +45,7 @@ _MOST_JOBS, _MOST_KINDS = 100_000, 50
 class Finding(NamedTuple):
     verdict: str
     text: str
+    is_last: bool = False  # the rest of its section could not be checked
 
 
 @click.command()
@@ -51,26 +53,31 @@ class Finding(NamedTuple):
 def doctor(source: AppSource, /) -> None:
     """Check an app's settings, tasks, store and queued calls. Exits with 1 if it finds a problem."""
     app = source.app_with_tasks() if source.app_name else source.app_for_operating()
+    may_create = not source.app_name or bool(app.conf.store_create)
     app.conf.override({"store_create": False})
     sections: dict[str, Iterator[Finding]] = {
         "Settings": chain(_settings(app.conf), _schedules(app)),
         "Tasks": chain(
             _tasks(app), (Finding(WARNING, each) for each in celery_imports(app, source.app_name))
         ),
-        "Store": _store(app),
+        "Store": _store(app, may_create),
     }
     if isinstance(app, HostApp):  # most of its settings are read by Celery itself
         sections = {"Celery app": _hosted(app), "Tasks": _tasks(app)}
         if app.conf.store_url:
-            sections["Store"] = _store(app)
+            sections["Store"] = _store(app, may_create)
     elif app.tasks and (app.conf.store_url or not app.conf.broker_url):
         sections["Queued calls"] = _queued_calls(app)
     is_well = True
     for title, findings in sections.items():
         click.echo(title)
-        for verdict, text in _to_first_error(findings):
+        is_cut_short = False
+        for verdict, text, is_last in _to_first_error(findings):
             click.echo(f"  {click.style(f'{verdict:<13}', fg=_COLOURS.get(verdict))}{text}")
             is_well &= verdict not in (PROBLEM, Support.REFUSED)
+            is_cut_short |= is_last
+        if is_cut_short and title == "Store":  # so its queued calls cannot be read either
+            break
     raise click.exceptions.Exit(0 if is_well else 1)
 
 
@@ -78,7 +85,7 @@ def _to_first_error(findings: Iterator[Finding]) -> Iterator[Finding]:
     try:
         yield from findings
     except ChervilError as error:
-        yield Finding(PROBLEM, str(error))
+        yield Finding(PROBLEM, str(error), is_last=True)
 
 
 def _settings(conf: Settings) -> Iterator[Finding]:
@@ -131,18 +138,25 @@ def _tasks(app: Chervil) -> Iterator[Finding]:
         yield Finding(WARNING, "Pickle is accepted, so whoever can add a job can run code. Set signing_keys.")
 
 
-def _store(app: Chervil) -> Iterator[Finding]:
+def _store(app: Chervil, may_create: bool) -> Iterator[Finding]:
     conf = app.conf
     if conf.store_url is None and conf.broker_url:
         yield Finding(OK, "None is named, so jobs go through the broker, which is not checked.")
         return
     with closing(open_store(backend.store_url(conf, app._home) or "", backend.store_options(conf))) as store:
-        risks = store.check()
+        try:
+            risks = store.check()
+        except StoreMissing as missing:
+            if not may_create:
+                raise
+            yield from _risks(conf, missing.risks)
+            text = f"There is no store at {store.location} yet. The first worker or job creates it."
+            yield Finding(OK, text, is_last=True)
+            return
         started = time.perf_counter()
         store.now()
         yield Finding(OK, f"{store.location} answers in {(time.perf_counter() - started) * 1e3:.1f} ms.")
-        for risk in risks:
-            yield Finding(PROBLEM if risk.is_fatal and not conf.store_accept_risks else WARNING, risk.message)
+        yield from _risks(conf, risks)
         if conf.store_listen_url and store.location.startswith("postgres"):
             with closing(store.listen("work")) as listener:  # which logs the cause
                 if isinstance(listener, PollListener):
@@ -152,6 +166,11 @@ def _store(app: Chervil) -> Iterator[Finding]:
         for queue, counts in sorted(store.count().items()):
             if (waiting := counts.get(State.WAITING)) and not any(queue in each.queues for each in workers):
                 yield Finding(WARNING, f"No live worker serves {queue!r}, where jobs wait: {waiting}.")
+
+
+def _risks(conf: Settings, risks: Iterable[Risk]) -> Iterator[Finding]:
+    for risk in risks:
+        yield Finding(PROBLEM if risk.is_fatal and not conf.store_accept_risks else WARNING, risk.message)
 
 
 def _queued_calls(app: Chervil) -> Iterator[Finding]:

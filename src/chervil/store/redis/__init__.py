@@ -14,7 +14,7 @@ from msgspec import DecodeError, msgpack, structs
 from chervil.exceptions import InvalidOption
 from chervil.store.common import TakenId, new_token, pages
 from chervil.store.credentials import Credentials
-from chervil.store.protocol import Listener, Risk, Store, StoreOptions, Topic
+from chervil.store.protocol import Listener, Risk, Store, StoreMissing, StoreOptions, Topic
 from chervil.store.records import (
     MAX_BATCH_BYTES,
     MAX_BATCH_JOBS,
@@ -303,8 +303,13 @@ class RedisStore(Store):
         info = self._client.attempt(lambda link, _: read_info(link))
         if too_old := version_risk(info):
             return [too_old]
-        self.now()  # proves the login, the permissions and the format
-        return list(setting_risks(info))
+        risks = list(setting_risks(info))
+        try:
+            self.now()  # proves the login, the permissions and the format
+        except StoreMissing as missing:
+            missing.risks = risks
+            raise
+        return risks
 
     def _read_payloads(self, jobs: dict[str, ClaimedJob]) -> set[str]:
         """Fills in long payloads, which Lua would be slow to copy. Returns the ids of jobs now gone."""

@@ -19,7 +19,7 @@ from chervil.exceptions import (
     UnknownParent,
 )
 from chervil.store.common import IdleConnections, reset_after_fork, store_calls_in_progress, tries
-from chervil.store.protocol import Risk, StoreOptions, Topic
+from chervil.store.protocol import Risk, StoreMissing, StoreOptions, Topic
 from chervil.store.records import FORMAT_VERSION, Notification
 from chervil.store.redis import wire
 from chervil.store.redis.address import Address
@@ -111,7 +111,7 @@ def refusal_for(error: Exception, address: Address) -> ChervilError | None:
             "Add it first, and keep its result."
         )
     if code == "CHERVIL_MISSING":
-        return StoreError(f"{where} holds no store yet. Check the URL, or add a job or start a worker.")
+        return StoreMissing(f"{where} holds no store yet. Check the URL, or add a job or start a worker.")
     if code == "CHERVIL_FORMAT":
         return StoreError(
             f"{where} holds a store of format {detail}, and this version of Chervil reads format "

@@ -12,13 +12,14 @@ One index orders all jobs by (queue, state, rank, at). What those two mean depen
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import ClassVar
 
 from msgspec import Struct, msgpack
 
 from chervil.exceptions import StoreError
+from chervil.store.protocol import Risk, StoreMissing
 from chervil.store.records import MAX_BATCH_JOBS, NO_LINKS, Links, NewJob, Scope, burst_of, uses_in
 from chervil.store.sql.session import Bulk, Session
 
@@ -350,8 +351,13 @@ def migrate(session: Session, found: int, words: Mapping[str, str]) -> None:
         session.write("UPDATE {status} SET format = :version", version=version)
 
 
-def not_set_up(location: str) -> StoreError:
-    return StoreError(
+def not_set_up(location: str, obstacle: str | None, risks: Sequence[Risk] = ()) -> StoreError:
+    """`obstacle` says why the store could not be created there."""
+    if obstacle:
+        return StoreError(f"There is no Chervil store at {location}, and none can be created: {obstacle}.")
+    missing = StoreMissing(
         f"There is no Chervil store at {location}, or it needs an upgrade. Check the URL and its prefix; "
         "a worker or an enqueue sets the store up."
     )
+    missing.risks = risks
+    return missing

@@ -161,7 +161,9 @@ class PostgresDatabase:
         if schema.stored_format(session, _EXISTS, self.location) == len(schema.MIGRATIONS):
             return
         if not self._options.create:
-            raise schema.not_set_up(self.location)
+            [(may_create,)] = session.read("SELECT has_schema_privilege(current_schema(), 'CREATE')")
+            obstacle = None if may_create else "this user has no schema in which it may create tables"
+            raise schema.not_set_up(self.location, obstacle, risks(session))
         session = PostgresSession(connection, self.prefix, Mode.GENERAL, deadline)
         session.take_lock(is_shared=False)
         schema.migrate(session, schema.stored_format(session, _EXISTS, self.location), _WORDS)

@@ -230,12 +230,12 @@ class SqliteDatabase:
     def _connect(self) -> Connection:
         create = self._options.create or self.path == MEMORY
         if not create and not os.path.exists(self.path):
-            raise schema.not_set_up(self.location)
+            raise schema.not_set_up(self.location, files.obstacle_to_writing(self.path))
         connection = Connection(self.path, create)
         try:
             is_current = self._try(connection, Mode.READ, self.format_of)[0] == len(schema.MIGRATIONS)
             if not is_current and not create:
-                raise schema.not_set_up(self.location)
+                raise schema.not_set_up(self.location, files.obstacle_to_writing(self.path))
             connection.configure(may_change_file=create)
             if not is_current:
                 self._try(connection, Mode.GENERAL, self.set_up)

@@ -72,6 +72,17 @@ def create(path: str) -> None:
                     os.unlink(draft)
 
 
+def obstacle_to_writing(path: str) -> str | None:
+    """Says why this user could neither make nor change a database there."""
+    folder = os.path.dirname(os.path.realpath(path))
+    if not os.path.isdir(folder):
+        return f"the folder {folder} does not exist"
+    for each in (folder, path):
+        if os.path.exists(each) and not os.access(each, os.W_OK):
+            return f"this user cannot write to {each}"
+    return None
+
+
 def share_like(path: str, database: os.stat_result) -> None:
     """Gives a file or folder of ours to those who may use the database, as far as this user can."""
     mode = stat.S_IMODE(database.st_mode) & 0o666
