@@ -19,7 +19,7 @@ from chervil.app import Chervil
 from chervil.client import backend
 from chervil.client.actions import workflow_of
 from chervil.client.history import open_shared
-from chervil.client.options import JobOptions, context_of, readable_options
+from chervil.client.options import context_of, readable_options
 from chervil.client.settings import Settings
 from chervil.client.status import IGNORED
 from chervil.codec.serializers import PICKLE_NAMES, PRESETS
@@ -66,9 +66,6 @@ class RecordDecoder:
     def close(self) -> None:
         """Holds nothing open."""
 
-    def options(self, record: JobRecord) -> JobOptions:
-        return readable_options(record)
-
     def data(self, record: JobRecord, room: int = MAX_CHARACTERS) -> DisplayValue:
         """A queue job's data, or a task's "args" and "kwargs"."""
         if (payload := record.payload) is None:
@@ -76,7 +73,7 @@ class RecordDecoder:
 
         def read() -> Any:
             args, kwargs, *_ = self._codec.open(payload, context_of(record))  # Celery's jobs may have more
-            return self.options(record).data_of(args, kwargs)
+            return readable_options(record).data_of(args, kwargs)
 
         return _display_value(read, room)
 

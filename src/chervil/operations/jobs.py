@@ -19,7 +19,7 @@ from chervil.client.history import (
     due_time,
     parts_of,
 )
-from chervil.client.options import name_of
+from chervil.client.options import name_of, readable_options
 from chervil.client.streams import queue_limits
 from chervil.client.worker_registry import live_workers
 from chervil.operations.display import CUT, DisplayValue, Failure, RecordDecoder, as_json, plain
@@ -125,7 +125,7 @@ def describe_job(app: Chervil, job_id: str) -> JobDetail | None:
     log = JobLog(app.client.store, record)
     lines = log.lines(decoder)
     steps, step_count = _read_steps(decoder, record, log.entries)
-    options = structs.asdict(decoder.options(record)) | {
+    options = structs.asdict(readable_options(record)) | {
         "group_key": links.group_key,
         "uses": uses_in(links.tags) or None,
         "unique_key": links.unique and links.unique.key,
@@ -256,7 +256,7 @@ def _why_delayed(app: Chervil, record: JobRecord) -> str:
         return f"It waits for its next retry{rated}"
     if record.started_at:
         return f"It has snoozed, or a worker has released it with a delay{rated}"
-    eta = RecordDecoder.of(app).options(record).eta
+    eta = readable_options(record).eta
     if rated != "." and not (eta or links.parents or links.unique):
         return "A rate limit holds it back."
     return f"It is not due yet{rated}"
