@@ -95,3 +95,32 @@ def test_signed_jobs_of_queues_and_tasks_can_be_changed(store_url):
         changed = app.job(task_job.id)
         assert (changed.data, changed.priority) == ({"args": [3], "kwargs": {"y": 4}}, 5)
         assert not job.promote()
+
+
+def test_changed_arguments_keep_the_serializer_of_their_job(store_url):
+    with Chervil("test", store=store_url, accept_content=["json", "pickle"]) as app:
+        job = app.job(app.send_task("shop.mark", ({1},), serializer="pickle").id)
+        assert job.change_data({"args": [{2}, (3, 4)], "kwargs": {}})
+        assert job.args == [{2}, (3, 4)]
+
+
+def test_arguments_that_the_task_cannot_take_change_nothing(app):
+    job = app.job(app.task(name="shop.add")(lambda x, y: x + y).delay(1, 2).id)
+    with pytest.raises(TypeError):
+        job.change_data({"args": [1, 2, 3], "kwargs": {}})
+    assert app.job(job.id).args == [1, 2]
+
+
+def test_an_app_without_the_keys_cannot_change_a_signed_job(app, store_url):
+    with Chervil("test", store=store_url, signing_keys={"k": "s" * 32}) as signing:
+        job = signing.queue("default").add("a", "old")
+        with pytest.raises(InvalidOption, match="is signed"):
+            app.job(job.id).change_data("new")
+        assert signing.job(job.id).data == "old"
+
+
+def test_a_job_that_has_ended_or_gone_takes_no_data(queue):
+    done, gone = queue.add("a", "x" * 5_000), queue.add("a", "old")
+    queue.pull().ack()
+    assert gone.delete()
+    assert (done.change_data("new"), gone.change_data("new")) == (False, False)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from chervil import states
 from chervil.app import signalling
-from chervil.app.stored_calls import new_payloads
+from chervil.app.stored_calls import new_payload, new_payloads
 from chervil.app.waiting import timeout_seconds
 from chervil.client import actions, streams
 from chervil.client.history import awaited_by, due_time
@@ -383,12 +383,15 @@ class BaseJob(SyncOrAsync):
 
     @operation
     def change_data(self, data: Any) -> bool:
-        """Sets `data` for its next attempt, and returns whether its state allowed that."""
-        self._refresh()  # a retry may have changed the options, to which the payload is bound
-        conf, call = self.app.conf, ((data,), {}) if self.max_attempts else _task_call(data)
-        context = context_of(self._stored)
-        payload = self.app.client.codec.seal(call, context, conf.task_serializer, conf.task_compression)
-        return self._change(Amend(payload=payload))
+        """Sets `data` for its next attempt, and returns whether its state allowed that.
+
+        Raises `TypeError` for arguments that its task cannot take.
+        """
+        call = (*_task_call(data), UNSET) if self.options.is_task_call else (None, None, data)
+        # A retry may have changed the options, to which the payload is bound.
+        if not self._refresh() or self.record.payload is None:
+            return False
+        return self._change(Amend(payload=new_payload(self.app, self.record, *call)))
 
     def _change(self, change: Change) -> bool:
         changed = self.app.client.change([self.id], change)

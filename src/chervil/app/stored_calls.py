@@ -39,10 +39,10 @@ def new_payloads(
         or (args is None and kwargs is None and data is UNSET)
     ):
         return {}
-    return {record.id: _payload(app, record, args, kwargs, data)}
+    return {record.id: new_payload(app, record, args, kwargs, data)}
 
 
-def _payload(app: Chervil, record: JobRecord, args: Any, kwargs: Any, data: Any) -> bytes:
+def new_payload(app: Chervil, record: JobRecord, args: Any, kwargs: Any, data: Any) -> bytes:
     codec, options, old = app.client.codec, JobOptions.decode(record.options), record.payload or b""
     if not (isinstance(args, list | tuple | None) and isinstance(kwargs, Mapping | None)):
         raise InvalidOption("args takes a list, and kwargs a mapping.")
