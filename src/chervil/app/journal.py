@@ -53,7 +53,7 @@ from chervil.exceptions import (
     TooManySteps,
     WaitTimeout,
 )
-from chervil.store.records import FOREVER, SIGNAL, ClaimedJob, Entry
+from chervil.store.records import FOREVER, SIGNAL, ClaimedJob, Entry, attempt_number
 from chervil.utils import units
 from chervil.utils.redaction import quoted
 
@@ -155,7 +155,7 @@ class Journal:
         self._log, self._statuses, self._job, self._attempt = stored, stored.statuses, job, attempt
         self._conf = conf
         self._converts = conf.result_serializer != "pickle"
-        self._number = job.retries + job.losses + 1
+        self._number = attempt_number(job)
         self._history = History()
         self._is_loaded = not job.has_log
         self._loading: asyncio.Future[None] | None = None

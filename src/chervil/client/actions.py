@@ -23,6 +23,7 @@ from chervil.client.streams import whole_log
 from chervil.exceptions import DecodeError, InvalidOption
 from chervil.store.common import pages
 from chervil.store.records import (
+    DEAD,
     ENDED,
     UNSTARTED,
     Append,
@@ -64,7 +65,7 @@ class Action(StrEnum):
 
 
 _FITS: dict[Action, tuple[State, ...]] = {
-    Action.RETRY: (State.FAILED, State.CANCELLED),
+    Action.RETRY: DEAD,
     Action.CANCEL: tuple(state for state in STATES if state not in ENDED),
     Action.PROMOTE: (State.DELAYED,),
     Action.DELETE: tuple(state for state in STATES if state is not State.ACTIVE),
@@ -232,7 +233,7 @@ def _in_order(client: Backend, action: Action, chosen: Mapping[str, _Place]) -> 
 
 def _parents_of(job: JobRecord) -> tuple[str, ...]:
     """Empty for a job that its parents can no longer affect."""
-    is_tied = job.pending or job.state in (State.FAILED, State.CANCELLED)
+    is_tied = job.pending or job.state in DEAD
     return tuple(edge.parent for edge in edges_of(job)) if is_tied else ()
 
 
@@ -279,7 +280,7 @@ def revive(
     `payloads` has new ones, by id. `from_step` and the steps stored after it run again.
     """
     client = app.client
-    dead = [each for each in records if each and each.state in (State.FAILED, State.CANCELLED)]
+    dead = [each for each in records if each and each.state in DEAD]
     origins = [each for each in dead if not (each.cause and each.state is State.FAILED)]
     causes = {each.cause for each in dead if each.cause and each.state is State.FAILED}
     causes |= _in_use(client, "cause", [each.id for each in origins])

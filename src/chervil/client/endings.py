@@ -10,9 +10,9 @@ from contextlib import suppress
 
 from chervil.client.backend import Backend
 from chervil.client.options import JobOptions
+from chervil.client.plan import retention
 from chervil.exceptions import DecodeError, UnknownParent
-from chervil.store.records import ENDED, FOREVER, MAX_PRIORITY, Edge, JobRecord, Links, NewJob, When
-from chervil.utils import units
+from chervil.store.records import ENDED, MAX_PRIORITY, Edge, JobRecord, Links, NewJob, When
 
 ENDING = "chervil.ending"
 
@@ -22,8 +22,8 @@ def expect_endings(client: Backend, ids: Sequence[str]) -> None:
     for job in client.records(ids):
         if job and job.state not in ENDED and is_celerys(job):
             ending = NewJob(f"{job.id}:ending", job.queue, ENDING, client.codec.seal(([job.id], {})))
-            keep_dead = units.time_limit("dead_letter_expires", client.conf.dead_letter_expires)
-            ending.keep, ending.keep_dead, ending.priority = 0.0, keep_dead or FOREVER, MAX_PRIORITY
+            keep_dead = retention(client.conf, "dead_letter_expires")
+            ending.keep, ending.keep_dead, ending.priority = 0.0, keep_dead, MAX_PRIORITY
             ending.links = Links(parents=(Edge(job.id, When.FAILURE),))
             with suppress(UnknownParent):  # it has succeeded, and left no record
                 client.add([ending])

@@ -235,7 +235,7 @@ def make_plan(conf: Settings, name: str, options: Mapping[str, Any]) -> Plan:
         options=job_options.encode(),
         priority=0 if priority is None else store_priority(conf, priority),
         keep=_keep(conf, options, ignore_result),
-        keep_dead=_retention("dead_letter_expires", conf.dead_letter_expires),
+        keep_dead=retention(conf, "dead_letter_expires"),
         delay=delay,
         eta=job_options.eta if "eta" in options else None,
         lifo=bool(get("lifo")),
@@ -339,16 +339,17 @@ def keeps_results(conf: Settings) -> bool:
     return not conf.result_needs_backend or bool(conf.result_backend)
 
 
+def brokers_priority_order(conf: Settings) -> str:
+    is_redis = str(conf.broker_url).startswith(("redis", "valkey", "sentinel"))
+    return "lower_first" if is_redis else "higher_first"
+
+
 def store_priority(conf: Settings, priority: object) -> int:
     """A store runs higher numbers first; Celery on Redis runs lower ones first."""
     number = units.whole_number("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
     order = conf.priority_order
     if order is None and (conf.broker_url or conf.task_always_eager):  # an eager call waits in no queue
-        order = (
-            "lower_first"
-            if str(conf.broker_url).startswith(("redis", "valkey", "sentinel"))
-            else "higher_first"
-        )
+        order = brokers_priority_order(conf)
     if order not in ("higher_first", "lower_first"):
         raise ImproperlyConfigured(
             "Celery's brokers differ in which priority runs first. "
@@ -360,15 +361,16 @@ def store_priority(conf: Settings, priority: object) -> int:
 def _keep(conf: Settings, options: Mapping[str, Any], ignore_result: bool) -> float:
     if "keep_completed_age" in options:
         return units.time_limit("keep_completed_age", options["keep_completed_age"]) or 0.0
-    return 0.0 if ignore_result else _retention("result_expires", conf.result_expires)
+    return 0.0 if ignore_result else retention(conf, "result_expires")
 
 
 def _count_or_none(options: Mapping[str, Any], option: str) -> int | None:
     return units.whole_number(option, options[option], 0) if option in options else None
 
 
-def _retention(setting: str, value: object) -> float:
-    return units.time_limit(setting, value) or FOREVER
+def retention(conf: Settings, setting: str) -> float:
+    """For how many seconds records are kept, by this setting. None and 0 mean for ever."""
+    return units.time_limit(setting, conf[setting]) or FOREVER
 
 
 def _name_or_none(options: Mapping[str, Any], option: str) -> str | None:

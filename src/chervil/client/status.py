@@ -13,7 +13,7 @@ from chervil.codec.errors import describe_error, rebuild_error
 from chervil.codec.serializers import ResultBase as ResultBase
 from chervil.codec.typed import simplify
 from chervil.exceptions import ChervilError, DependencyFailed, EncodeError, RemoteTraceback, TaskRevokedError
-from chervil.store.records import SIGNAL, JobRecord, State
+from chervil.store.records import DEAD, SIGNAL, JobRecord, State
 
 # The result of a task that raised `Ignore`. No sealed value looks like it.
 IGNORED = b"ignored"
@@ -137,7 +137,7 @@ class StatusCodec:
         return Status(state, info)
 
     def _inherited(self, record: JobRecord, cause: JobRecord | None) -> Status:
-        if cause is not None and cause.state in (State.FAILED, State.CANCELLED) and not cause.cause:
+        if cause is not None and cause.state in DEAD and not cause.cause:
             status = self.read(cause)
             status.value.add_note(
                 f"Job {record.id} did not run, because it depends on {cause.name}[{cause.id}]."

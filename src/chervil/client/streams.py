@@ -25,6 +25,7 @@ from chervil.exceptions import LeaseLost, PayloadTooLarge, ResultExpired, StoreU
 from chervil.store.common import new_token
 from chervil.store.protocol import Store
 from chervil.store.records import (
+    DEAD,
     ENDED,
     MAX_BATCH_JOBS,
     Append,
@@ -34,8 +35,8 @@ from chervil.store.records import (
     Limits,
     Report,
     Scope,
-    State,
     Swap,
+    attempt_number,
 )
 from chervil.utils import units
 
@@ -121,7 +122,7 @@ class Reporter:
     def pass_on(self, job: ClaimedJob, job_id: str, kind: Kind, value: Any) -> None:
         """Copies what a step of a replacement has written to the log of the job that it replaces."""
         data = self._statuses.seal_entry(job_id, kind, value)
-        self._store().append([job_id], Append(kind, data, job.retries + job.losses + 1))
+        self._store().append([job_id], Append(kind, data, attempt_number(job)))
 
     def _send(self, reports: Sequence[Report]) -> dict[int, str]:
         return send_each_id_once(reports, [each.id for each in reports], self._store().report_many)
@@ -130,7 +131,7 @@ class Reporter:
         self.beat(job)
         data = self._statuses.seal_entry(job.id, kind, value)
         meta = self._statuses.seal_meta(job.id, PROGRESS_STATE, value) if kind == "progress" else None
-        return Report(job.id, job.token, meta, [Entry(kind, data, job.id, job.retries + job.losses + 1)])
+        return Report(job.id, job.token, meta, [Entry(kind, data, job.id, attempt_number(job))])
 
     def _admit(self, job: ClaimedJob, report: Report, is_only_writer: bool) -> Report:
         """Counts the report's entry against `max_stream_bytes`."""
@@ -243,7 +244,7 @@ async def chunks(
         async for event in events:
             if event.kind == "chunk":
                 yield event
-            elif event.kind in (State.FAILED, State.CANCELLED):
+            elif event.kind in DEAD:
                 event.data.throw_if_failed()
 
 
@@ -290,7 +291,7 @@ async def _next(
 
 
 def _ending(client: Backend, record: JobRecord, after: int) -> Event:
-    attempt, at = record.retries + record.losses + 1, units.moment(record.ended_at)
+    attempt, at = attempt_number(record), units.moment(record.ended_at)
     return Event(after, record.state.value, record.id, attempt, at, client.status(record))
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 
 from chervil.store.protocol import Store
-from chervil.store.records import ClaimedJob, Limits, Scope, Swap, burst_of
+from chervil.store.records import ClaimedJob, Limits, Scope, Swap, attempt_number, burst_of
 
 MAX_RUNNING = 1_000  # that one worker lists
 
@@ -70,7 +70,7 @@ class RunningJob(msgspec.Struct):
 
     @classmethod
     def of(cls, job: ClaimedJob, pid: int, since: float) -> RunningJob:
-        return cls(job.id, job.name, job.queue, job.retries + job.losses + 1, pid, since)
+        return cls(job.id, job.name, job.queue, attempt_number(job), pid, since)
 
 
 class Blocker(msgspec.Struct):

@@ -17,6 +17,7 @@ from chervil.app.job import Job
 from chervil.app.task import Task
 from chervil.beat.scheduler import Scheduler
 from chervil.client.options import JobOptions
+from chervil.client.plan import brokers_priority_order
 from chervil.client.worker_registry import set_task_limits
 from chervil.codec.typed import simplify
 from chervil.exceptions import InvalidOption
@@ -37,11 +38,10 @@ POLL_SECONDS = 0.01
 def in_memory(app: Chervil) -> Iterator[Chervil]:
     """Gives `app` an empty store of its own, and cuts it off from its servers, until the block ends."""
     conf, before = app.conf, dict(app.conf.overrides)
-    is_lower_first = str(conf.broker_url).startswith(("redis", "valkey", "sentinel"))
     app.close()
     conf.overrides.update(
         store_url="sqlite:///:memory:",
-        priority_order=conf.priority_order or ("lower_first" if is_lower_first else "higher_first"),
+        priority_order=conf.priority_order or brokers_priority_order(conf),
         broker_url=None,
         result_backend=None,
         result_needs_backend=False,

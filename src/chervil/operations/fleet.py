@@ -18,7 +18,7 @@ from chervil.app import Chervil
 from chervil.client.worker_registry import JobStack, RunningJob, WorkerInfo, live_workers, running_jobs
 from chervil.exceptions import InvalidOption, WorkerUnreachable
 from chervil.operations.display import plain_text
-from chervil.store.records import JobRecord, State
+from chervil.store.records import JobRecord, State, attempt_number
 from chervil.utils import units
 from chervil.utils.redaction import quoted
 
@@ -85,7 +85,7 @@ def placement_of(app: Chervil, record: JobRecord) -> Placement | None:
         (job.since, Placement(workers[key], job.pid))
         for key, jobs in running_jobs(app.client.store, workers.values(), record.id).items()
         for job in jobs
-        if job.id == record.id and job.attempt == record.retries + record.losses + 1
+        if job.id == record.id and job.attempt == attempt_number(record)
     ]
     return max(found, key=lambda each: each[0])[1] if found else None
 

@@ -50,6 +50,7 @@ class State(StrEnum):
 
 STATES = tuple(State)  # stores keep a state as its position here, which Lua counts from 1
 ENDED = frozenset({State.COMPLETED, State.FAILED, State.CANCELLED})
+DEAD = (State.FAILED, State.CANCELLED)  # ended, and open to a retry
 UNSTARTED = (State.BLOCKED, State.DELAYED, State.WAITING)  # deleted in this order, none is let out
 
 
@@ -283,6 +284,11 @@ class JobRecord(Struct, kw_only=True, gc=False):
     cause: str | None = None  # if a parent's ending ended it: the job at which that began
     links: Links | None = None
     awaits: tuple[str, ...] = ()  # while it is parked, and so delayed: see `Rewrite`
+
+
+def attempt_number(job: ClaimedJob | JobRecord) -> int:
+    """The number of its current attempt, or of its last, from 1."""
+    return job.retries + job.losses + 1
 
 
 class Report(Struct, gc=False):

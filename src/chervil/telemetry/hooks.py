@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import TYPE_CHECKING, Any
 
 from chervil.signals import Signal
-from chervil.store.records import ClaimedJob, owner_key
+from chervil.store.records import ClaimedJob, attempt_number, owner_key
 
 if TYPE_CHECKING:
     from chervil.client.plan import BasePlan
@@ -44,7 +44,7 @@ stamp: Callable[[BasePlan[Any], str], bytes] | None = None
 
 def about(job: ClaimedJob) -> dict[str, dict[str, object]]:
     """The `extra` of a line about this job, for JSON logs. Any handler can see it, so it has no payload."""
-    fields: dict[str, object] = {"queue": job.queue, "attempt": job.retries + job.losses + 1}
+    fields: dict[str, object] = {"queue": job.queue, "attempt": attempt_number(job)}
     if links := job.links:
         key = owner_key(links.group_key) if links.group_key else links.unique and links.unique.key
         fields |= {name: value for name, value in (("key", key), ("workflow", links.workflow)) if value}

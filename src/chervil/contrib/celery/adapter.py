@@ -280,8 +280,11 @@ class TracerAdapter(MessageAdapter):
     def _after_trouble(self, job: ClaimedJob, error: Exception) -> Outcome:
         """For an error that came from around the task: mostly from the backend."""
         if is_outage(error) and self._host.tasks[job.name].acks_late:
-            return self._outcomes.postponed(job, OperationalError(repr(error)))
+            return self._after_outage(job, error)
         return self._outcomes.failed(job, error)
+
+    def _after_outage(self, job: ClaimedJob, error: Exception) -> Outcome:
+        return self._outcomes.postponed(job, OperationalError(repr(error)))
 
     def _end(
         self,
@@ -297,7 +300,7 @@ class TracerAdapter(MessageAdapter):
         except Exception as trouble:
             if is_outage(trouble):
                 time.sleep(1)  # an ending is delivered again at once
-                return self._outcomes.postponed(job, OperationalError(repr(trouble)))
+                return self._after_outage(job, trouble)
             log.exception("Not all that follows the task %s could be told of its end", job.id)
         return ended(job, state, self._dead_letter(job, error) if state == states.FAILURE else Effects())
 

@@ -25,8 +25,8 @@ from chervil.contrib.celery.adapter import Attempt, TracerAdapter
 from chervil.contrib.celery.backend import stored_error
 from chervil.contrib.celery.outages import is_outage
 from chervil.contrib.celery.records import TOLD
-from chervil.exceptions import DecodeError, OperationalError, TaskRevokedError
-from chervil.store.records import ClaimedJob, NewJob, Outcome, OutcomeKind, Rewrite, State
+from chervil.exceptions import DecodeError, TaskRevokedError
+from chervil.store.records import DEAD, ClaimedJob, NewJob, Outcome, OutcomeKind, Rewrite, State
 from chervil.telemetry import hooks
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class RecordTracerAdapter(TracerAdapter):
                 return Outcome(job.id, job.token, OutcomeKind.COMPLETE) if has_id else left_for_another(job)
         except Exception as error:
             if is_outage(error):
-                return self._outcomes.postponed(job, OperationalError(repr(error)))
+                return self._after_outage(job, error)
             return self._outcomes.failed(job, error)
         enter = partial(records.running.set, records.Running(job))
         enter()  # here for `finish`, and again in the context that the task runs in
@@ -121,7 +121,7 @@ class RecordTracerAdapter(TracerAdapter):
         if not (ending.links and ending.links.parents):
             raise DecodeError(f"The name {ENDING} is reserved.")
         [record] = self._client.records([ending.links.parents[0].parent])
-        if record and record.state in (State.FAILED, State.CANCELLED) and not stored_error(record).get(TOLD):
+        if record and record.state in DEAD and not stored_error(record).get(TOLD):
             job = ClaimedJob(record.id, 0, record.queue, record.name, record.payload or b"", record.options)
             job.retries = record.retries
             state = states.FAILURE if record.state is State.FAILED else states.REVOKED

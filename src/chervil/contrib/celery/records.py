@@ -25,7 +25,7 @@ from chervil.broker.transports import OutgoingMessage
 from chervil.client.backend import Backend, store_options
 from chervil.client.endings import expect_endings
 from chervil.client.options import JobOptions, RecordOptions
-from chervil.client.plan import LINK_OPTIONS, new_id, read_links, store_priority
+from chervil.client.plan import LINK_OPTIONS, new_id, read_links, retention, store_priority
 from chervil.client.settings import Settings
 from chervil.client.store_backend import StoreBackend
 from chervil.codec.limits import too_large
@@ -40,8 +40,7 @@ from chervil.exceptions import (
 from chervil.store import open_store
 from chervil.store.protocol import Store
 from chervil.store.records import (
-    ENDED,
-    FOREVER,
+    DEAD,
     Change,
     ClaimedJob,
     Edge,
@@ -51,7 +50,6 @@ from chervil.store.records import (
     Outcome,
     OutcomeKind,
     Revive,
-    State,
     Swap,
     When,
 )
@@ -124,7 +122,7 @@ class RecordClient(StoreBackend):
 
     def change(self, ids: Sequence[str], change: Change) -> list[str]:
         if isinstance(change, Revive) and self.guest.backend.as_uri() != "chervil://":
-            dead = [job.id for job in self.records(ids) if job and job.state in ENDED - {State.COMPLETED}]
+            dead = [job.id for job in self.records(ids) if job and job.state in DEAD]
             results.forget_failures(self.guest.backend, dead)
         return super().change(ids, change)
 
@@ -134,8 +132,7 @@ class RecordClient(StoreBackend):
 
     @cached_property
     def _retention(self) -> list[float]:
-        names = "result_expires", "dead_letter_expires"
-        return [units.time_limit(name, self.conf[name]) or FOREVER for name in names]
+        return [retention(self.conf, name) for name in ("result_expires", "dead_letter_expires")]
 
     def _record_of(self, message: Message, queue: str) -> NewJob:
         usual = _usual_headers()
