@@ -43,3 +43,11 @@ def test_a_user_who_may_create_no_table_is_a_problem(doctor, postgres_server, ne
 def test_a_risky_server_is_a_problem_before_it_has_a_store(doctor):
     with RedisServer("--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru") as server:
         assert "allkeys-lru" in doctor(server.url, 1)
+
+
+def test_a_step_shows_the_options_that_it_was_given_and_no_bookkeeping(app, chervil):
+    flow = app.signature("first") | app.signature("second", time_limit=5)
+    result = flow.apply_async(group_key="ada")
+    options = chervil("--store", app.conf.store_url, "job", result.id, "--json")["options"]
+    assert (options["time_limit"], options["group_key"]) == (5, "ada")
+    assert options.keys().isdisjoint({"input", "workflow_key"})

@@ -19,11 +19,11 @@ from chervil.store.records import SIGNAL, Entry, JobRecord
 
 MAX_LOG_LINES = 200  # of the latest attempt that has any
 MAX_EARLIER_LINES = 20  # of each of the others, unless the whole log is short
+LINE_CHARACTERS = 2_000
 
 _READ_WHOLE = 5_000
 _MAX_SKIPS = 10  # past that many long attempts, only the end of the log is read
 _MAX_TRACEBACKS = 10  # also the most attempts whose lines are shown
-_LINE_CHARACTERS = 2_000
 _ENDINGS = ("retry", "lost")
 
 
@@ -92,7 +92,7 @@ class JobLog:
             for entry in run.lines:
                 is_gap |= entry.id in self._after_gaps or entry.id not in kept
                 if entry.id in kept:
-                    content = decoder.entry(self._record, entry, _LINE_CHARACTERS)
+                    content = decoder.entry(self._record, entry, LINE_CHARACTERS)
                     shown.append(LogLine(entry.at, entry.kind, run.number, content, is_gap))
                     is_gap = False
         return shown

@@ -25,15 +25,31 @@ from chervil.client.worker_registry import live_workers
 from chervil.operations.display import CUT, DisplayValue, Failure, RecordDecoder, as_json, plain
 from chervil.operations.fleet import Placement, placement_of
 from chervil.operations.holders import holders_of, keys_of
-from chervil.operations.job_log import MAX_LOG_LINES, Attempt, JobLog, LogLine
-from chervil.store.records import NO_LINKS, Entry, JobRecord, Limits, Scope, State, uses_in, without_uses
+from chervil.operations.job_log import LINE_CHARACTERS, MAX_LOG_LINES, Attempt, JobLog, LogLine
+from chervil.store.records import (
+    NO_LINKS,
+    Entry,
+    JobRecord,
+    Limits,
+    Scope,
+    State,
+    owner_key,
+    uses_in,
+    without_uses,
+)
 from chervil.utils import units
 
 MAX_PARENTS = 50
 
 _PREVIEW_CHARACTERS = 160
 _PREVIEWED_BYTES = 64 * 2**10
-_LINE_CHARACTERS = 2_000
+# The options that a caller gives or `request` shows. The others are bookkeeping, mostly of workflows.
+_SHOWN_OPTIONS = (
+    *("eta", "expires", "priority", "time_limit", "soft_time_limit", "stall_timeout", "ignore_result"),
+    *("keep_completed_count", "max_attempts", "backoff", "root_id", "parent_id", "shadow", "origin"),
+    *("reply_to", "argsrepr", "kwargsrepr", "headers", "properties", "prior_retries", "redelivered"),
+    *("group", "group_index", "stamps"),
+)
 
 
 class JobSummary(Struct, kw_only=True):
@@ -59,6 +75,12 @@ class JobSummary(Struct, kw_only=True):
     def parking(self) -> str | None:
         """What it waits for, in a sentence."""
         return parking_text(self.waits_for)
+
+    @property
+    def listed_at(self) -> float:
+        """The one time that a list shows: when it ended, is due, started or was added."""
+        started_at = self.started_at if self.state is State.ACTIVE else None
+        return self.ended_at or self.due_at or started_at or self.created_at
 
 
 class StoredStep(Struct, frozen=True):
@@ -125,8 +147,9 @@ def describe_job(app: Chervil, job_id: str) -> JobDetail | None:
     log = JobLog(app.client.store, record)
     lines = log.lines(decoder)
     steps, step_count = _read_steps(decoder, record, log.entries)
-    options = structs.asdict(readable_options(record)) | {
-        "group_key": links.group_key,
+    stored_options = readable_options(record)
+    options = {name: getattr(stored_options, name) for name in _SHOWN_OPTIONS} | {
+        "group_key": links.group_key and owner_key(links.group_key),
         "uses": uses_in(links.tags) or None,
         "unique_key": links.unique and links.unique.key,
     }
@@ -160,6 +183,10 @@ def describe_job(app: Chervil, job_id: str) -> JobDetail | None:
         workflow=links.workflow,
         cause=record.cause,
     )
+
+
+def no_such_job(job_id: str) -> str:
+    return f"There is no job {job_id!r:.100}. It may have expired or been deleted."
 
 
 def arguments_text(data: Any) -> str:
@@ -223,7 +250,7 @@ def _read_steps(
     for key, entry in list(latest.items())[-MAX_LOG_LINES:]:
         word = parts_of(entry.kind)[0]
         state = "done" if word in (STEP, WOKE) else "timed out" if word == TIMEOUT else "waiting"
-        value = decoder.entry(record, entry, _LINE_CHARACTERS) if word == STEP else None
+        value = decoder.entry(record, entry, LINE_CHARACTERS) if word == STEP else None
         steps.append(StoredStep(key, kinds[key].rstrip(":"), state, entry.at, entry.attempt, value))
     return steps, len(latest)
 

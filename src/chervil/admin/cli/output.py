@@ -182,11 +182,9 @@ def limits(found: Sequence[LimitSummary]) -> Table:
 
 def jobs(summaries: Iterable[JobSummary]) -> Table:
     def row(job: JobSummary) -> list[Text]:
-        at = job.ended_at or job.due_at or (job.state is State.ACTIVE and job.started_at) or job.created_at
+        when = relative(job.listed_at)
         about = job.parking or (cell(_error_line(job.error), "red") if job.error else job.preview)
-        return list(
-            map(cell, [job.id, in_state(job.state, job.state), job.queue, job.name, relative(at), about])
-        )
+        return list(map(cell, [job.id, in_state(job.state, job.state), job.queue, job.name, when, about]))
 
     rows = map(row, summaries)
     if console().width >= _WIDE:

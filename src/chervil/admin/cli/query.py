@@ -20,6 +20,7 @@ from chervil.admin.cli.options import AppSource, filter_options, json_option, qu
 from chervil.app import Chervil
 from chervil.exceptions import StoreUnavailable
 from chervil.operations.history import history
+from chervil.operations.jobs import no_such_job
 from chervil.operations.overview import check_queue, no_schedules
 from chervil.store.records import MAX_BATCH_JOBS
 
@@ -86,7 +87,7 @@ def _search(app: Chervil, wanted: operations.Filter, most: int | None) -> Iterat
 def job(source: AppSource, /, job_id: str, as_json: bool) -> None:
     """Show one job, and why it is not running."""
     if (detail := operations.describe_job(source.app_for_operating(), job_id)) is None:
-        raise click.ClickException(f"There is no job {job_id!r}. Its record may have expired.")
+        raise click.ClickException(no_such_job(job_id))
     if as_json:
         output.print_json(detail)
     else:

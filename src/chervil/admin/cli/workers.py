@@ -22,6 +22,7 @@ from chervil.operations.fleet import (
     no_such_worker,
     order_worker,
 )
+from chervil.operations.jobs import no_such_job
 from chervil.operations.tasks import ORDERS, TaskSummary, task_summaries
 from chervil.utils.units import counted, duration, relative
 
@@ -105,7 +106,7 @@ def stack(source: AppSource, /, job_id: str, as_json: bool) -> None:
     """Show where a running job is in its code."""
     app = source.app_for_operating()
     if (job := app.job(job_id)) is None:
-        raise click.ClickException(f"There is no job {job_id!r}. Its record may have expired.")
+        raise click.ClickException(no_such_job(job_id))
     found = job_stack(app, job.record)
     if as_json:
         return output.print_json(found)

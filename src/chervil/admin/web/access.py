@@ -21,6 +21,7 @@ from starlette.responses import Response
 
 from chervil import exceptions
 from chervil.app import Chervil
+from chervil.operations import jobs
 from chervil.store.records import Swap
 
 Answer = TypeVar("Answer")
@@ -166,7 +167,7 @@ def status_of(error: exceptions.ChervilError) -> int:
 
 
 def no_such_job(job_id: str) -> Refusal:
-    return Refusal(404, f"There is no job {job_id!r:.100}. It may have expired or been deleted.")
+    return Refusal(404, jobs.no_such_job(job_id))
 
 
 def site_of(request: Request) -> Site:
