@@ -72,6 +72,17 @@ def test_extended_results_cross_both_ways(collection):
     assert {field: meta[field] for field in call} == call
 
 
+def test_stamps_are_fields_of_the_document_if_their_names_can_be(collection):
+    stamps = dict.fromkeys(["batch", "_id", "$set", "a\0"], "b1")
+    call = TaskMessage("add", id="id", headers={"stamps": stamps, "stamped_headers": list(stamps)})
+    with app_with(result_extended=True) as app:
+        show_state(app.client.broker, call, None, "SUCCESS", 3)
+        [write] = collection.bulk_write.call_args.args[0]
+        assert write._doc.keys() & stamps == {"batch"}
+        collection.find.return_value = [as_read(write._doc)]
+        assert app.backend.get_task_meta("id")["batch"] == "b1"
+
+
 def test_an_argument_that_a_document_cannot_hold_costs_no_result(collection):
     with app_with(result_extended=True) as app:
         for unfit in (Decimal(1), 2**70, {1: 2}, "\ud800", "x" * 2**21):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from chervil import states
 from chervil.app.request import running_request
 from chervil.app.result_sets import GroupResult
-from chervil.client.status import Status
+from chervil.client.status import Status, TaskMeta
 from chervil.codec.errors import describe_error, rebuild_error
 from chervil.exceptions import TaskRevokedError
 from chervil.utils import units
@@ -54,6 +54,10 @@ class AppResults:
         if self.app.conf.result_extended:
             fields = ("name", "args", "kwargs", "worker", "retries", "queue")
             meta |= {field: getattr(result, field) for field in fields}
+            [record] = self.app.client.results([task_id])
+            if isinstance(record, TaskMeta) and (names := record.details.get("stamped_headers")):
+                stamps = {name: value for name, value in record.details.items() if name in names}
+                meta = stamps | meta | {"stamped_headers": names}
         return meta
 
     def get_state(self, task_id: str) -> str:

@@ -17,6 +17,7 @@ from chervil.broker.compose import Dispatch, Sending
 from chervil.broker.dead_letters import dead_letter
 from chervil.broker.headers import Label
 from chervil.broker.protocol import Message, ResultMessage, TaskMessage
+from chervil.broker.protocol.results import EXTENDED_FIELDS
 from chervil.broker.protocol.tasks import Signature
 from chervil.broker.results import ChordPart, CountingBackend, EncodedResult, ResultBackend, Tree
 from chervil.broker.transports import OutgoingMessage
@@ -38,6 +39,12 @@ log = logging.getLogger("chervil.worker")
 CallErrback = Callable[[Signature, TaskMessage, BaseException, str | None], bool]
 
 pack = msgspec.msgpack.Encoder().encode
+
+# Stamps stand beside these in a stored result, and must not take the place of one.
+_OWN_FIELDS = frozenset(
+    {"task_id", "status", "result", "traceback", "date_done", "children", *EXTENDED_FIELDS}
+    | {"group_id", "parent_id", "periodic_task_name", "stamped_headers"}
+)
 
 
 class Effects(msgspec.Struct, array_like=True, gc=False):
@@ -67,6 +74,11 @@ def extended(conf: Settings, task: TaskMessage, result: ResultMessage, **known: 
             result.extra["periodic_task_name"] = entry
         if not conf.encryption_keys:
             result.extra |= {"args": task.args, "kwargs": task.kwargs}
+        stamps, names = task.headers.get("stamps"), task.headers.get("stamped_headers")
+        if isinstance(stamps, dict) and isinstance(names, list | tuple):
+            names = [name for name in names if isinstance(name, str)]
+            result.extra["stamped_headers"] = names
+            result.extra |= {name: stamps[name] for name in (stamps.keys() & names) - _OWN_FIELDS}
     return result
 
 
@@ -89,11 +101,12 @@ def show_state(
     state: str,
     value: Any,
     traceback: str | None = None,
+    **known: Any,
 ) -> None:
     """Writes a state at once: the running task's, or that of the task with this id."""
     task = running if running and task_id in (None, running.id) else TaskMessage("", id=task_id or "")
     if backend := broker.backend:
-        result = extended(broker.conf, task, result_of(task, state, value, traceback))
+        result = extended(broker.conf, task, result_of(task, state, value, traceback), **known)
         backend.write([stored(backend, task, result)])
 
 
@@ -101,7 +114,13 @@ class FollowUps:
     """Of one ending. Most effects are left for the supervisor's batch; a chord's are applied at once."""
 
     def __init__(
-        self, broker: Broker, sending: Sending, call_errback: CallErrback, task: TaskMessage, worker: str
+        self,
+        broker: Broker,
+        sending: Sending,
+        call_errback: CallErrback,
+        task: TaskMessage,
+        worker: str,
+        queue: str | None,
     ) -> None:
         self.effects = Effects()
         self._broker = broker
@@ -110,10 +129,12 @@ class FollowUps:
         self._call_errback = call_errback
         self._task = task
         self._worker = worker
+        self._queue = queue
 
     def record(self, task: TaskMessage, result: ResultMessage) -> None:
         if self._backend:
-            result = extended(self._broker.conf, task, result, worker=self._worker)
+            queue = self._queue if task is self._task else None  # a later step was never sent
+            result = extended(self._broker.conf, task, result, worker=self._worker, queue=queue)
             self.effects.results.append(stored(self._backend, task, result))
 
     def flush(self) -> None:
@@ -125,9 +146,9 @@ class FollowUps:
             outgoing = messages[index]
             task = broker.tasks.parse(Message.from_envelope(outgoing.envelope))
             log.error("Task %s[%s] is not run: %s", task.task, task.id, refusal)
-            after = FollowUps(broker, self._sending, self._call_errback, task, self._worker)
-            after.failed(states.FAILURE, refusal, None, is_kept=True)
             queue = outgoing.route.queue or broker.conf.task_default_queue
+            after = FollowUps(broker, self._sending, self._call_errback, task, self._worker, queue)
+            after.failed(states.FAILURE, refusal, None, is_kept=True)
             after.effects.messages.append(dead_letter(broker.conf, queue, outgoing.envelope, refusal))
             after.flush()
 

@@ -145,7 +145,7 @@ class MessageAdapter:
             return requeued(job)
         if state == states.PENDING:
             return _sent_again(job, {NOT_BEFORE_HEADER: time.time() + value.delay})
-        after = self._follow_ups(message)
+        after = self._follow_ups(message, job)
         try:
             if state == states.SUCCESS:
                 value = task._types.dump_result(value) if task._types else value
@@ -190,14 +190,15 @@ class MessageAdapter:
         await AWAITED.run(self.report, request, kind, value)
 
     def update_state(self, request: Request, task_id: str | None, state: str, meta: Any) -> None:
-        show_state(self._broker, request.message, task_id, state, meta)
+        queue = request.job.queue if request.job else None
+        show_state(self._broker, request.message, task_id, state, meta, worker=self._hostname, queue=queue)
 
     def add_to_chord(self, request: Request, member: Signature) -> AsyncResult[Any]:
         return messages.add_to_chord(self._app, self._broker, _message_of(request), member)
 
     def finish_chord(self, request: Request, body: dict[str, Any], members: Sequence[Any]) -> None:
         """Sends a chord's body at once, from the task that waited for its members."""
-        after = self._follow_ups(_message_of(request))
+        after = self._follow_ups(_message_of(request), request.job)
         after.finish_chord(body, members)
         after.flush()
 
@@ -235,8 +236,9 @@ class MessageAdapter:
             request.chain = list(message.chain)
         return request
 
-    def _follow_ups(self, message: TaskMessage) -> FollowUps:
-        return FollowUps(self._broker, self._sending, self._call_errback, message, self._hostname)
+    def _follow_ups(self, message: TaskMessage, job: ClaimedJob | None) -> FollowUps:
+        queue = job.queue if job else None
+        return FollowUps(self._broker, self._sending, self._call_errback, message, self._hostname, queue)
 
     def _call_errback(
         self, errback: dict[str, Any], failed: TaskMessage, error: BaseException, traceback: str | None
@@ -370,7 +372,7 @@ class MessageAdapter:
     ) -> Outcome:
         """Fails or revokes a task, with all that was to follow it."""
         message = message or self._salvage(job)
-        after = self._follow_ups(message)
+        after = self._follow_ups(message, job)
         try:
             after.failed(state, error, traceback, self._keeps_error(message))
         except OperationalError as outage:

@@ -17,6 +17,7 @@ from chervil.exceptions import DecodeError, RemoteError
 from chervil.states import EXCEPTION_STATES
 from chervil.utils.redaction import encodable
 
+EXTENDED_FIELDS = ("name", "args", "kwargs", "worker", "retries", "queue")  # besides stamps
 _COMPRESSED = b"\0celery-compressed\0"
 # A seal follows the traceback, the one field of free text that every result store has.
 _SEAL = "\n[chervil seal] "

@@ -15,6 +15,7 @@ from bson.errors import BSONError
 from msgspec.structs import asdict
 from pymongo.errors import BulkWriteError, OperationFailure, PyMongoError
 
+from chervil.broker.protocol.results import EXTENDED_FIELDS
 from chervil.broker.results import (
     BackendConfig,
     EncodedResult,
@@ -34,7 +35,6 @@ from chervil.utils.redaction import redact_url
 _DUPLICATE_KEY = 11_000
 # A bad value, too deep a one, a bad field name, a validator's refusal, and too large a document or key.
 _REFUSING_CODES = frozenset({2, 15, 52, 55, 121, 10_334, 17_280, 17_419, 17_420})
-_EXTENDED = ("name", "args", "kwargs", "worker", "retries", "queue")
 _LARGEST_FIELD = 2 * 2**20  # so that `args` and `kwargs` leave a result its room in a document's 16 MiB
 _BSON: bson.CodecOptions[dict[str, Any]] = bson.CodecOptions(
     tz_aware=True, uuid_representation=bson.UuidRepresentation.STANDARD
@@ -171,8 +171,8 @@ class MongoBackend(RowBackend):
 
     def _dump_extra(self, extra: dict[str, Any]) -> bytes:
         """As in Celery, these are plain BSON, and a document has all of the extended fields or none."""
-        fields = dict.fromkeys(_EXTENDED if "name" in extra else ()) | extra
-        kept = {key: value if _fits(value) else None for key, value in fields.items()}
+        fields = dict.fromkeys(EXTENDED_FIELDS if "name" in extra else ()) | extra
+        kept = {key: value if _fits(value) else None for key, value in fields.items() if _is_name(key)}
         return bson.encode(kept, codec_options=_BSON)
 
     def _load_extra(self, data: bytes) -> dict[str, Any]:
@@ -197,6 +197,11 @@ def _address(url: str, settings: Mapping[str, Any]) -> str:
     return f"{scheme}://{login}{hosts}{rest}"
 
 
+def _is_name(key: str) -> bool:
+    """Whether a field can have this name. A stamp's is the sender's choice."""
+    return key != "_id" and not key.startswith("$") and key.isprintable()
+
+
 def _fits(value: object) -> bool:
     """Whether BSON can hold the value and give it back. An argument that it cannot must not fail its task."""
     with suppress(Exception):  # the encoder raises several built-in errors, too
@@ -209,7 +214,8 @@ def _fits(value: object) -> bool:
 def _read_document(found: dict[str, Any]) -> Row:
     # Celery leaves `children` null for a task that has not run, such as a revoked one.
     children = found["children"] or []
-    extra = bson.encode({key: found[key] for key in _EXTENDED if key in found}, codec_options=_BSON)
+    kept = (*EXTENDED_FIELDS, "stamped_headers", *(found.get("stamped_headers") or ()))
+    extra = bson.encode({key: found[key] for key in found if key in kept}, codec_options=_BSON)
     return Row(
         found["status"], as_bytes(found["result"]), found["traceback"], children, found["date_done"], extra
     )

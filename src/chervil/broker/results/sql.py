@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 
 from chervil.broker.protocol import ResultMessage
@@ -21,12 +23,22 @@ from chervil.broker.results import (
     pack,
     unpack,
 )
-from chervil.exceptions import ImproperlyConfigured, InvalidOption
+from chervil.exceptions import ChervilError, ImproperlyConfigured, InvalidOption, ResultRefused
 from chervil.store.common import pages
-from chervil.utils.redaction import redact
+from chervil.utils.redaction import encodable, redact
+
+log = logging.getLogger("chervil.worker")
 
 _ID_LENGTH = 155
 _STATUS_LENGTH = 50
+_NAME_LENGTH = 155
+_NAMES = ("name", "worker", "queue")
+_SERIALIZED = ("args", "kwargs", "stamps")
+_EXTENDED_COLUMNS: dict[str, sa.types.TypeEngine[Any]] = {
+    **dict.fromkeys(_NAMES, sa.String(_NAME_LENGTH)),
+    **dict.fromkeys(_SERIALIZED, sa.LargeBinary()),
+    "retries": sa.Integer(),
+}
 
 
 class SqlBackend(RowBackend):
@@ -44,6 +56,7 @@ class SqlBackend(RowBackend):
             ) from error
         names, schemas = conf.database_table_names or {}, conf.database_table_schemas or {}
         self._metadata = sa.MetaData()
+        self._extended = list(_EXTENDED_COLUMNS) if conf.result_extended else []
         self._tasks = self._table(
             names.get("task", "celery_taskmeta"),
             schemas.get("task"),
@@ -51,6 +64,7 @@ class SqlBackend(RowBackend):
             sa.Column("status", sa.String(_STATUS_LENGTH)),
             sa.Column("traceback", sa.Text),
             sa.Column("children", sa.LargeBinary),
+            *(sa.Column(name, _EXTENDED_COLUMNS[name]) for name in self._extended),
         )
         self._groups = self._table(names.get("group", "celery_tasksetmeta"), schemas.get("group"), "taskset")
         self._pid = os.getpid()
@@ -68,22 +82,27 @@ class SqlBackend(RowBackend):
             if self.takes_id(each.id) and (each.id not in rows or rows[each.id].status != "SUCCESS"):
                 rows[each.id] = unpack(each.data)
         for page in pages(list(rows.items())):
-            with self.translating_errors():
-                try:
-                    self._write(page)
-                except sa.exc.IntegrityError:  # somebody else has just written one of these
-                    self._write(page)
+            try:
+                self._write_page(page)
+            except ResultRefused:
+                # Arguments that a column does not take, such as MySQL's of 64 KiB, must not cost the result.
+                # A refused batch is halved by the caller, until one result is left.
+                task_id, row = page[0]
+                if len(results) > 1 or not row.extra:
+                    raise
+                self._write_page([(task_id, msgspec.structs.replace(row, extra=b""))])
 
     def read(self, ids: Sequence[str], watch: bool = False) -> list[bytes | None]:
         column = self._tasks.c
         query = sa.select(column.task_id, column.status, column.result, column.traceback, column.date_done)
         with self.translating_errors(), self._transaction() as connection:
+            query = query.add_columns(*(column[name] for name in self._extended))
             found = {
-                task_id: pack(Row(status, result, traceback, [], date))
-                for page in pages(ids)
-                for task_id, status, result, traceback, date in connection.execute(
-                    query.where(column.task_id.in_(page))
+                row.task_id: pack(
+                    Row(row.status, row.result, row.traceback, [], row.date_done, self._extra_of(row))
                 )
+                for page in pages(ids)
+                for row in connection.execute(query.where(column.task_id.in_(page)))
             }
         return [found.get(each) for each in ids]
 
@@ -138,6 +157,42 @@ class SqlBackend(RowBackend):
             sqlite_autoincrement=True,
         )
 
+    def _dump_extra(self, extra: dict[str, Any]) -> bytes:
+        """The values of the extended columns. One that cannot be serialized is left out."""
+        if "name" not in extra:
+            return b""
+        columns = {name: _fitted(extra[name]) for name in _NAMES if extra.get(name)}
+        values: dict[str, Any] = {name: extra[name] for name in ("args", "kwargs") if name in extra}
+        if names := extra.get("stamped_headers"):
+            stamps = {name: extra[name] for name in names if name in extra}
+            values["stamps"] = {"stamped_headers": names, "stamps": stamps}
+        serialized = {}
+        for name, value in values.items():
+            with suppress(ChervilError):
+                serialized[name] = self.format.dumps(value)
+        return pack(columns | serialized | {"retries": extra.get("retries")})
+
+    def _load_extra(self, data: bytes) -> dict[str, Any]:
+        columns = _unpack_columns(data)
+        for name in _SERIALIZED:
+            if serialized := columns.pop(name, None):
+                with suppress(ChervilError):  # the result is still worth reading
+                    columns[name] = self.format.loads(serialized)
+        match columns.pop("stamps", None):
+            case {"stamped_headers": list() as names, "stamps": dict() as stamps}:
+                return stamps | columns | {"stamped_headers": names}
+        return columns
+
+    def _extra_of(self, row: object) -> bytes:
+        return pack({name: getattr(row, name) for name in self._extended}) if self._extended else b""
+
+    def _write_page(self, rows: Sequence[tuple[str, Row]]) -> None:
+        with self.translating_errors():
+            try:
+                self._write(rows)
+            except sa.exc.IntegrityError:  # somebody else has just written one of these
+                self._write(rows)
+
     def _write(self, rows: Sequence[tuple[str, Row]]) -> None:
         tasks = self._tasks
         # `children` is left alone: tables that older Celery made have no such column.
@@ -151,6 +206,9 @@ class SqlBackend(RowBackend):
             for task_id, row in rows
         }
         with self._transaction() as connection:
+            for task_id, row in rows if self._extended else ():
+                columns = _unpack_columns(row.extra)
+                values[task_id] |= {name: columns.get(name) for name in self._extended}
             known = set(connection.scalars(sa.select(tasks.c.task_id).where(tasks.c.task_id.in_(values))))
             if new := [row | {"task_id": task_id} for task_id, row in values.items() if task_id not in known]:
                 connection.execute(tasks.insert(), new)
@@ -175,9 +233,41 @@ class SqlBackend(RowBackend):
             with suppress(sa.exc.DatabaseError):  # another process may be making them too
                 self._metadata.create_all(self._engine)
             self._metadata.create_all(self._engine)
+            if self._extended:
+                self._add_extended_columns()
             self._has_tables = True
         with self._engine.begin() as connection:
             yield connection
+
+    def _add_extended_columns(self) -> None:
+        """As Celery does. Results go without any column that this user may not add."""
+        table = self._engine.dialect.identifier_preparer.format_table(self._tasks)
+        failures = {}
+        for name in self._missing_columns():
+            column = sa.schema.CreateColumn(self._tasks.c[name]).compile(self._engine)
+            statement = f"ALTER TABLE {table} ADD {column}"
+            try:
+                with self._engine.begin() as connection:
+                    connection.exec_driver_sql(statement)
+            except sa.exc.DatabaseError as error:  # another process may have just added it
+                failures[name] = redact(str(error.orig).partition("\n")[0]), statement
+        missing = self._missing_columns() if failures else []
+        for name in failures.keys() & missing:
+            log.warning("Results are kept without their %s (%s). Run: %s", name, *failures[name])
+        self._extended = [name for name in _EXTENDED_COLUMNS if name not in missing]
+
+    def _missing_columns(self) -> list[str]:
+        columns = sa.inspect(self._engine).get_columns(self._tasks.name, self._tasks.schema)
+        present = {column["name"] for column in columns}
+        return [name for name in _EXTENDED_COLUMNS if name not in present]
+
+
+def _unpack_columns(data: bytes) -> dict[str, Any]:
+    return msgspec.msgpack.decode(data, type=dict[str, Any]) if data else {}
+
+
+def _fitted(name: object) -> str:
+    return encodable(str(name)).replace("\0", "\\0")[:_NAME_LENGTH]
 
 
 def _naive(moment: datetime) -> datetime:
