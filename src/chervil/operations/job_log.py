@@ -15,7 +15,7 @@ from chervil.client.history import is_durable
 from chervil.client.streams import whole_log
 from chervil.operations.display import DisplayValue, Failure, RecordDecoder
 from chervil.store.protocol import Store
-from chervil.store.records import SIGNAL, Entry, JobRecord
+from chervil.store.records import SIGNAL, Entry, JobRecord, attempt_number
 
 MAX_LOG_LINES = 200  # of the latest attempt that has any
 MAX_EARLIER_LINES = 20  # of each of the others, unless the whole log is short
@@ -66,7 +66,7 @@ class JobLog:
 
     def attempts(self, decoder: RecordDecoder) -> list[Attempt]:
         record, ended = self._record, [(run, run.ending) for run in self._runs if run.ending]
-        later = [run.stored_number for run in self._runs[1:]] + [record.retries + record.losses + 1]
+        later = [run.stored_number for run in self._runs[1:]] + [attempt_number(record)]
         by_hand = {
             run.number for run, after in zip(self._runs, later, strict=False) if after <= run.stored_number
         }
