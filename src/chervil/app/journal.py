@@ -42,6 +42,7 @@ from chervil.client.status import StatusCodec
 from chervil.client.streams import whole_log
 from chervil.client.sync_async import AWAITED, Calls
 from chervil.client.waiter import POLL_SECONDS
+from chervil.codec.serializers import PICKLE_NAMES
 from chervil.codec.typed import Converter, annotations_of, converter_for
 from chervil.exceptions import (
     DecodeError,
@@ -154,7 +155,7 @@ class Journal:
     def __init__(self, conf: Settings, stored: Log, job: ClaimedJob, attempt: Attempt) -> None:
         self._log, self._statuses, self._job, self._attempt = stored, stored.statuses, job, attempt
         self._conf = conf
-        self._converts = conf.result_serializer != "pickle"
+        self._converts = conf.result_serializer not in PICKLE_NAMES
         self._number = attempt_number(job)
         self._history = History()
         self._is_loaded = not job.has_log

@@ -10,6 +10,7 @@ from msgspec import Struct
 from chervil import states
 from chervil.codec import Codec
 from chervil.codec.errors import describe_error, rebuild_error
+from chervil.codec.serializers import PICKLE_NAMES
 from chervil.codec.serializers import ResultBase as ResultBase
 from chervil.codec.typed import simplify
 from chervil.exceptions import ChervilError, DependencyFailed, EncodeError, RemoteTraceback, TaskRevokedError
@@ -62,7 +63,7 @@ class StatusCodec:
         self._compression = compression
 
     def seal_value(self, job_id: str, value: Any) -> bytes:
-        if isinstance(value, ResultBase) and self._serializer != "pickle":
+        if isinstance(value, ResultBase) and self._serializer not in PICKLE_NAMES:
             value = value.as_tuple()
         return self._codec.seal(value, ("result", job_id), self._serializer, self._compression)
 

@@ -157,7 +157,7 @@ def _store(app: Chervil, may_create: bool) -> Iterator[Finding]:
         store.now()
         yield Finding(OK, f"{store.location} answers in {(time.perf_counter() - started) * 1e3:.1f} ms.")
         yield from _risks(conf, risks)
-        if conf.store_listen_url and store.location.startswith("postgres"):
+        if conf.store_listen_url:
             with closing(store.listen("work")) as listener:  # which logs the cause
                 if isinstance(listener, PollListener):
                     yield Finding(WARNING, "LISTEN does not work at store_listen_url, so workers will poll.")
