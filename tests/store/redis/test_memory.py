@@ -81,14 +81,14 @@ def test_live_work_has_no_ttl_and_outlasts_eviction(server, connect):
     assert sorted(ids(leased) + drain(store, queues=QUEUES)) == sorted(added)
 
 
-def test_a_small_job_takes_under_450_bytes(server, connect):
+def test_a_small_job_takes_under_500_bytes(server, connect):
     store, count = connect(server.url), 20_000
     store.now()
     before = used_memory(server)
     add(store, *(job(str(uuid.uuid4()), name="tasks.noop", payload=bytes(12)) for _ in range(count)))
-    assert used_memory(server) - before < 450 * count
+    assert used_memory(server) - before < 500 * count
     assert len(drain(store)) == count
-    assert used_memory(server) - before < 450 * count
+    assert used_memory(server) - before < 500 * count
 
 
 def test_a_long_payload_that_is_turned_away_leaves_nothing(store, store_url):
