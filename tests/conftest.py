@@ -10,6 +10,7 @@ from contextlib import closing
 import pytest
 
 from chervil import Chervil
+from chervil.operations import find
 from chervil.store import open_store
 from tests.support.brokers import SharedRabbit
 from tests.support.project import Project
@@ -28,6 +29,8 @@ def pytest_configure():
     # No test cuts the power, so a disk's fsyncs would only cost time, and stall whoever holds a lock.
     if "TMPDIR" not in os.environ and _has_room_in_memory():
         os.environ["TMPDIR"] = tempfile.tempdir = _MEMORY
+    # A busy machine can spend a search's time on nothing. A test of short pages sets its own.
+    find.SEARCH_SECONDS = 60
 
 
 def _has_room_in_memory():

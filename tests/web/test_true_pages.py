@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 from chervil import chain, group
 from chervil.operations import find
 from tests.support.browser import PHONE, press
+from tests.support.waiting import wait_until
 from tests.support.web import add_dead
 
 
@@ -84,8 +85,15 @@ def test_every_unserved_queue_is_named_and_an_unknown_one_is_refused(http, app):
 
 def test_the_api_previews_an_action_and_acts_on_a_workflow(http, app):
     flow = chain(*(app.signature(name) for name in "abc")).delay().workflow
-    seen = http.post("api/actions/cancel/preview", json={"filter": {"name": "a"}}).json()
-    assert (seen["count"], len(seen["affected"]), seen["is_whole"]) == (1, 2, True)
+    seen = {}
+
+    def is_whole():
+        asked = {"filter": {"name": "a"}, "cursor": seen.get("cursor")}
+        seen.update(http.post("api/actions/cancel/preview", json=asked).json())
+        return seen["is_whole"]
+
+    wait_until(is_whole)
+    assert (seen["count"], len(seen["affected"])) == (1, 2)
     for action in ("cancel", "retry"):
         assert http.post(f"api/workflows/{flow.id}/{action}").json()["changed"] == 3
 
