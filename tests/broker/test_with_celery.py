@@ -5,6 +5,7 @@ import uuid
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 
+import celery.result
 import pytest
 import uuid_utils
 
@@ -37,7 +38,11 @@ def relay(request, standing_fleet):
 
 
 def value_of(sig):
-    return sig.delay().get(timeout=PATIENCE)
+    result = sig.delay()
+    if isinstance(result, celery.result.AsyncResult):
+        # Its `get` reads once and then only listens, and it can miss even Celery's own worker's word.
+        wait_until(result.ready, PATIENCE)
+    return result.get(timeout=PATIENCE)
 
 
 def test_a_result_comes_back(t):
