@@ -153,10 +153,10 @@ def step_clock(fleet: Fleet, chance: Random) -> None:
 
 
 def old_worker(fleet: Fleet, chance: Random) -> None:
-    """It is spared what its release is known to get wrong: a full table, and others' clocks in `expires`."""
+    """It is spared what its release gets wrong: a full table, a slow link, others' clocks in `expires`."""
     spared = ("expiring", *NEW_QUEUES)
     command = worker_command("--processes 1", [queue for queue in QUEUES if queue not in spared])
-    with fleet.guest.lock, fleet.store_lock:
+    with fleet.guest.lock, fleet.link_lock, fleet.store_lock:
         began = time.time()
         guest = _invite(fleet, command, PYTHONPATH=str(fleet.old_source))
         guest.wait_until_ready()
