@@ -290,8 +290,9 @@ class Parked(BaseException):
     def __init__(self, delay: float) -> None:
         super().__init__(delay)
         self.delay = delay
-        self.awaits: tuple[str, ...] = ()  # as in `Rewrite`, with `seen`
+        self.awaits: tuple[str, ...] = ()  # as in `Rewrite`, with `seen` and `deadline`
         self.seen: int | None = None
+        self.deadline: float | None = None
 
     def __str__(self) -> str:
         return f"Parked for {', '.join(self.awaits)}"

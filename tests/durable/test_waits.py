@@ -1,6 +1,7 @@
 """Sleeps and signals, in a task and in a canvas."""
 
 import asyncio
+import time
 from contextlib import closing
 from dataclasses import make_dataclass
 
@@ -8,6 +9,7 @@ import pytest
 
 from chervil import Worker, group, signals, wait_for
 from chervil.exceptions import InvalidOption, SignalRefused, TimeoutError, WaitTimeout
+from chervil.store.records import MAX_OVERSLEEP
 from tests.store.sql.test_transactions import async_transaction, connect
 
 DAY = 86_400
@@ -264,3 +266,16 @@ def test_a_pulled_job_has_steps_and_cannot_park(app):
             job.sleep("nap", 1)
         job.release()
     assert calls == [1]
+
+
+def test_a_leap_of_the_stores_clock_while_a_job_parks_counts_towards_its_sleep(app, work):
+    @app.task(bind=True)
+    def nap(self):
+        try:
+            self.sleep("nap", 600)
+        finally:
+            app.client.store.clock = lambda: time.time() + 3600
+
+    result = nap.delay()
+    work()
+    assert app.client.records([result.id])[0].due_at <= app.client.store.now() + MAX_OVERSLEEP

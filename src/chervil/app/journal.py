@@ -337,7 +337,9 @@ class Journal:
     def _park(self) -> Parked:
         if self._attempt.parked is None:
             waits = list(self._waits.values())
-            parked = Parked(max(min(each.deadline for each in waits) - self._log.now(), 0.0))
+            deadline = min(each.deadline for each in waits)
+            parked = Parked(max(deadline - self._log.now(), 0.0))
+            parked.deadline = deadline  # an outage or a leap of the clock may come before the delay starts
             parked.awaits = tuple(dict.fromkeys(each.awaited for each in waits))
             parked.seen = min((each.seen for each in waits if each.seen is not None), default=None)
             self._attempt.parked = parked

@@ -48,7 +48,7 @@ def parked(job: ClaimedJob, why: Parked) -> Outcome:
     if isinstance(why, Snooze):
         outcome.pauses = why.pauses
     if why.awaits:
-        outcome.rewrite = Rewrite(awaits=why.awaits, seen=why.seen)
+        outcome.rewrite = Rewrite(awaits=why.awaits, seen=why.seen, deadline=why.deadline)
     return outcome
 
 

@@ -27,6 +27,7 @@ MAX_WATCHED_PRIORITIES = 100  # of one queue, in a search for its longest wait
 MAX_KEPT_PAYLOAD = 1_024  # success drops a longer payload
 MAX_SIGNALS = 10_000  # for one job
 MAX_HISTORY = 100  # retries and losses past this many are counted, but get no log entry
+MAX_OVERSLEEP = 5  # seconds; not 0, since a worker's idea of the store's clock may be this stale
 
 # Of named limits; `protocol` has the rules.
 FRONT_SIZE = 16  # jobs of one lane
@@ -233,6 +234,7 @@ class Rewrite(Struct, array_like=True, gc=False):
     # its delay. There is no delay if it has a signal whose entry's id is above `seen`.
     awaits: tuple[str, ...] | None = None
     seen: int | None = None
+    deadline: float | None = None  # the delay is cut to the time left until then, plus `MAX_OVERSLEEP`
     uses: tuple[str, ...] | None = None  # replace those of its tags that `use_tag` made
     leaves_group: bool = False  # it gives up its place in its group's line
 

@@ -3,6 +3,7 @@
 import pytest
 
 from chervil.store.records import (
+    MAX_OVERSLEEP,
     MAX_SIGNALS,
     Append,
     Cancel,
@@ -20,14 +21,14 @@ from tests.support.stores import LONG, add, claim, drain, ids, job, record, run,
 YES = Append("signal:approval", b"\x00yes")
 
 
-def park(store, claimed, seen=0, delay=LONG):
+def park(store, claimed, seen=0, delay=LONG, deadline=None):
     settle(
         store,
         [claimed],
         OutcomeKind.RELEASE,
         None,
         delay=delay,
-        rewrite=Rewrite(awaits=(YES.kind,), seen=seen),
+        rewrite=Rewrite(awaits=(YES.kind,), seen=seen, deadline=deadline),
     )
 
 
@@ -50,6 +51,15 @@ def test_a_signal_that_its_attempt_has_not_seen_keeps_it_from_parking(store):
     [again] = claim(store)
     park(store, again, seen=store.read_log("job", "a")[-1].id)
     assert states(store, "a") == ["delayed"]
+
+
+def test_its_delay_is_cut_to_just_past_its_deadline(store):
+    began = store.now()
+    for name, left in (("past", -LONG), ("sooner", LONG / 2), ("later", 2 * LONG)):
+        park(store, start(store, job(name)), deadline=began + left)
+    took = store.now() - began
+    for name, delay in (("past", MAX_OVERSLEEP), ("sooner", LONG / 2 + MAX_OVERSLEEP), ("later", LONG)):
+        assert -0.01 <= record(store, name).due_at - began - delay <= took + 0.01
 
 
 def test_a_signal_does_not_cut_a_backoff_short(store):

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from chervil.store.records import (
     MAX_HISTORY,
+    MAX_OVERSLEEP,
     MAX_SIGNALS,
     SIGNAL,
     Append,
@@ -139,6 +140,8 @@ def _park(work: UnitOfWork, job: Job, rewrite: Rewrite) -> None:
     job.place, relations.awaits = None, rewrite.awaits
     if job.links.unique:
         relations.key_name = relations.key_name or job.name
+    if rewrite.deadline is not None:
+        relations.delay = min(relations.delay, max(rewrite.deadline - work.now, 0.0) + MAX_OVERSLEEP)
     if rewrite.seen is not None and relations.last_signal > rewrite.seen:
         relations.delay = 0.0
 

@@ -37,6 +37,9 @@ local function rewrite_job(job, packed)
     leave_group_line(job)
     local extra = edit(job)
     extra.first_name = extra.first_name or extra.unique and job.spec.name
+    if rewrite.deadline and extra.delay then
+      extra.delay = math.min(extra.delay, math.max(rewrite.deadline - now / SECOND, 0) + MAX_OVERSLEEP)
+    end
     if rewrite.seen and (extra.last_signal or 0) > rewrite.seen then extra.delay = nil end
     extra.awaits, job.place = rewrite.awaits, last_place()
   end
