@@ -86,13 +86,18 @@ def test_a_batch_handler_gets_full_batches_then_the_rest_and_fails_single_jobs(q
 
 
 def test_jobs_behind_a_slow_one_are_handed_back(queue):
-    gate = threading.Event()
-    fast = queue.add_bulk([("fast", n) for n in range(300)])
-    queue.add("slow")
-    queue.add_bulk([("behind", n) for n in range(10)])
-    with Worker(queue, lambda job: job.name == "slow" and gate.wait(30)):
-        fast[-1].finished(timeout=10)
-        wait_until(lambda: (counts := queue.get_job_counts())["waiting"] == 10 and counts["active"] == 1)
+    """Any of the slow jobs may start, since a claim in flight can pass jobs that are being handed back."""
+    started, gate = threading.Event(), threading.Event()
+
+    def handle(job):
+        if job.name == "slow":
+            started.set()
+            gate.wait(60)
+
+    queue.add_bulk([("fast", n) for n in range(300)] + [("slow", n) for n in range(11)])
+    with Worker(queue, handle):
+        assert started.wait(30)
+        wait_until(lambda: (counts := queue.get_job_counts())["waiting"] >= 10 and counts["active"] == 1)
         gate.set()
 
 
