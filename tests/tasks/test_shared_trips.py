@@ -33,7 +33,8 @@ class Gate:
             self.batches.append(items)
             self.threads.append(threading.current_thread())
             if len(self.batches) == 1:
-                assert self.opened.wait(30)
+                # Polled, since Python sleeps through a signal that comes just as a long wait begins.
+                wait_until(self.opened.is_set, 30)
         return self._call(items, *rest)
 
     def run(self, waiting_in, first, *others):
