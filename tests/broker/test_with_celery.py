@@ -40,7 +40,7 @@ def relay(request, standing_fleet):
 def value_of(sig):
     result = sig.delay()
     if isinstance(result, celery.result.AsyncResult):
-        # Its `get` reads once and then only listens, and it can miss even Celery's own worker's word.
+        # Celery's `get` can time out on a result that its own worker stored, so ask the backend instead.
         wait_until(result.ready, PATIENCE)
     return result.get(timeout=PATIENCE)
 
