@@ -1,9 +1,11 @@
 """Each result store, written by either library's worker and read by the other's client."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
+import sqlalchemy as sa
 
 from chervil import Celery
 from chervil.broker.results import EncodedResult
@@ -110,6 +112,34 @@ def test_a_success_is_never_overwritten_until_it_is_forgotten(backend_url, tmp_p
         assert app.GroupResult.restore(task_id, app=app) == group
         group.delete()
         assert app.GroupResult.restore(task_id, app=app) is None
+
+
+@pytest.mark.parametrize("backend_url", ["sqlite"], indirect=True)
+def test_a_rival_may_make_each_table_first(backend_url):
+    rival, made = sa.create_engine(backend_url.removeprefix("db+"), poolclass=sa.NullPool), []
+    with Celery(broker="memory://", backend=backend_url, set_as_current=False) as app:
+
+        @sa.event.listens_for(app.client.broker.backend._engine, "before_cursor_execute")
+        def let_the_rival_go_first(_connection, _cursor, statement, *_):
+            if "CREATE TABLE" in statement:
+                with rival.begin() as connection:
+                    made.append(connection.exec_driver_sql(statement))
+
+        assert app.AsyncResult("none").state == "PENDING"
+    assert len(made) == 2
+
+
+@pytest.mark.parametrize("backend_url", ["redis", "sqlite", "postgres", "memcached"], indirect=True)
+def test_a_group_saved_again_by_many_is_always_there(backend_url, tmp_path):
+    with Celery(broker="memory://", backend=backend_url, set_as_current=False) as app:
+
+        def save_and_restore(member):
+            app.GroupResult(str(tmp_path), [app.AsyncResult(member)], app=app).save()
+            return app.GroupResult.restore(str(tmp_path), app=app)
+
+        with ThreadPoolExecutor(4) as threads:
+            assert None not in list(threads.map(save_and_restore, map(str, range(40))))
+        assert [each.id for each in save_and_restore("last")] == ["last"]
 
 
 @pytest.mark.parametrize("backend_url", ["sqlite"], indirect=True)

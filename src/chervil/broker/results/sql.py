@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import sqlalchemy as sa
@@ -115,13 +115,14 @@ class SqlBackend(RowBackend):
             self._execute(table.delete().where(table.c.date_done < _naive(self.oldest_kept())))
 
     def save_group(self, group_id: str, tree: Tree) -> None:
-        self.delete_group(group_id)
-        values = {
-            "taskset_id": group_id,
-            "result": self.format.dumps(tree),
-            "date_done": _naive(datetime.now(UTC)),
-        }
-        self._execute(self._groups.insert().values(values))
+        groups = self._groups
+        values = {"result": self.format.dumps(tree), "date_done": _naive(datetime.now(UTC))}
+        with self.translating_errors():
+            try:
+                with self._transaction() as connection:
+                    connection.execute(groups.insert().values(taskset_id=group_id, **values))
+            except sa.exc.IntegrityError:  # it has been saved before
+                self._execute(groups.update().where(groups.c.taskset_id == group_id).values(values))
 
     def restore_group(self, group_id: str) -> Tree | None:
         with self.translating_errors(), self._transaction() as connection:
@@ -230,14 +231,20 @@ class SqlBackend(RowBackend):
             self.close()
             self._pid = os.getpid()
         if not self._has_tables:
-            with suppress(sa.exc.DatabaseError):  # another process may be making them too
-                self._metadata.create_all(self._engine)
-            self._metadata.create_all(self._engine)
+            self._make_tables()
             if self._extended:
                 self._add_extended_columns()
             self._has_tables = True
         with self._engine.begin() as connection:
             yield connection
+
+    def _make_tables(self) -> None:
+        """One part at a time, since another process that is making them too may get to each one first."""
+        for table in (self._tasks, self._groups):
+            for part in (cast(sa.Sequence, table.c.id.default), table):
+                with suppress(sa.exc.DatabaseError):
+                    part.create(self._engine, checkfirst=True)
+                part.create(self._engine, checkfirst=True)
 
     def _add_extended_columns(self) -> None:
         """As Celery does. Results go without any column that this user may not add."""
