@@ -142,11 +142,16 @@ def test_an_outage_as_a_chord_is_joined_does_not_fail_it(shop):
     assert len(shop.project.ledger("cut_total")) == 1
 
 
-@pytest.fixture(params=["memcached", "django-db", "dynamodb"])
-def counting(request, project, redis_server, monkeypatch):
-    """An app and a worker, whose result backend keeps only a number for a chord."""
+ONLY_COUNT = ["memcached", "django-db", "dynamodb"]
+
+
+@pytest.fixture
+def backend(request, project, redis_server, sqlite_url, monkeypatch):
+    """Gives the app the result backend that the test names."""
     with ExitStack() as stack:
-        backend = stack.enter_context(MemcachedServer()).url if request.param == "memcached" else "django-db"
+        backend = request.param
+        if request.param in ("memcached", "redis"):
+            backend = stack.enter_context(MemcachedServer() if backend == "memcached" else RedisServer()).url
         if request.param == "dynamodb":
             for name, value in MotoServer.VARIABLES:
                 monkeypatch.setenv(name, value)
@@ -154,18 +159,30 @@ def counting(request, project, redis_server, monkeypatch):
             # This makes the table, which two processes of Celery's cannot do at once.
             Celery(broker=redis_server.url, backend=backend, set_as_current=False).backend.get("any")
         own = {"task_default_queue": uuid.uuid4().hex, "broker_transport": None, "result_backend": backend}
-        project.configure(redis_server.url, **own)
+        project.configure(sqlite_url) if backend == "store" else project.configure(redis_server.url, **own)
         yield
 
 
-def test_a_backend_that_only_counts_finishes_each_chord_once(project, counting):
-    name = "tests.frameworks.scripts.counted_chords"
+def run_with_its_worker(project, script):
+    name = f"tests.frameworks.scripts.{script}"
     command = [sys.executable, "-m", "chervil", "-A", name, "worker", "-c1", "--without-mingle"]
     project.workers.append(WorkerProcess(command, project.folder / "worker.log", dict(os.environ)))
-    printed = subprocess.check_output([sys.executable, "-m", name], cwd=ROOT, timeout=90)
-    cases = ["before its count", "after its count", "as it sends the body", "outage"]
-    assert json.loads(printed) == dict.fromkeys(cases, 3)
+    return json.loads(subprocess.check_output([sys.executable, "-m", name], cwd=ROOT, timeout=90))
+
+
+@pytest.mark.parametrize("backend", ONLY_COUNT, indirect=True)
+def test_a_backend_that_only_counts_finishes_each_chord_once(project, backend):
+    cases = ["before its count", "after its count", "as it sends the body", "outage", "lost reply"]
+    assert run_with_its_worker(project, "counted_chords") == dict.fromkeys(cases, 3)
     assert sorted(project.keys("body")) == sorted(cases)
+
+
+@pytest.mark.parametrize("backend", ["redis", "store", "memcached", "django-db"], indirect=True)
+def test_a_chord_hears_of_its_members_failure_through_an_outage_or_a_death(project, backend):
+    errors = run_with_its_worker(project, "failing_chords")
+    assert len(errors) == 6
+    assert {case: error for case, error in errors.items() if "ValueError" not in error} == {}
+    project.wait_for("errback", "outage-as-its-errback-is-sent")
 
 
 def test_handing_back_keeps_the_whole_message(project, redis_server, sqlite_url):

@@ -189,7 +189,7 @@ class JobOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     headers: dict[str, Any] | None = None
     properties: dict[str, Any] | None = None
     prior_retries: int | None = None  # the call option `retries`, which a record's count is added to
-    redelivered: bool | None = None  # the task has handed it back with `Reject`
+    redelivered: bool | None = None  # handed back once it had started, as by `Reject`
     nesting: int | None = None  # how many replacements have led to it
     # Where a step stands in its workflow.
     input: str | None = None  # a `canvas.graph.Input`

@@ -401,9 +401,10 @@ class MessageAdapter:
         return task.store_errors_even_if_ignored or _is_kept(message, task.ignore_result)
 
 
-def requeued(job: ClaimedJob) -> Outcome:
-    """Sends a message that its task rejected to the back of its queue, marked as redelivered."""
-    return _sent_again(job, {REQUEUED_HEADER: True})
+def requeued(job: ClaimedJob, delay: float = 0.0) -> Outcome:
+    """Sends a message to the back of its queue, marked as redelivered."""
+    later = {NOT_BEFORE_HEADER: time.time() + delay} if delay else {}
+    return _sent_again(job, {REQUEUED_HEADER: True, **later})
 
 
 def _sent_again(job: ClaimedJob, marks: Mapping[str, object]) -> Outcome:

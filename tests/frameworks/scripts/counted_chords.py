@@ -21,7 +21,7 @@ DATABASES = {
         "OPTIONS": {"transaction_mode": "IMMEDIATE", "timeout": 30},
     }
 }
-CASES = ["before its count", "after its count", "as it sends the body", "outage"]
+CASES = ["before its count", "after its count", "as it sends the body", "outage", "lost reply"]
 
 if uses_django := app.conf.result_backend == "django-db":
     import django
@@ -49,6 +49,15 @@ def body(numbers, case):
 def member(number, case=None):
     if case == "before its count" and is_first(case):
         app.backend.on_chord_part_return = lambda *_: die_once("uncounted")
+    if case == "lost reply" and is_first(case):
+        report = app.backend.on_chord_part_return
+
+        def lose_reply(*args):
+            app.backend.on_chord_part_return = report
+            report(*args)
+            raise ConnectionError("cut")
+
+        app.backend.on_chord_part_return = lose_reply
     return number
 
 
@@ -58,10 +67,19 @@ def after(args, **_):
         die_once("counted")
 
 
-if __name__ == "__main__":
+def migrate():
     if uses_django:
         from django.core.management import call_command
 
         call_command("migrate", verbosity=0)
-    sent = {case: chord([member.s(1, case), member.s(2)])(body.s(case=case)) for case in CASES}
+
+
+if __name__ == "__main__":
+    migrate()
+    sent = {
+        case: chord([member.s(1, case), member.s(2).set(countdown=2 * (case == "lost reply"))])(
+            body.s(case=case)
+        )
+        for case in CASES
+    }
     sys.stdout.write(json.dumps({case: each.get(timeout=40, interval=0.05) for case, each in sent.items()}))

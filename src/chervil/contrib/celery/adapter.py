@@ -129,6 +129,8 @@ class TracerAdapter(MessageAdapter):
         try:
             if received.payload[2] and received.payload[2].get("chord"):
                 self._check_chord(job, request)
+            if received.payload[2] and request.delivery_info["redelivered"]:
+                _count_once(request)
             submission = self._submit(request)
         except errors.TaskRevokedError:
             why = "expired" if request.expires and is_past(request.expires) else "revoked"
@@ -136,7 +138,7 @@ class TracerAdapter(MessageAdapter):
                 job.id, job.token, OutcomeKind.CANCEL, effects=_NOTHING_FOLLOWS, account=(why, None)
             )
         except Exception as error:
-            return self._after_trouble(job, error)
+            return self._after_trouble(job, request, error)
         attempt = Attempt(self._described(job.name), request, submission, answers)
         if job.source == SourceKind.BROKER:
             attempt.held = results.hold_result(request.task, job.id, not self._host.tasks[job.name].acks_late)
@@ -149,9 +151,9 @@ class TracerAdapter(MessageAdapter):
     def finish(self, job: ClaimedJob, task: Task, request: Request, result: AttemptResult) -> Outcome:
         attempt: Attempt = result.value
         if attempt.trouble:
-            return self._after_trouble(job, attempt.trouble)
+            return self._after_trouble(job, attempt.request, attempt.trouble)
         if attempt.answers.is_requeued:
-            return requeued(job)
+            return self._requeued(job)
         error = attempt.error
         if attempt.held and attempt.held.results:
             outcome = with_effects(job, OutcomeKind.COMPLETE, Effects(attempt.held.results))
@@ -251,8 +253,7 @@ class TracerAdapter(MessageAdapter):
                 "This member of a chord comes from the old broker, so the old result backend has its count. "
                 "Keep result_backend as it was until that broker is empty, and replay the dead letter."
             )
-        if request.delivery_info["redelivered"]:
-            _count_once(request)
+        chords.guard(backend)  # a member that was revoked reports before it has an attempt
 
     def _submit(self, request: Any) -> _Submission:
         """Raises Celery's `TaskRevokedError`, once the backend and the chord have been told."""
@@ -277,11 +278,19 @@ class TracerAdapter(MessageAdapter):
             return results.stored_state(request.task.backend, request.id) == states.REVOKED
         return False
 
-    def _after_trouble(self, job: ClaimedJob, error: Exception) -> Outcome:
+    def _requeued(self, job: ClaimedJob, delay: float = 0.0) -> Outcome:
+        return requeued(job, delay)
+
+    def _after_trouble(self, job: ClaimedJob, request: Any, error: Exception) -> Outcome:
         """For an error that came from around the task: mostly from the backend."""
-        if is_outage(error) and self._host.tasks[job.name].acks_late:
-            return self._after_outage(job, error)
-        return self._outcomes.failed(job, error)
+        if not (is_outage(error) and self._host.tasks[job.name].acks_late):
+            return self._outcomes.failed(job, error)
+        outcome, following = self._after_outage(job, error), request.body[2] or {}
+        if following.get("chord") or following.get(
+            "chain"
+        ):  # its next run must know that it may have reported
+            return self._requeued(job, outcome.delay)
+        return outcome
 
     def _after_outage(self, job: ClaimedJob, error: Exception) -> Outcome:
         return self._outcomes.postponed(job, OperationalError(repr(error)))
@@ -311,7 +320,7 @@ class TracerAdapter(MessageAdapter):
             self._announce_unopened(job, state, error)
             return
         chords.guard(request.task.backend)
-        if state == states.FAILURE and request.body[2] and request.chord:
+        if request.body[2]:
             _count_once(request)  # its process may have ended after its report
         if state == states.REVOKED:
             is_killed = str(error) == "terminated"
@@ -371,7 +380,7 @@ class Attempt(TaskExecutor):
     def __init__(self, described: TaskExecutor, request: Any, call: _Submission, answers: _Answers) -> None:
         vars(self).update(vars(described))
         self.answers = answers
-        self._request = request
+        self.request = request
         self._submission = call
         self._returned: Any = None
 
@@ -388,7 +397,7 @@ class Attempt(TaskExecutor):
         if self.enter:
             self.enter()
         results.held.set(self.held)
-        outages.guard(backend := self._request.task.backend)
+        outages.guard(backend := self.request.task.backend)
         chords.guard(backend)
         current_request.set(request)  # so that a revoke's signal finds a task to interrupt
         running[request.id] = request
@@ -402,7 +411,7 @@ class Attempt(TaskExecutor):
             running.pop(request.id, None)
             results.held.set(None)
             if request.id in worker_state.requests:  # the `Request` mostly sees to this
-                worker_state.task_ready(self._request)
+                worker_state.task_ready(self.request)
         return AttemptResult(states.IGNORED, self)  # which the runner does not log: the tracer has
 
     @property
@@ -422,7 +431,7 @@ class Attempt(TaskExecutor):
         is_unsent = False
         try:
             ending = (
-                retries.send_after(self._request, self._call_tracer, limit)
+                retries.send_after(self.request, self._call_tracer, limit)
                 if self.holds_retry
                 else self._call_tracer(limit)
             )
@@ -436,7 +445,7 @@ class Attempt(TaskExecutor):
         if has_failed:
             error = self._returned.exception
             self.error = error.exc if isinstance(error, ExceptionWithTraceback) else error
-        if isinstance(self.error, errors.Reject) and outages.is_unsent_retry(self._request.id, self.error):
+        if isinstance(self.error, errors.Reject) and outages.is_unsent_retry(self.request.id, self.error):
             raise outages.Outage from self.error.reason
         try:
             if is_unsent:  # only this callback stores a failure that the tracer has not seen
@@ -446,7 +455,7 @@ class Attempt(TaskExecutor):
         except Exception as error:
             if is_outage(error) and (is_unsent or isinstance(self.error, errors.Reject)):
                 raise  # its state is still unwritten
-            log.exception("The Request of %s raised %r", self._request.id, error)
+            log.exception("The Request of %s raised %r", self.request.id, error)
 
     def _call_tracer(self, limit: AbstractContextManager[Any]) -> Any:
         ending = None
@@ -459,9 +468,12 @@ class Attempt(TaskExecutor):
         return ending
 
 
-def _count_once(member: Any) -> None:
-    if not chords.prepare_recount(member.task.backend, member.id, member.group, member.chord):
-        member.body[2]["chord"] = None
+def _count_once(request: Any) -> None:
+    backend, following = request.task.backend, request.body[2]
+    chords.prepare_chain(backend, following.get("chain"))
+    body = following.get("chord")
+    if body and not chords.prepare_recount(backend, request.id, request.group, body):
+        following["chord"] = None
 
 
 def _raised(error: Exception) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
@@ -47,10 +47,22 @@ def prepare_recount(backend: Any, task_id: str, group_id: str, body: Any) -> boo
     return False
 
 
+def prepare_chain(backend: Any, steps: Iterable[Any] | None) -> None:
+    """Before a failure passes down a chain again. Celery reports no step whose failure it finds stored."""
+    for step in steps or ():
+        task_id, group_id, body = map(step.get("options", {}).get, ("task_id", "group_id", "chord"))
+        has_failed = body and task_id and stored_state(backend, task_id) in states.PROPAGATE_STATES
+        if has_failed and prepare_recount(backend, task_id, group_id, body):
+            backend.forget(task_id)
+        if step.get("subtask_type") == "chord" and (inner := step["kwargs"].get("body")):
+            prepare_chain(backend, [inner])
+
+
 def guard(backend: Any) -> None:
     if "on_chord_part_return" not in vars(backend):  # each thread has a backend of its own
         backend.on_chord_part_return = partial(_report, backend)
         backend.chord_error_from_stack = partial(_fail_chord, backend)
+        backend.fail_from_current_stack = partial(_fail_body, backend)
 
 
 def _only_counts(backend: Any) -> bool:
@@ -149,10 +161,35 @@ def _report(backend: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _fail_chord(backend: Any, callback: Any, exc: Any = None) -> Any:
-    error = sys.exception()
-    if not (error and _is_from_joining(error) and earns_a_rerun(str(callback.id), error)):
-        return type(backend).chord_error_from_stack(backend, callback, exc)
-    if not (again := _report_again.get()):  # nothing is lost, so the job can run again
+    error, body_id = sys.exception(), str(callback.id)
+    if error and _is_from_joining(error) and earns_a_rerun(body_id, error):
+        return _recover(error, _report_again.get())
+    fail = partial(type(backend).chord_error_from_stack, backend, callback, exc)
+
+    def fail_again() -> Any:
+        stored_state(backend, body_id)  # the errbacks come first, and must not run for every try
+        prepare_chain(backend, callback.options.get("chain"))
+        return fail()
+
+    try:
+        return fail()
+    except Exception as trouble:
+        if not earns_a_rerun(body_id, trouble):
+            raise
+        outage = trouble
+    return _recover(outage, _report_again.get() and fail_again)
+
+
+def _fail_body(backend: Any, task_id: str, exc: Any = None) -> Any:
+    """If Celery cannot send an errback, it drops it and fails the body with the outage."""
+    calls = [frame.f_code.co_name for frame, _ in walk_tb(getattr(exc, "__traceback__", None))]
+    if calls[1:3] == ["_call_task_errbacks", "apply_async"] and earns_a_rerun(f"errback of {task_id}", exc):
+        raise exc
+    return type(backend).fail_from_current_stack(backend, task_id, exc)
+
+
+def _recover(error: BaseException, again: Callable[[], object] | None) -> Any:
+    if not again:  # nothing is lost, so the job can run again
         if current_request.get(None):
             raise Outage from error
         raise error

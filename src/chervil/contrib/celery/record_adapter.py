@@ -68,11 +68,10 @@ class RecordTracerAdapter(TracerAdapter):
         assert run is not None
         run.is_over = True
         if attempt.trouble:
-            return self._after_trouble(job, attempt.trouble)
+            return self._after_trouble(job, attempt.request, attempt.trouble)
         error = attempt.error
         if attempt.answers.is_requeued:
-            options = replace(JobOptions.decode(job.options), redelivered=True)
-            return replace(released(job), rewrite=Rewrite(options=options.encode()))
+            return self._requeued(job)
         if successor := run.successor:
             outcome = self._going_on(job, successor, error, attempt.traceback, is_shown=run.meta is not None)
         elif error is None or isinstance(error, errors.Ignore | errors.Retry):
@@ -92,6 +91,10 @@ class RecordTracerAdapter(TracerAdapter):
 
     def _unrunnable(self, job: ClaimedJob, error: Exception) -> Outcome:
         return self._outcomes.unrunnable(job, error)
+
+    def _requeued(self, job: ClaimedJob, delay: float = 0.0) -> Outcome:
+        options = replace(JobOptions.decode(job.options), redelivered=True)
+        return replace(released(job, delay), rewrite=Rewrite(options=options.encode()))
 
     def _shows_revoked(self, request: Any) -> bool:
         """A revoke cancels the record itself."""
