@@ -122,8 +122,9 @@ def hooked(task):
 
 
 @app.task(name="elsewhere", bind=True, shared=False)
-def elsewhere(task, prefix):
-    with app.connection_for_write(transport_options={"global_keyprefix": prefix}) as connection:
+def elsewhere(task, prefix, is_pooled):
+    own = app.connection_for_write(transport_options={"global_keyprefix": prefix})
+    with own.Pool(1).acquire() if is_pooled else own as connection:
         raise task.retry(countdown=0, connection=connection)
 
 

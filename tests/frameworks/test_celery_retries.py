@@ -59,8 +59,9 @@ def test_a_retry_is_published_in_the_context_of_its_call(shop):
     assert shop.project.keys("hooked") == ["acme"]
 
 
-def test_a_retry_keeps_the_options_of_its_own_connection(shop, redis_server):
-    shop.elsewhere.delay(prefix := uuid.uuid4().hex)
+@pytest.mark.parametrize("is_pooled", [False, True])
+def test_a_retry_keeps_the_options_of_its_own_connection(shop, redis_server, is_pooled):
+    shop.elsewhere.delay(prefix := uuid.uuid4().hex, is_pooled)
     with redis.Redis.from_url(redis_server.url) as client:
         wait_until(lambda: client.llen(prefix + shop.app.conf.task_default_queue))
 

@@ -12,6 +12,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from kombu import serialization
+from kombu.connection import Connection
 
 from chervil.contrib.celery.outages import Outage, earns_a_rerun
 
@@ -88,9 +89,13 @@ def guard(guest: Any) -> None:
 def _publish(guest: Any, connection: Any, body: bytes | str, options: dict[str, Any]) -> None:
     """The task's own producer has gone back to its pool, or has been closed."""
     with guest.producer_or_acquire() as producer, connection._reraise_as_library_errors():
-        pooled = producer.connection
-        if (pooled.as_uri(), pooled.transport_options) == (connection.as_uri(), connection.transport_options):
+        policy = options.get("retry_policy") or {}  # which kombu adds to a connection's options as it sends
+        pooled, own = (
+            (each.as_uri(), each.transport_options | policy) for each in (producer.connection, connection)
+        )
+        if pooled == own:
             producer.publish(body, **options)
             return
-        with connection.clone() as other:
+        # A connection from a pool cannot be cloned.
+        with Connection(**dict(connection._info(resolve=False))) as other:
             guest.amqp.Producer(other, auto_declare=False).publish(body, **options)
