@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import signal
 import subprocess
 import sys
 import urllib.error
@@ -22,6 +23,7 @@ from tests.support.servers import HOST, RedisServer, free_port
 from tests.support.waiting import wait_until
 
 APP = "tests.apps.celery_on_store"
+SCRIPTS = "tests.frameworks.scripts"
 
 
 def outcome(result):
@@ -163,11 +165,27 @@ def backend(request, project, redis_server, sqlite_url, monkeypatch):
         yield
 
 
+def start_worker(project, script):
+    command = [
+        sys.executable,
+        "-m",
+        "chervil",
+        "-A",
+        f"{SCRIPTS}.{script}",
+        "worker",
+        "-c1",
+        "--without-mingle",
+    ]
+    log = project.folder / f"worker-{len(project.workers)}.log"
+    project.workers.append(WorkerProcess(command, log, dict(os.environ)))
+    return project.workers[-1]
+
+
 def run_with_its_worker(project, script):
-    name = f"tests.frameworks.scripts.{script}"
-    command = [sys.executable, "-m", "chervil", "-A", name, "worker", "-c1", "--without-mingle"]
-    project.workers.append(WorkerProcess(command, project.folder / "worker.log", dict(os.environ)))
-    return json.loads(subprocess.check_output([sys.executable, "-m", name], cwd=ROOT, timeout=90))
+    start_worker(project, script)
+    return json.loads(
+        subprocess.check_output([sys.executable, "-m", f"{SCRIPTS}.{script}"], cwd=ROOT, timeout=90)
+    )
 
 
 @pytest.mark.parametrize("backend", ONLY_COUNT, indirect=True)
@@ -183,6 +201,21 @@ def test_a_chord_hears_of_its_members_failure_through_an_outage_or_a_death(proje
     assert len(errors) == 6
     assert {case: error for case, error in errors.items() if "ValueError" not in error} == {}
     project.wait_for("errback", "outage-as-its-errback-is-sent")
+
+
+@pytest.mark.parametrize("backend", ["redis", "store", "memcached", "django-db"], indirect=True)
+@pytest.mark.parametrize("case", ["once it has counted", "as it sends the body"])
+def test_a_member_that_its_worker_stops_counts_once(project, backend, case):
+    worker = start_worker(project, "stopped_chords")
+    command = [sys.executable, "-m", f"{SCRIPTS}.stopped_chords", case]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as sender:
+        project.wait_for("stuck")
+        worker.signal(signal.SIGQUIT)
+        worker.wait()
+        start_worker(project, "stopped_chords")
+        assert json.loads(sender.communicate(timeout=60)[0]) == 3
+    assert project.keys("total") == [[1, 2]]
+    assert project.keys("redelivered").count(True) == 1
 
 
 def test_handing_back_keeps_the_whole_message(project, redis_server, sqlite_url):

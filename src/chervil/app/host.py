@@ -11,7 +11,7 @@ from chervil.app.base import Celery
 if TYPE_CHECKING:
     from chervil.app.execution import TaskExecutor
     from chervil.app.outcomes import Outcomes
-    from chervil.store.records import ClaimedJob, SourceKind
+    from chervil.store.records import ClaimedJob, Outcome, SourceKind
     from chervil.worker.config import Flags, WorkerConfig
     from chervil.worker.control import WorkerContext
     from chervil.worker.control.commands import ControlCommands
@@ -43,6 +43,10 @@ class HostApp(Celery, ABC):
         self, source: SourceKind, hostname: str, executor: Callable[[str], TaskExecutor], outcomes: Outcomes
     ) -> Adapter:
         """Returns the runner's adapter for the jobs of this source."""
+
+    @abstractmethod
+    def interrupted(self, job: ClaimedJob) -> Outcome:
+        """Hands back a job that the worker has stopped through no fault of the job's."""
 
     @abstractmethod
     def revoked_ids(self) -> Collection[str]:

@@ -98,6 +98,8 @@ class Outcomes:
         self.statuses = app.client.statuses
         # Called for each ending, so that the task's hooks and signals hear of it.
         self.on_aborted: Callable[[ClaimedJob, BaseException], None] = lambda job, error: None
+        # Hands back a job that has started, and is not to blame for its end.
+        self.interrupted: Callable[[ClaimedJob], Outcome] = released
         self._conf = app.conf
         self._client = app.client
         self._seal_error = self.statuses.seal_error

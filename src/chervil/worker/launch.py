@@ -64,6 +64,8 @@ def run_worker(app: Chervil, app_name: str, flags: Flags) -> None:
     config = prepare(app, flags)
     _allow_open_files(config.autoscale or len(config.slots))
     node, catalog, outcomes = config.node(app), Catalog(app, config.is_green), Outcomes(app)
+    if isinstance(app, HostApp):
+        outcomes.interrupted = app.interrupted
     info = describe_this_process(config.name, config.queues, sum(config.slots))
     with ExitStack() as stack:
         registration = None

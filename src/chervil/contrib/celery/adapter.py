@@ -41,7 +41,7 @@ from chervil.broker.protocol.control import shown
 from chervil.broker.protocol.tasks import OWN_PREFIX, is_past
 from chervil.client.endings import ENDING
 from chervil.client.options import JobOptions
-from chervil.contrib.celery import chords, outages, payloads, results, retries
+from chervil.contrib.celery import chords, outages, payloads, reruns, results, retries
 from chervil.contrib.celery.outages import is_outage
 from chervil.exceptions import (
     DecodeError,
@@ -53,7 +53,7 @@ from chervil.exceptions import (
 from chervil.store.records import ClaimedJob, Outcome, OutcomeKind, SourceKind
 from chervil.telemetry import hooks
 from chervil.worker.catalog import time_limits
-from chervil.worker.message_adapter import REQUEUED_HEADER, MessageAdapter, ended, requeued, with_effects
+from chervil.worker.message_adapter import REQUEUED_HEADER, MessageAdapter, ended, with_effects
 from chervil.worker.time_limits import broken_limit
 
 if TYPE_CHECKING:
@@ -138,7 +138,7 @@ class TracerAdapter(MessageAdapter):
                 job.id, job.token, OutcomeKind.CANCEL, effects=_NOTHING_FOLLOWS, account=(why, None)
             )
         except Exception as error:
-            return self._after_trouble(job, request, error)
+            return self._after_trouble(job, error)
         attempt = Attempt(self._described(job.name), request, submission, answers)
         if job.source == SourceKind.BROKER:
             attempt.held = results.hold_result(request.task, job.id, not self._host.tasks[job.name].acks_late)
@@ -151,9 +151,9 @@ class TracerAdapter(MessageAdapter):
     def finish(self, job: ClaimedJob, task: Task, request: Request, result: AttemptResult) -> Outcome:
         attempt: Attempt = result.value
         if attempt.trouble:
-            return self._after_trouble(job, attempt.request, attempt.trouble)
+            return self._after_trouble(job, attempt.trouble)
         if attempt.answers.is_requeued:
-            return self._requeued(job)
+            return reruns.redelivered(job)
         error = attempt.error
         if attempt.held and attempt.held.results:
             outcome = with_effects(job, OutcomeKind.COMPLETE, Effects(attempt.held.results))
@@ -278,19 +278,11 @@ class TracerAdapter(MessageAdapter):
             return results.stored_state(request.task.backend, request.id) == states.REVOKED
         return False
 
-    def _requeued(self, job: ClaimedJob, delay: float = 0.0) -> Outcome:
-        return requeued(job, delay)
-
-    def _after_trouble(self, job: ClaimedJob, request: Any, error: Exception) -> Outcome:
+    def _after_trouble(self, job: ClaimedJob, error: Exception) -> Outcome:
         """For an error that came from around the task: mostly from the backend."""
-        if not (is_outage(error) and self._host.tasks[job.name].acks_late):
-            return self._outcomes.failed(job, error)
-        outcome, following = self._after_outage(job, error), request.body[2] or {}
-        if following.get("chord") or following.get(
-            "chain"
-        ):  # its next run must know that it may have reported
-            return self._requeued(job, outcome.delay)
-        return outcome
+        if is_outage(error) and self._host.tasks[job.name].acks_late:
+            return reruns.interrupted(job, self._after_outage(job, error).delay)
+        return self._outcomes.failed(job, error)
 
     def _after_outage(self, job: ClaimedJob, error: Exception) -> Outcome:
         return self._outcomes.postponed(job, OperationalError(repr(error)))
@@ -380,7 +372,7 @@ class Attempt(TaskExecutor):
     def __init__(self, described: TaskExecutor, request: Any, call: _Submission, answers: _Answers) -> None:
         vars(self).update(vars(described))
         self.answers = answers
-        self.request = request
+        self._request = request
         self._submission = call
         self._returned: Any = None
 
@@ -397,7 +389,7 @@ class Attempt(TaskExecutor):
         if self.enter:
             self.enter()
         results.held.set(self.held)
-        outages.guard(backend := self.request.task.backend)
+        outages.guard(backend := self._request.task.backend)
         chords.guard(backend)
         current_request.set(request)  # so that a revoke's signal finds a task to interrupt
         running[request.id] = request
@@ -411,7 +403,7 @@ class Attempt(TaskExecutor):
             running.pop(request.id, None)
             results.held.set(None)
             if request.id in worker_state.requests:  # the `Request` mostly sees to this
-                worker_state.task_ready(self.request)
+                worker_state.task_ready(self._request)
         return AttemptResult(states.IGNORED, self)  # which the runner does not log: the tracer has
 
     @property
@@ -431,7 +423,7 @@ class Attempt(TaskExecutor):
         is_unsent = False
         try:
             ending = (
-                retries.send_after(self.request, self._call_tracer, limit)
+                retries.send_after(self._request, self._call_tracer, limit)
                 if self.holds_retry
                 else self._call_tracer(limit)
             )
@@ -445,7 +437,7 @@ class Attempt(TaskExecutor):
         if has_failed:
             error = self._returned.exception
             self.error = error.exc if isinstance(error, ExceptionWithTraceback) else error
-        if isinstance(self.error, errors.Reject) and outages.is_unsent_retry(self.request.id, self.error):
+        if isinstance(self.error, errors.Reject) and outages.is_unsent_retry(self._request.id, self.error):
             raise outages.Outage from self.error.reason
         try:
             if is_unsent:  # only this callback stores a failure that the tracer has not seen
@@ -455,7 +447,7 @@ class Attempt(TaskExecutor):
         except Exception as error:
             if is_outage(error) and (is_unsent or isinstance(self.error, errors.Reject)):
                 raise  # its state is still unwritten
-            log.exception("The Request of %s raised %r", self.request.id, error)
+            log.exception("The Request of %s raised %r", self._request.id, error)
 
     def _call_tracer(self, limit: AbstractContextManager[Any]) -> Any:
         ending = None

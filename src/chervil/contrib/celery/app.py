@@ -25,7 +25,7 @@ from chervil.contrib.celery.broker import GuestBroker
 from chervil.contrib.celery.lifecycle import Lifecycle, Worker
 from chervil.contrib.celery.results import stored_state
 from chervil.exceptions import ImproperlyConfigured
-from chervil.store.records import ClaimedJob, SourceKind
+from chervil.store.records import ClaimedJob, Outcome, SourceKind
 from chervil.utils.redaction import redact
 from chervil.worker.config import Flags, WorkerConfig
 
@@ -112,6 +112,11 @@ class CeleryHost(HostApp):
 
         kind = RecordTracerAdapter if source == SourceKind.STORE else TracerAdapter
         return kind(self, hostname, executor, outcomes)
+
+    def interrupted(self, job: ClaimedJob) -> Outcome:
+        from chervil.contrib.celery.reruns import interrupted  # a sender never needs the worker's modules
+
+        return interrupted(job)
 
     def revoked_ids(self) -> Collection[str]:
         return cast("Collection[str]", worker_state.revoked)

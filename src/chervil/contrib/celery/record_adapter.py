@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from chervil import states
 from chervil.app.execution import AttemptResult, Call, TaskExecutor
-from chervil.app.outcomes import Outcomes, left_for_another, released
+from chervil.app.outcomes import Outcomes, left_for_another
 from chervil.app.request import Request
 from chervil.broker.protocol import Message
 from chervil.client.endings import ENDING
@@ -20,7 +20,7 @@ from chervil.client.options import JobOptions
 from chervil.client.status import IGNORED
 from chervil.codec import json
 from chervil.codec.errors import rebuild_error
-from chervil.contrib.celery import records
+from chervil.contrib.celery import records, reruns
 from chervil.contrib.celery.adapter import Attempt, TracerAdapter
 from chervil.contrib.celery.backend import stored_error
 from chervil.contrib.celery.outages import is_outage
@@ -68,10 +68,10 @@ class RecordTracerAdapter(TracerAdapter):
         assert run is not None
         run.is_over = True
         if attempt.trouble:
-            return self._after_trouble(job, attempt.request, attempt.trouble)
+            return self._after_trouble(job, attempt.trouble)
         error = attempt.error
         if attempt.answers.is_requeued:
-            return self._requeued(job)
+            return reruns.redelivered(job)
         if successor := run.successor:
             outcome = self._going_on(job, successor, error, attempt.traceback, is_shown=run.meta is not None)
         elif error is None or isinstance(error, errors.Ignore | errors.Retry):
@@ -91,10 +91,6 @@ class RecordTracerAdapter(TracerAdapter):
 
     def _unrunnable(self, job: ClaimedJob, error: Exception) -> Outcome:
         return self._outcomes.unrunnable(job, error)
-
-    def _requeued(self, job: ClaimedJob, delay: float = 0.0) -> Outcome:
-        options = replace(JobOptions.decode(job.options), redelivered=True)
-        return replace(released(job, delay), rewrite=Rewrite(options=options.encode()))
 
     def _shows_revoked(self, request: Any) -> bool:
         """A revoke cancels the record itself."""

@@ -420,7 +420,7 @@ class Pool:
         log.error(message, blocker.name, blocking[0].id, late, child.pid, extra=hooks.about(blocking[0]))
         for lease in held_up:
             if not self._catalog.is_at_most_once(child.held[lease]):
-                self.outcomes.append(released(child.held.pop(lease)))
+                self.outcomes.append(self._endings.interrupted(child.held.pop(lease)))
         for job in blocking:
             if (job.id, job.token) not in child.stopping:
                 self.outcomes.append(lost(child.held.pop((job.id, job.token))))
@@ -429,7 +429,8 @@ class Pool:
         if stopping := child.stopping.get(lease):
             return stopping.stop.outcome(self._endings, job)
         # When we did the killing, the job is not to blame. But it did start, which at-most-once must count.
-        return released(job) if child.is_killed and not self._catalog.is_at_most_once(job) else lost(job)
+        is_blameless = child.is_killed and not self._catalog.is_at_most_once(job)
+        return self._endings.interrupted(job) if is_blameless else lost(job)
 
 
 class _Company:
