@@ -50,7 +50,10 @@ Refusals = dict[int, str]  # by position, the jobs that were not added, each wit
 # A wait's own thread enforces its timeout. If the store hangs that thread, the caller stops this much later.
 _BACKSTOP_SECONDS = 0.5
 NOWHERE_TO_SEND = "This app has nowhere to send jobs. Pass store=, or set CHERVIL_STORE_URL."
-_NEEDS_RECORDS = "This needs job records, and a broker keeps none. Pass store= to the app."
+_NEEDS_RECORDS = (
+    "needs job records, and a broker keeps none. Pass store= to the app. For an app of Celery's own, "
+    'set store_url and broker_transport = "chervil.contrib.celery:Transport".'
+)
 log = logging.getLogger("chervil")
 
 
@@ -155,7 +158,7 @@ class Backend(ABC, Generic[Job]):
 
     def alarm(self, topic: Topic, subject: Subject) -> AbstractContextManager[Future[None]]:
         """A future that is done when the store notifies of `subject`, for streams and pulls."""
-        raise InvalidOption(_NEEDS_RECORDS)
+        raise InvalidOption(f"This {_NEEDS_RECORDS}")
 
     def set_state(self, task_id: str, state: str, value: Any) -> None:
         """`update_state`, for an id other than that of the running job."""
@@ -237,7 +240,7 @@ class Backend(ABC, Generic[Job]):
 
     def require_records(self, what: str) -> None:
         """Refuses a part of the app that cannot work without job records."""
-        raise ImproperlyConfigured(f"{what} needs job records, and a broker keeps none. Pass store=.")
+        raise ImproperlyConfigured(f"{what} {_NEEDS_RECORDS}")
 
     def arguments(self, ids: Sequence[str]) -> dict[str, tuple[Any, Any]]:
         """The `args` and `kwargs` of those jobs whose records can be read."""
@@ -245,7 +248,7 @@ class Backend(ABC, Generic[Job]):
 
     @cached_property
     def store(self) -> Store:
-        raise InvalidOption(_NEEDS_RECORDS)
+        raise InvalidOption(f"This {_NEEDS_RECORDS}")
 
     def add(self, jobs: Sequence[NewJob], connection: object = None) -> Refusals:
         if len(jobs) == 1:
